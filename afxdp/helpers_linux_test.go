@@ -14,7 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/linktest"
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"

@@ -9,8 +9,8 @@ import (
 	"github.com/google/gopacket"
 
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // The layer types. gopacket leaves the numbers from 2000 up to applications;

@@ -15,7 +15,7 @@ import (
 
 	"github.com/udpfab/udpfab/capture"
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/mrail"
 	"github.com/udpfab/udpfab/udpx"

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/internal/linktest"
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
 )

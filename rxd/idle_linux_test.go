@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
 

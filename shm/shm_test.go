@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/shm"
 )

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/shm"
 	"github.com/udpfab/udpfab/udpx"
 )

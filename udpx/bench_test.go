@@ -3,7 +3,7 @@ package udpx_test
 import (
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/udpx"
 )
 

@@ -5,7 +5,7 @@ import (
 	"runtime"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/udpx"
 )
 

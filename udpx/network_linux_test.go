@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -10,7 +10,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/linktest"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/udpx"
 )

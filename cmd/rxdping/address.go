@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/udpfab/udpfab/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
 
 const addressExample = "want HOST or HOST:PORT, such as 192.0.2.1, example.net:7471, ::1 or [::1]:7471"

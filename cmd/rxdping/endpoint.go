@@ -13,7 +13,7 @@ import (
 
 	"github.com/udpfab/udpfab/afxdp"
 	"github.com/udpfab/udpfab/capture"
-	"github.com/udpfab/udpfab/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/mrail"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/shm"

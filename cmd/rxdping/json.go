@@ -4,7 +4,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/rxd"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/udpfab/udpfab/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
 
 // Exit codes.

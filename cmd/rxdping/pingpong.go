@@ -13,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/udpfab/udpfab/internal/diag"
-	"github.com/udpfab/udpfab/internal/pingpong"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/pingpong"
 )
 
 // libfabric's names for the two providers.

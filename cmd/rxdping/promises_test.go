@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/udpfab/udpfab/internal/baseline"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/test/baseline"
 )
 
 var rewrite = flag.Bool("w", false, "rewrite testdata/promises.txt instead of checking it")

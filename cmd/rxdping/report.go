@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/diag"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -11,7 +11,7 @@ import (
 	"time"
 	"unicode/utf16"
 
-	"github.com/udpfab/udpfab/internal/diag"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/rxd"
 )
 

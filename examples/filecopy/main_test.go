@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 

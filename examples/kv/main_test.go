@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
 

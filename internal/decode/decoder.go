@@ -10,8 +10,8 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/decode/recent"
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // Options choose what a Decoder yields. The zero value is every packet.

@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // An object is a JSON object that has only the fields that apply.

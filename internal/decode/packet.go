@@ -8,8 +8,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // A Wire is one of rxd's two packet formats.

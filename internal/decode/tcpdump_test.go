@@ -21,9 +21,9 @@ import (
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 

@@ -16,9 +16,9 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // fields has the values of each of the dissector's fields in one frame.

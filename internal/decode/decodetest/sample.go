@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // Sample returns a native conversation over IPv4 and then a libfabric one over

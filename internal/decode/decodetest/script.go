@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // A Script is a conversation between two hosts, written packet by packet.

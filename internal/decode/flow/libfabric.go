@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/fiwire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 const (

@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )

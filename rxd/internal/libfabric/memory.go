@@ -3,8 +3,8 @@ package libfabric
 import (
 	"net/netip"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 

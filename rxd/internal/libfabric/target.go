@@ -3,8 +3,8 @@ package libfabric
 import (
 	"math"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 

@@ -1,7 +1,7 @@
 package libfabric
 
 import (
-	"github.com/udpfab/udpfab/internal/fiwire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )

@@ -8,9 +8,9 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/fiwire"
-	"github.com/udpfab/udpfab/internal/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -24,7 +24,7 @@ const (
 	extended dialect = "extended"
 	// The network makes each side take the other for libfabric. Unlike libfabric,
 	// though, a side acknowledges nothing while it doubts the other, so this does
-	// not survive an outage. Package fitest has the real peer for that.
+	// not survive an outage. Package interop has the real peer for that.
 	plain dialect = "plain"
 )
 

@@ -1,7 +1,7 @@
 // Soak runs every kind of operation among three processes in two namespaces,
 // under loss, partitions, stops and restarts, and checks all data as it goes.
 //
-//	go run ./internal/soak [-for 20m] [-seed N] [-sealed]
+//	go run ./internal/cmd/soak [-for 20m] [-seed N] [-sealed]
 //
 // It fails on a wrong byte, on a message that was repeated or that succeeded
 // and never arrived, on an error that no fault explains, on an operation that

@@ -16,7 +16,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/udpx"
 )
 

@@ -1,4 +1,4 @@
-package fitest
+package interop
 
 import (
 	"bytes"

@@ -1,4 +1,4 @@
-// Api compares the module's exported API with a baseline file. Run it as .ci/api.
+// Apicheck compares the module's exported API with a baseline file. Run it as .ci/api.
 package main
 
 import (
@@ -13,7 +13,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/udpfab/udpfab/internal/baseline"
+	"github.com/udpfab/udpfab/internal/test/baseline"
 )
 
 const (

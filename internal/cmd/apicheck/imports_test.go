@@ -50,7 +50,7 @@ func TestImportsRunOneWay(t *testing.T) {
 
 // TestProtocolsHaveNoSockets keeps the wires fit for the simulator.
 func TestProtocolsHaveNoSockets(t *testing.T) {
-	all, err := goList("-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/fiwire")
+	all, err := goList("-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/wire/fiwire")
 	if err != nil || len(all) < 3 {
 		t.Fatalf("listed %d packages: %v", len(all), err)
 	}

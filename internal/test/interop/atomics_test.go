@@ -1,4 +1,4 @@
-package fitest
+package interop
 
 import (
 	"encoding/binary"
@@ -7,7 +7,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 

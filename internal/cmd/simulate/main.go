@@ -1,8 +1,8 @@
 // Simulate runs the randomized simulation of package model.
 //
-//	go run ./internal/model/simulate -seeds 100000    a long run, on every core
-//	go run ./internal/model/simulate -trace 1234      each step and packet of one seed
-//	go run ./internal/model/simulate -plant all       check that planted bugs are found
+//	go run ./internal/cmd/simulate -seeds 100000    a long run, on every core
+//	go run ./internal/cmd/simulate -trace 1234      each step and packet of one seed
+//	go run ./internal/cmd/simulate -plant all       check that planted bugs are found
 //
 // It exits with status 1 if a seed fails or a planted bug is missed.
 package main
@@ -19,7 +19,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/model"
+	"github.com/udpfab/udpfab/internal/test/model"
 )
 
 func main() {

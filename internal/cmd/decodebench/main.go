@@ -1,10 +1,10 @@
 //go:build linux
 
-// Measure times "rxdping decode --summary" on a growing capture, beside tshark,
+// Decodebench times "rxdping decode --summary" on a growing capture, beside tshark,
 // and gives the peak memory of each. It removes the capture when it is done.
 //
 //	go build ./cmd/rxdping
-//	go run ./internal/decode/measure -traffic bulk
+//	go run ./internal/cmd/decodebench -traffic bulk
 package main
 
 import (

@@ -11,7 +11,7 @@ import (
 	"net/netip"
 	"strconv"
 
-	"github.com/udpfab/udpfab/internal/fiwire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // A control is the TCP connection between the two ends. fi_pingpong takes each

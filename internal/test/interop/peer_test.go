@@ -1,4 +1,4 @@
-package fitest
+package interop
 
 import (
 	"context"
@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 }
 
 var buildPeer = sync.OnceValues(func() (path string, err error) {
-	if buildDir, err = os.MkdirTemp("", "fitest"); err != nil {
+	if buildDir, err = os.MkdirTemp("", "interop"); err != nil {
 		return "", err
 	}
 	path = filepath.Join(buildDir, "peer")

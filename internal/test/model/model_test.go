@@ -10,7 +10,7 @@ func TestGuaranteesHold(t *testing.T) {
 	for seed := range uint64(quickSeeds) {
 		counts, err := Run(seed+1, nil)
 		if err != nil {
-			t.Fatalf("%v\nsee it with: go run ./internal/model/simulate -trace %d", err, seed+1)
+			t.Fatalf("%v\nsee it with: go run ./internal/cmd/simulate -trace %d", err, seed+1)
 		}
 		total.Add(counts)
 	}

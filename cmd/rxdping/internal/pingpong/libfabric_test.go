@@ -1,4 +1,4 @@
-package fitest
+package pingpong_test
 
 import (
 	"bytes"
@@ -6,17 +6,27 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/pingpong"
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/pingpong"
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 
-func TestPingpong(t *testing.T) {
+const patience = 30 * time.Second
+
+func TestMain(m *testing.M) {
+	testnet.Init()
+	// A library that Debian's libfabric links would catch a crash, and leave a file behind.
+	os.Setenv("IPATH_NO_BACKTRACE", "1")
+	os.Exit(m.Run())
+}
+
+func TestWithLibfabric(t *testing.T) {
 	const rdm = "-p udp;ofi_rxd -e rdm -m "
 	for _, tc := range []struct {
 		name, args, sizes string

@@ -96,7 +96,7 @@ func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 			return "", err
 		}
 	}
-	build := exec.Command("go", "build", "-overlay", overlay, "-o", program, "./internal/model/simulate")
+	build := exec.Command("go", "build", "-overlay", overlay, "-o", program, "./internal/cmd/simulate")
 	build.Dir = root
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build with %s: %w\n%s", b.name, err, out)

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/udpfab/udpfab/internal/baseline"
+	"github.com/udpfab/udpfab/internal/test/baseline"
 )
 
 const released = `package p

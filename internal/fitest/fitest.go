@@ -1,6 +1,0 @@
-// Package fitest tests rxd and udpx against real libfabric programs: its
-// fi_pingpong, and a C peer of our own in testdata. It has only tests.
-//
-// They run in network namespaces, and need Debian's libfabric-bin and
-// libfabric-dev and a C compiler. LD_LIBRARY_PATH selects another libfabric.
-package fitest
