@@ -46,7 +46,7 @@ func (e *Endpoint) expressSession(to av.Addr) (s *session, room int) {
 	if s == nil || s.express == nil || !s.stranger && s.peer.sessions[0] != s {
 		return nil, 0
 	}
-	if room = e.txRoom(s.peer); room <= 0 || s.sends.Len() == 0 && !s.express.Current(e.callTime()) {
+	if room = e.txRoom(s.peer); room <= 0 || s.sends.Len() == 0 && !s.express.LeaseFresh(e.callTime()) {
 		return nil, 0
 	}
 	return s, room
@@ -136,8 +136,8 @@ func (s *session) accepted(n int) {
 	e.dirty = true
 }
 
-// Ended implements channel.Handler.
-func (s *session) Ended(pos uint64, err error, started bool) {
+// ExpressDone implements channel.Handler.
+func (s *session) ExpressDone(pos uint64, err error, started bool) {
 	if s.sends.Len() == 0 {
 		return
 	}

@@ -54,8 +54,8 @@ func (x *matcher) expressFirst(most int) []expressRecv {
 	return recvs
 }
 
-// Take implements channel.Handler.
-func (s *session) Take(run *channel.Run) (n int) {
+// DeliverRun implements channel.Handler.
+func (s *session) DeliverRun(run *channel.Run) (n int) {
 	x, d := &s.e.matcher, &s.e.rx
 	if s.peer.posted.untagged.head != nil {
 		return 0

@@ -74,8 +74,8 @@ func (e *Endpoint) freeMessage(m *message) {
 	e.messages.Put(m)
 }
 
-// Deliver implements channel.Handler.
-func (s *session) Deliver(op *wire.Op, t channel.Ticket, payload []byte) {
+// DeliverWhole implements channel.Handler.
+func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 	e, m := s.e, s.newMessage(op, t, held)
 	if r := e.findReceive(m); r != nil {
 		e.deliver(r, m, payload)
@@ -86,8 +86,8 @@ func (s *session) Deliver(op *wire.Op, t channel.Ticket, payload []byte) {
 	e.matcher.enqueue(m)
 }
 
-// Begin implements channel.Handler.
-func (s *session) Begin(op *wire.Op, t channel.Ticket) channel.Sink {
+// BeginEager implements channel.Handler.
+func (s *session) BeginEager(op *wire.Op, t channel.Ticket) channel.Sink {
 	e, m := s.e, s.newMessage(op, t, buffering)
 	r := e.findReceive(m)
 	// Only a message that fits can go straight to its receive: if that is
@@ -172,7 +172,7 @@ func (e *Endpoint) give(r *request, m *message) {
 	r.attach(m)
 	if m.state == announced {
 		m.state, m.reached = landing, 0
-		m.session.conn.Fetch(m.ticket.ID, n)
+		m.session.conn.RequestBody(m.ticket.ID, n)
 	}
 }
 
@@ -187,13 +187,13 @@ func (e *Endpoint) takeBack(r *request, m *message) {
 		conn, whole := m.session.conn, r.room(m) == m.size
 		spare := uint64(max(e.cfg.MaxMessage, e.cfg.MaxUnexpected)) - e.matcher.spilled
 		switch {
-		case m.eager || m.size <= spare && (whole || conn.Fetch(m.ticket.ID, m.size)):
+		case m.eager || m.size <= spare && (whole || conn.RequestBody(m.ticket.ID, m.size)):
 			m.state, m.buf = buffering, e.bytes.Get(int(m.size))
 			r.Dst.Get(m.buf[:m.reached], uint64(m.at))
 			if !m.eager {
 				e.matcher.spilled += m.size
 			}
-		case conn.Fetch(m.ticket.ID, 0):
+		case conn.RequestBody(m.ticket.ID, 0):
 			m.state = announced
 		default:
 			m.state, m.claimed = lost, false // this wire cannot start over

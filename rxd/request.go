@@ -238,8 +238,8 @@ func (e *Endpoint) completeSend(r *request, err error) {
 	e.completed(r, err)
 }
 
-// Done implements channel.Handler.
-func (s *session) Done(op *channel.Op, err error) {
+// OpDone implements channel.Handler.
+func (s *session) OpDone(op *channel.Op, err error) {
 	e, r := s.e, op.Owner.(*request)
 	if r.session = nil; r == e.canceling {
 		return

@@ -85,21 +85,21 @@ type Limits struct {
 
 // A Conn is a session with one peer. After Handler.Closed only Settle may be called.
 type Conn interface {
-	// Submit queues op. The channel has it until Handler.Done, which comes exactly once.
+	// Submit queues op. The channel has it until Handler.OpDone, which comes exactly once.
 	Submit(op *Op)
 	// Cancel makes the channel let go of the memory in op.Src and op.Dst now.
-	// Done follows at once if op has not started, and otherwise at any time.
+	// OpDone follows at once if op has not started, and otherwise at any time.
 	// Operations submitted later are not disturbed.
 	Cancel(op *Op)
 	// Watch says whether something waits on the peer, so that its death must
 	// be noticed even with no operation pending.
 	Watch(on bool)
 
-	// Fetch asks for the first n bytes, n > 0, of an announced message to be
+	// RequestBody asks for the first n bytes, n > 0, of an announced message to be
 	// written to its Sink, starting over if it was asked for before. With n = 0
-	// it stops an earlier Fetch, and the message waits again. It reports false
-	// if the wire cannot start over or stop; the first Fetch then goes on.
-	Fetch(id, n uint64) bool
+	// it stops an earlier RequestBody, and the message waits again. It reports false
+	// if the wire cannot start over or stop; the first RequestBody then goes on.
+	RequestBody(id, n uint64) bool
 	// Settle hands a ticket back, once for each one given to the Handler. It
 	// may be split into a call with only Reply and one with only Charge.
 	// Settling an announced message that has not arrived drops it.
@@ -110,14 +110,14 @@ type Conn interface {
 
 // An Express is a Conn that can take a small message without an Op.
 type Express interface {
-	// Current reports whether the session is open and sure to be remembered
+	// LeaseFresh reports whether the session is open and sure to be remembered
 	// by the peer. It must hold for an Append while no other is pending.
-	Current(now clock.Instant) bool
+	LeaseFresh(now clock.Instant) bool
 	// Append queues up to n messages with the same header, of up to MaxExpress
 	// bytes, which the caller then copies into run. If it takes none, they
 	// would have to wait, and must be submitted instead.
 	//
-	// Handler.Ended names messages by a position that grows from one to the
+	// Handler.ExpressDone names messages by a position that grows from one to the
 	// next. The first one's is pos, and the others follow at run.Stride.
 	Append(op *wire.Op, n int) (run Run, pos uint64)
 }
@@ -136,7 +136,7 @@ const MaxExpress = 1024
 
 // A Ticket stands for what an inbound message, or a write with data, holds.
 type Ticket struct {
-	ID     uint64 // names it to Fetch
+	ID     uint64 // names it to RequestBody
 	Charge uint32 // bytes of the peer's budget, at most Overhead more than its length
 	Reply  bool   // the channel wants to know when, and how, it ends
 }
@@ -163,25 +163,25 @@ type Host interface {
 type Handler interface {
 	// Opened says that a session made by Dial is up.
 	Opened()
-	// Done ends a submitted operation. Operations that fail together end in
+	// OpDone ends a submitted operation. Operations that fail together end in
 	// the order submitted.
-	Done(op *Op, err error)
-	// Ended is Done for the messages given to Append, up to a position.
-	Ended(pos uint64, err error, started bool)
+	OpDone(op *Op, err error)
+	// ExpressDone is OpDone for the messages given to Append, up to a position.
+	ExpressDone(pos uint64, err error, started bool)
 	// Idle says that the session has been unused for a while.
 	Idle()
 	// Closed is the last upcall. Every Op is Done and every Sink and Source
 	// finished before it.
 	Closed(err error)
 
-	// Take is a shortcut for messages with no flags. It returns how many of
+	// DeliverRun is a shortcut for messages with no flags. It returns how many of
 	// them went to receives, and so need no ticket. It calls no Conn.
-	Take(run *Run) int
-	// Deliver hands over a whole message.
-	Deliver(op *wire.Op, t Ticket, payload []byte)
-	// Begin starts a message whose bytes follow unasked, charged in full.
-	Begin(op *wire.Op, t Ticket) Sink
-	// Announce offers a message whose bytes wait for Conn.Fetch.
+	DeliverRun(run *Run) int
+	// DeliverWhole hands over a whole message.
+	DeliverWhole(op *wire.Op, t Ticket, payload []byte)
+	// BeginEager starts a message whose bytes follow unasked, charged in full.
+	BeginEager(op *wire.Op, t Ticket) Sink
+	// Announce offers a message whose bytes wait for Conn.RequestBody.
 	Announce(op *wire.Op, t Ticket) Sink
 
 	// Write starts a write. The Sink is nil unless the status is OK.

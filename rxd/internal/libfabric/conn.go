@@ -102,7 +102,7 @@ func (c *conn) Cancel(op *channel.Op) {
 	case !op.Started:
 		c.tx.queue.Remove(op)
 		c.activate()
-		c.h.Done(op, channel.ErrCanceled)
+		c.h.OpDone(op, channel.ErrCanceled)
 	case op.State&opCanceled == 0:
 		op.State |= opCanceled
 		op.Src.Detach()
@@ -202,7 +202,7 @@ func (c *conn) close(err error) {
 		}
 		op := list.Front()
 		list.Remove(op)
-		c.h.Done(op, err)
+		c.h.OpDone(op, err)
 	}
 	c.h.Closed(err)
 }
@@ -260,9 +260,9 @@ func (c *conn) Settle(t channel.Ticket, s wire.Status) {
 	}
 }
 
-// Fetch lets the announced message go on. The wire can neither repeat a message
+// RequestBody lets the announced message go on. The wire can neither repeat a message
 // nor skip one, so only the first call counts.
-func (c *conn) Fetch(id, n uint64) bool {
+func (c *conn) RequestBody(id, n uint64) bool {
 	x := &c.rx.transfer
 	if x.announced != id || x.left > 0 {
 		return false

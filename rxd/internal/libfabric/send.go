@@ -274,7 +274,7 @@ func (t *sender) count(op *channel.Op, n int) {
 func (c *conn) done(op *channel.Op, err error) {
 	c.tx.started.Remove(op)
 	c.tx.count(op, -1)
-	c.h.Done(op, err)
+	c.h.OpDone(op, err)
 }
 
 func (c *conn) sendProbe() bool {

@@ -149,11 +149,11 @@ func (c *conn) applyMessage(p *fiwire.Packet, size uint64) verdict {
 		}
 		return c.applyAnnounced(p)
 	case size == uint64(len(p.Payload)):
-		c.h.Deliver(op, c.ticket(size), p.Payload)
+		c.h.DeliverWhole(op, c.ticket(size), p.Payload)
 		return taken
 	}
 	*x = transfer{size: size, wanted: size}
-	x.sink = c.h.Begin(op, c.ticket(size))
+	x.sink = c.h.BeginEager(op, c.ticket(size))
 	return c.begin(p)
 }
 

@@ -80,7 +80,7 @@ func (c *conn) Cancel(op *channel.Op) {
 		return
 	}
 	c.queue.Remove(op)
-	c.handler.Done(op, channel.ErrCanceled)
+	c.handler.OpDone(op, channel.ErrCanceled)
 }
 
 func (c *conn) end(id uint64, err error) {
@@ -89,11 +89,11 @@ func (c *conn) end(id uint64, err error) {
 	if m.sink != nil && !m.settled {
 		m.sink.Finish(false)
 	}
-	c.handler.Done(m.op, err)
+	c.handler.OpDone(m.op, err)
 }
 
-// Fetch implements channel.Conn.
-func (c *conn) Fetch(id, n uint64) bool {
+// RequestBody implements channel.Conn.
+func (c *conn) RequestBody(id, n uint64) bool {
 	m := c.waiting[id]
 	if m != nil {
 		m.fetch, c.ready = n, append(c.ready, id)
@@ -139,7 +139,7 @@ func (c *conn) run() (busy bool) {
 		if op.Kind == wire.Message {
 			c.send(op)
 		} else {
-			c.handler.Done(op, channel.StatusError(c.access(op)))
+			c.handler.OpDone(op, channel.StatusError(c.access(op)))
 		}
 	}
 	return busy
@@ -181,9 +181,9 @@ func (c *conn) send(op *channel.Op) {
 		c.waiting[t.ID].sink = c.handler.Announce(&op.Op, t)
 		return
 	}
-	c.handler.Deliver(&op.Op, t, c.flatten(&op.Src))
+	c.handler.DeliverWhole(&op.Op, t, c.flatten(&op.Src))
 	if !t.Reply {
-		c.handler.Done(op, nil)
+		c.handler.OpDone(op, nil)
 	}
 }
 
@@ -233,7 +233,7 @@ func (c *conn) close(err error) {
 	}
 	for op := c.queue.Front(); op != nil; op = c.queue.Front() {
 		c.queue.Remove(op)
-		c.handler.Done(op, err)
+		c.handler.OpDone(op, err)
 	}
 	c.handler.Closed(err)
 }

@@ -22,8 +22,8 @@ type inBody struct {
 // maxBodyGaps bounds what a peer can make us remember about one body.
 const maxBodyGaps = 4096
 
-// Fetch implements channel.Conn.
-func (c *conn) Fetch(id, n uint64) bool {
+// RequestBody implements channel.Conn.
+func (c *conn) RequestBody(id, n uint64) bool {
 	b := c.announced[id]
 	if b == nil {
 		return false

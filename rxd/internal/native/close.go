@@ -131,12 +131,12 @@ func (c *conn) close(err error) {
 	for op := c.started.Front(); op != nil; op = c.started.Front() {
 		c.failExpress(op.Pos, err)
 		c.started.Remove(op)
-		c.handler.Done(op, err)
+		c.handler.OpDone(op, err)
 	}
 	c.failExpress(c.expressEnd, err)
 	for op := c.queue.Front(); op != nil; op = c.queue.Front() {
 		c.queue.Remove(op)
-		c.handler.Done(op, err)
+		c.handler.OpDone(op, err)
 	}
 	// Every message goes before any receive is set free, or the receive
 	// could match the next of them.

@@ -10,8 +10,8 @@ import (
 // may have to be searched from its start, so it is kept short.
 const runSize = 2 * channel.MaxExpress
 
-// Current implements channel.Express.
-func (c *conn) Current(now clock.Instant) bool {
+// LeaseFresh implements channel.Express.
+func (c *conn) LeaseFresh(now clock.Instant) bool {
 	return c.state == open && now.Sub(c.ackedAt) <= c.peerLease/2
 }
 
@@ -86,8 +86,8 @@ func (p *piece) recordAt(offset int) (start, header, end int) {
 // failExpress ends the express messages before an offset of the request lane.
 // The peer cannot have taken one that was not sent in full.
 func (c *conn) failExpress(before uint64, err error) {
-	c.handler.Ended(min(before, c.requestsOut.next), err, true)
-	c.handler.Ended(before, err, false)
+	c.handler.ExpressDone(min(before, c.requestsOut.next), err, true)
+	c.handler.ExpressDone(before, err, false)
 }
 
 // takePlain hands over the messages at the start of b for as long as they have
@@ -100,7 +100,7 @@ func (c *conn) takePlain(b []byte) (taken int) {
 			break
 		}
 		*run = channel.Run{Bytes: b[taken+header:], N: n, Size: size, Stride: header + size}
-		if n = c.handler.Take(run); n > 0 {
+		if n = c.handler.DeliverRun(run); n > 0 {
 			charge := uint32(n) * uint32(cost)
 			_ = c.spend(charge) // it is within the credit
 			c.refund(charge)
@@ -116,5 +116,5 @@ func (c *conn) takePlain(b []byte) (taken int) {
 // takeOne is the same for a message that came in parts.
 func (c *conn) takeOne(payload []byte) bool {
 	c.ch.run = channel.Run{Bytes: payload, N: 1, Size: len(payload)}
-	return c.handler.Take(&c.ch.run) == 1
+	return c.handler.DeliverRun(&c.ch.run) == 1
 }

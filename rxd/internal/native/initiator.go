@@ -179,13 +179,13 @@ func (c *conn) requestsAcked(lo, hi uint64) {
 			continue
 		}
 		if express {
-			c.handler.Ended(op.Pos, nil, true)
+			c.handler.ExpressDone(op.Pos, nil, true)
 		}
 		c.started.Remove(op)
-		c.handler.Done(op, nil)
+		c.handler.OpDone(op, nil)
 	}
 	if express {
-		c.handler.Ended(l.acked.base, nil, true)
+		c.handler.ExpressDone(l.acked.base, nil, true)
 	}
 }
 
@@ -194,7 +194,7 @@ func (c *conn) Cancel(op *channel.Op) {
 	c.activate()
 	if !op.Started {
 		c.queue.Remove(op)
-		c.handler.Done(op, channel.ErrCanceled)
+		c.handler.OpDone(op, channel.ErrCanceled)
 		return
 	}
 	if op.State == announced || isLargeRead(&op.Op) {
@@ -230,7 +230,7 @@ func (c *conn) finish(op *channel.Op, err error) {
 		}
 	}
 	c.started.Remove(op)
-	c.handler.Done(op, err)
+	c.handler.OpDone(op, err)
 }
 
 func (c *conn) handleReply(rec *wire.Record, result []byte) error {

@@ -125,7 +125,7 @@ func (c *conn) beginRecord(l *recvLane, rec *wire.Record, id uint64) (err error)
 	case rec.Kind == wire.Message:
 		var t channel.Ticket
 		if t, err = c.admitMessage(rec, id); err == nil {
-			p.sink = c.handler.Begin(&rec.Op, t)
+			p.sink = c.handler.BeginEager(&rec.Op, t)
 		}
 	default:
 		err = c.openWrite(rec, id)

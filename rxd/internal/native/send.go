@@ -20,7 +20,7 @@ func (c *conn) transmit() {
 			c.startHello(0)
 		}
 	case open:
-		if !c.Current(ch.now) && !c.hasStarted() && c.waiting() {
+		if !c.LeaseFresh(ch.now) && !c.hasStarted() && c.waiting() {
 			c.state = rechecking
 		}
 	}

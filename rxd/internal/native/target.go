@@ -51,7 +51,7 @@ func (c *conn) handleRecord(rec *wire.Record, id uint64, payload []byte) error {
 		case rec.Flags == 0 && c.takeOne(payload):
 			c.refund(t.Charge)
 		default:
-			c.handler.Deliver(&rec.Op, t, payload)
+			c.handler.DeliverWhole(&rec.Op, t, payload)
 		}
 	case wire.Write, wire.More:
 		if err := c.openWrite(rec, id); err != nil {
