@@ -128,7 +128,8 @@ func TestRingRuns(t *testing.T) {
 			front := dst.Front()
 			front = front[:min(len(front), random.IntN(100))]
 			for _, v := range front {
-				if taken++; v != taken {
+				taken++
+				if v != taken {
 					t.Fatalf("got %d, want %d", v, taken)
 				}
 			}

@@ -52,7 +52,8 @@ func (r *Ring[T]) Front() []T { return r.slots[r.head:min(r.head+r.n, len(r.slot
 func (r *Ring[T]) PopFront(n int) {
 	clear(r.slots[r.head : r.head+n])
 	r.head = (r.head + n) & (len(r.slots) - 1)
-	if r.n -= n; r.n == 0 {
+	r.n -= n
+	if r.n == 0 {
 		r.head = 0 // keep to the slots that are in the cache
 	}
 }
