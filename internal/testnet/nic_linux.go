@@ -112,7 +112,7 @@ func (n *NIC) setFeatures(on bool, names ...string) error {
 	if len(names) == 0 {
 		return nil
 	}
-	family, err := netlink.GenlFamilyGet(unix.ETHTOOL_GENL_NAME)
+	family, err := ethtoolFamily()
 	if err != nil {
 		return fmt.Errorf("find ethtool's netlink family: %w", err)
 	}
@@ -128,7 +128,7 @@ func (n *NIC) setFeatures(on bool, names ...string) error {
 			bit.AddRtAttr(unix.ETHTOOL_A_BITSET_BIT_VALUE, nil)
 		}
 	}
-	req := nl.NewNetlinkRequest(int(family.ID), unix.NLM_F_ACK)
+	req := nl.NewNetlinkRequest(family, unix.NLM_F_ACK)
 	req.AddRawData([]byte{unix.ETHTOOL_MSG_FEATURES_SET, unix.ETHTOOL_GENL_VERSION, 0, 0})
 	req.AddRawData(header.Serialize())
 	req.AddRawData(wanted.Serialize())
@@ -136,6 +136,31 @@ func (n *NIC) setFeatures(on bool, names ...string) error {
 		return fmt.Errorf("%q: %w", names, err)
 	}
 	return nil
+}
+
+// ethtoolFamily returns the number of ethtool's netlink family.
+// netlink.GenlFamilyGet would do, but it reads four bytes of a two-byte struct,
+// which the race detector's pointer checks refuse.
+func ethtoolFamily() (int, error) {
+	req := nl.NewNetlinkRequest(unix.GENL_ID_CTRL, 0)
+	req.AddRawData([]byte{unix.CTRL_CMD_GETFAMILY, 1, 0, 0}) // struct genlmsghdr, version 1
+	req.AddRawData(nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(unix.ETHTOOL_GENL_NAME)).Serialize())
+	msgs, err := req.Execute(unix.NETLINK_GENERIC, 0)
+	if err != nil {
+		return 0, err
+	}
+	for _, m := range msgs {
+		attrs, err := nl.ParseRouteAttr(m[nl.SizeofGenlmsg:])
+		if err != nil {
+			return 0, err
+		}
+		for _, a := range attrs {
+			if a.Attr.Type == unix.CTRL_ATTR_FAMILY_ID {
+				return int(nl.NativeEndian().Uint16(a.Value)), nil
+			}
+		}
+	}
+	return 0, errors.New("the reply has no family number")
 }
 
 // limitRate puts a token bucket on what the NIC sends, or removes it if rate is

@@ -117,24 +117,42 @@ const (
 )
 
 func (info *Info) askFeatures() {
-	family, err := netlink.GenlFamilyGet("netdev")
-	if err != nil {
+	name := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated("netdev"))
+	family := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, name)[unix.CTRL_ATTR_FAMILY_ID]
+	if len(family) != 2 {
 		return
 	}
-	req := nl.NewNetlinkRequest(int(family.ID), 0)
-	req.AddRawData([]byte{cmdDevGet, 1, 0, 0}) // struct genlmsghdr
-	req.AddRawData(nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(info.Index))).Serialize())
+	index := nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(info.Index)))
+	value := askGeneric(binary.NativeEndian.Uint16(family), cmdDevGet, index)[attrXDPFeatures]
+	if len(value) != 8 {
+		return
+	}
+	features := binary.NativeEndian.Uint64(value)
+	info.Advertised = true
+	info.Native = features&featureNative == featureNative
+	info.ZeroCopy = features&featureZeroCopy != 0
+}
+
+// askGeneric makes a generic netlink request. It returns the attributes of the
+// reply by type, or nil if the request fails.
+//
+// It writes the header itself because netlink's Genlmsg.Serialize reads four
+// bytes of a two-byte struct, which the race detector's pointer checks refuse.
+func askGeneric(family uint16, command uint8, arg *nl.RtAttr) map[uint16][]byte {
+	req := nl.NewNetlinkRequest(int(family), 0)
+	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr, version 1
+	req.AddRawData(arg.Serialize())
 	msgs, err := req.Execute(unix.NETLINK_GENERIC, 0)
 	if err != nil || len(msgs) == 0 || len(msgs[0]) < nl.SizeofGenlmsg {
-		return
+		return nil
 	}
-	attrs, _ := nl.ParseRouteAttr(msgs[0][nl.SizeofGenlmsg:])
+	attrs, err := nl.ParseRouteAttr(msgs[0][nl.SizeofGenlmsg:])
+	if err != nil {
+		return nil
+	}
+	values := make(map[uint16][]byte)
 	for _, a := range attrs {
-		if a.Attr.Type == attrXDPFeatures && len(a.Value) == 8 {
-			features := binary.NativeEndian.Uint64(a.Value)
-			info.Advertised = true
-			info.Native = features&featureNative == featureNative
-			info.ZeroCopy = features&featureZeroCopy != 0
-		}
+		values[a.Attr.Type] = a.Value
 	}
+	return values
 }
