@@ -77,11 +77,18 @@ func TestCombine(t *testing.T) {
 	}
 }
 
+func TestMerge(t *testing.T) {
+	got := merge([]metrics{{opsPerSecond: 1, p50: 10, "seconds": 2}, {opsPerSecond: 2, p50: 90, "seconds": 2}, {p50: 20, "seconds": 2}})
+	if want := (metrics{opsPerSecond: 3, p50: 20, "seconds": 2}); !maps.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
 // TestContenders checks that each transport gets work done, at whatever speed.
 func TestContenders(t *testing.T) {
 	testnet.NeedNamespaces(t)
 	for _, c := range allCases() {
-		if !slices.Contains([]string{"ping-poll", "ping", "rate"}, c.name) {
+		if !slices.Contains([]string{"ping-poll", "ping", "rate", "call", "all-to-all"}, c.name) {
 			continue
 		}
 		for _, k := range c.contenders {

@@ -25,7 +25,7 @@ var (
 func (j job) by(transport string) contender {
 	j.Transport = transport
 	if transport == "tcp" {
-		j.Variant = "bbr"
+		j.Variant = "cubic"
 	}
 	return contender{name: transport, job: j}
 }
@@ -63,7 +63,7 @@ func group(name string, cases ...benchCase) []benchCase {
 }
 
 func allCases() []benchCase {
-	return slices.Concat(coreCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
+	return slices.Concat(deployedCases(), coreCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
 		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases())
 }
 
@@ -85,7 +85,7 @@ func coreCases() []benchCase {
 		targets:    []target{atLeast("rxd", 0.5).times("tcp"), noAllocs("rxd"), atLeast("rxd", 1).times("tcp").asGoal()},
 	}, benchCase{
 		name: "bw", title: "1 MiB messages, one way", metric: gbps,
-		contenders: append(largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), largeStream.by("tcp").via("cubic")),
+		contenders: append(largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), largeStream.by("tcp").via("bbr")),
 		targets: []target{
 			atLeast("rxd", 0.8).times("tcp"), atLeast("rxd", 6).times("quic-go"), atLeast("rxd", 1).times("tcp").asGoal(),
 		},
@@ -118,8 +118,8 @@ func lossCases() []benchCase {
 		cases = append(cases, pings, benchCase{
 			name: fmt.Sprint("bw-loss", percent), title: fmt.Sprintf("1 MiB messages, %d%% loss each way", percent),
 			metric: gbps, network: lossy(percent),
-			contenders: deep.byEach("rxd", "tcp", "quic-go", "kcp-go"),
-			targets:    []target{atLeast("rxd", 1).times("tcp")},
+			contenders: append(deep.byEach("rxd", "tcp", "quic-go", "kcp-go"), deep.by("tcp").via("bbr")),
+			targets:    []target{atLeast("rxd", 1).times("tcp"), atLeast("rxd", 1).times("tcp-bbr")},
 		})
 	}
 	return group("loss", cases...)
@@ -146,9 +146,9 @@ func congestionCases() []benchCase {
 	incast := job{Pattern: stream, Size: 64 << 10, Window: 4, Flows: 32}
 	bulk := job{Pattern: stream, Size: 256 << 10, Window: 64}
 	// A second CUBIC flow shows how fair the kernel is to itself.
-	besideCubic := []contender{bulk.by("rxd"), bulk.by("tcp").via("cubic")}
+	besideCubic := []contender{bulk.by("rxd"), bulk.by("tcp")}
 	for i := range besideCubic {
-		besideCubic[i].beside = new(bulk.by("tcp").via("cubic").job)
+		besideCubic[i].beside = new(bulk.by("tcp").job)
 	}
 	mixed := job{Pattern: pingInBulk, Size: large, Window: 4}.by("rxd")
 	mixedTCP := blockingPing.by("tcp").named("tcp-2-conns")

@@ -19,8 +19,9 @@ type benchCase struct {
 	group, name, title string
 	metric             string // what the contenders are ranked by
 	network            network
-	stretch            int // multiplies the duration, where things take time to settle
-	maxRounds          int // if not zero, for a case whose runs are too long to repeat
+	deployment         *deployment // nil: each process is pinned to a core of its own
+	stretch            int         // multiplies the duration, where things take time to settle
+	maxRounds          int         // if not zero, for a case whose runs are too long to repeat
 	contenders         []contender
 	targets            []target
 }
@@ -97,7 +98,7 @@ func (c benchCase) rounds(opts options) int {
 }
 
 func (c benchCase) retries(opts options) int {
-	if c.maxRounds != 0 {
+	if c.maxRounds != 0 || c.deployment != nil {
 		return 0
 	}
 	return opts.retries
@@ -165,7 +166,8 @@ func (t *trial) measure() metrics {
 	}
 	nw.StaticNeighbours = true
 	pair := testnet.NewPair(t, nw.Config)
-	if t.client, t.server = pair.A, pair.B; nw.oneHost {
+	t.client, t.server = pair.A, pair.B
+	if nw.oneHost {
 		t.server = pair.A
 	}
 	if nw.prepare != nil {
@@ -191,13 +193,17 @@ func (t *trial) measure() metrics {
 	}
 	time.Sleep(t.duration / 2)
 	tell()
-	reports := make(map[string]metrics)
+	reports := make(map[string][]metrics)
 	for _, s := range sides {
 		var m metrics
 		t.read(s, &m)
-		reports[s.role] = m
+		reports[s.role] = append(reports[s.role], m)
 	}
-	return combine(reports)
+	byRole := make(map[string]metrics)
+	for role, all := range reports {
+		byRole[role] = merge(all)
+	}
+	return combine(byRole)
 }
 
 // A side is one process of a trial.
@@ -207,6 +213,9 @@ type side struct {
 }
 
 func (t *trial) startAll() (sides []side) {
+	if d := t.benchCase.deployment; d != nil {
+		return t.startDeployed(d)
+	}
 	start := func(role string, core int, j job) (g greeting) {
 		s := t.start(role, core, j)
 		t.read(s, &g)

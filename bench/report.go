@@ -91,6 +91,12 @@ func (r contenderResult) notes() string {
 	if cpu, ok := r.Median["client_cpu_percent"]; ok {
 		notes = append(notes, fmt.Sprintf("CPU %.0f%%+%.0f%%", cpu, r.Median["server_cpu_percent"]))
 	}
+	if r.Metric == gbps {
+		note(cpuPerGB, "%s CPU s/GB")
+	} else {
+		note(cpuPerOp, "%s CPU µs each")
+		note(packetsPerOp, "%s packets each")
+	}
 	if r.Median[stolen] > maxStolen {
 		note(stolen, "stolen %s%%")
 	}

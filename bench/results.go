@@ -26,6 +26,10 @@ const (
 	jain         = "jain_index"
 	stall        = "longest_stall_ms"
 	allocs       = "allocs_per_op"
+	cpuPercent   = "cpu_percent"   // of one core
+	cpuPerOp     = "cpu_us_per_op" // of clients and server together
+	cpuPerGB     = "cpu_seconds_per_gigabyte"
+	packetsPerOp = "packets_per_op"
 	resent       = "resent_percent"
 	needless     = "needless_percent"
 	peers        = "peers"
@@ -45,6 +49,23 @@ var labels = map[string]string{
 	p50: "µs, p50", p99: "µs, p99", mean: "µs, mean", opsPerSecond: "per second", nsPerOp: "ns each",
 	gbps: "Gbit/s", imbalance: "faster flow over slower", jain: "Jain's index", stall: "ms, longest stall",
 	allocs: "allocations an operation", resent: "% resent", peers: "peers held", peerBytes: "bytes a peer",
+	cpuPerOp: "CPU for each call",
+}
+
+// merge makes one set of figures from those of several processes in one role.
+// Rates and counts add up. Of the rest the median counts.
+func merge(processes []metrics) metrics {
+	all, merged := contenderResult{Rounds: processes}, metrics{}
+	for _, m := range processes {
+		for name, v := range m {
+			if slices.Contains([]string{"seconds", p50, p99, mean, nsPerOp, allocs, stall, jain}, name) || strings.HasPrefix(name, limitedBy) {
+				merged[name] = median(all.values(name))
+			} else {
+				merged[name] += v
+			}
+		}
+	}
+	return merged
 }
 
 // combine makes one run's figures from those of its processes.
@@ -78,6 +99,16 @@ func combine(reports map[string]metrics) metrics {
 				worst(name, 100*v/r["seconds"])
 			}
 		}
+	}
+	cores := (client[cpuPercent] + server[cpuPercent]) / 100
+	if rate := m[opsPerSecond]; rate > 0 {
+		m[cpuPerOp] = 1e6 * cores / rate
+		if packets := client[packetsSent] + server[packetsSent]; packets > 0 {
+			m[packetsPerOp] = packets / client["seconds"] / rate
+		}
+	}
+	if m[gbps] > 0 && cores > 0 {
+		m[cpuPerGB] = cores / (m[gbps] / 8)
 	}
 	if other, ok := reports["other server"]; ok {
 		m[otherGbps] = other[gbps]
@@ -233,6 +264,8 @@ func (t target) describe(caseMetric string) string {
 		s = "goal: " + s
 	}
 	switch {
+	case t.against != "" && t.metric != "":
+		return fmt.Sprintf("%s%gx %s in %s", s, t.bound, t.against, labels[t.metric])
 	case t.against != "":
 		return fmt.Sprintf("%s%gx %s", s, t.bound, t.against)
 	case t.metric != "":

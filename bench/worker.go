@@ -22,20 +22,27 @@ import (
 type job struct {
 	Transport string // a key of transports, or "fi_pingpong"
 	Pattern   pattern
-	Size      int    // of a message
-	Window    int    // operations in flight, where the transport has such a thing
-	Flows     int    // senders, callers or contexts; zero means one
-	Poll      bool   // spin instead of blocking
-	Variant   string // TCP's congestion control, our link, or libfabric's provider
-	Crowd     int    // idle peers, or operations that wait to be matched
+	Size      int           // of a message
+	Window    int           // operations in flight, where the transport has such a thing
+	Flows     int           // senders, callers or contexts; zero means one
+	Poll      bool          // spin instead of blocking
+	Variant   string        // TCP's congestion control, our link, or libfabric's provider
+	Crowd     int           // idle peers, or operations that wait to be matched
+	Reply     int           // the size of a reply, if it is not Size
+	Gap       time.Duration // between a caller's calls
+	Garbage   bool          // the process keeps the collector busy
 	Sealed    bool
 	Libfabric bool // our side speaks libfabric's wire
 
 	Server  bool
 	Local   []netip.Addr // this host's address on each rail
 	NICs    []string
-	Peer    greeting // the server's, for a client
-	Profile string   // where to write a CPU profile
+	Peer    greeting         // the server's, for a client
+	Members []netip.AddrPort // of a case in which all call all
+	Member  int              // this process's index in Members
+	Procs   int              // GOMAXPROCS, unless zero
+	Cgroup  string           // a directory, unless empty
+	Profile string           // where to write a CPU profile
 }
 
 // A pattern is a kind of traffic.
@@ -75,11 +82,17 @@ var transports = map[string]transport{
 	"rxd-crowd":    runCrowd,
 	"rxd-sim":      runSimulated,
 	"rxd-contexts": runContexts,
+	"rxd-requests": runRXDRequests,
+	"tcp-requests": runTCPRequests,
+	"busy-loop":    runBusyLoop,
 }
 
 var worker = testnet.Register("worker", func(args []string) error {
 	var j job
 	if err := json.Unmarshal([]byte(args[0]), &j); err != nil {
+		return err
+	}
+	if err := j.settle(); err != nil {
 		return err
 	}
 	m := newMeter()
@@ -212,7 +225,7 @@ func (m *meter) measure(wait func()) metrics {
 	seconds := time.Since(start).Seconds()
 	cpu, ops, bytes = cpuTime()-cpu, m.ops.Load()-ops, m.bytes.Load()-bytes
 	runtime.ReadMemStats(&mem)
-	r := metrics{"seconds": seconds, "cpu_percent": 100 * cpu.Seconds() / seconds}
+	r := metrics{"seconds": seconds, cpuPercent: 100 * cpu.Seconds() / seconds}
 	m.summarize(r)
 	if ops > 0 {
 		r[opsPerSecond] = float64(ops) / seconds
