@@ -68,7 +68,8 @@ func work(ctx context.Context, rank int) {
 		v[i] = float64((rank + 1) * i)
 	}
 	check(r.allReduce(ctx, v))
-	check(ep.Shutdown(ctx)) // so that the left rank gets its last ack
+	// The left rank waits for the ack of its last send, which Shutdown delivers.
+	check(ep.Shutdown(ctx))
 
 	total := 0.0
 	for _, x := range v {

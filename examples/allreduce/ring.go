@@ -9,15 +9,16 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// A ring is one rank's place among size of them.
+// A ring is one rank's view of a circle of size ranks: its number and its neighbours.
 type ring struct {
 	ep          *rxd.Endpoint
 	rank, size  int
 	left, right av.Addr
 }
 
-// allReduce replaces v, at every rank, with the sum of all their vectors. Each
-// part of it goes round once to be summed, and once more to be shared.
+// allReduce replaces v, at every rank, with the sum of all their vectors. The
+// vector is cut into one part for each rank. Each part goes round the ring once
+// to be summed, and once more so that every rank has the sum.
 func (r *ring) allReduce(ctx context.Context, v []float64) error {
 	part := func(step int) []float64 {
 		i := (r.rank + 2*r.size - step) % r.size
@@ -42,7 +43,8 @@ func (r *ring) allReduce(ctx context.Context, v []float64) error {
 			return err
 		}
 		if step >= steps/2 {
-			clear(mine) // theirs is the finished sum
+			// On the second lap theirs is the finished sum, so it replaces mine.
+			clear(mine)
 		}
 		for i, x := range theirs {
 			mine[i] += x

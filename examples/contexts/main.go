@@ -48,7 +48,8 @@ func serve(ctx context.Context, ep *rxd.Endpoint) {
 		if err != nil {
 			return
 		}
-		_ = ep.Send(ctx, from, fmt.Appendf(buf[:n], " from context %d", number)) // the client may have gone
+		// A send fails only if its client has gone, which is no reason to stop serving.
+		_ = ep.Send(ctx, from, fmt.Appendf(buf[:n], " from context %d", number))
 	}
 }
 

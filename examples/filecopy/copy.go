@@ -13,7 +13,7 @@ import (
 )
 
 // A file travels as an empty message whose Data is its size, and then its
-// chunks. An empty message back says that it is on disk.
+// chunks. The receiver answers with an empty message once the file is on disk.
 const (
 	chunkSize = 1 << 20
 	window    = 4 // chunks in flight
@@ -34,7 +34,8 @@ func send(ctx context.Context, ep *rxd.Endpoint, to av.Addr, f *os.File, bar io.
 
 	var posted, done int64
 	post := func(buf []byte) error {
-		if buf = buf[:min(chunkSize, size-posted)]; len(buf) == 0 {
+		buf = buf[:min(chunkSize, size-posted)]
+		if len(buf) == 0 {
 			return nil
 		}
 		if _, err := io.ReadFull(f, buf); err != nil {
@@ -49,7 +50,7 @@ func send(ctx context.Context, ep *rxd.Endpoint, to av.Addr, f *os.File, bar io.
 			return err
 		}
 	}
-	// Each completion gives a buffer back, for the next chunk.
+	// Each completion gives a buffer back, which the next chunk then uses.
 	for entry := make([]cq.Entry, 1); done < size; {
 		if _, err := ep.TxCQ().Wait(ctx, entry); err != nil {
 			return err
@@ -64,6 +65,7 @@ func send(ctx context.Context, ep *rxd.Endpoint, to av.Addr, f *os.File, bar io.
 		fmt.Fprintf(bar, "\r[%-40s] %3d%%", strings.Repeat("#", int(40*done/size)), 100*done/size)
 	}
 	fmt.Fprintln(bar)
+	// Wait for the receiver's word that the file is on disk.
 	_, err = ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: to})
 	return err
 }

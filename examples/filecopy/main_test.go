@@ -36,7 +36,8 @@ func TestCopyBetweenHosts(t *testing.T) {
 
 			got, err := os.ReadFile(to)
 			rxdtest.Must(t, err)
-			if rxdtest.Same(t, got, data); size > 0 && !strings.HasSuffix(bar.String(), "#] 100%\n") {
+			rxdtest.Same(t, got, data)
+			if size > 0 && !strings.HasSuffix(bar.String(), "#] 100%\n") {
 				t.Errorf("the bar is %q", bar.String())
 			}
 		})

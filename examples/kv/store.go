@@ -20,9 +20,10 @@ const (
 	buckets   = 1024
 	heapAt    = bucketsAt + 8*buckets
 
-	// A record is a reference to the next, the key's length, the key and the value.
+	// A record holds a reference to the next record, the key's length, the key and the value.
 	headerLen = 8 + 4
-	// A reference is a record's offset and then this many bits of length. Zero is none.
+	// A reference has a record's length in its low lenBits bits, and the record's
+	// offset above them. The reference zero ends a chain.
 	lenBits = 24
 )
 
@@ -61,7 +62,8 @@ func (s *store) put(ctx context.Context, key, value string) error {
 		return err
 	}
 	at := heapAt + used
-	for next := uint64(0); ; record = record[:8] { // only the link changes on a retry
+	// Guess that the bucket is empty. A swap that fails tells what is really there.
+	for next := uint64(0); ; {
 		binary.LittleEndian.PutUint64(record, next)
 		if err := s.access(ctx, rxd.OpWrite, at, record); err != nil {
 			return err
@@ -70,7 +72,8 @@ func (s *store) put(ctx context.Context, key, value string) error {
 		if err != nil || found == next {
 			return err
 		}
-		next = found
+		// The record is in place by now, so a retry writes only its reference to the next.
+		next, record = found, record[:8]
 	}
 }
 

@@ -1,0 +1,324 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+func TestEverySizeIsEchoed(t *testing.T) {
+	for _, mode := range rxdtest.Modes {
+		t.Run(mode.Name, func(t *testing.T) {
+			cfg := rxd.Config{Secret: mode.Secret}
+			server := openNode(t, cfg)
+			server.Handle("echo", echo)
+			c := clientOf(t, openNode(t, cfg), server.ep)
+			for _, size := range []int{0, 1, 64, 1500, maxInline, maxInline + 1, large, 4 << 20} {
+				c.wantEcho(size)
+			}
+			wantNothingLeft(t, c.Node, server)
+		})
+	}
+}
+
+func TestLongestFrameFits(t *testing.T) {
+	server, name := openServer(t), strings.Repeat("m", maxMethod)
+	server.Handle(name, func(_ context.Context, r *Request) ([]byte, error) { return []byte(r.Method), nil })
+	c := openClient(t, server)
+	reply, err := c.Call(c.ctx, c.server, name, make([]byte, maxInline), nil)
+	rxdtest.Must(t, err)
+	rxdtest.Same(t, reply, []byte(name))
+}
+
+func TestReplyIsAppended(t *testing.T) {
+	c := openClient(t, openServer(t))
+	for _, size := range []int{10, large} {
+		request, room := rxdtest.Pattern(1, size), append(make([]byte, 0, 4+size), "head"...)
+		reply, err := c.Call(c.ctx, c.server, "echo", request, room)
+		rxdtest.Must(t, err)
+		rxdtest.Same(t, reply, append([]byte("head"), request...))
+		if &reply[0] != &room[0] {
+			t.Errorf("a reply of %d bytes was not put in the room that it had", size)
+		}
+		reply, _ = c.Call(c.ctx, c.server, "absent", request, room)
+		rxdtest.Same(t, reply, []byte("head"))
+	}
+}
+
+func TestNodeServesAndCalls(t *testing.T) {
+	server := openServer(t)
+	server.Handle("call back", func(ctx context.Context, r *Request) ([]byte, error) {
+		return server.Call(ctx, r.Peer, "echo", r.Body, []byte("back: "))
+	})
+	other := openClient(t, server)
+	other.Handle("echo", echo)
+	for _, c := range []*client{other, clientOf(t, server, server.ep)} {
+		reply, err := c.Call(c.ctx, c.server, "call back", []byte("hello"), nil)
+		rxdtest.Must(t, err)
+		rxdtest.Same(t, reply, []byte("back: hello"))
+		c.wantEcho(large)
+	}
+}
+
+func TestCallsRunAtOnce(t *testing.T) {
+	const calls = 3 * postedReceives
+	server := openServer(t)
+	g, c := addGate(t, server), openClient(t, server)
+	var done sync.WaitGroup
+	for i := range calls {
+		done.Go(func() {
+			request := rxdtest.Pattern(i, i*i/3)
+			if reply, err := c.Call(c.ctx, c.server, "gate", request, nil); err != nil || !bytes.Equal(reply, request) {
+				t.Errorf("call %d got %d bytes, want its own %d: %v", i, len(reply), len(request), err)
+			}
+		})
+	}
+	for range calls {
+		g.next()
+	}
+	g.open()
+	done.Wait()
+	wantNothingLeft(t, c.Node, server)
+}
+
+func TestEachFailureIsToldApart(t *testing.T) {
+	var log bytes.Buffer
+	server := openNode(t, rxd.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, MaxRequest(large))
+	server.Handle("echo", echo)
+	server.Handle("fail", func(context.Context, *Request) ([]byte, error) { return nil, notSent(ErrBusy) })
+	server.Handle("panic", func(context.Context, *Request) ([]byte, error) { panic("oh no") })
+	server.Handle("exit", func(context.Context, *Request) ([]byte, error) { runtime.Goexit(); return nil, nil })
+	server.Handle("flood", func(context.Context, *Request) ([]byte, error) { return make([]byte, large+1), nil })
+	c := openClient(t, server, MaxReply(large))
+
+	for _, test := range []struct {
+		method string
+		size   int
+		want   []error
+		text   string
+	}{
+		{"fail", 0, nil, `rpc: call "fail": handler failed: "server busy; not sent"`},
+		{"panic", 0, []error{ErrPanic}, "oh no"},
+		{"exit", 0, []error{ErrPanic}, "Goexit"},
+		{"absent", 0, []error{ErrUnknownMethod, ErrNotSent}, `"absent": unknown method`},
+		{"echo", large + 1, []error{ErrTooLarge, ErrNotSent}, "200001 bytes, and MaxRequest is 200000"},
+		{"flood", 0, []error{ErrTooLarge}, "200001 bytes, and MaxReply is 200000"},
+		{strings.Repeat("m", maxMethod+1), 0, []error{ErrNotSent}, "256 bytes"},
+	} {
+		err := c.try(c.ctx, test.method, make([]byte, test.size))
+		if err == nil || !strings.Contains(err.Error(), test.text) {
+			t.Fatalf("%s: got error %v, want one with %q", test.method, err, test.text)
+		}
+		for _, kind := range []error{ErrNotSent, ErrUnknownMethod, ErrTooLarge, ErrBusy, ErrShutdown, ErrPanic} {
+			if got, want := errors.Is(err, kind), errors.Is(errors.Join(test.want...), kind); got != want {
+				t.Errorf("%s: errors.Is(%q, %q) is %v, want %v", test.method, err, kind, got, want)
+			}
+		}
+		if _, got := errors.AsType[*HandlerError](err); got != (test.method == "fail") {
+			t.Errorf("%s: whether %q is a HandlerError: %v", test.method, err, got)
+		}
+		c.wantEcho(large)
+	}
+	wantNothingLeft(t, c.Node, server)
+	if !strings.Contains(log.String(), "call_test.go") {
+		t.Errorf("the log lacks the panic's stack: %s", &log)
+	}
+}
+
+func TestHandlerErrorStaysShortText(t *testing.T) {
+	server := openServer(t)
+	server.Handle("fail", func(_ context.Context, r *Request) ([]byte, error) { return nil, errors.New(string(r.Body)) })
+	c := openClient(t, server)
+	err := c.try(c.ctx, "fail", bytes.Repeat([]byte("\x1b[2J\n"), large))
+	if failure, ok := errors.AsType[*HandlerError](err); !ok || len(failure.Message) != maxText {
+		t.Fatalf("got %.80q, want a HandlerError of %d bytes", err, maxText)
+	}
+	if strings.ContainsAny(err.Error(), "\x1b\n") {
+		t.Errorf("the text has control characters: %.80q", err)
+	}
+}
+
+func TestBadPeersAreNotSent(t *testing.T) {
+	n := openServer(t)
+	for to, want := range map[av.Addr]error{av.Any: ErrNotSent, 99: av.ErrUnknown} {
+		_, err := n.Call(rxdtest.Context(t), to, "echo", nil, nil)
+		wantNotSent(t, err, want)
+	}
+	wantNothingLeft(t, n)
+}
+
+func TestBadSettingsAreRefused(t *testing.T) {
+	for want, test := range map[string]struct {
+		cfg     rxd.Config
+		options []Option
+	}{
+		"MaxHandlers is 0":         {options: []Option{MaxHandlers(0)}},
+		"MaxCallsPerPeer is 16385": {options: []Option{MaxCallsPerPeer(mostCallsPerPeer + 1)}},
+		"MaxRequest is -1":         {options: []Option{MaxRequest(-1)}},
+		"MaxReply is -1":           {options: []Option{MaxReply(-1)}},
+		"must be nil":              {cfg: rxd.Config{RxCQ: cq.New(0)}},
+		"Wire is libfabric":        {cfg: rxd.Config{Wire: rxd.Libfabric}},
+		"Secret has 1 bytes":       {cfg: rxd.Config{Secret: []byte{1}}},
+	} {
+		test.cfg.Addr = "127.0.0.1:0"
+		if _, err := Open(test.cfg, test.options...); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got error %v, want one with %q", err, want)
+		}
+	}
+}
+
+func TestServerAtItsLimitRefuses(t *testing.T) {
+	for name, limit := range map[string]Option{"MaxHandlers": MaxHandlers(2), "MaxCallsPerPeer": MaxCallsPerPeer(2)} {
+		t.Run(name, func(t *testing.T) {
+			server := openServer(t, limit)
+			g, c := addGate(t, server), openClient(t, server)
+			first, second := c.begin(c.ctx, "gate", nil), c.begin(c.ctx, "gate", make([]byte, large))
+			g.next()
+			g.next()
+			wantNotSent(t, c.try(c.ctx, "echo", nil), ErrBusy)
+			wantNotSent(t, c.try(c.ctx, "echo", make([]byte, large)), ErrBusy)
+			if name == "MaxCallsPerPeer" {
+				openClient(t, server).wantEcho(1)
+			}
+			g.open()
+			rxdtest.Must(t, errors.Join(<-first, <-second))
+			c.wantEcho(1)
+		})
+	}
+}
+
+func TestCallsBeyondTheWindowWait(t *testing.T) {
+	server := openServer(t, MaxCallsPerPeer(1), MaxHandlers(1))
+	g, c := addGate(t, server), openClient(t, server, MaxCallsPerPeer(1))
+	results := []<-chan error{c.begin(c.ctx, "gate", nil)}
+	g.next()
+	brief, cancel := context.WithTimeout(c.ctx, 10*time.Millisecond)
+	defer cancel()
+	wantNotSent(t, c.try(brief, "echo", nil), context.DeadlineExceeded)
+	for i := range 50 {
+		results = append(results, c.begin(c.ctx, "echo", make([]byte, i*2000)))
+	}
+	g.open()
+	for _, result := range results {
+		rxdtest.Must(t, <-result)
+	}
+	wantNothingLeft(t, c.Node, server)
+}
+
+func TestCancellationReachesTheHandler(t *testing.T) {
+	for _, size := range []int{10, large} {
+		server := openServer(t)
+		g, c := addGate(t, server), openClient(t, server)
+		ctx, cancel := context.WithCancel(t.Context())
+		result := c.begin(ctx, "gate", make([]byte, size))
+		served := g.next()
+		if _, ok := served.Deadline(); ok || served.Err() != nil {
+			t.Errorf("the handler starts with a deadline (%v) or an error (%v)", ok, served.Err())
+		}
+		derived, stop := context.WithTimeout(served, time.Hour)
+		cancel()
+		wantMayHaveRun(t, await(t, "the call to end", result), context.Canceled)
+		await(t, "the handler's context to end", derived.Done())
+		wantMayHaveRun(t, derived.Err(), context.Canceled)
+		stop()
+
+		g.open()
+		wantNothingLeft(t, c.Node, server)
+		wantNotSent(t, c.try(ctx, "echo", nil), context.Canceled)
+		c.wantEcho(size)
+	}
+}
+
+// A lapsingContext has a distant deadline, which passes when the test says so.
+type lapsingContext struct{ context.Context }
+
+func (c lapsingContext) Err() error {
+	if c.Context.Err() != nil {
+		return context.DeadlineExceeded
+	}
+	return nil
+}
+
+func TestDeadlineReachesTheHandler(t *testing.T) {
+	server := openServer(t)
+	g, c := addGate(t, server), openClient(t, server)
+	want := time.Now().Add(time.Hour)
+	ctx, lapse := context.WithDeadline(t.Context(), want)
+	defer lapse()
+	result := c.begin(lapsingContext{ctx}, "gate", nil)
+	served := g.next()
+	if got, _ := served.Deadline(); got.Before(want) || got.Sub(want) > rxdtest.Patience {
+		t.Errorf("the handler's deadline is %v, want just after %v", got, want)
+	}
+	lapse()
+	wantMayHaveRun(t, <-result, context.DeadlineExceeded)
+	await(t, "the handler's context to end", served.Done())
+	wantMayHaveRun(t, context.Cause(served), context.DeadlineExceeded)
+}
+
+func TestCallThatNeverLeftIsNotSent(t *testing.T) {
+	// An endpoint that nobody polls answers no opening.
+	deaf := rxdtest.Open(t, rxd.Config{Addr: "127.0.0.1:0", ManualProgress: true})
+	c := clientOf(t, openNode(t, rxd.Config{PeerTimeout: time.Hour}), deaf)
+	ctx, cancel := context.WithCancel(c.ctx)
+	result := c.begin(ctx, "echo", nil)
+	c.eventually(t, "the request is posted", func() bool { return len(c.calls) == 1 && !c.outbox.flushing })
+	cancel()
+	wantNotSent(t, <-result, context.Canceled)
+	wantNothingLeft(t, c.Node)
+
+	c = clientOf(t, openNode(t, rxd.Config{PeerTimeout: 50 * time.Millisecond}), deaf)
+	wantNotSent(t, c.try(c.ctx, "echo", nil), rxd.ErrUnreachable)
+	wantNothingLeft(t, c.Node)
+}
+
+func TestGivingUpAtAnyMomentLeavesNothing(t *testing.T) {
+	server := openServer(t)
+	c := openClient(t, server, MaxCallsPerPeer(6))
+	var done sync.WaitGroup
+	for seed := range 8 {
+		done.Go(func() {
+			rng := rand.New(rand.NewPCG(uint64(seed), 0))
+			for range 200 {
+				request := rxdtest.Pattern(rng.Int(), 1<<rng.IntN(18))
+				ctx, cancel := context.WithTimeout(c.ctx, time.Microsecond<<rng.IntN(14))
+				sent := bytes.Clone(request)
+				reply, err := c.Call(ctx, c.server, "echo", sent, sent[:0])
+				cancel()
+				if !errors.Is(err, context.DeadlineExceeded) && !bytes.Equal(reply, request) {
+					t.Errorf("got %d bytes, want the request's %d: %v", len(reply), len(request), err)
+				}
+				clear(sent) // the race detector checks that the node has let go of it
+			}
+		})
+	}
+	done.Wait()
+	wantNothingLeft(t, c.Node, server)
+}
+
+func TestCallsAllocateLittle(t *testing.T) {
+	if raceDetector {
+		t.Skip("the race detector makes pools drop what they are given")
+	}
+	c := openClient(t, openServer(t))
+	request, reply := make([]byte, 64), make([]byte, 0, 64)
+	allocs := testing.AllocsPerRun(500, func() {
+		_, err := c.Call(c.ctx, c.server, "echo", request, reply)
+		rxdtest.Must(t, err)
+	})
+	if allocs > 1 {
+		t.Errorf("a call allocates %v times at both ends together, want 1", allocs)
+	}
+}

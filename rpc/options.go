@@ -1,0 +1,61 @@
+package rpc
+
+import (
+	"fmt"
+	"math"
+)
+
+// An Option changes one of a node's limits.
+type Option func(*limits)
+
+type limits struct {
+	handlers     int
+	callsPerPeer int
+	request      int
+	reply        int
+}
+
+// mostCallsPerPeer is the highest MaxCallsPerPeer. It lets a server tell a peer
+// that ignores its replies from one that merely has a higher limit.
+const mostCallsPerPeer = 16384
+
+// MaxHandlers bounds the handlers that run at once, for all peers together.
+// Further calls fail with ErrBusy. The default is 4096.
+func MaxHandlers(n int) Option { return func(l *limits) { l.handlers = n } }
+
+// MaxCallsPerPeer bounds the calls in progress with one peer, in each direction.
+// The node's own further calls wait their turn, and the peer's fail with
+// ErrBusy. The default is 1024, and the most is 16384.
+func MaxCallsPerPeer(n int) Option { return func(l *limits) { l.callsPerPeer = n } }
+
+// MaxRequest bounds the bytes of a request that the node serves. A larger one
+// fails with ErrTooLarge. The default is 16 MiB.
+func MaxRequest(n int) Option { return func(l *limits) { l.request = n } }
+
+// MaxReply bounds the bytes of a reply to the node's own calls. A larger one
+// fails its call with ErrTooLarge. The default is 64 MiB.
+func MaxReply(n int) Option { return func(l *limits) { l.reply = n } }
+
+func newLimits(options []Option) (limits, error) {
+	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20}
+	for _, apply := range options {
+		apply(&l)
+	}
+	for _, f := range []struct {
+		name               string
+		value, least, most int
+	}{
+		{"MaxHandlers", l.handlers, 1, math.MaxInt},
+		{"MaxCallsPerPeer", l.callsPerPeer, 1, mostCallsPerPeer},
+		{"MaxRequest", l.request, 0, math.MaxInt},
+		{"MaxReply", l.reply, 0, math.MaxInt},
+	} {
+		if f.value < f.least {
+			return l, fmt.Errorf("%s is %d, and must be at least %d", f.name, f.value, f.least)
+		}
+		if f.value > f.most {
+			return l, fmt.Errorf("%s is %d, and must be at most %d", f.name, f.value, f.most)
+		}
+	}
+	return l, nil
+}
