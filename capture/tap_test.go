@@ -2,6 +2,7 @@ package capture_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net/netip"
@@ -34,7 +35,8 @@ func datagrams(t *testing.T, file []byte) (all []capture.Datagram) {
 	r, err := capture.NewReader(bytes.NewReader(file))
 	for err == nil {
 		var d capture.Datagram
-		if d, err = r.Next(); err == nil {
+		d, err = r.Next()
+		if err == nil {
 			d.Data = slices.Clone(d.Data)
 			all = append(all, d)
 		}
@@ -53,6 +55,28 @@ func TestTapConformance(t *testing.T) {
 		// The queue grows to what the writer falls behind by.
 		return linktest.Pair{A: linktest.Open(t, tap, on), B: linktest.Open(t, tap, on), Allocates: true}
 	})
+}
+
+// IPv6 forbids a UDP checksum of 0. This payload is chosen to make the sum come to that.
+func TestTapNeverWritesAZeroChecksum(t *testing.T) {
+	var file bytes.Buffer
+	tap := capture.NewTap(nil, &file)
+	ours, theirs := linktest.Open(t, tap, linktest.On("::1")), linktest.Open(t, udpx.Sockets{}, linktest.On("::1"))
+	const loopback, protocol, length = 1, 17, 10
+	sum := 2*loopback + protocol + 2*length + uint32(ours.Info().LocalAddr.Port()) + uint32(theirs.Info().LocalAddr.Port())
+	linktest.Send(t, ours, linktest.To(theirs), binary.BigEndian.AppendUint16(nil, uint16(0xffff-sum%0xffff)))
+	closeTap(t, tap)
+	r, err := pcapgo.NewNgReader(&file, pcapgo.DefaultNgReaderOptions)
+	if err != nil {
+		t.Fatal(err)
+	}
+	frame, _, err := r.ReadPacketData()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := binary.BigEndian.Uint16(frame[len(frame)-4:]); got != 0xffff {
+		t.Errorf("the checksum is %#x, want 0xffff", got)
+	}
 }
 
 func TestTapRecordsBothDirections(t *testing.T) {

@@ -2,6 +2,7 @@ package capture
 
 import (
 	"bufio"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"time"
@@ -130,6 +131,12 @@ func (f *fileWriter) wrap(t *train, payload []byte) ([]byte, error) {
 	// The UDP checksum is most of the cost of writing, and only IPv6 requires one.
 	if err := f.udp.SerializeTo(f.buf, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: v6}); err != nil {
 		return nil, err
+	}
+	// In UDP a checksum of 0 means "none", so a sum that comes to 0 is sent as
+	// all ones (RFC 768). gopacket does not do that.
+	if v6 && f.udp.Checksum == 0 {
+		const checksumOffset = 6
+		binary.BigEndian.PutUint16(f.buf.Bytes()[checksumOffset:], 0xffff)
 	}
 	if err := ip.SerializeTo(f.buf, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}); err != nil {
 		return nil, err
