@@ -13,7 +13,7 @@
 // A [Reader] finds the UDP datagrams in a pcap or pcapng file, whoever wrote
 // it. [Native] and [Libfabric] are gopacket layers for rxd's two wire formats,
 // and [Datagram.Decode] chooses between them. The layers show the headers of
-// sealed packets and do not open them. Their fields that name a type or a kind
+// encrypted packets and do not open them. Their fields that name a type or a kind
 // are strings, and a later version of a wire may add values.
 //
 // To learn why a transfer was slow, give the file to "rxdping decode

@@ -70,7 +70,7 @@ type Native struct {
 	Session  uint64 // the id that the receiver chose
 	Number   uint64 // of a data packet; other types keep an id or a reason here
 
-	// The rest is the body of a data packet that is not sealed.
+	// The rest is the body of a data packet that is not encrypted.
 	Acked         [][2]uint64   // first and last packet numbers, highest first
 	AckHold       time.Duration // how long the sender held the ack back
 	Ping, Goodbye bool

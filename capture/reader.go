@@ -46,8 +46,9 @@ func (d *Datagram) Decode() gopacket.Packet {
 }
 
 // A Reader reads the UDP datagrams in a pcap or pcapng file, gzipped or not.
-// It knows Ethernet with any VLAN tags, Linux cooked v1 and v2, raw IP and BSD
-// loopback. It joins IP fragments, ignores checksums and skips other traffic.
+// It knows Ethernet with any VLAN tags, Linux cooked v1 and v2, raw IP, BSD
+// loopback and NFLOG. It joins IP fragments, ignores checksums and skips other
+// traffic. It does not look inside tunnels: a VXLAN packet is one datagram.
 // Its memory does not grow with the file.
 //
 // A Reader is not safe for concurrent use.
@@ -55,7 +56,7 @@ type Reader struct{ r *pcap.Reader }
 
 // NewReader reads the start of r, and fails if that is not a capture.
 func NewReader(r io.Reader) (*Reader, error) {
-	file, err := pcap.NewReader(r)
+	file, err := pcap.NewReader(pcap.File{Reader: r})
 	if err != nil {
 		return nil, err
 	}

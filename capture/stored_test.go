@@ -34,7 +34,8 @@ var (
 )
 
 func must(t *testing.T, err error) {
-	if t.Helper(); err != nil {
+	t.Helper()
+	if err != nil {
 		t.Fatal(err)
 	}
 }
@@ -97,7 +98,8 @@ func wantWhole(t *testing.T, file, keys []byte) {
 
 func TestTodaysCaptureOpensWhole(t *testing.T) {
 	file, keys := record(t)
-	if wantWhole(t, file, keys); *store != "" && !t.Failed() {
+	wantWhole(t, file, keys)
+	if *store != "" && !t.Failed() {
 		base := filepath.Join("testdata", *store)
 		must(t, errors.Join(os.WriteFile(base+".pcapng", file, 0o666), os.WriteFile(base+".keys", keys, 0o666)))
 	}

@@ -167,7 +167,8 @@ func (t *Tap) settle(b *batch, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.err = err; err != nil {
+	t.err = err
+	if err != nil {
 		t.stats.Dropped += n
 	} else {
 		t.stats.Written += n

@@ -105,7 +105,8 @@ func (l *tapLink) local(r *udpx.Route) netip.AddrPort {
 		ip = l.learned[peer]
 	}
 	if !specified(ip) || ip.Is4() != peer.Is4() {
-		if ip = netip.IPv6Unspecified(); peer.Is4() {
+		ip = netip.IPv6Unspecified()
+		if peer.Is4() {
 			ip = netip.IPv4Unspecified()
 		}
 	}

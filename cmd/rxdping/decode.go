@@ -11,16 +11,19 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/decode/chart"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 )
 
-// decodeMemory is above what the decoder ever keeps. It only stops garbage
-// from doubling that.
+// decodeMemory is a soft limit on the heap, above what the decoder keeps.
+// Without it, garbage would double the memory in use between collections.
 const decodeMemory = 72 << 20
 
 type decodeFlags struct {
@@ -32,17 +35,22 @@ type decodeFlags struct {
 func decodeCommand() *cobra.Command {
 	var f decodeFlags
 	cmd := &cobra.Command{
-		Use:   "decode FILE",
+		Use:   "decode FILE...",
 		Short: "Explain a packet capture",
-		Long: `Decode prints a line for each rxd packet in a pcap or pcapng file, of either wire
-and on any port. With --summary it measures each flow instead, and says what went
-wrong. FILE may be gzipped, and - is standard input.`,
+		Long: `Decode prints a line for each rxd packet in a pcap or pcapng file, of either
+wire and on any port. With --summary it measures each flow instead, and says
+what went wrong. FILE may be gzipped, and - is standard input. Several files
+are read as one capture, in order of time.`,
 		Example: `  rxdping decode --summary slow.pcap
+  rxdping decode --summary client.pcap server.pcap
   rxdping decode --plot slow.svg --port 7471 slow.pcap
-  tcpdump -i eth0 -U -w - udp | rxdping decode -`,
+  tcpdump -i eth0 -U -w - 'not tcp' | rxdping decode -`,
 		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return fmt.Errorf("decode takes one capture file, or - for standard input, and got %d", len(args))
+			if len(args) == 0 {
+				return errors.New("decode needs a capture file, or - for standard input")
+			}
+			if i := slices.Index(args, "-"); i >= 0 && slices.Contains(args[i+1:], "-") {
+				return errors.New("standard input (-) can be read only once")
 			}
 			return nil
 		},
@@ -51,15 +59,15 @@ wrong. FILE may be gzipped, and - is standard input.`,
 				defer debug.SetMemoryLimit(debug.SetMemoryLimit(decodeMemory))
 			}
 			f.summary = f.summary || f.plot != ""
-			return f.run(cmd, args[0])
+			return f.run(cmd, args)
 		},
 	}
 	flags := cmd.Flags()
-	flags.BoolVar(&f.summary, "summary", false, "measure each flow and print findings, instead of packets")
-	flags.StringVar(&f.plot, "plot", "", "draw the busiest flow in `OUT.svg`; implies --summary")
-	flags.StringSliceVar(&f.hosts, "host", nil, "only packets to or from this `address`, network or name; may be repeated")
-	flags.StringSliceVar(&f.ports, "port", nil, "only packets to or from this UDP `port`; may be repeated")
-	flags.StringVar(&f.keyLog, "key-log", "", "open sealed packets with the keys that an endpoint logged in `FILE`")
+	flags.BoolVar(&f.summary, "summary", false, "print figures and findings for each flow")
+	flags.StringVar(&f.plot, "plot", "", "summarise, and draw the busiest flow in `OUT.svg`")
+	flags.StringSliceVar(&f.hosts, "host", nil, "only packets to or from this `address`, network or name")
+	flags.StringSliceVar(&f.ports, "port", nil, "only packets to or from this UDP `port`")
+	flags.StringVar(&f.keyLog, "key-log", "", "decrypt with the keys that an endpoint logged in `FILE`")
 	flags.BoolVar(&f.json, "json", false, "print a JSON object per line")
 	return cmd
 }
@@ -71,28 +79,28 @@ type decodeResult struct {
 	warnings []string
 }
 
-func (f *decodeFlags) run(cmd *cobra.Command, path string) error {
+func (f *decodeFlags) run(cmd *cobra.Command, paths []string) error {
 	out := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
-	res, err := f.read(cmd, path, out)
+	res, err := f.read(cmd, paths, out)
 	if f.plot != "" && err == nil {
 		err = f.writePlot(res.flows)
 	}
 	var writeErr error
 	if f.json {
 		writeErr = f.printJSON(out, res, err)
-	} else if f.summary && (err == nil || res.totals.Packets > 0) {
+	} else if f.summary && res.totals.Packets > 0 {
 		res.print(out)
 	}
 	writeErr = cmp.Or(writeErr, out.Flush())
 	for _, w := range res.warnings {
-		fmt.Fprintln(cmd.ErrOrStderr(), "rxdping: warning:", w)
+		fmt.Fprint(cmd.ErrOrStderr(), decode.WrapText("rxdping: warning: ", 2, w))
 	}
 	return cmp.Or(writeErr, err)
 }
 
-func (f *decodeFlags) read(cmd *cobra.Command, path string, out *bufio.Writer) (res decodeResult, err error) {
+func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer) (res decodeResult, err error) {
 	opts, err := f.filters(cmd.Context())
-	if err = cmp.Or(err, f.checkPlot(path)); err != nil {
+	if err := cmp.Or(err, f.checkPlot(paths)); err != nil {
 		return res, err
 	}
 	if f.keyLog != "" {
@@ -101,33 +109,41 @@ func (f *decodeFlags) read(cmd *cobra.Command, path string, out *bufio.Writer) (
 			return res, fmt.Errorf("--key-log: %w", err)
 		}
 		defer file.Close() // it is read again as sessions appear
-		if opts.Keys, err = decode.ReadKeyLog(file); err != nil {
+		opts.Keys, err = decode.ReadKeyLog(file)
+		if err != nil {
 			return res, fmt.Errorf("--key-log %s: %w", f.keyLog, err)
 		}
 	}
-	in, err := openDecodeInput(cmd, path, out)
-	if err != nil {
-		return res, err
+	var files []pcap.File
+	live := false
+	for _, path := range paths {
+		in, err := openDecodeInput(cmd, path, out)
+		if err != nil {
+			return res, err
+		}
+		defer in.Close()
+		files = append(files, pcap.File{Name: in.name, Reader: in})
+		live = live || in.live
 	}
-	defer in.Close()
-	d, err := decode.NewDecoder(in, opts)
+	d, err := decode.Merge(files, opts)
 	if errors.Is(err, context.Canceled) {
 		return res, nil
 	} else if err != nil {
-		return res, in.blame(err)
+		return res, err
 	}
 
 	analyzer := flow.NewAnalyzer(f.plot != "")
-	err = in.blame(f.printPackets(out, d, analyzer))
+	err = f.printPackets(out, d, analyzer)
 	res.totals, res.warnings = d.Totals(), d.Warnings()
-	if res.flows = analyzer.Finish(res.totals.Duration); f.summary {
+	res.flows = analyzer.Finish(res.totals.Duration)
+	if f.summary {
 		res.warnings = append(res.warnings, analyzer.Warnings()...)
 	}
-	if cmd.Context().Err() != nil && !in.live {
+	if cmd.Context().Err() != nil && !live {
 		res.warnings = append(res.warnings, "interrupted after "+decode.Count(uint64(res.totals.Frames), "frame")+"; the rest of the file was not read")
 	}
 	if res.totals.Packets == 0 && err == nil {
-		res.warnings = append(res.warnings, "found no rxd packets"+decodeRest(res.totals))
+		res.warnings = append(res.warnings, "found no rxd packets"+decodeRest(res.totals)+decodeSkipped(res.totals))
 	}
 	return res, err
 }
@@ -142,11 +158,13 @@ func (f *decodeFlags) printPackets(out io.Writer, d *decode.Decoder, analyzer *f
 		} else if err != nil {
 			return err
 		}
-		switch analyzer.Add(p); {
-		case f.summary:
+		analyzer.Add(p)
+		switch {
+		case f.summary, p.Copy:
 			continue
 		case f.json:
-			if line, err = p.MarshalJSON(); err != nil {
+			line, err = p.MarshalJSON()
+			if err != nil {
 				return err
 			}
 		default:
@@ -163,26 +181,33 @@ func (res *decodeResult) print(out *bufio.Writer) {
 	for _, r := range res.flows {
 		fmt.Fprintln(out, r)
 	}
-	fmt.Fprintf(out, "%s in %s%s\n", decode.Count(res.totals.Packets, "rxd packet"), decode.Count(uint64(len(res.flows)), "flow"), decodeRest(res.totals))
+	t := res.totals
+	last := decode.Count(t.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(t) + decodeSkipped(t)
+	fmt.Fprint(out, decode.WrapText("", 2, last))
 }
 
 // printJSON prints the last lines: the flows, if they were asked for, and the summary.
 func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) error {
 	totals, flows := res.totals, res.flows
 	s := struct {
-		Type        string   `json:"type"`
-		Packets     uint64   `json:"packets"`
-		Frames      int      `json:"frames"`
-		Copies      uint64   `json:"copies"`
-		Other       uint64   `json:"other_datagrams"`
-		Flows       int      `json:"flows"`
-		Messages    uint64   `json:"messages"`
-		Bytes       uint64   `json:"bytes"`
-		Retransmits uint64   `json:"retransmits"`
-		Findings    int      `json:"findings"`
-		Warnings    []string `json:"warnings,omitempty"`
-		Error       string   `json:"error,omitempty"`
-	}{Type: "summary", Packets: totals.Packets, Frames: totals.Frames, Copies: totals.Copies, Other: totals.Other, Flows: len(flows), Warnings: res.warnings}
+		Type        string       `json:"type"`
+		Packets     uint64       `json:"packets"`
+		Frames      int          `json:"frames"`
+		Copies      uint64       `json:"copies"`
+		Other       uint64       `json:"other_datagrams"`
+		ICMP        uint64       `json:"icmp_errors"`
+		Skipped     []pcap.Count `json:"skipped,omitempty"`
+		Flows       int          `json:"flows"`
+		Messages    uint64       `json:"messages"`
+		Bytes       uint64       `json:"bytes"`
+		Retransmits uint64       `json:"retransmits"`
+		Findings    int          `json:"findings"`
+		Warnings    []string     `json:"warnings,omitempty"`
+		Error       string       `json:"error,omitempty"`
+	}{
+		Type: "summary", Packets: totals.Packets, Frames: totals.Frames, Copies: totals.Copies, Other: totals.Other,
+		ICMP: totals.ICMP, Skipped: totals.Skipped, Flows: len(flows), Warnings: res.warnings,
+	}
 	if failure != nil {
 		s.Error = failure.Error()
 	}
@@ -205,15 +230,36 @@ func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) 
 func decodeRest(t decode.Totals) string {
 	s := ", among " + decode.Count(uint64(t.Frames), "frame")
 	if t.Copies > 0 {
-		s += "; " + decode.Count(t.Copies, "packet") + " seen again on another interface"
+		s += "; " + decode.Count(t.Copies, "packet") + " seen again at another point"
 	}
-	if t.Other > 0 {
-		s += "; " + decode.Count(t.Other, "other UDP datagram")
+	if t.ICMP > 0 {
+		s += "; " + decode.Count(t.ICMP, "ICMP error")
 	}
 	if t.Filtered > 0 {
 		s += "; " + decode.Count(t.Filtered, "datagram") + " left out by --host or --port"
 	}
 	return s
+}
+
+// decodeSkipped names the commonest traffic that is not rxd. JSON has all of it.
+func decodeSkipped(t decode.Totals) string {
+	const shown = 6
+	var parts []string
+	var rest uint64
+	for i, c := range t.Skipped {
+		if i < shown {
+			parts = append(parts, decode.Count(c.Frames, "frame")+" of "+c.What)
+		} else {
+			rest += c.Frames
+		}
+	}
+	if rest > 0 {
+		parts = append(parts, decode.Count(rest, "frame")+" of other kinds, which --json lists")
+	}
+	if parts == nil {
+		return ""
+	}
+	return "; skipped " + strings.Join(parts, ", ")
 }
 
 func (f *decodeFlags) writePlot(flows []*flow.Report) error {

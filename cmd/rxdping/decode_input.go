@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -59,7 +59,7 @@ func decodeHost(ctx context.Context, s string) ([]netip.Prefix, error) {
 }
 
 // checkPlot finds what would go wrong with --plot before a long capture is read.
-func (f *decodeFlags) checkPlot(capture string) error {
+func (f *decodeFlags) checkPlot(captures []string) error {
 	if f.plot == "" {
 		return nil
 	}
@@ -69,15 +69,19 @@ func (f *decodeFlags) checkPlot(capture string) error {
 	if _, err := os.Stat(filepath.Dir(f.plot)); err != nil {
 		return fmt.Errorf("--plot: %w", err)
 	}
-	in, inErr := os.Stat(capture)
 	switch out, err := os.Stat(f.plot); {
 	case err != nil: // it is new
 	case out.IsDir():
 		return fmt.Errorf("--plot %s is a directory; want a name such as flow.svg", f.plot)
-	case inErr == nil && os.SameFile(in, out):
+	case slices.ContainsFunc(captures, func(path string) bool { return isSameFile(path, out) }):
 		return fmt.Errorf("--plot %s would overwrite the capture", f.plot)
 	}
 	return nil
+}
+
+func isSameFile(path string, other os.FileInfo) bool {
+	info, err := os.Stat(path)
+	return err == nil && os.SameFile(info, other)
 }
 
 // A decodeInput is a capture that Ctrl-C can end. It flushes the output before
@@ -105,6 +109,9 @@ func openDecodeInput(cmd *cobra.Command, path string, out *bufio.Writer) (*decod
 		case err != nil: // the first read will say why
 		case info.Mode().IsRegular():
 			return in, nil
+		case info.IsDir():
+			in.Close()
+			return nil, fmt.Errorf("%s is a directory; name the captures in it, as in %s", in.name, filepath.Join(path, "*.pcap"))
 		case term.IsTerminal(int(file.Fd())):
 			in.Close()
 			return nil, fmt.Errorf("%s is a terminal; name a capture file, or pipe in tcpdump -U -w -", in.name)
@@ -127,14 +134,6 @@ func (in *decodeInput) Read(b []byte) (int, error) {
 		return 0, err
 	}
 	return in.Reader.Read(b)
-}
-
-// blame names the capture in an error that does not name a file already.
-func (in *decodeInput) blame(err error) error {
-	if err == nil || errors.As(err, new(*fs.PathError)) {
-		return err
-	}
-	return fmt.Errorf("%s: %w", in.name, err)
 }
 
 func (in *decodeInput) Close() {

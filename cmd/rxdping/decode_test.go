@@ -10,7 +10,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
+	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -113,8 +115,49 @@ func TestDecodeKeepsWhatCameBeforeDamage(t *testing.T) {
 	if err == nil || last.Error != err.Error() || last.Packets != n || types["flow"] != 2 || types["packet"] != 0 {
 		t.Errorf("damaged: lines %v, %+v, %v", types, last, err)
 	}
-	if last, _, err = decodeJSON(t, nil); err == nil || last.Error != "standard input: the capture is empty" {
+	last, _, err = decodeJSON(t, nil)
+	if err == nil || last.Error != "standard input: the capture is empty" {
 		t.Errorf("empty: %+v, %v", last, err)
+	}
+}
+
+func TestDecodeSeveralFiles(t *testing.T) {
+	sample := dt.Sample()
+	first, rest := dt.File(sample[:26]), dt.File(sample[26:])
+	empty, damaged := decodeTempFile(t, "empty.pcap", nil), decodeTempFile(t, "damaged.pcap", append(first, bytes.Repeat([]byte{0xff}, 16)...))
+	last, _, err := decodeJSON(t, rest, empty, decodeTempFile(t, "first.pcap", first))
+	if err != nil || last.Packets != len(sample) || len(last.Warnings) != 1 || !strings.Contains(last.Warnings[0], "empty.pcap") {
+		t.Errorf("with an empty file: %+v, %v", last, err)
+	}
+	last, _, err = decodeJSON(t, rest, damaged)
+	if err == nil || !strings.Contains(err.Error(), "damaged.pcap: ") || last.Packets != len(sample) {
+		t.Errorf("with a damaged file: %+v, %v", last, err)
+	}
+}
+
+func TestDecodeShowsICMPErrorsOnce(t *testing.T) {
+	hello := dt.Sample()[0]
+	bounce := dt.ICMP(hello.Dst.Addr(), hello.Src.Addr(), 3, 3, 0, hello.IP())
+	file := dt.Format{}.Pcap(101, []dt.Frame{{Data: hello.IP()}, {Data: dt.Routed(hello.IP())}, {Data: bounce}, {Data: dt.Routed(bounce)}})
+	if last, types, err := decodeJSON(t, file); err != nil || last.Packets != 1 || types["packet"] != 1 || types["icmp"] != 1 {
+		t.Errorf("lines %v, summary %+v, error %v", types, last, err)
+	}
+}
+
+func TestDecodeFitsTheTerminal(t *testing.T) {
+	var out strings.Builder
+	file := dt.Format{Snap: 100}.File(dt.Sample())
+	for _, arg := range []string{"--summary", "--help"} {
+		stderr, err := decodeRun(t.Context(), bytes.NewReader(file), &out, arg, "-")
+		if err != nil {
+			t.Fatal(err)
+		}
+		out.WriteString(stderr)
+	}
+	for line := range strings.SplitSeq(out.String(), "\n") {
+		if utf8.RuneCountInString(line) > decode.Columns {
+			t.Errorf("too wide: %q", line)
+		}
 	}
 }
 
@@ -134,7 +177,9 @@ func TestDecodeKeyLog(t *testing.T) {
 func TestDecodeUsageErrors(t *testing.T) {
 	path := decodeTempFile(t, "capture", dt.File(dt.Sample()))
 	for want, args := range map[string][]string{
-		"takes one capture file":      nil,
+		"needs a capture file":        nil,
+		"can be read only once":       {"-", path, "-"},
+		"name the captures in it":     {filepath.Dir(path)},
 		"missing.pcap":                {path + "missing.pcap"},
 		`--port "70000"`:              {path, "--port", "70000"},
 		`--host "10.0.0.256"`:         {path, "--host", "10.0.0.256"},

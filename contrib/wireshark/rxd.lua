@@ -1,5 +1,5 @@
 -- A Wireshark dissector for udpfab's native wire (docs/protocol.md), on any UDP
--- port. Sealed packets show their headers; "rxdping decode --key-log" opens them.
+-- port. Encrypted packets show their headers; "rxdping decode --key-log" reads them.
 --
 -- Copy it and rxd_common.lua to the folder that Help > About > Folders calls
 -- "Personal Lua Plugins", or run: tshark -X lua_script:rxd.lua -r FILE
@@ -22,7 +22,7 @@ local refusals = { "another version", "the other wire", "by policy", "too many p
 local f = fields(rxd, "rxd", {
   { "version", "uint8", "Version" },
   { "type", "uint8", "Type", base.DEC, types, 0x07 },
-  { "sealed", "bool", "Sealed", 8, nil, 0x08 },
+  { "sealed", "bool", "Encrypted", 8, nil, 0x08 },
   { "key_phase", "bool", "Key phase", 8, nil, 0x10 },
   { "path", "uint8", "Path", base.DEC, nil, 0xe0 },
   { "len", "uint16", "Length" },
@@ -33,7 +33,7 @@ local f = fields(rxd, "rxd", {
   { "id", "uint64", "Id", base.HEX },
   { "refusal", "uint8", "Reason", base.DEC, refusals },
   { "cookie", "bytes", "Cookie" },
-  { "ciphertext", "bytes", "Sealed contents" },
+  { "ciphertext", "bytes", "Encrypted contents" },
   { "params.features", "uint64", "Features", base.HEX },
   { "params.lease", "uint64", "Lease (ms)" },
   { "params.credit", "uint64", "Credit" },
@@ -234,7 +234,7 @@ local function nativePacket(c, tree, words)
     c = cursor(c.tvb, c.at, math.min(c.at + len, c.stop))
   end
   if sealed then
-    words[#words + 1] = "sealed"
+    words[#words + 1] = "encrypted"
     c:payload(tree, f.ciphertext, c:left())
   elseif kind == "data" then
     frames(c, tree, words)

@@ -30,11 +30,12 @@ type copyFilter struct {
 	seen recent.Map[uint64, sightings]
 }
 
+// sightings are the times that packets with one identity have been seen.
 type sightings struct {
 	last   time.Duration
-	ipID   uint32
-	sent   uint16
-	counts [maxPoints]uint16
+	ipID   uint32            // of the latest sending
+	sent   uint16            // the highest of the counts
+	counts [maxPoints]uint16 // at each of the points
 	points [maxPoints]pcap.Point
 }
 
@@ -44,6 +45,7 @@ type identity struct {
 	head     [wire.HeaderLen]byte
 	len      int
 	cookie   bool
+	icmp     bool
 	src, dst netip.AddrPort
 }
 
@@ -52,7 +54,11 @@ func newCopyFilter() copyFilter {
 }
 
 func identify(p *Packet) identity {
-	id := identity{len: p.Len}
+	id := identity{len: p.Len, icmp: p.ICMP != nil}
+	if id.icmp && p.Native.Version == 0 { // the error quotes no more than the addresses
+		id.src, id.dst = p.Src, p.Dst
+		return id
+	}
 	if p.Wire == Native {
 		// Session ids are random, so we need no addresses, which NAT may change.
 		p.Native.Put(id.head[:])
@@ -62,7 +68,7 @@ func identify(p *Packet) identity {
 	f := &p.Libfabric
 	kind := f.Type
 	if kind.Sequenced() {
-		kind = fiwire.TypeData // all that can be inferred
+		kind = fiwire.TypeData // a header that the snap length hid tells no more than this
 	}
 	h := wire.Header{To: uint8(kind), Session: uint64(f.Peer) ^ f.RTSAddr, Number: f.Seq}
 	h.Put(id.head[:])
@@ -70,8 +76,8 @@ func identify(p *Packet) identity {
 	return id
 }
 
-// isCopy notes that p was seen in d, and reports whether that sending of it was known already.
-func (c *copyFilter) isCopy(p *Packet, d *pcap.Datagram) bool {
+// isCopy notes that p was seen with an IP id, and reports whether that sending of it was known already.
+func (c *copyFilter) isCopy(p *Packet, ipID uint32) bool {
 	key := maphash.Comparable(c.seed, identify(p))
 	s, _ := c.seen.Get(key)
 	age := (p.Elapsed - s.last).Abs()
@@ -79,17 +85,17 @@ func (c *copyFilter) isCopy(p *Packet, d *pcap.Datagram) bool {
 		s = sightings{}
 	}
 	i := 0
-	for i < maxPoints-1 && s.counts[i] > 0 && s.points[i] != d.Point {
+	for i < maxPoints-1 && s.counts[i] > 0 && s.points[i] != p.Place.Point {
 		i++
 	}
-	if s.counts[i] == s.sent && s.sent > 0 && d.IPID != 0 && d.IPID == s.ipID && age <= mirrorWindow {
+	if s.counts[i] == s.sent && s.sent > 0 && ipID != 0 && ipID == s.ipID && age <= mirrorWindow {
 		return true
 	}
-	s.points[i], s.last = d.Point, p.Elapsed
+	s.points[i], s.last = p.Place.Point, p.Elapsed
 	s.counts[i]++
 	known := s.counts[i] <= s.sent && s.counts[i] > 0
 	if !known {
-		s.sent, s.ipID = s.counts[i], d.IPID
+		s.sent, s.ipID = s.counts[i], ipID
 	}
 	c.seen.Put(key, s)
 	return known

@@ -2,8 +2,8 @@ package decode
 
 import (
 	"errors"
-	"fmt"
 	"io"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -34,13 +34,16 @@ type Totals struct {
 	Frames   int
 	Duration time.Duration // from the first frame to the last
 	Packets  uint64        // of rxd
-	Copies   uint64        // left out, because they had been seen at another point
+	Copies   uint64        // further sightings of those, at other points
+	ICMP     uint64        // errors about them
 	Other    uint64        // UDP datagrams that are not rxd
 	Filtered uint64        // UDP datagrams that the options left out
+	// Skipped names the traffic that is not rxd, the commonest first.
+	Skipped []pcap.Count
 }
 
-// A Decoder yields the rxd packets of one capture, each once. It is for one
-// goroutine at a time.
+// A Decoder yields the rxd packets of one capture, and the ICMP errors about
+// them. It is for one goroutine at a time.
 type Decoder struct {
 	file   *pcap.Reader
 	opts   Options
@@ -50,21 +53,28 @@ type Decoder struct {
 	known recent.Map[[2]netip.AddrPort, Wire]
 
 	datagram pcap.Datagram
-	at, size int // where its next packet starts, and the size of the one before
+	at       int // where the datagram's next packet starts
+	size     int // of its packet before that
 	packet   Packet
-	plain    []byte
+	plain    []byte // room for a decrypted body
 
 	totals                                              Totals
 	cut, inferred, headless, malformed, noKey, wrongKey uint64
-	cutShort                                            error
+	skipped                                             pcap.Tally // UDP datagrams and ICMP errors
 }
 
 // NewDecoder reads enough of r to tell that it is a capture.
 func NewDecoder(r io.Reader, opts Options) (*Decoder, error) {
-	file, err := pcap.NewReader(r)
+	return Merge([]pcap.File{{Reader: r}}, opts)
+}
+
+// Merge is like NewDecoder, for files that are to be read as one capture, in order of time.
+func Merge(files []pcap.File, opts Options) (*Decoder, error) {
+	file, err := pcap.NewReader(files...)
 	if err != nil {
 		return nil, err
 	}
+	file.LookInside = true
 	d := &Decoder{file: file, opts: opts, copies: newCopyFilter(), plain: make([]byte, 0, 1<<16)}
 	d.known.Limit = 4096
 	return d, nil
@@ -73,56 +83,60 @@ func NewDecoder(r io.Reader, opts Options) (*Decoder, error) {
 // Next returns the next packet, which is good until the next call. It returns
 // io.EOF after the last, also if the file is cut short: that is a warning.
 func (d *Decoder) Next() (*Packet, error) {
-	for {
-		if d.at >= d.datagram.Len {
-			if err := d.nextDatagram(); err != nil {
-				return nil, err
-			}
+	g, p := &d.datagram, &d.packet
+	if d.at >= g.Len {
+		if err := d.nextDatagram(); err != nil {
+			return nil, err
 		}
-		p := &d.packet
-		data := d.datagram.Data[min(d.at, len(d.datagram.Data)):]
-		if p.Wire == Native {
-			d.native(data, d.datagram.Len-d.at)
-		} else {
-			d.libfabric(data, d.datagram.Len-d.at)
-		}
-		d.at += p.Len
-		if d.copies.isCopy(p, &d.datagram) {
-			d.totals.Copies++
-			continue
-		}
-		if p.Wire == Native && p.Native.Opaque && !p.Cut && p.Err == nil {
-			d.unseal(data[:p.Len])
-		}
-		d.count(p)
+	}
+	if p.ICMP != nil {
+		d.quotation()
 		return p, nil
 	}
+	data := g.Data[min(d.at, len(g.Data)):]
+	if p.Wire == Native {
+		d.native(data, g.Len-d.at)
+	} else {
+		d.libfabric(data, g.Len-d.at)
+	}
+	d.at += p.Len
+	p.Copy = d.copies.isCopy(p, g.IPID)
+	if p.Wire == Native && p.Native.Opaque && !p.Cut && p.Err == nil {
+		d.decrypt(data[:p.Len])
+	}
+	d.count(p)
+	return p, nil
 }
 
 // nextDatagram reads up to a datagram of rxd, and sets what its packets share.
 func (d *Decoder) nextDatagram() error {
 	g, p := &d.datagram, &d.packet
-	for {
-		if err := d.file.Next(g); err != nil {
-			if g.Len = 0; errors.Is(err, pcap.ErrCutShort) {
-				d.cutShort, err = err, io.EOF
-			}
+	p.Wire = ""
+	for p.Wire == "" {
+		switch err := d.file.Next(g); {
+		case errors.Is(err, pcap.ErrCutShort):
+			g.Len = 0
+			return io.EOF
+		case err != nil:
+			g.Len = 0
 			return err
-		}
-		if !d.opts.allow(g) {
+		case !d.opts.allow(g):
 			d.totals.Filtered++
-			continue
-		}
-		if p.Wire, d.size = d.recognize(g); p.Wire != "" {
-			break
+		case g.ICMP != nil:
+			p.Wire = d.recognizeQuotation(g)
+		default:
+			p.Wire, d.size = d.recognize(g)
 		}
 	}
 	d.at = 0
-	p.Frame, p.Time, p.Src, p.Dst = g.Frame, g.Time, g.Src, g.Dst
-	p.Elapsed, p.Marked = g.Time.Sub(d.file.Start()), g.ECN == 3
+	p.File, p.Frame, p.Place, p.ICMP = g.File, g.Frame, g.Place, g.ICMP
+	p.Time, p.Elapsed, p.Untimed = g.Time, g.Time.Sub(d.file.Start()), g.Untimed
+	p.Src, p.Dst, p.Marked = g.Src, g.Dst, g.ECN == pcap.ECNMarked
 	return nil
 }
 
+// recognize is like Recognize, but it also goes by what the two addresses have
+// exchanged before, and counts what it rejects.
 func (d *Decoder) recognize(g *pcap.Datagram) (Wire, int) {
 	pair := [2]netip.AddrPort{g.Src, g.Dst}
 	w, size := Recognize(g.Data, g.Len)
@@ -130,7 +144,8 @@ func (d *Decoder) recognize(g *pcap.Datagram) (Wire, int) {
 		d.known.Put(pair, w)
 		return w, size
 	}
-	switch w, _ = d.known.Get(pair); {
+	w, _ = d.known.Get(pair)
+	switch {
 	case len(g.Data) < min(g.Len, wire.HeaderLen) && (startsNative(g.Data) || g.Data[0] == fiwire.Version):
 		d.headless++
 		return "", 0
@@ -140,7 +155,38 @@ func (d *Decoder) recognize(g *pcap.Datagram) (Wire, int) {
 		return w, LibfabricSize(g.Data, g.Len)
 	}
 	d.totals.Other++
+	d.skipped.Add(otherTraffic(g))
 	return "", 0
+}
+
+// recognizeQuotation returns the wire of the datagram that an ICMP error is
+// about. Many routers quote nothing after the UDP header, and then only the
+// addresses can tell.
+func (d *Decoder) recognizeQuotation(g *pcap.Datagram) Wire {
+	w, _ := Recognize(g.Data, g.Len)
+	if w == "" {
+		w, _ = d.known.Get([2]netip.AddrPort{g.Src, g.Dst})
+	}
+	if w == "" {
+		d.skipped.Add(pcap.OtherICMP)
+	}
+	return w
+}
+
+// quotation makes the packet of an ICMP error. Of the packet at fault it keeps
+// only a native header, which names the session.
+func (d *Decoder) quotation() {
+	g, p := &d.datagram, &d.packet
+	d.at = g.Len
+	p.Len, p.Cut, p.Inferred, p.Err = g.Len, false, false, nil
+	p.Native.reset()
+	if p.Native.Header.Parse(g.Data) != nil {
+		p.Native.Header = wire.Header{}
+	}
+	p.Copy = d.copies.isCopy(p, g.IPID)
+	if !p.Copy {
+		d.totals.ICMP++
+	}
 }
 
 var errLength = errors.New("its length field disagrees with the datagram")
@@ -148,7 +194,8 @@ var errLength = errors.New("its length field disagrees with the datagram")
 // native decodes the packet that starts data, which is the captured part of rest bytes.
 func (d *Decoder) native(data []byte, rest int) {
 	p, n := &d.packet, &d.packet.Native
-	if p.Inferred = d.at > 0 && len(data) < min(rest, wire.HeaderLen); p.Inferred {
+	p.Inferred = d.at > 0 && len(data) < min(rest, wire.HeaderLen)
+	if p.Inferred {
 		n.reset()
 		p.Len, p.Cut, p.Err = min(d.size, rest), true, nil
 		n.Len, n.Opaque = p.Len, true
@@ -166,18 +213,23 @@ func (d *Decoder) native(data []byte, rest int) {
 	p.Cut, d.size = len(data) < p.Len, p.Len
 }
 
-func (d *Decoder) unseal(packet []byte) {
-	n := &d.packet.Native
+// decrypt reads the body of an encrypted packet, if the key log has its key.
+func (d *Decoder) decrypt(packet []byte) {
+	p, n := &d.packet, &d.packet.Native
 	var keys *keyChain
 	if d.opts.Keys != nil {
 		keys = d.opts.Keys.chain(n.Session)
 	}
-	if keys == nil {
-		d.noKey++
-	} else if body, ok := keys.open(d.plain, &n.Header, packet); ok {
-		d.packet.Err = n.parseFrames(body)
-	} else {
-		d.wrongKey++
+	failures := &d.noKey
+	if keys != nil {
+		if body, ok := keys.open(d.plain, &n.Header, packet); ok {
+			p.Err = n.parseFrames(body)
+			return
+		}
+		failures = &d.wrongKey
+	}
+	if !p.Copy {
+		*failures++
 	}
 }
 
@@ -186,7 +238,8 @@ func (d *Decoder) libfabric(data []byte, rest int) {
 	p, f := &d.packet, &d.packet.Libfabric
 	p.Len = min(d.size, rest)
 	p.Cut, p.Err = len(data) < p.Len, nil
-	if p.Inferred = d.at > 0 && len(data) < min(p.Len, fiwire.BaseLen); p.Inferred {
+	p.Inferred = d.at > 0 && len(data) < min(p.Len, fiwire.BaseLen)
+	if p.Inferred {
 		*f = successor(f)
 		return
 	}
@@ -213,6 +266,10 @@ func successor(f *fiwire.Packet) fiwire.Packet {
 }
 
 func (d *Decoder) count(p *Packet) {
+	if p.Copy {
+		d.totals.Copies++
+		return
+	}
 	d.totals.Packets++
 	switch {
 	case p.Err != nil:
@@ -228,36 +285,11 @@ func (d *Decoder) count(p *Packet) {
 func (d *Decoder) Totals() Totals {
 	t, s := d.totals, d.file.Stats()
 	t.Frames, t.Duration = s.Frames, s.End.Sub(s.Start)
+	all := make(pcap.Tally)
+	maps.Copy(all, s.Skipped)
+	for kind, frames := range d.skipped {
+		all[kind] += frames
+	}
+	t.Skipped = all.Sorted()
 	return t
-}
-
-// Warnings says what keeps the results so far from being the whole story.
-func (d *Decoder) Warnings() []string {
-	var w []string
-	warn := func(n uint64, noun, format string) {
-		if n > 0 {
-			w = append(w, fmt.Sprintf(format, Count(n, noun)))
-		}
-	}
-	if d.cutShort != nil {
-		w = append(w, d.cutShort.Error())
-	}
-	s := d.file.Stats()
-	warn(s.Dropped, "packet", "the capture's writer fell behind and missed %s")
-	warn(s.Untimed, "frame", "the capture has no time for %s, so round trips, rates and stalls are not reliable")
-	if s.Unreadable > 0 {
-		w = append(w, fmt.Sprintf("skipped %s: %v", Count(s.Unreadable, "frame"), s.LinkError))
-	}
-	warn(s.Incomplete, "datagram", "skipped %s with IP fragments missing: they were lost, or a filter on ports left them out")
-	warn(s.Headless+d.headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 160 or more")
-	warn(d.cut, "packet", "the capture's snap length cut the payload of %s; any further messages in a cut part are not counted")
-	warn(d.inferred, "packet", "the snap length hid %s inside GSO or GRO trains; their numbers are inferred and their contents are not counted")
-	warn(d.malformed, "packet", "could not parse %s")
-	if d.opts.Keys == nil {
-		warn(d.noKey, "sealed packet", "only the headers of %s can be read; give --key-log to see messages, acks and resends")
-	} else {
-		warn(d.noKey, "sealed packet", "the key log has no key for %s")
-	}
-	warn(d.wrongKey, "sealed packet", "the logged key does not open %s: the key is wrong, or the bytes were altered")
-	return w
 }

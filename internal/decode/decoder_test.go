@@ -80,8 +80,8 @@ func TestFilters(t *testing.T) {
 	}
 }
 
-// sealedScript has 6 packets of opening, and then a message under each of 5 keys.
-func sealedScript() *dt.Script {
+// encryptedScript has 6 packets of opening, and then a message under each of 5 keys.
+func encryptedScript() *dt.Script {
 	s := dt.NewScript("10.0.0.1:1", "10.0.0.2:2")
 	s.A.Open(true)
 	for range 5 {
@@ -91,7 +91,7 @@ func sealedScript() *dt.Script {
 	return s
 }
 
-func readSealed(t *testing.T, ds []dt.Datagram, log string) result {
+func readEncrypted(t *testing.T, ds []dt.Datagram, log string) result {
 	t.Helper()
 	keys, err := decode.ReadKeyLog(strings.NewReader(log))
 	if err != nil {
@@ -102,16 +102,16 @@ func readSealed(t *testing.T, ds []dt.Datagram, log string) result {
 
 func opened(r result) int { return strings.Count(strings.Join(r.Lines, "\n"), `message len=5 "mmmmm"`) }
 
-func TestSealedWithoutKeys(t *testing.T) {
-	got := readAll(dt.File(sealedScript().Datagrams))
-	wantWarning(t, got, "only the headers of 7 sealed packets")
-	if line := got.Lines[7]; !strings.HasSuffix(line, "#2 sealed phase=1") || opened(got) != 0 {
+func TestEncryptedWithoutKeys(t *testing.T) {
+	got := readAll(dt.File(encryptedScript().Datagrams))
+	wantWarning(t, got, "only the headers of 7 encrypted packets")
+	if line := got.Lines[7]; !strings.HasSuffix(line, "#2 encrypted phase=1") || opened(got) != 0 {
 		t.Errorf("got %q", line)
 	}
 }
 
 func TestKeyLog(t *testing.T) {
-	s := sealedScript()
+	s := encryptedScript()
 	ds, log := s.Datagrams, s.KeyLog.String()
 	swapped := slices.Clone(ds)
 	swapped[7], swapped[8] = swapped[8], swapped[7]
@@ -125,16 +125,16 @@ func TestKeyLog(t *testing.T) {
 		"reordered across update": {swapped, log, 5},
 		"saved by an editor":      {ds, "\ufeff# keys\r\n\r\nCLIENT_RANDOM 00 11\r\n " + strings.TrimSpace(strings.ReplaceAll(log, "\n", " \r\n")), 5},
 	} {
-		if got := readSealed(t, c.ds, c.log); opened(got) != c.want || got.Warnings != nil {
+		if got := readEncrypted(t, c.ds, c.log); opened(got) != c.want || got.Warnings != nil {
 			t.Errorf("%s: opened %d, want %d; warnings %q", name, opened(got), c.want, got.Warnings)
 		}
 	}
-	wantWarning(t, readSealed(t, ds, ""), "no key for 7 sealed packets")
-	wantWarning(t, readSealed(t, ds, strings.ReplaceAll(log, "00\n", "01\n")), "does not open 7 sealed packets")
+	wantWarning(t, readEncrypted(t, ds, ""), "no key for 7 encrypted packets")
+	wantWarning(t, readEncrypted(t, ds, strings.ReplaceAll(log, "00\n", "01\n")), "does not open 7 encrypted packets")
 }
 
 func TestKeyLogThatGrows(t *testing.T) {
-	s := sealedScript()
+	s := encryptedScript()
 	var log bytes.Buffer
 	keys, err := decode.ReadKeyLog(&log)
 	if err != nil {
@@ -157,7 +157,7 @@ func TestBadKeyLogIsNotQuoted(t *testing.T) {
 }
 
 func FuzzKeyLog(f *testing.F) {
-	s := sealedScript()
+	s := encryptedScript()
 	file := dt.File(s.Datagrams[:7])
 	f.Add(s.KeyLog.String())
 	f.Fuzz(func(t *testing.T, log string) {

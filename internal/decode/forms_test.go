@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"runtime"
@@ -50,6 +51,9 @@ func read(r io.Reader, opts decode.Options) (res result) {
 			panic(err)
 		}
 		a.Add(p)
+		if p.Copy {
+			continue
+		}
 		res.Lines = append(res.Lines, strings.Join(strings.Fields(string(p.AppendText(nil)))[1:], " "))
 	}
 	res.totals, res.Warnings = d.Totals(), d.Warnings()
@@ -160,7 +164,7 @@ func forms() map[string][]byte {
 		fr.Iface = 1
 		trainsAndPackets = append(trainsAndPackets, fr)
 	}
-	return map[string][]byte{
+	files := map[string][]byte{
 		"big-endian":        dt.Format{BigEndian: true}.Pcap(1, eth),
 		"nanoseconds":       dt.Format{Nanos: true}.Pcap(1, eth),
 		"gzip":              gzipped(plain.Pcap(1, eth)),
@@ -208,6 +212,8 @@ func forms() map[string][]byte {
 		"two interfaces, cooked v2":    plain.Pcap(276, twice(dt.Frames(ds, cooked2(1)), dt.Frames(ds, cooked2(2)))),
 		"two interfaces, one with GSO": plain.Section([]uint16{1, 1}, trainsAndPackets),
 	}
+	maps.Copy(files, wrappedForms())
+	return files
 }
 
 func TestFormsGiveOneResult(t *testing.T) {
@@ -271,13 +277,15 @@ func TestCutShort(t *testing.T) {
 	for name, file := range map[string][]byte{"pcap": dt.File(ds), "pcapng": dt.Format{}.Section([]uint16{1}, dt.Frames(ds, ethernet))} {
 		for _, missing := range []int{1, 4, 50, 100} {
 			got := readAll(file[:len(file)-missing])
-			if wantWarning(t, got, "cut short"); !slices.Equal(got.Lines, want.Lines) {
+			wantWarning(t, got, "cut short")
+			if !slices.Equal(got.Lines, want.Lines) {
 				t.Errorf("%s less %d bytes: %d packets, want %d", name, missing, len(got.Lines), len(want.Lines))
 			}
 		}
 		z := gzipped(file)
 		got := readAll(z[:len(z)*3/4])
-		if wantWarning(t, got, "cut short"); len(got.Lines) == 0 || !slices.Equal(got.Lines, want.Lines[:len(got.Lines)]) {
+		wantWarning(t, got, "cut short")
+		if len(got.Lines) == 0 || !slices.Equal(got.Lines, want.Lines[:len(got.Lines)]) {
 			t.Errorf("%s, gzipped and cut: %d packets that are not the first of the file", name, len(got.Lines))
 		}
 	}
@@ -288,7 +296,10 @@ func TestSkippedPartsAreReported(t *testing.T) {
 	ds := dt.Sample()
 	frames := dt.Frames(ds[:3], ethernet)
 	frames[1].Iface = 1
-	wantWarning(t, readAll(f.Section([]uint16{1, 127}, frames)), "skipped 1 frame: link type 127")
+	frames[2].Iface = 2
+	mixed := readAll(f.Section([]uint16{1, 127, 253}, frames))
+	wantWarning(t, mixed, "skipped 1 frame: cannot read link type 127 (Wi-Fi")
+	wantWarning(t, mixed, "skipped 1 frame: cannot read link type 253 (netlink)")
 	wantWarning(t, readAll(f.Pcap(101, []dt.Frame{{Data: dt.Fragments(ds[0].IP(), 1, 64)[0]}})), "1 datagram with IP fragments missing")
 	stats := func(dropped uint32) []byte { return f.Block(5, nil, 0, 0, 0, 8<<16|5, dropped, 0) }
 	wantWarning(t, readAll(slices.Concat(f.Section([]uint16{1}, nil), stats(4), stats(7))), "missed 7 packets")
@@ -390,6 +401,8 @@ func FuzzFile(f *testing.F) {
 	for _, file := range forms() {
 		f.Add(file[:min(len(file), 1500)])
 	}
+	hello := dt.Sample()[0].IP()
+	f.Add(dt.Format{}.Pcap(101, []dt.Frame{{Data: hello}, {Data: dt.ICMP(outerDst, outerSrc, 3, 4, 1400, hello)}}))
 	f.Fuzz(func(t *testing.T, file []byte) { wantPrintable(t, readAll(file)) })
 }
 
@@ -403,7 +416,8 @@ func FuzzPacket(f *testing.F) {
 		ds := slices.Clone(sample)
 		ds[int(at)%len(ds)].Data = data[:min(len(data), 9000)]
 		got := readAll(dt.Format{Snap: int(snap)}.File(ds))
-		if wantPrintable(t, got); got.err != nil {
+		wantPrintable(t, got)
+		if got.err != nil {
 			t.Fatal(got.err)
 		}
 	})

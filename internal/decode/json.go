@@ -18,10 +18,11 @@ type object = map[string]any
 func id(v uint64) string { return fmt.Sprintf("0x%016x", v) }
 
 // MarshalJSON returns an object of type "packet", with the wire's own fields
-// under the wire's name.
+// under the wire's name, or else one of type "icmp".
 func (p *Packet) MarshalJSON() ([]byte, error) {
 	v := struct {
 		Type      string         `json:"type"`
+		File      int            `json:"file,omitempty"`
 		Frame     int            `json:"frame"`
 		Time      string         `json:"time"`
 		Elapsed   float64        `json:"elapsed_s"`
@@ -35,11 +36,15 @@ func (p *Packet) MarshalJSON() ([]byte, error) {
 		Error     string         `json:"error,omitempty"`
 		Native    object         `json:"native,omitempty"`
 		Libfabric object         `json:"libfabric,omitempty"`
+		ICMP      object         `json:"icmp,omitempty"`
 	}{
-		Type: "packet", Frame: p.Frame, Time: p.Time.UTC().Format(time.RFC3339Nano), Elapsed: p.Elapsed.Seconds(),
+		Type: "packet", File: p.File, Frame: p.Frame, Time: p.Time.UTC().Format(time.RFC3339Nano), Elapsed: p.Elapsed.Seconds(),
 		Src: p.Src, Dst: p.Dst, Wire: p.Wire, Len: p.Len, Marked: p.Marked, Cut: p.Cut, Inferred: p.Inferred,
 	}
-	switch {
+	switch e := p.ICMP; {
+	case e != nil:
+		v.Type = "icmp"
+		v.ICMP = object{"from": e.From, "problem": e.Problem, "type": e.Type, "code": e.Code, "mtu": e.MTU, "tunnel": e.Tunnel}
 	case p.Err != nil:
 		v.Error = p.Err.Error()
 	case p.Wire == Native:
@@ -175,7 +180,8 @@ func libfabricObject(f *fiwire.Packet, length int) object {
 	case fiwire.TypeData, fiwire.TypeDataRead:
 		o["tx_id"], o["seg_no"], o["len"] = f.TxID, f.SegNo, max(length-fiwire.DataLen, 0)
 	default:
-		if o["len"] = f.Len(length); f.Flags&fiwire.Inline == 0 {
+		o["len"] = f.Len(length)
+		if f.Flags&fiwire.Inline == 0 {
 			o["tx_id"], o["num_segs"] = f.TxID, f.NumSegs
 		}
 	}

@@ -24,7 +24,7 @@ const (
 	maxSearches = 4
 )
 
-// A KeyLog opens sealed packets with the keys that an endpoint logged.
+// A KeyLog decrypts packets with the keys that an endpoint logged.
 type KeyLog struct {
 	r       io.Reader
 	pending []byte // read, but not yet a whole line
@@ -66,7 +66,8 @@ func (k *KeyLog) readMore() error {
 				break
 			}
 			err := k.parse(string(line))
-			if k.pending, k.line = rest, k.line+1; err != nil {
+			k.pending, k.line = rest, k.line+1
+			if err != nil {
 				return err
 			}
 		}
@@ -111,8 +112,9 @@ func (k *KeyLog) chain(session uint64) *keyChain {
 	}
 	key, ok := k.first[session]
 	if !ok {
-		_ = k.readMore() // a bad line now costs only its own session, which is reported as sealed
-		if key, ok = k.first[session]; !ok {
+		_ = k.readMore() // a bad line now costs only its own session, which is reported as having no key
+		key, ok = k.first[session]
+		if !ok {
 			return nil
 		}
 	}
@@ -141,7 +143,8 @@ func (c *keyChain) open(dst []byte, h *wire.Header, packet []byte) ([]byte, bool
 	key, phase := c.key, c.phase
 	for range phases {
 		prev := key
-		if key, phase = key.Next(), !phase; phase != h.KeyPhase {
+		key, phase = key.Next(), !phase
+		if phase != h.KeyPhase {
 			continue
 		}
 		if body, ok := key.Open(dst[:0], h, packet); ok {

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
@@ -21,15 +22,26 @@ const (
 	Libfabric Wire = "libfabric"
 )
 
-// A Packet is one rxd packet in a capture.
+// A Packet is one sighting of an rxd packet in a capture, or of an ICMP error about one.
 type Packet struct {
+	File     int // counted from 1, or 0 if the capture is a single file
 	Frame    int // the capture's record, which the packets of a train share
 	Time     time.Time
 	Elapsed  time.Duration // since the capture's first frame
+	Untimed  bool          // the capture has no time for it, so Time is that of a frame nearby
 	Src, Dst netip.AddrPort
 	Len      int
 	Marked   bool // with ECN's "congestion experienced"
 	Wire     Wire
+
+	// Copy says that the packet has been yielded before, as seen at another
+	// Place. It was sent only once, so a copy is not to be shown or counted.
+	Copy  bool
+	Place pcap.Place
+
+	// ICMP, if it is not nil, is an error about a packet of Len bytes from Src
+	// to Dst. Native then has that packet's header, if the error quoted it.
+	ICMP *pcap.ICMP
 
 	// Cut says that the snap length took some of the packet. Inferred says
 	// that it took the header too, which is then worked out from the packet
@@ -46,7 +58,7 @@ type Packet struct {
 type NativePacket struct {
 	wire.Header
 
-	// Opaque says that the body is hidden: sealed with no key to hand, or not captured.
+	// Opaque says that the body is hidden: encrypted with a key that we lack, or not captured.
 	Opaque  bool
 	Frames  wire.Frames // of Data; a chunk whose header was cut has Len 0
 	Records []Record    // that start in those frames
@@ -82,13 +94,23 @@ func (n *NativePacket) Resend() bool {
 	return false
 }
 
+// HasChunkHeader reports whether enough was captured to tell which bytes the packet carries.
+func (n *NativePacket) HasChunkHeader() bool {
+	for c := range n.Chunks {
+		if c.Len > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // Probe reports whether the packet is a ping padded to test the path's MTU.
 func (n *NativePacket) Probe() bool {
 	return n.Frames.Has&^wire.HasAck == wire.HasPing && n.Len > wire.BaseMTU
 }
 
 // Parse reads b, which is the packet or else what was captured of it. The
-// body of a sealed packet stays Opaque.
+// body of an encrypted packet stays Opaque.
 func (n *NativePacket) Parse(b []byte) error {
 	n.reset()
 	if err := n.Header.Parse(b); err != nil {
@@ -100,7 +122,8 @@ func (n *NativePacket) Parse(b []byte) error {
 	case n.Type == wire.TypeHello:
 		var h wire.Hello
 		err = h.Parse(body)
-		if n.Cookie = h.Cookie != [wire.CookieLen]byte{}; !n.Sealed && (err == nil || cut) {
+		n.Cookie = h.Cookie != [wire.CookieLen]byte{}
+		if !n.Sealed && (err == nil || cut) {
 			err = n.parseParams(h.Message)
 		}
 	case n.Type == wire.TypeWelcome && !n.Sealed:
@@ -132,6 +155,7 @@ func (n *NativePacket) parseParams(b []byte) error {
 
 func (n *NativePacket) parseFrames(body []byte) error {
 	n.Opaque = false
+	n.Frames.Ack.Ranges = n.Frames.Ack.Ranges[:0]
 	err := n.Frames.Parse(body)
 	if len(n.Frames.Ack.Ranges) == 0 {
 		n.Frames.Has &^= wire.HasAck
@@ -155,10 +179,11 @@ func (n *NativePacket) parseRecords(c *wire.Chunk) error {
 	for at := uint64(c.Skip); at < uint64(len(c.Data)); {
 		r := Record{Lane: c.Stream, Offset: c.Offset + at}
 		if spare := n.Records[len(n.Records):cap(n.Records)]; len(spare) > 0 {
-			r.Spans = spare[0].Spans // spares an allocation
+			r.Spans = spare[0].Spans // reusing its memory saves an allocation
 		}
 		var err error
-		if r.Size, err = r.Parse(c.Data[at:]); err != nil {
+		r.Size, err = r.Parse(c.Data[at:])
+		if err != nil {
 			return err
 		}
 		if r.Kind.Lane() != c.Stream {

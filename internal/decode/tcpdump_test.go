@@ -71,7 +71,8 @@ func newLab(t *testing.T, cfg testnet.Config, tcpdumpArgs ...string) *lab {
 }
 
 func (l *lab) check(err error) {
-	if l.Helper(); err != nil {
+	l.Helper()
+	if err != nil {
 		l.Fatal(err)
 	}
 }
@@ -132,7 +133,8 @@ func (l *lab) transfer(n, size int) {
 }
 
 func (l *lab) sendFails(size int) {
-	if l.Helper(); l.client.Send(l.ctx, l.to, make([]byte, size)) == nil {
+	l.Helper()
+	if l.client.Send(l.ctx, l.to, make([]byte, size)) == nil {
 		l.Fatal("the send succeeded")
 	}
 }
@@ -169,7 +171,8 @@ func (l *lab) analyze(file []byte) *flow.Report {
 	a := flow.NewAnalyzer(false)
 	for err == nil {
 		var p *decode.Packet
-		if p, err = d.Next(); err == nil {
+		p, err = d.Next()
+		if err == nil {
 			l.check(p.Err)
 			a.Add(p)
 		}
@@ -226,10 +229,10 @@ func TestCleanRunHasNoFindings(t *testing.T) {
 		args []string
 		cfg  rxd.Config
 	}{
-		"packets":         {net: perPacket},
-		"trains, any":     {args: []string{"-i", "any"}},
-		"libfabric":       {cfg: libfabric},
-		"sealed, key log": {net: perPacket, cfg: rxd.Config{Secret: secret}},
+		"packets":            {net: perPacket},
+		"trains, any":        {args: []string{"-i", "any"}},
+		"libfabric":          {cfg: libfabric},
+		"encrypted, key log": {net: perPacket, cfg: rxd.Config{Secret: secret}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := newLab(t, c.net, c.args...)
@@ -273,6 +276,7 @@ func TestFaultsAreFound(t *testing.T) {
 			l.startClient(cfg)
 			l.sendFails(1)
 			l.want(flow.NeverAnswered, l.serverAddr.String())
+			l.want(flow.PortClosed, "its port 7471 is closed")
 		})
 		fault("partition, "+w.String(), perPacket, func(l *lab) {
 			l.start(cfg)
@@ -282,7 +286,7 @@ func TestFaultsAreFound(t *testing.T) {
 			l.want(flow.StoppedAnswering, l.serverAddr.String())
 		})
 	}
-	for name, cfg := range map[string]rxd.Config{"plain": {}, "sealed": {Secret: secret}, "libfabric": libfabric} {
+	for name, cfg := range map[string]rxd.Config{"plain": {}, "encrypted": {Secret: secret}, "libfabric": libfabric} {
 		fault("restart, "+name, perPacket, func(l *lab) {
 			l.start(cfg)
 			l.transfer(5, 64)
@@ -374,6 +378,20 @@ func TestFaultsAreFound(t *testing.T) {
 			l.transfer(1, 50_000)
 		}
 		l.want(flow.MTU, "packets over 13")
+	})
+	fault("MTU below the base size", perPacket, func(l *lab) {
+		l.DropAbove(1000)
+		l.start(rxd.Config{PeerTimeout: time.Minute})
+		l.transfer(1, 500)
+		l.send(1, 20_000)
+		l.until(func(s rxd.Stats) bool { return s.Retransmits >= 100 && s.PacketsReceived >= 12 })
+		l.want(flow.MTU, "no packet of 1200 bytes")
+	})
+	fault("replies blocked", perPacket, func(l *lab) {
+		l.From(l.B).Loss(1)
+		l.start(rxd.Config{PeerTimeout: 2 * patience})
+		l.sendFails(1)
+		l.want(flow.RepliesLost, "the same opening")
 	})
 	fault("MTU falls", perPacket, func(l *lab) {
 		l.start(rxd.Config{})

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/bits"
 
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
@@ -18,7 +19,15 @@ const (
 // AppendText appends a line that describes p, without a line end. Payloads are
 // quoted, so the line is printable ASCII whatever the packet holds.
 func (p *Packet) AppendText(b []byte) []byte {
-	b = fmt.Appendf(b, "%5d %10.6f %v > %v %s %d B ", p.Frame, p.Elapsed.Seconds(), p.Src, p.Dst, p.Wire, p.Len)
+	if p.File != 0 {
+		b = fmt.Appendf(b, "%d:%-5d", p.File, p.Frame)
+	} else {
+		b = fmt.Appendf(b, "%5d", p.Frame)
+	}
+	if e := p.ICMP; e != nil {
+		return fmt.Appendf(b, " %10.6f %v > %v ICMP %s, about %v > %v %s %d B", p.Elapsed.Seconds(), e.From, e.To, describeICMP(e), p.Src, p.Dst, p.Wire, p.Len)
+	}
+	b = fmt.Appendf(b, " %10.6f %v > %v %s %d B ", p.Elapsed.Seconds(), p.Src, p.Dst, p.Wire, p.Len)
 	switch {
 	case p.Err != nil:
 		return fmt.Appendf(b, "[not valid: %v]", p.Err)
@@ -36,6 +45,20 @@ func (p *Packet) AppendText(b []byte) []byte {
 		return append(b, " [cut]"...)
 	}
 	return b
+}
+
+func describeICMP(e *pcap.ICMP) string {
+	s := string(e.Problem)
+	if e.Problem == pcap.Undeliverable {
+		s += fmt.Sprintf(" (type %d, code %d)", e.Type, e.Code)
+	}
+	if e.MTU > 0 {
+		s += fmt.Sprintf(" (MTU %d)", e.MTU)
+	}
+	if e.Tunnel != "" {
+		s += " for the " + e.Tunnel + " tunnel"
+	}
+	return s
 }
 
 func (n *NativePacket) appendText(b []byte) []byte {
@@ -61,7 +84,7 @@ func (n *NativePacket) appendText(b []byte) []byte {
 		b = fmt.Appendf(b, " context=%d>%d", n.From, n.To)
 	}
 	if n.Sealed {
-		b = append(b, " sealed"...)
+		b = append(b, " encrypted"...)
 	}
 	if n.Sealed && n.KeyPhase {
 		b = append(b, " phase=1"...)
@@ -106,10 +129,12 @@ func (n *NativePacket) appendFrames(b []byte) []byte {
 		b = append(append(b, " | "...), name...)
 	}
 	for c := range n.Chunks {
-		if b = append(b, " | "...); c.Resend {
+		b = append(b, " | "...)
+		if c.Resend {
 			b = append(b, "RESEND "...)
 		}
-		if b = append(b, c.Stream.String()...); c.Len == 0 {
+		b = append(b, c.Stream.String()...)
+		if c.Len == 0 {
 			continue
 		}
 		if c.Stream >= wire.MessageBody {
@@ -127,11 +152,13 @@ func appendAck(b []byte, a *wire.Ack) []byte {
 			b = fmt.Appendf(b, " and %d more", len(a.Ranges)-i)
 			break
 		}
-		if b = fmt.Appendf(b, " %d", r.Lo); r.Hi-r.Lo > 1 {
+		b = fmt.Appendf(b, " %d", r.Lo)
+		if r.Hi-r.Lo > 1 {
 			b = fmt.Appendf(b, "-%d", r.Hi-1)
 		}
 	}
-	if b = fmt.Appendf(b, " hold=%dus", a.Hold.Microseconds()); a.Marked > 0 {
+	b = fmt.Appendf(b, " hold=%dus", a.Hold.Microseconds())
+	if a.Marked > 0 {
 		b = fmt.Appendf(b, " marked=%d", a.Marked)
 	}
 	return b
@@ -144,7 +171,8 @@ func (n *NativePacket) appendRecords(b []byte, c *wire.Chunk) []byte {
 		if r.Lane != c.Stream {
 			continue
 		}
-		if count++; count <= shownItems {
+		count++
+		if count <= shownItems {
 			b, sep = appendPayload(r.appendText(append(b, sep...)), r.payload(c), r.Payload), ", "
 		}
 	}
@@ -206,7 +234,8 @@ func appendSpans(b []byte, spans []wire.Span) []byte {
 
 // appendPayload shows the start of a payload of size bytes: as text if it is, or else in hex.
 func appendPayload(b, payload []byte, size uint64) []byte {
-	if payload = payload[:min(len(payload), shownBytes)]; len(payload) == 0 {
+	payload = payload[:min(len(payload), shownBytes)]
+	if len(payload) == 0 {
 		return b
 	}
 	format := " %+q"
@@ -215,7 +244,8 @@ func appendPayload(b, payload []byte, size uint64) []byte {
 			format = " <%x>"
 		}
 	}
-	if b = fmt.Appendf(b, format, payload); size > uint64(len(payload)) {
+	b = fmt.Appendf(b, format, payload)
+	if size > uint64(len(payload)) {
 		b = append(b, "..."...)
 	}
 	return b

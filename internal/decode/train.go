@@ -20,7 +20,8 @@ func Recognize(b []byte, length int) (w Wire, size int) {
 	case (err == nil || errors.Is(err, wire.ErrVersion)) && h.Len == length:
 		return Native, h.Len
 	}
-	if size = LibfabricSize(b, length); fiwire.Recognize(b[:min(size, len(b))], size) && !wideCTS(b) {
+	size = LibfabricSize(b, length)
+	if fiwire.Recognize(b[:min(size, len(b))], size) && !wideCTS(b) {
 		return Libfabric, size
 	}
 	return "", 0

@@ -100,7 +100,8 @@ func (c *chart) panel(label string, named bool) *plot.Plot {
 	for _, f := range c.flow.Findings {
 		if f.For > 0 {
 			b := band{from: c.x(f.At), to: c.x(f.At + f.For)}
-			if p.Add(b); named {
+			p.Add(b)
+			if named {
 				p.Legend.Add(strings.ReplaceAll(string(f.Kind), "_", " ")+", "+decode.Duration(f.For), b)
 			}
 		}
@@ -126,7 +127,8 @@ func (c *chart) scatter(p *plot.Plot, name string, series flow.Series, unit floa
 		return
 	}
 	s.GlyphStyle = style
-	if p.Add(s); name != "" {
+	p.Add(s)
+	if name != "" {
 		p.Legend.Add(name, s)
 	}
 }
@@ -162,7 +164,8 @@ func (c *chart) goodput() *plot.Plot {
 		}
 	}
 	p := c.panel("goodput ("+name+")", false)
-	if p.Y.Min = 0; peak == 0 {
+	p.Y.Min = 0
+	if peak == 0 {
 		return p
 	}
 	xys := plotter.XYs{{X: c.x(bins.Start)}}

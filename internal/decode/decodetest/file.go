@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
 )
 
@@ -26,17 +25,8 @@ type Datagram struct {
 
 // IP returns the datagram as an IP packet, with unfinished checksums.
 func (d Datagram) IP() []byte {
-	src, dst := d.Src.Addr().AsSlice(), d.Dst.Addr().AsSlice()
-	var ip gopacket.SerializableLayer = &layers.IPv6{Version: 6, HopLimit: 64, NextHeader: layers.IPProtocolUDP, SrcIP: src, DstIP: dst}
-	if d.Src.Addr().Is4() {
-		ip = &layers.IPv4{Version: 4, TTL: 64, Protocol: layers.IPProtocolUDP, SrcIP: src, DstIP: dst}
-	}
 	udp := &layers.UDP{SrcPort: layers.UDPPort(d.Src.Port()), DstPort: layers.UDPPort(d.Dst.Port()), Checksum: 0xdead}
-	buf := gopacket.NewSerializeBuffer()
-	if err := gopacket.SerializeLayers(buf, gopacket.SerializeOptions{FixLengths: true}, ip, udp, gopacket.Payload(d.Data)); err != nil {
-		panic(err)
-	}
-	return buf.Bytes()
+	return Wrap(d.Data, IPHeader(d.Src.Addr(), d.Dst.Addr(), layers.IPProtocolUDP), udp)
 }
 
 // Fragments cuts an IP packet into pieces with size bytes of payload, a multiple of 8.

@@ -86,10 +86,11 @@ func (h *Host) Handshake(query, answer, responder uint64) uint64 {
 }
 
 // Open opens a session, in which each side has then sent its packet 0.
-func (h *Host) Open(sealed bool) {
+func (h *Host) Open(encrypted bool) {
 	s := h.script
 	for _, e := range []*Host{h, h.peer} {
-		if *e = (Host{Addr: e.Addr, script: s, peer: e.peer}); sealed {
+		*e = (Host{Addr: e.Addr, script: s, peer: e.peer})
+		if encrypted {
 			e.key = wire.NewKey([wire.KeyLen]byte{byte(e.Addr.Port())})
 		}
 	}
@@ -97,7 +98,7 @@ func (h *Host) Open(sealed bool) {
 	h.Session = s.ids
 	h.peer.Session = h.Handshake(0, 0, h.Session)
 	for _, e := range []*Host{h, h.peer} {
-		if sealed {
+		if encrypted {
 			fmt.Fprintf(&s.KeyLog, "RXD_TRAFFIC_KEY %016x %x\n", e.Session, [wire.KeyLen]byte{byte(e.Addr.Port())})
 		}
 	}
@@ -206,7 +207,8 @@ func (h *Host) FabricSend(n int) {
 		p.Seq, p.Payload = h.Next, bytes.Repeat([]byte{'f'}, min(n, fiwire.MaxPacket-p.HeaderLen()))
 		h.Fabric(p)
 		h.Next++
-		if n -= len(p.Payload); n == 0 {
+		n -= len(p.Payload)
+		if n == 0 {
 			return
 		}
 		p = fiwire.Packet{Type: fiwire.TypeData, SegNo: segment}

@@ -41,6 +41,8 @@ func (e End) String() string {
 // MarshalText returns the same as String.
 func (e End) MarshalText() ([]byte, error) { return []byte(e.String()), nil }
 
+func (e End) isWildcard() bool { return e.Addr.Addr().IsUnspecified() }
+
 // wildcard returns e as a tap writes it before it has learned its own address.
 func (e End) wildcard() End {
 	ip := netip.IPv6Unspecified()
@@ -56,6 +58,9 @@ type Analyzer struct {
 	flows   []*flow
 	sides   map[[2]End]*side // by sender and receiver
 	streams map[uint64]*stream
+	// senders has the side that will put each id of a handshake in its Session
+	// field. It finds that side whatever a NAT has done to the addresses.
+	senders recent.Map[uint64, *side]
 	bodies  recent.Map[bodyKey, *rangeSet]
 	share   int // of sharedEntries, for each flow
 	skipped uint64
@@ -64,7 +69,7 @@ type Analyzer struct {
 // NewAnalyzer returns an Analyzer, which keeps a Trace of each direction if asked to.
 func NewAnalyzer(traces bool) *Analyzer {
 	a := &Analyzer{traces: traces, sides: make(map[[2]End]*side), streams: make(map[uint64]*stream)}
-	a.bodies.Limit = 1 << 14
+	a.bodies.Limit, a.senders.Limit = 1<<14, 2*MaxFlows
 	return a
 }
 
@@ -72,18 +77,26 @@ func NewAnalyzer(traces bool) *Analyzer {
 type flow struct {
 	wire        decode.Wire
 	first, last time.Duration
-	sides       [2]side // the first spoke first
+	sides       [2]*side // the first spoke first
 	offers      []offer
+	copied      bool // some of its packets were seen at more than one point
+	untimed     bool // the capture has no time for some of its packets
 }
 
 // Add takes the next packet, and does not keep it.
 func (a *Analyzer) Add(p *decode.Packet) {
+	if p.Copy || p.ICMP != nil {
+		a.addToKnownFlow(p)
+		return
+	}
 	s := a.sender(p)
 	if s == nil {
 		a.skipped++
 		return
 	}
+	s.flow.untimed = s.flow.untimed || p.Untimed
 	s.flow.last = max(s.flow.last, p.Elapsed)
+	s.place = p.Place
 	s.Packets++
 	s.WireBytes += uint64(p.Len)
 	switch {
@@ -93,17 +106,42 @@ func (a *Analyzer) Add(p *decode.Packet) {
 	default:
 		a.libfabric(s, p)
 	}
+	if s.flow.copied {
+		a.timeAtStations(s, p)
+	}
+}
+
+// addToKnownFlow takes a copy or an ICMP error, neither of which starts a flow.
+func (a *Analyzer) addToKnownFlow(p *decode.Packet) {
+	s := a.sideBySession(p)
+	if s == nil {
+		src, dst := ends(p)
+		s = a.sides[[2]End{src, dst}]
+	}
+	switch {
+	case s == nil, p.Err != nil:
+	case p.ICMP == nil:
+		a.addCopy(s, p)
+	case !p.Copy:
+		s.bounced(p)
+	}
+}
+
+// ends returns the sender and the receiver that p names.
+func ends(p *decode.Packet) (src, dst End) {
+	src, dst = End{Addr: p.Src}, End{Addr: p.Dst}
+	if p.Wire == decode.Native && p.Err == nil {
+		src.Context, dst.Context = p.Native.From, p.Native.To
+	}
+	return src, dst
 }
 
 // sender returns the side that sent p, or nil if there is no room for its flow.
 func (a *Analyzer) sender(p *decode.Packet) *side {
-	src, dst := End{Addr: p.Src}, End{Addr: p.Dst}
-	if p.Wire == decode.Native && p.Err == nil {
-		if s := a.sideBySession(&p.Native); s != nil {
-			return s
-		}
-		src.Context, dst.Context = p.Native.From, p.Native.To
+	if s := a.sideBySession(p); s != nil {
+		return s
 	}
+	src, dst := ends(p)
 	if s := a.sides[[2]End{src, dst}]; s != nil {
 		return s
 	}
@@ -117,7 +155,7 @@ func (a *Analyzer) sender(p *decode.Packet) *side {
 		if len(a.flows) == MaxFlows {
 			return nil
 		}
-		s = &a.newFlow(p).sides[0]
+		s = a.newFlow(p).sides[0]
 	}
 	s.From, s.To, s.peer.From, s.peer.To = src, dst, dst, src
 	a.sides[[2]End{dst, src}], a.sides[[2]End{src, dst}] = s.peer, s
@@ -125,14 +163,15 @@ func (a *Analyzer) sender(p *decode.Packet) *side {
 }
 
 func (a *Analyzer) newFlow(p *decode.Packet) *flow {
-	f := &flow{wire: p.Wire, first: p.Elapsed, last: p.Elapsed}
-	for i := range f.sides {
-		s := &f.sides[i]
-		if s.flow, s.peer = f, &f.sides[1-i]; a.traces {
+	f := &flow{wire: p.Wire, first: p.Elapsed, last: p.Elapsed, sides: [2]*side{{}, {}}}
+	for i, s := range f.sides {
+		s.flow, s.peer = f, f.sides[1-i]
+		if a.traces {
 			s.Trace = new(Trace)
 		}
 	}
 	a.flows = append(a.flows, f)
+	// Each time that the flows double in number, their shares are halved.
 	if n := len(a.flows); bits.OnesCount(uint(n)) == 1 {
 		a.share = sharedEntries / n
 		for _, f := range a.flows {
@@ -150,8 +189,8 @@ func (a *Analyzer) rangeLimit() int { return min(a.share, maxRanges) }
 func (a *Analyzer) Finish(end time.Duration) []*Report {
 	reports := make([]*Report, len(a.flows))
 	for i, f := range a.flows {
-		for j := range f.sides {
-			for _, st := range f.sides[j].streams {
+		for _, s := range f.sides {
+			for _, st := range s.streams {
 				st.finish(end)
 			}
 		}

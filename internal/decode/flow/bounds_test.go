@@ -87,13 +87,19 @@ func TestMemoryIsBounded(t *testing.T) {
 		p := decode.Packet{Wire: decode.Native, Len: 100, Dst: netip.MustParseAddrPort("10.0.0.2:2")}
 		for i := range 300_000 {
 			f, n := flowOf(i), &p.Native
+			n.Version = wire.Version
 			p.Src, p.Elapsed = netip.AddrPortFrom(p.Dst.Addr(), uint16(f+10)), time.Duration(i)*us
 			n.Session, n.Number, n.Frames.Has = uint64(f+1), uint64(2*i), wire.HasRequests|wire.HasBody
 			n.Frames.Requests = wire.Chunk{Offset: uint64(2 * i), Len: 1}
 			n.Frames.Body = wire.Chunk{Stream: wire.MessageBody, ID: uint64(i), Len: 1}
+			p.Copy, p.Place.Interface = false, 0
 			a.Add(&p)
+			if f%8 == 0 { // some flows are captured at two points
+				p.Copy, p.Place.Interface = true, 1
+				a.Add(&p)
+			}
 		}
-		if mb := (heapInUse() - before) >> 20; mb > 45 {
+		if mb := (heapInUse() - before) >> 20; mb > 52 {
 			t.Errorf("%s: %d MiB in use", name, mb)
 		} else {
 			t.Logf("%s: %d MiB in use", name, mb)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
@@ -16,6 +17,9 @@ type Kind string
 // The kinds.
 const (
 	NeverAnswered    Kind = "never_answered"
+	PortClosed       Kind = "port_closed"
+	Unreachable      Kind = "unreachable"
+	RepliesLost      Kind = "replies_lost"
 	OneWay           Kind = "one_way"
 	Refused          Kind = "refused"
 	Restarted        Kind = "restarted"
@@ -26,6 +30,8 @@ const (
 	Rejected         Kind = "rejected"
 	MTU              Kind = "mtu"
 	Loss             Kind = "loss"
+	ECN              Kind = "ecn"
+	ClocksDiffer     Kind = "clocks_differ"
 	Reordering       Kind = "reordering"
 	Duplication      Kind = "duplication"
 	Resends          Kind = "resends"
@@ -61,13 +67,18 @@ type judge struct {
 
 func (f *flow) findings(end time.Duration) []Finding {
 	var all []Finding
-	for i := range f.sides {
-		j := judge{side: &f.sides[i]}
+	for _, s := range f.sides {
+		j := judge{side: s}
 		j.answers(end)
+		j.icmp()
+		j.unheard()
 		j.stalls()
 		j.events()
 		j.network(j.mtu())
 		all = append(all, j.found...)
+	}
+	if mixed, ok := f.mixedUp(); ok {
+		all = append(slices.DeleteFunc(all, func(f Finding) bool { return f.Kind.needsOrder() }), mixed)
 	}
 	slices.SortStableFunc(all, func(a, b Finding) int { return cmp.Compare(a.At, b.At) })
 	return all
@@ -108,8 +119,11 @@ func (j *judge) answers(end time.Duration) {
 	switch tried := decode.Count(j.Packets, "packet"); {
 	case j.peer.Packets > 0:
 	case j.openings == j.Packets && (j.Packets > 1 || end-first > time.Second), ignored && 2*j.Resends >= j.Packets:
-		j.add(NeverAnswered, first, span, "%v never answered %s in %s: check the address, the port, any firewall, and that both ends use the %s wire",
-			j.To, tried, decode.Duration(max(span, end-first)), j.flow.wire)
+		advice := fmt.Sprintf(": check the address, the port, any firewall, and that both ends use the %s wire", j.flow.wire)
+		if j.bouncedDuring(first, end) {
+			advice = "" // the ICMP error has a finding of its own, with the cause
+		}
+		j.add(NeverAnswered, first, span, "%v never answered %s in %s%s", j.To, tried, decode.Duration(max(span, end-first)), advice)
 		return
 	default:
 		if j.Packets >= minEvents {
@@ -118,17 +132,32 @@ func (j *judge) answers(end time.Duration) {
 		return
 	}
 	if in := j.incidents[Silence]; in != nil {
-		j.add(Silence, in.at, in.longest, "%v answered nothing for %s at %s%s: it was paused, or the path was down",
-			j.To, decode.Duration(in.longest), clock(in.at), in.again())
+		guess := ": it was paused, or the path was down"
+		if j.bouncedDuring(in.at, in.at+in.longest) {
+			guess = ""
+		}
+		j.add(Silence, in.at, in.longest, "%v answered nothing for %s at %s%s%s", j.To, decode.Duration(in.longest), clock(in.at), in.again(), guess)
 	}
 	// With no answer to the end, enough tries make a shorter silence count.
 	if ignored || w.attempts >= 2*minAttempts && w.latest-w.since >= max(minStall, 4*j.rtt.min) {
 		hint := ""
-		if p := j.stuck(); p != nil {
+		if p := j.stuck(); p != nil && !j.bouncedDuring(w.since, end) {
 			hint = fmt.Sprintf("; no packet of %d bytes has ever been acknowledged, so check the path's MTU too", p.size)
 		}
 		j.add(StoppedAnswering, w.since, w.latest-w.since, "%v stopped answering at %s, and ignored %d tries over %s%s",
 			j.To, clock(w.since), w.attempts, decode.Duration(w.latest-w.since), hint)
+	}
+}
+
+// unheard finds answers that are in the capture, and that the side never acts on.
+func (j *judge) unheard() {
+	r, what := j.opening.repeats, "the same opening"
+	if !r.persistent() {
+		r, what = j.needless, "data"
+	}
+	if r.persistent() {
+		j.add(RepliesLost, r.first, r.latest-r.first, "replies do not reach %v: it repeated %s %d times over %s, though %v had answered. They are dropped past the capture point, so check the route back and any firewall on it",
+			j.From, what, r.count, decode.Duration(r.latest-r.first), j.To)
 	}
 }
 
@@ -195,12 +224,16 @@ func (j *judge) mtu() uint64 {
 			p.size, int(p.size)+headers, j.To)
 		return 0
 	}
-	l, ok := j.sizes.limit(wire.BaseMTU)
+	l, ok := j.sizes.limit()
 	if !ok {
 		return 0
 	}
-	// Every path carries the base size, whether or not the sender had that much to say.
-	carried := max(l.carried, wire.BaseMTU)
+	carried := l.carried
+	if l.size <= wire.BaseMTU {
+		j.add(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
+			clock(l.at), l.size, l.size+headers, j.To, l.packets, carried, wire.BaseMTU)
+		return l.data
+	}
 	effect := "they were only probes, and the sender keeps to smaller packets"
 	if l.data > 0 {
 		effect = fmt.Sprintf("%d of them had data, from %s on", l.data, clock(l.at))
@@ -228,16 +261,24 @@ func (j *judge) network(oversize uint64) {
 		if j.Resends >= minResends && float64(j.Resends) >= resendShare*float64(total) {
 			j.add(Resends, first, 0, "%s were resends: on this wire one loss, or an ack that is a millisecond late, can repeat a whole window", share(j.Resends))
 		}
-	case j.Opaque > 0 && many(j.gaps) && j.gaps > before+past:
+	case (j.Opaque > 0 || j.acksHidden > j.acksRead) && many(j.gaps) && j.gaps > before+past:
 		j.add(Loss, first, 0, "%s are missing: they were lost before the capture point, or the capture missed them", share(j.gaps))
-	case many(before+past) && j.Resends+j.Opaque > 0:
+	case !j.LossUnknown && many(before+past) && j.Resends+j.Opaque > 0:
 		where := fmt.Sprintf("%d before the capture point and %d past it", before, past)
 		if before == 0 {
 			where = "past the capture point (on the path, or in the receiver's socket buffer)"
 		} else if past == 0 {
 			where = "before the capture point"
 		}
+		if j.flow.copied {
+			where = strings.Replace(where, "the capture point", "the first capture point", 1)
+		}
 		j.add(Loss, first, 0, "%s were lost, %s", share(before+past), where)
+	case j.LossUnknown && j.acksHidden > 0 && many(j.Resends):
+		j.add(Resends, first, 0, "%s were resends, which usually means loss; the snap length cut the acks that would tell, so capture with -s 256 or more", share(j.Resends))
+	}
+	if many(j.Marked) {
+		j.add(ECN, first, 0, "%s were marked by ECN: a router or switch on the way says that it is congested", share(j.Marked))
 	}
 	if many(j.Reordered) {
 		j.add(Reordering, first, 0, "%s arrived out of order", share(j.Reordered))

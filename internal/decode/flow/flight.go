@@ -39,7 +39,8 @@ func (f *flight) insert(p sent, limit int) {
 		}
 		i -= later
 	}
-	if *f = slices.Insert(*f, i, p); len(*f) > limit {
+	*f = slices.Insert(*f, i, p)
+	if len(*f) > limit {
 		*f = (*f)[1:]
 	}
 }

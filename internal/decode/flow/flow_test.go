@@ -12,18 +12,20 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 const us, ms = time.Microsecond, time.Millisecond
 
-func feed(t testing.TB, a *Analyzer, file io.Reader) time.Duration {
+func feed(t testing.TB, a *Analyzer, files ...pcap.File) time.Duration {
 	t.Helper()
-	d, err := decode.NewDecoder(file, decode.Options{})
+	d, err := decode.Merge(files, decode.Options{})
 	for err == nil {
 		var p *decode.Packet
-		if p, err = d.Next(); err == nil {
+		p, err = d.Next()
+		if err == nil {
 			a.Add(p)
 		}
 	}
@@ -37,11 +39,16 @@ func feed(t testing.TB, a *Analyzer, file io.Reader) time.Duration {
 func analyze(t *testing.T, ds []dt.Datagram) (*Report, []string) {
 	t.Helper()
 	a := NewAnalyzer(true)
-	reports := a.Finish(feed(t, a, bytes.NewReader(dt.File(ds))))
+	r := onlyFlow(t, a.Finish(feed(t, a, pcap.File{Reader: bytes.NewReader(dt.File(ds))})))
+	return r, a.Warnings()
+}
+
+func onlyFlow(t *testing.T, reports []*Report) *Report {
+	t.Helper()
 	if len(reports) != 1 {
 		t.Fatalf("got %d flows, want 1: %v", len(reports), reports)
 	}
-	return reports[0], a.Warnings()
+	return reports[0]
 }
 
 // A talk is a script with the steps that many tests share.
@@ -66,6 +73,24 @@ func (s talk) retry(n int, step func()) {
 		step()
 		s.Wait(100 * ms)
 	}
+}
+
+// sameHello sends the first Hello of an opening again, and its answer.
+func (s talk) sameHello() {
+	s.A.Packet(wire.Header{Type: wire.TypeHello, Number: 7}, (&wire.Hello{Message: (&wire.Params{MaxMTU: 9000}).Append(nil)}).Append(nil))
+	s.B.Packet(wire.Header{Type: wire.TypeRetry, Session: 7}, bytes.Repeat([]byte{1}, wire.CookieLen))
+}
+
+// pingAlone sends a ping, and an ack of that packet only.
+func (s talk) pingAlone() {
+	n := s.A.Send(dt.Ping)
+	s.B.Send(dt.Ack(n, n+1))
+}
+
+// marked sends an ack of everything, with a count of ECN marks.
+func (s talk) marked(n uint64) {
+	ack := wire.Ack{Marked: n, Ranges: []wire.Range{{Hi: s.A.Next}}}
+	s.B.Send(ack.Append(nil, 1000))
 }
 
 func (s talk) resend() { s.A.Send(dt.Body(true, 0, 0, 100)) }
@@ -131,7 +156,10 @@ func TestFindingsAtOpening(t *testing.T) {
 			s.exchange(5)
 			s.Datagrams = slices.DeleteFunc(s.Datagrams, func(d dt.Datagram) bool { return d.Src == s.B.Addr })
 		}, OneWay, "only one direction"},
-		"begun mid-session": {func(s talk) { s.A.Open(false); s.exchange(50); s.Datagrams = s.Datagrams[51:] }, "", ""},
+		"replies are lost":            {func(s talk) { s.retry(7, s.sameHello) }, RepliesLost, "replies do not reach 10.0.0.1:1: it repeated the same opening 6 times"},
+		"replies are slow":            {func(s talk) { s.retry(7, s.sameHello); s.A.Open(false) }, "", ""},
+		"libfabric, replies are lost": {func(s talk) { s.retry(7, s.A.FabricOpen) }, RepliesLost, "the same opening"},
+		"begun mid-session":           {func(s talk) { s.A.Open(false); s.exchange(50); s.Datagrams = s.Datagrams[51:] }, "", ""},
 		"both open at once": {func(s talk) {
 			s.B.Handshake(0, 0, 99)
 			s.B.Session = 99
@@ -150,7 +178,8 @@ func TestNativeFindings(t *testing.T) {
 	lossy := func(s talk, fate func() (arrives bool)) {
 		from := uint64(0)
 		for i := range 100 {
-			if s.message(100); i%10 == 0 && !fate() {
+			s.message(100)
+			if i%10 == 0 && !fate() {
 				from = s.A.Next
 				s.resend()
 			}
@@ -217,13 +246,29 @@ func TestNativeFindings(t *testing.T) {
 		"bad key": {func(s talk) {
 			s.B.AckAll(s.B.Records(wire.Record{Op: wire.Op{Kind: wire.Reply}, Status: wire.BadKey}))
 		}, Rejected, "rejected 1 operation, the first at 1.05 ms: no open region"},
-		"probes vanish":       {func(s talk) { oversize(s, dt.Probe(1380)) }, MTU, "packets over 1372 bytes (1400 with IP and UDP headers) never arrive at 10.0.0.2:2: 4 were lost"},
-		"the MTU falls":       {func(s talk) { s.A.Send(dt.Probe(1472)); s.B.AckAll(); oversize(s, dt.Body(false, 0, 0, 1443)) }, MTU, "packets of 1472 bytes or more (1500 with IP and UDP headers) never arrive at 10.0.0.2:2, and those of 1372 do: 4 were lost; 4 of them had data"},
-		"large ones recover":  {func(s talk) { oversize(s, dt.Probe(1472)); n := s.A.Send(dt.Probe(1472)); s.B.Send(dt.Ack(n, n+1)) }, "", ""},
-		"loss past the point": {func(s talk) { lossy(s, func() bool { return false }) }, Loss, "10 of 123 packets to 10.0.0.2:2 (8.1%) were lost, past"},
-		"loss before it":      {func(s talk) { lossy(s, func() bool { s.Lose(); return false }) }, Loss, "10 of 123 packets to 10.0.0.2:2 (8.1%) were lost, before"},
-		"capture drops":       {func(s talk) { s.resend(); lossy(s, func() bool { s.Lose(); return true }) }, "", ""},
-		"duplicates":          {func(s talk) { lossy(s, func() bool { s.repeat(1); return true }) }, Duplication, "10 of"},
+		"the base size never arrives": {func(s talk) {
+			for range 8 {
+				s.A.Send(dt.Body(true, 0, 0, 1171))
+				s.pingAlone()
+			}
+		}, MTU, "no packet of 1200 bytes or more (1228 with IP and UDP headers) arrives at 10.0.0.2:2: 8 were lost, and the largest that arrived had 13"},
+		"one burst of the base size is lost": {func(s talk) {
+			for range 20 {
+				s.A.Send(dt.Body(true, 0, 0, 1171))
+			}
+			s.pingAlone()
+		}, Loss, "20 of"},
+		"acks are lost":                 {func(s talk) { s.retry(8, func() { s.resend(); s.B.AckAll() }) }, RepliesLost, "it repeated data 7 times"},
+		"needless resends now and then": {func(s talk) { s.retry(8, func() { s.exchange(1); s.resend(); s.B.AckAll() }) }, "", ""},
+		"acks report marks":             {func(s talk) { s.marked(2); s.marked(5); s.marked(4) }, ECN, "5 of 13 packets to 10.0.0.2:2"},
+		"marks from before the capture": {func(s talk) { s.Datagrams = nil; s.message(1); s.marked(500) }, "", ""},
+		"probes vanish":                 {func(s talk) { oversize(s, dt.Probe(1380)) }, MTU, "packets over 1372 bytes (1400 with IP and UDP headers) never arrive at 10.0.0.2:2: 4 were lost"},
+		"the MTU falls":                 {func(s talk) { s.A.Send(dt.Probe(1472)); s.B.AckAll(); oversize(s, dt.Body(false, 0, 0, 1443)) }, MTU, "packets of 1472 bytes or more (1500 with IP and UDP headers) never arrive at 10.0.0.2:2, and those of 1372 do: 4 were lost; 4 of them had data"},
+		"large ones recover":            {func(s talk) { oversize(s, dt.Probe(1472)); n := s.A.Send(dt.Probe(1472)); s.B.Send(dt.Ack(n, n+1)) }, "", ""},
+		"loss past the point":           {func(s talk) { lossy(s, func() bool { return false }) }, Loss, "10 of 123 packets to 10.0.0.2:2 (8.1%) were lost, past"},
+		"loss before it":                {func(s talk) { lossy(s, func() bool { s.Lose(); return false }) }, Loss, "10 of 123 packets to 10.0.0.2:2 (8.1%) were lost, before"},
+		"capture drops":                 {func(s talk) { s.resend(); lossy(s, func() bool { s.Lose(); return true }) }, "", ""},
+		"duplicates":                    {func(s talk) { lossy(s, func() bool { s.repeat(1); return true }) }, Duplication, "10 of"},
 		"reordered before the point": {func(s talk) {
 			lossy(s, func() bool { s.message(1); slices.Reverse(s.Datagrams[len(s.Datagrams)-2:]); return true })
 		}, Reordering, "10 of"},
@@ -233,7 +278,7 @@ func TestNativeFindings(t *testing.T) {
 	})
 }
 
-func TestSealedFindingsWithoutKeys(t *testing.T) {
+func TestEncryptedFindingsWithoutKeys(t *testing.T) {
 	checkFindings(t, func(s talk) { s.A.Open(true); s.exchange(10) }, map[string]findingCase{
 		"goodbye":     {func(s talk) { s.A.Send(dt.Goodbye); s.reset() }, "", ""},
 		"restart":     {func(s talk) { s.message(1); s.reset(); s.A.Handshake(s.A.Session, 0, 0) }, Restarted, "10.0.0.2:2"},

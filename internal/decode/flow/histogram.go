@@ -10,8 +10,8 @@ import (
 // A histogram has 2^subBits buckets to each doubling, which is within 2%.
 const subBits = 5
 
-// Nothing shorter is real, and it would take 100 buckets. A tap, whose times
-// are coarser than an ack's hold, gives many round trips of zero.
+// Durations below this share one bucket, where they would otherwise take 100.
+// No real round trip is so short, but a tap's coarse times give many of zero.
 const shortest = 100 * time.Nanosecond
 
 // A histogram counts durations. It has buckets only across the range that it
@@ -55,7 +55,8 @@ func (h *histogram) quantile(q float64) time.Duration {
 	rank := uint64(math.Ceil(q * float64(h.n)))
 	var sum uint64
 	for i, n := range h.counts {
-		if sum += uint64(n); sum < rank {
+		sum += uint64(n)
+		if sum < rank {
 			continue
 		}
 		if h.base+i == bucket(shortest) {

@@ -20,11 +20,12 @@ const (
 type fabricSender struct {
 	seen     rangeSet
 	flight   flight
+	order    order
 	gapAt    time.Duration // when a number was last skipped
 	acked    uint64        // the next number that the peer expects
-	firstAck time.Duration // when that first passed zero
-	repeats  int           // acks since it last rose
-	window   stall         // the peer's is closed, for a reason that it cannot give
+	firstAck time.Duration // when acked first rose above zero
+	repeats  int           // acks since acked last rose
+	window   stall         // the peer's window is closed, for a reason that it cannot give
 	busy     stall         // the peer says that it has no room
 	refused  uint64        // one more than the last packet that the peer turned down
 
@@ -63,11 +64,16 @@ func (a *Analyzer) libfabric(s *side, p *decode.Packet) {
 	if p.Marked {
 		s.Marked++
 	}
-	switch h := &p.Libfabric; h.Type {
+	h := &p.Libfabric
+	if h.Type != fiwire.TypeRTS && h.Type != fiwire.TypeCTS {
+		s.opening = opening{}
+	}
+	switch h.Type {
 	case fiwire.TypeRTS:
 		s.openings++
-		s.hello(now)
-		if s.identify(uint32(h.RTSAddr), now); ours.established(now) && !ours.reopened {
+		s.hello(now, helloKey{id: h.RTSAddr})
+		s.identify(uint32(h.RTSAddr), now)
+		if ours.established(now) && !ours.reopened {
 			ours.suspect, ours.reopenedAt = true, now
 		}
 	case fiwire.TypeCTS:
@@ -104,11 +110,17 @@ func (a *Analyzer) fabricSend(s *side, p *decode.Packet) {
 	}
 	end := f.seen.end()
 	fresh := f.seen.add(h.Seq, h.Seq+h.Numbers(), a.rangeLimit()) > 0
-	resend := !fresh || h.Seq < end && now-f.gapAt >= reorderWithin
+	late := s.isLate(f.order.saw(p.Place.Point, h.Seq), h.Seq < end)
+	if fresh || h.Seq >= f.acked {
+		s.needless = repeats{}
+	} else {
+		s.needless.add(now)
+	}
+	resend := !fresh || late && now-f.gapAt >= reorderWithin
 	switch {
 	case resend:
 		s.Resends++
-	case h.Seq < end:
+	case late:
 		s.Reordered++
 	case h.Seq > end && end > 0:
 		f.gapAt = now
@@ -132,7 +144,8 @@ func (a *Analyzer) fabricSend(s *side, p *decode.Packet) {
 	case h.Type == fiwire.TypeRead:
 		s.Reads++
 	case h.Type.IsAtomic():
-		if s.Atomics++; h.NumSegs > 1 {
+		s.Atomics++
+		if h.NumSegs > 1 {
 			s.note(StaleSegments, now, 0, "")
 		}
 	}
@@ -156,13 +169,15 @@ func (a *Analyzer) fabricAck(s *side, h *fiwire.Packet, now time.Duration) {
 		f.firstAck = now
 	}
 	f.acked, f.repeats = h.Seq, 0
+	s.peer.needless = repeats{}
 	s.Trace.acking(now, h.Seq-1, a.share)
-	clean := true // of resends, which would leave it open what the ack answers
+	clean := true // so far no packet was resent; otherwise we could not tell which try the ack answers
 	for ; len(f.flight) > 0 && f.flight[0].number < h.Seq; f.flight = f.flight[1:] {
 		p := &f.flight[0]
 		s.sizes.arrived(int(p.size))
 		s.lastByte = max(s.lastByte, now)
-		if clean = clean && p.tries == 1 && !p.late; clean && p.number == h.Seq-1 {
+		clean = clean && p.tries == 1 && !p.late
+		if clean && p.number == h.Seq-1 {
 			s.roundTrip(now, now-p.at, a.share)
 		}
 	}
@@ -204,11 +219,8 @@ func (s *side) stuck() *sent {
 	if f == nil || len(f.flight) == 0 || f.window.active || f.busy.active {
 		return nil
 	}
-	if p := &f.flight[0]; p.number == f.acked && p.tries > minOversize && int(p.size) > max(s.sizes.largest, minFabricMTU) {
+	if p := &f.flight[0]; p.number == f.acked && p.tries > minOversize && int(p.size) > max(s.sizes.largest, minPathMTU) {
 		return p
 	}
 	return nil
 }
-
-// minFabricMTU is a size that any path carries.
-const minFabricMTU = 548

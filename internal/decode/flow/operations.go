@@ -25,8 +25,9 @@ type bodyKey struct {
 	id      uint64
 }
 
-// chunks counts what is new in a packet, however a resend has cut it.
-func (a *Analyzer) chunks(st *stream, p *decode.Packet) {
+// chunks counts what is new in a packet, however a resend has cut it, and
+// reports whether anything was.
+func (a *Analyzer) chunks(st *stream, p *decode.Packet) (news bool) {
 	n, now := &p.Native, p.Elapsed
 	// Requests go first: those beside a Blocked record came before it.
 	for _, lane := range [...]wire.Stream{wire.Requests, wire.Control} {
@@ -47,6 +48,7 @@ func (a *Analyzer) chunks(st *stream, p *decode.Packet) {
 		}
 		fresh := seen.add(c.Offset, c.Offset+uint64(c.Len), a.rangeLimit())
 		st.side.carried(now, fresh-min(fresh, headers))
+		news = news || fresh > 0
 	}
 	if c := &n.Frames.Body; n.Frames.Has&wire.HasBody != 0 {
 		key := bodyKey{st.id, c.Stream, c.ID}
@@ -56,10 +58,13 @@ func (a *Analyzer) chunks(st *stream, p *decode.Packet) {
 			a.bodies.Put(key, seen)
 		}
 		room := cap(*seen)
-		st.side.carried(now, seen.add(c.Offset, c.Offset+uint64(c.Len), maxRanges))
+		fresh := seen.add(c.Offset, c.Offset+uint64(c.Len), maxRanges)
+		st.side.carried(now, fresh)
+		news = news || fresh > 0
 		a.bodies.Charge(cap(*seen) - room)
-		st.grant.since = now // it is not idle
+		st.grant.since = now // a sender that is sending a body is not stalled
 	}
+	return news
 }
 
 func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
@@ -100,9 +105,9 @@ func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
 	}
 }
 
-// progress notes a new operation, before which the sender cannot have been
-// stalled. A receiver that has no credit to give says so, so without that the
-// Blocked record had crossed its answer on the way.
+// progress notes a new operation, so any stall counts only from now. A stall
+// for credit ends here unless the receiver has said that credit is tight: the
+// Blocked record that began it must have crossed a Credit on the way.
 func (st *stream) progress(now time.Duration) {
 	st.credit.active = st.credit.active && st.tight
 	st.credit.since, st.grant.since = now, now
@@ -125,15 +130,17 @@ func (st *stream) resolve(id uint64, now time.Duration) {
 		return
 	}
 	delete(st.announced, id)
-	if st.endGrantStall(now, false); len(st.announced) > 0 {
+	st.endGrantStall(now, false)
+	if len(st.announced) > 0 {
 		st.grant.begin(now)
 	} else {
 		st.squeezed = false
 	}
 }
 
-// A squeezed sender waits for credit in both ways at once, and the time counts once.
-
+// endCreditStall ends the wait for a Credit. A squeezed sender waits for a
+// Grant at the same time, so ending either wait restarts the other's clock, and
+// the time counts once.
 func (st *stream) endCreditStall(now time.Duration, open bool) {
 	if st.credit.active && st.squeezed {
 		st.grant.since = now

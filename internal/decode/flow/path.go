@@ -7,8 +7,8 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// A packet is lost if it is still unacknowledged when this many later ones
-// have been, or one later one has after this long.
+// A packet counts as lost once the acks have passed it by this many packets, or
+// have passed it at all and it was sent this long ago.
 const (
 	lostAfterPackets = 4096
 	lostAfter        = time.Second
@@ -23,14 +23,24 @@ type path struct {
 	flight      flight
 	distinct    uint64 // numbers seen
 	missed      uint64 // numbers acknowledged but not seen
+	order       order
+
+	// The acks have a running count of ECN marks. If the capture began after the
+	// path did, the first ack shows only how many came before.
+	marks      uint64
+	marksKnown bool
 }
 
 // saw notes a packet, and reports whether its number is new.
 func (h *path) saw(a *Analyzer, p *decode.Packet) bool {
 	n, s := &p.Native, h.side
-	late := n.Number < h.seen.end()
+	lateHere := h.order.saw(p.Place.Point, n.Number)
+	late := s.isLate(lateHere, n.Number < h.seen.end())
 	if h.seen.add(n.Number, n.Number+1, a.rangeLimit()) == 0 {
 		s.Duplicates++
+		if !lateHere {
+			s.strays++
+		}
 		return false
 	}
 	h.distinct++
@@ -38,7 +48,7 @@ func (h *path) saw(a *Analyzer, p *decode.Packet) bool {
 		s.Reordered++
 	}
 	switch has := n.Frames.Has; {
-	case h.acked.lacks(n.Number, n.Number+1) == 0: // the file has the ack first
+	case h.acked.lacks(n.Number, n.Number+1) == 0: // the ack came first in the file, and was taken for that of a missed packet
 		h.missed -= min(h.missed, 1)
 	case has.WantsAck() || p.Inferred:
 		data := has&(wire.HasRequests|wire.HasBody) != 0
@@ -50,13 +60,18 @@ func (h *path) saw(a *Analyzer, p *decode.Packet) bool {
 // ack takes an ack, and reports whether it has news.
 func (h *path) ack(a *Analyzer, ack *wire.Ack, now time.Duration) (news bool) {
 	s, before, top := h.side, h.acked.end(), ack.Ranges[0].Hi-1
+	if h.marksKnown && ack.Marked > h.marks {
+		s.reportedMarks += ack.Marked - h.marks
+	}
+	h.marks, h.marksKnown = max(h.marks, ack.Marked), true
 	for _, r := range ack.Ranges {
 		h.acked.gaps(r.Lo, r.Hi, func(lo, hi uint64) {
 			news = true
 			h.missed += h.seen.lacks(max(lo, h.seen[0].Lo), hi)
 			for rest := h.flight.from(lo); len(rest) > 0 && rest[0].number < hi; rest = rest[1:] {
 				p := &rest[0]
-				if p.acked = true; p.data {
+				p.acked = true
+				if p.data {
 					s.lastByte = max(s.lastByte, now)
 				}
 				if p.number == top {
@@ -88,7 +103,8 @@ func (h *path) settle(lost func(*sent) bool) {
 		case !lost(p):
 			return
 		default:
-			if s.sizes.vanished(p); !p.probe {
+			s.sizes.vanished(p)
+			if !p.probe {
 				s.lostPast++
 			}
 		}

@@ -24,6 +24,8 @@ type Direction struct {
 	To     End  `json:"dst"`
 	Sealed bool `json:"sealed"`
 	Paths  int  `json:"paths,omitempty"`
+	// Translated is another address under which the sender's packets were seen.
+	Translated End `json:"src_translated,omitzero"`
 
 	Packets   uint64 `json:"packets"`
 	WireBytes uint64 `json:"wire_bytes"` // of UDP payload
@@ -37,12 +39,14 @@ type Direction struct {
 	// Goodput is Bytes over the time from the first to the ack of the last.
 	Goodput float64 `json:"gbit_per_s"`
 
-	Resends    uint64 `json:"retransmits"`
-	Lost       uint64 `json:"lost"` // on the native wire, and leaving out MTU probes that were seen
-	Reordered  uint64 `json:"reordered"`
-	Duplicates uint64 `json:"duplicates"`
-	Marked     uint64 `json:"ce_marks"`
-	Missed     uint64 `json:"missed_by_capture"`
+	Resends uint64 `json:"retransmits"`
+	Lost    uint64 `json:"lost"` // on the native wire, and leaving out MTU probes that were seen
+	// LossUnknown says that too few acks could be read for Lost to be a full count.
+	LossUnknown bool   `json:"lost_unknown,omitempty"`
+	Reordered   uint64 `json:"reordered"`
+	Duplicates  uint64 `json:"duplicates"`
+	Marked      uint64 `json:"ce_marks"` // as the capture shows or the acks report, whichever is more
+	Missed      uint64 `json:"missed_by_capture"`
 
 	// Round trips run from the capture point to the receiver and back.
 	RoundTrips uint64 `json:"rtt_samples"`
@@ -63,20 +67,29 @@ func (m Micros) MarshalJSON() ([]byte, error) { return json.Marshal(float64(m) /
 func (m Micros) String() string { return decode.Duration(time.Duration(m)) }
 
 func (f *flow) report(end time.Duration) *Report {
-	r := &Report{Wire: f.wire, Start: f.first, End: f.last, Findings: f.findings(end)}
-	for i := range f.sides {
-		s := &f.sides[i]
-		if s.Lost = s.lostBefore + s.lostPast; s.lastByte > s.firstByte {
+	r := &Report{Wire: f.wire, Start: f.first, End: f.last}
+	_, mixed := f.mixedUp()
+	for i, s := range f.sides {
+		s.Marked = max(s.Marked, s.reportedMarks)
+		s.Lost = s.lostBefore + s.lostPast
+		s.LossUnknown = f.wire == decode.Native && s.Packets > 0 && (s.acksRead == 0 || s.Opaque == 0 && s.acksHidden > s.acksRead)
+		if s.lastByte > s.firstByte {
 			s.Goodput = 8 * float64(s.Bytes) / float64(s.lastByte-s.firstByte)
 		}
-		h := &s.rtt
-		if h.n == 0 && s.handshakeRTT > 0 {
-			h.add(s.handshakeRTT)
+		if mixed {
+			s.Reordered = 0
 		}
+		if mixed || f.untimed {
+			s.useRoundTrips(histogram{}, Series{})
+		} else {
+			s.chooseRoundTrips()
+		}
+		h := &s.rtt
 		s.RoundTrips, s.MinRTT, s.MaxRTT = h.n, Micros(h.min), Micros(h.max)
 		s.MedianRTT, s.TailRTT = Micros(h.quantile(0.5)), Micros(h.quantile(0.99))
 		r.Directions[i] = &s.Direction
 	}
+	r.Findings = f.findings(end)
 	return r
 }
 
@@ -102,19 +115,19 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 	}{"flow", r.Wire, r.Start.Seconds(), (r.End - r.Start).Seconds(), r.Directions, findings})
 }
 
-// String returns several lines, each with its end.
+// String returns several lines, each with its end, that fit decode.Columns.
 func (r *Report) String() string {
 	var b strings.Builder
-	d, sealed := r.Directions[0], ""
+	d, wire := r.Directions[0], fmt.Sprintf(" %s wire,", r.Wire)
 	if d.Sealed {
-		sealed = ", sealed"
+		wire += " encrypted,"
 	}
-	fmt.Fprintf(&b, "%v <> %v  %s wire%s, %s from %s\n", d.From, d.To, r.Wire, sealed, decode.Duration(r.End-r.Start), clock(r.Start))
+	b.WriteString(decode.Wrap("", 1, d.From.String(), "<> "+d.To.String(), wire, decode.Duration(r.End-r.Start)+" from "+clock(r.Start)))
 	for _, d := range r.Directions {
 		d.describe(&b, r.Wire)
 	}
 	for _, f := range r.Findings {
-		fmt.Fprintf(&b, "  finding: %s\n", f.Text)
+		b.WriteString(decode.WrapText("  finding: ", 4, f.Text))
 	}
 	if len(r.Findings) == 0 {
 		b.WriteString("  no findings\n")
@@ -123,9 +136,16 @@ func (r *Report) String() string {
 }
 
 func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
-	fmt.Fprintf(b, "  %v > %v\n", d.From, d.To)
+	b.WriteString(decode.Wrap("  ", 2, d.From.String(), "> "+d.To.String()))
 	line := func(label string, parts ...string) {
-		fmt.Fprintf(b, "    %-11s %s\n", label, strings.Join(parts, ", "))
+		for i := range len(parts) - 1 {
+			parts[i] += ","
+		}
+		label = fmt.Sprintf("    %-11s ", label)
+		b.WriteString(decode.Wrap(label, len(label), parts...))
+	}
+	if d.Translated != (End{}) {
+		line("NAT", "also seen as "+d.Translated.String())
 	}
 	var parts []string
 	optional := func(n uint64, text string) {
@@ -143,7 +163,10 @@ func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
 	if !hidden {
 		parts = append(parts, fmt.Sprintf("%d resent", d.Resends))
 	}
-	if !hidden && w == decode.Native {
+	switch {
+	case d.LossUnknown:
+		parts = append(parts, "loss unknown")
+	case !hidden && w == decode.Native:
 		parts = append(parts, fmt.Sprintf("%d lost", d.Lost))
 	}
 	parts = append(parts, fmt.Sprintf("%d reordered", d.Reordered))
@@ -161,12 +184,13 @@ func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
 		optional(d.Writes, decode.Count(d.Writes, "write"))
 		optional(d.Reads, decode.Count(d.Reads, "read"))
 		optional(d.Atomics, decode.Count(d.Atomics, "atomic"))
-		if parts = append(parts, decode.Bytes(d.Bytes)); d.Goodput > 0 {
+		parts = append(parts, decode.Bytes(d.Bytes))
+		if d.Goodput > 0 {
 			parts = append(parts, "goodput "+decode.Rate(d.Goodput*1e9))
 		}
 		line("carried", parts...)
 	}
 	if d.RoundTrips > 0 {
-		line("round trip", fmt.Sprintf("min %v, p50 %v, p99 %v, max %v (%s)", d.MinRTT, d.MedianRTT, d.TailRTT, d.MaxRTT, decode.Count(d.RoundTrips, "sample")))
+		line("round trip", "min "+d.MinRTT.String(), "p50 "+d.MedianRTT.String(), "p99 "+d.TailRTT.String(), "max "+d.MaxRTT.String(), decode.Count(d.RoundTrips, "sample"))
 	}
 }

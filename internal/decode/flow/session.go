@@ -11,7 +11,8 @@ import (
 const (
 	// A flow remembers this many sessions, for their stragglers.
 	keptSessions = 3
-	// A sender checks a Reset with a Hello at once. This allows for a few losses.
+	// A sender checks a Reset by sending a Hello at once. This much time allows
+	// for a few of those to be lost.
 	queryWithin = time.Second
 	// A session that was in use this recently has not lapsed.
 	freshSession = 2 * time.Second
@@ -34,7 +35,7 @@ type stream struct {
 
 	first, last time.Duration
 	paths       [wire.MaxPaths]*path
-	opaque      bool // its latest packet was
+	opaque      bool // the contents of its latest packet were hidden
 	goodbye     bool
 	operations
 
@@ -46,16 +47,35 @@ type stream struct {
 // closed reports whether either end has said goodbye.
 func (st *stream) closed() bool { return st.goodbye || st.partner != nil && st.partner.goodbye }
 
-// sideBySession returns the sender of a packet whose session is known, which
-// keeps a session's rails, and its moves behind NAT, in one flow.
-func (a *Analyzer) sideBySession(n *decode.NativePacket) *side {
-	if st := a.streams[n.Session]; st != nil && n.Type == wire.TypeData {
-		return st.side
+// sideBySession returns the sender of a packet that has a known id, or nil.
+// That keeps a session in one flow across its rails and through a NAT.
+func (a *Analyzer) sideBySession(p *decode.Packet) *side {
+	n := &p.Native
+	if p.Wire != decode.Native || p.Err != nil || n.Version == 0 {
+		return nil
 	}
-	if st := a.streams[n.Number]; st != nil && n.Type == wire.TypeReset {
-		return st.side.peer
+	// A Hello and a Reset name the id that their receiver is to use, or has used.
+	id, fromPeer := n.Session, false
+	if n.Type == wire.TypeHello || n.Type == wire.TypeReset {
+		id, fromPeer = n.Number, true
 	}
-	return nil
+	var s *side
+	if st := a.streams[id]; st != nil {
+		s = st.side
+	} else if known, ok := a.senders.Get(id); ok && !known.From.isWildcard() && !known.To.isWildcard() {
+		s = known // a side with a wildcard is left to learn its address from this packet
+	}
+	if s != nil && fromPeer {
+		return s.peer
+	}
+	return s
+}
+
+// expect notes that s will send packets with an id.
+func (a *Analyzer) expect(s *side, id uint64) {
+	if id != 0 {
+		a.senders.Put(id, s)
+	}
 }
 
 func (a *Analyzer) native(s *side, p *decode.Packet) {
@@ -63,9 +83,12 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 	s.Sealed = s.Sealed || n.Sealed
 	switch n.Type {
 	case wire.TypeData:
+		s.opening = opening{}
 		a.data(a.stream(s, n.Session, now), p)
 	case wire.TypeHello:
-		if s.hello(now); !n.Cookie {
+		a.expect(s.peer, n.Number)
+		s.hello(now, helloKey{n.Number, n.Cookie})
+		if !n.Cookie {
 			s.openings++
 		}
 		for _, st := range s.streams {
@@ -73,7 +96,11 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 		}
 	case wire.TypeRetry:
 		s.peer.greeted(now)
+		if s.peer.opening.key.cookie { // the cookie was not accepted, so the same Hello is not answered yet
+			s.peer.opening.answered = false
+		}
 	case wire.TypeWelcome:
+		a.expect(s.peer, n.Number)
 		s.peer.greeted(now)
 		s.flow.welcome(s, n, now)
 	case wire.TypeRefuse:
@@ -145,7 +172,7 @@ func (s *side) reopened(at time.Duration) {
 	if other == nil || old.closed() || old.reset || other.reset || other.first > at {
 		return
 	}
-	if in := s.incidents[Silence]; in != nil && in.at+in.longest >= old.last { // it gave up on the peer
+	if in := s.incidents[Silence]; in != nil && in.at+in.longest >= old.last { // a silence explains it: the side gave up on its peer
 		return
 	}
 	if at-old.last < freshSession {
@@ -157,10 +184,12 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	s, n, now := st.side, &p.Native, p.Elapsed
 	st.last, st.opaque = now, n.Opaque
 	if st.paths[n.Path] == nil {
-		st.paths[n.Path] = &path{side: s}
+		st.paths[n.Path] = &path{side: s, marksKnown: n.Number == 0}
 		s.Paths = max(s.Paths, int(n.Path)+1)
 	}
-	if !st.paths[n.Path].saw(a, p) {
+	h := st.paths[n.Path]
+	allArrived := len(h.flight) == 0 && len(h.acked) > 0
+	if !h.saw(a, p) {
 		return
 	}
 	resend := n.Resend()
@@ -179,14 +208,27 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	switch {
 	case st.closed():
 		s.wait, s.peer.wait = wait{}, wait{}
-		if st.giveUp(now); st.partner != nil {
+		st.giveUp(now)
+		if st.partner != nil {
 			st.partner.giveUp(now)
 		}
+	case n.Number < h.acked.end(): // a later packet has been answered already
 	case has.WantsAck() && !n.Probe(), n.Opaque && p.Len > ackSize:
 		s.ask(now)
 	}
 
-	a.chunks(st, p)
+	switch fresh := a.chunks(st, p); {
+	case fresh || !allArrived && resend:
+		s.needless = repeats{}
+	case resend && n.HasChunkHeader():
+		s.needless.add(now)
+	}
+	switch {
+	case has&wire.HasAck != 0:
+		s.peer.acksRead++
+	case n.Opaque && !p.Inferred, p.Cut && has == 0:
+		s.peer.acksHidden++
+	}
 	other := st.partner
 	if other == nil || p.Cut || n.Opaque { // whether it acknowledges anything is unknown
 		s.peer.answered(now)
@@ -199,6 +241,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	}
 	if acked := other.paths[n.Path]; acked != nil && has&wire.HasAck != 0 && acked.ack(a, &n.Frames.Ack, now) {
 		s.peer.answered(now)
+		s.needless = repeats{}
 	}
 }
 
@@ -213,8 +256,8 @@ func (st *stream) finish(end time.Duration) {
 		end = st.resetAt
 	}
 	st.giveUp(min(end, st.side.flow.last))
-	// Where a Goodbye could be hidden, only the sender's surprise tells a
-	// restart from an orderly end.
+	// A Reset also answers a Goodbye, which encryption may hide. Then it means a
+	// restart only if the sender went on to query it.
 	confirmed := st.partner != nil || st.wants == 0
 	if st.reset && confirmed && !st.closed() && (st.queried || !st.opaque) {
 		st.side.peer.note(Restarted, st.resetAt, 0, "it no longer knew the session")

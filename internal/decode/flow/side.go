@@ -1,6 +1,10 @@
 package flow
 
-import "time"
+import (
+	"time"
+
+	"github.com/udpfab/udpfab/internal/decode/pcap"
+)
 
 // A side is one end of a flow, as a sender.
 type side struct {
@@ -13,9 +17,17 @@ type side struct {
 	openings             uint64        // packets that began a handshake
 	helloAt              time.Duration
 	hellos               int // since the peer last answered one
+	opening              opening
+	needless             repeats // resends of what the peer had acknowledged
 	handshakeRTT         time.Duration
-	lostBefore, lostPast uint64 // Lost, by which side of the capture point
-	gaps                 uint64 // packet numbers not seen, whose fate no ack tells
+	lostBefore, lostPast uint64     // Lost, by which side of the capture point
+	gaps                 uint64     // packet numbers not seen, whose fate no ack tells
+	reportedMarks        uint64     // ECN marks, as the peer's acks count them
+	acksRead, acksHidden uint64     // the peer's packets that have an ack, and those that may hide one
+	strays               uint64     // copies that came too long after the packet to be recognised as such
+	place                pcap.Place // of its latest packet
+	stations             []*station
+	bounces              []bounce
 	wait                 wait
 	sizes                sizes
 	incidents            map[Kind]*incident
@@ -44,7 +56,8 @@ func (s *side) note(kind Kind, at, d time.Duration, detail string) *incident {
 		s.incidents[kind] = in
 	}
 	in.count++
-	if in.total += d; d > in.longest {
+	in.total += d
+	if d > in.longest {
 		in.at, in.longest = at, d
 	}
 	return in
@@ -111,8 +124,47 @@ func (s *side) answered(now time.Duration) {
 	s.wait = wait{}
 }
 
+// repeats counts a side's packets that ask again for an answer which the capture
+// already has. A long run of them means that answers do not get through.
+type repeats struct {
+	count         uint64
+	first, latest time.Duration
+}
+
+func (r *repeats) add(now time.Duration) {
+	if r.count == 0 {
+		r.first = now
+	}
+	r.count++
+	r.latest = now
+}
+
+// persistent reports whether the run is too long for answers to be merely on their way.
+func (r *repeats) persistent() bool {
+	return r.count >= minAttempts && r.latest-r.first >= 2*minSilence
+}
+
+// An opening is a side's handshake, until the side goes on to send something else.
+type opening struct {
+	key      helloKey // of the latest hello
+	answered bool
+	repeats
+}
+
+// A helloKey is the same for a hello and its repeats.
+type helloKey struct {
+	id     uint64
+	cookie bool
+}
+
 // hello notes a handshake packet that calls for an answer.
-func (s *side) hello(now time.Duration) {
+func (s *side) hello(now time.Duration, key helloKey) {
+	switch o := &s.opening; {
+	case o.key != key:
+		*o = opening{key: key}
+	case o.answered:
+		o.add(now)
+	}
 	s.ask(now)
 	s.helloAt = now
 	s.hellos++
@@ -123,7 +175,7 @@ func (s *side) greeted(now time.Duration) {
 	if s.hellos == 1 && s.handshakeRTT == 0 {
 		s.handshakeRTT = max(now-s.helloAt, 0)
 	}
-	s.hellos = 0
+	s.hellos, s.opening.answered = 0, true
 	s.answered(now)
 }
 
@@ -158,6 +210,10 @@ func (s *side) shrink(share int) {
 				p.flight.shrink(share)
 			}
 		}
+	}
+	for _, at := range s.stations {
+		at.flight.shrink(stationShare(share))
+		at.trace.thin(stationShare(share))
 	}
 	if s.fabric != nil {
 		s.fabric.flight.shrink(share)

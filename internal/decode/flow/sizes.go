@@ -3,12 +3,18 @@ package flow
 import (
 	"slices"
 	"time"
+
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
 const (
 	maxSizes = 32
 	// Fewer losses than this say nothing about size.
 	minOversize = 3
+	// This many rounds of loss show that even the base size does not fit.
+	minRounds = 4
+	// minPathMTU is a UDP payload that any IP path carries.
+	minPathMTU = 548
 )
 
 // sizes looks for a size above which nothing arrives. It is told the fate of
@@ -18,39 +24,60 @@ type sizes struct {
 	lost    []lostSize // nothing as large has arrived since
 }
 
+// A lostSize is the losses of packets of one size.
 type lostSize struct {
 	size          int
 	at            time.Duration // when the first was sent
 	packets, data uint64        // data leaves out probes
 	carried       int           // the largest that has arrived since
+	// rounds counts the times that a smaller packet arrived after one of these
+	// was lost. An outage, which loses packets of every size, makes only one.
+	rounds  int
+	pending bool // one was lost, and nothing has arrived since
 }
 
 func (z *sizes) arrived(size int) {
 	z.largest = max(z.largest, size)
 	z.lost = slices.DeleteFunc(z.lost, func(l lostSize) bool { return l.size <= size })
 	for i := range z.lost {
-		z.lost[i].carried = max(z.lost[i].carried, size)
+		l := &z.lost[i]
+		l.carried = max(l.carried, size)
+		if l.pending {
+			l.rounds++
+			l.pending = false
+		}
 	}
 }
 
 func (z *sizes) vanished(p *sent) {
 	i := slices.IndexFunc(z.lost, func(l lostSize) bool { return l.size == int(p.size) })
 	if i < 0 {
-		if i = len(z.lost); i == maxSizes {
+		i = len(z.lost)
+		if i == maxSizes {
 			return
 		}
 		z.lost = append(z.lost, lostSize{size: int(p.size), at: p.at})
 	}
-	if z.lost[i].packets++; !p.probe {
-		z.lost[i].data++
+	l := &z.lost[i]
+	l.packets++
+	l.pending = true
+	if !p.probe {
+		l.data++
 	}
 }
 
-// limit sums up the lost packets of more than floor bytes, giving the least of
-// their sizes. It reports whether they show that the path has a limit.
-func (z *sizes) limit(floor int) (sum lostSize, ok bool) {
+// limit sums up the packets that seem to have been lost for their size, and
+// gives the least of those sizes. It reports whether the path has such a limit.
+func (z *sizes) limit() (sum lostSize, ok bool) {
+	// Few paths drop packets of the base size, so that takes stronger evidence.
+	least := wire.BaseMTU + 1
 	for _, l := range z.lost {
-		if l.size <= floor {
+		if l.size > minPathMTU && l.rounds >= minRounds && l.packets >= 2*minRounds {
+			least = min(least, l.size)
+		}
+	}
+	for _, l := range z.lost {
+		if l.size < least {
 			continue
 		}
 		if sum.packets == 0 {
@@ -65,5 +92,6 @@ func (z *sizes) limit(floor int) (sum lostSize, ok bool) {
 	}
 	// Such packets used to arrive, and a burst of loss at the end of a transfer
 	// looks the same unless the sender went on with smaller ones.
-	return sum, sum.packets >= minOversize && sum.carried >= floor && sum.carried < sum.size
+	wentOn := sum.carried >= wire.BaseMTU || sum.size <= wire.BaseMTU
+	return sum, sum.packets >= minOversize && wentOn && sum.carried < sum.size
 }

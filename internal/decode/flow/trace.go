@@ -45,7 +45,8 @@ func (s *Series) thin(share int) {
 		return
 	}
 	for len(s.Points) > limit*3/4 {
-		if s.gap = max(s.gap+s.gap/2, time.Microsecond); s.gap > 1<<60 { // the clock is nonsense
+		s.gap = max(s.gap+s.gap/2, time.Microsecond)
+		if s.gap > 1<<60 { // the times are absurd, and widening further would overflow
 			s.Points, s.gap = s.Points[:limit/2], 1<<60
 		}
 		kept := s.Points[:1]

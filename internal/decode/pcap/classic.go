@@ -46,9 +46,6 @@ func (f *classicFile) readHeader() error {
 		return fmt.Errorf("pcap version %d.%d is not supported", major, f.order.Uint16(b[6:]))
 	}
 	f.linkType = uint16(f.order.Uint32(b[20:])) // the upper bits describe a frame check sequence
-	if !knownLink(f.linkType) {
-		return unknownLinkError(f.linkType)
-	}
 	return nil
 }
 
@@ -56,7 +53,8 @@ func (f *classicFile) next(fr *frame) error {
 	b, err := f.in.start(recordHeaderLen)
 	// Files joined by cat have a file header where a record would start.
 	for err == nil && isClassic(b) {
-		if err = f.readHeader(); err == nil {
+		err = f.readHeader()
+		if err == nil {
 			b, err = f.in.start(recordHeaderLen)
 		}
 	}
@@ -71,9 +69,10 @@ func (f *classicFile) next(fr *frame) error {
 	case kept > length+lengthSlack:
 		return damaged(f.in.offset, "a record claims a length of %d bytes for a packet of %d", kept, length)
 	}
-	if b, err = f.in.take(recordHeaderLen + int(kept)); err != nil {
+	b, err = f.in.take(recordHeaderLen + int(kept))
+	if err != nil {
 		return err
 	}
-	*fr = frame{time: when, linkType: f.linkType, data: b[recordHeaderLen:], length: int(min(max(length, kept), maxRecord))}
+	*fr = frame{time: when, order: f.order, linkType: f.linkType, data: b[recordHeaderLen:], length: int(min(max(length, kept), maxRecord))}
 	return nil
 }

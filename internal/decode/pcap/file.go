@@ -1,5 +1,6 @@
 // Package pcap finds the UDP datagrams in a capture file: pcap or pcapng,
-// gzipped or not, under the link layers that tcpdump and Wireshark write.
+// gzipped or not, under the link layers that tcpdump and Wireshark write, and
+// inside tunnels and ICMP errors.
 //
 // It does not build on gopacket's readers, which cannot represent link types
 // above 255, allocate whatever length a block claims, and take a file that
@@ -21,6 +22,8 @@ import (
 // ErrCutShort reports a file that ends in the middle of a record.
 var ErrCutShort = errors.New("the capture is cut short")
 
+var errEmpty = errors.New("the capture is empty")
+
 // maxRecord bounds a packet record, at twice the largest train that Linux builds.
 const maxRecord = 1 << 20
 
@@ -29,6 +32,8 @@ var be, le = binary.BigEndian, binary.LittleEndian
 // A frame is one record of a file. Its data is good until the next is read.
 type frame struct {
 	time      time.Time
+	untimed   bool             // the file has no time for it, so it borrows that of the frame before
+	order     binary.ByteOrder // of the file, which some link types follow
 	linkType  uint16
 	iface     uint32
 	direction uint8 // in or out, if the file says
@@ -48,7 +53,19 @@ type input struct {
 	offset int64
 }
 
-func newInput(r io.Reader) *input { return &input{r: bufio.NewReaderSize(r, maxRecord)} }
+func newInput(r io.Reader) *input { return &input{r: bufio.NewReader(r)} }
+
+// makeRoom grows the buffer to hold n bytes, and to its full size once the file
+// is well under way. Many files can then wait their turn in little memory.
+func (in *input) makeRoom(n int) {
+	const underWay = 128 << 10
+	if in.offset > underWay {
+		n = maxRecord
+	}
+	if n > in.r.Size() {
+		in.r = bufio.NewReaderSize(in.r, min(2*n, maxRecord))
+	}
+}
 
 // start returns the first n bytes of a record without consuming them. It
 // returns io.EOF if the file ends cleanly before the record.
@@ -62,6 +79,7 @@ func (in *input) start(n int) ([]byte, error) {
 
 // take consumes n bytes, which are good until the next call.
 func (in *input) take(n int) ([]byte, error) {
+	in.makeRoom(n)
 	b, err := in.r.Peek(n)
 	if err != nil {
 		return nil, in.explain(err)
@@ -103,7 +121,7 @@ func open(r io.Reader, stats *Stats) (format, error) {
 	case err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
 		return nil, err
 	case len(magic) == 0:
-		return nil, errors.New("the capture is empty")
+		return nil, errEmpty
 	case len(magic) < 4:
 		return nil, fmt.Errorf("not a capture: it has only %d bytes", len(magic))
 	case be.Uint32(magic) == blockSection:
@@ -119,7 +137,7 @@ func open(r io.Reader, stats *Stats) (format, error) {
 	return nil, fmt.Errorf("not a pcap or pcapng capture: %s", identify(head))
 }
 
-// pcapng starts with "\n\r\r\n" so that this shows.
+// A pcapng file starts with "\n\r\r\n", which any conversion of line ends alters.
 const textMode = "it looks like pcapng whose line ends were converted; copy it again as a binary file"
 
 var otherFormats = []struct{ magic, advice string }{

@@ -36,6 +36,7 @@ func (r *reassembler) incomplete() uint64 {
 
 type fragmentKey struct {
 	id       uint32
+	protocol uint8
 	point    Point
 	src, dst netip.Addr
 }
@@ -67,14 +68,15 @@ func (r *reassembler) add(p *ipPacket, at Point, now time.Time) bool {
 		}
 		r.partials = slices.Delete(r.partials, 0, 1)
 	}
-	key := fragmentKey{p.id, at, p.src, p.dst}
+	key := fragmentKey{p.id, p.protocol, at, p.src, p.dst}
 	i := slices.IndexFunc(r.partials, func(d *partial) bool { return d.key == key })
 	if i < 0 {
 		i = len(r.partials)
 		r.partials = append(r.partials, &partial{key: key, began: now, echo: slices.Contains(r.done[:], key)})
 	}
 	d := r.partials[i]
-	if d.insert(p); d.length == 0 || d.have != d.length {
+	d.insert(p)
+	if d.length == 0 || d.have != d.length {
 		return false
 	}
 	r.partials = slices.Delete(r.partials, i, i+1)
@@ -100,7 +102,8 @@ func (d *partial) insert(p *ipPacket) {
 	case i < len(d.pieces) && (d.pieces[i].offset < end || !p.more):
 	default:
 		d.pieces = slices.Insert(d.pieces, i, piece{p.offset, p.length, slices.Clone(p.data)})
-		if d.have += p.length; !p.more {
+		d.have += p.length
+		if !p.more {
 			d.length = end
 		}
 	}

@@ -1,9 +1,8 @@
 package pcap
 
 import (
-	"fmt"
-
-	"github.com/google/gopacket/layers"
+	"encoding/binary"
+	"time"
 )
 
 // Link types, as tcpdump.org registers them.
@@ -17,65 +16,156 @@ const (
 	linkCooked     = 113
 	linkIPv4       = 228
 	linkIPv6       = 229
+	linkNFLOG      = 239
 	linkCooked2    = 276
 )
 
+// LinkAdvice says how to avoid a link type that is not supported.
+const LinkAdvice = "capture on an Ethernet, loopback or raw IP interface, or with -i any"
+
 const (
+	etherMin     = 0x0600 // a smaller value is a length
 	etherIPv4    = 0x0800
-	etherIPv6    = 0x86dd
+	etherARP     = 0x0806
+	etherBridged = 0x6558 // a whole Ethernet frame follows
 	etherVLAN    = 0x8100
+	etherIPv6    = 0x86dd
+	etherMPLS    = 0x8847
+	etherPPPoE   = 0x8864
 	etherQinQ    = 0x88a8
 	etherOldQinQ = 0x9100
+
+	ethernetLen = 14
+	cookedLen   = 16
+	cooked2Len  = 20
 )
 
-func knownLink(t uint16) bool {
-	switch t {
-	case linkNull, linkEthernet, linkRawBSD, linkRawOpenBSD, linkRaw, linkLoop, linkCooked, linkIPv4, linkIPv6, linkCooked2:
-		return true
+// link consumes the header that the file's link type puts on every frame.
+func (w *walk) link(fr *frame) layer {
+	b := w.data
+	switch fr.linkType {
+	case linkEthernet:
+		return layerEthernet
+	case linkRaw, linkRawBSD, linkRawOpenBSD, linkIPv4, linkIPv6:
+		return layerIP
+	case linkNull, linkLoop:
+		// The header is an address family, whose number and byte order vary by
+		// system. IP's own version field says the same.
+		return w.past(4, layerIP)
+	case linkCooked:
+		if len(b) < cookedLen {
+			return w.short()
+		}
+		w.note(be.Uint32(b)) // the direction and the kind of device
+		return w.etherPayload(cookedLen, be.Uint16(b[14:]))
+	case linkCooked2:
+		if len(b) < cooked2Len {
+			return w.short()
+		}
+		iface, direction := be.Uint32(b[4:]), uint32(b[10])
+		w.d.Place.Interface = w.d.Place.Interface.with(iface)
+		w.note(iface)
+		w.note(direction)
+		return w.etherPayload(cooked2Len, be.Uint16(b))
+	case linkNFLOG:
+		return w.nflog(fr.order)
 	}
-	return false
+	w.r.stats.Unreadable.Add(Traffic{byLinkType, int(fr.linkType)})
+	return layerNone
 }
 
-func unknownLinkError(t uint16) error {
-	name := ""
-	if t < 256 && layers.LinkType(t).String() != "UnknownLinkType" {
-		name = fmt.Sprintf(" (%v)", layers.LinkType(t))
+func (w *walk) ethernet() layer {
+	if len(w.data) < ethernetLen {
+		return w.short()
 	}
-	return fmt.Errorf("link type %d%s is not supported; capture on an Ethernet, loopback or raw IP interface, or with -i any", t, name)
+	return w.etherPayload(ethernetLen, be.Uint16(w.data[12:]))
 }
 
-// A Point stands for the place where a frame was seen: its interface, and
-// whatever else in the frame changes from hop to hop.
-type Point uint32
+// etherPayload consumes a header of n bytes that gave an EtherType, and any
+// tags or labels that follow it.
+func (w *walk) etherPayload(n int, etherType uint16) layer {
+	b := w.data
+	for etherType == etherVLAN || etherType == etherQinQ || etherType == etherOldQinQ {
+		if len(b) < n+4 {
+			return w.short()
+		}
+		w.note(uint32(be.Uint16(b[n:]) & 0xfff))
+		etherType = be.Uint16(b[n+2:])
+		n += 4
+	}
+	switch {
+	case etherType == etherIPv4, etherType == etherIPv6:
+		return w.past(n, layerIP)
+	case etherType == etherBridged:
+		return w.past(n, layerEthernet)
+	case etherType == etherMPLS:
+		return w.mpls(n)
+	case etherType == etherPPPoE && len(b) >= n+pppoeLen && isPPPIP(be.Uint16(b[n+6:])):
+		return w.past(n+pppoeLen, layerIP)
+	case etherType < etherMin:
+		return w.skip(Named("LLC, such as spanning tree"))
+	}
+	return w.skip(Traffic{byEtherType, int(etherType)})
+}
 
-// with folds v into p, as a round of FNV-1a would.
-func (p Point) with(v uint32) Point { return (p ^ Point(v)) * 16777619 }
+// pppoeLen includes PPP's protocol number, which is its last two bytes.
+const pppoeLen = 8
 
-// stripLink returns the IP packet in a frame of a known link type, or nil.
-func stripLink(fr *frame) (ip []byte, at Point) {
-	b, at := fr.data, Point(1).with(fr.iface).with(uint32(fr.direction))
-	var ether uint16
-	switch t := fr.linkType; {
-	case t == linkEthernet && len(b) >= 14:
-		ether, b = be.Uint16(b[12:]), b[14:]
-	case t == linkCooked && len(b) >= 16:
-		at = at.with(be.Uint32(b)) // the direction and the kind of device
-		ether, b = be.Uint16(b[14:]), b[16:]
-	case t == linkCooked2 && len(b) >= 20:
-		at = at.with(be.Uint32(b[4:])).with(uint32(b[10])) // the interface and the direction
-		ether, b = be.Uint16(b), b[20:]
-	case (t == linkNull || t == linkLoop) && len(b) >= 4:
-		// The family's number and byte order vary by system. IP's version field does not.
-		return b[4:], at
-	case t == linkRaw, t == linkRawBSD, t == linkRawOpenBSD, t == linkIPv4, t == linkIPv6:
-		return b, at
+func isPPPIP(protocol uint16) bool { return protocol == 0x21 || protocol == 0x57 }
+
+// mpls consumes n bytes and the stack of labels after them.
+func (w *walk) mpls(n int) layer {
+	for b := w.data; len(b) > n+4; n += 4 {
+		w.note(be.Uint32(b[n:]))
+		if bottom := b[n+2]&1 != 0; !bottom {
+			continue
+		}
+		// Nothing says what the labels carry, but IP shows by its version.
+		if version := b[n+4] >> 4; version != 4 && version != 6 {
+			return w.skip(Named("MPLS that does not carry IP"))
+		}
+		return w.past(n+4, layerIP)
 	}
-	for (ether == etherVLAN || ether == etherQinQ || ether == etherOldQinQ) && len(b) >= 4 {
-		at = at.with(uint32(be.Uint16(b) & 0xfff))
-		ether, b = be.Uint16(b[2:]), b[4:]
+	return w.short()
+}
+
+// The attributes of an NFLOG frame that matter here.
+const (
+	nflogHook      = 1
+	nflogTime      = 3
+	nflogInDevice  = 4
+	nflogOutDevice = 5
+	nflogPacket    = 9
+
+	// Netfilter holds packets for up to a second, and hands them over together.
+	nflogDelay = 2 * time.Second
+)
+
+// nflog consumes netfilter's attributes, up to the one that holds the packet.
+func (w *walk) nflog(order binary.ByteOrder) layer {
+	// The record has the time of the handing over. Only some packets carry
+	// their own, and the latest of those is the best guess for the others.
+	b, d := w.data, w.d
+	d.Untimed = true
+	if d.Time.Sub(w.r.lastStamp).Abs() < nflogDelay {
+		d.Time = w.r.lastStamp
 	}
-	if ether != etherIPv4 && ether != etherIPv6 {
-		return nil, at
+	for at := 4; at+4 <= len(b); {
+		size, kind := int(order.Uint16(b[at:])), order.Uint16(b[at+2:])
+		if kind == nflogPacket {
+			return w.past(at+4, layerIP)
+		}
+		if size < 4 || at+size > len(b) {
+			break
+		}
+		switch value := b[at+4 : at+size]; {
+		case kind == nflogTime && len(value) == 16:
+			d.Time, d.Untimed = time.Unix(int64(be.Uint64(value)), int64(be.Uint64(value[8:]))*1000), false
+			w.r.lastStamp = d.Time
+		case (kind == nflogHook || kind == nflogInDevice || kind == nflogOutDevice) && len(value) == 4:
+			w.note(be.Uint32(value))
+		}
+		at += (size + 3) &^ 3
 	}
-	return b, at
+	return w.short()
 }

@@ -55,7 +55,8 @@ type ngInterface struct {
 	perSecond uint64 // timestamp units
 	offset    int64  // seconds
 
-	// A file may tell of the same drops in two ways.
+	// Statistics blocks give a running total of drops, and packet blocks give
+	// the drops since the packet before. A file may have both for the same drops.
 	droppedInAll, droppedBetween uint64
 }
 
@@ -116,11 +117,13 @@ func (f *ngFile) block() (kind uint32, body []byte, err error) {
 	case length%4 != 0 || int(length) < blockOverhead+fixed:
 		return 0, nil, damaged(f.at, "a block of type %d cannot have a length of %d bytes", kind, length)
 	case wanted:
-		if b, err = f.in.take(int(length)); err == nil {
+		b, err = f.in.take(int(length))
+		if err == nil {
 			body = b[8 : length-4]
 		}
 	default:
-		if err = f.in.skip(int(length) - 4); err == nil {
+		err = f.in.skip(int(length) - 4)
+		if err == nil {
 			b, err = f.in.take(4)
 		}
 	}
@@ -163,7 +166,8 @@ func (f *ngFile) addInterface(body []byte) error {
 	for code, v := range f.options(body[8:]) {
 		switch {
 		case code == optionResolution && len(v) == 1:
-			if ifc.perSecond = unitsPerSecond(v[0]); ifc.perSecond == 0 {
+			ifc.perSecond = unitsPerSecond(v[0])
+			if ifc.perSecond == 0 {
 				return damaged(f.at, "an interface has the impossible time resolution %#x", v[0])
 			}
 		case code == optionOffset && len(v) == 8:
@@ -238,8 +242,9 @@ func (f *ngFile) simplePacket(fr *frame, body []byte) error {
 	if len(f.ifaces) > 0 && f.ifaces[0].snapLen != 0 {
 		kept = min(kept, f.ifaces[0].snapLen)
 	}
-	f.stats.Untimed++
-	return f.fill(fr, 0, body[4:], kept, length)
+	err := f.fill(fr, 0, body[4:], kept, length)
+	fr.untimed = true
+	return err
 }
 
 func (f *ngFile) fill(fr *frame, id uint32, data []byte, kept, length uint32) error {
@@ -250,7 +255,7 @@ func (f *ngFile) fill(fr *frame, id uint32, data []byte, kept, length uint32) er
 		return damaged(f.at, "a packet claims a length of %d bytes in a block with room for %d", kept, len(data))
 	}
 	*fr = frame{
-		time: f.last, linkType: f.ifaces[id].linkType, iface: f.before + id,
+		time: f.last, order: f.order, linkType: f.ifaces[id].linkType, iface: f.before + id,
 		data: data[:kept], length: int(min(max(length, kept), maxRecord)),
 	}
 	return nil

@@ -15,7 +15,8 @@ type Map[K comparable, V any] struct {
 func (m *Map[K, V]) Get(k K) (V, bool) {
 	v, ok := m.young[k]
 	if !ok {
-		if v, ok = m.old[k]; ok {
+		v, ok = m.old[k]
+		if ok {
 			m.Put(k, v)
 		}
 	}

@@ -1,0 +1,90 @@
+package flow
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
+)
+
+// A bounce sums up the ICMP errors that report one problem with a side's packets.
+type bounce struct {
+	pcap.ICMP                  // the first of them, or else the one with the least MTU
+	about       netip.AddrPort // where its packet was going, which on a rail is not the side's To
+	count       uint64
+	first, last time.Duration
+}
+
+// bounced notes an ICMP error about one of the side's packets.
+func (s *side) bounced(p *decode.Packet) {
+	e, now := p.ICMP, p.Elapsed
+	// A last ack or Goodbye often finds that its peer has exited, which is no fault.
+	if e.Problem == pcap.PortUnreachable && s.wait.attempts == 0 {
+		return
+	}
+	i := slices.IndexFunc(s.bounces, func(b bounce) bool { return b.Problem == e.Problem })
+	if i < 0 {
+		i = len(s.bounces)
+		s.bounces = append(s.bounces, bounce{ICMP: *e, about: p.Dst, first: now})
+	}
+	b := &s.bounces[i]
+	b.count++
+	b.last = now
+	if e.MTU < b.MTU {
+		b.ICMP = *e
+	}
+}
+
+// bouncedDuring reports whether an ICMP error explains why nothing came back
+// between two times. One about size does not, since smaller packets still pass.
+func (s *side) bouncedDuring(from, to time.Duration) bool {
+	return slices.ContainsFunc(s.bounces, func(b bounce) bool { return b.Problem != pcap.TooBig && b.first <= to && b.last >= from })
+}
+
+// icmp passes on what the network said.
+func (j *judge) icmp() {
+	for _, b := range j.bounces {
+		when := "at " + clock(b.first)
+		if b.count > 1 {
+			when = fmt.Sprintf("%d times from %s", b.count, clock(b.first))
+		}
+		subject := fmt.Sprint("packets to ", b.about)
+		if b.Tunnel != "" {
+			subject = fmt.Sprintf("the %s tunnel that carries %s", b.Tunnel, subject)
+		}
+		switch {
+		case b.Problem == pcap.TooBig && b.MTU > 0:
+			j.add(MTU, b.first, 0, "%v reported an MTU of %d bytes, headers included, for %s (ICMP, %s)", b.From, b.MTU, subject, when)
+		case b.Problem == pcap.TooBig:
+			j.add(MTU, b.first, 0, "%v reported %q for %s, and gave no MTU (ICMP, %s)", b.From, b.Problem, subject, when)
+		case b.Problem == pcap.PortUnreachable && b.Tunnel == "" && b.about.Addr() == b.From:
+			j.add(PortClosed, b.first, 0, "%v reported that its port %d is closed (ICMP, %s): nothing listens there, or the host's firewall rejects the port",
+				b.From, b.about.Port(), when)
+		default:
+			j.add(Unreachable, b.first, 0, "%v reported %q for %s (ICMP, %s): %s", b.From, b.Problem, subject, when, b.meaning())
+		}
+	}
+}
+
+// meaning says what usually causes the error.
+func (b *bounce) meaning() string {
+	switch b.Problem {
+	case pcap.PortUnreachable:
+		if b.Tunnel != "" {
+			return "the tunnel's far end is not set up, or a firewall rejects it"
+		}
+		return "a firewall there rejects them, or it forwards the port and nothing listens behind it"
+	case pcap.HostUnreachable:
+		return "the host is down, or there is no route to it"
+	case pcap.NetworkUnreachable:
+		return "it has no route to that network"
+	case pcap.Prohibited:
+		return "a firewall or a route there rejects them"
+	case pcap.HopsExceeded:
+		return "look for a routing loop"
+	}
+	return fmt.Sprintf("the error has type %d and code %d", b.Type, b.Code)
+}

@@ -1,0 +1,38 @@
+package decode
+
+import (
+	"strings"
+	"unicode/utf8"
+)
+
+// Columns is the width that summaries and warnings keep within.
+const Columns = 80
+
+// Wrap returns label and then the pieces, with a space between each two, on as
+// many lines as they need. Later lines are indented, and every line has its end.
+func Wrap(label string, indent int, pieces ...string) string {
+	var b strings.Builder
+	b.WriteString(label)
+	column := utf8.RuneCountInString(label)
+	for i, piece := range pieces {
+		width := utf8.RuneCountInString(piece)
+		switch {
+		case i == 0:
+		case column+1+width > Columns:
+			b.WriteString("\n" + strings.Repeat(" ", indent))
+			column = indent
+		default:
+			b.WriteByte(' ')
+			column++
+		}
+		b.WriteString(piece)
+		column += width
+	}
+	b.WriteByte('\n')
+	return b.String()
+}
+
+// WrapText is like Wrap, for the words of a text.
+func WrapText(label string, indent int, text string) string {
+	return Wrap(label, indent, strings.Fields(text)...)
+}
