@@ -3,10 +3,42 @@ package rxd
 import (
 	"slices"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/atomics"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
+
+// remoteMemory is an endpoint's way into the regions that it serves.
+type remoteMemory struct {
+	regions  *regionTable
+	last     *Region // the latest found, which saves taking the table's lock
+	locked   *Region
+	accesses container.Pool[access]
+}
+
+func (m *remoteMemory) findRegion(key uint64) *Region {
+	if r := m.last; r == nil || r.key != key || r.closed.Load() {
+		m.last = m.regions.find(key)
+	}
+	return m.last
+}
+
+// lockRegion locks r in place of the region locked so far; nil locks none. The
+// lock is kept to the end of a burst, since taking it for each packet would
+// cost a twentieth of the bandwidth.
+func (m *remoteMemory) lockRegion(r *Region) {
+	if m.locked == r {
+		return
+	}
+	if m.locked != nil {
+		m.locked.mu.Unlock()
+	}
+	m.locked = r
+	if r != nil {
+		r.mu.Lock()
+	}
+}
 
 // An access is a peer's write, read or atomic, once its spans have been checked.
 type access struct {
@@ -29,10 +61,10 @@ type span struct {
 
 // newAccess checks every span, so that a refused operation changes no byte.
 func (s *session) newAccess(op *wire.Op, rights Access) (*access, wire.Status) {
-	a := s.e.accesses.Get()
+	a := s.e.memory.accesses.Get()
 	*a = access{session: s, spans: a.spans, rights: rights, size: op.Len}
 	for _, w := range op.Spans {
-		r := s.e.findRegion(w.Key)
+		r := s.e.memory.findRegion(w.Key)
 		status := wire.OK
 		switch {
 		case r == nil:
@@ -63,22 +95,7 @@ func (a *access) end(done bool) {
 	e := a.session.e
 	clear(a.spans)
 	a.session, a.spans = nil, a.spans[:0]
-	e.accesses.Put(a)
-}
-
-// holdRegion locks r in place of the region held so far; nil locks none. The
-// lock is kept to the end of a burst, since taking it for each packet would
-// cost a twentieth of the bandwidth.
-func (e *Endpoint) holdRegion(r *Region) {
-	if e.held == r {
-		return
-	}
-	if e.held != nil {
-		e.held.mu.Unlock()
-	}
-	if e.held = r; r != nil {
-		r.mu.Lock()
-	}
+	e.memory.accesses.Put(a)
 }
 
 // transfer copies b to or from its place in the spans.
@@ -92,7 +109,7 @@ func (a *access) transfer(b []byte, offset uint64) wire.Status {
 			continue
 		}
 		r := s.region
-		a.session.e.holdRegion(r)
+		a.session.e.memory.lockRegion(r)
 		switch {
 		case r.closed.Load():
 			a.status = wire.BadKey
@@ -112,9 +129,9 @@ type (
 	readSource access
 )
 
-// Write implements channel.Handler.
+// Write implements channel.MemoryHandler.
 func (s *session) Write(op *wire.Op, t channel.Ticket) (channel.Sink, wire.Status) {
-	s.tickets++
+	s.refs++
 	a, status := s.newAccess(op, RemoteWrite)
 	if status != wire.OK {
 		s.settle(t, status)
@@ -130,9 +147,9 @@ func (w *writeSink) Finish(whole bool) wire.Status {
 	s, status := w.session, w.status
 	done := whole && status == wire.OK
 	if done && w.hasData {
-		entry := s.e.remoteEntry(s, w.ticket)
-		entry.Flags, entry.Len, entry.Data = Remote|Write|HasData, int(w.size), w.data
-		entry.Peer, entry.From = s.currentHandle(), s.peer.addr.AddrPort
+		entry := s.e.completions.addRemote(s, w.ticket)
+		s.currentHandle()
+		s.describeInbound(entry, &envelope{size: w.size, data: w.data, flags: Remote | Write | HasData})
 	} else {
 		s.settle(w.ticket, status)
 	}
@@ -140,7 +157,7 @@ func (w *writeSink) Finish(whole bool) wire.Status {
 	return status
 }
 
-// Read implements channel.Handler.
+// Read implements channel.MemoryHandler.
 func (s *session) Read(op *wire.Op) (channel.Source, wire.Status) {
 	a, status := s.newAccess(op, RemoteRead)
 	if status != wire.OK {
@@ -155,7 +172,7 @@ func (r *readSource) Get(b []byte, offset uint64) wire.Status {
 
 func (r *readSource) Finish(whole bool) { (*access)(r).end(whole) }
 
-// Atomic implements channel.Handler.
+// Atomic implements channel.MemoryHandler.
 func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
 	t, fn := atomics.Type(op.Datatype), atomics.Op(op.AtomicOp)
 	if !t.Supports(fn) || !fn.Fits(op.Kind) || uint64(len(operands)) != fn.OperandLen(op.Len) {
@@ -192,7 +209,7 @@ func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
 // as f finds it aligned.
 func (a *access) eachSpan(f func(mem []byte) (aligned bool)) wire.Status {
 	for _, s := range a.spans {
-		a.session.e.holdRegion(s.region)
+		a.session.e.memory.lockRegion(s.region)
 		if s.region.closed.Load() {
 			return wire.BadKey
 		}

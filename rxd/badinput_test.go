@@ -118,7 +118,8 @@ func TestUnusedFieldsAndFlagsAreNamed(t *testing.T) {
 		rxd.OpCompare: {atomic + "Result Compare CompareBuf ", rxd.Inject},
 	} {
 		for name, op := range fields {
-			if op.Kind = kind; !strings.Contains(uses.fields, " "+name+" ") {
+			op.Kind = kind
+			if !strings.Contains(uses.fields, " "+name+" ") {
 				wantRefusal(t, p.A, op, nil, "field "+name)
 			}
 		}
@@ -264,7 +265,8 @@ func TestStrayDatagramsAreCountedDrops(t *testing.T) {
 			return drops == uint64(i+1)
 		})
 	}
-	if p.A.Sync(); p.B.Stats().Peers != 1 {
+	p.A.Sync()
+	if p.B.Stats().Peers != 1 {
 		t.Errorf("there are %d sessions, want 1", p.B.Stats().Peers)
 	}
 }

@@ -120,7 +120,8 @@ func TestShortDeadlinesLoseNothing(t *testing.T) {
 		for i, try := 0, 0; i < messages; try++ {
 			ctx, cancel := context.WithTimeout(p.B.Ctx, time.Duration(try%20)*20*time.Microsecond)
 			n, _, err := p.B.Recv(ctx, buf)
-			if cancel(); errors.Is(err, rxd.ErrCanceled) && p.B.Ctx.Err() == nil {
+			cancel()
+			if errors.Is(err, rxd.ErrCanceled) && p.B.Ctx.Err() == nil {
 				clear(buf)
 				continue
 			}
@@ -191,7 +192,10 @@ func TestInjectWaitsForRoomWithoutReading(t *testing.T) {
 						return err
 					}
 				}
-			} else if _, _, err = p.B.Recv(p.B.Ctx, buf); err == nil && binary.LittleEndian.Uint64(buf) != i {
+				continue
+			}
+			_, _, err = p.B.Recv(p.B.Ctx, buf)
+			if err == nil && binary.LittleEndian.Uint64(buf) != i {
 				err = fmt.Errorf("message %d is %v", i, buf)
 			}
 		}
@@ -220,7 +224,8 @@ func TestSharedQueueAndVector(t *testing.T) {
 		var got int
 		select {
 		case <-cfg.TxCQ.Ready():
-			if got = cfg.TxCQ.Read(entry); entry[0].Flags != rxd.Send || entry[0].Err != nil {
+			got = cfg.TxCQ.Read(entry)
+			if entry[0].Flags != rxd.Send || entry[0].Err != nil {
 				t.Fatalf("TxCQ has %+v", entry[0])
 			}
 		case <-cfg.RxCQ.Ready():

@@ -79,16 +79,17 @@ func (op *Op) fields() fields {
 		when(len(op.CompareBuf) > 0, fieldCompareBuf) | when(len(op.Result) > 0, fieldResult)
 }
 
-// plain reports whether op is the commonest kind, which needs no more checks.
-func (op *Op) plain() bool {
-	return (op.Kind == OpSend || op.Kind == OpRecv) && op.Flags&^More == 0 &&
-		op.Tag|op.Ignore|op.Data|op.Key|op.Offset|op.Operand|op.Compare|uint64(op.AtomicOp)|uint64(op.Datatype) == 0 &&
+// simple reports whether op is a send or a receive of one buffer, with at most a
+// tag. Those are the commonest operations, and need no more checks.
+func (op *Op) simple() bool {
+	return (op.Kind == OpSend || op.Kind == OpRecv) && op.Flags&^(More|Tagged) == 0 && (op.Tag == 0 || op.Flags&Tagged != 0) &&
+		op.Ignore|op.Data|op.Key|op.Offset|op.Operand|op.Compare|uint64(op.AtomicOp)|uint64(op.Datatype) == 0 &&
 		len(op.Bufs)|len(op.Spans)|len(op.CompareBuf)|len(op.Result) == 0
 }
 
 // check refuses an operation that is not well formed, and otherwise returns its length.
 func (e *Endpoint) check(op *Op) (int, error) {
-	if op.plain() {
+	if op.simple() {
 		return len(op.Buf), nil
 	}
 	if op.Kind < OpSend || op.Kind > OpCompare {
@@ -123,7 +124,8 @@ func (e *Endpoint) check(op *Op) (int, error) {
 		return size, checkRecv(op, set)
 	case OpAtomic, OpFetch, OpCompare:
 		var err error
-		if size, err = e.checkAtomic(op, set, size); err != nil {
+		size, err = e.checkAtomic(op, set, size)
+		if err != nil {
 			return 0, err
 		}
 	}
@@ -181,8 +183,8 @@ func (e *Endpoint) checkAtomic(op *Op, set fields, size int) (int, error) {
 	switch {
 	case size%t.Size() != 0:
 		return 0, fmt.Errorf("%d bytes are not a whole number of %v", size, op.Datatype)
-	case size > e.limits.Atomic:
-		return 0, fmt.Errorf("%w: an atomic takes %d bytes, not %d", ErrTooLarge, e.limits.Atomic, size)
+	case size > e.channels.limits.Atomic:
+		return 0, fmt.Errorf("%w: an atomic takes %d bytes, not %d", ErrTooLarge, e.channels.limits.Atomic, size)
 	case op.Kind != OpAtomic && len(op.Result) != size:
 		return 0, fmt.Errorf("the field Result has %d bytes, and the operands %d", len(op.Result), size)
 	case op.Kind == OpCompare && len(op.CompareBuf) != size:
@@ -197,12 +199,13 @@ func (e *Endpoint) checkSpans(op *Op, set fields, size int) error {
 		return nil
 	case set&(fieldKey|fieldOffset) != 0:
 		return fmt.Errorf("both Spans and %s are set", (set & (fieldKey | fieldOffset)).first())
-	case len(op.Spans) > e.limits.Spans:
-		return fmt.Errorf("%w: an operation takes %d Spans, not %d", ErrTooLarge, e.limits.Spans, len(op.Spans))
+	case len(op.Spans) > e.channels.limits.Spans:
+		return fmt.Errorf("%w: an operation takes %d Spans, not %d", ErrTooLarge, e.channels.limits.Spans, len(op.Spans))
 	}
 	left := size
 	for _, s := range op.Spans {
-		if left -= s.Len; s.Len < 0 || left < 0 {
+		left -= s.Len
+		if s.Len < 0 || left < 0 {
 			left = -1
 			break
 		}

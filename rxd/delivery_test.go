@@ -56,12 +56,14 @@ func TestEverySizeArrivesOnceAndInOrder(t *testing.T) {
 				entries := make([]cq.Entry, 64)
 				drain := func() bool {
 					for _, e := range entries[:a.TxCQ().Read(entries)] {
-						if sent++; e.Err != nil {
+						sent++
+						if e.Err != nil {
 							t.Fatal(e.Err)
 						}
 					}
 					for _, e := range entries[:b.RxCQ().Read(entries)] {
-						if received++; e.Err != nil || int(e.ID) >= len(sizes) || !bytes.Equal(e.Buf, data[e.ID:][:sizes[e.ID]]) {
+						received++
+						if e.Err != nil || int(e.ID) >= len(sizes) || !bytes.Equal(e.Buf, data[e.ID:][:sizes[e.ID]]) {
 							t.Fatalf("receive %d got the wrong %d bytes (error %v)", e.ID, e.Len, e.Err)
 						}
 					}

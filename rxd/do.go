@@ -65,7 +65,7 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		e.unlock()
 		return err
 	}
-	e.start(r)
+	r.start()
 	if e.dirty && e.engine.Crowded() {
 		e.unlockLater()
 	} else {
@@ -80,13 +80,13 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 }
 
 // sleep returns once r has completed, which it sees to if ctx ends.
-func (e *Endpoint) sleep(ctx context.Context, w *waiter, r *request) {
+func (e *Endpoint) sleep(ctx context.Context, w *waiter, r request) {
 	if !w.state.CompareAndSwap(waiterAwake, waiterAsleep) || progress.Sleep(ctx, e.engines[:], w.wake) == nil {
 		return
 	}
 	e.engine.Lock()
 	if !w.done() {
-		e.cancel(r, canceled(ctx))
+		r.cancel(canceled(ctx))
 	}
 	e.unlock()
 	<-w.wake
@@ -136,19 +136,19 @@ func (e *Endpoint) WaitRoom(ctx context.Context, to av.Addr) error {
 	var refused error
 	err := e.await(ctx, func() bool {
 		switch {
-		case e.leaving:
-			refused = e.closedError()
+		case e.life.phase != running:
+			refused = e.life.cause
 			return true
 		case to == av.Any:
-			return e.hasRoom(true, nil)
+			return e.rxRoom() > 0
 		}
-		var p *peer
-		if p, _, refused = e.resolve(to); refused != nil {
+		var d destination
+		d, refused = e.resolve(to)
+		if refused != nil {
 			return true
 		}
-		p.refs++
-		defer p.release()
-		return e.hasRoom(false, p)
+		defer e.peers.releaseAddress(d.address)
+		return e.txRoom(d.peer) > 0
 	})
 	return errors.Join(err, refused)
 }
@@ -162,8 +162,8 @@ func (e *Endpoint) await(ctx context.Context, cond func() bool) error {
 	for spin := true; ; {
 		seen := e.changes.Load()
 		switch {
-		case e.err != nil:
-			return e.err
+		case e.life.phase == closed:
+			return e.life.cause
 		case cond():
 			return nil
 		case ctx.Err() != nil:

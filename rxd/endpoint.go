@@ -1,7 +1,6 @@
 package rxd
 
 import (
-	"context"
 	crand "crypto/rand"
 	"errors"
 	"fmt"
@@ -20,8 +19,6 @@ import (
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/libfabric"
-	"github.com/udpfab/udpfab/rxd/internal/loop"
 	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -29,48 +26,39 @@ import (
 // An Endpoint sends and receives reliably at one address. All its methods are
 // safe for concurrent use.
 type Endpoint struct {
-	cfg     Config
-	table   *addrtab.Table
-	group   *group
-	context uint8
-	local   netip.AddrPort
-	limits  channel.Limits
-	sealed  bool
-	engines [1]*progress.Engine
-	inbox   inbox
-	events  eventQueue
-	release sync.Once
+	cfg        Config
+	group      *group
+	context    uint8
+	local      netip.AddrPort
+	sealed     bool
+	expressOff bool // see expressSwitch
+	engines    [1]*progress.Engine
+	inbox      inbox
+	events     eventQueue
+	closeOnce  sync.Once
 
 	// The engine's lock guards everything below.
 	engine   progress.Engine
+	life     lifecycle
 	link     link
-	chanCfg  channel.Config
-	channel  channel.Channel
-	self     *loop.Loop // nil until first used
+	channels channelSet
 	stats    channel.Stats
-	leaving  bool
-	parting  bool          // Shutdown is saying goodbye, so nothing may start
-	err      error         // why it has closed
-	dirty    bool          // a call has given the channel something to send
+	random   io.Reader     // never fails
+	dirty    bool          // a call has given a channel something to send
 	calledAt clock.Instant // see callTime
 	skipped  int           // polls in a row that left the timers alone
 
-	tx, rx    direction
-	remote    remoteEntries
-	requests  requestPool
-	canceling *request // its channel is letting go of it
-	peers     peerTable
-	matcher   matcher
-	bytes     container.Bytes
-	messages  container.Pool[message]
-	accesses  container.Pool[access]
-	region    *Region // the last one looked up
-	held      *Region // see holdRegion
+	peers       peerTable
+	operations  operationTable
+	completions completions
+	inbound     inbound
+	memory      remoteMemory
+	bytes       container.Bytes
 
-	expressing []*session // those that have express sends
-	header     wire.Op    // of the one being posted
+	expressing    container.List[session] // those that have express sends
+	expressHeader wire.Op                 // kept here so that passing it allocates nothing
 
-	changes atomic.Uint64 // moves whenever something that await looks at may have
+	changes atomic.Uint64 // moves whenever something that await looks at may have changed
 	changed progress.Signal
 	awaited atomic.Int32
 }
@@ -132,7 +120,8 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	opts := native.Options{KeyLog: cfg.KeyLog, Context: uint8(context), Contexts: len(g.contexts), Forward: g.forward}
 	if cfg.Secret != nil {
 		var err error
-		if opts.Secrets, err = copySecrets(cfg.Secret, cfg.OtherSecrets); err != nil {
+		opts.Secrets, err = copySecrets(cfg.Secret, cfg.OtherSecrets)
+		if err != nil {
 			return nil, fmt.Errorf("Config.%w", err)
 		}
 	}
@@ -145,33 +134,32 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 		return nil, err
 	}
 
-	e := &Endpoint{cfg: cfg, table: (*addrtab.Table)(cfg.AV), group: g, context: uint8(context), local: udp.LocalAddr()}
-	e.engines[0], e.header.Kind = &e.engine, wire.Message
+	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), sealed: opts.Secrets != nil, random: crand.Reader}
+	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
+	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	e.link.init(udp)
 	e.initQueues()
-	e.chanCfg = channel.Config{
-		Host: (*host)(e), Link: &e.link, Rand: crand.Reader, Stats: &e.stats,
-		PeerTimeout: cfg.PeerTimeout, MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
-	}
 	sim, _ := cfg.Driver.(progress.Simulation)
 	if sim != nil {
-		e.chanCfg.Rand, opts.KeyLifetime = rand.NewChaCha8(sim.Seed()), simulatedKeyLifetime
+		e.random, opts.KeyLifetime = rand.NewChaCha8(sim.Seed()), simulatedKeyLifetime
 	}
-	if cfg.Wire == Native {
-		e.channel, e.sealed = native.New(e.chanCfg, opts), opts.Secrets != nil
-	} else {
-		e.channel, err = libfabric.New(e.chanCfg)
+	if s, ok := cfg.Driver.(expressSwitch); ok {
+		e.expressOff = s.ExpressOff()
 	}
+	err = e.channels.open(cfg.Wire, channel.Config{
+		Host: (*host)(e), Link: &e.link, Rand: e.random, Stats: &e.stats,
+		PeerTimeout: cfg.PeerTimeout, MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
+	}, opts, sim != nil)
 	if err == nil {
-		e.limits = e.channel.Limits()
 		err = e.engine.Start((*poller)(e), progress.Options{Spin: cfg.Spin, Manual: cfg.ManualProgress, Simulation: sim})
 	}
 	if err != nil {
+		e.channels.close(0, err)
 		_ = udp.Close()
 		return nil, err
 	}
-	e.tx.batch.Queue.Bind(&e.engine)
-	e.rx.batch.Queue.Bind(&e.engine)
+	e.completions.tx.batch.Queue.Bind(&e.engine)
+	e.completions.rx.batch.Queue.Bind(&e.engine)
 	g.contexts[context].Store(e)
 	if why := e.Info().Link.Fallback; why != "" {
 		cfg.Logger.Info("rxd: link fell back", "local", e.local, "reason", why)
@@ -206,83 +194,6 @@ func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	}
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	e.channel.(*native.Channel).SetSecrets(all)
+	e.channels.wire.(*native.Channel).SetSecrets(all)
 	return nil
 }
-
-// Shutdown refuses new operations, waits for those accepted to end, says
-// goodbye to each peer and closes the endpoint. Receives that have not matched
-// by then, and triggered operations that have not started, fail with
-// net.ErrClosed. So does a receive whose message of up to EagerLimit has only
-// partly arrived, and its sender fails too. If ctx ends first, Shutdown closes
-// at once and returns ctx's error.
-func (e *Endpoint) Shutdown(ctx context.Context) error {
-	e.engine.Lock()
-	e.leaving = true
-	e.unlock()
-	err := e.await(ctx, func() bool { return e.tx.running == 0 && !e.inbox.pending.Load() })
-	if err == nil {
-		e.engine.Lock()
-		if e.err == nil {
-			e.parting = true
-			e.channel.Shutdown()
-			e.closeSelf(net.ErrClosed)
-			e.dirty = true
-		}
-		e.unlock()
-		err = e.await(ctx, func() bool { return e.peers.live == 0 })
-	}
-	if closeErr := e.Close(); err == nil {
-		err = closeErr
-	}
-	return err
-}
-
-// Close closes the endpoint at once. Pending operations fail with
-// net.ErrClosed, and messages that no receive has taken are dropped. Entries
-// stay in their queues to be read.
-func (e *Endpoint) Close() error {
-	err := net.ErrClosed
-	e.release.Do(func() {
-		e.engine.Lock()
-		e.stop(net.ErrClosed)
-		err = e.link.Close()
-		e.engine.Unlock()
-		e.engine.Join()
-	})
-	return err
-}
-
-// stop ends all work for good.
-func (e *Endpoint) stop(err error) {
-	if e.err != nil {
-		return
-	}
-	e.err, e.leaving = err, true
-	e.group.contexts[e.context].Store(nil)
-	e.channel.Close(e.engine.Now(), err)
-	e.link.flush()
-	e.closeSelf(err)
-	for e.matcher.express.Len() > 0 {
-		e.promote()
-	}
-	for _, r := range e.requests.all {
-		if r.state != idle {
-			e.cancel(r, err)
-		}
-	}
-	e.matcher = matcher{}
-	e.publish()
-	e.engine.Stop()
-	e.tx.batch.Queue.Unbind(&e.engine)
-	e.rx.batch.Queue.Unbind(&e.engine)
-}
-
-func (e *Endpoint) closeSelf(err error) {
-	if self := e.self; self != nil {
-		e.self = nil
-		self.Close(err)
-	}
-}
-
-func (e *Endpoint) random(b []byte) { _, _ = io.ReadFull(e.chanCfg.Rand, b) }

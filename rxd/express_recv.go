@@ -2,110 +2,141 @@ package rxd
 
 import (
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
-// An expressRecv is a posted receive for an untagged message from any peer.
-type expressRecv struct {
+// An expressReceive is a posted receive into one buffer, with no mask.
+//
+// It is younger than every receive with a request that could take the same
+// message, because starting one of those first promotes the express ones.
+type expressReceive struct {
 	buf     []byte
-	id, seq uint64
+	id, tag uint64
 	context any
+	named   *session // a session with the peer that it names, or nil for any
+	handle  av.Addr
+	bound   bool // the handle was a stranger's
 }
 
-func (e *Endpoint) postExpressRecvs(ops []Op) (n int) {
-	x := &e.matcher
-	if x.waiting.untagged.head != nil {
-		return 0
+func (x *expressReceive) takes(from *peer, tag uint64) bool {
+	return x.tag == tag && (x.named == nil || x.named.peer == from)
+}
+
+// expressRing returns the express receives that are tagged, or those that are not.
+func (in *inbound) expressRing(tagged bool) *container.Ring[expressReceive] {
+	if tagged {
+		return &in.expressTagged
 	}
-	// A few at a time, so that they are still in the cache when they are copied.
+	return &in.expressUntagged
+}
+
+// isExpressReceive reports whether op is a well-formed receive that needs no request.
+func isExpressReceive(op *Op) bool { return op.Kind == OpRecv && op.Counter == nil && op.simple() }
+
+// postExpressReceives accepts as many of the first operations as are express
+// receives like the first, and have no message waiting for them.
+func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
+	in, handle, tagged := &e.inbound, ops[0].Peer, ops[0].Flags&Tagged != 0
+	var named *session
+	var source *match.Source[receive, message]
+	if handle != av.Any {
+		named = e.peers.carrierNamed(handle)
+		if named == nil {
+			return 0
+		}
+		source = &named.peer.source
+	}
+	ring, backlog := in.expressRing(tagged), in.matcher.HasMessages(tagged)
 	for limit := min(len(ops), e.rxRoom()); n < limit; {
 		end := n
-		for ; end < min(limit, n+64); end++ {
-			if op := &ops[end]; op.Kind != OpRecv || op.Peer != av.Any || op.Counter != nil || !op.plain() {
+		for ; end < min(limit, n+expressStep); end++ {
+			op := &ops[end]
+			if op.Peer != handle || (op.Flags&Tagged != 0) != tagged || !isExpressReceive(op) ||
+				backlog && in.matcher.MessageFor(source, patternOf(op)) != nil {
 				limit = end
 				break
 			}
 		}
 		for n < end {
-			recvs := x.express.PushSome(end - n)
+			recvs := ring.PushSome(end - n)
 			for i := range recvs {
-				r, op := &recvs[i], &ops[n]
-				n++
-				r.buf, r.id, r.seq = op.Buf, op.ID, x.seq+uint64(n)
+				x, op := &recvs[i], &ops[n+i]
+				x.buf, x.id, x.tag = op.Buf, op.ID, op.Tag
 				if op.Context != nil {
-					r.context = op.Context
+					x.context = op.Context
+				}
+				if named != nil {
+					x.named, x.handle, x.bound = named, handle, named.stranger
 				}
 			}
+			n += len(recvs)
 		}
 	}
-	x.seq += uint64(n)
-	e.rx.running += n
+	e.completions.receives += n
+	if named != nil && n > 0 {
+		named.peer.namedExpress += n
+		named.watch(true)
+	}
 	return n
 }
 
-// expressFirst returns some of the express receives, from the oldest, that are
-// older than any other untagged receive from any peer.
-func (x *matcher) expressFirst(most int) []expressRecv {
-	recvs := x.express.Front()
-	recvs = recvs[:min(most, len(recvs))]
-	for other := x.posted.untagged.head; other != nil && len(recvs) > 0 && other.seq < recvs[len(recvs)-1].seq; {
-		recvs = recvs[:len(recvs)-1]
-	}
-	return recvs
+// DeliverRun implements channel.MessageHandler.
+func (s *session) DeliverRun(run *channel.Run) int {
+	return s.deliverExpress(&envelope{size: uint64(run.Size), flags: Recv}, run)
 }
 
-// DeliverRun implements channel.Handler.
-func (s *session) DeliverRun(run *channel.Run) (n int) {
-	x, d := &s.e.matcher, &s.e.rx
-	if s.peer.posted.untagged.head != nil {
+// deliverExpress gives the first messages of a run, which all have the envelope
+// v, to the oldest express receives for as long as those take them whole. It
+// returns how many it gave.
+func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
+	in, label := &s.e.inbound, v.label()
+	ring := in.expressRing(label.Tagged)
+	if ring.Len() == 0 || in.matcher.ReceiveFor(&s.peer.source, label) != nil {
 		return 0
 	}
-	handle, from := s.currentHandle(), s.peer.addr.AddrPort
 	for n < run.N {
-		recvs, fit := x.expressFirst(run.N-n), 0
-		for fit < len(recvs) && len(recvs[fit].buf) >= run.Size {
+		recvs, fit := ring.Front(), 0
+		for fit < min(len(recvs), run.N-n) && len(recvs[fit].buf) >= run.Size && recvs[fit].takes(s.peer, v.tag) {
 			fit++
 		}
 		if fit == 0 {
 			break
 		}
-		entries := d.batch.AddSome(&d.tally, fit)
-		for i := range entries {
-			entry, r := &entries[i], &recvs[i]
-			entry.ID, entry.Flags, entry.Len, entry.Buf = r.id, Recv, run.Size, r.buf[:run.Size]
-			entry.Peer, entry.From = handle, from
-			if r.context != nil {
-				entry.Context = r.context
-			}
-			copy(r.buf, run.At(n+i))
-		}
-		x.express.PopFront(len(entries))
-		n += len(entries)
+		done := s.completeReceives(recvs[:fit], v, run, n)
+		ring.PopFront(done)
+		n += done
 	}
-	d.running -= n
-	d.entries += uint64(n)
 	return n
 }
 
-// promote gives the oldest express receive a request, in its place in the order.
-func (e *Endpoint) promote() {
-	x := e.matcher.express.At(0)
-	r := e.requests.get(x.id)
-	r.kind, r.state, r.flags, r.handle, r.context, r.seq = OpRecv, posted, 0, av.Any, x.context, x.seq
-	r.Tag, r.ignore, r.used, r.Dst.One = 0, 0, 0, x.buf
-	e.matcher.post(r)
-	e.matcher.express.Pop()
+// promoteReceive gives the oldest express receive of a ring a request.
+func (e *Endpoint) promoteReceive(tagged bool) {
+	ring := e.inbound.expressRing(tagged)
+	x := ring.At(0)
+	r := e.operations.newReceive(e, x.id)
+	r.flags, r.handle, r.context = 0, x.handle, x.context
+	if tagged {
+		r.flags = Tagged
+	}
+	r.match.Pattern = match.Pattern{Label: match.Label{Tag: x.tag, Tagged: tagged}}
+	r.buffers.One, r.used, r.seq = x.buf, 0, e.inbound.nextSeq()
+	if x.named != nil {
+		r.destination = x.named.holdDestination(x.bound)
+		r.peer.namedExpress--
+	}
+	r.post()
+	ring.Pop()
 }
 
-// promoteThrough promotes express receives until none with the ID is left.
-func (e *Endpoint) promoteThrough(id uint64) {
-	ring, n := &e.matcher.express, 0
-	for i := range ring.Len() {
-		if ring.At(i).id == id {
-			n = i + 1
-		}
+func (e *Endpoint) promoteReceives(tagged bool) {
+	for e.inbound.expressRing(tagged).Len() > 0 {
+		e.promoteReceive(tagged)
 	}
-	for range n {
-		e.promote()
-	}
+}
+
+func (e *Endpoint) promoteAllReceives() {
+	e.promoteReceives(false)
+	e.promoteReceives(true)
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// Small sends and plain receives take a shorter path than other operations.
-// These tests mix the two kinds, and check that no difference shows.
+// Small sends and simple receives take a shorter path than other operations.
+// These tests mix the two kinds, and check that the guarantees hold across them.
 
 // A tracked is an accepted operation. Its ID is its index in its ledger.
 type tracked struct {
@@ -52,7 +52,8 @@ func (l *ledger) postSome(ops []rxd.Op) {
 	n, err := l.Post(ops...)
 	for _, op := range ops[:n] {
 		x := &tracked{op: op}
-		if l.ops = append(l.ops, x); op.Kind == rxd.OpSend {
+		l.ops = append(l.ops, x)
+		if op.Kind == rxd.OpSend {
 			x.message = append(bytes.Join(op.Bufs, nil), op.Buf...)
 		}
 		if op.Flags&rxd.Inject != 0 {

@@ -106,7 +106,8 @@ func TestSimSmallMessagePassesALargeOne(t *testing.T) {
 	n.Run(20 * time.Millisecond)
 	start := n.Now()
 	a.send(b, []byte("small"))
-	if b.receives([]byte("small")); n.Now().Sub(start) > 2*time.Millisecond {
+	b.receives([]byte("small"))
+	if n.Now().Sub(start) > 2*time.Millisecond {
 		t.Errorf("it took %v", n.Now().Sub(start))
 	}
 }
@@ -240,7 +241,8 @@ func TestSimBadPacketsAreCountedDrops(t *testing.T) {
 			t.Helper()
 			before := drops()
 			n.Inject(sim.Datagram{From: a.LocalAddr(), To: b.LocalAddr(), Data: data})
-			if n.Run(time.Microsecond); drops() != before+1 {
+			n.Run(time.Microsecond)
+			if drops() != before+1 {
 				t.Fatalf("%s packet %x made %d drops", kind, data, drops()-before)
 			}
 		}

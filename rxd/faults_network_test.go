@@ -37,7 +37,8 @@ func TestSimSendErrors(t *testing.T) {
 				}
 				return nil
 			}
-			if a.delivers(b, 2<<20); a.Stats().Drops["send_failed"] == 0 {
+			a.delivers(b, 2<<20)
+			if a.Stats().Drops["send_failed"] == 0 {
 				t.Error("the failures were not counted")
 			}
 			share = 1
@@ -58,7 +59,8 @@ func TestSimFullLinkHoldsTheSenderBack(t *testing.T) {
 	a, b := n.openOn(host, rxd.Config{}), n.open(rxd.Config{})
 	a.delivers(b, 8<<20)
 	n.After(5*sim.DefaultDelay, func() { host.Stall(time.Second) })
-	if a.delivers(b, 8<<20); a.Stats().Limited.Socket < time.Second/2 {
+	a.delivers(b, 8<<20)
+	if a.Stats().Limited.Socket < time.Second/2 {
 		t.Errorf("a link that was full for a second shows as %+v", a.Stats().Limited)
 	}
 }
@@ -86,7 +88,8 @@ func TestSimTrainsFailWhileSinglePacketsPass(t *testing.T) {
 			}
 			breakTrains(a, false)
 			n.Run(11 * time.Second)
-			if a.delivers(b, 1<<20); a.path(b).Fallback != "" {
+			a.delivers(b, 1<<20)
+			if a.path(b).Fallback != "" {
 				t.Errorf("once mended the path is %+v", a.path(b))
 			}
 		})
@@ -193,7 +196,8 @@ func TestSimSlowRailIsUsedAndFallsSilent(t *testing.T) {
 	}
 	n.Run(time.Second)
 	sent := n.Stats.Sent
-	if n.Run(simTimeout); n.Stats.Sent != sent {
+	n.Run(simTimeout)
+	if n.Stats.Sent != sent {
 		t.Errorf("idle endpoints sent %d packets", n.Stats.Sent-sent)
 	}
 }
@@ -217,7 +221,8 @@ func TestSimReceiverWithoutRoomDoesNotSeemDead(t *testing.T) {
 	a.post(rxd.Op{Kind: rxd.OpWrite, Peer: a.handle(b), Key: region.Key(), Buf: data})
 	n.Run(50 * time.Millisecond)
 	n.Hook = nil
-	if a.succeeds(1); string(mem) != string(data) || b.Stats().Drops["no_room"] == 0 {
+	a.succeeds(1)
+	if string(mem) != string(data) || b.Stats().Drops["no_room"] == 0 {
 		t.Errorf("the write is damaged, or met no lack of room: %v", b.Stats().Drops)
 	}
 	if n.Elapsed() > 200*time.Millisecond {

@@ -142,7 +142,8 @@ func TestSimShortOutageGoesUnnoticed(t *testing.T) {
 			}
 			heal()
 			a.succeeds(1)
-			if b.succeeds(1); string(buf) != string(data) {
+			b.succeeds(1)
+			if string(buf) != string(data) {
 				t.Error("the message is damaged")
 			}
 		})
@@ -234,7 +235,8 @@ func TestSimAddressIsRemovedInFlight(t *testing.T) {
 	if got := b.succeeds(1); string(got.Buf) != string(data) || got.From != a.LocalAddr() {
 		t.Errorf("received the wrong %d bytes from %v", got.Len, got.From)
 	}
-	if a.delivers(b, 1); a.handle(b) == to {
+	a.delivers(b, 1)
+	if a.handle(b) == to {
 		t.Error("the removed handle came back")
 	}
 }
@@ -253,7 +255,8 @@ func TestSimLastAckBeforeGoodbyeIsLost(t *testing.T) {
 			result := errors.New("it has not returned")
 			n.Go(simTimeout, func() { b.post() }, func(ctx context.Context) { result = b.Shutdown(ctx) })
 			a.succeeds(1)
-			if n.Run(time.Second); result != nil || a.Stats().Peers != 0 {
+			n.Run(time.Second)
+			if result != nil || a.Stats().Peers != 0 {
 				t.Fatalf("with %d packets lost: Shutdown: %v; the peer keeps %d sessions", lost, result, a.Stats().Peers)
 			}
 		}
@@ -279,7 +282,8 @@ func TestSimIdleSessionLapsesUnnoticed(t *testing.T) {
 			a.delivers(b, 100)
 			n.Run(time.Millisecond)
 			sent := n.Stats.Sent
-			if n.Run(idle); n.Stats.Sent != sent {
+			n.Run(idle)
+			if n.Stats.Sent != sent {
 				t.Fatalf("idle endpoints sent %d packets", n.Stats.Sent-sent)
 			}
 		}

@@ -176,7 +176,8 @@ func TestRegionDoSeesSmallAccessesWhole(t *testing.T) {
 		defer done.Store(true)
 		for i := 0; side == 0 && i < rounds && err == nil; i++ {
 			op := rxd.Op{Kind: rxd.OpWrite + rxd.Kind(i%2), Peer: p.A.Peer, Key: r.Key(), Buf: slices.Repeat([]byte{byte(i)}, size)}
-			if _, err = p.A.Do(p.A.Ctx, op); torn(op.Buf) {
+			_, err = p.A.Do(p.A.Ctx, op)
+			if torn(op.Buf) {
 				err = fmt.Errorf("read %d saw half of a Region.Do", i)
 			}
 		}
@@ -243,7 +244,8 @@ func TestCancelRacesWithArrival(t *testing.T) {
 	}
 	stop()
 	rxdtest.Must(t, canceller())
-	if p.B.WantNoEntry(); cancels != canceled || canceled == 0 {
+	p.B.WantNoEntry()
+	if cancels != canceled || canceled == 0 {
 		t.Errorf("Cancel found %d operations, and %d ended as cancelled", cancels, canceled)
 	}
 	p.B.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Peek}, rxd.ErrNoMessage)

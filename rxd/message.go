@@ -1,114 +1,178 @@
 package rxd
 
 import (
+	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
-// Where the bytes of a message are.
+// inbound holds the receives and the messages that wait for each other.
+type inbound struct {
+	matcher         match.Matcher[receive, message]
+	expressUntagged container.Ring[expressReceive]
+	expressTagged   container.Ring[expressReceive]
+	claimed         container.Map[uint64, *message] // by the ID of the Peek that reserved it
+
+	seq      uint64
+	spilled  uint64 // bytes in the buffers of large messages that outlived their receive
+	messages container.Pool[message]
+}
+
+// nextSeq returns the age of a new receive or message.
+func (in *inbound) nextSeq() uint64 {
+	in.seq++
+	return in.seq
+}
+
+// A messageState says where the bytes of a message are.
 type messageState uint8
 
 const (
-	held      messageState = iota // all in buf
+	buffered  messageState = iota // all in buf
 	buffering                     // arriving in buf
 	announced                     // at the sender
 	landing                       // arriving in the receive's buffer
-	lost                          // they will never come, but a Peek has reserved it
+	lost                          // they will never reach a receive
 )
 
 // A message is an inbound message that has not been delivered. It waits in the
 // matcher, or is reserved by a Peek, or belongs to a receive.
 type message struct {
-	session   *session
-	ticket    channel.Ticket
-	size      uint64
-	tag, data uint64
-	seq       uint64
-	flags     Flags
-	state     messageState
-	queued    bool
-	sorted    bool // see peer.unsorted
-	eager     bool // its bytes come unasked
-	claimed   bool
+	envelope
+	session *session
+	ticket  channel.Ticket
+	seq     uint64
+	state   messageState
+	eager   bool // its bytes come unasked
+	claimed bool
 
 	buf     []byte
-	recv    *request
+	receive *receive
 	at      int    // where in a MultiRecv buffer it goes
 	reached uint64 // the end of the furthest bytes landed
 
-	inIndex, inPeer node[message]
-	inList          node[message] // of tagged messages, or of its receive's parts
+	match   match.Message[message]
+	inParts container.Node[message]
 }
 
-func (m *message) isTagged() bool { return m.flags&Tagged != 0 }
+func (v *envelope) label() match.Label { return match.Label{Tag: v.tag, Tagged: v.flags&Tagged != 0} }
 
-func (s *session) newMessage(op *wire.Op, t channel.Ticket, state messageState) *message {
-	e := s.e
-	m := e.messages.Get()
-	if m.inList.owner == nil {
-		m.inIndex.owner, m.inPeer.owner, m.inList.owner = m, m, m
+func (s *session) newMessage(v envelope, t channel.Ticket, state messageState) *message {
+	in := &s.e.inbound
+	m := in.messages.Get()
+	if m.inParts.Owner == nil {
+		m.inParts.Owner = m
+		m.match.Init(m)
 	}
-	e.matcher.seq++
-	s.tickets++
-	m.session, m.ticket, m.size, m.tag, m.data, m.seq = s, t, op.Len, 0, 0, e.matcher.seq
-	m.flags, m.state, m.eager, m.claimed, m.at, m.reached = Recv, state, state != announced, false, 0, 0
-	if op.Flags&wire.Tagged != 0 {
-		m.flags, m.tag = Recv|Tagged, op.Tag
-	}
-	if op.Flags&wire.HasData != 0 {
-		m.flags, m.data = m.flags|HasData, op.Data
-	}
+	s.refs++
+	m.envelope, m.match.Label, m.session, m.ticket, m.seq = v, v.label(), s, t, in.nextSeq()
+	m.state, m.eager, m.claimed, m.at, m.reached = state, state != announced, false, 0, 0
 	return m
 }
 
-// freeMessage takes back a message whose ticket has been settled.
-func (e *Endpoint) freeMessage(m *message) {
+// recycle takes back a message whose ticket has been settled.
+func (m *message) recycle() {
+	e := m.session.e
 	if m.buf != nil {
 		if !m.eager {
-			e.matcher.spilled -= m.size
+			e.inbound.spilled -= m.size
 		}
 		e.bytes.Put(m.buf)
 		m.buf = nil
 	}
 	m.session = nil
-	e.messages.Put(m)
+	e.inbound.messages.Put(m)
 }
 
-// DeliverWhole implements channel.Handler.
+func (m *message) drop() {
+	m.session.settle(m.ticket, wire.Aborted)
+	m.recycle()
+}
+
+func (m *message) describe(entry *cq.Entry) {
+	m.session.currentHandle()
+	m.session.describeInbound(entry, &m.envelope)
+}
+
+func (m *message) enqueue() {
+	m.session.e.inbound.matcher.Enqueue(&m.match, &m.session.peer.source, m.seq)
+}
+
+func (m *message) dequeue() { m.session.e.inbound.matcher.Dequeue(&m.match) }
+
+// findReceive returns the posted receive that takes m, with room made for it, or nil.
+func (m *message) findReceive() *receive {
+	e, label := m.session.e, m.match.Label
+	for {
+		r := e.inbound.matcher.ReceiveFor(&m.session.peer.source, label)
+		switch {
+		case r == nil && e.inbound.expressRing(label.Tagged).Len() == 0:
+			return nil
+		case r == nil:
+			e.promoteReceive(label.Tagged)
+		case !r.fits(m):
+			r.unpost()
+			r.retire()
+		default:
+			if !r.makeRoom(m) {
+				r.unpost()
+			}
+			return r
+		}
+	}
+}
+
+// matchOrQueue gives m to the oldest receive that matches, or has it wait.
+func (m *message) matchOrQueue() {
+	if r := m.findReceive(); r != nil {
+		r.assign(m)
+	} else {
+		m.enqueue()
+	}
+}
+
+// DeliverWhole implements channel.MessageHandler.
 func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
-	e, m := s.e, s.newMessage(op, t, held)
-	if r := e.findReceive(m); r != nil {
-		e.deliver(r, m, payload)
+	v := envelopeOf(op)
+	if s.deliverExpress(&v, &channel.Run{Bytes: payload, N: 1, Size: len(payload)}) == 1 {
+		s.conn.Settle(t, wire.OK)
 		return
 	}
-	m.buf = e.bytes.Get(len(payload))
+	m := s.newMessage(v, t, buffered)
+	if r := m.findReceive(); r != nil {
+		r.deliver(m, payload)
+		return
+	}
+	m.buf = s.e.bytes.Get(len(payload))
 	copy(m.buf, payload)
-	e.matcher.enqueue(m)
+	m.enqueue()
 }
 
-// BeginEager implements channel.Handler.
+// BeginEager implements channel.MessageHandler.
 func (s *session) BeginEager(op *wire.Op, t channel.Ticket) channel.Sink {
-	e, m := s.e, s.newMessage(op, t, buffering)
-	r := e.findReceive(m)
+	m := s.newMessage(envelopeOf(op), t, buffering)
+	r := m.findReceive()
 	// Only a message that fits can go straight to its receive: if that is
 	// cancelled, every byte must be there for the next one.
 	if r != nil && r.room(m) == m.size {
 		m.state = landing
 	} else {
-		m.buf = e.bytes.Get(int(m.size))
+		m.buf = s.e.bytes.Get(int(m.size))
 	}
 	if r != nil {
 		r.attach(m)
 	} else {
-		e.matcher.enqueue(m)
+		m.enqueue()
 	}
 	return m
 }
 
-// Announce implements channel.Handler.
+// Announce implements channel.MessageHandler.
 func (s *session) Announce(op *wire.Op, t channel.Ticket) channel.Sink {
-	m := s.newMessage(op, t, announced)
-	s.e.offer(m)
+	m := s.newMessage(envelopeOf(op), t, announced)
+	m.matchOrQueue()
 	return m
 }
 
@@ -116,7 +180,7 @@ func (s *session) Announce(op *wire.Op, t channel.Ticket) channel.Sink {
 func (m *message) Put(b []byte, offset uint64) {
 	switch m.state {
 	case landing:
-		m.recv.Dst.Put(b, uint64(m.at)+offset)
+		m.receive.buffers.Put(b, uint64(m.at)+offset)
 		m.reached = max(m.reached, offset+uint64(len(b)))
 	case buffering:
 		copy(m.buf[offset:], b)
@@ -125,73 +189,47 @@ func (m *message) Put(b []byte, offset uint64) {
 
 // Finish implements channel.Sink.
 func (m *message) Finish(whole bool) wire.Status {
-	e, r := m.session.e, m.recv
+	r := m.receive
 	if r != nil {
 		r.detach(m)
 	}
 	switch {
 	case m.state == lost && !m.claimed:
-		e.dropMessage(m)
+		m.drop()
 	case whole && r != nil:
-		e.deliver(r, m, m.buf)
+		r.deliver(m, m.buf)
 	case whole:
-		m.state = held
+		m.state = buffered
 	case r != nil:
-		e.dropMessage(m)
-		e.resumeRecv(r)
-	case m.queued:
-		e.matcher.dequeue(m)
-		e.dropMessage(m)
+		m.drop()
+		r.resume()
+	case m.match.Queued():
+		m.dequeue()
+		m.drop()
 	default:
-		m.state = lost
+		m.state = lost // the receive that claims it must hear of that
 	}
 	return wire.OK
 }
 
-func (e *Endpoint) dropMessage(m *message) {
-	m.session.settle(m.ticket, wire.Aborted)
-	e.freeMessage(m)
-}
-
-// offer gives m to the first receive that matches, or has it wait.
-func (e *Endpoint) offer(m *message) {
-	if r := e.findReceive(m); r != nil {
-		e.give(r, m)
-	} else {
-		e.matcher.enqueue(m)
-	}
-}
-
-// give has a receive, which has made room for it, take a message.
-func (e *Endpoint) give(r *request, m *message) {
-	n := r.room(m)
-	if m.state == held || m.state == announced && n == 0 {
-		e.deliver(r, m, m.buf)
-		return
-	}
-	r.attach(m)
-	if m.state == announced {
-		m.state, m.reached = landing, 0
-		m.session.conn.RequestBody(m.ticket.ID, n)
-	}
-}
-
-// takeBack frees r's buffer of a message that is still arriving.
+// takeBack parts a message that is still arriving from its receive, whose
+// buffer is then free.
 //
 // The transfer goes on into a buffer of our own, so that receives with short
 // deadlines get a large message in the end. Past the limit on such buffers, it
 // stops and will start over.
-func (e *Endpoint) takeBack(r *request, m *message) {
+func (m *message) takeBack() {
+	e, r := m.session.e, m.receive
 	r.detach(m)
 	if m.state == landing {
 		conn, whole := m.session.conn, r.room(m) == m.size
-		spare := uint64(max(e.cfg.MaxMessage, e.cfg.MaxUnexpected)) - e.matcher.spilled
+		spare := uint64(max(e.cfg.MaxMessage, e.cfg.MaxUnexpected)) - e.inbound.spilled
 		switch {
 		case m.eager || m.size <= spare && (whole || conn.RequestBody(m.ticket.ID, m.size)):
 			m.state, m.buf = buffering, e.bytes.Get(int(m.size))
-			r.Dst.Get(m.buf[:m.reached], uint64(m.at))
+			r.buffers.Get(m.buf[:m.reached], uint64(m.at))
 			if !m.eager {
-				e.matcher.spilled += m.size
+				e.inbound.spilled += m.size
 			}
 		case conn.RequestBody(m.ticket.ID, 0):
 			m.state = announced
@@ -200,5 +238,5 @@ func (e *Endpoint) takeBack(r *request, m *message) {
 			return
 		}
 	}
-	e.offer(m)
+	m.matchOrQueue()
 }

@@ -99,7 +99,8 @@ func TestSendsFailWithEPERM(t *testing.T) {
 	w := newWired(t, testnet.Config{}, rxd.Config{PeerTimeout: time.Second})
 	firewall := w.net.A.RefuseSends(0.2)
 	w.exchange()
-	if firewall.Remove(); w.A.Stats().Drops["send_failed"] == 0 {
+	firewall.Remove()
+	if w.A.Stats().Drops["send_failed"] == 0 {
 		t.Errorf("no refusal was counted: %+v", w.A.Stats())
 	}
 
@@ -130,7 +131,8 @@ func (l *noBuffers) Reserve(r *udpx.Route, size int) []byte {
 }
 
 func (l *noBuffers) Commit(t udpx.Train) {
-	if l.trains++; l.trains%7 == 1 {
+	l.trains++
+	if l.trains%7 == 1 {
 		l.refused = append(l.refused, udpx.Failure{Route: l.route, Token: t.Token, Err: unix.ENOBUFS})
 	} else {
 		l.Link.Commit(t)
@@ -147,7 +149,8 @@ func (l *noBuffers) Flush(failed func(udpx.Failure)) bool {
 
 func TestSendsFailWithENOBUFS(t *testing.T) {
 	w := newWired(t, testnet.Config{}, rxd.Config{Driver: noBuffers{}})
-	if w.exchange(); w.A.Stats().Drops["send_failed"] == 0 {
+	w.exchange()
+	if w.A.Stats().Drops["send_failed"] == 0 {
 		t.Errorf("no refusal was counted: %+v", w.A.Stats())
 	}
 }

@@ -1,42 +1,12 @@
 package rxd
 
 import (
-	"bytes"
 	"fmt"
-	"sync"
-	"sync/atomic"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/udpx"
 )
-
-// A link is the datagram endpoint below, as a channel sees it.
-type link struct {
-	*udpx.Endpoint
-	packets  [64]udpx.Packet
-	unsent   bool // committed, and not yet flushed in full
-	failures []udpx.Failure
-	onFail   func(udpx.Failure)
-}
-
-func (l *link) init(udp *udpx.Endpoint) {
-	l.Endpoint = udp
-	l.onFail = func(f udpx.Failure) { l.failures = append(l.failures, f) }
-}
-
-// Reserve returns nil only if a flush does not make room.
-func (l *link) Reserve(r *udpx.Route, size int) []byte {
-	b := l.Endpoint.Reserve(r, size)
-	if b == nil {
-		l.flush()
-		b = l.Endpoint.Reserve(r, size)
-	}
-	l.unsent = l.unsent || b != nil
-	return b
-}
-
-func (l *link) flush() { l.unsent = l.Flush(l.onFail) }
 
 // poller is the Endpoint as its engine sees it.
 type poller Endpoint
@@ -58,7 +28,7 @@ func (p *poller) Poll(now clock.Instant) bool {
 	if busy {
 		now = e.engine.Now()
 		for i := range n {
-			e.channel.Receive(now, &e.link.packets[i])
+			e.channels.wire.Receive(now, &e.link.packets[i])
 		}
 		if n > 1 || e.link.packets[0].Segment > 0 {
 			now = e.engine.Now() // that took long enough to show in a round trip
@@ -68,11 +38,13 @@ func (p *poller) Poll(now clock.Instant) bool {
 		e.drainInbox(now)
 		busy = true
 	}
-	if e.skipped++; n == 0 || e.skipped > maxSkips {
+	e.skipped++
+	if n == 0 || e.skipped > maxSkips {
 		e.skipped = 0
-		busy = e.channel.Expire(now) || busy
+		busy = e.channels.wire.Expire(now) || busy
 	}
-	if busy = e.transmit(now, false) || busy; busy {
+	busy = e.transmit(now, false) || busy
+	if busy {
 		e.publish()
 	}
 	return busy
@@ -84,26 +56,29 @@ func (p *poller) Arm(now clock.Instant, parker *progress.Parker) clock.Instant {
 	if e.transmit(now, parker != nil) {
 		e.publish()
 	}
-	if e.inbox.pending.Load() || e.self != nil && e.self.Pending() || e.link.Arm((*udpx.Waker)(parker)) {
+	if e.inbox.pending.Load() || e.link.Arm((*udpx.Waker)(parker)) {
 		return now
 	}
-	return e.channel.Deadline()
+	return e.channels.deadline()
 }
 
-// transmit sends what the channel has, and reports whether there was anything.
-func (e *Endpoint) transmit(now clock.Instant, parking bool) bool {
-	busy := e.self != nil && e.self.Run()
-	if busy {
-		now = e.engine.Now() // or acks would understate their hold, which reads as a queue
+// transmit sends what the channels have, and reports whether there was anything.
+func (e *Endpoint) transmit(now clock.Instant, parking bool) (busy bool) {
+	for _, ch := range e.channels.all {
+		if busy {
+			// With a stale time, acks would understate how long they were held,
+			// and the peer would take the difference for a queue in the network.
+			now = e.engine.Now()
+		}
+		e.dirty = false
+		busy = ch.Transmit(now, parking) || busy
 	}
-	e.dirty = false
-	busy = e.channel.Transmit(now, parking) || busy
-	e.holdRegion(nil)
+	e.memory.lockRegion(nil)
 	if l := &e.link; l.unsent {
 		l.flush()
-		e.channel.Flushed(e.engine.Now())
+		e.channels.wire.Flushed(e.engine.Now())
 		for i, f := range l.failures {
-			e.channel.Failed(f)
+			e.channels.wire.Failed(f)
 			l.failures[i] = udpx.Failure{}
 		}
 		l.failures = l.failures[:0]
@@ -121,7 +96,7 @@ func (e *Endpoint) callTime() clock.Instant {
 
 // unlock ends a call that may have made work, and sends it.
 func (e *Endpoint) unlock() {
-	if e.dirty && e.err == nil {
+	if e.dirty && e.life.phase != closed {
 		e.transmit(e.callTime(), false)
 		e.unlockLater()
 		return
@@ -136,57 +111,4 @@ func (e *Endpoint) unlockLater() {
 	e.calledAt = 0
 	e.publish()
 	e.engine.UnlockChanged()
-}
-
-// An inbox takes work from those who may not take the endpoint's lock: counters,
-// queues and other contexts.
-type inbox struct {
-	pending atomic.Bool
-
-	mu      sync.Mutex
-	fired   []*trigger
-	packets []udpx.Packet
-}
-
-// maxForwarded bounds the packets in an inbox. More are dropped, like any loss.
-const maxForwarded = 1024
-
-// poke has the endpoint look at its inbox and its tallies.
-func (e *Endpoint) poke() {
-	e.inbox.pending.Store(true)
-	e.engine.Notify()
-}
-
-// forward passes on a datagram that a NIC joined to another context's train.
-func (g *group) forward(to uint8, p udpx.Packet) {
-	e := g.contexts[to].Load()
-	if e == nil {
-		return
-	}
-	e.inbox.mu.Lock()
-	if len(e.inbox.packets) < maxForwarded {
-		p.Data = bytes.Clone(p.Data)
-		e.inbox.packets = append(e.inbox.packets, p)
-	}
-	e.inbox.mu.Unlock()
-	e.poke()
-}
-
-func (e *Endpoint) drainInbox(now clock.Instant) {
-	in := &e.inbox
-	in.pending.Store(false)
-	in.mu.Lock()
-	fired, packets := in.fired, in.packets
-	in.fired, in.packets = nil, nil
-	in.mu.Unlock()
-	for i := range packets {
-		e.channel.Receive(now, &packets[i])
-	}
-	for _, t := range fired {
-		if r := t.request; r.trigger == t {
-			r.trigger = nil
-			e.start(r)
-		}
-	}
-	e.remote.settle()
 }

@@ -1,17 +1,12 @@
 package rxd
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"net"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/progress"
-	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/rxd/internal/atomics"
-	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // Post starts operations, in order, and never blocks. It accepted the first n,
@@ -20,14 +15,16 @@ import (
 func (e *Endpoint) Post(ops ...Op) (n int, err error) {
 	e.engine.Lock()
 	for ; n < len(ops); n++ {
-		if n += e.postExpress(ops[n:]); n == len(ops) {
+		n += e.postExpress(ops[n:])
+		if n == len(ops) {
 			break
 		}
-		var r *request
-		if r, err = e.accept(&ops[n], nil); err != nil {
+		var r request
+		r, err = e.accept(&ops[n], nil)
+		if err != nil {
 			break
 		}
-		e.start(r)
+		r.start()
 	}
 	if n > 1 {
 		e.calledAt = 0 // that may have taken long enough to show in a round trip
@@ -44,7 +41,15 @@ func (e *Endpoint) Post(ops ...Op) (n int, err error) {
 type trigger struct {
 	progress.Trigger
 	counter *progress.Counter
-	request *request
+	waiting *operation
+}
+
+// disarm stops o from waiting for a counter, if it does.
+func (o *operation) disarm() {
+	if t := o.trigger; t != nil {
+		t.counter.Unset(&t.Trigger)
+		o.trigger = nil
+	}
 }
 
 // PostAfter is Post for operations that start once c has counted threshold
@@ -61,14 +66,14 @@ func (e *Endpoint) PostAfter(c *cq.Counter, threshold uint64, ops ...Op) (n int,
 		if err != nil {
 			return n, err
 		}
-		t := &trigger{counter: (*progress.Counter)(c), request: r}
+		t := &trigger{counter: (*progress.Counter)(c), waiting: r.common()}
 		t.Threshold, t.Fire = threshold, func() {
 			e.inbox.mu.Lock()
 			e.inbox.fired = append(e.inbox.fired, t)
 			e.inbox.mu.Unlock()
 			e.poke()
 		}
-		r.trigger = t
+		t.waiting.trigger = t
 		t.counter.Bind(&e.engine)
 		t.counter.Set(&t.Trigger)
 	}
@@ -97,9 +102,11 @@ func (e *Endpoint) inject(to av.Addr, b []byte) error {
 	if err != nil {
 		return err
 	}
-	r.copied = e.bytes.Get(len(b))
-	r.Src.One, r.Len = r.copied, uint64(copy(r.copied, b))
-	e.start(r)
+	o := r.(*outbound)
+	o.copied = e.bytes.Get(len(b))
+	copy(o.copied, b)
+	o.op.Src.One, o.op.Len = o.copied, uint64(len(b))
+	o.start()
 	return nil
 }
 
@@ -111,22 +118,18 @@ func (e *Endpoint) inject(to av.Addr, b []byte) error {
 func (e *Endpoint) Cancel(id uint64) (n int) {
 	e.engine.Lock()
 	defer e.unlock()
-	n = e.cancelExpress(id)
-	e.promoteThrough(id)
-	for i, other := range e.requests.ids {
-		if other != id {
-			continue
-		}
-		if r := e.requests.all[i]; r.state != idle && r.waiter == nil {
-			e.cancel(r, ErrCanceled)
-			n++
-		}
+	e.promoteSends()
+	e.promoteAllReceives()
+	for o := e.operations.oldestWithID(id); o != nil; o = e.operations.oldestWithID(id) {
+		o.request.cancel(ErrCanceled)
+		n++
 	}
 	return n
 }
 
-// accept turns op into a request that has not started, or says why not.
-func (e *Endpoint) accept(op *Op, w *waiter) (*request, error) {
+// accept turns op into a request that has not started, or says why not. If w is
+// not nil it takes the entry, and the request needs no room.
+func (e *Endpoint) accept(op *Op, w *waiter) (request, error) {
 	r, err := e.newRequest(op, w)
 	if err != nil && err != ErrAgain { //nolint:errorlint // never wrapped, so that callers can compare it cheaply
 		err = fmt.Errorf("rxd: %v: %w", op.Kind, err)
@@ -134,154 +137,53 @@ func (e *Endpoint) accept(op *Op, w *waiter) (*request, error) {
 	return r, err
 }
 
-func (e *Endpoint) newRequest(op *Op, w *waiter) (*request, error) {
-	if e.leaving {
-		return nil, e.closedError()
+func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
+	if e.life.phase != running {
+		return nil, e.life.cause
 	}
 	size, err := e.check(op)
 	if err != nil {
 		return nil, err
 	}
-	var p *peer
-	var bound *session
+	var to destination
 	if op.Peer != av.Any {
-		if p, bound, err = e.resolve(op.Peer); err != nil {
+		to, err = e.resolve(op.Peer)
+		if err != nil {
 			return nil, err
 		}
-		p.refs++
 	} else if op.Kind != OpRecv {
 		return nil, errors.New("it needs a Peer, and av.Any names none")
 	}
-	if w == nil && !e.hasRoom(op.Kind == OpRecv, p) {
-		p.release()
+	if w == nil && (op.Kind == OpRecv && e.rxRoom() <= 0 || op.Kind != OpRecv && e.txRoom(to.peer) <= 0) {
+		e.peers.releaseAddress(to.address)
 		return nil, ErrAgain
 	}
 
-	r := e.requests.get(op.ID)
-	r.kind, r.flags, r.handle, r.Tag = op.Kind, op.Flags, op.Peer, op.Tag
 	if op.Kind == OpRecv {
-		r.ignore, r.used = op.Ignore, 0
-		setBuffers(&r.Dst, op)
-	} else {
-		e.describe(r, op, size)
-		if err := e.channel.Check(p.addr, &r.Op.Op); err != nil {
-			p.release()
-			e.recycle(r)
-			return nil, err
-		}
+		r := e.operations.newReceive(e, op.ID)
+		r.describe(op)
+		r.bind(op, to, w)
+		e.completions.receives += r.depth()
+		return r, nil
 	}
-	r.state, r.peer, r.bound, r.waiter = deferred, p, bound, w
-	if op.Context != nil {
-		r.context = op.Context
+	o := e.operations.newOutbound(e, op.ID)
+	o.describe(op, size)
+	if err := e.channels.wire.Check(to.address.Address, &o.op.Op); err != nil {
+		e.peers.releaseAddress(to.address)
+		e.operations.end(&o.operation)
+		o.recycle()
+		return nil, err
 	}
-	if r.counter = op.Counter; r.counter != nil {
-		(*progress.Counter)(r.counter).Bind(&e.engine)
-	}
-	switch {
-	case w != nil:
-	case op.Kind == OpRecv:
-		e.rx.running++
-	default:
-		p.pending++
-	}
-	return r, nil
+	o.bind(op, to, w)
+	o.peer.pending += o.depth()
+	return o, nil
 }
 
-func (e *Endpoint) closedError() error {
-	if e.err != nil {
-		return e.err
+// bind notes whom o is for, and who hears of its end.
+func (o *operation) bind(op *Op, to destination, w *waiter) {
+	o.flags, o.handle, o.context, o.counter = op.Flags, op.Peer, op.Context, op.Counter
+	o.destination, o.waiter = to, w
+	if o.counter != nil {
+		(*progress.Counter)(o.counter).Bind(&o.e.engine)
 	}
-	return net.ErrClosed
-}
-
-// hasRoom reports whether a receive, or else an operation for p, can be posted.
-func (e *Endpoint) hasRoom(recv bool, p *peer) bool {
-	if recv {
-		return e.rxRoom() > 0
-	}
-	return e.txRoom(p) > 0
-}
-
-func (e *Endpoint) rxRoom() int        { return e.cfg.RxDepth - e.rx.running - e.rx.unread() }
-func (e *Endpoint) txRoom(p *peer) int { return e.cfg.TxDepth - p.pending - e.tx.unread() }
-
-func setBuffers(v *channel.Buffers, op *Op) {
-	if len(op.Bufs) > 0 {
-		v.Many = append(v.Many, op.Bufs...)
-	} else {
-		v.One = op.Buf
-	}
-}
-
-// describe fills in what the channel needs to know of op.
-func (e *Endpoint) describe(r *request, op *Op, size int) {
-	r.Kind, r.Flags, r.Len, r.Data = wireKinds[op.Kind], wireFlags(op.Flags), uint64(size), op.Data
-	r.Started, r.State, r.Pos, r.End, r.scalar = false, 0, 0, 0, false
-	r.Spans = r.Spans[:0]
-	if op.Kind != OpSend {
-		for _, s := range op.Spans {
-			r.Spans = append(r.Spans, wire.Span{Key: s.Key, Offset: s.Offset, Len: uint64(s.Len)})
-		}
-		if len(op.Spans) == 0 {
-			r.Spans = append(r.Spans, wire.Span{Key: op.Key, Offset: op.Offset, Len: r.Len})
-		}
-	} else if op.Flags&DeliveryComplete != 0 {
-		r.Flags |= wire.Confirm
-	}
-	switch {
-	case op.Kind == OpRead:
-		setBuffers(&r.Dst, op)
-	case op.Kind >= OpAtomic:
-		e.describeAtomic(r, op, size)
-	case op.Flags&Inject != 0:
-		e.copyBuffers(r, op, size)
-	default:
-		setBuffers(&r.Src, op)
-	}
-}
-
-// copyBuffers makes r.Src a copy of op's bytes, in a buffer of the given size.
-func (e *Endpoint) copyBuffers(r *request, op *Op, size int) {
-	r.copied = e.bytes.Get(size)
-	at := copy(r.copied, op.Buf)
-	for _, b := range op.Bufs {
-		at += copy(r.copied[at:], b)
-	}
-	copy(r.copied[at:], op.CompareBuf)
-	r.Src.One = r.copied
-}
-
-func (e *Endpoint) describeAtomic(r *request, op *Op, size int) {
-	r.Datatype, r.AtomicOp = uint8(op.Datatype-1), uint8(op.AtomicOp-1)
-	operands := int(atomics.Op(r.AtomicOp).OperandLen(r.Len))
-	if r.scalar = op.scalar(); !r.scalar {
-		e.copyBuffers(r, op, operands)
-		r.Dst.One = op.Result
-		return
-	}
-	clear(r.words[:])
-	binary.LittleEndian.PutUint64(r.words[:], op.Operand)
-	binary.LittleEndian.PutUint64(r.words[size:], op.Compare)
-	if r.Src.One = r.words[:operands]; op.Kind != OpAtomic {
-		r.Dst.One = r.words[16:][:size]
-	}
-}
-
-// start sets an accepted request going.
-func (e *Endpoint) start(r *request) {
-	if r.kind == OpRecv {
-		e.startRecv(r)
-		return
-	}
-	s, err := e.sessionFor(r)
-	if err != nil {
-		e.cancel(r, err)
-		return
-	}
-	if r.state != submitted {
-		r.state = submitted
-		e.tx.running++
-	}
-	r.session, e.dirty = s, true
-	s.conn.Submit(&r.Op)
 }

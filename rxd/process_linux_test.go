@@ -99,7 +99,8 @@ func TestPeerKilledAndRestartedMidStream(t *testing.T) {
 			)
 			const stream = 2000
 			for i := range stream {
-				if c.Start(addOne); i == stream/2 {
+				c.Start(addOne)
+				if i == stream/2 {
 					c.Want(1, nil)
 					c.server.Kill()
 				}

@@ -3,135 +3,183 @@ package rxd
 import (
 	"fmt"
 
-	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
-func (e *Endpoint) startRecv(r *request) {
-	e.matcher.seq++
-	r.seq, r.state = e.matcher.seq, matched
+type receiveState uint8
+
+const (
+	matched receiveState = iota // it takes no further message, or has not started
+	filling                     // a MultiRecv buffer is taking messages that were waiting
+	posted                      // it is in the matcher
+)
+
+// A receive is the request of an OpRecv.
+type receive struct {
+	match   match.Receive[receive]
+	state   receiveState
+	seq     uint64 // its age, which it keeps if it is posted again
+	buffers channel.Buffers
+	used    int                     // bytes of a MultiRecv buffer
+	parts   container.List[message] // those that it has matched, and that are still arriving
+	operation
+	inNamed container.Node[receive] // in peer.named
+}
+
+func patternOf(op *Op) match.Pattern {
+	return match.Pattern{Label: match.Label{Tag: op.Tag, Tagged: op.Flags&Tagged != 0}, Ignore: op.Ignore}
+}
+
+func (r *receive) describe(op *Op) {
+	r.match.Pattern, r.state, r.used = patternOf(op), matched, 0
+	setBuffers(&r.buffers, op)
+}
+
+func (r *receive) start() {
 	switch {
 	case r.bound != nil && r.bound.err != nil:
-		e.endRecv(r, r.bound.err)
+		r.completeEmpty(r.bound.err)
 	case r.flags&Peek != 0:
-		e.peek(r)
+		r.peek()
 	case r.flags&Claim != 0:
-		e.receiveClaimed(r)
+		r.takeClaimed()
 	default:
-		e.seek(r)
+		r.e.promoteReceives(r.match.Tagged) // they are older
+		r.seq = r.e.inbound.nextSeq()
+		r.matchOrPost()
 	}
 }
 
-// seek gives a receive the waiting messages that it can take, and posts it if
-// it can take more.
-func (e *Endpoint) seek(r *request) {
-	for m := e.matcher.messageFor(r); m != nil; m = e.matcher.messageFor(r) {
+func (r *receive) cancel(err error) {
+	r.disarm()
+	if r.state == posted {
+		r.unpost()
+	}
+	for m := r.parts.First(); m != nil; m = r.parts.First() {
+		m.takeBack()
+		r.e.dirty = true
+	}
+	r.completeEmpty(err)
+}
+
+// source returns the sender that r names, or nil for any.
+func (r *receive) source() *match.Source[receive, message] {
+	if r.peer == nil {
+		return nil
+	}
+	return &r.peer.source
+}
+
+// waitingMessage returns the oldest waiting message that r matches, or nil.
+func (r *receive) waitingMessage() *message {
+	return r.e.inbound.matcher.MessageFor(r.source(), r.match.Pattern)
+}
+
+// matchOrPost gives r the waiting messages that it can take, and posts it if it
+// can take more.
+func (r *receive) matchOrPost() {
+	for m := r.waitingMessage(); m != nil; m = r.waitingMessage() {
 		if !r.fits(m) {
-			e.retire(r)
+			r.retire()
 			return
 		}
-		e.matcher.dequeue(m)
-		e.dirty = true
-		more := e.makeRoom(r, m)
-		if more {
-			r.state = deferred // not yet posted, but this is not its last message
-		} else {
+		m.dequeue()
+		r.e.dirty = true
+		if !r.makeRoom(m) {
 			r.state = matched
-		}
-		if e.give(r, m); !more {
+			r.assign(m)
 			return
 		}
+		r.state = filling
+		r.assign(m)
 	}
-	r.state = posted
-	e.matcher.post(r)
-	if p := r.peer; p != nil {
-		p.named.insert(&r.inPeer, r.seq)
-		e.watch(r)
+	r.post()
+	if r.peer != nil {
+		r.watchPeer()
 	}
 }
 
-// watch makes sure that the death of the peer that r names will be noticed.
-func (e *Endpoint) watch(r *request) {
-	s, err := e.sessionFor(r)
+func (r *receive) post() {
+	r.state = posted
+	r.e.inbound.matcher.Post(&r.match, r.source(), r.seq)
+	if r.peer != nil {
+		r.peer.named.Insert(&r.inNamed, r.seq)
+	}
+}
+
+func (r *receive) unpost() {
+	r.state = matched
+	r.e.inbound.matcher.Unpost(&r.match)
+	if p := r.peer; p != nil {
+		p.named.Remove(&r.inNamed)
+		p.unwatchIfUnnamed()
+	}
+}
+
+// watchPeer makes sure that the death of the peer that r names will be noticed.
+func (r *receive) watchPeer() {
+	s, err := r.e.sessionFor(&r.destination)
 	if err != nil {
-		e.cancel(r, err)
+		r.cancel(err)
 		return
 	}
-	s.conn.Watch(true)
-	e.dirty = true
-}
-
-// unpost stops a posted receive from matching.
-func (e *Endpoint) unpost(r *request) {
-	r.state = matched
-	e.matcher.unpost(r)
-	if p := r.peer; p != nil {
-		if p.named.remove(&r.inPeer); p.named.head == nil {
-			for _, s := range p.sessions {
-				s.conn.Watch(false)
-			}
-		}
-	}
-}
-
-// findReceive returns the posted receive that takes m, with room made for it.
-func (e *Endpoint) findReceive(m *message) *request {
-	for {
-		if !m.isTagged() && len(e.matcher.expressFirst(1)) > 0 {
-			e.promote()
-		}
-		r := e.matcher.receiveFor(m)
-		if r == nil {
-			return nil
-		}
-		if r.fits(m) {
-			if !e.makeRoom(r, m) {
-				e.unpost(r)
-			}
-			return r
-		}
-		e.unpost(r)
-		e.retire(r)
-	}
+	s.watch(true)
 }
 
 // fits reports whether r can take m. Only a MultiRecv buffer that is partly
 // used passes a message on; any other receive truncates it.
-func (r *request) fits(m *message) bool {
-	return r.used == 0 || m.size <= uint64(len(r.Dst.One)-r.used)
+func (r *receive) fits(m *message) bool {
+	return r.used == 0 || m.size <= uint64(len(r.buffers.One)-r.used)
 }
 
 // makeRoom chooses m's place in r, and reports whether r can take more after it.
-func (e *Endpoint) makeRoom(r *request, m *message) (more bool) {
+func (r *receive) makeRoom(m *message) (more bool) {
 	m.at = r.used
 	switch {
 	case r.flags&MultiRecv != 0:
 		r.used += int(r.room(m))
-		return r.used < len(r.Dst.One)
-	case r.flags&Alloc != 0 && m.size <= uint64(e.cfg.MaxMessage):
-		r.Dst.One = make([]byte, m.size)
+		return r.used < len(r.buffers.One)
+	case r.flags&Alloc != 0 && m.size <= uint64(r.e.cfg.MaxMessage):
+		r.buffers.One = make([]byte, m.size)
 	}
 	return false
 }
 
 // room returns how many bytes of m fit at its place in r.
-func (r *request) room(m *message) uint64 { return min(m.size, r.Dst.Len()-uint64(m.at)) }
+func (r *receive) room(m *message) uint64 { return min(m.size, r.buffers.Len()-uint64(m.at)) }
 
-func (r *request) attach(m *message) {
-	m.recv = r
-	r.parts.insert(&m.inList, m.seq)
+// assign has r, which has made room for m, take it now or once it has arrived.
+func (r *receive) assign(m *message) {
+	n := r.room(m)
+	if m.state == buffered || m.state == announced && n == 0 {
+		r.deliver(m, m.buf)
+		return
+	}
+	r.attach(m)
+	if m.state == announced {
+		m.state, m.reached = landing, 0
+		m.session.conn.RequestBody(m.ticket.ID, n)
+	}
 }
 
-func (r *request) detach(m *message) {
-	m.recv = nil
-	r.parts.remove(&m.inList)
+func (r *receive) attach(m *message) {
+	m.receive = r
+	r.parts.Insert(&m.inParts, m.seq)
+}
+
+func (r *receive) detach(m *message) {
+	m.receive = nil
+	r.parts.Remove(&m.inParts)
 }
 
 // deliver ends a message. Its bytes are in payload, unless they have landed.
-func (e *Endpoint) deliver(r *request, m *message, payload []byte) {
-	n, s := r.room(m), m.session
+func (r *receive) deliver(m *message, payload []byte) {
+	n := r.room(m)
 	if len(payload) > 0 {
-		r.Dst.Put(payload, uint64(m.at))
+		r.buffers.Put(payload, uint64(m.at))
 	}
 	var err error
 	status := wire.OK
@@ -139,142 +187,73 @@ func (e *Endpoint) deliver(r *request, m *message, payload []byte) {
 	case n == m.size || r.flags&Discard != 0:
 	case r.flags&Alloc != 0:
 		status = wire.TooLarge
-		err = fmt.Errorf("%w: the message has %d bytes, and MaxMessage is %d", ErrTooLarge, m.size, e.cfg.MaxMessage)
+		err = fmt.Errorf("%w: the message has %d bytes, and MaxMessage is %d", ErrTooLarge, m.size, r.e.cfg.MaxMessage)
 	default:
 		err = fmt.Errorf("%w: the message has %d bytes, and the buffer %d", ErrTruncated, m.size, n)
 	}
+	r.completeMessage(m, int(n), status, err)
+}
 
-	last := r.state == matched && r.parts.head == nil
-	var entry *cq.Entry
-	if last {
-		entry = e.entry(r, &e.rx, err)
-		s.settle(m.ticket, status)
-	} else {
-		entry = e.remoteEntry(s, m.ticket)
-		entry.ID, entry.Context, entry.Err, entry.Flags = r.id, r.context, err, More
-	}
-	if entry != nil {
-		m.describe(entry)
-		entry.Flags |= r.flags & MultiRecv
-		if r.Dst.One != nil {
-			entry.Buf = r.Dst.One[m.at : m.at+int(n)]
-			if r.flags&MultiRecv != 0 {
-				entry.Buf = entry.Buf[:n:n] // an append must not reach the next message
-			}
-		}
-	}
-	e.freeMessage(m)
-	if last {
-		e.completeRecv(r, err)
-	} else if r.counter != nil {
-		count(r.counter, err)
+// retire ends a MultiRecv receive, or has its last message end it on arrival.
+func (r *receive) retire() {
+	r.state = matched
+	if r.parts.Empty() {
+		r.completeEmpty(nil)
 	}
 }
 
-func (m *message) describe(entry *cq.Entry) {
-	entry.Flags |= m.flags
-	entry.Len, entry.Tag, entry.Data = int(m.size), m.tag, m.data
-	entry.Peer, entry.From = m.session.currentHandle(), m.session.peer.addr.AddrPort
-}
-
-func (e *Endpoint) completeRecv(r *request, err error) {
-	if r.waiter == nil {
-		e.rx.running--
-	}
-	e.completed(r, err)
-	e.recycle(r)
-}
-
-// endRecv ends a receive that is not posted, without a message.
-func (e *Endpoint) endRecv(r *request, err error) {
-	if entry := e.entry(r, &e.rx, err); entry != nil {
-		if entry.Flags = r.flags & (Tagged | MultiRecv); r.flags&MultiRecv == 0 {
-			entry.Flags |= Recv
-		}
-	}
-	if err == nil {
-		r.counter = nil // it counts messages
-	}
-	e.completeRecv(r, err)
-}
-
-// retire ends a MultiRecv receive once its last message has arrived.
-func (e *Endpoint) retire(r *request) {
-	if r.state = matched; r.parts.head == nil {
-		e.endRecv(r, nil)
-	}
-}
-
-// resumeRecv follows the loss of a message that r had matched.
-func (e *Endpoint) resumeRecv(r *request) {
+// resume follows the loss of a message that r had matched.
+func (r *receive) resume() {
 	switch {
 	case r.state == posted:
 	case r.flags&MultiRecv != 0:
-		e.retire(r)
+		r.retire()
 	case r.flags&Claim != 0:
-		e.endRecv(r, errClaimLost)
+		r.completeEmpty(errClaimLost)
 	default:
 		if r.flags&Alloc != 0 {
-			r.Dst.Reset()
+			r.buffers.Reset()
 		}
-		e.seek(r)
+		r.matchOrPost()
 	}
 }
 
 var errClaimLost = fmt.Errorf("%w: the sender of the claimed message cancelled it or went away", ErrNoMessage)
 
-func (e *Endpoint) cancelRecv(r *request, err error) {
-	if r.state == posted {
-		e.unpost(r)
-	}
-	for m := r.parts.first(); m != nil; m = r.parts.first() {
-		e.takeBack(r, m)
-		e.dirty = true
-	}
-	e.endRecv(r, err)
-}
-
-func (e *Endpoint) peek(r *request) {
-	x, id := &e.matcher, r.id
-	m := x.messageFor(r)
+func (r *receive) peek() {
+	in, m := &r.e.inbound, r.waitingMessage()
 	switch {
 	case m == nil:
-		e.endRecv(r, ErrNoMessage)
-		return
+		r.completeEmpty(ErrNoMessage)
 	case r.flags&Discard != 0:
-		x.dequeue(m)
-		e.dirty = true
-		e.give(r, m)
-		return
+		m.dequeue()
+		r.e.dirty = true
+		r.assign(m)
 	case r.flags&Claim == 0:
-	case x.claimed[id] != nil:
-		e.endRecv(r, fmt.Errorf("rxd: a message is already claimed under ID %d", id))
-		return
+		r.completePeek(m)
+	case in.claimed.Get(r.id) != nil:
+		r.completeEmpty(fmt.Errorf("rxd: a message is already claimed under ID %d", r.id))
 	default:
-		if x.claimed == nil {
-			x.claimed = make(map[uint64]*message)
-		}
-		x.dequeue(m)
-		x.claimed[id], m.claimed = m, true
+		m.dequeue()
+		m.claimed = true
+		in.claimed.Set(r.id, m)
+		r.completePeek(m)
 	}
-	m.describe(e.entry(r, &e.rx, nil))
-	e.completeRecv(r, nil)
 }
 
-func (e *Endpoint) receiveClaimed(r *request) {
-	id := r.id
-	m := e.matcher.claimed[id]
-	delete(e.matcher.claimed, id)
-	e.dirty = true
+func (r *receive) takeClaimed() {
+	m := r.e.inbound.claimed.Get(r.id)
+	r.e.inbound.claimed.Delete(r.id)
+	r.e.dirty = true
 	switch {
 	case m == nil:
-		e.endRecv(r, fmt.Errorf("%w: none is claimed under ID %d", ErrNoMessage, id))
+		r.completeEmpty(fmt.Errorf("%w: none is claimed under ID %d", ErrNoMessage, r.id))
 	case m.state == lost:
-		e.dropMessage(m)
-		e.endRecv(r, errClaimLost)
+		m.drop()
+		r.completeEmpty(errClaimLost)
 	default:
 		m.claimed = false
-		e.makeRoom(r, m)
-		e.give(r, m)
+		r.makeRoom(m)
+		r.assign(m)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -57,7 +58,7 @@ func (e *Endpoint) Register(mem []byte, access Access) (*Region, error) {
 	for {
 		var b [8]byte
 		e.engine.Lock()
-		e.random(b[:])
+		_, _ = io.ReadFull(e.random, b[:])
 		e.engine.Unlock()
 		r, err := e.RegisterKey(mem, access, binary.LittleEndian.Uint64(b[:]))
 		if !errors.Is(err, errKeyInUse) {
@@ -88,14 +89,10 @@ func (e *Endpoint) RegisterKey(mem []byte, access Access, key uint64) (*Region, 
 	return r, nil
 }
 
-func (e *Endpoint) findRegion(key uint64) *Region {
-	if r := e.region; r == nil || r.key != key || r.closed.Load() {
-		t := &e.group.regions
-		t.mu.RLock()
-		e.region = t.byKey.Get(key)
-		t.mu.RUnlock()
-	}
-	return e.region
+func (t *regionTable) find(key uint64) *Region {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.byKey.Get(key)
 }
 
 // Key returns what a peer puts in Op.Key.

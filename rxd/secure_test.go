@@ -132,7 +132,8 @@ func TestSealedOpeningOutlastsEveryBitFlip(t *testing.T) {
 			n := newSealedNet(t)
 			count := 0
 			n.Hook = func(d *sim.Datagram) bool {
-				if count++; count == target+1 {
+				count++
+				if count == target+1 {
 					bits = 8 * len(d.Data)
 					d.Data[bit/8] ^= 1 << (bit % 8)
 				}

@@ -84,7 +84,8 @@ func (p *fuzzedPeer) step(what byte, b []byte) {
 		return
 	}
 	d := p.from
-	if d.Data = b; what%fuzzKinds != fuzzDatagram {
+	d.Data = b
+	if what%fuzzKinds != fuzzDatagram {
 		d.Data = h.Append(nil, b)
 		p.next.Number++
 	}
@@ -184,7 +185,8 @@ func FuzzSession(f *testing.F) {
 				victim.post(op)
 			}
 		}
-		if n.Run(time.Second); !n.Idle() || victim.Stats().Peers != 0 {
+		n.Run(time.Second)
+		if !n.Idle() || victim.Stats().Peers != 0 {
 			t.Fatalf("a timer or a session is left: %+v", victim.Stats())
 		}
 		victim.holdsNothing()

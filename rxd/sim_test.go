@@ -2,13 +2,13 @@ package rxd_test
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
@@ -18,11 +18,7 @@ import (
 const simTimeout = 10 * time.Second
 
 // simBytes returns random bytes, which must not be changed.
-var simBytes = sync.OnceValue(func() []byte {
-	b := make([]byte, 9<<20)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
-	return b
-})
+var simBytes = sync.OnceValue(func() []byte { return rxdtest.Pattern(0, 9<<20) })
 
 // simSecret returns the i-th of some secrets.
 func simSecret(i int) []byte { return bytes.Repeat([]byte{byte(i + 1)}, rxd.SecretLen) }
@@ -60,7 +56,8 @@ func (n *simNet) pair() (a, b *simNode) { return n.open(rxd.Config{}), n.open(rx
 
 func (n *simNet) openOn(h *sim.Host, cfg rxd.Config) *simNode {
 	n.t.Helper()
-	if cfg.Driver = h; cfg.Addr == "" {
+	cfg.Driver = h
+	if cfg.Addr == "" {
 		cfg.Addr = ":7000"
 	}
 	if cfg.Secret == nil {
@@ -127,7 +124,8 @@ func (e *simNode) next() cq.Entry {
 func (e *simNode) succeeds(n int) (last cq.Entry) {
 	e.net.t.Helper()
 	for range n {
-		if last = e.next(); last.Err != nil {
+		last = e.next()
+		if last.Err != nil {
 			e.net.t.Fatalf("at %v: %v", e.net.Elapsed(), last.Err)
 		}
 	}

@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"time"
@@ -33,7 +34,7 @@ func (e *Endpoint) Info() Info {
 	return Info{
 		Wire: c.Wire, Encrypted: e.sealed, Context: int(e.context), Link: e.link.Info(),
 		TxDepth: c.TxDepth, RxDepth: c.RxDepth, EagerLimit: c.EagerLimit, MaxMessage: c.MaxMessage,
-		MaxInject: maxInject, MaxAtomic: e.limits.Atomic, MaxSpans: e.limits.Spans,
+		MaxInject: maxInject, MaxAtomic: e.channels.limits.Atomic, MaxSpans: e.channels.limits.Spans,
 	}
 }
 
@@ -121,18 +122,15 @@ type PathStats struct {
 func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	p, s, err := e.resolve(to)
+	d, err := e.resolve(to)
 	if err != nil {
 		return PeerStats{}, false
 	}
-	p.refs++
-	defer p.release()
-	if len(p.sessions) == 0 {
+	defer e.peers.releaseAddress(d.address)
+	if len(d.peer.sessions) == 0 {
 		return PeerStats{}, false
 	}
-	if s == nil {
-		s = p.sessions[0]
-	}
+	s := cmp.Or(d.bound, d.peer.sessions[0])
 	from := s.conn.Stats()
 	stats := PeerStats{
 		Traffic: Traffic(from.Traffic), Limit: limits[from.Limit], Limited: limited(from.Limited), Unexpected: from.Unexpected,

@@ -26,8 +26,8 @@ var bugs = []bug{
 	{"no-keepalive", native + "conn.go", "return c.watched || c.busy()", "return c.busy()"},
 	{"no-recheck", native + "send.go", "c.state = rechecking", "_ = c"},
 	{"amplifies", native + "routes.go", "!pr.chosen && pr.allowance < size", "false"},
-	{"newest-receive-wins", "rxd/match.go", "best == nil || r.seq < best.seq", "best == nil || r.seq > best.seq"},
-	{"cancel-loses-bytes", "rxd/message.go", "r.Dst.Get(m.buf[:m.reached], uint64(m.at))", "_ = r"},
+	{"newest-receive-wins", "rxd/internal/match/receives.go", "b.Seq() < a.Seq()", "b.Seq() > a.Seq()"},
+	{"cancel-loses-bytes", "rxd/message.go", "r.buffers.Get(m.buf[:m.reached], uint64(m.at))", "_ = r"},
 	{"rights-ignored", "rxd/access.go", "rights&^r.access != 0", "false"},
 	{"trigger-early", "internal/progress/counter.go", "c.triggers[0].Threshold <= v", "c.triggers[0].Threshold <= v+1"},
 }
@@ -54,14 +54,16 @@ func plant(name string, seeds uint64) error {
 	var names, missed []string
 	tried := false
 	for _, b := range bugs {
-		if names = append(names, b.name); name != "all" && name != b.name {
+		names = append(names, b.name)
+		if name != "all" && name != b.name {
 			continue
 		}
 		finding, err := b.hunt(strings.TrimSpace(string(root)), seeds)
 		if err != nil {
 			return err
 		}
-		if tried = true; finding == "" {
+		tried = true
+		if finding == "" {
 			finding, missed = "MISSED", append(missed, b.name)
 		}
 		fmt.Printf("%-20s %s\n", b.name, finding)
@@ -105,7 +107,8 @@ func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 	if err == nil {
 		return "", nil
 	}
-	if finding, _, _ = strings.Cut(string(out), "\n"); !strings.Contains(finding, "seed ") {
+	finding, _, _ = strings.Cut(string(out), "\n")
+	if !strings.Contains(finding, "seed ") {
 		return "", fmt.Errorf("run with %s: %w\n%s", b.name, err, out)
 	}
 	return finding, nil

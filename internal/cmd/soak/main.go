@@ -25,7 +25,8 @@ func main() {
 	flag.DurationVar(&opts.length, "for", 20*time.Minute, "how long to run; every fault comes at least once")
 	flag.Uint64Var(&opts.seed, "seed", rand.Uint64(), "the seed for the order of faults and for the operations")
 	flag.BoolVar(&opts.sealed, "sealed", false, "encrypt the traffic")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		flag.Usage()
 		os.Exit(2)
 	}

@@ -167,7 +167,8 @@ func (s *stream) receiveMany(tag uint64) {
 		}
 		for more := true; more; {
 			e := <-s.entries
-			if more = e.Flags&rxd.More != 0; e.Err != nil {
+			more = e.Flags&rxd.More != 0
+			if e.Err != nil {
 				s.fatalf("%v", e.Err)
 			} else if e.Flags&rxd.Recv != 0 {
 				s.accept(&l, e.Buf, e.Data)

@@ -158,7 +158,8 @@ func (s *supervisor) collect(after string) (sum report) {
 		if err != nil {
 			s.t.Fatalf("worker %d gave no report after %s: %v", i, after, err)
 		}
-		if sum.add(r); i < len(s.history) {
+		sum.add(r)
+		if i < len(s.history) {
 			s.history[i] = append(s.history[i], r)
 		}
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -80,7 +81,8 @@ var workerProgram = testnet.Register("soak-worker", func(args []string) (err err
 	if w.Sealed {
 		cfg.Secret = noise[:rxd.SecretLen]
 	}
-	if w.ep, err = rxd.Open(cfg); err != nil {
+	w.ep, err = rxd.Open(cfg)
+	if err != nil {
 		return err
 	}
 	go w.dispatch()
@@ -238,11 +240,7 @@ func (s *stream) run(post func(...rxd.Op) (int, error), ops ...rxd.Op) (entries 
 }
 
 // noise is the same in every worker. All data is cut from it.
-var noise = func() []byte {
-	b := make([]byte, 2*maxSize)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
-	return b
-}()
+var noise = rxdtest.Pattern(0, 2*maxSize)
 
 const maxSize = 1 << 20
 

@@ -2,20 +2,16 @@ package model
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"sync"
 
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
 const maxSize = 1 << 20
 
 var (
-	noise = sync.OnceValue(func() []byte {
-		b := make([]byte, 2*maxSize)
-		_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
-		return b
-	})
+	noise = sync.OnceValue(func() []byte { return rxdtest.Pattern(0, 2*maxSize) })
 	// poison fills each buffer that the endpoint has no right to. A late read
 	// of it then shows at the peer, and a late write at the end of the run.
 	poison = bytes.Repeat([]byte{0xee}, maxSize)
@@ -62,7 +58,8 @@ func (w *world) cut(n, parts int) []int {
 
 // lend gives buf to o, at times in several pieces.
 func (w *world) lend(o *op, buf []byte) {
-	if o.buf = buf; o.Flags&rxd.MultiRecv != 0 || w.chance(0.8) {
+	o.buf = buf
+	if o.Flags&rxd.MultiRecv != 0 || w.chance(0.8) {
 		o.Buf = buf
 		return
 	}

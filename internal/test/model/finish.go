@@ -95,7 +95,8 @@ func (w *world) receiveAll() {
 
 func (w *world) receiveAny(n *node, tagged bool) *op {
 	r := w.newOp(n, rxd.OpRecv, nil)
-	if r.Flags = rxd.Alloc; tagged {
+	r.Flags = rxd.Alloc
+	if tagged {
 		r.Flags, r.Ignore = rxd.Alloc|rxd.Tagged, ^uint64(0)
 	}
 	if !w.postReceive(r) {

@@ -88,7 +88,8 @@ func (w *world) closeRegion(r *region) {
 // newAccess returns an operation on size bytes in multiples of unit, or nil.
 func (w *world) newAccess(n *node, kind rxd.Kind, size, unit int) *op {
 	o := w.newOp(n, kind, w.peerOf(n))
-	if o.region, o.size = w.regionFor(n, o.peer), size; o.region == nil {
+	o.region, o.size = w.regionFor(n, o.peer), size
+	if o.region == nil {
 		return nil
 	}
 	// Spans ascend from near the start, so that operations often overlap.
@@ -126,7 +127,8 @@ func (w *world) postAccess(o *op) {
 func (w *world) newWrite(n *node) *op {
 	o := w.newAccess(n, rxd.OpWrite, w.size(), 1)
 	if o != nil {
-		if w.lend(o, bytes.Clone(o.content())); w.chance(0.3) {
+		w.lend(o, bytes.Clone(o.content()))
+		if w.chance(0.3) {
 			o.Flags, o.Data = rxd.HasData, o.ID
 		}
 	}

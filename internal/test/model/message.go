@@ -34,7 +34,8 @@ const (
 
 func (w *world) newMessage(n, to *node, size int) *op {
 	m := w.newOp(n, rxd.OpSend, to)
-	if m.size = size; w.byLen[size] != nil || w.chance(0.4) {
+	m.size = size
+	if w.byLen[size] != nil || w.chance(0.4) {
 		m.Flags, m.Data = rxd.HasData, m.ID
 	}
 	if w.chance(0.5) {
@@ -79,7 +80,8 @@ func (w *world) stream(n *node) {
 	var sends, receives []*op
 	size, tagged := idLen+w.rand.IntN(pick(w, 20, 200, 1000)), pick(w, 0, 0, 0, rxd.Tagged)
 	for range count {
-		if size++; w.twins && len(sends) > 0 && w.chance(0.9) {
+		size++
+		if w.twins && len(sends) > 0 && w.chance(0.9) {
 			size--
 		}
 		m := w.newPlain(n, to, size)
@@ -119,7 +121,8 @@ func (w *world) newReceive(n *node, flags rxd.Flags) *op {
 		from = w.peerOf(n)
 	}
 	r := w.newOp(n, rxd.OpRecv, from)
-	if r.Flags = flags; w.chance(0.5) {
+	r.Flags = flags
+	if w.chance(0.5) {
 		r.Flags, r.Tag, r.Ignore = flags|rxd.Tagged, w.rand.Uint64N(tags), pick(w, 0, 0, 1, 2, ^uint64(0))
 	}
 	return r

@@ -8,7 +8,7 @@
 // Leaving features out matters: a fault that may fail an operation excuses that
 // failure, so the seeds without it are the ones that check the most.
 //
-// The command in ./simulate runs many seeds, traces one, and plants bugs.
+// The command in internal/cmd/simulate runs many seeds, traces one, and plants bugs.
 package model
 
 import (
@@ -37,7 +37,7 @@ func (c Counts) Add(other Counts) {
 // panic. If trace is not nil it gets a line for each step, entry and packet.
 func Run(seed uint64, trace io.Writer) (counts Counts, err error) {
 	w := &world{net: sim.New(seed), trace: trace, counts: Counts{}, byLen: make(map[int][]*op)}
-	w.rand = w.net.Rand
+	w.rand, w.noExpress = w.net.Rand, seed%5 == 0
 	defer func() {
 		switch r := recover().(type) {
 		case nil:
@@ -69,6 +69,7 @@ type world struct {
 	delay     time.Duration // one way
 	secret    []byte
 	rails     bool
+	noExpress bool // every operation takes the general path, which small ones otherwise seldom do
 	twins     bool // messages may be alike, so every receive must show their bytes
 	largest   int  // bytes in an operation
 	bytesLeft int  // for large operations, which keeps a run short
@@ -163,7 +164,8 @@ const maxEvents = 3_000_000
 // await lets the network run until cond holds, and reports whether it did in time.
 func (w *world) await(limit time.Duration, cond func() bool) bool {
 	return w.net.RunUntil(func() bool {
-		if w.events++; w.events > maxEvents {
+		w.events++
+		if w.events > maxEvents {
 			w.failf("guarantee 6: still busy after %d events", maxEvents)
 		}
 		w.observe()

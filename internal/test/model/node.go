@@ -8,6 +8,7 @@ import (
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -84,7 +85,7 @@ func (w *world) build() {
 	}
 	w.net.Faults = w.randomFaults()
 	w.startTap()
-	w.logf("timeout %v, sealed %v, rails %v, %+v", w.timeout, w.secret != nil, w.rails, w.net.Faults)
+	w.logf("timeout %v, sealed %v, rails %v, express %v, %+v", w.timeout, w.secret != nil, w.rails, !w.noExpress, w.net.Faults)
 
 	format := pick(w, "10.%d.0.%d", "10.%d.0.%d", "fd00:%d::%d")
 	for i := range 2 + w.rand.IntN(maxNodes-1) {
@@ -98,7 +99,7 @@ func (w *world) build() {
 		n.host.MTU = pick(w, 1500, 1500, 1280, 9000)
 		n.host.RecvBuffer = pick(w, 0, 0, 200<<10, 16<<10)
 		n.cfg = rxd.Config{
-			Addr: fmt.Sprint(":", port), Driver: n.host, Secret: w.secret,
+			Addr: fmt.Sprint(":", port), Driver: rxdtest.SimHost{Host: n.host, NoExpress: w.noExpress}, Secret: w.secret,
 			PeerTimeout:   w.timeout * pick[time.Duration](w, 1, 1, 2),
 			TxDepth:       pick(w, 4096, 4096, 32, 4),
 			RxDepth:       pick(w, 4096, 4096, 32, 4),

@@ -132,7 +132,8 @@ func (w *world) posted(o *op, err error) bool {
 	case o.Kind == rxd.OpRecv:
 		o.by.receives = append(o.by.receives, o)
 	case o.Kind == rxd.OpSend:
-		if o.peer.inbound = append(o.peer.inbound, o); o.Flags&rxd.HasData == 0 {
+		o.peer.inbound = append(o.peer.inbound, o)
+		if o.Flags&rxd.HasData == 0 {
 			w.byLen[o.size] = append(w.byLen[o.size], o)
 		}
 	case o.region != nil:

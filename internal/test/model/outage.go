@@ -113,7 +113,8 @@ func (w *world) refuseSends(n *node) {
 		return
 	}
 	length, share := w.outageLength(), pick(w, 0.03, 1)
-	if w.failSends(n, share); share == 1 {
+	w.failSends(n, share)
+	if share == 1 {
 		w.isolate(n, length, false)
 	}
 	w.during(length, func() { n.host.SendError = nil })
@@ -156,13 +157,15 @@ func (w *world) sweep(n *node) bool {
 	for _, tagged := range [...]rxd.Flags{0, rxd.Tagged} {
 		for {
 			r := w.newOp(n, rxd.OpRecv, nil)
-			if r.Flags = rxd.Peek | rxd.Discard | tagged; tagged != 0 {
+			r.Flags = rxd.Peek | rxd.Discard | tagged
+			if tagged != 0 {
 				r.Ignore = ^uint64(0)
 			}
 			if !w.postReceive(r) {
 				return false
 			}
-			if w.drain(n); errors.Is(r.err, rxd.ErrNoMessage) {
+			w.drain(n)
+			if errors.Is(r.err, rxd.ErrNoMessage) {
 				break
 			}
 		}
@@ -178,7 +181,8 @@ func (w *world) shutdown(n *node) {
 	w.net.Go(patience, func() { _, _ = ep.Post() }, func(ctx context.Context) {
 		err := ep.Shutdown(ctx)
 		w.logf("%v: Shutdown returned %v", n, err)
-		if n.drained = err == nil; n.drained {
+		n.drained = err == nil
+		if n.drained {
 			w.counts["clean shutdown"]++
 		} else if !errors.Is(err, context.DeadlineExceeded) {
 			w.must(err)

@@ -40,7 +40,8 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 	case h.Type == wire.TypeData && h.Sealed != (w.secret != nil):
 		w.failf("%v sent a packet with the wrong protection", from)
 	case to == nil:
-		if w.credit[d.To] -= len(d.Data); w.credit[d.To] < 0 {
+		w.credit[d.To] -= len(d.Data)
+		if w.credit[d.To] < 0 {
 			w.failf("guarantee 8: %v has sent %v %d bytes more than it got from there", from, d.To, -w.credit[d.To])
 		}
 		return false

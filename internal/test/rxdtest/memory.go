@@ -78,7 +78,8 @@ func testWriteWithData(p *Pair) {
 		if n <= p.A.Info().MaxInject {
 			op.Flags |= rxd.Inject
 		}
-		if p.A.Start(op); op.Flags&rxd.Inject != 0 {
+		p.A.Start(op)
+		if op.Flags&rxd.Inject != 0 {
 			clear(op.Buf)
 		}
 		p.wantEntry(p.B.Next(0), cq.Entry{
@@ -212,7 +213,8 @@ func testBadAccess(p *Pair) {
 		p.A.Start(op, rxd.Op{Kind: rxd.OpRead, ID: recvID, Key: readOnly, Buf: make([]byte, 16)})
 	}
 	for i, op := range ops {
-		if p.A.Want(sendID+uint64(i), rxd.ErrAccess); op.Kind == rxd.OpRead && bytes.Count(op.Buf, []byte{0}) != len(op.Buf) {
+		p.A.Want(sendID+uint64(i), rxd.ErrAccess)
+		if op.Kind == rxd.OpRead && bytes.Count(op.Buf, []byte{0}) != len(op.Buf) {
 			p.t.Fatalf("refused read %d returned bytes", i)
 		}
 		Same(p.t, p.A.Want(recvID, nil).Buf, mem[:16])

@@ -35,7 +35,8 @@ func boundaries() (sizes []int) {
 func (p *Pair) wantEntry(got, want cq.Entry) {
 	p.t.Helper()
 	Same(p.t, got.Buf, want.Buf)
-	if got.Buf, want.Buf = nil, nil; !reflect.DeepEqual(got, want) {
+	got.Buf, want.Buf = nil, nil
+	if !reflect.DeepEqual(got, want) {
 		p.t.Fatalf("wrong entry\n got %+v\nwant %+v", got, want)
 	}
 }
@@ -79,7 +80,8 @@ func testEcho(p *Pair) {
 		clear(buf)
 		n, from, err = p.A.Recv(p.A.Ctx, buf)
 		Must(p.t, err)
-		if Same(p.t, buf[:n], data); from != p.A.Peer {
+		Same(p.t, buf[:n], data)
+		if from != p.A.Peer {
 			p.t.Fatalf("the echo came from %d, want %d", from, p.A.Peer)
 		}
 	}
@@ -158,7 +160,8 @@ func testGatherScatter(p *Pair) {
 	for _, n := range classes {
 		data, got := Pattern(n, n), make([]byte, n)
 		p.eachOrder(rxd.Op{Bufs: cut(data, 3)}, func() rxd.Op { return rxd.Op{Bufs: cut(got, 5)} }, nil, func(e cq.Entry) {
-			if Same(p.t, got, data); e.Len != n || e.Buf != nil {
+			Same(p.t, got, data)
+			if e.Len != n || e.Buf != nil {
 				p.t.Fatalf("a scattered receive of %d bytes has Len %d and %d bytes in Buf", n, e.Len, len(e.Buf))
 			}
 			clear(got)
@@ -173,7 +176,8 @@ func testTruncation(p *Pair) {
 			buf := make([]byte, n)
 			p.eachOrder(rxd.Op{Buf: data}, func() rxd.Op { return rxd.Op{Buf: buf[:room]} }, rxd.ErrTruncated, func(e cq.Entry) {
 				Same(p.t, e.Buf, data[:room])
-				if Same(p.t, buf[room:], make([]byte, n-room)); e.Len != n {
+				Same(p.t, buf[room:], make([]byte, n-room))
+				if e.Len != n {
 					p.t.Fatalf("a truncated message of %d bytes has Len %d", n, e.Len)
 				}
 				clear(buf)
@@ -277,7 +281,8 @@ func testSilentAndMore(p *Pair) {
 	}
 
 	p.A.Start(rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Silent, Counter: &sent, ID: sendID, Key: 0xbad})
-	if p.A.Want(sendID, rxd.ErrAccess); sent.Errors() != 1 || sent.Value() != uint64(len(classes)) {
+	p.A.Want(sendID, rxd.ErrAccess)
+	if sent.Errors() != 1 || sent.Value() != uint64(len(classes)) {
 		p.t.Fatalf("the counter has %d successes and %d errors, want %d and 1", sent.Value(), sent.Errors(), len(classes))
 	}
 }

@@ -183,7 +183,8 @@ func TestAtomicAgainstSyncAtomic(t *testing.T) {
 		Apply(Uint64, Sum, unsafe.Slice((*byte)(unsafe.Pointer(&wide)), 8), one, nil, nil)
 		Apply(Uint32, Sum, unsafe.Slice((*byte)(unsafe.Pointer(&narrow)), 4), one[:4], nil, nil)
 	}
-	if wg.Wait(); wide.Load() != 2*adds || narrow.Load() != 2*adds {
+	wg.Wait()
+	if wide.Load() != 2*adds || narrow.Load() != 2*adds {
 		t.Errorf("%d adds counted %d and %d", 2*adds, wide.Load(), narrow.Load())
 	}
 }

@@ -11,6 +11,7 @@
 package channel
 
 import (
+	"encoding/binary"
 	"io"
 	"net/netip"
 	"time"
@@ -29,6 +30,10 @@ type Config struct {
 	PeerTimeout   time.Duration
 	MaxUnexpected int // bytes that all peers together may hold beyond their Share
 	EagerLimit    int
+
+	// Source returns the address that the link sends from to reach a peer, or the
+	// zero value if there is no route. It is nil if there is no host to ask.
+	Source func(peer netip.AddrPort) netip.Addr
 }
 
 // Link is the part of a udpx.Endpoint that a channel sends through.
@@ -45,36 +50,49 @@ type Address struct {
 	Context uint8
 }
 
-// A Channel is one endpoint's side of a wire protocol.
-type Channel interface {
-	// Limits says what the wire can carry.
-	Limits() Limits
-	// Check refuses, by name, an operation within Limits that the wire cannot carry.
-	Check(to Address, op *wire.Op) error
+// A Carrier opens sessions and moves their work along. An endpoint has several,
+// and chooses one for each session.
+type Carrier interface {
 	// Dial returns a new session, which opens once it has work. The caller
 	// has no other session with that address.
 	Dial(to Address, h Handler) Conn
-
-	// Receive takes a datagram or a train. It keeps nothing that p lends.
-	Receive(now clock.Instant, p *udpx.Packet)
-	// Expire runs the timers that are due and reports whether there were any.
-	Expire(now clock.Instant) bool
-	// Transmit commits a bounded amount to the link and reports whether it
-	// committed anything. If parking is set, the endpoint is about to sleep,
-	// so acks wait no longer for something to ride on.
+	// Transmit does a bounded amount of its sessions' work, and reports whether
+	// it sent anything. If parking is set, the endpoint is about to sleep, so
+	// acks wait no longer for something to ride on.
 	Transmit(now clock.Instant, parking bool) bool
-	// Flushed says when the link finished sending what Transmit committed.
-	Flushed(now clock.Instant)
-	// Failed reports a train that the link refused.
-	Failed(udpx.Failure)
-	// Deadline returns when Expire or Transmit next has work, or clock.Never.
-	// Work that waits for room in the link does not count.
+	// Deadline returns when the carrier next has work, or clock.Never. Work that
+	// waits for room in the link does not count.
 	Deadline() clock.Instant
 
 	// Shutdown refuses new peers, and ends each session once its work is done.
 	Shutdown()
 	// Close ends every session at once with err. It may commit last packets.
 	Close(now clock.Instant, err error)
+}
+
+// A Shortcut is a Carrier that reaches some addresses without the link.
+type Shortcut interface {
+	Carrier
+	Reaches(Address) bool
+}
+
+// A Channel is a Carrier that speaks a wire protocol over the endpoint's link.
+type Channel interface {
+	Carrier
+
+	// Limits says what the wire can carry.
+	Limits() Limits
+	// Check refuses, by name, an operation within Limits that the wire cannot carry.
+	Check(to Address, op *wire.Op) error
+
+	// Receive takes a datagram or a train. It keeps nothing that p lends.
+	Receive(now clock.Instant, p *udpx.Packet)
+	// Expire runs the timers that are due and reports whether there were any.
+	Expire(now clock.Instant) bool
+	// Flushed says when the link finished sending what Transmit committed.
+	Flushed(now clock.Instant)
+	// Failed reports a train that the link refused.
+	Failed(udpx.Failure)
 }
 
 // Limits are the sizes that a wire can carry.
@@ -131,6 +149,13 @@ type Run struct {
 // At returns message i.
 func (r *Run) At(i int) []byte { return r.Bytes[i*r.Stride:][:r.Size] }
 
+// Retag changes the tag of message i in a run of tagged messages that Append
+// returned. The first message's header is not in Bytes, so i must not be zero.
+func (r *Run) Retag(i int, tag uint64) {
+	// A header lies between two payloads, and has its tag after the type byte.
+	binary.LittleEndian.PutUint64(r.Bytes[(i-1)*r.Stride+r.Size+1:], tag)
+}
+
 // MaxExpress is about where a copy starts to cost more than an Op.
 const MaxExpress = 1024
 
@@ -161,6 +186,13 @@ type Host interface {
 // reach it in the order posted, and each write is finished before the next
 // operation. It keeps no pointer to op, nor to a payload.
 type Handler interface {
+	SessionHandler
+	MessageHandler
+	MemoryHandler
+}
+
+// A SessionHandler follows the life of a session, and of the operations given to it.
+type SessionHandler interface {
 	// Opened says that a session made by Dial is up.
 	Opened()
 	// OpDone ends a submitted operation. Operations that fail together end in
@@ -170,12 +202,16 @@ type Handler interface {
 	ExpressDone(pos uint64, err error, started bool)
 	// Idle says that the session has been unused for a while.
 	Idle()
-	// Closed is the last upcall. Every Op is Done and every Sink and Source
-	// finished before it.
+	// Closed is the last upcall. Every Op has had its OpDone, and every Sink
+	// and Source its Finish, before it.
 	Closed(err error)
+}
 
+// A MessageHandler takes a peer's messages.
+type MessageHandler interface {
 	// DeliverRun is a shortcut for messages with no flags. It returns how many of
-	// them went to receives, and so need no ticket. It calls no Conn.
+	// them went to receives, and so need no ticket. Of the Conn it calls
+	// only Watch.
 	DeliverRun(run *Run) int
 	// DeliverWhole hands over a whole message.
 	DeliverWhole(op *wire.Op, t Ticket, payload []byte)
@@ -183,7 +219,10 @@ type Handler interface {
 	BeginEager(op *wire.Op, t Ticket) Sink
 	// Announce offers a message whose bytes wait for Conn.RequestBody.
 	Announce(op *wire.Op, t Ticket) Sink
+}
 
+// A MemoryHandler serves a peer's operations on our regions.
+type MemoryHandler interface {
 	// Write starts a write. The Sink is nil unless the status is OK.
 	Write(op *wire.Op, t Ticket) (Sink, wire.Status)
 	// Read starts a read. The Source is nil unless the status is OK.

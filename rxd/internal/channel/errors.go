@@ -3,6 +3,7 @@ package channel
 import (
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
@@ -16,6 +17,10 @@ var (
 	ErrAccess        = errors.New("remote access refused")
 	ErrCanceled      = errors.New("operation canceled")
 )
+
+// ErrClosed ends the sessions of an endpoint that shuts down. It is here so that
+// a channel need not import package net, with which it could open a socket.
+var ErrClosed = net.ErrClosed
 
 // ErrSuperseded ends a session, and its operations, none of which has started,
 // when they should go on in another: the peer opened one at the same moment,

@@ -20,6 +20,12 @@ type Op struct {
 	next, prev *Op
 }
 
+// Reset readies an Op that no channel has for another operation.
+func (op *Op) Reset() {
+	op.Started, op.State, op.Pos, op.End = false, 0, 0, 0
+	op.Spans = op.Spans[:0]
+}
+
 // A List is a queue of operations. An Op is in at most one.
 type List struct {
 	head, tail *Op
@@ -37,7 +43,8 @@ func (op *Op) Next() *Op { return op.next }
 
 // Push adds op at the back.
 func (l *List) Push(op *Op) {
-	if op.prev = l.tail; l.tail == nil {
+	op.prev = l.tail
+	if l.tail == nil {
 		l.head = op
 	} else {
 		l.tail.next = op

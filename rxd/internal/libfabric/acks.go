@@ -75,7 +75,7 @@ func (c *conn) receiveAck(p *fiwire.Packet) {
 			return
 		}
 	case report.Parse(p.Payload) != nil:
-		c.e.Stats.Drop(dropMalformed)
+		c.e.Stats.Drop(channel.DropMalformed)
 		return
 	}
 	if p.Seq > t.next() || report.Echo > t.order {

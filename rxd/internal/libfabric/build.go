@@ -25,7 +25,8 @@ func (c *conn) build(f *flight, seq uint64) (n uint64, ok bool) {
 	if t := &c.tx; ok {
 		t.order++
 		f.order, f.sentAt = t.order, c.e.now
-		if t.unprobed++; c.extended || f.seg == f.segs-1 {
+		t.unprobed++
+		if c.extended || f.seg == f.segs-1 {
 			t.unprobed = 0
 		}
 	}
@@ -59,7 +60,8 @@ func describe(p *fiwire.Packet, op *channel.Op) (payload, segs uint64) {
 		return op.Src.Len(), 1
 	}
 	if p.NumTargets <= 1 {
-		if p.Flags |= fiwire.Inline; op.Len <= uint64(fiwire.MaxPacket-p.HeaderLen()) {
+		p.Flags |= fiwire.Inline
+		if op.Len <= uint64(fiwire.MaxPacket-p.HeaderLen()) {
 			return op.Len, 1
 		}
 		p.Flags &^= fiwire.Inline

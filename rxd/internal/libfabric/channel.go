@@ -16,8 +16,8 @@ package libfabric
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
@@ -28,19 +28,12 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// The reasons for which packets are dropped, as Stats name them.
+// These reasons for dropping a packet add to those in package channel.
 const (
-	dropMalformed      = "malformed"
-	dropForeign        = "foreign"
-	dropOtherWire      = "other_wire"
-	dropRefused        = "refused"
-	dropUnknownSession = "unknown_session"
-	dropStaleOpening   = "stale_opening"
-	dropDuplicate      = "duplicate"
-	dropBeyondWindow   = "beyond_window"
-	dropNoRoom         = "no_room"
-	dropStrayReply     = "stray_reply"
-	dropBadAck         = "ack_beyond_sent"
+	dropStaleOpening = "stale_opening"
+	dropBeyondWindow = "beyond_window"
+	dropStrayReply   = "stray_reply"
+	dropBadAck       = "ack_beyond_sent"
 )
 
 // An endpoint implements channel.Channel.
@@ -51,8 +44,8 @@ type endpoint struct {
 
 	conns  container.Map[netip.AddrPort, *conn]
 	latest *conn // the last one that a packet was for
-	past   container.Map[netip.AddrPort, *memory]
-	timers timerHeap
+	past   container.Map[netip.AddrPort, *endedSession]
+	timers container.Heap[clock.Instant, *conn]
 
 	active, spare []*conn       // those for the next Transmit to visit
 	due           clock.Instant // when the first of them has work
@@ -140,7 +133,7 @@ func (e *endpoint) receive(from *udpx.Route, b []byte) {
 	}
 	p := &e.in
 	if p.Parse(b) != nil || p.Check(len(b)) != nil {
-		e.Stats.Drop(dropMalformed)
+		e.Stats.Drop(channel.DropMalformed)
 		return
 	}
 	c := e.find(from.Peer)
@@ -155,7 +148,7 @@ func (e *endpoint) receive(from *udpx.Route, b []byte) {
 		c = e.revive(from, id)
 	}
 	if c == nil || c.id != id {
-		e.Stats.Drop(dropUnknownSession)
+		e.Stats.Drop(channel.DropUnknownSession)
 		return
 	}
 	c.traffic.PacketsReceived++
@@ -202,21 +195,19 @@ func (e *endpoint) Flushed(clock.Instant) {}
 // Failed treats a refused train as lost, and keeps the cause for the error that
 // ends the session if it comes to that.
 func (e *endpoint) Failed(f udpx.Failure) {
+	e.Stats.Drop(channel.DropSendFailed)
 	if c := e.find(f.Route.Peer); c != nil {
 		c.sendErr, c.mtu = f.Err, 0
 	}
 }
 
 func (e *endpoint) Deadline() clock.Instant {
-	if len(e.timers) > 0 {
-		return min(e.due, e.timers[0].wake)
-	}
-	return e.due
+	return min(e.due, e.nextTimer())
 }
 
 func (e *endpoint) Shutdown() {
 	e.closing = true
-	for c := range e.conns.Values() {
+	for _, c := range e.collect(everyConn) {
 		c.activate()
 	}
 }
@@ -224,16 +215,19 @@ func (e *endpoint) Shutdown() {
 func (e *endpoint) Close(now clock.Instant, err error) {
 	e.now, e.closing = now, true
 	if err == nil {
-		err = net.ErrClosed
+		err = channel.ErrClosed
 	}
 	for e.conns.Len() > 0 {
-		for _, c := range e.collect(func(*conn) bool { return true }) {
+		for _, c := range e.collect(everyConn) {
 			c.leave(fiwire.Closed, err)
 		}
 	}
 }
 
-// collect lists sessions, for a caller that will end them.
+func everyConn(*conn) bool { return true }
+
+// collect lists sessions, for a caller that will end them. They are in order of
+// address, so that a simulation's seed decides the whole run.
 func (e *endpoint) collect(want func(*conn) bool) []*conn {
 	var conns []*conn
 	for c := range e.conns.Values() {
@@ -241,5 +235,6 @@ func (e *endpoint) collect(want func(*conn) bool) []*conn {
 			conns = append(conns, c)
 		}
 	}
+	slices.SortFunc(conns, func(a, b *conn) int { return a.route.Peer.Compare(b.route.Peer) })
 	return conns
 }

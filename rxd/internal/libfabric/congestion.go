@@ -26,7 +26,8 @@ func (cc *congestion) acked(n, limit int) {
 	case cc.window < cc.threshold:
 		cc.window = min(cc.window+n, cc.threshold, limit)
 	default:
-		if cc.credit += n; cc.credit >= cc.window {
+		cc.credit += n
+		if cc.credit >= cc.window {
 			cc.window, cc.credit = cc.window+1, 0
 		}
 	}

@@ -50,17 +50,15 @@ type conn struct {
 	active  bool
 	sendErr error // the link's latest, since the peer was last heard
 
-	traffic    channel.Traffic
-	limit      channel.Limit
-	limitSince clock.Instant
-	limited    channel.Limited
+	traffic channel.Traffic
+	meter   channel.LimitMeter
 }
 
 // newConn makes the session with peer, which goes on from an earlier one if
 // that is remembered.
 func (e *endpoint) newConn(peer netip.AddrPort) *conn {
 	c := &conn{e: e, route: udpx.Route{Peer: peer}}
-	c.tx.window, c.tx.cc, c.timer = fiwire.Window, newCongestion(), -1
+	c.tx.window, c.tx.cc = fiwire.Window, newCongestion()
 	if m := e.past.Get(peer); m != nil {
 		e.past.Delete(peer)
 		c.id, c.peerID, c.route.Local = m.id, m.peerID, m.local
@@ -118,10 +116,8 @@ func (c *conn) Watch(on bool) {
 }
 
 func (c *conn) Stats() channel.PeerStats {
-	s := channel.PeerStats{Traffic: c.traffic, Limit: c.limit, Limited: c.limited, Unexpected: c.charged}
-	if c.limit != channel.NoLimit {
-		s.Limited[c.limit] += c.e.now.Sub(c.limitSince)
-	}
+	s := channel.PeerStats{Traffic: c.traffic, Unexpected: c.charged}
+	s.Limit, s.Limited = c.meter.Read(c.e.now, c.e.Stats)
 	s.Paths = []channel.PathStats{{
 		Remote:     c.route.Peer,
 		Up:         c.synced,
@@ -135,17 +131,7 @@ func (c *conn) Stats() channel.PeerStats {
 	return s
 }
 
-func (c *conn) setLimit(l channel.Limit) {
-	if l == c.limit {
-		return
-	}
-	if c.limit != channel.NoLimit {
-		d := c.e.now.Sub(c.limitSince)
-		c.limited[c.limit] += d
-		c.e.Stats.Limited[c.limit] += d
-	}
-	c.limit, c.limitSince = l, c.e.now
-}
+func (c *conn) setLimit(l channel.Limit) { c.meter.Set(c.e.now, l, c.e.Stats) }
 
 // peerError describes the end of the session.
 func (c *conn) peerError(err error, reason string) error {

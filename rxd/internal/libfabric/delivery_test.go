@@ -115,7 +115,8 @@ func mixedTraffic(w *world, d dialect, odd bool) {
 	// A plain refusal takes long enough to raise doubt, which only one side may have.
 	flows[0].badKeys, flows[1].badKeys = true, d == extended
 	for range 150 {
-		if flows[w.Rand.IntN(2)].step(); w.Rand.IntN(8) == 0 {
+		flows[w.Rand.IntN(2)].step()
+		if w.Rand.IntN(8) == 0 {
 			w.Run(time.Duration(w.Rand.IntN(2000)) * time.Microsecond)
 		}
 	}
@@ -134,7 +135,8 @@ func mixedTraffic(w *world, d dialect, odd bool) {
 	// Then all falls silent, with nothing held and no message left over.
 	w.Run(5 * time.Second)
 	sent := w.Stats.Sent
-	if w.Run(time.Hour); w.Stats.Sent != sent || !w.Idle() {
+	w.Run(time.Hour)
+	if w.Stats.Sent != sent || !w.Idle() {
 		w.t.Errorf("idle endpoints sent %d packets", w.Stats.Sent-sent)
 	}
 	for _, n := range []*node{a, b} {
@@ -208,7 +210,8 @@ func TestFullReceiverHoldsItsSenderBack(t *testing.T) {
 		for i := range count {
 			a.post(rxd.Op{Kind: rxd.OpSend, Buf: rxdtest.Pattern(i, size)})
 		}
-		if w.Run(10 * time.Second); a.ended(count) || b.Stats().Unexpected > budget+share {
+		w.Run(10 * time.Second)
+		if a.ended(count) || b.Stats().Unexpected > budget+share {
 			t.Fatalf("the receiver took too much: %+v", b.Stats())
 		}
 		for i := range count {

@@ -1,7 +1,6 @@
 package libfabric
 
 import (
-	"net"
 	"net/netip"
 	"time"
 
@@ -44,13 +43,10 @@ func (e *endpoint) sourceFor(r *udpx.Route) netip.Addr {
 	if ip := e.local.Addr(); ip.IsValid() && !ip.IsUnspecified() {
 		return ip
 	}
-	// Connecting a UDP socket asks the routing table, and sends nothing.
-	s, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(r.Peer))
-	if err != nil {
+	if e.Source == nil {
 		return netip.Addr{}
 	}
-	defer s.Close()
-	return s.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+	return e.Source(r.Peer)
 }
 
 // receiveRTS handles an RTS from the peer of c, or from a stranger if c is nil.
@@ -60,7 +56,7 @@ func (e *endpoint) receiveRTS(c *conn, from *udpx.Route, p *fiwire.Packet) {
 	same := c != nil && c.synced && c.peerID == peerID && c.extended == extended
 	switch {
 	case offer.Known != 0 && (c == nil || c.id != offer.Known || c.synced && !same):
-		e.Stats.Drop(dropUnknownSession)
+		e.Stats.Drop(channel.DropUnknownSession)
 		report := fiwire.Report{State: fiwire.Unknown}
 		e.answer(from, &fiwire.Packet{Type: fiwire.TypeAck, Peer: peerID, Payload: report.Append(e.trailer[:0])})
 		return
@@ -79,7 +75,8 @@ func (e *endpoint) receiveRTS(c *conn, from *udpx.Route, p *fiwire.Packet) {
 		e.Stats.Drop(dropStaleOpening)
 		return
 	default:
-		if c = e.accept(c, from, p, offer, extended); c == nil {
+		c = e.accept(c, from, p, offer, extended)
+		if c == nil {
 			return
 		}
 	}
@@ -112,7 +109,7 @@ func (e *endpoint) accept(old *conn, from *udpx.Route, rts *fiwire.Packet, offer
 		}
 		refusal = wire.RefusedFull
 	}
-	e.Stats.Drop(dropRefused)
+	e.Stats.Drop(channel.DropRefused)
 	if extended {
 		e.refuse(from, wire.Header{Session: rts.RTSAddr, Number: uint64(refusal)})
 	}
@@ -121,7 +118,8 @@ func (e *endpoint) accept(old *conn, from *udpx.Route, rts *fiwire.Packet, offer
 
 // handOver gives the host a session that the peer opened, and reports whether it took it.
 func (c *conn) handOver() bool {
-	if c.h = c.e.Host.Accept(c.address(), c); c.h == nil {
+	c.h = c.e.Host.Accept(c.address(), c)
+	if c.h == nil {
 		c.detach()
 	}
 	return c.h != nil
@@ -229,7 +227,7 @@ func (c *conn) open() {
 func (e *endpoint) receiveForeign(from *udpx.Route, b []byte) {
 	var h wire.Header
 	if h.Parse(b) != nil {
-		e.Stats.Drop(dropForeign)
+		e.Stats.Drop(channel.DropForeign)
 		return
 	}
 	c := e.find(from.Peer)
@@ -238,7 +236,7 @@ func (e *endpoint) receiveForeign(from *udpx.Route, b []byte) {
 		c.close(c.peerError(channel.ErrUnreachable, wire.Refusal(h.Number).String()))
 		return
 	}
-	e.Stats.Drop(dropOtherWire)
+	e.Stats.Drop(channel.DropOtherWire)
 	if h.Type == wire.TypeHello {
 		e.refuse(from, wire.Header{Session: h.Number, Number: uint64(wire.RefusedWire), To: h.From, From: h.To})
 	}

@@ -43,7 +43,8 @@ func (n *node) puppet(port uint16, d dialect) *puppet {
 		case q.Type == fiwire.TypeAck:
 			p.expected = q.Seq
 		case !q.IsProbe():
-			if p.sent = max(p.sent, q.Seq+1); q.Type == fiwire.TypeRead || q.Type == fiwire.TypeFetch {
+			p.sent = max(p.sent, q.Seq+1)
+			if q.Type == fiwire.TypeRead || q.Type == fiwire.TypeFetch {
 				p.txID = q.TxID
 			}
 		}
@@ -105,7 +106,8 @@ func TestBadPacketsAreCountedDrops(t *testing.T) {
 		{"ack of nothing", "ack_beyond_sent", p.encode(fiwire.Packet{Type: fiwire.TypeAck, Seq: 1})},
 	} {
 		before := n.Stats().Drops[c.reason]
-		if p.inject(c.data); n.Stats().Drops[c.reason] != before+1 {
+		p.inject(c.data)
+		if n.Stats().Drops[c.reason] != before+1 {
 			t.Errorf("%s: not counted as %s: %v", c.name, c.reason, n.Stats().Drops)
 		}
 	}
@@ -223,7 +225,8 @@ func (p *puppet) packet(c *choices) fiwire.Packet {
 		payload, q.NumSegs = 0, fiwire.Segments(size)
 	case fiwire.TypeAtomic, fiwire.TypeFetch, fiwire.TypeCompare:
 		q.Datatype, q.AtomicOp = uint32(c.byte()%16), uint32(c.byte()%20)
-		if q.NumSegs = pick[uint64](c, 1, 0, 3, 1<<40); q.Type == fiwire.TypeCompare {
+		q.NumSegs = pick[uint64](c, 1, 0, 3, 1<<40)
+		if q.Type == fiwire.TypeCompare {
 			payload *= 2
 		}
 	}

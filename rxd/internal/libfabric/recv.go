@@ -7,6 +7,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 const (
@@ -71,11 +72,11 @@ func (c *conn) receiveSequenced(p *fiwire.Packet, b []byte) {
 	case p.IsProbe():
 		r.echo = p.SegNo
 	case p.Seq < r.next:
-		e.Stats.Drop(dropDuplicate)
+		e.Stats.Drop(channel.DropDuplicate)
 	case p.Seq > r.next || c.phase != open || r.holding():
 		c.keep(p.Seq, b)
 	default:
-		switch c.offer(p, len(b)) {
+		switch c.applyNext(p, len(b)) {
 		case taken:
 			c.drain()
 			return
@@ -96,10 +97,10 @@ func (c *conn) keep(seq uint64, b []byte) {
 	i := int(seq - r.next)
 	switch {
 	case i < r.early.Len() && *r.early.At(i) != nil:
-		e.Stats.Drop(dropDuplicate)
+		e.Stats.Drop(channel.DropDuplicate)
 		return
 	case i > 0 && e.earlyKept >= maxEarly:
-		e.Stats.Drop(dropNoRoom)
+		e.Stats.Drop(channel.DropNoRoom)
 		return
 	}
 	for r.early.Len() <= i {
@@ -139,26 +140,27 @@ func (c *conn) drain() {
 	for r.holding() {
 		kept, p := *r.early.At(0), &c.e.kept
 		_ = p.Parse(kept.b[:kept.n]) // it was checked on arrival
-		v := c.offer(p, kept.n)
+		v := c.applyNext(p, kept.n)
 		if v == postponed {
 			return
 		}
 		r.ackAt = c.e.now
 		if v != taken && r.early.Len() > 0 {
-			if c.release(r.early.At(0)); r.early.Len() == 1 {
+			c.release(r.early.At(0))
+			if r.early.Len() == 1 {
 				r.early.Pop()
 			}
 		}
 	}
 }
 
-// offer acts on the packet whose turn it is, of the given length, and moves on if it is taken.
-func (c *conn) offer(p *fiwire.Packet, length int) verdict {
+// applyNext acts on the packet whose turn it is, of the given length, and moves on if it is taken.
+func (c *conn) applyNext(p *fiwire.Packet, length int) verdict {
 	e, r := c.e, &c.rx
 	v := c.apply(p, length)
 	switch v {
 	case malformed:
-		e.Stats.Drop(dropMalformed)
+		e.Stats.Drop(channel.DropMalformed)
 	case refused:
 		if !c.extended {
 			c.dropEarly() // the peer may give their numbers to other packets

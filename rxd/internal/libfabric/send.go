@@ -249,7 +249,8 @@ func (c *conn) sendNew() bool {
 	*t.flights.Push() = f
 	t.inFlight++
 	f.seg, f.offset = f.seg+1, f.offset+n
-	if t.current = f; f.seg == f.segs {
+	t.current = f
+	if f.seg == f.segs {
 		t.current = flight{}
 	}
 	return true
@@ -264,7 +265,8 @@ func (t *sender) start(op *channel.Op, seq uint64) {
 
 func (t *sender) count(op *channel.Op, n int) {
 	if awaitsReply(op) {
-		if t.requests += n; op.Kind == wire.Read {
+		t.requests += n
+		if op.Kind == wire.Read {
 			t.reads += n
 		}
 	}

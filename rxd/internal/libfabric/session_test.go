@@ -41,7 +41,8 @@ func TestLapsedPlainSessionResumes(t *testing.T) {
 		p.send(fiwire.Packet{Type: fiwire.TypeCTS, RTSAddr: uint64(p.id), CTSAddr: 1})
 		p.send(fiwire.Packet{Type: fiwire.TypeAck, Window: fiwire.Window})
 		rxdtest.Same(t, n.want(n.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}), nil).Buf, []byte{byte(seq)})
-		if w.Run(time.Hour); p.expected != seq+1 || n.Stats().Peers != 0 {
+		w.Run(time.Hour)
+		if p.expected != seq+1 || n.Stats().Peers != 0 {
 			t.Fatalf("message %d got the ack %d, and %d sessions remain", seq, p.expected, n.Stats().Peers)
 		}
 	}

@@ -84,7 +84,8 @@ func TestRefusedByName(t *testing.T) {
 		_, err := a.Post(a.aim(op))
 		wantError(t, err, nil, want)
 	}
-	if w.Run(time.Second); w.Stats.Sent > 0 {
+	w.Run(time.Second)
+	if w.Stats.Sent > 0 {
 		t.Errorf("refused operations sent %d packets", w.Stats.Sent)
 	}
 

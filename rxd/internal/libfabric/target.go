@@ -215,7 +215,8 @@ func (c *conn) put(b []byte) verdict {
 		x.sink.Put(b[:min(uint64(len(b)), x.wanted-x.offset)], x.offset)
 	}
 	x.offset += uint64(len(b))
-	if x.left--; x.left > 0 {
+	x.left--
+	if x.left > 0 {
 		return taken
 	}
 	sink := x.sink

@@ -1,12 +1,11 @@
 package libfabric
 
 import (
-	"container/heap"
 	"fmt"
-	"net"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
@@ -38,8 +37,7 @@ type liveness struct {
 	suspectAt clock.Instant // the first RTS since heardAt
 	closeAt   clock.Instant // when Shutdown has lingered enough
 
-	wake  clock.Instant // no later than the next deadline
-	timer int           // the index in the endpoint's timers, or -1
+	timer container.HeapPlace // its key is no later than the next deadline
 }
 
 // hear notes proof that the peer is alive and has this session.
@@ -93,7 +91,8 @@ func (c *conn) schedule() {
 		if c.silentAt == 0 {
 			c.silentAt = e.now
 		}
-		if at = c.silentAt.Add(e.PeerTimeout / 4); !c.retries() {
+		at = c.silentAt.Add(e.PeerTimeout / 4)
+		if !c.retries() {
 			c.retryAt = 0
 		} else {
 			if c.retryAt == 0 {
@@ -101,15 +100,18 @@ func (c *conn) schedule() {
 			}
 			at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout))
 		}
-	} else if c.silentAt, c.retryAt = 0, 0; c.idle() {
-		at = c.lapseAt()
+	} else {
+		c.silentAt, c.retryAt = 0, 0
+		if c.idle() {
+			at = c.lapseAt()
+		}
 	}
 	if e.closing && !c.busy() {
 		if c.closeAt == 0 {
 			c.closeAt = c.rx.lastAt.Add(linger)
 		}
 		if c.rx.lastAt == 0 || c.closeAt <= e.now {
-			c.leave(fiwire.Closed, net.ErrClosed)
+			c.leave(fiwire.Closed, channel.ErrClosed)
 			return
 		}
 		at = min(at, c.closeAt)
@@ -117,26 +119,28 @@ func (c *conn) schedule() {
 	switch {
 	case at == clock.Never:
 		c.stopTimer()
-	case c.timer < 0:
-		c.wake = at
-		heap.Push(&e.timers, c)
-	case at < c.wake:
-		c.wake = at
-		heap.Fix(&e.timers, c.timer)
+	case !c.timer.Queued() || at < e.timers.Key(&c.timer):
+		e.timers.Set(&c.timer, at, c)
 	}
 }
 
-func (c *conn) stopTimer() {
-	if c.timer >= 0 {
-		heap.Remove(&c.e.timers, c.timer)
+func (c *conn) stopTimer() { c.e.timers.Remove(&c.timer) }
+
+// nextTimer returns when the first timer is due, or clock.Never.
+func (e *endpoint) nextTimer() clock.Instant {
+	if e.timers.Len() == 0 {
+		return clock.Never
 	}
+	at, _ := e.timers.Min()
+	return at
 }
 
 func (e *endpoint) Expire(now clock.Instant) bool {
 	e.now = now
 	fired := false
-	for len(e.timers) > 0 && e.timers[0].wake <= now {
-		heap.Pop(&e.timers).(*conn).expire()
+	for e.nextTimer() <= now {
+		_, c := e.timers.Pop()
+		c.expire()
 		fired = true
 	}
 	return fired
@@ -198,29 +202,4 @@ func (c *conn) retry() {
 	default:
 		c.needProbe = true
 	}
-}
-
-// A timerHeap orders sessions by wake.
-type timerHeap []*conn
-
-func (h timerHeap) Len() int           { return len(h) }
-func (h timerHeap) Less(i, j int) bool { return h[i].wake < h[j].wake }
-
-func (h timerHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].timer, h[j].timer = i, j
-}
-
-func (h *timerHeap) Push(v any) {
-	c := v.(*conn)
-	c.timer = len(*h)
-	*h = append(*h, c)
-}
-
-func (h *timerHeap) Pop() any {
-	last := len(*h) - 1
-	c := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	c.timer = -1
-	return c
 }

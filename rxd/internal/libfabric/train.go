@@ -32,7 +32,8 @@ func (t *train) begin(r *udpx.Route, mtu int, peer *channel.Traffic) {
 func (t *train) add(n int) []byte {
 	if t.ended || n > t.size || t.used+n > len(t.room) {
 		t.commit()
-		if t.room = t.link.Reserve(&t.route, n); t.room == nil {
+		t.room = t.link.Reserve(&t.route, n)
+		if t.room == nil {
 			return nil
 		}
 		t.size = n

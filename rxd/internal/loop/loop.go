@@ -6,41 +6,65 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// A Loop has a session for each of the endpoint's own addresses that is in use.
-// Its owner calls Run in each poll.
+// A Loop is a channel.Shortcut with a session for each of the endpoint's own
+// addresses that is in use.
 type Loop struct {
-	cfg   *channel.Config
+	cfg   channel.Config
+	local channel.Address
 	conns []*conn
+	now   clock.Instant // of the last Transmit
 }
 
-// New returns a loop with no sessions.
-func New(cfg *channel.Config) *Loop { return &Loop{cfg: cfg} }
+// New returns a loop for the endpoint that is bound to local.
+func New(cfg channel.Config, local channel.Address) *Loop { return &Loop{cfg: cfg, local: local} }
 
-// Open returns a session that is open.
-func (l *Loop) Open(h channel.Handler) channel.Conn {
-	c := &conn{cfg: l.cfg, handler: h, waiting: make(map[uint64]*message)}
+// Reaches reports whether an address is plainly the endpoint's own. The wire
+// finds the other cases, when it meets its own opening.
+func (l *Loop) Reaches(to channel.Address) bool {
+	if to.Context != l.local.Context || to.Port() != l.local.Port() {
+		return false
+	}
+	return to.Addr() == l.local.Addr() || l.local.Addr().IsUnspecified() && to.Addr().IsLoopback()
+}
+
+// Dial returns a session that is open. There is no peer to announce, so the
+// handler gets no Opened.
+func (l *Loop) Dial(_ channel.Address, h channel.Handler) channel.Conn {
+	c := &conn{cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
 	l.conns = append(l.conns, c)
 	return c
 }
 
-// Pending reports whether Run has work.
-func (l *Loop) Pending() bool { return slices.ContainsFunc(l.conns, (*conn).pending) }
-
-// Run carries out what it can, and reports whether there was anything.
-func (l *Loop) Run() (busy bool) {
+// Transmit carries out what it can, and reports whether there was anything.
+func (l *Loop) Transmit(now clock.Instant, _ bool) (busy bool) {
+	l.now = now
 	for _, c := range l.conns {
 		busy = c.run() || busy
 	}
 	return busy
 }
 
+// Deadline implements channel.Carrier. A loop has no timers.
+func (l *Loop) Deadline() clock.Instant {
+	if slices.ContainsFunc(l.conns, (*conn).pending) {
+		return l.now
+	}
+	return clock.Never
+}
+
+// Shutdown ends every session at once, since there is nobody to say goodbye to.
+func (l *Loop) Shutdown() { l.Close(l.now, channel.ErrClosed) }
+
 // Close ends every session.
-func (l *Loop) Close(err error) {
-	for _, c := range l.conns {
+func (l *Loop) Close(_ clock.Instant, err error) {
+	conns := l.conns
+	l.conns = nil
+	for _, c := range conns {
 		c.close(err)
 	}
 }
@@ -50,7 +74,7 @@ type conn struct {
 	handler channel.Handler
 	queue   channel.List
 	lastID  uint64
-	held    int
+	charged int                 // bytes of the tickets that are not yet settled
 	waiting map[uint64]*message // for their receive
 	ready   []uint64            // of those, the ones with a step to take
 	scratch []byte
@@ -59,7 +83,7 @@ type conn struct {
 type message struct {
 	op      *channel.Op
 	sink    channel.Sink // if announced
-	fetch   uint64
+	wanted  uint64       // bytes that RequestBody has asked for
 	settled bool
 	status  wire.Status
 }
@@ -71,7 +95,7 @@ func (c *conn) Submit(op *channel.Op) { c.queue.Push(op) }
 func (c *conn) Watch(bool) {}
 
 // Stats implements channel.Conn.
-func (c *conn) Stats() channel.PeerStats { return channel.PeerStats{Unexpected: c.held} }
+func (c *conn) Stats() channel.PeerStats { return channel.PeerStats{Unexpected: c.charged} }
 
 // Cancel implements channel.Conn.
 func (c *conn) Cancel(op *channel.Op) {
@@ -96,7 +120,7 @@ func (c *conn) end(id uint64, err error) {
 func (c *conn) RequestBody(id, n uint64) bool {
 	m := c.waiting[id]
 	if m != nil {
-		m.fetch, c.ready = n, append(c.ready, id)
+		m.wanted, c.ready = n, append(c.ready, id)
 	}
 	return m != nil
 }
@@ -110,12 +134,12 @@ func (c *conn) Settle(t channel.Ticket, s wire.Status) {
 }
 
 func (c *conn) charge(n int) {
-	c.held += n
+	c.charged += n
 	c.cfg.Stats.Unexpected += n
 }
 
 func (c *conn) hasRoom(n uint64) bool {
-	return uint64(c.held)+n+channel.Overhead <= uint64(channel.Share+c.cfg.MaxUnexpected)
+	return uint64(c.charged)+n+channel.Overhead <= uint64(channel.Share+c.cfg.MaxUnexpected)
 }
 
 func (c *conn) pending() bool {
@@ -150,10 +174,10 @@ func (c *conn) step(id uint64) {
 	case m == nil:
 	case m.settled:
 		c.end(id, channel.StatusError(m.status))
-	case m.fetch > 0 && m.sink != nil:
+	case m.wanted > 0 && m.sink != nil:
 		sink := m.sink
 		m.sink = nil
-		pour(sink, &m.op.Src, m.fetch)
+		pour(sink, &m.op.Src, m.wanted)
 	}
 }
 

@@ -9,13 +9,13 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// maxMemories bounds the ended sessions that are remembered.
-const maxMemories = 1 << 17
+// maxEndedSessions bounds the ended sessions that are remembered.
+const maxEndedSessions = 1 << 17
 
-// A memory is what is kept of a plain session once it has ended. libfabric
+// An endedSession is what is kept of a plain session once it has ended. libfabric
 // never forgets a session, and is silent whenever its program computes, so one
 // that we gave up on may come back with the old id and the old counts.
-type memory struct {
+type endedSession struct {
 	peer       netip.AddrPort
 	local      netip.Addr
 	id, peerID uint32
@@ -57,15 +57,15 @@ func (c *conn) remember(counts bool) {
 	if c.extended || e.closing {
 		return
 	}
-	m := &memory{peer: c.route.Peer, local: c.route.Local, id: c.id}
+	m := &endedSession{peer: c.route.Peer, local: c.route.Local, id: c.id}
 	if counts && c.rx.transfer.left == 0 && c.rx.refusal == wire.OK {
 		m.peerID, m.rxNext, m.resume = c.peerID, c.rx.next, c.resume
 		if c.synced {
 			m.resume = c.tx.resume()
 		}
 	}
-	if e.past.Len() >= maxMemories {
-		var victim *memory
+	if e.past.Len() >= maxEndedSessions {
+		var victim *endedSession
 		for victim = range e.past.Values() {
 			break
 		}

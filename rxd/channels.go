@@ -1,0 +1,115 @@
+package rxd
+
+import (
+	"net/netip"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/libfabric"
+	"github.com/udpfab/udpfab/rxd/internal/loop"
+	"github.com/udpfab/udpfab/rxd/internal/native"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// A channelSet is the ways in which an endpoint can carry a session.
+type channelSet struct {
+	// all is in order of preference, and ends with wire.
+	all []channel.Carrier
+	// wire takes the link's packets, and reaches every address. What it can
+	// carry is what the endpoint accepts, whichever channel then carries it.
+	wire   channel.Channel
+	limits channel.Limits
+	loop   *loop.Loop
+	host   *hostnet.Network // nil unless the wire asks for source addresses
+}
+
+func (c *channelSet) open(w Wire, cfg channel.Config, opts native.Options, simulated bool) (err error) {
+	local := cfg.Link.Info().LocalAddr
+	if w == Native {
+		c.wire = native.New(cfg, opts)
+	} else {
+		if local.Addr().IsUnspecified() && !simulated {
+			// The poll may run on any thread, so the namespace is noted now.
+			c.host = hostnet.Current()
+			cfg.Source = c.host.Source
+		}
+		c.wire, err = libfabric.New(cfg)
+		if err != nil {
+			return err
+		}
+	}
+	c.limits = c.wire.Limits()
+	c.loop = loop.New(cfg, channel.Address{AddrPort: local, Context: opts.Context})
+	c.all = []channel.Carrier{c.loop, c.wire}
+	return nil
+}
+
+// choose returns the channel for a new session with an address.
+func (c *channelSet) choose(to *address) channel.Carrier {
+	if to.via != nil {
+		return to.via
+	}
+	for _, ch := range c.all {
+		if s, ok := ch.(channel.Shortcut); ok && s.Reaches(to.Address) {
+			return ch
+		}
+	}
+	return c.wire
+}
+
+func (c *channelSet) deadline() clock.Instant {
+	at := clock.Never
+	for _, ch := range c.all {
+		at = min(at, ch.Deadline())
+	}
+	return at
+}
+
+func (c *channelSet) shutdown() {
+	for _, ch := range c.all {
+		ch.Shutdown()
+	}
+}
+
+func (c *channelSet) close(now clock.Instant, err error) {
+	for _, ch := range c.all {
+		ch.Close(now, err)
+	}
+	if c.host != nil {
+		c.host.Close()
+	}
+}
+
+// A link is the datagram endpoint below, as a channel sees it.
+type link struct {
+	*udpx.Endpoint
+	packets  [64]udpx.Packet
+	unsent   bool // something is committed, and not yet flushed in full
+	failures []udpx.Failure
+	onFail   func(udpx.Failure)
+}
+
+func (l *link) init(udp *udpx.Endpoint) {
+	l.Endpoint = udp
+	l.onFail = func(f udpx.Failure) { l.failures = append(l.failures, f) }
+}
+
+// Reserve returns nil only if a flush does not make room.
+func (l *link) Reserve(r *udpx.Route, size int) []byte {
+	b := l.Endpoint.Reserve(r, size)
+	if b == nil {
+		l.flush()
+		b = l.Endpoint.Reserve(r, size)
+	}
+	l.unsent = l.unsent || b != nil
+	return b
+}
+
+func (l *link) flush() { l.unsent = l.Flush(l.onFail) }
+
+// hasFamilyOf reports whether the link can send to addresses of ip's family.
+func (l *link) hasFamilyOf(ip netip.Addr) bool {
+	local := l.LocalAddr().Addr()
+	return local.Is4() == ip.Is4() || !local.Is4() && local.IsUnspecified() || len(l.Info().Rails) > 0
+}

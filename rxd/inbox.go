@@ -1,0 +1,63 @@
+package rxd
+
+import (
+	"bytes"
+	"sync"
+	"sync/atomic"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// An inbox takes work from those who may not take the endpoint's lock: counters,
+// queues and other contexts.
+type inbox struct {
+	pending atomic.Bool
+
+	mu      sync.Mutex
+	fired   []*trigger
+	packets []udpx.Packet
+}
+
+// maxForwarded bounds the packets in an inbox. More are dropped, like any loss.
+const maxForwarded = 1024
+
+// poke has the endpoint look at its inbox and its tallies.
+func (e *Endpoint) poke() {
+	e.inbox.pending.Store(true)
+	e.engine.Notify()
+}
+
+// forward passes on a datagram that a NIC joined to another context's train.
+func (g *group) forward(to uint8, p udpx.Packet) {
+	e := g.contexts[to].Load()
+	if e == nil {
+		return
+	}
+	e.inbox.mu.Lock()
+	if len(e.inbox.packets) < maxForwarded {
+		p.Data = bytes.Clone(p.Data)
+		e.inbox.packets = append(e.inbox.packets, p)
+	}
+	e.inbox.mu.Unlock()
+	e.poke()
+}
+
+func (e *Endpoint) drainInbox(now clock.Instant) {
+	in := &e.inbox
+	in.pending.Store(false)
+	in.mu.Lock()
+	fired, packets := in.fired, in.packets
+	in.fired, in.packets = nil, nil
+	in.mu.Unlock()
+	for i := range packets {
+		e.channels.wire.Receive(now, &packets[i])
+	}
+	for _, t := range fired {
+		if o := t.waiting; o.trigger == t { // otherwise it has been cancelled since
+			o.trigger = nil
+			o.request.start()
+		}
+	}
+	e.completions.remote.settleRead()
+}

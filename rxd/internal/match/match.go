@@ -1,0 +1,58 @@
+// Package match pairs receives with messages, the oldest of each first.
+//
+// A Matcher holds receives that wait for a message, and messages that wait for
+// a receive. It knows them only by their tag, their age and their Source. R and
+// M are the caller's own types, which embed a Receive and a Message, so that
+// the steady state allocates nothing.
+//
+// No call costs more for the number of receives or messages that wait. The cost
+// grows only with the number of different masks in use.
+package match
+
+import "github.com/udpfab/udpfab/internal/container"
+
+// A Label is what a message is matched by, beside its source.
+type Label struct {
+	Tag    uint64 // zero unless Tagged
+	Tagged bool
+}
+
+// A Pattern says which labels a receive takes. Tagged and untagged never match.
+type Pattern struct {
+	Label
+	Ignore uint64 // bits of the tag that may differ
+}
+
+// Matches reports whether p takes a message with the label l.
+func (p Pattern) Matches(l Label) bool { return p.Tagged == l.Tagged && (p.Tag^l.Tag)&^p.Ignore == 0 }
+
+// key returns what all the tags that p takes have in common.
+func (p Pattern) key() uint64 { return p.Tag &^ p.Ignore }
+
+// A Source is one sender. It holds that sender's messages, and the receives
+// that name it. The zero value is ready.
+type Source[R, M any] struct {
+	receives receiveSet[R]
+	messages messageSet[M]
+}
+
+// Trim gives up the memory of whatever is empty.
+func (s *Source[R, M]) Trim() {
+	s.receives.trim()
+	s.messages.trim()
+}
+
+// A Matcher holds what waits at one endpoint. The zero value is ready.
+type Matcher[R, M any] struct {
+	anyone  Source[R, M] // every message, and the receives that name no source
+	classes container.Pool[maskClass[R]]
+	filings container.Pool[filing[M]]
+	steps   uint64 // turns of the loops that search, by which tests measure work
+}
+
+func (x *Matcher[R, M]) scope(from *Source[R, M]) *Source[R, M] {
+	if from == nil {
+		return &x.anyone
+	}
+	return from
+}

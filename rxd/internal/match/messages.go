@@ -1,0 +1,207 @@
+package match
+
+import (
+	"slices"
+
+	"github.com/udpfab/udpfab/internal/container"
+)
+
+// A Message is the matcher's part of an M.
+type Message[M any] struct {
+	Label // must not change while it is queued
+
+	owner           *M
+	source          *messageSet[M] // nil unless it is queued
+	inAll, inSource container.Node[Message[M]]
+	filings         *filing[M]
+}
+
+// Init ties m to the value that embeds it.
+func (m *Message[M]) Init(owner *M) { m.owner, m.inAll.Owner, m.inSource.Owner = owner, m, m }
+
+// Queued reports whether m waits in a matcher.
+func (m *Message[M]) Queued() bool { return m.source != nil }
+
+// A messageSet holds waiting messages in order of arrival: those of one source,
+// or all of them.
+type messageSet[M any] struct {
+	untagged, tagged container.List[Message[M]]
+	views            []*view[M]
+	searches         uint64
+}
+
+// A view indexes the tagged messages of a set under one mask.
+//
+// It is filled only by a search that passes over messages, and the next search
+// goes on from there. So messages that are received in order are never hashed,
+// and none is passed over twice.
+type view[M any] struct {
+	set    *messageSet[M]
+	ignore uint64
+	index  container.Index[Message[M]]
+	last   *container.Node[Message[M]] // the index holds the set's messages up to this one
+	usedAt uint64                      // by the set's count of searches
+}
+
+// A filing is a message's place in one view.
+type filing[M any] struct {
+	node container.Node[Message[M]]
+	view *view[M]
+	next *filing[M] // of the same message
+}
+
+const (
+	// maxMaskedViews bounds the memory that a waiting message can take. A search
+	// with yet another mask goes through the messages one by one.
+	maxMaskedViews = 8
+	// staleAfter is the number of searches after which an unused view may be
+	// given to another mask. It keeps masks that take turns from evicting each
+	// other, which would be slower than having no view.
+	staleAfter = 8 * maxMaskedViews
+)
+
+func (s *messageSet[M]) list(tagged bool) *container.List[Message[M]] {
+	if tagged {
+		return &s.tagged
+	}
+	return &s.untagged
+}
+
+func (s *messageSet[M]) trim() {
+	if s.tagged.Empty() {
+		s.views = nil
+	}
+}
+
+// HasMessages reports whether any tagged, or any untagged, message waits.
+func (x *Matcher[R, M]) HasMessages(tagged bool) bool {
+	return !x.anyone.messages.list(tagged).Empty()
+}
+
+// Enqueue has m wait for a receive. Messages with a lower seq go first.
+func (x *Matcher[R, M]) Enqueue(m *Message[M], from *Source[R, M], seq uint64) {
+	m.source = &from.messages
+	x.insert(&x.anyone.messages, &m.inAll, seq)
+	x.insert(m.source, &m.inSource, seq)
+}
+
+func (x *Matcher[R, M]) insert(s *messageSet[M], n *container.Node[Message[M]], seq uint64) {
+	m := n.Owner
+	s.list(m.Tagged).Insert(n, seq)
+	if !m.Tagged || s.tagged.After(n) == nil {
+		return
+	}
+	// An old message has come back, perhaps to a place that searches have passed.
+	for _, v := range s.views {
+		if v.last != nil && seq < v.last.Seq() {
+			x.file(v, n)
+		}
+	}
+}
+
+// Dequeue undoes Enqueue.
+func (x *Matcher[R, M]) Dequeue(m *Message[M]) {
+	for m.filings != nil {
+		x.unfile(&m.filings)
+	}
+	x.anyone.messages.list(m.Tagged).Remove(&m.inAll)
+	m.source.list(m.Tagged).Remove(&m.inSource)
+	m.source = nil
+}
+
+// MessageFor returns the oldest waiting message that p takes from a source, or
+// from any if that is nil. It returns nil if there is none. The message stays queued.
+func (x *Matcher[R, M]) MessageFor(from *Source[R, M], p Pattern) *M {
+	s := &x.scope(from).messages
+	m := s.list(p.Tagged).First()
+	if m != nil && !p.Matches(m.Label) {
+		m = x.search(s, p)
+	}
+	if m == nil {
+		return nil
+	}
+	return m.owner
+}
+
+func (x *Matcher[R, M]) search(s *messageSet[M], p Pattern) *Message[M] {
+	n, v := s.tagged.Front(), x.viewFor(s, p.Ignore)
+	if v != nil && v.last != nil {
+		if m := v.index.Get(p.key()).First(); m != nil {
+			return m
+		}
+		n = s.tagged.After(v.last)
+	}
+	for ; n != nil; n = s.tagged.After(n) {
+		x.steps++
+		if p.Matches(n.Owner.Label) {
+			return n.Owner
+		}
+		if v != nil {
+			x.file(v, n)
+			v.last = n
+		}
+	}
+	return nil
+}
+
+// viewFor returns the view of a mask, or nil if the set has no room for it.
+// There is always room for exact tags.
+func (x *Matcher[R, M]) viewFor(s *messageSet[M], ignore uint64) *view[M] {
+	s.searches++
+	masked := 0
+	for _, v := range s.views {
+		if v.ignore == ignore {
+			v.usedAt = s.searches
+			return v
+		}
+		if v.ignore != 0 {
+			masked++
+		}
+	}
+	if ignore == 0 || masked < maxMaskedViews {
+		v := &view[M]{set: s, ignore: ignore, usedAt: s.searches}
+		s.views = append(s.views, v)
+		return v
+	}
+	i := slices.IndexFunc(s.views, func(v *view[M]) bool {
+		return v.ignore != 0 && (v.last == nil || s.searches-v.usedAt > staleAfter)
+	})
+	if i < 0 {
+		return nil
+	}
+	v := s.views[i]
+	x.empty(v)
+	v.ignore, v.usedAt = ignore, s.searches
+	return v
+}
+
+func (x *Matcher[R, M]) empty(v *view[M]) {
+	for v.last != nil {
+		x.steps++
+		link := &v.last.Owner.filings
+		for (*link).view != v {
+			link = &(*link).next
+		}
+		x.unfile(link)
+	}
+}
+
+func (x *Matcher[R, M]) file(v *view[M], n *container.Node[Message[M]]) {
+	m, f := n.Owner, x.filings.Get()
+	f.node.Owner, f.view, f.next = m, v, m.filings
+	m.filings = f
+	v.index.Insert(m.Tag&^v.ignore, &f.node, n.Seq())
+}
+
+// unfile removes the filing that link points to from its view and its message.
+func (x *Matcher[R, M]) unfile(link **filing[M]) {
+	f := *link
+	m, v := f.node.Owner, f.view
+	v.index.Remove(m.Tag&^v.ignore, &f.node)
+	if v.last.Owner == m {
+		v.last = v.set.tagged.Before(v.last)
+	}
+	*link = f.next
+	*f = filing[M]{}
+	x.filings.Put(f)
+}

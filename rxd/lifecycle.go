@@ -1,0 +1,93 @@
+package rxd
+
+import (
+	"context"
+	"net"
+)
+
+// A phase is how far an endpoint has got toward closing. It only ever grows.
+type phase uint8
+
+const (
+	running  phase = iota
+	draining       // Shutdown refuses new operations, and waits for those accepted
+	goodbye        // Shutdown is ending the sessions, so nothing may start
+	closed
+)
+
+// A lifecycle is an endpoint's phase, and the reason for it.
+type lifecycle struct {
+	phase phase
+	cause error // what operations fail with; nil while running
+}
+
+// advance moves on to p, unless the endpoint is already that far.
+func (l *lifecycle) advance(p phase, cause error) {
+	if p > l.phase {
+		l.phase, l.cause = p, cause
+	}
+}
+
+// Shutdown refuses new operations, waits for those accepted to end, says
+// goodbye to each peer and closes the endpoint. Receives that have not matched
+// by then, and triggered operations that have not started, fail with
+// net.ErrClosed. So does a receive whose message of up to EagerLimit has only
+// partly arrived, and its sender fails too. If ctx ends first, Shutdown closes
+// at once and returns ctx's error.
+func (e *Endpoint) Shutdown(ctx context.Context) error {
+	e.engine.Lock()
+	e.life.advance(draining, net.ErrClosed)
+	e.unlock()
+	err := e.await(ctx, func() bool { return e.completions.submitted == 0 && !e.inbox.pending.Load() })
+	if err == nil {
+		e.engine.Lock()
+		if e.life.phase != closed {
+			e.life.advance(goodbye, net.ErrClosed)
+			e.channels.shutdown()
+			e.dirty = true
+		}
+		e.unlock()
+		err = e.await(ctx, func() bool { return e.peers.live == 0 })
+	}
+	if closeErr := e.Close(); err == nil {
+		err = closeErr
+	}
+	return err
+}
+
+// Close closes the endpoint at once. Pending operations fail with
+// net.ErrClosed, and messages that no receive has taken are dropped. Entries
+// stay in their queues to be read.
+func (e *Endpoint) Close() error {
+	err := net.ErrClosed
+	e.closeOnce.Do(func() {
+		e.engine.Lock()
+		e.stop(net.ErrClosed)
+		err = e.link.Close()
+		e.engine.Unlock()
+		e.engine.Join()
+	})
+	return err
+}
+
+// stop ends all work for good.
+func (e *Endpoint) stop(err error) {
+	if e.life.phase == closed {
+		return
+	}
+	e.life.advance(closed, err)
+	e.group.contexts[e.context].Store(nil)
+	e.channels.close(e.engine.Now(), err)
+	e.link.flush()
+	e.promoteAllReceives()
+	for _, o := range e.operations.all {
+		if o.pending {
+			o.request.cancel(err)
+		}
+	}
+	e.inbound = inbound{}
+	e.publish()
+	e.engine.Stop()
+	e.completions.tx.batch.Queue.Unbind(&e.engine)
+	e.completions.rx.batch.Queue.Unbind(&e.engine)
+}
