@@ -56,10 +56,15 @@ func TestProtocolsHaveNoSockets(t *testing.T) {
 		t.Fatalf("listed %d packages: %v", len(all), err)
 	}
 	for _, p := range all {
-		for _, banned := range []string{"os", "golang.org/x/sys/unix", module + "internal/progress", module + "rxd"} {
+		for _, banned := range []string{"os", "golang.org/x/sys/unix", module + "internal/hostnet", module + "internal/progress", module + "rxd"} {
 			if slices.Contains(p.Imports, banned) {
 				t.Errorf("%s imports %s", p.ImportPath, banned)
 			}
+		}
+		// These two use package net only for its errors.
+		namesErrors := p.ImportPath == module+"rxd/internal/channel" || p.ImportPath == module+"rxd/internal/native"
+		if slices.Contains(p.Imports, "net") && !namesErrors {
+			t.Errorf("%s imports net, with which it could open a socket", p.ImportPath)
 		}
 	}
 }
