@@ -64,7 +64,7 @@ func group(name string, cases ...benchCase) []benchCase {
 
 func allCases() []benchCase {
 	return slices.Concat(deployedCases(), coreCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
-		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases())
+		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), rpcCases())
 }
 
 func coreCases() []benchCase {

@@ -31,6 +31,7 @@ type job struct {
 	Reply     int           // the size of a reply, if it is not Size
 	Gap       time.Duration // between a caller's calls
 	Garbage   bool          // the process keeps the collector busy
+	Deadline  time.Duration // of each call, unless zero
 	Sealed    bool
 	Libfabric bool // our side speaks libfabric's wire
 
@@ -85,6 +86,10 @@ var transports = map[string]transport{
 	"rxd-requests": runRXDRequests,
 	"tcp-requests": runTCPRequests,
 	"busy-loop":    runBusyLoop,
+	"rxd-rpc":      runRPCEcho,
+	"grpc-echo":    runGRPCEcho,
+	"rxd-chunks":   runRPCChunks,
+	"tcp-chunks":   runTCPChunks,
 }
 
 var worker = testnet.Register("worker", func(args []string) error {

@@ -1,0 +1,222 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/udpfab/udpfab/rpc"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// The program in this file is a chunk server. Half of the requests get a chunk
+// and half put one. Their sizes are 4 KiB, 16 KiB and so on up to 4 MiB, all
+// equally often. Only those of 4 KiB are timed.
+const (
+	smallestChunk = 4 << 10
+	chunkSizes    = 6
+	largestChunk  = smallestChunk << (2 * (chunkSizes - 1))
+)
+
+// A chunkRequest is sent as it is in memory, little-endian.
+type chunkRequest struct {
+	Put  bool
+	Size uint32
+	Key  uint64 // of the caller's region, on our side
+}
+
+func (r chunkRequest) encode() []byte {
+	b, _ := binary.Append(nil, binary.LittleEndian, r) // its size is fixed, so this cannot fail
+	return b
+}
+
+// A chunkStore gives both kinds of server the same memory to work on.
+type chunkStore struct {
+	stored []byte
+	spare  sync.Pool
+}
+
+func newChunkStore() *chunkStore {
+	return &chunkStore{stored: payload(largestChunk), spare: sync.Pool{New: func() any { return new([largestChunk]byte) }}}
+}
+
+// serve calls move with the bytes to send for a get, or the room for a put.
+func (s *chunkStore) serve(r chunkRequest, move func([]byte) error) error {
+	if !r.Put {
+		return move(s.stored[:r.Size])
+	}
+	room := s.spare.Get().(*[largestChunk]byte)
+	defer s.spare.Put(room)
+	return move(room[:r.Size])
+}
+
+// A chunkCaller makes a request, and returns once the chunk has moved.
+type chunkCaller func(ctx context.Context, r chunkRequest, chunk []byte) error
+
+// startChunkCallers fills all of the callers' buffers first, which takes longer than the warm-up.
+func (j job) startChunkCallers(m *meter, newCaller func() chunkCaller) {
+	var buffers [][]byte
+	for range j.callees() {
+		buffers = append(buffers, payload(largestChunk))
+	}
+	for i, buf := range buffers {
+		m.spawn(func() error { return j.requestChunks(m, rand.New(rand.NewPCG(uint64(i), 0)), buf, newCaller()) })
+	}
+}
+
+// requestChunks makes one caller's requests, and counts those that end in time.
+func (j job) requestChunks(m *meter, rng *rand.Rand, buf []byte, do chunkCaller) error {
+	for {
+		r := chunkRequest{Put: rng.IntN(2) == 0, Size: smallestChunk << (2 * rng.IntN(chunkSizes))}
+		start, ctx, cancel := time.Now(), background, func() {}
+		if j.Deadline > 0 {
+			ctx, cancel = context.WithTimeout(ctx, j.Deadline)
+		}
+		err := do(ctx, r, buf[:r.Size])
+		took := time.Since(start)
+		cancel()
+		switch {
+		case j.Deadline > 0 && (took >= j.Deadline || errors.Is(err, context.DeadlineExceeded)):
+		case err != nil:
+			return err
+		case r.Size == smallestChunk:
+			m.trip(took)
+			m.count(0, smallestChunk)
+		default:
+			m.count(1, int(r.Size))
+		}
+	}
+}
+
+// runRPCChunks registers a region for each request, which the handler reads or writes.
+func runRPCChunks(j job, m *meter) error {
+	node, server, err := openNode(j, m)
+	if err != nil {
+		return err
+	}
+	if j.Server {
+		node.Handle("chunk", chunkHandler(node.Endpoint()))
+	}
+	do := func(ctx context.Context, r chunkRequest, chunk []byte) error {
+		access := rxd.RemoteWrite
+		if r.Put {
+			access = rxd.RemoteRead
+		}
+		region, err := node.Endpoint().Register(chunk, access)
+		if err != nil {
+			return err
+		}
+		defer region.Close()
+		r.Key = region.Key()
+		_, err = node.Call(ctx, server, "chunk", r.encode(), nil)
+		return err
+	}
+	j.startChunkCallers(m, func() chunkCaller { return do })
+	m.ready(greeting{Addr: node.Endpoint().LocalAddr()})
+	select {}
+}
+
+func chunkHandler(ep *rxd.Endpoint) rpc.Handler {
+	store := newChunkStore()
+	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
+		var r chunkRequest
+		if _, err := binary.Decode(call.Body, binary.LittleEndian, &r); err != nil {
+			return nil, err
+		}
+		return nil, store.serve(r, func(chunk []byte) error {
+			op := rxd.Op{Kind: rxd.OpWrite, Peer: call.Peer, Key: r.Key, Buf: chunk}
+			if r.Put {
+				op.Kind = rxd.OpRead
+			}
+			_, err := ep.Do(ctx, op)
+			return err
+		})
+	}
+}
+
+// runTCPChunks gives each caller a connection of its own. A put's bytes follow
+// its request and are answered with one byte. A get is answered with its bytes.
+func runTCPChunks(j job, m *meter) error {
+	if j.Server {
+		return serveTCPChunks(j, m)
+	}
+	j.startChunkCallers(m, func() chunkCaller { return (&tcpChunkCaller{job: j}).do })
+	m.ready(greeting{})
+	select {}
+}
+
+type tcpChunkCaller struct {
+	job
+	conn *net.TCPConn // nil until the next request dials
+}
+
+func (c *tcpChunkCaller) do(ctx context.Context, r chunkRequest, chunk []byte) error {
+	if c.conn == nil {
+		conn, err := (&net.Dialer{Control: congestionControl(c.Variant)}).DialContext(ctx, "tcp", c.Peer.Addr.String())
+		if err != nil {
+			return err
+		}
+		c.conn = conn.(*net.TCPConn)
+	}
+	deadline, _ := ctx.Deadline()
+	if err := c.conn.SetDeadline(deadline); err != nil {
+		return err
+	}
+	out, in := net.Buffers{r.encode()}, chunk
+	if r.Put {
+		out, in = append(out, chunk), make([]byte, 1)
+	}
+	_, err := out.WriteTo(c.conn)
+	if err == nil {
+		_, err = io.ReadFull(c.conn, in)
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		// A reset is how TCP stops the bytes of a request that has been given up.
+		err = errors.Join(err, c.conn.SetLinger(0), c.conn.Close())
+		c.conn = nil
+	}
+	return err
+}
+
+func serveTCPChunks(j job, m *meter) error {
+	l, err := (&net.ListenConfig{Control: congestionControl(j.Variant)}).Listen(background, "tcp", j.bindAddr())
+	if err != nil {
+		return err
+	}
+	store := newChunkStore()
+	m.ready(greeting{Addr: l.Addr().(*net.TCPAddr).AddrPort()})
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			return err
+		}
+		go func() {
+			defer conn.Close()
+			for store.serveOne(conn) == nil { // the caller reports a failure that it did not cause
+			}
+		}()
+	}
+}
+
+func (s *chunkStore) serveOne(conn net.Conn) error {
+	var r chunkRequest
+	if err := binary.Read(conn, binary.LittleEndian, &r); err != nil {
+		return err
+	}
+	return s.serve(r, func(chunk []byte) error {
+		if r.Put {
+			if _, err := io.ReadFull(conn, chunk); err != nil {
+				return err
+			}
+			chunk = chunk[:1]
+		}
+		_, err := conn.Write(chunk)
+		return err
+	})
+}
