@@ -15,6 +15,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"cq":      "av golang.org/x/sys",
 		"udpx":    link,
 		"rxd":     link + "github.com/flynn/noise golang.org/x/crypto",
+		"stream":  link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"rpc":     link + "rxd github.com/flynn/noise golang.org/x/crypto golang.org/x/sync",
 		"shm":     link,
 		"mrail":   link,
