@@ -79,6 +79,8 @@ var transports = map[string]transport{
 	"net/rpc":      runNetRPC,
 	"udpx":         runUDPX,
 	"rxd":          runRXD,
+	"rxd-conns":    runStreamConns,
+	"tcp-conns":    runTCPConns,
 	"rxd-match":    runMatching,
 	"rxd-crowd":    runCrowd,
 	"rxd-sim":      runSimulated,
