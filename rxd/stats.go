@@ -116,6 +116,9 @@ type PathStats struct {
 	MaxPayload  int // the largest UDP payload in use
 	BytesSent   uint64
 	Fallback    string // what the path has been found not to carry; or empty
+	// Mode names the rule of congestion control that now applies, such as
+	// "slow-start"; docs/architecture.md lists them. It is empty on the Libfabric wire.
+	Mode string
 }
 
 // PeerStats describes the session with a peer, and reports whether there is one.

@@ -70,6 +70,15 @@ func (h *Heap[K, V]) Remove(place *HeapPlace) {
 	}
 }
 
+// Values returns every value, in an order that depends only on the calls made so far.
+func (h *Heap[K, V]) Values() []V {
+	values := make([]V, len(h.entries))
+	for i, e := range h.entries {
+		values[i] = e.value
+	}
+	return values
+}
+
 // Visit calls f with each value whose key is at most limit, in an order that
 // depends only on the calls made so far. The heap must not change meanwhile.
 func (h *Heap[K, V]) Visit(limit K, f func(V)) { h.visitFrom(0, limit, f) }

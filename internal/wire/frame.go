@@ -51,7 +51,8 @@ func (f *Frames) Parse(body []byte) error {
 		switch t := r.u8(); {
 		case t&^(resendBit|3) == frameChunk:
 			c := &f.Body
-			switch has = HasBody; Stream(t & 3) {
+			has = HasBody
+			switch Stream(t & 3) {
 			case Requests:
 				has, c = HasRequests, &f.Requests
 			case Control:
@@ -160,7 +161,8 @@ func (c *Chunk) parse(r *reader, t byte) {
 	} else {
 		c.ID, c.Skip = 0, r.u16()
 	}
-	if c.Len = r.u16(); c.Len == 0 || c.Skip > c.Len {
+	c.Len = r.u16()
+	if c.Len == 0 || c.Skip > c.Len {
 		r.fail(ErrMalformed)
 	}
 	c.Data = r.bytes(c.Len)

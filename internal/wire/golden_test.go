@@ -209,7 +209,8 @@ func TestGoldenSealing(t *testing.T) {
 		want := vectors(t)[name]
 		h := Header{Sealed: true, KeyPhase: i == 1, Path: 5, Session: second, Number: 0x102}
 		packet := h.Append(nil, append(AppendPing(nil), make([]byte, TagLen)...))
-		if key.Seal(&h, packet); !bytes.Equal(packet, want) {
+		key.Seal(&h, packet)
+		if !bytes.Equal(packet, want) {
 			t.Errorf("%s is\n%x, want\n%x", name, packet, want)
 		}
 		if body, ok := key.Open(nil, &h, want); !ok || !bytes.Equal(body, AppendPing(nil)) {

@@ -183,7 +183,8 @@ func (rec *Record) Parse(b []byte) (int, error) {
 		rec.parseSpans(&r)
 	case Atomic, Fetch, Compare:
 		rec.Datatype, rec.AtomicOp = r.u8(), r.u8()
-		if rec.parseSpans(&r); rec.Len > MaxSmall {
+		rec.parseSpans(&r)
+		if rec.Len > MaxSmall {
 			r.fail(ErrMalformed)
 		}
 		rec.Payload, limit = r.int(), 2*rec.Len
@@ -214,7 +215,8 @@ func (rec *Record) parseSpans(r *reader) {
 	for ; n > 0 && r.err == nil; n-- {
 		s := Span{r.u64(), r.u64(), r.int()}
 		rec.Spans = append(rec.Spans, s)
-		if rec.Len += s.Len; rec.Len > MaxInt {
+		rec.Len += s.Len
+		if rec.Len > MaxInt {
 			r.fail(ErrMalformed)
 		}
 	}

@@ -67,4 +67,5 @@ type PathStats struct {
 	MaxPayload  int
 	BytesSent   uint64
 	Fallback    string
+	Mode        string
 }

@@ -1,14 +1,12 @@
 package native
 
 import (
-	"fmt"
-	"maps"
 	"net"
-	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // A farewell is the Goodbye of a closing session. It carries the last ack, so
@@ -20,8 +18,8 @@ type farewell struct {
 
 const goodbyeTries = 12
 
-// leave ends the session of an endpoint that is shutting down, once it is idle.
-func (c *conn) leave() {
+// closeIfIdle begins to end the session of an endpoint that is shutting down.
+func (c *conn) closeIfIdle() {
 	switch {
 	case c.busy():
 	case c.state <= tentative:
@@ -40,26 +38,27 @@ func (c *conn) repeatGoodbye() {
 		return
 	}
 	c.sendGoodbye()
-	f.retryAt = c.ch.now.Add(min(c.bestPath().rtt.probeTimeout()<<f.tries, c.ch.maxBackoff()))
+	f.retryAt = c.ch.now.Add(min(c.paths.best().sent.ProbeTimeout()<<f.tries, c.ch.maxBackoff()))
 	f.tries++
 }
 
 func (c *conn) sendGoodbye() {
-	for _, p := range c.paths {
-		if p != nil && p.up {
-			c.sendFrames(p, &p.route, wire.AppendGoodbye(c.ch.scratch, c.requestsIn.next))
+	for _, p := range c.paths.all {
+		if p.up {
+			p.sendUntracked(&p.route, wire.AppendGoodbye(c.ch.scratch, uint64(c.in.lanes[wire.Requests].next)))
 		}
 	}
 }
 
-// abandon ends the session now, with one try at telling the peer.
+// abandon ends the session now, with one try at telling the peer. Replies that
+// are ready go first, so that the peer's finished operations succeed.
 func (c *conn) abandon(err error) {
 	if c.state == closed {
 		return
 	}
-	if c.state == open && c.controlOut.hasData() {
+	if control := c.out.control(); c.state == open && (control.unsent() > 0 || control.hasLost()) {
 		c.ch.budget = wire.BaseMTU
-		c.sendOn(c.bestPath(), true)
+		c.paths.best().send(true)
 	}
 	if c.state > tentative {
 		c.sendGoodbye()
@@ -67,37 +66,26 @@ func (c *conn) abandon(err error) {
 	c.close(err)
 }
 
-// handleGoodbye ends the session. The peer has taken the request lane up to
-// the given offset and will take no more.
-func (c *conn) handleGoodbye(taken uint64) {
+// handleGoodbye ends a session whose peer has taken the request lane up to an offset.
+func (c *conn) handleGoodbye(taken unit.Offset) {
 	if c.state == rechecking {
 		c.close(channel.ErrSuperseded)
 		return
 	}
-	c.requestsOut.next = min(taken, c.requestsOut.next)
-	c.requestsAcked(0, c.requestsOut.next)
-	for op := c.started.Front(); op != nil; op = op.Next() {
-		op.Started = op.Pos < taken
-	}
+	c.initiator.handleGoodbye(taken)
 	c.fail(channel.ErrUnreachable, "it has closed its endpoint")
 }
 
 func (c *conn) timeOut() {
-	reason := fmt.Sprintf("no answer in %v", c.ch.PeerTimeout)
-	if c.heardAt != 0 && c.ch.now.Sub(c.heardAt) < c.ch.PeerTimeout/2 {
-		reason = fmt.Sprintf("its packets arrive, but it has acked none of ours in %v", c.ch.PeerTimeout)
-	}
-	if c.sendErr != nil {
-		reason += fmt.Sprintf("; sending failed: %v", c.sendErr)
-	}
 	if c.hello != nil && c.hello.refusal != wire.NotRefused {
-		reason = refusedBecause(c.hello.refusal)
+		c.fail(channel.ErrUnreachable, refusedBecause(c.hello.refusal))
+		return
 	}
-	c.fail(channel.ErrUnreachable, reason)
+	c.fail(channel.ErrUnreachable, c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))
 }
 
-// forgotten ends a session that the peer no longer has.
-func (c *conn) forgotten() {
+// closeForgotten ends a session that the peer no longer has.
+func (c *conn) closeForgotten() {
 	if c.state < open {
 		c.close(channel.ErrSuperseded)
 		return
@@ -107,8 +95,8 @@ func (c *conn) forgotten() {
 
 func (c *conn) fail(kind error, reason string) {
 	err := &channel.PeerError{Err: kind, Peer: c.addr, Reason: reason}
-	if c.heardAt != 0 {
-		err.Heard, err.Silent = true, c.ch.now.Sub(c.heardAt)
+	if heardAt := c.liveness.heardAt; heardAt != 0 {
+		err.Heard, err.Silent = true, c.ch.now.Sub(heardAt)
 	}
 	c.close(err)
 }
@@ -116,74 +104,23 @@ func (c *conn) fail(kind error, reason string) {
 // close is where every session ends.
 func (c *conn) close(err error) {
 	ch := c.ch
-	c.setLimit(channel.NoLimit)
+	c.stats.setLimit(ch.now, channel.NoLimit)
 	c.state = closed
 	c.endHello()
-	ch.byID.Delete(c.id)
-	ch.timers.remove(c)
-	ch.unlink(c)
-	ch.held -= c.held
-	c.refund(0)
+	ch.sessions.remove(c)
+	ch.timers.Remove(&c.timer)
+	c.recvCredit.refundClosed(&ch.credit, 0)
 	if c.handler == nil {
-		return
+		return // It never opened, so its streams are empty.
 	}
 
-	for op := c.started.Front(); op != nil; op = c.started.Front() {
-		c.failExpress(op.Pos, err)
-		c.started.Remove(op)
-		c.handler.OpDone(op, err)
-	}
-	c.failExpress(c.expressEnd, err)
-	for op := c.queue.Front(); op != nil; op = c.queue.Front() {
-		c.queue.Remove(op)
-		c.handler.OpDone(op, err)
-	}
-	// Every message goes before any receive is set free, or the receive
-	// could match the next of them.
-	var unasked, asked []channel.Sink
-	for _, id := range slices.Sorted(maps.Keys(c.announced)) {
-		if b := c.announced[id]; b.size == 0 {
-			unasked = append(unasked, b.sink)
-		} else {
-			asked = append(asked, b.sink)
-		}
-	}
-	c.announced = nil
-	for _, sink := range append(unasked, asked...) {
-		sink.Finish(false)
-	}
-	c.requestsIn.abandon()
-	c.endWrite(false)
-	for _, id := range slices.Sorted(maps.Keys(c.serving)) {
-		c.serving[id].source.Finish(false)
-	}
+	c.initiator.failAll(err)
+	c.target.failAnnounced()
+	c.in.abandon()
+	c.target.failRemote()
 	c.handler.Closed(err)
 
 	// Unsettled tickets keep the conn alive, so keep only what Settle needs.
-	*c = conn{ch: ch, state: closed, grant: c.grant}
-}
-
-func (ch *Channel) unlink(c *conn) {
-	if ch.last == c {
-		ch.last = nil
-	}
-	ch.unlinkPeerID(c)
-	prev := ch.byAddr.Get(c.addr)
-	switch {
-	case prev != c:
-		for prev.sibling != c {
-			prev = prev.sibling
-		}
-		prev.sibling = c.sibling
-	case c.sibling != nil:
-		ch.byAddr.Set(c.addr, c.sibling)
-	default:
-		ch.byAddr.Delete(c.addr)
-	}
-}
-
-func (ch *Channel) unlinkPeerID(c *conn) {
-	if ch.byPeerID.Get(c.peerID) == c {
-		ch.byPeerID.Delete(c.peerID)
-	}
+	*c = conn{ch: ch, state: closed, recvCredit: c.recvCredit}
+	c.joinParts()
 }

@@ -2,11 +2,10 @@ package native
 
 import (
 	"errors"
-	"time"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 const (
@@ -19,147 +18,131 @@ const (
 	eagerRoom = announceReserve + wire.MaxEager + channel.Overhead
 )
 
-// credit is the sender's account. Both figures count from the session's start.
-type credit struct {
-	used, limit uint64
-	tight       bool // waiting would not help: announce what does not fit
+// sendCredit is the sender's account. Both figures count from the session's start.
+type sendCredit struct {
+	used, limit unit.Bytes
+	tight       bool // waiting would not help, so what does not fit is announced
 	asked       bool // Blocked has been sent since the last Credit
 }
 
-// take spends n if that leaves reserve.
-func (c *credit) take(n, reserve uint64) bool {
-	if c.used+n+reserve > c.limit {
-		return false
-	}
-	c.used += n
-	return true
-}
+func (s *sendCredit) left() unit.Bytes        { return s.limit - s.used }
+func (s *sendCredit) forMessages() unit.Bytes { return s.left() - announceReserve }
+func (s *sendCredit) spend(n unit.Bytes)      { s.used += n }
 
-// left returns what there is beyond reserve, just after a take.
-func (c *credit) left(reserve uint64) uint64 { return c.limit - c.used - reserve }
-
-func (c *credit) raise(limit uint64, tight bool) {
-	c.limit, c.tight, c.asked = max(c.limit, limit), tight, false
-}
-
-func (c *conn) waitForCredit() {
-	if !c.credit.asked {
-		c.credit.asked = true
-		c.pushRecord(&c.controlOut, &wire.Op{Kind: wire.Blocked}, 0)
-	}
+func (s *sendCredit) raise(limit unit.Bytes, tight bool) {
+	s.limit, s.tight, s.asked = max(s.limit, limit), tight, false
 }
 
 // A creditPool is the endpoint's budget beyond each peer's baseCredit.
 type creditPool struct {
-	size, free int
+	size, free unit.Bytes
 	holders    int // peers that have some of it
 }
 
-// A grant is the receiver's account of one peer. The peer may hold
-// baseCredit+extra bytes, counting those that it has not yet sent.
-type grant struct {
-	used, refunded, limit uint64
-	extra                 int
-	blocked               bool // the peer waits for news
-	tight                 bool // as last told
+// isOverdrawnBy reports whether the pool is short, and a peer with this much of
+// it has more than an equal part of what is given out.
+func (p *creditPool) isOverdrawnBy(extra unit.Bytes) bool {
+	return p.free < p.size/4 && extra*unit.Bytes(p.holders) > p.size*3/4
 }
 
-func (g *grant) held() int { return int(g.used - g.refunded) }
-
-func (g *grant) resize(pool *creditPool, extra int) {
-	pool.holders += min(extra, 1) - min(g.extra, 1)
-	pool.free -= extra - g.extra
-	g.extra = extra
+// recvCredit is the receiver's account of one peer. Its figures count from the
+// session's start.
+type recvCredit struct {
+	used, refunded, limit unit.Bytes
+	extra                 unit.Bytes // its part of the pool
+	blocked               bool       // the peer waits for news
+	tight                 bool       // as last told
 }
 
-// grow doubles the window of a peer that has run out, and leaves most of the
-// pool for the next one.
-func (g *grant) grow(pool *creditPool) {
-	if more := min(baseCredit+g.extra, pool.free/4); more >= channel.Overhead {
-		g.resize(pool, g.extra+more)
+// window is how much the peer may have unsettled, counting what it has not yet sent.
+func (r *recvCredit) window() unit.Bytes { return baseCredit + r.extra }
+
+func (r *recvCredit) unsettled() unit.Bytes    { return r.used - r.refunded }
+func (r *recvCredit) allows(n unit.Bytes) bool { return r.used+n <= r.limit }
+
+func (r *recvCredit) setExtra(pool *creditPool, extra unit.Bytes) {
+	pool.holders += int(min(extra, 1) - min(r.extra, 1))
+	pool.free -= extra - r.extra
+	r.extra = extra
+}
+
+// onBlocked doubles the window of a peer that has run out, and leaves most of
+// the pool for the next one.
+func (r *recvCredit) onBlocked(pool *creditPool) {
+	r.blocked = true
+	if more := min(r.window(), pool.free/4); more >= channel.Overhead {
+		r.setExtra(pool, r.extra+more)
 	}
 }
 
-func (c *conn) spend(n uint32) error {
-	g := &c.grant
-	if g.used+uint64(n) > g.limit {
-		return errors.New("more messages than its credit allows")
+// refund takes back n bytes. Credit that has been given cannot be withdrawn, so
+// a peer that holds too much of the pool loses it by not having it renewed.
+func (r *recvCredit) refund(pool *creditPool, n unit.Bytes) {
+	r.refunded += n
+	if pool.isOverdrawnBy(r.extra) {
+		r.setExtra(pool, max(0, r.extra-n))
 	}
-	g.used += uint64(n)
+}
+
+// refundClosed is refund for a session that has ended, which keeps only as much
+// of the pool as its waiting messages still take.
+func (r *recvCredit) refundClosed(pool *creditPool, n unit.Bytes) {
+	r.refunded += n
+	r.setExtra(pool, min(r.extra, max(0, r.unsettled()-baseCredit)))
+}
+
+// mayHaveNews reports whether the peer has asked, or its limit can rise by a
+// quarter of the window. That keeps the rest of a small window above eagerRoom.
+func (r *recvCredit) mayHaveNews() bool {
+	return r.blocked || r.refunded+r.window() >= r.limit+r.window()>>2
+}
+
+// takeNews brings limit and tight up to date, and reports whether the peer must be told.
+func (r *recvCredit) takeNews() bool {
+	limit := max(r.limit, r.refunded+r.window())
+	tight := r.blocked && limit-r.used < eagerRoom
+	if limit == r.limit && (!tight || r.tight) {
+		return false
+	}
+	r.limit, r.tight, r.blocked = limit, tight, false
+	return true
+}
+
+var errBeyondCredit = errors.New("more messages than its credit allows")
+
+// charge takes n bytes of the peer's credit for something that has arrived.
+func (c *conn) charge(n unit.Bytes) error {
+	if !c.recvCredit.allows(n) {
+		return errBeyondCredit
+	}
+	c.recvCredit.used += n
 	c.ch.Stats.Unexpected += int(n)
 	return nil
 }
 
-func (c *conn) refund(n uint32) {
-	g, pool := &c.grant, &c.ch.credit
-	g.refunded += uint64(n)
+// refund undoes a charge, once the application has what it was for.
+func (c *conn) refund(n unit.Bytes) {
 	c.ch.Stats.Unexpected -= int(n)
-	switch {
-	case c.state == closed:
-		g.resize(pool, min(g.extra, max(0, g.held()-baseCredit)))
+	if c.state == closed {
+		c.recvCredit.refundClosed(&c.ch.credit, n)
 		return
-	case pool.free < pool.size/4 && g.extra*pool.holders > pool.size*3/4:
-		// Credit cannot be taken back, only not renewed.
-		g.resize(pool, max(0, g.extra-int(n)))
 	}
-	if g.blocked || g.worthTelling() {
+	c.recvCredit.refund(&c.ch.credit, n)
+	if c.recvCredit.mayHaveNews() {
 		c.activate()
 	}
 }
 
-func (g *grant) wanted() uint64 { return g.refunded + uint64(baseCredit+g.extra) }
-
-// worthTelling keeps the rest of a small window above eagerRoom.
-func (g *grant) worthTelling() bool { return g.wanted() >= g.limit+uint64(baseCredit+g.extra)/4 }
-
-// updateCredit tells the peer its limit, if there is news.
-func (c *conn) updateCredit() {
-	g := &c.grant
-	if !g.blocked && !g.worthTelling() {
+// sendCreditNews tells the peer its limit, if that has changed.
+func (c *conn) sendCreditNews() {
+	r := &c.recvCredit
+	changed := r.takeNews()
+	if !changed {
 		return
 	}
-	limit := max(g.limit, g.wanted())
-	tight := g.blocked && limit-g.used < eagerRoom
-	if limit == g.limit && (!tight || g.tight) {
-		return
-	}
-	g.limit, g.tight, g.blocked = limit, tight, false
-	rec := wire.Op{Kind: wire.Credit, Len: limit}
-	if tight {
+	rec := wire.Op{Kind: wire.Credit, Len: uint64(r.limit)}
+	if r.tight {
 		rec.Flags = wire.Tight
 	}
-	c.pushRecord(&c.controlOut, &rec, 0)
-}
-
-// A senderCount estimates how many peers are sending in bulk, to divide the
-// link's receive buffer among them.
-type senderCount struct {
-	epoch             clock.Instant
-	current, previous int
-}
-
-const senderEpoch = 10 * time.Millisecond
-
-// note counts a peer, whose mark says when it was last counted.
-func (s *senderCount) note(now clock.Instant, mark *clock.Instant) {
-	if age := now.Sub(s.epoch); age > senderEpoch {
-		s.epoch, s.previous, s.current = now, s.current, 0
-		if age > 2*senderEpoch {
-			s.previous = 0
-		}
-	}
-	if *mark != s.epoch {
-		*mark = s.epoch
-		s.current++
-	}
-}
-
-// maxLinkWindow keeps a receiver's backlog, and so the wait of a small message
-// behind it, to a fraction of a millisecond at the speed of a core.
-const maxLinkWindow = 1 << 20
-
-// linkWindow returns how many bytes one peer may have waiting in our link.
-func (ch *Channel) linkWindow() uint64 {
-	senders := max(1, ch.senders.current, ch.senders.previous)
-	return uint64(min(maxLinkWindow, ch.info.RecvBuffer*3/4/senders))
+	c.out.pushRecord(&rec, 0)
 }

@@ -7,26 +7,28 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A hello is the initiator's side of a handshake. It opens its conn, or it is
+// A hello is our side of a handshake that we began. It opens its conn, or it is
 // a query: a Reset proves nothing, so we ask whether the peer has the session.
 type hello struct {
+	conn  *conn
 	id    uint64
-	query uint64
+	query uint64 // the peer's id of the session asked about; zero in an opening
 	body  wire.Hello
 	noise noiseInitiator
 
 	due      bool
-	sentAt   clock.Instant // first, with this cookie
+	sentAt   clock.Instant // when it was first sent with this cookie
 	retryAt  clock.Instant
 	wait     time.Duration
 	giveUpAt clock.Instant // of a query
 
 	refusal   wire.Refusal // the latest
 	refusals  int
-	refusedAt clock.Instant // first
+	refusedAt clock.Instant // the first
 }
 
 const (
@@ -35,11 +37,13 @@ const (
 	// believes it only after this long, and this many for each secret.
 	refusalDoubt   = time.Second
 	refusalRepeats = 4
+	// minPeerLease keeps a peer from making us ping it without pause.
+	minPeerLease = 10 * time.Millisecond
 )
 
 func (ch *Channel) params() wire.Params {
 	return wire.Params{
-		Lease:  ch.lease(),
+		Lease:  leaseFor(ch.PeerTimeout),
 		Credit: baseCredit,
 		Window: ch.linkWindow(),
 		MaxMTU: uint64(max(wire.BaseMTU, min(wire.MaxMTU, ch.info.RecvBuffer/4))),
@@ -47,35 +51,46 @@ func (ch *Channel) params() wire.Params {
 	}
 }
 
-// adopt takes the peer's parameters.
-func (c *conn) adopt(peerID uint64, p *wire.Params) {
-	c.peerID, c.peerLease = peerID, max(p.Lease, 10*time.Millisecond)
-	if c.ch.byPeerID.Get(peerID) == nil {
-		c.ch.byPeerID.Set(peerID, c)
+// adoptHandshake takes a handshake's results. k is nil unless it was sealed.
+func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
+	c.peerID = peerID
+	c.ch.sessions.addPeerID(c)
+	c.liveness.peerLease = max(p.Lease, minPeerLease)
+	c.sendCredit.limit = unit.Bytes(p.Credit)
+	c.paths.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))
+	c.paths.first.setPeerWindow(p.Window)
+	if k != nil {
+		c.keys = c.ch.newKeys(k, c.id, c.peerID)
 	}
-	c.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))
-	c.credit.limit = p.Credit
-	c.path0.peerWindow = int(min(p.Window, 1<<30))
 }
 
+// startHello begins an opening, or with a peer's id a query. Each gets a fresh
+// id, so that no answer to an earlier one is taken for its own.
 func (c *conn) startHello(query uint64) {
+	ch := c.ch
 	c.endHello()
-	h := &hello{id: c.ch.newID(), query: query, wait: firstHelloWait}
-	c.hello = h
-	c.ch.byID.Set(h.id, c)
+	c.hello = &hello{conn: c, id: ch.newID(), query: query, wait: firstHelloWait}
+	ch.sessions.byID.Set(c.hello.id, c)
 	if query == 0 {
-		c.ch.byID.Delete(c.id)
-		c.id = h.id
-		c.asked()
+		ch.sessions.byID.Delete(c.id)
+		c.id = c.hello.id
+		c.liveness.onAsked(ch.now)
 	} else {
-		h.giveUpAt = c.ch.now.Add(c.ch.PeerTimeout)
+		c.hello.giveUpAt = ch.now.Add(ch.PeerTimeout)
 	}
-	c.composeHello(0)
+	c.hello.compose(0)
 }
 
-// composeHello builds the Hello, under the given secret if there are any.
-func (c *conn) composeHello(secret int) {
-	ch, h := c.ch, c.hello
+func (c *conn) endHello() {
+	if c.hello != nil && c.hello.id != c.id {
+		c.ch.sessions.byID.Delete(c.hello.id)
+	}
+	c.hello = nil
+}
+
+// compose builds the Hello, under the secret with this index if there are any.
+func (h *hello) compose(secret int) {
+	c, ch := h.conn, h.conn.ch
 	params := ch.params()
 	params.Query = h.query
 	h.body.Message = params.Append(nil)
@@ -86,20 +101,13 @@ func (c *conn) composeHello(secret int) {
 	c.activate()
 }
 
-func (c *conn) endHello() {
-	if c.hello != nil && c.hello.id != c.id {
-		c.ch.byID.Delete(c.hello.id)
-	}
-	c.hello = nil
-}
-
-func (c *conn) sendHello() {
-	ch, h := c.ch, c.hello
+func (h *hello) send() {
+	c, ch := h.conn, h.conn.ch
 	header := wire.Header{
 		Type: wire.TypeHello, Sealed: ch.sealed(),
 		To: c.addr.Context, From: ch.opts.Context, Number: h.id,
 	}
-	ch.sendStateless(&c.bestPath().route, header.Append(nil, h.body.Append(nil)), c.id)
+	ch.sendStateless(&c.paths.best().route, header.Append(nil, h.body.Append(nil)), c.id)
 	ch.budget -= wire.BaseMTU
 	if h.sentAt == 0 {
 		h.sentAt = ch.now
@@ -110,14 +118,14 @@ func (c *conn) sendHello() {
 	h.wait = min(2*h.wait, ch.maxBackoff())
 }
 
-func (c *conn) expireHello() {
-	switch h := c.hello; {
-	case due(h.giveUpAt, c.ch.now):
-		c.endHello()
-	case due(h.retryAt, c.ch.now):
+func (h *hello) expire() {
+	switch ch := h.conn.ch; {
+	case due(h.giveUpAt, ch.now):
+		h.conn.endHello()
+	case due(h.retryAt, ch.now):
 		h.retryAt, h.due = 0, true
-		if n := len(c.ch.opts.Secrets); h.noise.refused && n > 1 {
-			c.composeHello((h.noise.index + 1) % n)
+		if n := len(ch.opts.Secrets); h.noise.refused && n > 1 {
+			h.compose((h.noise.index + 1) % n)
 		}
 	}
 }
@@ -130,93 +138,99 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 	case wire.TypeReset:
 		return ch.handleReset(h)
 	}
-	c := ch.byID.Get(h.Session)
+	c := ch.sessions.byID.Get(h.Session)
 	if c == nil || c.hello == nil || c.hello.id != h.Session {
 		return dropDuplicate
 	}
-	switch hello := c.hello; h.Type {
+	switch h.Type {
 	case wire.TypeRetry:
-		if len(body) != wire.CookieLen {
-			return dropMalformed
-		}
-		// Only the first cookie is answered at once. Later ones come from
-		// repeated Hellos, or from a peer that cannot recognise its own.
-		if hello.body.Cookie == [wire.CookieLen]byte{} {
-			hello.wait = min(max(firstHelloWait, 2*ch.now.Sub(hello.sentAt)), ch.maxBackoff())
-			hello.due, hello.sentAt = true, 0
-			c.activate()
-		}
-		hello.body.Cookie = [wire.CookieLen]byte(body)
+		return c.hello.handleRetry(body)
 	case wire.TypeRefuse:
-		c.handleRefuse(wire.Refusal(min(h.Number, 255)))
+		c.hello.handleRefuse(wire.Refusal(min(h.Number, 255)))
 	case wire.TypeWelcome:
-		return c.handleWelcome(route, h, body)
+		return c.hello.handleWelcome(route, h, body)
 	}
+	return ""
+}
+
+// handleRetry answers only the first cookie at once. Later ones come from
+// repeated Hellos, or from a peer that cannot recognise its own.
+func (h *hello) handleRetry(cookie []byte) drop {
+	if len(cookie) != wire.CookieLen {
+		return dropMalformed
+	}
+	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
+		h.wait = min(max(firstHelloWait, 2*ch.now.Sub(h.sentAt)), ch.maxBackoff())
+		h.due, h.sentAt = true, 0
+		h.conn.activate()
+	}
+	h.body.Cookie = [wire.CookieLen]byte(cookie)
 	return ""
 }
 
 func refusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }
 
-func (c *conn) handleRefuse(r wire.Refusal) {
-	h := c.hello
+func (h *hello) handleRefuse(r wire.Refusal) {
+	c, ch := h.conn, h.conn.ch
 	h.refusal = r
 	switch {
-	case c.ch.sealed():
+	case ch.sealed():
 		h.noise.refused = r == wire.RefusedWrongSecret
-		if h.refusals++; h.refusals == 1 {
-			h.refusedAt = c.ch.now
+		h.refusals++
+		if h.refusals == 1 {
+			h.refusedAt = ch.now
 		}
-		if h.query == 0 && h.refusals > refusalRepeats*len(c.ch.opts.Secrets) && c.ch.now.Sub(h.refusedAt) >= refusalDoubt {
+		if h.query == 0 && h.refusals > refusalRepeats*len(ch.opts.Secrets) && ch.now.Sub(h.refusedAt) >= refusalDoubt {
 			c.timeOut()
 		}
 	case h.query != 0:
-		c.forgotten()
+		c.closeForgotten()
 	default:
 		c.fail(channel.ErrUnreachable, refusedBecause(r))
 	}
 }
 
-func (c *conn) handleWelcome(route udpx.Route, h *wire.Header, body []byte) drop {
-	ch, hello := c.ch, c.hello
-	var split *trafficKeys
-	if h.Sealed != ch.sealed() {
+func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte) drop {
+	c, ch := h.conn, h.conn.ch
+	if header.Sealed != ch.sealed() {
 		return dropForged
 	}
-	if h.Sealed {
-		var ok bool
-		if body, split, ok = hello.noise.finish(body); !ok {
+	var agreed *trafficKeys
+	if header.Sealed {
+		body, agreed = h.noise.finish(body)
+		if agreed == nil {
 			return dropForged
 		}
 	}
 	var params wire.Params
-	if params.Parse(body) != nil || hello.query == 0 && h.Number == 0 {
+	if params.Parse(body) != nil || h.query == 0 && header.Number == 0 {
 		return dropMalformed
 	}
 	c.endHello()
-	if hello.query != 0 {
-		if params.Query != hello.query {
-			c.forgotten()
+	if h.query != 0 {
+		if params.Query != h.query {
+			c.closeForgotten()
 		}
 		return ""
 	}
 
-	c.adopt(h.Number, &params)
-	c.useKeys(split, true)
-	c.state, c.local, c.heardAt = confirming, route.Local, ch.now
-	c.path0.rtt.guess(min(ch.now.Sub(hello.sentAt), ch.maxBackoff()))
+	c.adoptHandshake(header.Number, &params, agreed)
+	c.state, c.local, c.liveness.heardAt = confirming, route.Local, ch.now
+	first := &c.paths.first
+	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
-		c.path0.route.Rail, c.path0.route.Local = route.Rail, route.Local
-		c.addRails(params.Rails)
+		first.route.Rail, first.route.Local = route.Rail, route.Local
+		c.paths.addRails(ch.info.Rails, params.Rails)
 	}
 	c.activate()
 	return ""
 }
 
-// opened follows the first packet of a session that we opened, or the ack of a recheck.
-func (c *conn) opened() {
+// becomeOpen follows the first packet of a session that we opened, or the ack of a recheck.
+func (c *conn) becomeOpen() {
 	was := c.state
-	c.state, c.ackedAt = open, c.ch.now
-	for _, s := range c.siblings() {
+	c.state, c.liveness.ackedAt = open, c.ch.now
+	for _, s := range c.ch.sessions.siblings(c) {
 		if s.state == tentative && s.local == c.local {
 			s.close(channel.ErrSuperseded)
 		}
@@ -226,17 +240,8 @@ func (c *conn) opened() {
 	}
 }
 
-func (c *conn) siblings() (all []*conn) {
-	for s := c.ch.byAddr.Get(c.addr); s != nil; s = s.sibling {
-		if s != c {
-			all = append(all, s)
-		}
-	}
-	return all
-}
-
 func (ch *Channel) handleReset(h *wire.Header) drop {
-	c := ch.byPeerID.Get(h.Number)
+	c := ch.sessions.byPeerID.Get(h.Number)
 	if c == nil {
 		return dropDuplicate
 	}
@@ -244,18 +249,17 @@ func (ch *Channel) handleReset(h *wire.Header) drop {
 	case c.state == closing:
 		c.close(net.ErrClosed)
 	case c.state == confirming:
-		c.restart()
+		c.restartOpening()
 	case c.state != tentative && c.hello == nil:
 		c.startHello(c.peerID)
 	}
 	return ""
 }
 
-// restart begins the opening again, after the peer lost its half of it.
-func (c *conn) restart() {
-	c.ch.unlinkPeerID(c)
-	route := c.path0.route
-	c.state, c.keys, c.path0, c.paths = opening, nil, path{up: true}, c.only[:]
-	c.path0.init(0, route)
+// restartOpening begins again, after the peer has lost its half of the handshake.
+func (c *conn) restartOpening() {
+	c.ch.sessions.removePeerID(c)
+	c.state, c.keys = opening, nil
+	c.paths.reset(c, c.paths.first.route)
 	c.startHello(0)
 }

@@ -5,27 +5,29 @@ import (
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // An initiator is the side of a conn that starts operations and ends them.
 type initiator struct {
+	conn    *conn
 	queue   channel.List // not yet in the request lane
 	started channel.List
-	awaited map[uint64]awaited // by record id
-	writing *channel.Op        // a write that is only partly in the lane
-	written uint64
+	awaited map[unit.Offset]awaited // by record id
+	writing *channel.Op             // a write that is only partly in the lane
+	written uint64                  // how much of it is
 
-	expressEnd uint64 // of the latest express message in the request lane
+	expressEnd unit.Offset // of the latest express message in the request lane
 
-	replyCost  int // of the operations in awaited
-	largeReads int // whose bytes have not all arrived
+	replyCost  unit.Bytes // of the operations in awaited
+	largeReads int        // whose bytes have not all arrived
 }
 
 // awaited is an operation that the peer owes a Reply.
 type awaited struct {
-	op   *channel.Op // nil once it has ended without
-	body *outBody    // of a message that has been granted
-	cost int
+	op        *channel.Op // nil if it has ended before its Reply
+	body      *outBody    // of a message that has been granted
+	replyCost unit.Bytes
 }
 
 const (
@@ -39,8 +41,18 @@ const (
 	writeRecord = 256 << 10
 )
 
-// announced is the Op.State of a message sent by rendezvous.
+// announced is the Op.State of a message whose bytes wait for a Grant.
 const announced = 1
+
+var (
+	errBadReply = errors.New("a reply that does not fit its operation")
+	errBadGrant = errors.New("a grant that does not fit its message")
+)
+
+// startOf and endOf return where a started operation lies in the request lane.
+// Its start is its id.
+func startOf(op *channel.Op) unit.Offset { return unit.Offset(op.Pos) }
+func endOf(op *channel.Op) unit.Offset   { return unit.Offset(op.End) }
 
 func isLargeRead(op *wire.Op) bool { return op.Kind == wire.Read && op.Len > wire.MaxSmall }
 
@@ -52,225 +64,290 @@ func resultLen(op *wire.Op) int {
 	return 0
 }
 
+// replyCostOf returns what a remote memory operation takes of the replyWindow.
+func replyCostOf(op *wire.Op) unit.Bytes { return unit.Bytes(replyOverhead + resultLen(op)) }
+
+func (in *initiator) lane() *sendLane { return in.conn.out.requests() }
+
+func (in *initiator) hasOps() bool { return in.queue.Len()+in.started.Len() > 0 }
+
+// hasUnwritten reports whether any operation is not yet wholly in the lane.
+func (in *initiator) hasUnwritten() bool { return in.queue.Len() > 0 || in.writing != nil }
+
 // hasStarted reports whether an operation is under way that the peer may have heard of.
-func (c *conn) hasStarted() bool {
-	return c.started.Len() > 0 || c.expressEnd > c.requestsOut.acked.base
+func (in *initiator) hasStarted() bool {
+	return in.started.Len() > 0 || in.expressEnd > in.lane().acked.base
 }
 
-// Submit implements channel.Conn.
-func (c *conn) Submit(op *channel.Op) {
-	c.queue.Push(op)
-	c.activate()
+// waitsForCredit reports whether a message is queued, or was only announced, for want of credit.
+func (in *initiator) waitsForCredit() bool {
+	credit := &in.conn.sendCredit
+	return credit.asked && in.queue.Len() > 0 || credit.tight && len(in.awaited) > 0
 }
 
-// admit moves operations into the request lane until it has want bytes to send.
-func (c *conn) admit(want int) {
-	l := &c.requestsOut
-	for l.end-l.next < uint64(want) && l.end-l.acked.base < laneWindow {
-		if c.writing != nil {
-			c.pushWrite(&wire.Op{Kind: wire.More})
+// fillLane moves operations into the request lane until it has want bytes to
+// send. The rest stay queued, where they can still be cancelled without a trace.
+func (in *initiator) fillLane(want unit.Bytes) {
+	l := in.lane()
+	for l.unsent() < want && l.backlog() < laneWindow {
+		if in.writing != nil {
+			in.pushWrite(&wire.Op{Kind: wire.More})
 			continue
 		}
-		op := c.queue.Front()
+		op := in.queue.Front()
 		// A large read takes effect as it is sent, so nothing but another
 		// one may reach the target until it is over.
-		if op == nil || c.largeReads > 0 && !isLargeRead(&op.Op) {
+		if op == nil || in.largeReads > 0 && !isLargeRead(&op.Op) {
 			return
 		}
-		op.Pos = l.end
+		op.Pos = uint64(l.end)
 		if op.Kind == wire.Message {
-			if !c.startMessage(op) {
-				return
-			}
-		} else if !c.startRemote(op) {
+			op.Started = in.startMessage(op)
+		} else {
+			op.Started = in.startRemote(op)
+		}
+		if !op.Started {
 			return
 		}
-		op.End, op.Started = l.end, true
-		c.queue.Remove(op)
-		c.started.Push(op)
+		op.End = uint64(l.end)
+		in.queue.Remove(op)
+		in.started.Push(op)
 	}
 }
 
-func (c *conn) startMessage(op *channel.Op) bool {
-	l := &c.requestsOut
+// startMessage sends a message or announces it, and reports false if it must wait for credit.
+func (in *initiator) startMessage(op *channel.Op) bool {
+	c, credit := in.conn, &in.conn.sendCredit
 	small := op.Len <= uint64(c.ch.EagerLimit)
-	if small && c.credit.take(op.Len+channel.Overhead, announceReserve) {
-		p := l.push(&c.ch.bytes, op.Append(c.ch.scratch, 0, 0, 0), 0)
-		l.borrow(p, op, 0, op.Len)
-		if p.completes = op.Flags&wire.Confirm == 0; !p.completes {
-			c.await(op, 0)
+	if cost := unit.Bytes(op.Len) + channel.Overhead; small && cost <= credit.forMessages() {
+		credit.spend(cost)
+		p := in.push(&op.Op, op, 0, op.Len)
+		p.completes = op.Flags&wire.Confirm == 0
+		if !p.completes {
+			in.await(op, 0)
 		}
 		return true
 	}
-	if small && !c.credit.tight || !c.credit.take(channel.Overhead, 0) {
-		c.waitForCredit()
+	if small && !credit.tight || credit.left() < channel.Overhead {
+		in.askForCredit()
 		return false
 	}
+	credit.spend(channel.Overhead)
 	announce := op.Op
 	announce.Kind, announce.Flags = wire.Announce, op.Flags&^wire.Confirm
-	c.pushRecord(l, &announce, 0)
+	c.out.pushRecord(&announce, 0)
 	op.State = announced
-	c.await(op, 0)
+	in.await(op, 0)
 	return true
 }
 
-func (c *conn) startRemote(op *channel.Op) bool {
-	cost := replyOverhead + resultLen(&op.Op)
-	if c.replyCost+cost > replyWindow {
+// startRemote starts an operation on the peer's memory, and reports false if it must wait.
+func (in *initiator) startRemote(op *channel.Op) bool {
+	c, cost := in.conn, replyCostOf(&op.Op)
+	if in.replyCost+cost > replyWindow {
 		return false
 	}
-	if op.Flags&wire.HasData != 0 && !c.credit.take(channel.Overhead, 0) {
-		c.waitForCredit()
-		return false
+	if op.Flags&wire.HasData != 0 {
+		if c.sendCredit.left() < channel.Overhead {
+			in.askForCredit()
+			return false
+		}
+		c.sendCredit.spend(channel.Overhead)
 	}
-	c.await(op, cost)
+	in.await(op, cost)
 	if op.Kind == wire.Write {
-		c.writing, c.written = op, 0
-		c.pushWrite(&op.Op)
+		in.writing, in.written = op, 0
+		in.pushWrite(&op.Op)
 		return true
 	}
 	if isLargeRead(&op.Op) {
-		c.largeReads++
-		c.expectRead(op)
+		in.largeReads++
+		b := c.ch.inBodies.Get()
+		b.read = op
+		c.in.bodies.add(b, bodyKey{wire.ReadBody, startOf(op)}, op.Len)
 	}
-	l, n := &c.requestsOut, op.Src.Len()
-	l.borrow(l.push(&c.ch.bytes, op.Append(c.ch.scratch, 0, 0, n), 0), op, 0, n)
+	in.push(&op.Op, op, 0, op.Src.Len())
 	return true
 }
 
+// push adds a record whose payload is n bytes of op.Src, from an offset.
+func (in *initiator) push(header *wire.Op, op *channel.Op, from, n uint64) *piece {
+	ch, l := in.conn.ch, in.lane()
+	p := l.push(&ch.bytes, header.Append(ch.scratch, 0, 0, n), 0)
+	l.borrow(p, op, from, n)
+	return p
+}
+
 // pushWrite adds the next record of the write in progress.
-func (c *conn) pushWrite(header *wire.Op) {
-	l, op := &c.requestsOut, c.writing
-	n := min(op.Len-c.written, writeRecord)
-	l.borrow(l.push(&c.ch.bytes, header.Append(c.ch.scratch, 0, 0, n), 0), op, c.written, n)
-	op.End = l.end
-	if c.written += n; c.written == op.Len {
-		c.writing = nil
+func (in *initiator) pushWrite(header *wire.Op) {
+	op := in.writing
+	n := min(op.Len-in.written, writeRecord)
+	in.push(header, op, in.written, n)
+	op.End = uint64(in.lane().end)
+	in.written += n
+	if in.written == op.Len {
+		in.writing = nil
 	}
 }
 
-// pushRecord adds a record that has no payload.
-func (c *conn) pushRecord(l *sendLane, header *wire.Op, id uint64) {
-	l.push(&c.ch.bytes, header.Append(c.ch.scratch, id, 0, 0), 0)
-	c.activate()
+func (in *initiator) askForCredit() {
+	if c := in.conn; !c.sendCredit.asked {
+		c.sendCredit.asked = true
+		c.out.pushRecord(&wire.Op{Kind: wire.Blocked}, 0)
+	}
 }
 
-func (c *conn) await(op *channel.Op, cost int) {
-	if c.awaited == nil {
-		c.awaited = make(map[uint64]awaited)
+func (in *initiator) await(op *channel.Op, replyCost unit.Bytes) {
+	if in.awaited == nil {
+		in.awaited = make(map[unit.Offset]awaited)
 	}
-	c.awaited[op.Pos] = awaited{op: op, cost: cost}
-	c.replyCost += cost
+	in.awaited[startOf(op)] = awaited{op: op, replyCost: replyCost}
+	in.replyCost += replyCost
 }
 
-// requestsAcked notes that the peer has a range of the request lane, and ends
-// the sends that were waiting only for that.
-func (c *conn) requestsAcked(lo, hi uint64) {
-	if lo == hi {
-		return
-	}
-	l := &c.requestsOut
-	express := c.expressEnd > l.acked.base
-	l.ack(lo, hi)
+// onRequestsAcked notes that the peer has a range of the request lane, which
+// must not be empty, and ends the sends that were waiting only for that.
+func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
+	c, l := in.conn, in.lane()
+	anyExpress := in.expressEnd > l.acked.base
+	l.markAcked(lo, hi)
 	for p := l.firstAcked(); p != nil; p = l.firstAcked() {
 		op, completes := p.op, p.completes
 		l.pop(&c.ch.bytes)
 		if !completes {
 			continue
 		}
-		if express {
-			c.handler.ExpressDone(op.Pos, nil, true)
+		if anyExpress {
+			c.handler.ExpressDone(op.Pos, nil, true) // Those before op complete before it.
 		}
-		c.started.Remove(op)
+		in.started.Remove(op)
 		c.handler.OpDone(op, nil)
 	}
-	if express {
-		c.handler.ExpressDone(l.acked.base, nil, true)
+	if anyExpress {
+		c.handler.ExpressDone(uint64(l.acked.base), nil, true)
 	}
 }
 
-// Cancel implements channel.Conn.
-func (c *conn) Cancel(op *channel.Op) {
-	c.activate()
+func (in *initiator) cancel(op *channel.Op) {
 	if !op.Started {
-		c.queue.Remove(op)
-		c.handler.OpDone(op, channel.ErrCanceled)
+		in.queue.Remove(op)
+		in.conn.handler.OpDone(op, channel.ErrCanceled)
 		return
 	}
 	if op.State == announced || isLargeRead(&op.Op) {
-		c.pushRecord(&c.requestsOut, &wire.Op{Kind: wire.Abort}, op.Pos)
+		in.conn.out.pushRecord(&wire.Op{Kind: wire.Abort}, startOf(op))
 	}
-	c.finish(op, channel.ErrCanceled)
+	in.finish(op, channel.ErrCanceled)
 }
 
 // finish ends a started operation, wherever it stands.
-func (c *conn) finish(op *channel.Op, err error) {
-	l := &c.requestsOut
-	if c.writing == op {
-		c.writing = nil
-		c.pushRecord(l, &wire.Op{Kind: wire.Abort}, op.Pos)
-	} else if err == nil && op.End <= l.next {
-		c.requestsAcked(0, op.End) // its success shows that all before it arrived
+func (in *initiator) finish(op *channel.Op, err error) {
+	c, l, id := in.conn, in.lane(), startOf(op)
+	if in.writing == op {
+		in.writing = nil
+		c.out.pushRecord(&wire.Op{Kind: wire.Abort}, id)
+	} else if err == nil && endOf(op) <= l.next {
+		in.onRequestsAcked(0, endOf(op)) // Its success shows that all before it arrived.
 	}
-	if op.End > l.acked.base {
+	if endOf(op) > l.acked.base {
 		l.detach(&c.ch.bytes, op)
 	}
 	if isLargeRead(&op.Op) {
-		c.largeReads--
-		c.dropInbound(bodyKey{wire.ReadBody, op.Pos})
+		in.largeReads--
+		if b := c.in.bodies.byKey[bodyKey{wire.ReadBody, id}]; b != nil {
+			c.in.bodies.recycle(&c.ch.inBodies, b)
+		}
 	}
-	if a, ok := c.awaited[op.Pos]; ok {
+	if a, ok := in.awaited[id]; ok {
 		if a.body != nil {
-			c.dropOutbound(a.body)
+			c.out.dropBody(a.body)
 		}
-		if a.cost > 0 {
-			c.awaited[op.Pos] = awaited{cost: a.cost} // its Reply will come all the same
+		if a.replyCost > 0 {
+			in.awaited[id] = awaited{replyCost: a.replyCost} // Its Reply will come all the same.
 		} else {
-			delete(c.awaited, op.Pos)
+			delete(in.awaited, id)
 		}
 	}
-	c.started.Remove(op)
+	in.started.Remove(op)
 	c.handler.OpDone(op, err)
 }
 
-func (c *conn) handleReply(rec *wire.Record, result []byte) error {
-	a, ok := c.awaited[rec.ID]
+func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
+	id := unit.Offset(rec.ID)
+	a, ok := in.awaited[id]
 	if !ok {
-		return nil // to a message that was cancelled
+		return nil // The message was cancelled.
 	}
 	if op := a.op; op != nil && rec.Status == wire.OK {
-		if len(result) != resultLen(&op.Op) || c.writing == op || isLargeRead(&op.Op) {
-			return errors.New("a reply that does not fit its operation")
+		if len(result) != resultLen(&op.Op) || in.writing == op || isLargeRead(&op.Op) {
+			return errBadReply
 		}
 		op.Dst.Put(result, 0)
 	}
-	delete(c.awaited, rec.ID)
-	c.replyCost -= a.cost
+	delete(in.awaited, id)
+	in.replyCost -= a.replyCost
 	if a.body != nil {
-		c.dropOutbound(a.body)
+		in.conn.out.dropBody(a.body)
 	}
 	if a.op != nil {
-		c.finish(a.op, channel.StatusError(rec.Status))
+		in.finish(a.op, channel.StatusError(rec.Status))
 	}
 	return nil
 }
 
-// handleGrant starts the body of an announced message, or starts it over.
-func (c *conn) handleGrant(rec *wire.Record, id uint64) error {
-	a, ok := c.awaited[rec.ID]
+// handleGrant starts the body of an announced message, starts it over, or stops it.
+func (in *initiator) handleGrant(rec *wire.Record, grantID unit.Offset) error {
+	out, id := &in.conn.out, unit.Offset(rec.ID)
+	a, ok := in.awaited[id]
 	if !ok {
-		return nil // cancelled
+		return nil // The message was cancelled.
 	}
 	if a.op == nil || a.op.State != announced || rec.Len > a.op.Len {
-		return errors.New("a grant that does not fit its message")
+		return errBadGrant
 	}
 	if a.body != nil {
-		c.dropOutbound(a.body)
+		out.dropBody(a.body)
+		a.body = nil
 	}
-	if a.body = nil; rec.Len > 0 {
-		a.body = c.sendBody(bodyKey{wire.MessageBody, id}, rec.Len)
-		a.body.src = &a.op.Src
+	if rec.Len > 0 {
+		a.body = out.startBody(bodyKey{wire.MessageBody, grantID}, rec.Len)
+		a.body.buffers = &a.op.Src
 	}
-	c.awaited[rec.ID] = a
+	in.awaited[id] = a
 	return nil
+}
+
+// handleGoodbye learns that the peer has taken the request lane up to an offset
+// and will take no more. Sends before it have succeeded, and operations after it
+// are safe to retry.
+func (in *initiator) handleGoodbye(taken unit.Offset) {
+	l := in.lane()
+	l.next = min(taken, l.next)
+	if l.next > 0 {
+		in.onRequestsAcked(0, l.next)
+	}
+	for op := in.started.Front(); op != nil; op = op.Next() {
+		op.Started = startOf(op) < taken
+	}
+}
+
+// failAll ends every operation and express message, in the order submitted.
+func (in *initiator) failAll(err error) {
+	handler := in.conn.handler
+	for op := in.started.Front(); op != nil; op = in.started.Front() {
+		in.failExpress(startOf(op), err)
+		in.started.Remove(op)
+		handler.OpDone(op, err)
+	}
+	in.failExpress(in.expressEnd, err)
+	for op := in.queue.Front(); op != nil; op = in.queue.Front() {
+		in.queue.Remove(op)
+		handler.OpDone(op, err)
+	}
+}
+
+func (in *initiator) trim() {
+	if len(in.awaited) == 0 {
+		in.awaited = nil
+	}
 }

@@ -7,6 +7,8 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // An mtuState finds the largest packet that a path carries, by padded probes
@@ -27,7 +29,12 @@ type mtuState struct {
 }
 
 const (
+	// A size is too big once this many probes are lost: MAX_PROBES of RFC 8899, section 5.1.2.
 	probeTries = 3
+	// Large packets, and then trains, are given up after this many strikes. Trains
+	// take more, so that a smaller size gets its chance first.
+	sizeStrikes  = 3
+	trainStrikes = 5
 	// The search ends when it is this close.
 	mtuPrecision = 16
 	// A size or a train that failed is tried again after this long.
@@ -41,14 +48,14 @@ var commonMTUs = [...]int{8972, 8952, 1472, 1452, 1252, 1232}
 // while none arrived.
 type suspicion struct {
 	strikes int
-	from    uint64 // only later packets can add a strike
+	from    unit.PacketNumber // only later packets can add a strike
 }
 
-func (s *suspicion) strike(number, next uint64) int {
+// strike counts a lost packet, once a round trip.
+func (s *suspicion) strike(number, next unit.PacketNumber) {
 	if number >= s.from {
 		s.strikes, s.from = s.strikes+1, next
 	}
-	return s.strikes
 }
 
 // wantsProbe holds only ahead of a burst. At its end a probe would meet the
@@ -81,36 +88,43 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 }
 
 func (m *mtuState) onAck(s *sentPacket) {
-	if s.flags&inTrain != 0 {
+	if s.Cargo.inTrain {
 		m.trains.strikes = 0
 	}
-	if int(s.size) >= m.size {
+	if s.Size() >= m.size {
 		m.large.strikes = 0
 	}
-	if s.flags&mtuProbe != 0 && int(s.size) == m.probing {
+	if s.Kind() == recovery.MTUProbe && s.Size() == m.probing {
 		m.size, m.probing, m.failures = m.probing, 0, 0
 	}
 }
 
-// onLoss reports whether it has found what the path does not carry.
-func (m *mtuState) onLoss(now clock.Instant, s *sentPacket, number, next uint64) (explained bool) {
-	if s.flags&mtuProbe != 0 {
-		if int(s.size) == m.probing {
-			if m.failures++; m.failures == probeTries {
+// onLoss takes a lost packet, and reports whether the losses are now explained by
+// something that the path does not carry. next is the path's next packet number.
+func (m *mtuState) onLoss(now clock.Instant, s *sentPacket, number, next unit.PacketNumber) (explained bool) {
+	if s.Kind() == recovery.MTUProbe {
+		if s.Size() == m.probing {
+			m.failures++
+			if m.failures == probeTries {
 				m.tooBig, m.failures = m.probing, 0
 			}
 			m.probing = 0
 		}
 		return false
 	}
-	if s.size > wire.BaseMTU && int(s.size) <= m.size && m.large.strike(number, next) == 3 {
-		m.fallBack()
-		explained = true
+	if s.Size() > wire.BaseMTU && s.Size() <= m.size {
+		m.large.strike(number, next)
+		if m.large.strikes == sizeStrikes {
+			m.fallBack()
+			explained = true
+		}
 	}
-	// Later than for the size, so that a smaller size gets its chance first.
-	if s.flags&inTrain != 0 && m.trains.strike(number, next) == 5 {
-		m.trainsOffAt, m.trains.strikes = now, 0
-		explained = true
+	if s.Cargo.inTrain {
+		m.trains.strike(number, next)
+		if m.trains.strikes == trainStrikes {
+			m.trainsOffAt, m.trains.strikes = now, 0
+			explained = true
+		}
 	}
 	return explained
 }
@@ -129,8 +143,8 @@ func (m *mtuState) useTrains(now clock.Instant) bool {
 	return m.trainsOffAt == 0
 }
 
-// fallback says what the path has been found not to carry.
-func (m *mtuState) fallback() string {
+// describeFallback says what the path has been found not to carry.
+func (m *mtuState) describeFallback() string {
 	var notes []string
 	if m.trainsOffAt != 0 {
 		notes = append(notes, "GSO trains vanish on this path, so packets go singly")

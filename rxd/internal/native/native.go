@@ -2,10 +2,16 @@
 // it. It has no sockets, no clock and no goroutines; see package channel for
 // how it is driven.
 //
-// A conn is one session. Its operations become records in an ordered request
-// lane, their answers travel in a control lane, and large messages and reads
-// travel beside them as bodies. A path carries those streams in packets, and
-// has its own packet numbers, loss recovery, congestion window and MTU.
+// A conn is one session, and is made of parts that each own their state:
+//
+//   - The initiator turns our operations into records and ends them, and the
+//     target serves the peer's.
+//   - The streamWriter and the streamReader carry those records in ordered
+//     lanes, and large messages and reads beside them as unordered bodies.
+//   - sendCredit and recvCredit bound the messages that wait for a receive.
+//   - Each path puts the streams into packets. It has its own packet numbers,
+//     MTU, loss recovery (package recovery) and window (package congestion).
+//   - A hello opens the session, and liveness notices when the peer has gone.
 package native
 
 import (
@@ -17,6 +23,8 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -38,40 +46,41 @@ type Options struct {
 // A Channel is one endpoint's side of the protocol.
 type Channel struct {
 	channel.Config
-	opts Options
-	info udpx.LinkInfo
-	now  clock.Instant // as last told
+	opts     Options
+	info     udpx.LinkInfo
+	now      clock.Instant // as last told
+	draining bool          // Shutdown or Close has been called
 
-	byID       container.Map[uint64, *conn] // by session id, and by the id of a Hello in progress
-	byPeerID   container.Map[uint64, *conn] // by the id that a Reset names
-	byAddr     container.Map[channel.Address, *conn]
-	last       *conn                  // the latest to receive a packet
+	sessions   sessionTable
 	tentatives container.Ring[uint64] // ids of the latest sessions that peers began, oldest first
 	cookieKey  [32]byte
-	leaving    bool
 
-	timers    timerHeap
+	// timers holds every conn, under a time that is no later than its deadline.
+	// Deadlines move later with nearly every packet. Those moves are skipped,
+	// and cost one early look instead.
+	timers    container.Heap[clock.Instant, *conn]
 	active    container.Ring[*conn] // those that may have something to send
-	budget    int                   // bytes left to the current Transmit
+	budget    unit.Bytes            // left to the current Transmit
 	committed bool                  // since Transmit last returned
 	linkFull  bool
-	unstamped []*path // have sent since the last Flushed
+	unstamped []*path // those that have sent since the last Flushed
 
-	credit  creditPool
-	held    int // bytes in all lanes that wait for an earlier chunk
-	senders senderCount
+	credit     creditPool
+	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
+	senders    senderCount
 
-	// Scratch space and free lists.
-	frames   wire.Frames
-	record   wire.Record
-	ack      wire.Ack
-	run      channel.Run
-	plain    []byte
-	scratch  []byte
-	bytes    container.Bytes
-	partials container.Pool[partial]
-	outbound container.Pool[outBody]
-	inbound  container.Pool[inBody]
+	// Scratch space and free lists, which keep the steady state from allocating.
+	frames    wire.Frames
+	record    wire.Record
+	ack       wire.Ack
+	report    recovery.Report[cargo]
+	run       channel.Run
+	plaintext []byte
+	scratch   []byte
+	bytes     container.Bytes
+	partials  container.Pool[partial]
+	outBodies container.Pool[outBody]
+	inBodies  container.Pool[inBody]
 }
 
 // New returns a channel.
@@ -80,7 +89,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 		opts.KeyLifetime = defaultKeyLifetime
 	}
 	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info()}
-	ch.credit = creditPool{size: cfg.MaxUnexpected, free: cfg.MaxUnexpected}
+	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
 	ch.random(ch.cookieKey[:])
 	return ch
@@ -118,15 +127,11 @@ func (ch *Channel) random64() uint64 {
 // newID returns an id that is not zero and not in use.
 func (ch *Channel) newID() uint64 {
 	for {
-		if id := ch.random64(); id != 0 && ch.byID.Get(id) == nil {
+		if id := ch.random64(); id != 0 && ch.sessions.byID.Get(id) == nil {
 			return id
 		}
 	}
 }
-
-// lease is how long a silent session is remembered. A peer uses a session
-// unchecked for half of it, and may then need a whole timeout to get through.
-func (ch *Channel) lease() time.Duration { return 6 * ch.PeerTimeout }
 
 // maxBackoff keeps retries frequent enough that a partition which ends just
 // short of the timeout goes unnoticed.
@@ -136,14 +141,17 @@ func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, ti
 func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.now = now
 	fired := false
-	for n := len(ch.timers); n > 0 && len(ch.timers) > 0 && ch.timers[0].at <= now; n-- {
-		c := ch.timers[0].conn
+	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
+		at, c := ch.timers.Min()
+		if at > now {
+			break
+		}
 		if c.deadline() <= now {
 			fired = true
 			c.expire()
 		}
 		if c.state != closed {
-			ch.timers.set(c, c.deadline())
+			ch.timers.Set(&c.timer, c.deadline(), c)
 		}
 	}
 	return fired
@@ -155,13 +163,13 @@ func (ch *Channel) Deadline() clock.Instant {
 		return ch.now
 	}
 	// Timers are moved later only lazily, so bring the first up to date.
-	for len(ch.timers) > 0 {
-		first := ch.timers[0]
-		at := first.conn.deadline()
-		if at == first.at {
+	for ch.timers.Len() > 0 {
+		at, c := ch.timers.Min()
+		deadline := c.deadline()
+		if deadline == at {
 			return at
 		}
-		ch.timers.set(first.conn, at)
+		ch.timers.Set(&c.timer, deadline, c)
 	}
 	return clock.Never
 }
@@ -174,7 +182,7 @@ const transmitBudget = 256 << 10
 func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
 	ch.now = now
 	if parking {
-		ch.timers.visit(0, now.Add(ackDelay), (*conn).hurryAcks)
+		ch.timers.Visit(now.Add(recovery.AckDelay), (*conn).hurryAcks)
 	}
 	ch.budget, ch.linkFull = transmitBudget, false
 	for n := ch.active.Len(); n > 0 && ch.budget > 0; n-- {
@@ -182,7 +190,9 @@ func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
 		ch.active.Pop()
 		c.active = false
 		c.transmit()
-		c.schedule()
+		if c.state != closed {
+			c.wakeBy(c.deadline())
+		}
 	}
 	committed := ch.committed
 	ch.committed = false
@@ -192,7 +202,7 @@ func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
 // Flushed implements channel.Channel.
 func (ch *Channel) Flushed(now clock.Instant) {
 	for i, p := range ch.unstamped {
-		p.stamp(now)
+		p.sent.Stamp(now)
 		ch.unstamped[i] = nil
 	}
 	ch.unstamped = ch.unstamped[:0]
@@ -200,33 +210,41 @@ func (ch *Channel) Flushed(now clock.Instant) {
 
 // Failed implements channel.Channel. The packets are recovered like any loss.
 func (ch *Channel) Failed(f udpx.Failure) {
-	if c := ch.byID.Get(f.Token); c != nil {
+	if c := ch.sessions.byID.Get(f.Token); c != nil {
 		ch.Stats.Drop("send_failed")
-		c.sendFailed(f)
+		c.liveness.sendErr = f.Err
+		c.paths.onSendFailure(f)
 	}
-}
-
-// conns returns every session, in an order that depends only on past input.
-func (ch *Channel) conns() []*conn {
-	all := make([]*conn, len(ch.timers))
-	for i, t := range ch.timers {
-		all[i] = t.conn
-	}
-	return all
 }
 
 // Shutdown implements channel.Channel.
 func (ch *Channel) Shutdown() {
-	ch.leaving = true
-	for _, c := range ch.conns() {
+	ch.draining = true
+	for _, c := range ch.timers.Values() {
 		c.activate()
 	}
 }
 
 // Close implements channel.Channel.
 func (ch *Channel) Close(now clock.Instant, err error) {
-	ch.now, ch.leaving = now, true
-	for _, c := range ch.conns() {
+	ch.now, ch.draining = now, true
+	for _, c := range ch.timers.Values() {
 		c.abandon(err)
 	}
+}
+
+// sendStateless sends a packet that belongs to no open session.
+func (ch *Channel) sendStateless(route *udpx.Route, packet []byte, token uint64) {
+	if buf := ch.Link.Reserve(route, len(packet)); buf != nil {
+		ch.Link.Commit(udpx.Train{Len: copy(buf, packet), Token: token})
+		ch.committed = true
+		ch.Stats.PacketsSent++
+		ch.Stats.BytesSent += uint64(len(packet))
+	}
+}
+
+// sendBack sends a stateless packet to where the one with header to came from.
+func (ch *Channel) sendBack(route udpx.Route, to *wire.Header, h wire.Header, body []byte) {
+	h.To, h.From, route.Context = to.From, to.To, to.From
+	ch.sendStateless(&route, h.Append(ch.scratch, body), 0)
 }

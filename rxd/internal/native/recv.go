@@ -6,6 +6,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -63,21 +64,18 @@ func (ch *Channel) receive(p *udpx.Packet, b []byte, last bool) drop {
 		return ch.receiveHandshake(p.Route, &h, b[wire.HeaderLen:])
 	}
 
-	c := ch.last
-	if c == nil || c.id != h.Session {
-		if c = ch.byID.Get(h.Session); c == nil || c.id != h.Session || c.state == opening {
-			if last {
-				ch.sendReset(p.Route, &h)
-			}
-			return dropUnknownSession
+	c := ch.sessions.forData(h.Session)
+	if c == nil {
+		if last { // One Reset answers a whole train.
+			ch.sendReset(p.Route, &h)
 		}
-		ch.last = c
+		return dropUnknownSession
 	}
 	return c.receive(p, &h, b)
 }
 
 func (ch *Channel) sendReset(route udpx.Route, to *wire.Header) {
-	ch.answer(route, to, wire.Header{Type: wire.TypeReset, Number: to.Session}, nil)
+	ch.sendBack(route, to, wire.Header{Type: wire.TypeReset, Number: to.Session}, nil)
 }
 
 // receiveForeign tells a peer of another version or wire so, if it is opening.
@@ -87,8 +85,8 @@ func (ch *Channel) receiveForeign(p *udpx.Packet, h *wire.Header, b []byte, err 
 	case errors.Is(err, wire.ErrVersion):
 		if h.Type == wire.TypeHello {
 			ch.refuse(p.Route, h, wire.RefusedVersion)
-		} else if c := ch.byID.Get(h.Session); h.Type == wire.TypeRefuse && c != nil && c.hello != nil {
-			c.handleRefuse(wire.RefusedVersion)
+		} else if c := ch.sessions.byID.Get(h.Session); h.Type == wire.TypeRefuse && c != nil && c.hello != nil {
+			c.hello.handleRefuse(wire.RefusedVersion)
 		}
 		return dropVersion
 	case len(b) >= libfabricOpeningLen && b[0] == libfabricVersion && b[1] == libfabricOpening:
@@ -98,28 +96,31 @@ func (ch *Channel) receiveForeign(p *udpx.Packet, h *wire.Header, b []byte, err 
 	return dropMalformed
 }
 
-// receive takes a Data packet. Nothing changes until it has passed every check.
+// receive takes a Data packet. One that is forged, malformed or repeated changes
+// nothing. One that the streams have no room for still counts for its ack and as
+// a sign of life, but is not acked itself.
 func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
-	ch, f := c.ch, &c.ch.frames
+	ch, f, number := c.ch, &c.ch.frames, unit.PacketNumber(h.Number)
 	body := b[wire.HeaderLen:]
 	if h.Sealed != (c.keys != nil) {
 		return dropForged
 	}
 	if h.Sealed {
-		var ok bool
-		if body, ok = c.keys.open(ch.plainBuffer(), h, b); !ok {
+		var authentic bool
+		body, authentic = c.keys.open(ch.plaintextBuffer(), h, b)
+		if !authentic {
 			return dropForged
 		}
 	}
 	if f.Parse(body) != nil || f.Has == 0 {
 		return dropMalformed
 	}
-	p := c.path(h.Path)
-	if p != nil && p.acks.duplicate(h.Number) {
+	p := c.paths.find(h.Path)
+	if p != nil && p.acks.IsDuplicate(number) {
 		return dropDuplicate
 	}
-	if f.Has&wire.HasAck != 0 && (p == nil || f.Ack.Ranges[0].Hi > p.next) {
-		return dropBadAck // honouring it would complete sends that never left
+	if f.Has&wire.HasAck != 0 && (p == nil || !p.sent.HasSent(&f.Ack)) {
+		return dropBadAck // Honouring it would complete sends that never left.
 	}
 	if c.state != open {
 		if why, done := c.receiveNotOpen(pkt, h); done {
@@ -127,73 +128,68 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		}
 	}
 	if p == nil {
-		p = c.addPath(h.Path, udpx.Route{Rail: pkt.Route.Rail})
+		p = c.paths.add(h.Path, udpx.Route{Rail: pkt.Route.Rail})
 	}
 
-	c.heardAt, c.trimmed = ch.now, false
-	p.loss.timeouts = min(p.loss.timeouts, dataProbes+1) // it is there, so do not back off far
-	c.traffic.PacketsReceived++
-	c.traffic.BytesReceived += uint64(len(b))
+	c.liveness.onPacket(ch.now)
+	p.sent.OnPeerHeard()
+	c.stats.traffic.PacketsReceived++
+	c.stats.traffic.BytesReceived += uint64(len(b))
 	if c.hello != nil {
-		c.endHello() // the peer has the session: no need to ask
+		c.endHello() // The peer has the session, so there is no need to ask.
 	}
 	if pkt.Route.Peer != p.route.Peer || !p.up || f.Has&(wire.HasChallenge|wire.HasResponse) != 0 {
-		c.checkRoute(p, pkt.Route, h)
+		p.checkRoute(pkt.Route, h, f)
 	}
 	arrived := ch.now.Add(-pkt.Age)
 	if f.Has&wire.HasAck != 0 {
-		if c.handleAck(p, &f.Ack, arrived); c.state == rechecking && c.ackedAt == ch.now {
-			c.opened()
+		p.handleAck(&f.Ack, arrived)
+		if c.state == rechecking && c.liveness.ackedAt == ch.now {
+			c.becomeOpen()
 		}
 	}
 	if f.Has&wire.HasGoodbye != 0 {
 		ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(f.Goodbye)
+		c.handleGoodbye(unit.Offset(f.Goodbye))
 		return ""
 	}
-	if !c.hasRoom(f) {
+	if !c.in.hasRoom(f) {
 		c.activate()
 		return dropNoRoom
 	}
 
-	if err := c.receiveChunks(f); err != nil {
+	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())
 		return dropViolation
 	}
-	more := false
-	if len(b) > wire.BaseMTU/2 {
-		ch.senders.note(ch.now, &c.counted)
-		more = c.requestsIn.partial != nil || len(c.arriving) > 0
+	bulk := len(b) > wire.BaseMTU/2
+	if bulk {
+		ch.senders.count(ch.now, &c.countedAt)
 	}
-	p.acks.receive(ch.now, arrived, h.Number, len(b), f.Has, more)
+	p.acks.OnPacket(ch.now, arrived, number, len(b), f.Has, bulk && c.in.expectsMore())
 	if pkt.ECN == udpx.CE {
-		p.acks.marked++
+		p.acks.OnMark()
 	}
-	if !c.active {
-		c.afterReceive(p)
+	if c.active {
+		return ""
+	}
+	// A request or a reply mostly leaves nothing but an ack to send later. That
+	// is then the earliest timer, and the session is spared a visit.
+	if p.acks.Owed() && !c.hasWork() {
+		c.wakeBy(p.acks.DueAt())
+	} else {
+		c.activate()
 	}
 	return ""
-}
-
-// afterReceive has the next Transmit look at the session. The commonest case is
-// spared that: a request or a reply, which leaves nothing but an ack to send later.
-func (c *conn) afterReceive(p *path) {
-	if p.acks.at <= c.ch.now || p.loss.checkAt != 0 || p.ping || p.proof != nil || len(c.paths) > 1 ||
-		c.busy() || c.grant.blocked || c.limit != channel.NoLimit || c.ch.leaving {
-		c.activate()
-	} else {
-		c.ch.timers.hasten(c, p.acks.at)
-	}
 }
 
 // receiveNotOpen opens the session if this packet does that. It reports
 // whether the packet has been dealt with.
 func (c *conn) receiveNotOpen(pkt *udpx.Packet, h *wire.Header) (why drop, done bool) {
-	goodbye := c.ch.frames.Has&wire.HasGoodbye != 0
-	switch {
-	case goodbye && c.state != confirming:
+	switch f := &c.ch.frames; {
+	case f.Has&wire.HasGoodbye != 0 && c.state != confirming:
 		c.ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(c.ch.frames.Goodbye)
+		c.handleGoodbye(unit.Offset(f.Goodbye))
 		return "", true
 	case c.state == closing:
 		return "", true
@@ -201,33 +197,15 @@ func (c *conn) receiveNotOpen(pkt *udpx.Packet, h *wire.Header) (why drop, done 
 		why = c.confirm()
 		return why, why != ""
 	case c.state == confirming:
-		c.opened()
+		c.becomeOpen()
 	}
 	return "", false
 }
 
-func (c *conn) hasRoom(f *wire.Frames) bool {
-	return (f.Has&wire.HasControl == 0 || c.canHold(&c.controlIn, &f.Control)) &&
-		(f.Has&wire.HasRequests == 0 || c.takesRequests() && c.canHold(&c.requestsIn, &f.Requests)) &&
-		(f.Has&wire.HasBody == 0 || c.canTakeBody(&f.Body))
-}
-
-func (c *conn) receiveChunks(f *wire.Frames) (err error) {
-	if f.Has&wire.HasControl != 0 {
-		err = c.receiveLane(&c.controlIn, &f.Control)
+// plaintextBuffer returns room for a decrypted packet, which only a sealed endpoint pays for.
+func (ch *Channel) plaintextBuffer() []byte {
+	if ch.plaintext == nil {
+		ch.plaintext = make([]byte, 0, 1<<16)
 	}
-	if f.Has&wire.HasRequests != 0 && err == nil {
-		err = c.receiveLane(&c.requestsIn, &f.Requests)
-	}
-	if f.Has&wire.HasBody != 0 && err == nil {
-		err = c.receiveBody(&f.Body)
-	}
-	return err
-}
-
-func (ch *Channel) plainBuffer() []byte {
-	if ch.plain == nil {
-		ch.plain = make([]byte, 0, 1<<16)
-	}
-	return ch.plain
+	return ch.plaintext
 }

@@ -2,24 +2,22 @@ package native
 
 import (
 	"errors"
+	"maps"
+	"slices"
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A target is the side of a conn that serves the peer's operations.
+// A target is the side of a conn that serves the peer's operations. This file
+// has its messages and replies, and target_memory.go the rest.
 type target struct {
-	announced map[uint64]*inBody  // by record id
-	serving   map[uint64]*outBody // large reads, by record id
+	conn      *conn
+	announced map[unit.Offset]*inBody  // by record id
+	reads     map[unit.Offset]*outBody // the large ones being served, by record id
 	write     inboundWrite
-	owed      int // the cost of remote memory operations whose Reply is not yet acked
-}
-
-// An inboundWrite is the write whose records are arriving.
-type inboundWrite struct {
-	id        uint64
-	got, size uint64       // it is in progress while they differ
-	sink      channel.Sink // nil if it was refused
+	replyCost unit.Bytes // of the remote memory operations whose Reply is not yet acked
 }
 
 const (
@@ -27,199 +25,156 @@ const (
 	// That can happen to an honest peer only if its acks are being lost.
 	backlogLimit = 2 * replyWindow
 	// An honest peer has at most replyWindow more on the way.
-	owedLimit = backlogLimit + replyWindow
+	replyCostLimit = backlogLimit + replyWindow
 )
-
-// takesRequests reports whether the request lane may advance.
-func (c *conn) takesRequests() bool {
-	l := &c.controlOut
-	return c.owed <= backlogLimit && l.end-l.acked.base <= backlogLimit &&
-		(!c.ch.leaving || c.queue.Len() > 0 || c.hasStarted())
-}
-
-// handleRecord acts on a whole record of either lane.
-func (c *conn) handleRecord(rec *wire.Record, id uint64, payload []byte) error {
-	switch rec.Kind {
-	case wire.Message, wire.Announce:
-		t, err := c.admitMessage(rec, id)
-		if err != nil {
-			return err
-		}
-		switch {
-		case rec.Kind == wire.Announce:
-			c.handleAnnounce(rec, t)
-		case rec.Flags == 0 && c.takeOne(payload):
-			c.refund(t.Charge)
-		default:
-			c.handler.DeliverWhole(&rec.Op, t, payload)
-		}
-	case wire.Write, wire.More:
-		if err := c.openWrite(rec, id); err != nil {
-			return err
-		}
-		c.putWrite(payload)
-	case wire.Read, wire.Atomic, wire.Fetch, wire.Compare:
-		return c.handleRemote(rec, id, payload)
-	case wire.Abort:
-		c.handleAbort(rec.ID)
-	case wire.Reply:
-		return c.handleReply(rec, payload)
-	case wire.Grant:
-		return c.handleGrant(rec, id)
-	case wire.Credit:
-		c.credit.raise(rec.Len, rec.Flags&wire.Tight != 0)
-	case wire.Blocked:
-		c.grant.blocked = true
-		c.grant.grow(&c.ch.credit)
-	}
-	return nil
-}
 
 var errInsideWrite = errors.New("an operation in the middle of a write")
 
-func (c *conn) admitMessage(rec *wire.Record, id uint64) (channel.Ticket, error) {
-	t := channel.Ticket{
-		ID:     id,
+// takesRequests reports whether the request lane may advance. An endpoint that
+// is shutting down takes no new work, except while its own operations are
+// pending, since the peer may not finish those until it has been served.
+func (t *target) takesRequests() bool {
+	c := t.conn
+	return t.replyCost <= backlogLimit && c.out.control().backlog() <= backlogLimit &&
+		(!c.ch.draining || c.initiator.queue.Len() > 0 || c.initiator.hasStarted())
+}
+
+// admitMessage charges a Message or an Announce to the peer's credit.
+func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (channel.Ticket, error) {
+	ticket := channel.Ticket{
+		ID:     uint64(id),
 		Charge: uint32(rec.Payload) + channel.Overhead,
 		Reply:  rec.Kind == wire.Announce || rec.Flags&wire.Confirm != 0,
 	}
-	if c.write.got < c.write.size {
-		return t, errInsideWrite
+	if t.write.inProgress() {
+		return ticket, errInsideWrite
 	}
-	return t, c.spend(t.Charge)
+	return ticket, t.conn.charge(unit.Bytes(ticket.Charge))
 }
 
-func (c *conn) admitRemote(op *wire.Op) error {
-	if c.write.got < c.write.size {
-		return errInsideWrite
+func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte) error {
+	ticket, err := t.admitMessage(rec, id)
+	if err != nil {
+		return err
 	}
-	if c.owed += replyOverhead + resultLen(op); c.owed > owedLimit {
-		return errors.New("more unanswered operations than the protocol allows")
+	delivered := rec.Flags == 0 && t.deliverOne(payload)
+	if delivered {
+		t.conn.refund(unit.Bytes(ticket.Charge))
+	} else {
+		t.conn.handler.DeliverWhole(&rec.Op, ticket, payload)
 	}
 	return nil
 }
 
-func (c *conn) handleAnnounce(rec *wire.Record, t channel.Ticket) {
-	if c.announced == nil {
-		c.announced = make(map[uint64]*inBody)
+// beginMessage starts an eager message that is too large to gather.
+func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, error) {
+	ticket, err := t.admitMessage(rec, id)
+	if err != nil {
+		return nil, err
 	}
-	b := c.ch.inbound.Get()
-	b.announce = t.ID
-	c.announced[t.ID] = b
+	return t.conn.handler.BeginEager(&rec.Op, ticket), nil
+}
+
+func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {
+	ticket, err := t.admitMessage(rec, id)
+	if err != nil {
+		return err
+	}
+	if t.announced == nil {
+		t.announced = make(map[unit.Offset]*inBody)
+	}
+	b := t.conn.ch.inBodies.Get()
+	b.announceID = id
+	t.announced[id] = b
 	rec.Kind = wire.Message
-	if sink := c.handler.Announce(&rec.Op, t); c.announced[t.ID] == b {
+	sink := t.conn.handler.Announce(&rec.Op, ticket)
+	if t.announced[id] == b { // The handler may have settled it already.
 		b.sink = sink
 	}
+	return nil
 }
 
-// Settle implements channel.Conn.
-func (c *conn) Settle(t channel.Ticket, s wire.Status) {
-	c.refund(t.Charge)
-	if t.Reply && c.state != closed {
-		c.forgetAnnounce(t.ID)
-		c.reply(t.ID, s, nil, 0)
+// requestBody is channel.Conn.RequestBody. Each Grant names a new body, so
+// chunks that answer an earlier one are ignored.
+func (t *target) requestBody(id unit.Offset, n uint64) bool {
+	c, b := t.conn, t.announced[id]
+	if b == nil {
+		return false
 	}
+	c.in.bodies.remove(b)
+	if n > 0 {
+		c.in.bodies.add(b, bodyKey{wire.MessageBody, c.out.control().end}, n)
+	}
+	c.out.pushRecord(&wire.Op{Kind: wire.Grant, Len: n}, id)
+	return true
 }
 
-func (c *conn) reply(id uint64, s wire.Status, result []byte, cost int) {
-	header := wire.Op{Kind: wire.Reply}
-	p := c.controlOut.push(&c.ch.bytes, header.Append(c.ch.scratch, id, s, uint64(len(result))), len(result))
+// forgetAnnounce drops an announced message and returns its sink, if it had one.
+func (t *target) forgetAnnounce(id unit.Offset) channel.Sink {
+	b := t.announced[id]
+	if b == nil {
+		return nil
+	}
+	sink := b.sink
+	delete(t.announced, id)
+	t.conn.in.bodies.recycle(&t.conn.ch.inBodies, b)
+	return sink
+}
+
+// settle tells the peer how a message has ended.
+func (t *target) settle(id unit.Offset, s wire.Status) {
+	t.forgetAnnounce(id)
+	t.reply(id, s, nil, 0)
+}
+
+// reply queues a Reply, which frees cost of the replyWindow once it is acked.
+func (t *target) reply(id unit.Offset, s wire.Status, result []byte, cost unit.Bytes) {
+	c, header := t.conn, wire.Op{Kind: wire.Reply}
+	p := c.out.control().push(&c.ch.bytes, header.Append(c.ch.scratch, uint64(id), s, uint64(len(result))), len(result))
 	copy(p.head()[p.headerLen:], result)
-	p.cost = uint16(cost)
+	p.replyCost = uint16(cost)
 	c.activate()
 }
 
-func (c *conn) controlAcked(lo, hi uint64) {
-	l := &c.controlOut
-	l.ack(lo, hi)
+func (t *target) onControlAcked(lo, hi unit.Offset) {
+	l := t.conn.out.control()
+	l.markAcked(lo, hi)
 	for p := l.firstAcked(); p != nil; p = l.firstAcked() {
-		c.owed -= int(p.cost)
-		l.pop(&c.ch.bytes)
+		t.replyCost -= unit.Bytes(p.replyCost)
+		l.pop(&t.conn.ch.bytes)
 	}
 }
 
-// openWrite checks the header of a Write or a More, before its payload.
-func (c *conn) openWrite(rec *wire.Record, id uint64) error {
-	if rec.Kind == wire.More {
-		if rec.Payload == 0 || rec.Payload > c.write.size-c.write.got {
-			return errors.New("bytes beyond the end of a write")
-		}
-		return nil
-	}
-	if err := c.admitRemote(&rec.Op); err != nil {
-		return err
-	}
-	t := channel.Ticket{ID: id}
-	if rec.Flags&wire.HasData != 0 {
-		t.Charge = channel.Overhead
-		if err := c.spend(t.Charge); err != nil {
-			return err
-		}
-	}
-	sink, status := c.handler.Write(&rec.Op, t)
-	c.write = inboundWrite{id: id, size: rec.Len, sink: sink}
-	if status != wire.OK {
-		c.reply(id, status, nil, replyOverhead) // now, so that the sender can stop
-	}
-	return nil
-}
-
-func (c *conn) putWrite(b []byte) {
-	w := &c.write
-	if w.sink != nil {
-		w.sink.Put(b, w.got)
-	}
-	if w.got += uint64(len(b)); w.got == w.size {
-		c.endWrite(true)
-	}
-}
-
-func (c *conn) endWrite(whole bool) {
-	w := c.write
-	c.write = inboundWrite{}
-	if w.sink == nil {
-		return
-	}
-	status := w.sink.Finish(whole)
-	if !whole {
-		status = wire.Aborted
-	}
-	c.reply(w.id, status, nil, replyOverhead)
-}
-
-// handleRemote serves a read or an atomic.
-func (c *conn) handleRemote(rec *wire.Record, id uint64, operands []byte) error {
-	if err := c.admitRemote(&rec.Op); err != nil {
-		return err
-	}
-	buf := c.ch.bytes.Get(resultLen(&rec.Op))
-	defer c.ch.bytes.Put(buf)
-	var status wire.Status
-	var src channel.Source
-	if rec.Kind != wire.Read {
-		status = c.handler.Atomic(&rec.Op, operands, buf)
-	} else if src, status = c.handler.Read(&rec.Op); status == wire.OK {
-		if isLargeRead(&rec.Op) {
-			c.serveRead(id, rec.Len, src)
-			return nil
-		}
-		status = src.Get(buf, 0)
-		src.Finish(status == wire.OK)
-	}
-	result := buf
-	if status != wire.OK {
-		result = nil
-	}
-	c.reply(id, status, result, replyOverhead+len(buf))
-	return nil
-}
-
-func (c *conn) handleAbort(id uint64) {
-	if w := &c.write; w.got < w.size && w.id == id {
-		c.endWrite(false)
-	} else if b := c.serving[id]; b != nil {
-		c.endRead(b, wire.Aborted)
-	} else if sink := c.forgetAnnounce(id); sink != nil {
+func (t *target) handleAbort(id unit.Offset) {
+	if t.write.inProgress() && t.write.id == id {
+		t.endWrite(false)
+	} else if b := t.reads[id]; b != nil {
+		t.endRead(b, wire.Aborted)
+	} else if sink := t.forgetAnnounce(id); sink != nil {
 		sink.Finish(false)
+	}
+}
+
+// failAnnounced ends the announced messages. Those that no receive has taken go
+// first, or a receive that is set free could match one of them.
+func (t *target) failAnnounced() {
+	var waiting, matched []channel.Sink
+	for _, id := range slices.Sorted(maps.Keys(t.announced)) {
+		if b := t.announced[id]; b.isExpected() {
+			matched = append(matched, b.sink)
+		} else {
+			waiting = append(waiting, b.sink)
+		}
+	}
+	t.announced = nil
+	for _, sink := range append(waiting, matched...) {
+		sink.Finish(false)
+	}
+}
+
+func (t *target) trim() {
+	t.reads = nil
+	if len(t.announced) == 0 {
+		t.announced = nil
 	}
 }

@@ -1,73 +1,93 @@
 package native
 
-import "github.com/udpfab/udpfab/internal/clock"
+import (
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+)
 
-// A timerHeap holds every conn, ordered by a time that is no later than its
-// deadline. Deadlines move later with nearly every packet; those moves are
-// skipped, and cost one early look instead.
-type timerHeap []timer
-
-type timer struct {
-	at   clock.Instant
-	conn *conn
-}
-
-func (h *timerHeap) add(c *conn) {
-	c.timer = len(*h)
-	*h = append(*h, timer{clock.Never, c})
-}
-
-func (h *timerHeap) remove(c *conn) {
-	last := len(*h) - 1
-	moved := (*h)[last]
-	(*h)[last] = timer{}
-	*h = (*h)[:last]
-	if moved.conn != c {
-		moved.conn.timer = c.timer
-		h.set(moved.conn, moved.at)
-	}
-	if cap(*h) > 1024 && len(*h) < cap(*h)/8 {
-		*h = append(timerHeap(nil), *h...)
+// wakeBy makes sure that Expire looks at c no later than the given time.
+func (c *conn) wakeBy(at clock.Instant) {
+	if at < c.ch.timers.Key(&c.timer) {
+		c.ch.timers.Set(&c.timer, at, c)
 	}
 }
 
-// hasten makes sure that c is looked at no later than the given time.
-func (h timerHeap) hasten(c *conn, at clock.Instant) {
-	if at < h[c.timer].at {
-		h.set(c, at)
+// deadline returns the earliest of the session's timers.
+func (c *conn) deadline() clock.Instant {
+	if c.state == closing {
+		return c.farewell.retryAt
+	}
+	at := clock.Never
+	if c.state != opening || c.liveness.awaitsAck() { // Before the first Hello there is nothing to time.
+		_, at = c.liveness.nextAlarm(c.ch.PeerTimeout, c.needsPeer())
+	}
+	if c.hello != nil {
+		at = earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt)
+	}
+	for _, p := range c.paths.all {
+		at = p.deadline(at)
+	}
+	return at
+}
+
+// expire runs the timers that are due. It is called only once deadline has come.
+func (c *conn) expire() {
+	c.activate()
+	if c.state == closing {
+		c.repeatGoodbye()
+		return
+	}
+	if alarm, at := c.liveness.nextAlarm(c.ch.PeerTimeout, c.needsPeer()); at <= c.ch.now {
+		c.handleAlarm(alarm)
+	}
+	if c.hello != nil {
+		c.hello.expire()
+	}
+	if c.state == closed {
+		return
+	}
+	for _, p := range c.paths.all {
+		p.expire()
 	}
 }
 
-// set moves c to its place for the given time.
-func (h timerHeap) set(c *conn, at clock.Instant) {
-	i := c.timer
-	move := func(from int) {
-		h[i] = h[from]
-		h[i].conn.timer = i
-		i = from
+func (c *conn) handleAlarm(a alarm) {
+	switch a {
+	case timeOutAlarm:
+		c.timeOut()
+	case keepAliveAlarm:
+		c.paths.best().ping = true
+		c.liveness.onAsked(c.ch.now)
+	case trimAlarm:
+		c.trim()
+	case lapseAlarm:
+		c.fail(channel.ErrUnreachable, "the session lapsed while idle")
 	}
-	for i > 0 && h[(i-1)/2].at > at {
-		move((i - 1) / 2)
+}
+
+// trim frees what only a working session needs.
+func (c *conn) trim() {
+	c.liveness.trimmed = true
+	if c.handler != nil {
+		c.handler.Idle()
 	}
-	for child := 2*i + 1; child < len(h); child = 2*i + 1 {
-		if child+1 < len(h) && h[child+1].at < h[child].at {
-			child++
+	c.out.trim()
+	c.in.trim()
+	c.initiator.trim()
+	c.target.trim()
+	for _, p := range c.paths.all {
+		p.sent.Trim()
+		p.acks.Trim()
+	}
+}
+
+// hurryAcks makes the acks that are owed due now.
+func (c *conn) hurryAcks() {
+	for _, p := range c.paths.all {
+		if p.acks.Owed() {
+			p.acks.Hurry(c.ch.now)
+			c.activate()
 		}
-		if h[child].at >= at {
-			break
-		}
-		move(child)
-	}
-	h[i], c.timer = timer{at, c}, i
-}
-
-// visit calls f, which must not change the heap, for each conn at or below
-// index i that is due by the given time.
-func (h timerHeap) visit(i int, by clock.Instant, f func(*conn)) {
-	if i < len(h) && h[i].at <= by {
-		f(h[i].conn)
-		h.visit(2*i+1, by, f)
-		h.visit(2*i+2, by, f)
 	}
 }
 

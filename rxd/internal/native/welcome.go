@@ -1,45 +1,19 @@
 package native
 
 import (
-	"crypto/hmac"
 	"crypto/sha256"
-	"encoding/binary"
-	"time"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-const (
-	cookieLifetime = 10 * time.Second
-	// maxTentative bounds the openings that have not finished. The oldest
-	// makes way, and its initiator starts over if it was real.
-	maxTentative = 8192
-)
-
-// cookie returns what proves that from can receive: when it was made, and a MAC.
-func (ch *Channel) cookie(at clock.Instant, from channel.Address, id uint64) (c [wire.CookieLen]byte) {
-	b := binary.LittleEndian.AppendUint64(make([]byte, 0, 64), uint64(at))
-	b, _ = from.AppendBinary(binary.LittleEndian.AppendUint64(b, id)) // cannot fail
-	mac := hmac.New(sha256.New, ch.cookieKey[:])
-	mac.Write(b)
-	copy(c[:], mac.Sum(b[:8]))
-	return c
-}
-
-func (ch *Channel) validCookie(c [wire.CookieLen]byte, from channel.Address, id uint64) bool {
-	at := clock.Instant(binary.LittleEndian.Uint64(c[:]))
-	if at <= 0 || at > ch.now || ch.now.Sub(at) > cookieLifetime {
-		return false
-	}
-	want := ch.cookie(at, from, id)
-	return hmac.Equal(c[:], want[:])
-}
+// maxTentative bounds the openings that have not finished. The oldest makes
+// way, and its initiator starts over if it was real.
+const maxTentative = 8192
 
 func (ch *Channel) refuse(route udpx.Route, to *wire.Header, r wire.Refusal) {
-	ch.answer(route, to, wire.Header{Type: wire.TypeRefuse, Session: to.Number, Number: uint64(r)}, nil)
+	ch.sendBack(route, to, wire.Header{Type: wire.TypeRefuse, Session: to.Number, Number: uint64(r)}, nil)
 }
 
 // handleHello is the responder's side of the handshake. Until the cookie comes
@@ -55,11 +29,11 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		ch.refuse(route, h, r)
 		return why
 	}
-	if c := ch.byID.Get(h.Number); c != nil && c.state == opening && ch.isOwn(c.addr, route) {
+	if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && ch.isOwn(c.addr, route) {
 		c.close(channel.ErrOwnAddress)
 		return ""
 	} else if c != nil && ch.sealed() {
-		return dropForged // our own, reflected: an answer would pass for the peer's
+		return dropForged // It is our own, reflected, and an answer would pass for the peer's.
 	}
 	switch {
 	case h.To != ch.opts.Context:
@@ -70,17 +44,17 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return refuse(wire.RefusedNeedsSecret, dropWrongSecret)
 	case !ch.validCookie(hello.Cookie, from, h.Number):
 		cookie := ch.cookie(ch.now, from, h.Number)
-		ch.answer(route, h, wire.Header{Type: wire.TypeRetry, Session: h.Number}, cookie[:])
+		ch.sendBack(route, h, wire.Header{Type: wire.TypeRetry, Session: h.Number}, cookie[:])
 		return ""
 	}
 
 	var stale *conn
-	for c := ch.byAddr.Get(from); c != nil; c = c.sibling {
+	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
 		switch {
 		case c.peerID == h.Number && c.state != tentative:
 			return dropDuplicate
-		case c.peerID == h.Number && c.repeats(hello.Message):
-			ch.sendStateless(&route, c.answer.welcome, 0)
+		case c.peerID == h.Number && c.welcome.answers(hello.Message):
+			ch.sendStateless(&route, c.welcome.packet, 0)
 			return ""
 		case c.state == tentative && c.local == route.Local:
 			stale = c
@@ -91,7 +65,8 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	var noise noiseResponder
 	if h.Sealed {
 		var ok bool
-		if message, ok = noise.read(ch, prologue(h.Number, h.From, h.To), message); !ok {
+		message, ok = noise.read(ch, prologue(h.Number, h.From, h.To), message)
+		if !ok {
 			return refuse(wire.RefusedWrongSecret, dropWrongSecret)
 		}
 	}
@@ -101,7 +76,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 	if theirs.Query == 0 {
 		r := wire.RefusedClosing
-		if !ch.leaving {
+		if !ch.draining {
 			r = ch.Host.Admit(from)
 		}
 		if r != wire.NotRefused {
@@ -110,13 +85,14 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 
 	ours := ch.params()
-	if c := ch.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
+	if c := ch.sessions.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
 		ours.Query = theirs.Query
 	}
 	message = ours.Append(nil)
-	var split *trafficKeys
+	var agreed *trafficKeys
 	if h.Sealed {
-		if message, split = noise.write(message); split == nil {
+		message, agreed = noise.write(message)
+		if agreed == nil {
 			return dropMalformed
 		}
 	}
@@ -130,25 +106,25 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		stale.close(channel.ErrSuperseded)
 	}
 	c := ch.newTentative(from, route)
-	c.adopt(h.Number, &theirs)
-	c.useKeys(split, false)
+	c.adoptHandshake(h.Number, &theirs, agreed)
 	welcome.Number = c.id
-	c.answer = &answer{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
-	ch.sendStateless(&route, c.answer.welcome, 0)
+	c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
+	ch.sendStateless(&route, c.welcome.packet, 0)
 	return ""
 }
 
-// An answer is a Welcome, kept to be repeated for the same Hello.
-type answer struct {
-	to      [sha256.Size]byte
-	welcome []byte
+// A sentWelcome is kept, so that a repeated Hello costs no second handshake.
+type sentWelcome struct {
+	helloHash [sha256.Size]byte
+	packet    []byte
 }
 
-func (c *conn) repeats(message []byte) bool { return c.answer.to == sha256.Sum256(message) }
+func (w *sentWelcome) answers(hello []byte) bool { return w.helloHash == sha256.Sum256(hello) }
 
+// newTentative returns a session for a Hello, and ends the oldest such if there are too many.
 func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
 	for q := &ch.tentatives; q.Len() > 0; q.Pop() {
-		if c := ch.byID.Get(*q.At(0)); c != nil && c.state == tentative {
+		if c := ch.sessions.byID.Get(*q.At(0)); c != nil && c.state == tentative {
 			if q.Len() < maxTentative {
 				break
 			}
@@ -157,8 +133,8 @@ func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
 	}
 	c := ch.newConn(from, route)
 	c.state, c.local = tentative, route.Local
-	c.asked()
-	c.schedule()
+	c.liveness.onAsked(ch.now)
+	c.wakeBy(c.deadline())
 	*ch.tentatives.Push() = c.id
 	return c
 }
@@ -166,22 +142,24 @@ func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
 // confirm opens a tentative session on its first packet. That packet cannot be
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
-	siblings := c.siblings()
+	siblings := c.ch.sessions.siblings(c)
 	for _, s := range siblings {
 		// Both sides opened at once. The session with the higher initiator's id wins.
 		if s.state == confirming && s.local == c.local && s.id > c.peerID {
 			return dropCrossed
 		}
 	}
-	if c.handler = c.ch.Host.Accept(c.addr, c); c.handler == nil {
+	c.handler = c.ch.Host.Accept(c.addr, c)
+	if c.handler == nil {
 		c.close(channel.ErrSuperseded)
 		return dropRefused
 	}
-	c.path0.rtt.guess(min(c.ch.now.Sub(c.askedAt), c.ch.maxBackoff()))
-	c.state, c.answer, c.askedAt, c.ackedAt = open, nil, 0, c.ch.now
+	c.paths.first.sent.RTT.Guess(min(c.ch.now.Sub(c.liveness.askedAt), c.ch.maxBackoff()))
+	c.state, c.welcome = open, nil
+	c.liveness.askedAt, c.liveness.ackedAt = 0, c.ch.now
 	for _, s := range siblings {
 		if s.state == opening || s.state != closed && s.local == c.local {
-			s.forgotten()
+			s.closeForgotten()
 		}
 	}
 	return ""

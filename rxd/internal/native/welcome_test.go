@@ -97,8 +97,8 @@ func TestNoDiffieHellmanBeforeAddressAndSecretAreProved(t *testing.T) {
 	} {
 		bad := good
 		c.spoil(&bad)
-		if answer, _ := r.try(t, bad); answer.Type != c.want || r.drawn > 0 || r.byID.Len() > 0 {
-			t.Fatalf("%s drew a %v, used %d random bytes and left %d sessions", name, answer.Type, r.drawn, r.byID.Len())
+		if answer, _ := r.try(t, bad); answer.Type != c.want || r.drawn > 0 || r.sessions.byID.Len() > 0 {
+			t.Fatalf("%s drew a %v, used %d random bytes and left %d sessions", name, answer.Type, r.drawn, r.sessions.byID.Len())
 		}
 	}
 

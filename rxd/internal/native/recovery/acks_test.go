@@ -1,4 +1,4 @@
-package native
+package recovery
 
 import (
 	"math/rand/v2"
@@ -8,23 +8,24 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-func (a *ackState) take(now clock.Instant, numbers ...uint64) {
+func (a *Acks) take(now clock.Instant, numbers ...uint64) {
 	for _, n := range numbers {
-		a.receive(now, now, n, 100, wire.HasRequests, false)
+		a.OnPacket(now, now, unit.PacketNumber(n), 100, wire.HasRequests, false)
 	}
 }
 
 func TestReplayWindowTakesNoNumberTwice(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
-	var a ackState
+	var a Acks
 	var ack wire.Ack
 	taken := map[uint64]bool{}
 	for front := uint64(5000); front < 100_000; front += r.Uint64N(4) {
 		back := r.Uint64N(1 << r.IntN(13))
 		n := front - back
-		switch duplicate := a.duplicate(n); {
+		switch duplicate := a.IsDuplicate(unit.PacketNumber(n)); {
 		case !duplicate && taken[n]:
 			t.Fatalf("%d was taken twice", n)
 		case duplicate && !taken[n] && back < maxSeenRanges/2 && front%20_000 > 5000:
@@ -37,23 +38,23 @@ func TestReplayWindowTakesNoNumberTwice(t *testing.T) {
 			t.Fatalf("it keeps %d ranges", len(a.seen))
 		}
 		if front%20_000 < 4 && len(a.seen) > 0 {
-			a.fill(start, &ack)
-			a.trim()
+			a.Fill(start, &ack)
+			a.Trim()
 		}
 	}
 }
 
 func TestEachPacketIsReportedSeveralTimes(t *testing.T) {
-	var a ackState
+	var a Acks
 	var ack wire.Ack
 	for round := range uint64(10) {
 		a.take(start, 2*round)
-		a.fill(start.Add(time.Millisecond), &ack)
+		a.Fill(start.Add(time.Millisecond), &ack)
 		var want []wire.Range
 		for i := range min(round+1, ackRepeats) {
 			want = append(want, wire.Range{Lo: 2 * (round - i), Hi: 2*(round-i) + 1})
 		}
-		if !slices.Equal(ack.Ranges, want) || ack.Hold != time.Millisecond || a.at != 0 {
+		if !slices.Equal(ack.Ranges, want) || ack.Hold != time.Millisecond || a.Owed() {
 			t.Fatalf("ack %d is %+v, want %v", round, ack, want)
 		}
 	}
@@ -61,18 +62,19 @@ func TestEachPacketIsReportedSeveralTimes(t *testing.T) {
 
 func TestWhenAnAckIsDue(t *testing.T) {
 	for name, c := range map[string]struct {
-		arrive func(*ackState)
+		arrive func(*Acks)
 		want   clock.Instant
 	}{
-		"a request waits for its reply": {func(a *ackState) { a.take(start, 0) }, start.Add(ackDelay)},
-		"a gap does not":                {func(a *ackState) { a.take(start, 0, 2) }, start},
-		"nor does a ping":               {func(a *ackState) { a.receive(start, start, 0, 25, wire.HasPing, false) }, start},
-		"nor one-way traffic":           {func(a *ackState) { a.oneWay = true; a.take(start, 0) }, start},
-		"an ack gets none":              {func(a *ackState) { a.receive(start, start, 5, 30, wire.HasAck, false) }, 0},
+		"a request waits for its reply": {func(a *Acks) { a.take(start, 0) }, start.Add(AckDelay)},
+		"a gap does not":                {func(a *Acks) { a.take(start, 0, 2) }, start},
+		"nor does a ping":               {func(a *Acks) { a.OnPacket(start, start, 0, 25, wire.HasPing, false) }, start},
+		"nor one-way traffic":           {func(a *Acks) { a.OnSent(start, false); a.take(start, 0) }, start},
+		"an ack gets none":              {func(a *Acks) { a.OnPacket(start, start, 5, 30, wire.HasAck, false) }, 0},
 	} {
-		var a ackState
-		if c.arrive(&a); a.at != c.want {
-			t.Errorf("%s: it is due at %d, want %d", name, a.at, c.want)
+		a := Acks{twoWay: true}
+		c.arrive(&a)
+		if a.DueAt() != c.want {
+			t.Errorf("%s: it is due at %d, want %d", name, a.DueAt(), c.want)
 		}
 	}
 }

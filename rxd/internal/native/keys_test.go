@@ -43,7 +43,8 @@ func TestKeyUpdate(t *testing.T) {
 	if !second.KeyPhase || !opens(second) || !opens(first) {
 		t.Fatal("the key did not change, or a late packet under the old one is lost")
 	}
-	if sender.onAck(false); !seal(2 * lifetime).KeyPhase {
+	sender.onAck(false)
+	if !seal(2 * lifetime).KeyPhase {
 		t.Fatal("a late ack for the old key confirmed the new one")
 	}
 	sender.onAck(true)
@@ -70,12 +71,12 @@ func TestGoldenHandshake(t *testing.T) {
 		t.Fatal("the responder refused the Hello")
 	}
 	welcome, theirs := responder.write(payload)
-	_, ours, ok := initiator.finish(welcome)
-	if !ok || *ours != *theirs {
+	_, ours := initiator.finish(welcome)
+	if ours == nil || ours.send != theirs.recv || ours.recv != theirs.send {
 		t.Fatal("the two sides have different keys")
 	}
 	for name, got := range map[string][]byte{
-		"noise-hello": hello, "noise-welcome": welcome, "noise-keys": append(ours.fromInitiator[:], ours.fromResponder[:]...),
+		"noise-hello": hello, "noise-welcome": welcome, "noise-keys": append(ours.send[:], ours.recv[:]...),
 	} {
 		if !bytes.Equal(got, want[name]) {
 			t.Errorf("%s is\n%x, want\n%x", name, got, want[name])

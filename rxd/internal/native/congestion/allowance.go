@@ -1,0 +1,85 @@
+package congestion
+
+import (
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// An Allowance is what a path may send now.
+type Allowance struct {
+	Bytes      unit.Bytes // none unless positive; the last packet may overshoot it
+	ByReceiver bool       // the peer's window sets it, and not ours or the pacer
+}
+
+const (
+	// peerWindowTime is the round trip that the peer's window is meant for. The
+	// bytes on a longer path are mostly not in the peer's buffer, so it allows
+	// more. TestPeerWindowScalesWithTheRoundTrip has the figures.
+	peerWindowTime = 500 * time.Microsecond
+
+	// Bulk data waits until one part in so many of the window is free. A long
+	// path waits for less, since what lies unused there is lost to other flows.
+	// Cases: 100us/loss-1% and two-flows/10ms.
+	shortTrainDivisor = 8
+	longTrainDivisor  = 64
+
+	// A train is a burst that nothing can pace or overtake. On a path that is slow
+	// enough to queue, it holds trainTime at the rate being delivered, but enough
+	// to be worth a system call. Case: 1ms/loss-0%.
+	trainTime = 200 * time.Microsecond
+	minTrain  = 16 << 10
+)
+
+// Allowance returns what may be sent now, given the window in the peer's latest
+// ack. Bulk data waits until there is room for a train, or each ack would
+// release a packet or two at a system call each.
+func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow unit.Bytes, bulk bool) Allowance {
+	var a Allowance
+	window := c.Window()
+	if peerWindow < window {
+		inNetwork := peerWindow * unit.Bytes(path.RTT.Min()/time.Microsecond) / unit.Bytes(peerWindowTime/time.Microsecond)
+		if peerWindow+inNetwork < window {
+			window, a.ByReceiver = max(peerWindow+inNetwork, 1), true
+		}
+	}
+	a.Bytes = window - path.InFlight
+	if bulk {
+		train := window / shortTrainDivisor
+		if path.RTT.Long() {
+			train = window / longTrainDivisor
+		}
+		if a.Bytes < min(train, wire.MaxMTU) {
+			a.Bytes = 0
+		}
+	}
+	if rate := c.pacingRate(now, path); rate > 0 && a.Bytes > 0 {
+		if tokens := c.pacer.refill(now, rate, path); tokens < a.Bytes {
+			return Allowance{Bytes: tokens}
+		}
+	}
+	return a
+}
+
+// MaxTrain returns how many bytes may leave in one burst.
+func (c *Controller) MaxTrain(path Conditions) unit.Bytes {
+	if path.RTT.Smoothed() < trainTime || path.RTT.Long() {
+		return wire.MaxMTU
+	}
+	return max(minTrain, unit.Bytes(c.delivery.rate*trainTime.Seconds()))
+}
+
+// OnSent takes the size of a train that has been sent.
+func (c *Controller) OnSent(now clock.Instant, bytes unit.Bytes) { c.pacer.spend(now, bytes) }
+
+// OnBlocked says that the Allowance just given held data back, and not ByReceiver.
+// It returns when the pacer will allow more, or zero if that takes an ack.
+func (c *Controller) OnBlocked(now clock.Instant) (resumeAt clock.Instant) {
+	c.blocked = true
+	if c.pacer.isEmpty(now) {
+		return c.pacer.resumeAt()
+	}
+	return 0
+}

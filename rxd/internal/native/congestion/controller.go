@@ -1,0 +1,201 @@
+// Package congestion decides how much one path may send. Events go in through
+// the On methods of a Controller, and an Allowance comes out. It knows nothing
+// of streams, sockets or clocks.
+//
+// On a long path the controller is CUBIC (RFC 9438), paced. On a short one it
+// also keeps the queue short by backing off on delay, and it takes a loss for
+// congestion only if there was a queue; the policer covers heavy loss without
+// one. If the queue stays or keeps surging although we back off, a loss-based
+// flow is filling it, and we then compete on its terms for a while.
+//
+// Each constant names its source. A "case" is a row of the simulator's table,
+// rxd/testdata/congestion.txt, which shows what changing the constant does.
+package congestion
+
+import (
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/native/rtt"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// Conditions are what the controller is told about its path with an event.
+type Conditions struct {
+	RTT      *rtt.Estimator
+	MTU      int               // the size of a full packet
+	InFlight unit.Bytes        // sent, and neither acked nor lost
+	Next     unit.PacketNumber // of the next packet to be sent
+}
+
+// A Controller is one path's congestion window and pacer. Call Reset first.
+type Controller struct {
+	mode      Mode
+	window    float64 // in bytes
+	threshold float64 // the window at which slow start ends
+
+	// A window grows only while it is in use (RFC 9002, section 7.8). These
+	// say whether it held data back in this round and in the one before.
+	blocked, wasBlocked bool
+
+	recoverTo unit.PacketNumber // packets below it were sent before the last cut
+	undo      undo
+	paceUntil clock.Instant // a short path is paced until then
+
+	cubic    cubic
+	delay    delayState
+	pacer    pacer
+	delivery deliveryMeter
+	policer  policer
+}
+
+// An undo is the state before a cut, kept in case its losses were only late
+// packets (RFC 9438, section 4.9).
+type undo struct {
+	window, threshold, peak float64           // window is zero if there is nothing to undo
+	from                    unit.PacketNumber // the first loss
+	losses                  int64             // that have not turned up
+}
+
+const (
+	// initialWindow is about twice that of RFC 9002, section 7.2, which saves
+	// a round trip. Case: 50ms/loss-0%.
+	initialWindow = 32 << 10
+	// maxWindow fills 10 Gbit/s at a round trip of 200 ms. It only bounds the
+	// record of sent packets; TestWindowHasACeiling reaches it.
+	maxWindow = 256 << 20
+	// cautiousDivisor slows slow start once a queue is forming. It is
+	// CSS_GROWTH_DIVISOR of RFC 9406, section 4.3.
+	cautiousDivisor = 4
+	// fillingDivisor has the window grow by an eighth a round while the queue
+	// is empty. Case: 1ms/loss-1%.
+	fillingDivisor = 8
+	// paceTime is how long a short path is paced after a cut, so that its trains
+	// do not overrun the same buffer again. Case: shallow/100us.
+	paceTime = 100 * time.Millisecond
+	// minPackets is the least window that a cut leaves (RFC 9002, section 7.2).
+	// Below it, each loss would cost a timeout.
+	minPackets = 2
+	// minShortPackets is the least that delay leaves on a short path, so that a
+	// crowd of senders fits one queue. Case: incast/64.
+	minShortPackets = 0.5
+)
+
+// Reset forgets all that is known, for a path that is new or leads through another network.
+func (c *Controller) Reset() {
+	*c = Controller{mode: SlowStart, window: initialWindow, threshold: maxWindow}
+}
+
+// Window returns the congestion window.
+func (c *Controller) Window() unit.Bytes { return unit.Bytes(c.window) }
+
+// OnAck takes an ack that newly covers some bytes. ackedTo is one more than the
+// highest packet number acked so far.
+func (c *Controller) OnAck(now clock.Instant, path Conditions, bytes unit.Bytes, ackedTo unit.PacketNumber) {
+	c.delivery.onAck(bytes, path.MTU)
+	c.delay.roundQueue = min(c.delay.roundQueue, path.RTT.LatestQueue())
+	if ackedTo > c.delay.roundTo {
+		c.endRound(now, path)
+	}
+	c.mode = c.chooseMode(now, path.RTT, ackedTo)
+	if c.blocked || c.wasBlocked {
+		c.grow(now, path, float64(bytes))
+	}
+}
+
+// grow applies the mode's rule to newly acked bytes.
+func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
+	switch c.mode {
+	case SlowStart:
+		c.window += acked
+	case CautiousStart:
+		c.window += acked / cautiousDivisor
+	case Filling:
+		c.window += acked / fillingDivisor
+		c.cubic.restart()
+	case Cubic, Competing, Steady:
+		c.window = c.cubic.grow(now, path, c.window, acked)
+	}
+	c.window = min(c.window, maxWindow)
+}
+
+// OnLoss takes a lost packet and reports whether it cut the window.
+func (c *Controller) OnLoss(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
+	c.delivery.onLoss()
+	if !c.lossMeansCongestion(path.RTT) {
+		return false
+	}
+	before := undo{window: c.window, threshold: c.threshold, peak: c.cubic.peak, from: number}
+	cut = c.cut(now, path, number)
+	if cut {
+		c.undo = before
+	}
+	if c.undo.window > 0 {
+		c.undo.losses++
+	}
+	return cut
+}
+
+// lossMeansCongestion tells a full buffer from a faulty link. A fast port's
+// whole buffer may hold less than emptyQueue, so with heavy loss a trace of a
+// queue is enough.
+func (c *Controller) lossMeansCongestion(r *rtt.Estimator) bool {
+	queue := r.StandingQueue()
+	return r.Long() || queue >= emptyQueue || queue >= traceOfQueue && c.delivery.lossExceeds(c.policer.toleratedLoss())
+}
+
+// OnECN takes news of congestion marks, in an ack whose highest packet is
+// number, and reports whether it cut the window. A mark is never undone.
+func (c *Controller) OnECN(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
+	return c.cut(now, path, number)
+}
+
+// cut answers the congestion that a packet met, once for each window
+// (RFC 9002, section 7.3.2), and reports whether it did.
+func (c *Controller) cut(now clock.Instant, path Conditions, number unit.PacketNumber) bool {
+	if number < c.recoverTo {
+		return false
+	}
+	peak := c.cubic.peakAfterCut(c.window)
+	c.resize(path, max(c.window*cubicBeta, min(c.window, minPackets*float64(path.MTU))))
+	c.cubic.peak = peak
+	c.mode, c.recoverTo = Recovering, path.Next
+	c.paceUntil = now.Add(paceTime)
+	c.undo = undo{}
+	return true
+}
+
+// resize sets the window and leaves slow start.
+func (c *Controller) resize(path Conditions, window float64) {
+	floor := minShortPackets * float64(path.MTU)
+	if path.RTT.Long() {
+		floor = minPackets * float64(path.MTU)
+	}
+	c.window = max(window, floor)
+	c.threshold, c.cubic.peak = c.window, c.window
+	c.cubic.restart()
+}
+
+// OnLatePacket takes a packet that was reported lost and has arrived after all.
+// Once all the losses behind a cut have, the cut is taken back.
+func (c *Controller) OnLatePacket(number unit.PacketNumber) {
+	c.delivery.onLatePacket()
+	u := &c.undo
+	if u.losses == 0 || number < u.from {
+		return
+	}
+	u.losses--
+	if u.losses == 0 {
+		c.window, c.threshold, c.cubic.peak = max(c.window, u.window), u.threshold, u.peak
+		c.cubic.restart()
+		c.undo = undo{}
+	}
+}
+
+// OnOutage says that the path was silent for a while, so that what it has
+// lately delivered says nothing of its rate.
+func (c *Controller) OnOutage() { c.delivery.spoiled = true }
+
+// OnLossExplained says that the recent losses came from the size of packets or
+// trains. The policer may have taken them for a rate limit, and starts afresh.
+func (c *Controller) OnLossExplained() { c.delivery, c.policer = deliveryMeter{}, policer{} }

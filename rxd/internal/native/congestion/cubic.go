@@ -1,0 +1,58 @@
+package congestion
+
+import (
+	"math"
+
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+// These come from RFC 9438.
+const (
+	cubicBeta = 0.7                                   // the part of a window that a cut leaves: section 4.6
+	cubicC    = 0.4                                   // the curve's scale: section 5.1
+	renoAlpha = 3 * (1 - cubicBeta) / (1 + cubicBeta) // packets a round that match Reno: section 4.3
+	maxGrowth = 1.5                                   // in one round: section 4.2
+)
+
+// smallWindow is the number of packets below which a short path's window grows
+// more slowly. Many senders into one queue would otherwise each add a packet a
+// round. Case: incast/8.
+const smallWindow = 24
+
+// cubic is the curve that a window follows between two cuts.
+type cubic struct {
+	peak       float64       // W_max: the window that the curve levels off at
+	reno       float64       // W_est: what Reno would have reached
+	start      clock.Instant // zero: the curve begins at the next ack
+	timeToPeak float64       // K, in seconds from start
+}
+
+// restart has the curve begin anew from whatever the window then is.
+func (c *cubic) restart() { c.start = 0 }
+
+// grow returns the window after an ack.
+func (c *cubic) grow(now clock.Instant, path Conditions, window, acked float64) float64 {
+	mtu := float64(path.MTU)
+	if c.start == 0 {
+		c.start, c.reno, c.peak = now, window, max(c.peak, window)
+		c.timeToPeak = math.Cbrt((c.peak - window) / mtu / cubicC)
+	}
+	alpha := renoAlpha
+	if !path.RTT.Long() {
+		alpha *= min(1, window/mtu/smallWindow)
+	}
+	c.reno += alpha * mtu * acked / window
+	t := (now.Sub(c.start) + path.RTT.Smoothed()).Seconds() - c.timeToPeak
+	target := min(c.peak+cubicC*t*t*t*mtu, maxGrowth*window)
+	return max(c.reno, window+max(0, target-window)*min(1, acked/window))
+}
+
+// peakAfterCut returns what to aim for after congestion at the given window. A
+// flow that fell short of its last peak aims lower still, to make way for a
+// newcomer (RFC 9438, section 4.7).
+func (c *cubic) peakAfterCut(window float64) float64 {
+	if window < c.peak {
+		return window * ((1 + cubicBeta) / 2)
+	}
+	return window
+}

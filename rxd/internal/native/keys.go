@@ -1,0 +1,78 @@
+package native
+
+import (
+	"fmt"
+
+	"github.com/udpfab/udpfab/internal/wire"
+)
+
+// defaultKeyLifetime is half of what RFC 9001, section 6.6, allows AES-GCM for
+// packets of the largest size.
+const defaultKeyLifetime = 1 << 22
+
+// keys seal a session. Each direction moves to its next key on its own, and
+// only after the peer has acked a packet under the current one, so the
+// receiver is never more than one phase behind.
+type keys struct {
+	send      *wire.Key
+	sendPhase bool
+	confirmed bool
+	sealed    uint64 // packets under send
+	lifetime  uint64
+
+	previous, current, next *wire.Key
+	recvPhase               bool
+}
+
+// newKeys returns the keys of the session with these ids, and logs them if that was asked for.
+func (ch *Channel) newKeys(k *trafficKeys, id, peerID uint64) *keys {
+	if w := ch.opts.KeyLog; w != nil {
+		// The log is only a debugging aid, so its failure must not stop the session.
+		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.send, id, k.recv)
+	}
+	return &keys{send: wire.NewKey(k.send), current: wire.NewKey(k.recv), lifetime: ch.opts.KeyLifetime}
+}
+
+// tagLen returns what sealing adds to a packet. A session that is not sealed has nil keys.
+func (k *keys) tagLen() int {
+	if k == nil {
+		return 0
+	}
+	return wire.TagLen
+}
+
+// needsAck reports whether the key is half used up, and cannot be replaced until the peer acks it.
+func (k *keys) needsAck() bool { return !k.confirmed && k.sealed >= k.lifetime/2 }
+
+func (k *keys) onAck(phase bool) { k.confirmed = k.confirmed || phase == k.sendPhase }
+
+// seal writes the header and encrypts the packet.
+func (k *keys) seal(h *wire.Header, packet []byte) {
+	if k.sealed >= k.lifetime && k.confirmed {
+		k.send, k.sendPhase, k.sealed, k.confirmed = k.send.Next(), !k.sendPhase, 0, false
+	}
+	k.sealed++
+	h.Sealed, h.KeyPhase = true, k.sendPhase
+	h.Put(packet)
+	k.send.Seal(h, packet)
+}
+
+// open decrypts a packet into dst, and follows the peer to its next key.
+func (k *keys) open(dst []byte, h *wire.Header, packet []byte) ([]byte, bool) {
+	if h.KeyPhase == k.recvPhase {
+		return k.current.Open(dst, h, packet)
+	}
+	if k.previous != nil {
+		if body, ok := k.previous.Open(dst, h, packet); ok {
+			return body, true
+		}
+	}
+	if k.next == nil {
+		k.next = k.current.Next()
+	}
+	body, ok := k.next.Open(dst, h, packet)
+	if ok {
+		k.previous, k.current, k.next, k.recvPhase = k.current, k.next, nil, h.KeyPhase
+	}
+	return body, ok
+}

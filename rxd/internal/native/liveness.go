@@ -1,0 +1,85 @@
+package native
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+// liveness decides when a session pings its peer, gives up on it, frees its
+// buffers, and lapses. Hearing from the peer does not show that the peer hears
+// us, so only an ack stops the timeout.
+type liveness struct {
+	heardAt   clock.Instant // the latest packet
+	ackedAt   clock.Instant // the latest ack; an old packet that arrives late cannot move it
+	askedAt   clock.Instant // since when an ack is owed; zero: none is
+	peerLease time.Duration // how long the peer remembers a silent session
+	sendErr   error         // from the link, since the peer last acked
+	watched   bool          // the application waits on the peer
+	trimmed   bool          // the buffers have been freed since heardAt
+}
+
+// An alarm is what liveness does when its time has come.
+type alarm uint8
+
+const (
+	timeOutAlarm alarm = iota
+	keepAliveAlarm
+	trimAlarm
+	lapseAlarm
+)
+
+// trimTime is how long a session is idle before it gives up its buffers.
+const trimTime = time.Second
+
+// leaseFor returns how long a silent session is remembered. A peer uses a
+// session unchecked for half of it, and may then need a whole timeout to get through.
+func leaseFor(peerTimeout time.Duration) time.Duration { return 6 * peerTimeout }
+
+// leaseFresh reports whether the peer is sure still to have the session.
+func (l *liveness) leaseFresh(now clock.Instant) bool { return now.Sub(l.ackedAt) <= l.peerLease/2 }
+
+func (l *liveness) awaitsAck() bool { return l.askedAt != 0 }
+
+func (l *liveness) onPacket(now clock.Instant) { l.heardAt, l.trimmed = now, false }
+
+// onAsked starts the timeout, unless it is running.
+func (l *liveness) onAsked(now clock.Instant) {
+	if l.askedAt == 0 {
+		l.askedAt = now
+	}
+}
+
+// onAcked stops the timeout, or starts it over if more is in flight.
+func (l *liveness) onAcked(now clock.Instant, moreInFlight bool) {
+	l.askedAt, l.ackedAt, l.sendErr = 0, now, nil
+	if moreInFlight {
+		l.askedAt = now
+	}
+}
+
+// nextAlarm returns what is due next, and when, if nothing arrives until then.
+func (l *liveness) nextAlarm(peerTimeout time.Duration, needsPeer bool) (alarm, clock.Instant) {
+	switch {
+	case l.awaitsAck():
+		return timeOutAlarm, l.askedAt.Add(peerTimeout)
+	case needsPeer:
+		return keepAliveAlarm, l.heardAt.Add(min(peerTimeout/8, l.peerLease/4))
+	case !l.trimmed:
+		return trimAlarm, l.heardAt.Add(min(trimTime, leaseFor(peerTimeout)))
+	}
+	return lapseAlarm, l.heardAt.Add(leaseFor(peerTimeout))
+}
+
+// timeoutReason says what is known of why the peer has not answered.
+func (l *liveness) timeoutReason(now clock.Instant, peerTimeout time.Duration) string {
+	reason := fmt.Sprintf("no answer in %v", peerTimeout)
+	if l.heardAt != 0 && now.Sub(l.heardAt) < peerTimeout/2 {
+		reason = fmt.Sprintf("its packets arrive, but it has acked none of ours in %v", peerTimeout)
+	}
+	if l.sendErr != nil {
+		reason += fmt.Sprintf("; sending failed: %v", l.sendErr)
+	}
+	return reason
+}

@@ -1,0 +1,126 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// This file passes on what loss recovery finds: to the streams, the MTU search,
+// the keys, congestion control and liveness.
+
+// handleAck settles the packets that an ack names. It reached this host at the given time.
+func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
+	c := p.conn
+	now, report := c.ch.now, &c.ch.report
+	p.sent.OnAck(now, arrived, ack, report)
+	if report.Newest {
+		p.setPeerWindow(ack.Window)
+	}
+	p.onAcked(report.Acked)
+	for _, late := range report.Late {
+		p.cc.OnLatePacket(late.Number)
+		if late.Kind == recovery.Data {
+			c.stats.count(func(t *traffic) { t.NeedlessRetransmits++ })
+		}
+	}
+	report.Clear()
+
+	if report.AfterOutage {
+		p.cc.OnOutage()
+	}
+	if report.Bytes > 0 {
+		c.liveness.onAcked(now, c.paths.anyInFlight())
+		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
+	}
+	if report.NewMarks > 0 {
+		c.stats.count(func(t *traffic) { t.ECNMarks += report.NewMarks })
+		cut := p.cc.OnECN(now, p.conditions(), unit.PacketNumber(ack.Ranges[0].Hi-1))
+		p.countCut(cut)
+	}
+	p.detectLoss()
+}
+
+func (p *path) onAcked(packets []*sentPacket) {
+	c := p.conn
+	var run ackedRun
+	for _, s := range packets {
+		p.mtu.onAck(s)
+		if c.keys != nil {
+			c.keys.onAck(s.Cargo.keyPhase)
+		}
+		if s.Probed() {
+			c.stats.count(func(t *traffic) { t.NeedlessRetransmits++ })
+		}
+		c.out.onAcked(&run, &s.Cargo)
+	}
+	c.out.endRun(&run)
+}
+
+// detectLoss gives up the overtaken packets whose time has run out.
+func (p *path) detectLoss() {
+	c := p.conn
+	now := c.ch.now
+	for s, number := p.sent.NextLost(now); s != nil; s, number = p.sent.NextLost(now) {
+		explained := p.mtu.onLoss(now, s, number, p.sent.Next())
+		if explained {
+			p.cc.OnLossExplained()
+		}
+		if s.Kind() != recovery.MTUProbe {
+			cut := p.cc.OnLoss(now, p.conditions(), number)
+			p.countCut(cut)
+		}
+		p.onLost(s)
+		// Another copy may have delivered its data. Then nothing more is
+		// sent, and no ack would ever stop the timeout.
+		if p.sent.InFlight() == 0 {
+			c.liveness.onAcked(now, c.paths.anyInFlight())
+		}
+	}
+}
+
+func (p *path) onLost(s *sentPacket) {
+	if !s.Probed() {
+		p.conn.out.resend(&s.Cargo)
+	}
+	p.conn.activate()
+}
+
+func (p *path) countCut(cut bool) {
+	if cut {
+		p.conn.stats.count(func(t *traffic) { t.CongestionEvents++ })
+	}
+}
+
+// handleProbeTimeout answers a silence. It leaves the window alone, since the
+// peer may only be pausing; the probe's ack will show what was lost.
+func (p *path) handleProbeTimeout() {
+	c := p.conn
+	p.sent.OnTimeout()
+	c.paths.pingOthers(p)
+	if c.paths.canSpare(p) {
+		p.failOver()
+		return
+	}
+	c.stats.count(func(t *traffic) { t.Probes++ })
+	p.ping = true
+	if s := p.sent.StartProbe(c.ch.now); s != nil {
+		c.out.resend(&s.Cargo)
+	}
+	if p.sent.IsLastDataProbe(c.ch.now) {
+		p.mtu.fallBack() // The size may be why none of the others got through.
+	}
+}
+
+// failOver hands the path's data to the others, and takes it out of use until it answers.
+func (p *path) failOver() {
+	for s := p.sent.NextAbandoned(); s != nil; s = p.sent.NextAbandoned() {
+		p.onLost(s)
+	}
+	p.mtu.probing = 0
+	p.ping, p.resumeAt = false, 0
+	p.acks.Postpone()
+	p.takeDown()
+	p.conn.paths.best().ping = true
+}

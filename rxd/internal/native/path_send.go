@@ -1,0 +1,217 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// maxPadding is the most that is spent to keep a train going, whose packets
+// must all have one size.
+const maxPadding = 128
+
+// send sends trains until the streams run out or the path may not go on, and
+// returns what stopped it. Only the best path takes what is urgent.
+func (p *path) send(best bool) channel.Limit {
+	c, ch := p.conn, p.conn.ch
+	var plan packetPlan
+	for {
+		c.out.plan(&plan, p.mtu.size, best)
+		room, limit := unit.Bytes(0), channel.NoLimit
+		if !plan.isEmpty() {
+			room, limit = p.allowance(c.out.isBulk(&plan, p.mtu.size))
+		}
+		if room <= 0 && !p.ping && !p.acks.IsDue(ch.now) {
+			if limit == channel.LimitWindow {
+				p.resumeAt = p.cc.OnBlocked(ch.now)
+			}
+			return limit
+		}
+		if ch.budget <= 0 {
+			c.activate()
+			return channel.NoLimit
+		}
+		sent := p.sendTrain(&plan, min(room, ch.budget, p.cc.MaxTrain(p.conditions())), best)
+		if !sent {
+			p.waitForLink()
+			return channel.LimitSocket
+		}
+	}
+}
+
+// allowance returns how many bytes of the streams may be sent now, and what limits that.
+func (p *path) allowance(bulk bool) (unit.Bytes, channel.Limit) {
+	now := p.conn.ch.now
+	p.resumeAt = 0
+	a, limit := p.cc.Allowance(now, p.conditions(), p.peerWindow, bulk), channel.LimitWindow
+	if a.ByReceiver {
+		limit = channel.LimitReceiver
+	}
+	switch {
+	case !p.sent.ProbeDue():
+		return a.Bytes, limit
+	case p.sent.ProbeCarriesData(now):
+		return 1, limit // That allows one packet, whatever the window.
+	}
+	return 0, limit
+}
+
+// waitForLink leaves it to the link to wake us, because no timer can help until
+// it has room. An ack that is owed becomes a ping, so that it is not forgotten.
+func (p *path) waitForLink() {
+	c := p.conn
+	c.ch.linkFull = true
+	p.ping = p.ping || p.acks.Owed()
+	p.acks.Postpone()
+	c.liveness.onAsked(c.ch.now)
+	c.activate()
+}
+
+// sendTrain builds packets in the link's buffer until they hold room bytes,
+// and at least one. It reports false if the link is full.
+func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
+	c, ch, mtu := p.conn, p.conn.ch, p.mtu.size
+	if room > 0 && p.mtu.wantsProbe(ch.now) {
+		p.sendMTUProbe()
+	}
+	buf := ch.Link.Reserve(&p.route, mtu)
+	if buf == nil {
+		return false
+	}
+	if !p.mtu.useTrains(ch.now) {
+		buf = buf[:mtu]
+	}
+	if room <= 0 {
+		*plan = packetPlan{}
+	}
+	p.awaitStamp()
+	tag := c.keys.tagLen()
+	end := mtu - tag
+	used, packets, anyFull := 0, 0, false
+	for more := true; more; packets++ {
+		s := p.sent.Begin()
+		b, kind := p.appendFrames(buf[used:used+wire.HeaderLen:used+end], plan, &s.Cargo)
+		full := end-len(b) <= maxPadding
+		anyFull = anyFull || full
+		more = full && unit.Bytes(used+mtu) < room && used+2*mtu <= len(buf)
+		if more && !c.out.planStillValid(plan) {
+			c.out.plan(plan, mtu, best)
+			more = !plan.isEmpty()
+		}
+		if more {
+			b = wire.Pad(b, end)
+		}
+		s.Cargo.inTrain = more || packets > 0
+		p.finishPacket(buf[used:used+len(b)+tag], s, kind)
+		used += len(b) + tag
+	}
+	train := udpx.Train{Len: used, Token: c.id}
+	// Only packets above the base size are ECN-capable. A path that drops such
+	// packets then looks like one with a small MTU, and still works.
+	if anyFull && mtu > wire.BaseMTU {
+		train.ECN = udpx.ECT0
+	}
+	p.commit(train, packets)
+	p.cc.OnSent(ch.now, unit.Bytes(used))
+	if anyFull {
+		p.mtu.filledAt = ch.now
+	}
+	return true
+}
+
+// appendFrames fills a packet to b's capacity by the plan, and notes in k what it took.
+func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recovery.Kind) {
+	c, ch := p.conn, p.conn.ch
+	if p.acks.Owed() {
+		p.acks.Fill(ch.now, &ch.ack)
+		ch.ack.Window = ch.linkWindow()
+		b = ch.ack.Append(b, wire.BaseMTU/2)
+	}
+	b, hasData := c.out.appendChunks(b, plan, k)
+	p.acks.OnSent(ch.now, hasData)
+	switch {
+	case hasData:
+		if plan.resend {
+			c.stats.count(func(t *traffic) { t.Retransmits++ })
+		}
+		p.ping = false
+		return b, recovery.Data
+	// A packet with no frame at all would be wasted, and a key that only
+	// seals acks would never be confirmed.
+	case p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight() == 0:
+		p.ping = false
+		return wire.AppendPing(b), recovery.Ping
+	}
+	return b, recovery.Untracked
+}
+
+// awaitStamp has the next Flushed stamp the packets that are about to be sent.
+func (p *path) awaitStamp() {
+	if p.sent.AllStamped() {
+		p.conn.ch.unstamped = append(p.conn.ch.unstamped, p)
+	}
+}
+
+// finishPacket numbers and seals a packet, which has room for its header and
+// tag. s is the record that p.sent.Begin last returned.
+func (p *path) finishPacket(packet []byte, s *sentPacket, kind recovery.Kind) {
+	c := p.conn
+	h := wire.Header{
+		Path: p.id, To: c.addr.Context, From: c.ch.opts.Context,
+		Len: len(packet), Session: c.peerID, Number: uint64(p.sent.Next()),
+	}
+	if c.keys == nil {
+		h.Put(packet)
+	} else {
+		c.keys.seal(&h, packet)
+		s.Cargo.keyPhase = h.KeyPhase
+	}
+	p.sent.OnSent(c.ch.now, s, kind, len(packet))
+	if kind == recovery.Ping || kind == recovery.Data {
+		c.liveness.onAsked(c.ch.now)
+	}
+}
+
+func (p *path) commit(t udpx.Train, packets int) {
+	ch := p.conn.ch
+	ch.Link.Commit(t)
+	ch.committed = true
+	ch.budget -= unit.Bytes(t.Len)
+	p.bytesSent += uint64(t.Len)
+	p.conn.stats.count(func(n *traffic) {
+		n.PacketsSent += uint64(packets)
+		n.BytesSent += uint64(t.Len)
+	})
+}
+
+// sendUntracked sends one packet that loss recovery does not follow.
+func (p *path) sendUntracked(route *udpx.Route, frames []byte) {
+	c := p.conn
+	size := wire.HeaderLen + len(frames) + c.keys.tagLen()
+	if buf := c.ch.Link.Reserve(route, size); buf != nil {
+		p.awaitStamp()
+		copy(buf[wire.HeaderLen:], frames)
+		p.finishPacket(buf[:size], p.sent.Begin(), recovery.Untracked)
+		p.commit(udpx.Train{Len: size, Token: c.id}, 1)
+	}
+}
+
+func (p *path) sendMTUProbe() {
+	ch := p.conn.ch
+	size := p.mtu.nextProbe(ch.now, func() int {
+		return min(ch.Link.MaxPayload(p.route), ch.info.MaxDatagram, p.conn.paths.peerMTU)
+	})
+	if size == 0 {
+		return
+	}
+	buf := ch.Link.Reserve(&p.route, size)
+	if buf == nil {
+		return
+	}
+	wire.Pad(wire.AppendPing(buf[:wire.HeaderLen]), size)
+	p.mtu.probing = size
+	p.finishPacket(buf[:size], p.sent.Begin(), recovery.MTUProbe)
+	p.commit(udpx.Train{Len: size, ECN: udpx.ECT0}, 1) // It has no token, because its failure is no news.
+}

@@ -1,0 +1,164 @@
+package native
+
+import (
+	"cmp"
+	"errors"
+	"math/bits"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// A pathSet is a session's paths. At least one is always up.
+type pathSet struct {
+	all     []*path // in the order of their ids
+	peerMTU int     // the largest packet that the peer can receive
+
+	// Most sessions have one path, and these spare it two allocations.
+	first     path
+	firstOnly [1]*path
+}
+
+// reset leaves only path 0, as new.
+func (s *pathSet) reset(c *conn, route udpx.Route) {
+	s.first.reset(c, 0, route)
+	s.first.up = true
+	s.firstOnly[0] = &s.first
+	s.all = s.firstOnly[:]
+}
+
+// find returns the path with an id, or nil.
+func (s *pathSet) find(id uint8) *path {
+	for _, p := range s.all {
+		if p.id == id {
+			return p
+		}
+	}
+	return nil
+}
+
+// add makes a path, which is not up, and starts it from what the first has learnt.
+func (s *pathSet) add(id uint8, route udpx.Route) *path {
+	p := new(path)
+	p.reset(s.first.conn, id, route)
+	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
+	p.peerWindow = s.first.peerWindow
+	s.all = append(s.all, p)
+	slices.SortFunc(s.all, func(a, b *path) int { return cmp.Compare(a.id, b.id) })
+	return p
+}
+
+// best returns the quickest path that is up. A later path must be quicker by a
+// quarter, so that small messages do not flit between equals and arrive out of order.
+func (s *pathSet) best() *path {
+	best := &s.first
+	for _, p := range s.all[1:] {
+		if p.up && (!best.up || p.delay() < best.delay()*3/4) {
+			best = p
+		}
+	}
+	return best
+}
+
+// delay ranks a path. One that is unmeasured comes last, and each timeout doubles it.
+func (p *path) delay() time.Duration {
+	if p.sent.RTT.Min() == 0 {
+		return time.Hour
+	}
+	return p.sent.RTT.Network() << min(p.sent.Timeouts(), 8)
+}
+
+// hasWork is path.hasWork for the set. With several paths it does not look, as
+// news on one can be work for another.
+func (s *pathSet) hasWork(now clock.Instant) bool { return len(s.all) > 1 || s.first.hasWork(now) }
+
+func (s *pathSet) anyInFlight() bool {
+	for _, p := range s.all {
+		if p.sent.InFlight() > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// window returns the congestion windows of the paths in use, together.
+func (s *pathSet) window() (n unit.Bytes) {
+	for _, p := range s.all {
+		if p.up {
+			n += p.cc.Window()
+		}
+	}
+	return n
+}
+
+// pingOthers asks the idle paths for an ack, which tells a silent path from a silent peer.
+func (s *pathSet) pingOthers(silent *path) {
+	for _, p := range s.all {
+		if p != silent && p.up && p.sent.InFlight() == 0 {
+			p.ping = true
+		}
+	}
+}
+
+// canSpare reports whether a path that has timed out should give its data to
+// the others. Its first timeout only has them pinged.
+func (s *pathSet) canSpare(silent *path) bool {
+	return silent.sent.Timeouts() > 1 && slices.ContainsFunc(s.all, func(p *path) bool {
+		return p != silent && p.up && (silent.sent.InOutage() || p.acks.LargestAt() > silent.sent.QuietSince())
+	})
+}
+
+func (s *pathSet) onSendFailure(f udpx.Failure) {
+	for _, p := range s.all {
+		if p.route.Rail == f.Route.Rail && errors.Is(f.Err, syscall.EMSGSIZE) {
+			p.mtu.fallBack()
+		}
+	}
+}
+
+// addRails pairs each of our other rails with the peer's nearest address.
+func (s *pathSet) addRails(ours, theirs []netip.AddrPort) {
+	theirs = slices.DeleteFunc(theirs, func(a netip.AddrPort) bool {
+		return a == s.first.route.Peer || a.Addr().IsUnspecified() || a.Addr().IsMulticast() || a.Port() == 0
+	})
+	for rail, local := range ours {
+		if rail == int(s.first.route.Rail) || len(theirs) == 0 || len(s.all) == wire.MaxPaths {
+			continue
+		}
+		peer := slices.MaxFunc(theirs, func(a, b netip.AddrPort) int {
+			return sharedBits(local.Addr(), a.Addr()) - sharedBits(local.Addr(), b.Addr())
+		})
+		if peer.Addr().Is4() != local.Addr().Is4() {
+			continue
+		}
+		theirs = slices.DeleteFunc(theirs, func(a netip.AddrPort) bool { return a == peer })
+		route := udpx.Route{Peer: peer, Local: local.Addr(), Rail: uint8(rail), Context: s.first.route.Context}
+		s.add(uint8(len(s.all)), route).takeDown()
+	}
+}
+
+// sharedBits returns the length of two addresses' common prefix.
+func sharedBits(a, b netip.Addr) (n int) {
+	x, y := a.As16(), b.As16()
+	for i := range x {
+		n += bits.LeadingZeros8(x[i] ^ y[i])
+		if x[i] != y[i] {
+			break
+		}
+	}
+	return n
+}
+
+func (s *pathSet) stats(now clock.Instant) (all []channel.PathStats) {
+	for _, p := range s.all {
+		all = append(all, p.stats(now))
+	}
+	return all
+}

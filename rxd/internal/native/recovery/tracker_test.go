@@ -1,0 +1,168 @@
+package recovery
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+)
+
+const (
+	start = clock.Instant(time.Hour)
+	trip  = 400 * time.Microsecond
+	size  = 1000
+)
+
+// A sender is a Tracker whose cargo is each packet's number.
+type sender struct {
+	Tracker[int]
+	t   *testing.T
+	now clock.Instant
+}
+
+// newSender returns one that has sent some Data packets a round trip ago.
+func newSender(t *testing.T, packets int) *sender {
+	s := &sender{t: t, now: start}
+	for range packets {
+		s.send(Data)
+	}
+	s.now = s.now.Add(trip)
+	return s
+}
+
+func (s *sender) send(kind Kind) {
+	p := s.Begin()
+	p.Cargo = int(s.Next())
+	s.OnSent(s.now, p, kind, size)
+}
+
+func (s *sender) ack(lo, hi uint64) (r Report[int]) {
+	s.OnAck(s.now, s.now, &wire.Ack{Ranges: []wire.Range{{Lo: lo, Hi: hi}}}, &r)
+	return r
+}
+
+func (s *sender) wantLost(why string, want ...int) {
+	s.t.Helper()
+	var got []int
+	for p, _ := s.NextLost(s.now); p != nil; p, _ = s.NextLost(s.now) {
+		got = append(got, p.Cargo)
+	}
+	if !slices.Equal(got, want) {
+		s.t.Fatalf("%s: lost %v, want %v", why, got, want)
+	}
+}
+
+func TestEachPacketIsAckedOnce(t *testing.T) {
+	s := newSender(t, 2)
+	s.send(Untracked)
+	s.send(MTUProbe)
+	if r := s.ack(0, 4); len(r.Acked) != 3 || r.Bytes != 2*size || s.InFlight() != 0 {
+		t.Errorf("%d packets and %d bytes were acked, want 3 and %d", len(r.Acked), r.Bytes, 2*size)
+	}
+	if r := s.ack(0, 2); len(r.Acked) != 0 || r.Newest {
+		t.Errorf("an old ack reported %+v, want nothing", r)
+	}
+	if s.HasSent(&wire.Ack{Ranges: []wire.Range{{Hi: 5}}}) {
+		t.Error("an ack of packet 4 passes, though it was never sent")
+	}
+}
+
+func TestLossByCountAndThenByTime(t *testing.T) {
+	s := newSender(t, 5)
+	s.ack(4, 5)
+	s.wantLost("three or more have overtaken these", 0, 1)
+	s.now = s.now.Add(trip/4 - 1)
+	s.wantLost("the others may only be late")
+	s.now = s.LossCheckAt()
+	s.wantLost("their time is up", 2, 3)
+}
+
+func TestLatePacketWidensTheReorderWindow(t *testing.T) {
+	s := newSender(t, 5)
+	s.ack(1, 5)
+	s.wantLost("it was overtaken", 0)
+	s.now = s.now.Add(time.Millisecond)
+	if r := s.ack(0, 5); !slices.Equal(r.Late, []LatePacket{{0, Data}}) {
+		t.Fatalf("late: %v, want packet 0", r.Late)
+	}
+	for range 5 {
+		s.send(Data)
+	}
+	s.now = s.now.Add(trip)
+	s.ack(6, 10)
+	s.now = s.now.Add(time.Millisecond)
+	s.wantLost("a packet has been this late before")
+	s.now = s.LossCheckAt()
+	s.wantLost("none has been this late", 5)
+}
+
+func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
+	s := newSender(t, 7)
+	if p := s.StartProbe(s.now); p != nil || s.ProbeAt(time.Second) != 0 {
+		t.Fatal("on a clean short path a probe has data, or its timer runs while it is due")
+	}
+	s.ack(1, 5)
+	s.wantLost("it was overtaken", 0)
+	for i, want := range []int{5, 6, -1, -1} {
+		if wait := s.ProbeAt(time.Second).Sub(s.now); wait != s.ProbeTimeout()<<i {
+			t.Fatalf("probe %d waits %v, want %v", i, wait, s.ProbeTimeout()<<i)
+		}
+		s.now = s.ProbeAt(time.Second)
+		s.OnTimeout()
+		got := -1
+		if p := s.StartProbe(s.now); p != nil {
+			got = p.Cargo
+		}
+		if got != want || s.IsLastDataProbe(s.now) != (i == dataProbes-1) {
+			t.Fatalf("probe %d resends %d, want %d; or it is wrongly the last with data", i, got, want)
+		}
+		s.send(Ping)
+	}
+	if r := s.ack(5, 6); !r.AfterOutage || s.Timeouts() != 0 {
+		t.Errorf("an ack left %d timeouts and reported %+v, want the end of an outage", s.Timeouts(), r)
+	}
+}
+
+func TestProbeTimeoutFollowsTheRoundTrip(t *testing.T) {
+	const long = 50 * time.Millisecond
+	var s Tracker[int]
+	if got := s.ProbeTimeout(); got != minProbeTimeout {
+		t.Errorf("with no delay the timeout is %v, want %v", got, minProbeTimeout)
+	}
+	for range 100 {
+		s.RTT.AddTotal(long)
+	}
+	if got := s.ProbeTimeout(); got <= long || got > long*3/2 {
+		t.Errorf("a steady %v gives a timeout of %v", long, got)
+	}
+	for i := range 100 {
+		s.RTT.AddTotal(long/2 + long*time.Duration(i%2))
+	}
+	if got := s.ProbeTimeout(); got < 2*long {
+		t.Errorf("with jitter the timeout is %v, want at least %v", got, 2*long)
+	}
+}
+
+func TestOurOwnFlushIsNoPartOfTheRoundTrip(t *testing.T) {
+	s := newSender(t, 1)
+	s.Stamp(start.Add(trip / 4))
+	s.ack(0, 1)
+	if got := s.RTT.Smoothed(); got != trip*3/4 || !s.AllStamped() {
+		t.Errorf("the round trip is %v, want %v", got, trip*3/4)
+	}
+}
+
+func TestAbandonedPathHasNoTimers(t *testing.T) {
+	s := newSender(t, 3)
+	s.ack(1, 2)
+	s.wantLost("it may only be late")
+	var got []int
+	for p := s.NextAbandoned(); p != nil; p = s.NextAbandoned() {
+		got = append(got, p.Cargo)
+	}
+	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second) != 0 {
+		t.Errorf("it gave up %v, want [0 2] and no timer", got)
+	}
+}

@@ -1,0 +1,280 @@
+package native
+
+import (
+	"errors"
+
+	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// A streamReader turns the peer's chunks back into records, in order, and into
+// bodies. It never stalls, because credit has made room for whatever the peer may send.
+type streamReader struct {
+	conn       *conn
+	lanes      [laneCount]recvLane
+	earlyBytes unit.Bytes // what the lanes' early chunks cost
+	bodies     expectedBodies
+}
+
+type recvLane struct {
+	next    unit.Offset
+	partial *partial                            // the record whose payload continues at next
+	early   container.Heap[unit.Offset, []byte] // copies of the chunks that came ahead of a gap
+}
+
+// A partial is a record that spans chunks. A small payload is gathered and
+// handed over whole. A large one goes to its place as it comes.
+type partial struct {
+	wire.Record
+	id       unit.Offset
+	got      uint64
+	gathered []byte
+	sink     channel.Sink // of a large message
+}
+
+const (
+	// earlyOverhead is charged for each early chunk beside its bytes.
+	earlyOverhead = 64
+	// maxGathered is the largest payload of any record but a Message, a Write or a More.
+	maxGathered = 2 * wire.MaxSmall
+)
+
+var (
+	errMalformedRecord = errors.New("a malformed record")
+	errWrongLane       = errors.New("a record in the wrong lane")
+	errBeyondBody      = errors.New("bytes beyond the end of a body")
+)
+
+// insideRequest reports whether a record of the request lane has arrived only in part.
+func (r *streamReader) insideRequest() bool { return r.lanes[wire.Requests].partial != nil }
+
+// expectsMore reports whether the peer has further bytes right behind those received.
+func (r *streamReader) expectsMore() bool { return r.insideRequest() || r.bodies.any() }
+
+// hasRoom reports whether all of a packet's chunks can be taken. If not, the
+// packet is dropped unacked, and they come again.
+func (r *streamReader) hasRoom(f *wire.Frames) bool {
+	return (f.Has&wire.HasControl == 0 || r.laneHasRoom(&f.Control)) &&
+		(f.Has&wire.HasRequests == 0 || r.conn.target.takesRequests() && r.laneHasRoom(&f.Requests)) &&
+		(f.Has&wire.HasBody == 0 || r.bodies.hasRoom(&f.Body))
+}
+
+func (r *streamReader) laneHasRoom(k *wire.Chunk) bool {
+	return unit.Offset(k.Offset) <= r.lanes[k.Stream].next || r.canKeepEarly(unit.Bytes(k.Len))
+}
+
+// canKeepEarly gives every session its Share, and more while the endpoint's budget lasts.
+func (r *streamReader) canKeepEarly(n unit.Bytes) bool {
+	ch, want := r.conn.ch, r.earlyBytes+n+earlyOverhead
+	return want <= channel.Share || want <= 2*laneWindow && ch.earlyBytes+n <= unit.Bytes(ch.MaxUnexpected)
+}
+
+func (r *streamReader) addEarlyBytes(n unit.Bytes) {
+	r.earlyBytes += n
+	r.conn.ch.earlyBytes += n
+}
+
+// receive takes a packet's chunks. An error says how the peer broke the protocol.
+func (r *streamReader) receive(f *wire.Frames) (err error) {
+	if f.Has&wire.HasControl != 0 {
+		err = r.receiveLane(&f.Control)
+	}
+	if f.Has&wire.HasRequests != 0 && err == nil {
+		err = r.receiveLane(&f.Requests)
+	}
+	if f.Has&wire.HasBody != 0 && err == nil {
+		err = r.receiveBody(&f.Body)
+	}
+	return err
+}
+
+func (r *streamReader) receiveBody(k *wire.Chunk) error {
+	b := r.bodies.find(k)
+	if b == nil {
+		return nil
+	}
+	lo := unit.Offset(k.Offset)
+	hi := lo + unit.Offset(k.Len)
+	switch {
+	case hi > b.end:
+		return errBeyondBody
+	case b.read == nil:
+		b.sink.Put(k.Data, k.Offset)
+	default:
+		b.read.Dst.Put(k.Data, k.Offset)
+	}
+	b.got.add(lo, hi)
+	if b.got.base < b.end {
+		return nil
+	}
+	if b.read != nil {
+		r.conn.initiator.finish(b.read, nil)
+	} else {
+		r.conn.target.forgetAnnounce(b.announceID).Finish(true)
+	}
+	return nil
+}
+
+func (r *streamReader) receiveLane(k *wire.Chunk) error {
+	l, pool := &r.lanes[k.Stream], &r.conn.ch.bytes
+	if unit.Offset(k.Offset) > l.next {
+		data := pool.Get(k.Len)
+		copy(data, k.Data)
+		l.early.Push(unit.Offset(k.Offset), data)
+		r.addEarlyBytes(unit.Bytes(k.Len + earlyOverhead))
+		return nil
+	}
+	err := r.readRecords(k.Stream, unit.Offset(k.Offset), k.Data)
+	for err == nil && l.early.Len() > 0 {
+		offset, data := l.early.Min()
+		if offset > l.next {
+			break
+		}
+		l.early.Pop()
+		r.addEarlyBytes(-unit.Bytes(len(data) + earlyOverhead))
+		err = r.readRecords(k.Stream, offset, data)
+		pool.Put(data)
+	}
+	return err
+}
+
+// readRecords reads the bytes b of a lane, which start at or before its next offset.
+func (r *streamReader) readRecords(stream wire.Stream, offset unit.Offset, b []byte) error {
+	l := &r.lanes[stream]
+	if l.next-offset >= unit.Offset(len(b)) {
+		return nil
+	}
+	b = b[l.next-offset:]
+	if l.partial != nil {
+		n := min(uint64(len(b)), l.partial.Payload-l.partial.got)
+		l.next += unit.Offset(n)
+		if err := r.continueRecord(l, b[:n]); err != nil {
+			return err
+		}
+		b = b[n:]
+	}
+	if stream == wire.Requests && len(b) > 0 {
+		n := r.conn.target.deliverPlain(b)
+		b, l.next = b[n:], l.next+unit.Offset(n)
+	}
+	for rec := &r.conn.ch.record; len(b) > 0; {
+		n, err := rec.Parse(b)
+		if err != nil {
+			return errMalformedRecord
+		}
+		if rec.Kind.Lane() != stream {
+			return errWrongLane
+		}
+		id := l.next
+		b, l.next = b[n:], l.next+unit.Offset(n)
+		if rec.Payload > uint64(len(b)) {
+			return r.beginRecord(l, rec, id, b)
+		}
+		payload := b[:rec.Payload]
+		b, l.next = b[rec.Payload:], l.next+unit.Offset(rec.Payload)
+		if err := r.dispatch(rec, id, payload); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// dispatch hands a whole record to the part of the session that it is for.
+func (r *streamReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte) error {
+	c := r.conn
+	switch rec.Kind {
+	case wire.Message:
+		return c.target.handleMessage(rec, id, payload)
+	case wire.Announce:
+		return c.target.handleAnnounce(rec, id)
+	case wire.Write, wire.More:
+		if err := c.target.beginWriteRecord(rec, id); err != nil {
+			return err
+		}
+		c.target.putWrite(payload)
+	case wire.Read, wire.Atomic, wire.Fetch, wire.Compare:
+		return c.target.handleReadOrAtomic(rec, id, payload)
+	case wire.Abort:
+		c.target.handleAbort(unit.Offset(rec.ID))
+	case wire.Reply:
+		return c.initiator.handleReply(rec, payload)
+	case wire.Grant:
+		return c.initiator.handleGrant(rec, id)
+	case wire.Credit:
+		c.sendCredit.raise(unit.Bytes(rec.Len), rec.Flags&wire.Tight != 0)
+	case wire.Blocked:
+		c.recvCredit.onBlocked(&c.ch.credit)
+	}
+	return nil
+}
+
+// beginRecord starts a record of whose payload only b has arrived.
+func (r *streamReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset, b []byte) (err error) {
+	c := r.conn
+	p := c.ch.partials.Get()
+	spans := append(p.Spans[:0], rec.Spans...)
+	*p = partial{Record: *rec, id: id}
+	p.Spans, l.partial = spans, p
+	switch {
+	case rec.Payload <= maxGathered:
+		p.gathered = c.ch.bytes.Get(int(rec.Payload))
+	case rec.Kind == wire.Message:
+		p.sink, err = c.target.beginMessage(rec, id)
+	default:
+		err = c.target.beginWriteRecord(rec, id)
+	}
+	if err != nil || len(b) == 0 {
+		return err
+	}
+	l.next += unit.Offset(len(b))
+	return r.continueRecord(l, b)
+}
+
+func (r *streamReader) continueRecord(l *recvLane, b []byte) (err error) {
+	c, p := r.conn, l.partial
+	switch {
+	case p.gathered != nil:
+		copy(p.gathered[p.got:], b)
+	case p.sink != nil:
+		p.sink.Put(b, p.got)
+	default:
+		c.target.putWrite(b)
+	}
+	p.got += uint64(len(b))
+	if p.got < p.Payload {
+		return nil
+	}
+	l.partial = nil
+	if p.gathered != nil {
+		err = r.dispatch(&p.Record, p.id, p.gathered)
+		c.ch.bytes.Put(p.gathered)
+	} else if p.sink != nil {
+		p.sink.Finish(true)
+	}
+	p.gathered, p.sink = nil, nil
+	c.ch.partials.Put(p)
+	return err
+}
+
+// abandon drops what the lanes hold, and fails a message that has arrived in part.
+func (r *streamReader) abandon() {
+	r.addEarlyBytes(-r.earlyBytes)
+	for i := range r.lanes {
+		p := r.lanes[i].partial
+		r.lanes[i] = recvLane{}
+		if p != nil && p.sink != nil {
+			p.sink.Finish(false)
+		}
+	}
+}
+
+func (r *streamReader) trim() {
+	r.bodies = expectedBodies{}
+	if r.earlyBytes == 0 {
+		for i := range r.lanes {
+			r.lanes[i].early = container.Heap[unit.Offset, []byte]{}
+		}
+	}
+}

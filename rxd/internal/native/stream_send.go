@@ -1,0 +1,251 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// laneCount is the number of lanes each way. A lane's index is its wire.Stream.
+const laneCount = wire.Control + 1
+
+// A streamWriter holds all that a session has to send. It chooses what goes
+// into each packet, and learns of each packet's fate. It knows no paths.
+type streamWriter struct {
+	conn   *conn
+	lanes  [laneCount]sendLane
+	bodies bodySchedule
+}
+
+// A cargo is our note of what a sent packet had.
+type cargo struct {
+	laneAt   [laneCount]unit.Offset
+	bodyAt   unit.Offset
+	body     *outBody
+	serial   uint32 // of body
+	laneLen  [laneCount]uint16
+	bodyLen  uint16
+	inTrain  bool
+	keyPhase bool
+}
+
+// A packetPlan says which streams the next packet takes from.
+type packetPlan struct {
+	lanes  [laneCount]bool
+	resend bool
+	body   *outBody
+}
+
+const (
+	// stripeBytes is the backlog at which the request lane also uses the
+	// slower paths. Below it, they would only delay what is behind.
+	stripeBytes = 32 << 10
+	// minChunkRoom is the least room in which a chunk is started.
+	minChunkRoom = wire.MaxChunkHeader + 16
+)
+
+func (w *streamWriter) requests() *sendLane { return &w.lanes[wire.Requests] }
+func (w *streamWriter) control() *sendLane  { return &w.lanes[wire.Control] }
+
+// hasUnacked reports whether a lane holds a record that the peer may lack.
+func (w *streamWriter) hasUnacked() bool {
+	return w.requests().pieces.Len()+w.control().pieces.Len() > 0
+}
+
+// pushRecord adds a record that has no payload to the lane of its kind.
+func (w *streamWriter) pushRecord(header *wire.Op, id unit.Offset) {
+	ch := w.conn.ch
+	w.lanes[header.Kind.Lane()].push(&ch.bytes, header.Append(ch.scratch, uint64(id), 0, 0), 0)
+	w.conn.activate()
+}
+
+func (p *packetPlan) hasLane() bool { return p.lanes != [laneCount]bool{} }
+func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil }
+
+// plan chooses the streams for the next packet on a path. Resent bytes travel
+// alone, so that a receiver which cannot take one stream does not hold up another.
+func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
+	*p = packetPlan{}
+	c, control, requests := w.conn, w.control(), w.requests()
+	if c.state != open {
+		return
+	}
+	if c.initiator.hasUnwritten() {
+		c.initiator.fillLane(unit.Bytes(mtu))
+	}
+	switch {
+	case control.hasLost():
+		p.lanes[wire.Control], p.resend = true, true
+	case requests.hasLost():
+		p.lanes[wire.Requests], p.resend = true, true
+	default:
+		p.body = w.nextBody()
+		p.lanes[wire.Control] = bestPath && control.unsent() > 0
+		p.lanes[wire.Requests] = requests.unsent() > 0 && (bestPath || requests.unsent() >= stripeBytes)
+		if p.body != nil && p.body.hasLost() {
+			if p.hasLane() {
+				p.body = nil
+			} else {
+				p.resend = true
+			}
+		}
+	}
+}
+
+// nextBody returns the body that has bytes to send now, or nil.
+func (w *streamWriter) nextBody() *outBody {
+	b := w.bodies.next()
+	if b != nil && b.stream == wire.ReadBody && b.next == 0 {
+		frozen := w.conn.target.freezeLastRead()
+		if !frozen {
+			return w.bodies.messages.front()
+		}
+	}
+	return b
+}
+
+// planStillValid reports whether p can fill another packet without a new look
+// at the streams: it has only new bytes of one, and there are plenty more.
+func (w *streamWriter) planStillValid(p *packetPlan) bool {
+	if p.lanes[wire.Control] || p.resend {
+		return false
+	}
+	if p.lanes[wire.Requests] {
+		return p.body == nil && w.requests().unsent() >= wire.MaxMTU
+	}
+	return p.body != nil && p.body.sentInTurn > 0
+}
+
+// isBulk reports whether p has nothing but part of a long run of new bytes.
+func (w *streamWriter) isBulk(p *packetPlan, mtu int) bool {
+	return !p.resend && !p.lanes[wire.Control] && (!p.lanes[wire.Requests] || w.requests().unsent() >= unit.Bytes(mtu))
+}
+
+// appendChunks fills b to its capacity by the plan, notes in k what it took,
+// and reports whether that was anything. Control goes first, since the peer waits on it.
+func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []byte, hasData bool) {
+	start := len(b)
+	if p.lanes[wire.Control] {
+		b = w.control().appendChunk(b, wire.Control, k)
+	}
+	if p.lanes[wire.Requests] && cap(b)-len(b) >= minChunkRoom {
+		b = w.requests().appendChunk(b, wire.Requests, k)
+	}
+	if p.body != nil && cap(b)-len(b) >= minChunkRoom {
+		b = w.appendBody(b, p.body, k)
+	}
+	return b, len(b) > start
+}
+
+// appendBody appends as much of a body as fits in out's capacity.
+func (w *streamWriter) appendBody(out []byte, b *outBody, k *cargo) []byte {
+	lo, hi, resend := b.pending(b.end)
+	chunk := wire.AppendChunk(out, b.stream, resend, uint64(b.id), uint64(lo))
+	n := int(min(unit.Offset(cap(chunk)-len(chunk)), hi-lo))
+	if data := chunk[len(chunk) : len(chunk)+n]; b.buffers != nil {
+		b.buffers.Get(data, uint64(lo-b.buffersAt))
+	} else if status := b.source.Get(data, uint64(lo)); status != wire.OK {
+		w.conn.target.endRead(b, status)
+		return out
+	}
+	chunk = chunk[:len(chunk)+n]
+	wire.FinishChunk(chunk, b.stream, 0, n)
+	b.markSent(lo, lo+unit.Offset(n))
+	k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, lo, uint16(n)
+	if !resend {
+		w.bodies.advance(b, unit.Bytes(n))
+	}
+	return chunk
+}
+
+// An ackedRun gathers acked bytes that lie side by side. Neighbouring packets
+// mostly carry such bytes, of one body or of the request lane, so a whole train
+// is settled in one step.
+type ackedRun struct {
+	requestsLo, requestsHi unit.Offset
+	body                   bodyRef
+	bodyLo, bodyHi         unit.Offset
+}
+
+// onAcked takes the cargo of an acked packet. endRun must follow the last of them.
+func (w *streamWriter) onAcked(run *ackedRun, k *cargo) {
+	if at, n := k.laneAt[wire.Control], k.laneLen[wire.Control]; n > 0 {
+		w.conn.target.onControlAcked(at, at+unit.Offset(n))
+	}
+	if at, n := k.laneAt[wire.Requests], k.laneLen[wire.Requests]; n > 0 {
+		if at != run.requestsHi {
+			w.endRequestsRun(run)
+			run.requestsLo = at
+		}
+		run.requestsHi = at + unit.Offset(n)
+	}
+	if k.bodyLen > 0 {
+		if ref := (bodyRef{k.body, k.serial}); ref != run.body || k.bodyAt != run.bodyHi {
+			w.endBodyRun(run)
+			run.body, run.bodyLo = ref, k.bodyAt
+		}
+		run.bodyHi = k.bodyAt + unit.Offset(k.bodyLen)
+	}
+}
+
+func (w *streamWriter) endRun(run *ackedRun) {
+	if run.body.body != nil {
+		w.endBodyRun(run)
+	}
+	w.endRequestsRun(run)
+}
+
+func (w *streamWriter) endRequestsRun(run *ackedRun) {
+	if run.requestsLo != run.requestsHi {
+		w.conn.initiator.onRequestsAcked(run.requestsLo, run.requestsHi)
+	}
+}
+
+func (w *streamWriter) endBodyRun(run *ackedRun) {
+	b := run.body.get()
+	if b == nil {
+		return
+	}
+	b.markAcked(run.bodyLo, run.bodyHi)
+	// A message's body stays until its Reply, because the receiver may start it over.
+	if b.stream == wire.ReadBody && b.acked.base == b.end {
+		w.conn.target.endRead(b, wire.OK)
+	}
+}
+
+// resend has the cargo of a packet that was lost, or is probed for, sent again.
+func (w *streamWriter) resend(k *cargo) {
+	for i := range w.lanes {
+		if at, n := k.laneAt[i], k.laneLen[i]; n > 0 {
+			w.lanes[i].markLost(at, at+unit.Offset(n))
+		}
+	}
+	if b := (bodyRef{k.body, k.serial}).get(); b != nil {
+		w.bodies.markLost(b, k.bodyAt, k.bodyAt+unit.Offset(k.bodyLen))
+	}
+}
+
+// startBody queues a body of the given size, whose bytes the caller supplies.
+func (w *streamWriter) startBody(key bodyKey, size uint64) *outBody {
+	c := w.conn
+	b := c.ch.outBodies.Get()
+	b.bodyKey, b.end = key, unit.Offset(size)
+	w.bodies.add(b, len(c.initiator.awaited)+len(c.target.reads))
+	return b
+}
+
+// dropBody stops a body. Whatever still refers to it finds its bodyRef void.
+func (w *streamWriter) dropBody(b *outBody) {
+	ch := w.conn.ch
+	for _, block := range b.frozen.Many {
+		ch.bytes.Put(block)
+	}
+	b.recycle()
+	ch.outBodies.Put(b)
+}
+
+func (w *streamWriter) trim() {
+	for i := range w.lanes {
+		w.lanes[i].pieces.Trim()
+	}
+	w.bodies = bodySchedule{}
+}

@@ -1,0 +1,193 @@
+package native
+
+import (
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// An inboundWrite is the write whose records are arriving.
+type inboundWrite struct {
+	id        unit.Offset
+	got, size uint64
+	sink      channel.Sink // nil if it was refused
+}
+
+func (w *inboundWrite) inProgress() bool { return w.got < w.size }
+
+var (
+	errTooManyRemote = errors.New("more unanswered operations than the protocol allows")
+	errBeyondWrite   = errors.New("bytes beyond the end of a write")
+)
+
+// admitRemote charges a remote memory operation to the peer's replyWindow.
+func (t *target) admitRemote(op *wire.Op) error {
+	if t.write.inProgress() {
+		return errInsideWrite
+	}
+	t.replyCost += replyCostOf(op)
+	if t.replyCost > replyCostLimit {
+		return errTooManyRemote
+	}
+	return nil
+}
+
+// beginWriteRecord checks the header of a Write or a More, before its payload.
+func (t *target) beginWriteRecord(rec *wire.Record, id unit.Offset) error {
+	if rec.Kind == wire.More {
+		if rec.Payload == 0 || rec.Payload > t.write.size-t.write.got {
+			return errBeyondWrite
+		}
+		return nil
+	}
+	if err := t.admitRemote(&rec.Op); err != nil {
+		return err
+	}
+	ticket := channel.Ticket{ID: uint64(id)}
+	if rec.Flags&wire.HasData != 0 {
+		ticket.Charge = channel.Overhead
+		if err := t.conn.charge(channel.Overhead); err != nil {
+			return err
+		}
+	}
+	sink, status := t.conn.handler.Write(&rec.Op, ticket)
+	t.write = inboundWrite{id: id, size: rec.Len, sink: sink}
+	if status != wire.OK {
+		t.reply(id, status, nil, replyOverhead) // It goes now, so that the sender can stop.
+	}
+	return nil
+}
+
+func (t *target) putWrite(b []byte) {
+	w := &t.write
+	if w.sink != nil {
+		w.sink.Put(b, w.got)
+	}
+	w.got += uint64(len(b))
+	if w.got == w.size {
+		t.endWrite(true)
+	}
+}
+
+func (t *target) endWrite(whole bool) {
+	w := t.write
+	t.write = inboundWrite{}
+	if w.sink == nil {
+		return
+	}
+	status := w.sink.Finish(whole)
+	if !whole {
+		status = wire.Aborted
+	}
+	t.reply(w.id, status, nil, replyOverhead)
+}
+
+func (t *target) handleReadOrAtomic(rec *wire.Record, id unit.Offset, operands []byte) error {
+	if err := t.admitRemote(&rec.Op); err != nil {
+		return err
+	}
+	if isLargeRead(&rec.Op) {
+		t.beginLargeRead(&rec.Op, id)
+		return nil
+	}
+	c, cost := t.conn, replyCostOf(&rec.Op)
+	result := c.ch.bytes.Get(resultLen(&rec.Op))
+	var status wire.Status
+	if rec.Kind == wire.Read {
+		status = t.readSmall(&rec.Op, result)
+	} else {
+		status = c.handler.Atomic(&rec.Op, operands, result)
+	}
+	if status == wire.OK {
+		t.reply(id, status, result, cost)
+	} else {
+		t.reply(id, status, nil, cost)
+	}
+	c.ch.bytes.Put(result)
+	return nil
+}
+
+func (t *target) readSmall(op *wire.Op, result []byte) wire.Status {
+	source, status := t.conn.handler.Read(op)
+	if status == wire.OK {
+		status = source.Get(result, 0)
+		source.Finish(status == wire.OK)
+	}
+	return status
+}
+
+func (t *target) beginLargeRead(op *wire.Op, id unit.Offset) {
+	source, status := t.conn.handler.Read(op)
+	if status != wire.OK {
+		t.reply(id, status, nil, replyOverhead)
+		return
+	}
+	if t.reads == nil {
+		t.reads = make(map[unit.Offset]*outBody)
+	}
+	b := t.conn.out.startBody(bodyKey{wire.ReadBody, id}, op.Len)
+	b.source, t.reads[id] = source, b
+}
+
+func (t *target) servesReads() bool { return len(t.reads) > 0 }
+
+func (t *target) endRead(b *outBody, s wire.Status) {
+	id, source := b.id, b.source
+	delete(t.reads, id)
+	t.conn.out.dropBody(b)
+	source.Finish(s == wire.OK)
+	t.reply(id, s, nil, replyOverhead)
+}
+
+// failRemote ends the write and the reads that are being served.
+func (t *target) failRemote() {
+	t.endWrite(false)
+	for _, id := range slices.Sorted(maps.Keys(t.reads)) {
+		t.reads[id].source.Finish(false)
+	}
+}
+
+const (
+	freezeBlock = 64 << 10
+	// frozenLimit bounds a conn's frozen bytes, as laneWindow does its early ones.
+	frozenLimit = laneWindow
+)
+
+// freezeLastRead copies what may need resending of the previous read, before
+// the next one starts. Resent from the region, those bytes could be newer than
+// the next read's, which would put the two out of order. It reports false if
+// the next read must wait for acks instead.
+func (t *target) freezeLastRead() bool {
+	c := t.conn
+	b := c.out.bodies.lastRead.get()
+	if b == nil {
+		return true
+	}
+	if unit.Bytes(b.end-b.acked.base)+t.frozenBytes() > min(frozenLimit, 2*c.paths.window()) {
+		return false
+	}
+	c.out.bodies.lastRead = bodyRef{}
+	b.buffers, b.buffersAt = &b.frozen, b.acked.base
+	for at := b.buffersAt; at < b.end; at += freezeBlock {
+		block := c.ch.bytes.Get(int(min(freezeBlock, b.end-at)))
+		b.frozen.Many = append(b.frozen.Many, block)
+		if s := b.source.Get(block, uint64(at)); s != wire.OK {
+			t.endRead(b, s)
+			break
+		}
+	}
+	return true
+}
+
+func (t *target) frozenBytes() (n unit.Bytes) {
+	for _, b := range t.reads {
+		if b.buffers != nil {
+			n += unit.Bytes(b.end - b.buffersAt)
+		}
+	}
+	return n
+}
