@@ -148,7 +148,7 @@ func (w *writeSink) Finish(whole bool) wire.Status {
 	done := whole && status == wire.OK
 	if done && w.hasData {
 		entry := s.e.completions.addRemote(s, w.ticket)
-		s.currentHandle()
+		s.checkHandle()
 		s.describeInbound(entry, &envelope{size: w.size, data: w.data, flags: Remote | Write | HasData})
 	} else {
 		s.settle(w.ticket, status)

@@ -304,7 +304,7 @@ func (r *receive) finishReceive() {
 // returns how many. Every message has the envelope v, and fits.
 func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *channel.Run, first int) int {
 	c := &s.e.completions
-	s.currentHandle()
+	s.checkHandle()
 	entries := c.rx.add(len(recvs))
 	for i := range entries {
 		entry, x := &entries[i], &recvs[i]

@@ -93,7 +93,7 @@ func (s *session) DeliverRun(run *channel.Run) int {
 func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
 	in, label := &s.e.inbound, v.label()
 	ring := in.expressRing(label.Tagged)
-	if ring.Len() == 0 || in.matcher.ReceiveFor(&s.peer.source, label) != nil {
+	if ring.Len() == 0 || in.matcher.HasReceives() && in.matcher.ReceiveFor(&s.peer.source, label) != nil {
 		return 0
 	}
 	for n < run.N {

@@ -92,7 +92,7 @@ func (m *message) drop() {
 }
 
 func (m *message) describe(entry *cq.Entry) {
-	m.session.currentHandle()
+	m.session.checkHandle()
 	m.session.describeInbound(entry, &m.envelope)
 }
 

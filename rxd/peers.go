@@ -142,10 +142,15 @@ func (t *peerTable) carrierNamed(h av.Addr) *session {
 
 // currentHandle returns the handle under which the application knows s.
 func (s *session) currentHandle() av.Addr {
-	if t := &s.e.peers; s.version != t.vector.Version() {
-		t.refreshHandle(s)
-	}
+	s.checkHandle()
 	return s.handle
+}
+
+// checkHandle brings s.handle up to date with the address vector.
+func (s *session) checkHandle() {
+	if s.version != s.e.peers.vector.Version() {
+		s.e.peers.refreshHandle(s)
+	}
 }
 
 // refreshHandle follows inserts and removals in the address vector.

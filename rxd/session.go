@@ -127,7 +127,7 @@ func (s *session) Closed(err error) {
 	if superseded {
 		err = fmt.Errorf("%w: %v: the session has lapsed", ErrUnreachable, s.address.Address)
 	}
-	s.currentHandle() // the event must show an insert that came before it
+	s.checkHandle() // the event must show an insert that came before it
 	if s.opened {
 		s.emitPeerEvent(err)
 	}

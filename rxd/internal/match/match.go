@@ -45,6 +45,7 @@ func (s *Source[R, M]) Trim() {
 // A Matcher holds what waits at one endpoint. The zero value is ready.
 type Matcher[R, M any] struct {
 	anyone  Source[R, M] // every message, and the receives that name no source
+	posted  int
 	classes container.Pool[maskClass[R]]
 	filings container.Pool[filing[M]]
 	steps   uint64 // turns of the loops that search, by which tests measure work

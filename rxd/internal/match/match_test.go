@@ -111,6 +111,9 @@ func TestAgreesWithALinearSearch(t *testing.T) {
 					queued = slices.Delete(queued, i, i+1)
 				}
 			}
+			if got, want := x.HasReceives(), len(posted) > 0; got != want {
+				t.Fatalf("seed %d, step %d: HasReceives is %v, want %v", seed, seq, got, want)
+			}
 			from.Trim()
 		}
 	}

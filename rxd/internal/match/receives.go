@@ -43,9 +43,14 @@ func (s *receiveSet[R]) trim() {
 	}
 }
 
+// HasReceives reports whether any receive is posted. It is cheaper than a
+// ReceiveFor that finds nothing.
+func (x *Matcher[R, M]) HasReceives() bool { return x.posted > 0 }
+
 // Post has r wait for a message from a source, or from any if that is nil.
 // Receives with a lower seq go first.
 func (x *Matcher[R, M]) Post(r *Receive[R], from *Source[R, M], seq uint64) {
+	x.posted++
 	r.set = &x.scope(from).receives
 	switch {
 	case !r.Tagged:
@@ -94,6 +99,7 @@ func (x *Matcher[R, M]) Unpost(r *Receive[R]) {
 		r.class = nil
 	}
 	r.set = nil
+	x.posted--
 }
 
 // ReceiveFor returns the oldest posted receive that takes a message from a
