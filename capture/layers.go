@@ -14,7 +14,7 @@ import (
 )
 
 // The layer types. gopacket leaves the numbers from 2000 up to applications;
-// these follow rxdping's port.
+// these start from the number of rxdping's port.
 var (
 	LayerTypeNative    = register(7471, "RXD", func() layer { return new(Native) })
 	LayerTypeLibfabric = register(7472, "LibfabricRXD", func() layer { return new(Libfabric) })
@@ -37,7 +37,7 @@ func register(number int, name string, newLayer func() layer) gopacket.LayerType
 	return gopacket.RegisterLayerType(number, gopacket.LayerTypeMetadata{Name: name, Decoder: gopacket.DecodeFunc(decoder)})
 }
 
-// carriage is one packet of a train, and the rest of the train.
+// A carriage is one packet of a train, together with the packets that follow it.
 type carriage struct{ contents, rest []byte }
 
 // LayerContents returns the bytes of the packet.

@@ -67,11 +67,11 @@ func (t *train) datagrams() uint64 {
 	return uint64((t.len + t.segment - 1) / t.segment)
 }
 
-// A source is a link, as an interface in the file. Only its address tells it
-// from another of the same name.
+// A source is a link, as an interface in the file. Two links may have the same
+// name, so sources are compared by pointer.
 type source struct{ name string }
 
-// NewTap returns a tap round driver, or round kernel sockets if that is nil.
+// NewTap returns a tap that wraps driver, or kernel sockets if that is nil.
 // It writes to w until [Tap.Close].
 func NewTap(driver udpx.Driver, w io.Writer) *Tap {
 	if driver == nil {
@@ -159,7 +159,7 @@ func (t *Tap) run(w io.Writer) {
 	}
 }
 
-// settle counts a batch. One that failed part of the way counts as dropped.
+// settle adds a batch to the statistics. If writing it failed at any point, all of it counts as dropped.
 func (t *Tap) settle(b *batch, err error) {
 	var n uint64
 	for i := range b.trains {

@@ -49,7 +49,8 @@ func (l *tapLink) Recv(pkts []udpx.Packet) (int, error) {
 	if n == 0 {
 		return n, err
 	}
-	// Age is not taken off, so that the file is in order of time.
+	// The time is that of the poll. Taking off the packet's Age would give the
+	// time of arrival, but would put the file out of order.
 	now := time.Now()
 	for i := range pkts[:n] {
 		p := &pkts[i]

@@ -144,6 +144,37 @@ func TestDecodeShowsICMPErrorsOnce(t *testing.T) {
 	}
 }
 
+// The sample that TestPromises reads has none of these.
+func TestDecodeJSONOfErrorsAndOtherTraffic(t *testing.T) {
+	hello := dt.Sample()[0]
+	other := dt.Datagram{Src: hello.Dst, Dst: hello.Src, Data: []byte("other")}
+	tooBig := dt.ICMP(hello.Dst.Addr(), hello.Src.Addr(), 3, 4, 1400, hello.IP())
+	path := decodeTempFile(t, "errors.pcap", dt.Format{}.Pcap(101, []dt.Frame{{Data: other.IP()}, {Data: tooBig}}))
+	var out strings.Builder
+	if _, err := decodeRun(t.Context(), bytes.NewReader(dt.File(nil)), &out, "--json", "-", path); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{
+		`{"type":"icmp","file":2,"frame":2,`,
+		`"icmp":{"code":4,"from":"10.0.0.2","mtu":1400,"problem":"packet too big","tunnel":"","type":3}`,
+		`"icmp_errors":1,"skipped":[{"what":"UDP port 7471","frames":1}]`,
+	} {
+		if !strings.Contains(out.String(), want) {
+			t.Errorf("no %s in:\n%s", want, &out)
+		}
+	}
+}
+
+// The decoder has its own copy of the bytes that start these datagrams.
+func TestDecodeNamesBareDatagrams(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "dgram.pcapng")
+	invoke(t, "-c 1 --dgram --pcap", path, serveLoopback(t)).want(0)
+	stderr, err := decodeRun(t.Context(), nil, io.Discard, "--summary", path)
+	if err != nil || !strings.Contains(strings.Join(strings.Fields(stderr), " "), "bare datagrams of rxdping --dgram") {
+		t.Errorf("got %q and error %v", stderr, err)
+	}
+}
+
 func TestDecodeFitsTheTerminal(t *testing.T) {
 	var out strings.Builder
 	file := dt.Format{Snap: 100}.File(dt.Sample())

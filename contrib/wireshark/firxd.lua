@@ -97,7 +97,7 @@ local function fabricPacket(c, tree, words)
     words[3] = "window=" .. c:fixed(tree, g.window, 2)
     c:take(10)
     if c:left() == 0 then return end
-    -- Between two udpfab endpoints, an ack may say more.
+    -- Between two udpfab endpoints, an ack may end with a report of its sender's state.
     c:fixed(tree, g["report.state"], 1)
     c:fixed(tree, g["report.status"], 1)
     c:take(6)
@@ -116,7 +116,7 @@ end
 local function isID(range) return range(0, 4):uint() ~= 0 and range(4, 4):uint() == 0 end
 
 -- plausible reports whether a packet of len bytes could start at an offset.
--- The format has no magic number, so this checks all that real traffic keeps to.
+-- The format has no magic number, so this checks every rule that real packets obey.
 local function plausible(tvb, at, len)
   if tvb:len() - at < BASE or tvb(at, 1):uint() ~= 2 then return false end
   local t, flags, kept = tvb(at + 1, 1):uint(), tvb(at + 2, 2):le_uint(), tvb:len() - at

@@ -1,7 +1,7 @@
 -- What rxd.lua and firxd.lua share. It avoids Lua's bit operators, which differ
 -- between Wireshark releases.
 
--- bits returns the field of v that starts at the bit with the given weight and has so many values.
+-- bits returns a bit field of v, given the value of its lowest bit and how many values it can take.
 local function bits(v, weight, values) return math.floor(v / weight) % values end
 
 local function has(v, weight) return bits(v, weight, 2) == 1 end

@@ -377,7 +377,7 @@ func TestFaultsAreFound(t *testing.T) {
 		for stats, _ := l.client.PeerStats(l.to); len(stats.Paths) == 0 || stats.Paths[0].Fallback == ""; stats, _ = l.client.PeerStats(l.to) {
 			l.transfer(1, 50_000)
 		}
-		l.want(flow.MTU, "packets over 13")
+		l.want(flow.MTU, "and those of 13")
 	})
 	fault("MTU below the base size", perPacket, func(l *lab) {
 		l.DropAbove(1000)

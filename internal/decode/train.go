@@ -27,8 +27,8 @@ func Recognize(b []byte, length int) (w Wire, size int) {
 	return "", 0
 }
 
-// wideCTS reports whether b is a CTS with ids that no packet could carry. All
-// else in a CTS is junk, so only its ids tell it from noise.
+// wideCTS reports whether b is a CTS with ids that no packet could carry. The
+// other fields of a CTS are uninitialised, so only its ids tell it from noise.
 func wideCTS(b []byte) bool {
 	var p fiwire.Packet
 	return fiwire.Type(b[1]) == fiwire.TypeCTS && p.Parse(b) == nil && (p.RTSAddr|p.CTSAddr)>>32 != 0
@@ -80,7 +80,8 @@ func follows(prev, next []byte, size int) bool {
 	if a.Sequenced() && b.Sequenced() && to == from+1 {
 		return true
 	}
-	// A resend goes back by up to a window. Acks and probes count otherwise.
+	// A resend's number goes back by a window at most. That does not bind acks
+	// and probes, whose numbers are not part of the sequence.
 	if step := int64(to - from); a.Sequenced() && b.Sequenced() && from != fiwire.ProbeSeq && to != fiwire.ProbeSeq &&
 		(step < -fiwire.Window || step > fiwire.Window) {
 		return false

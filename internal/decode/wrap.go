@@ -32,7 +32,15 @@ func Wrap(label string, indent int, pieces ...string) string {
 	return b.String()
 }
 
-// WrapText is like Wrap, for the words of a text.
+// WrapText is like Wrap, for the words of a text. It keeps a time with its unit.
 func WrapText(label string, indent int, text string) string {
-	return Wrap(label, indent, strings.Fields(text)...)
+	var words []string
+	for word := range strings.FieldsSeq(text) {
+		if unit := strings.TrimRight(word, ".,:;)"); len(words) > 0 && (unit == "s" || unit == "ms" || unit == "µs") {
+			words[len(words)-1] += " " + word
+		} else {
+			words = append(words, word)
+		}
+	}
+	return Wrap(label, indent, words...)
 }

@@ -60,7 +60,7 @@ func Draw(w io.Writer, flows []*flow.Report) error {
 	if _, err := canvas.WriteTo(&svg); err != nil {
 		return err
 	}
-	// The library names one font. Arial has the same widths.
+	// The library names only its own font, which a viewer may lack. Arial has the same widths.
 	_, err := strings.NewReplacer("font-family:Liberation Sans", "font-family:Liberation Sans,Arial,sans-serif").WriteString(w, svg.String())
 	return err
 }

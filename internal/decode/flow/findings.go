@@ -55,8 +55,6 @@ const (
 	minShare    = 0.005
 	minResends  = 10 // libfabric's timer fires early even when nothing is lost
 	resendShare = 0.05
-
-	mtuPrecision = 32 // bytes, within which a limit counts as found
 )
 
 // A judge collects the findings about one sender.
@@ -99,7 +97,7 @@ func clock(at time.Duration) string {
 	return decode.Duration(at)
 }
 
-// again mentions the rest of an incident.
+// again returns a remark on how often the incident happened, or "" if that adds nothing.
 func (in *incident) again() string {
 	switch {
 	case in.count == 1:
@@ -140,14 +138,30 @@ func (j *judge) answers(end time.Duration) {
 	}
 	// With no answer to the end, enough tries make a shorter silence count.
 	if ignored || w.attempts >= 2*minAttempts && w.latest-w.since >= max(minStall, 4*j.rtt.min) {
-		hint := ""
-		if p := j.stuck(); p != nil && !j.bouncedDuring(w.since, end) {
-			hint = fmt.Sprintf("; no packet of %d bytes has ever been acknowledged, so check the path's MTU too", p.size)
-		}
-		j.add(StoppedAnswering, w.since, w.latest-w.since, "%v stopped answering at %s, and ignored %d tries over %s%s",
-			j.To, clock(w.since), w.attempts, decode.Duration(w.latest-w.since), hint)
+		j.unansweredToTheEnd(end)
 	}
 }
+
+// unansweredToTheEnd tells a peer that has gone from one that cannot hear.
+func (j *judge) unansweredToTheEnd(end time.Duration) {
+	w, hint := j.wait, ""
+	if n := len(j.streams); n > 0 {
+		if theirs := j.streams[n-1].partner; theirs != nil && theirs.last-w.since >= max(minSilence, 4*j.rtt.min) {
+			if !j.peer.needless.persistent() { // or else the peer has this finding already
+				j.add(RepliesLost, w.since, w.latest-w.since, "packets from %v do not reach %v, which goes on sending but has acknowledged none of %d tries since %s. %s",
+					j.From, j.To, w.attempts, clock(w.since), routeAdvice)
+			}
+			return
+		}
+	}
+	if p := j.stuck(); p != nil && !j.bouncedDuring(w.since, end) {
+		hint = fmt.Sprintf("; no packet of %d bytes has ever been acknowledged, so check the path's MTU too", p.size)
+	}
+	j.add(StoppedAnswering, w.since, w.latest-w.since, "%v stopped answering at %s, and ignored %d tries over %s%s",
+		j.To, clock(w.since), w.attempts, decode.Duration(w.latest-w.since), hint)
+}
+
+const routeAdvice = "They are dropped past the capture point, so check the route in that direction, and any firewall on it"
 
 // unheard finds answers that are in the capture, and that the side never acts on.
 func (j *judge) unheard() {
@@ -156,8 +170,8 @@ func (j *judge) unheard() {
 		r, what = j.needless, "data"
 	}
 	if r.persistent() {
-		j.add(RepliesLost, r.first, r.latest-r.first, "replies do not reach %v: it repeated %s %d times over %s, though %v had answered. They are dropped past the capture point, so check the route back and any firewall on it",
-			j.From, what, r.count, decode.Duration(r.latest-r.first), j.To)
+		j.add(RepliesLost, r.first, r.latest-r.first, "replies do not reach %v: it repeated %s %d times over %s, though %v had answered. %s",
+			j.From, what, r.count, decode.Duration(r.latest-r.first), j.To, routeAdvice)
 	}
 }
 
@@ -228,27 +242,22 @@ func (j *judge) mtu() uint64 {
 	if !ok {
 		return 0
 	}
-	carried := l.carried
 	if l.size <= wire.BaseMTU {
 		j.add(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
-			clock(l.at), l.size, l.size+headers, j.To, l.packets, carried, wire.BaseMTU)
+			clock(l.at), l.size, l.size+headers, j.To, l.packets, l.carried, wire.BaseMTU)
 		return l.data
 	}
 	effect := "they were only probes, and the sender keeps to smaller packets"
 	if l.data > 0 {
 		effect = fmt.Sprintf("%d of them had data, from %s on", l.data, clock(l.at))
 	}
-	if l.size-carried <= mtuPrecision {
-		j.add(MTU, l.at, 0, "packets over %d bytes (%d with IP and UDP headers) never arrive at %v: %d were lost; %s",
-			carried, carried+headers, j.To, l.packets, effect)
-	} else {
-		j.add(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
-			l.size, l.size+headers, j.To, carried, l.packets, effect)
-	}
+	j.add(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
+		l.size, l.size+headers, j.To, l.carried, l.packets, effect)
 	return l.data
 }
 
-// network finds packets that are lost, reordered or duplicated.
+// network finds packets that are lost, marked, reordered or duplicated. It leaves
+// out as many losses as were oversize, since those have their own finding.
 func (j *judge) network(oversize uint64) {
 	first, total := j.flow.first, j.Packets+j.lostBefore+j.gaps
 	many := func(n uint64) bool { return n >= minEvents && float64(n) >= minShare*float64(total) }

@@ -258,11 +258,14 @@ func TestNativeFindings(t *testing.T) {
 			}
 			s.pingAlone()
 		}, Loss, "20 of"},
-		"acks are lost":                 {func(s talk) { s.retry(8, func() { s.resend(); s.B.AckAll() }) }, RepliesLost, "it repeated data 7 times"},
+		"acks are lost": {func(s talk) { s.retry(8, func() { s.resend(); s.B.AckAll() }) }, RepliesLost, "it repeated data 7 times"},
+		"the peer sends but cannot hear": {func(s talk) {
+			s.retry(6, func() { s.resend(); s.B.Send(dt.Ping); s.A.AckAll() })
+		}, RepliesLost, "do not reach 10.0.0.2:2, which goes on sending"},
 		"needless resends now and then": {func(s talk) { s.retry(8, func() { s.exchange(1); s.resend(); s.B.AckAll() }) }, "", ""},
 		"acks report marks":             {func(s talk) { s.marked(2); s.marked(5); s.marked(4) }, ECN, "5 of 13 packets to 10.0.0.2:2"},
 		"marks from before the capture": {func(s talk) { s.Datagrams = nil; s.message(1); s.marked(500) }, "", ""},
-		"probes vanish":                 {func(s talk) { oversize(s, dt.Probe(1380)) }, MTU, "packets over 1372 bytes (1400 with IP and UDP headers) never arrive at 10.0.0.2:2: 4 were lost"},
+		"probes vanish":                 {func(s talk) { oversize(s, dt.Probe(1380)) }, MTU, "packets of 1380 bytes or more (1408 with IP and UDP headers) never arrive at 10.0.0.2:2, and those of 1372 do: 4 were lost"},
 		"the MTU falls":                 {func(s talk) { s.A.Send(dt.Probe(1472)); s.B.AckAll(); oversize(s, dt.Body(false, 0, 0, 1443)) }, MTU, "packets of 1472 bytes or more (1500 with IP and UDP headers) never arrive at 10.0.0.2:2, and those of 1372 do: 4 were lost; 4 of them had data"},
 		"large ones recover":            {func(s talk) { oversize(s, dt.Probe(1472)); n := s.A.Send(dt.Probe(1472)); s.B.Send(dt.Ack(n, n+1)) }, "", ""},
 		"loss past the point":           {func(s talk) { lossy(s, func() bool { return false }) }, Loss, "10 of 123 packets to 10.0.0.2:2 (8.1%) were lost, past"},

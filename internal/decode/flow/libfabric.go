@@ -32,8 +32,8 @@ type fabricSender struct {
 	id uint32 // that the sender gave its peer
 	// After a restart or a close at either end, packet 0 starts the count again.
 	reopened bool
-	// libfabric picks the same id again, so its restart shows only in a late
-	// RTS that packet 0 follows.
+	// libfabric picks the same id after a restart. An RTS in an established
+	// session therefore only raises a suspicion, which packet 0 confirms.
 	suspect    bool
 	reopenedAt time.Duration
 }
@@ -44,7 +44,7 @@ func (s *side) identify(id uint32, now time.Duration) {
 	if id == 0 { // the snap length cut it
 		return
 	}
-	// The survivor of a restart may take a new id too.
+	// After a restart the other end may take a new id too, which is not a second restart.
 	if ours.id != 0 && ours.id != id && !ours.reopened && len(ours.seen)+len(theirs.seen) > 0 {
 		s.note(Restarted, now, 0, "it shook hands again under a new id")
 		ours.reopened, theirs.reopened = true, true
@@ -184,7 +184,7 @@ func (a *Analyzer) fabricAck(s *side, h *fiwire.Packet, now time.Duration) {
 }
 
 // fabricState takes what an ack says of the peer of s, and reports whether its
-// number means anything. Only two of our own endpoints can say more than a window.
+// number means anything. Only an ack between two udpfab endpoints has a Report.
 func (s *side) fabricState(h *fiwire.Packet, now time.Duration) bool {
 	f, theirs := s.fabric, s.peer.fabric
 	var r fiwire.Report

@@ -20,6 +20,9 @@ func (a *Analyzer) translate(s *side, p *decode.Packet) {
 	if src != s.From && !src.isWildcard() {
 		s.Translated = src
 	}
+	if dst != s.To && !dst.isWildcard() {
+		s.peer.Translated = dst
+	}
 	other := a.sides[[2]End{src, dst}]
 	if other == s || other == nil && len(a.sides) >= maxAddressPairs {
 		return

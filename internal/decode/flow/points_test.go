@@ -140,7 +140,8 @@ func TestSessionThroughANAT(t *testing.T) {
 		}
 		t.Run(name, func(t *testing.T) {
 			r := analyzeFiles(t, dt.InOrder(in, out))
-			if d := r.Directions[0]; len(r.Findings) > 0 || d.Messages != 20 || d.RoundTrips < 15 || c.copies && !strings.Contains(r.String(), c.as) {
+			bothShown := strings.Contains(r.String(), c.as) && strings.Contains(r.String(), hidden.String())
+			if d := r.Directions[0]; len(r.Findings) > 0 || d.Messages != 20 || d.RoundTrips < 15 || c.copies && !bothShown {
 				t.Errorf("got\n%v", r)
 			}
 		})
@@ -153,6 +154,22 @@ func TestLossIsUnknownWhenTheAcksAreCut(t *testing.T) {
 	file := dt.Format{Snap: 20 + 8 + wire.HeaderLen + 2}.Pcap(101, sender)
 	r := onlyFlow(t, a.Finish(feed(t, a, pcap.File{Reader: bytes.NewReader(file)})))
 	if !r.Directions[0].LossUnknown || strings.Contains(r.String(), "0 lost") || !strings.HasPrefix(findingsText(r), "resends: 10 of") {
+		t.Errorf("got\n%v", r)
+	}
+}
+
+func TestCutTrainsHideNoAcks(t *testing.T) {
+	s := newTalk()
+	s.A.Open(false)
+	s.B.Send(dt.Ping)
+	s.A.AckAll()
+	s.Wait(ms)
+	for i := range uint64(20) {
+		s.A.Send(dt.Body(false, 0, 1000+i*500, 500))
+	}
+	a := NewAnalyzer(false)
+	file := dt.Format{Snap: 256}.File(dt.Trains(s.Datagrams))
+	if r := onlyFlow(t, a.Finish(feed(t, a, pcap.File{Reader: bytes.NewReader(file)}))); r.Directions[0].Opaque == 0 || r.Directions[1].LossUnknown {
 		t.Errorf("got\n%v", r)
 	}
 }

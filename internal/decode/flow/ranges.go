@@ -42,8 +42,8 @@ func (s rangeSet) lacks(lo, hi uint64) (n uint64) {
 	return n
 }
 
-// add adds [lo, hi) and returns how many of those numbers were new. Past limit
-// ranges it closes the lowest gaps, which are the least likely to be filled.
+// add adds [lo, hi) and returns how many of those numbers were new. To keep to
+// limit ranges it closes the lowest gaps, which are the least likely to be filled.
 func (s *rangeSet) add(lo, hi uint64, limit int) uint64 {
 	set := *s
 	fresh := set.lacks(lo, hi)

@@ -9,14 +9,14 @@ import (
 )
 
 const (
-	// A flow remembers this many sessions, for their stragglers.
+	// A flow remembers this many sessions, so that their late packets are recognised.
 	keptSessions = 3
 	// A sender checks a Reset by sending a Hello at once. This much time allows
 	// for a few of those to be lost.
 	queryWithin = time.Second
 	// A session that was in use this recently has not lapsed.
 	freshSession = 2 * time.Second
-	// An opaque packet this small is most likely an ack.
+	// A packet with hidden contents that is this small is most likely an ack.
 	ackSize = wire.HeaderLen + wire.TagLen + 24
 )
 
@@ -161,8 +161,8 @@ func (a *Analyzer) stream(s *side, id uint64, now time.Duration) *stream {
 	return st
 }
 
-// reopened notes that s began a session at a time. An endpoint that does so
-// while its last one is alive and well has forgotten that one.
+// reopened notes that s began a new session. If its last session was still
+// healthy, s must have restarted and forgotten it.
 func (s *side) reopened(at time.Duration) {
 	if len(s.streams) == 0 {
 		return
@@ -226,7 +226,8 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	switch {
 	case has&wire.HasAck != 0:
 		s.peer.acksRead++
-	case n.Opaque && !p.Inferred, p.Cut && has == 0:
+	case p.Inferred: // an ack travels in the first packet of a train
+	case n.Opaque, p.Cut && has == 0:
 		s.peer.acksHidden++
 	}
 	other := st.partner

@@ -148,6 +148,7 @@ var otherFormats = []struct{ magic, advice string }{
 	{"\x1f\x8b", "it is gzipped twice; pipe it through zcat"},
 	{"PK\x03\x04", "it is a zip archive; unpack it first"},
 	{"snoop\x00", "it is in snoop format; convert it with editcap"},
+	{"\x34\xcd\xb2\xa1", "it is in the \"modified\" pcap format of some routers; convert it with editcap"},
 	{"GMBU", "it is in Network Monitor format; convert it with editcap"},
 	{"\r\n\r\r", textMode},
 	{"\n\r\n", textMode},

@@ -2,9 +2,9 @@
 // same memory however long the capture is.
 package recent
 
-// A Map keeps what was stored within its last Limit units of cost, and nothing
-// that was last stored or found more than twice that ago. Storing a new key
-// costs 1. Set Limit before use.
+// A Map forgets the entries that have not been used lately. It has two
+// generations: when the young one's cost reaches Limit, the old one is dropped
+// and the young one takes its place. A new key costs 1. Set Limit before use.
 type Map[K comparable, V any] struct {
 	Limit      int
 	cost       int
