@@ -27,7 +27,8 @@ func splitAddress(s string) (host string, port uint16, err error) {
 	case s != "" && strings.Trim(s, "0123456789") == "":
 		host, service = "", s
 	case strings.Contains(s, ":"):
-		if host, service, err = net.SplitHostPort(s); err != nil {
+		host, service, err = net.SplitHostPort(s)
+		if err != nil {
 			return "", 0, errors.New(addressExample)
 		}
 	}
@@ -41,13 +42,14 @@ func splitAddress(s string) (host string, port uint16, err error) {
 	return host, uint16(n), nil
 }
 
-// isHostName keeps what is plainly no name, such as 10.0.0.256, from the resolver.
+// isHostName rules out what cannot be a name, such as 10.0.0.256, so that nobody
+// waits for the resolver to say so.
 func isHostName(s string) bool {
-	odd := func(r rune) bool { return r <= ' ' || strings.ContainsRune(`:/[]%@,\`, r) }
+	odd := func(r rune) bool { return r <= ' ' || strings.ContainsRune(`:/[]%@,;=#"\`, r) }
 	return s == "" || s[0] != '-' && !strings.ContainsFunc(s, odd) && strings.Trim(s, "0123456789.") != ""
 }
 
-// family is -4 and -6.
+// A family holds the flags -4 and -6.
 type family struct{ v4, v6 bool }
 
 func (f *family) register(flags *pflag.FlagSet) {
@@ -67,13 +69,15 @@ func (f family) resolve(ctx context.Context, host string) (netip.Addr, error) {
 	ip, err := netip.ParseAddr(host)
 	ips := []netip.Addr{ip}
 	if err != nil {
-		if ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host); err != nil {
+		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		if err != nil {
 			return ip, err
 		}
 	}
 	var v6 netip.Addr
 	for _, ip := range ips {
-		if ip = ip.Unmap(); ip.Is4() && !f.v6 {
+		ip = ip.Unmap()
+		if ip.Is4() && !f.v6 {
 			return ip, nil
 		} else if ip.Is6() && !v6.IsValid() {
 			v6 = ip
@@ -91,7 +95,8 @@ func (f family) resolve(ctx context.Context, host string) (netip.Addr, error) {
 // withZone gives a link-local address the zone that it needs, from -I if it has none.
 func withZone(ip netip.Addr, iface string) (netip.Addr, error) {
 	if ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" {
-		if ip = ip.WithZone(iface); iface == "" {
+		ip = ip.WithZone(iface)
+		if iface == "" {
 			return ip, fmt.Errorf("a link-local address needs its interface, such as %v%%eth0", ip)
 		}
 	}
@@ -101,21 +106,27 @@ func withZone(ip netip.Addr, iface string) (netip.Addr, error) {
 	return ip, nil
 }
 
-// serverAddress reads a client's argument.
-func (f family) serverAddress(ctx context.Context, arg, iface string) (netip.AddrPort, error) {
+// checkHost checks the form of a client's argument, without looking it up.
+func checkHost(arg string) error {
 	host, port, err := splitAddress(arg)
 	if err == nil && (host == "" || port == 0) {
-		err = errors.New(addressExample)
+		return errors.New(addressExample)
 	}
-	var ip netip.Addr
-	if err == nil {
-		ip, err = f.resolve(ctx, host)
+	return err
+}
+
+// lookUp returns the address of the server that a client's argument names.
+func (f family) lookUp(ctx context.Context, arg, iface string) (netip.AddrPort, error) {
+	if err := checkHost(arg); err != nil {
+		return netip.AddrPort{}, err
 	}
+	host, port, _ := splitAddress(arg) // it has just been checked
+	ip, err := f.resolve(ctx, host)
 	switch {
 	case err != nil:
 	case ip.IsMulticast():
 		err = errors.New("a multicast group is not a server")
-	case ip == netip.IPv4Unspecified(): // pasted from a server's first line; to ping it is this host
+	case ip == netip.IPv4Unspecified(): // a server prints this address; ping takes it for this host too
 		ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	case ip == netip.IPv6Unspecified():
 		ip = netip.IPv6Loopback()
@@ -123,7 +134,7 @@ func (f family) serverAddress(ctx context.Context, arg, iface string) (netip.Add
 		ip, err = withZone(ip, iface)
 	}
 	if err != nil {
-		return netip.AddrPort{}, fmt.Errorf("host %q: %w", arg, err)
+		return netip.AddrPort{}, err
 	}
 	return netip.AddrPortFrom(ip, port), nil
 }
@@ -135,7 +146,8 @@ func (f family) listenAddress(ctx context.Context, arg, iface string) (string, e
 	case err != nil:
 	case host != "":
 		var ip netip.Addr
-		if ip, err = f.resolve(ctx, host); err == nil {
+		ip, err = f.resolve(ctx, host)
+		if err == nil {
 			ip, err = withZone(ip, iface)
 		}
 		host = ip.String()
@@ -146,18 +158,4 @@ func (f family) listenAddress(ctx context.Context, arg, iface string) (string, e
 		return "", fmt.Errorf("address %q: %w", arg, err)
 	}
 	return net.JoinHostPort(host, strconv.Itoa(int(port))), nil
-}
-
-// clientAddress is where a client binds. One that stays in this host is not
-// reachable from outside it.
-func clientAddress(server netip.Addr) string {
-	switch {
-	case server.IsLoopback() && server.Is4():
-		return "127.0.0.1:0"
-	case server.IsLoopback():
-		return "[::1]:0"
-	case server.Is4():
-		return "0.0.0.0:0"
-	}
-	return "[::]:0"
 }

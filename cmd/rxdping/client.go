@@ -23,9 +23,10 @@ type clientFlags struct {
 	op            diag.Op
 	verify, dgram bool
 	timeout       time.Duration
+	flows         int // -P
 }
 
-// register adds the flags that make sense on loopback.
+// register adds the flags that the demo has too.
 func (f *clientFlags) register(flags *pflag.FlagSet, out *printer, sizeHelp string) {
 	f.op = diag.Send
 	flags.VarP(value[[]int]{&f.sizes, "SIZE", func(s string) ([]int, error) { return parseSizes(s, diag.MaxSize) }}, "size", "s", sizeHelp)
@@ -41,32 +42,47 @@ func (f *clientFlags) command(out *printer, sizeHelp string, check func() error,
 	cmd := &cobra.Command{
 		Args: takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := cmp.Or(f.check(), check()); err != nil {
+			if err := f.check(); err != nil {
 				return err
 			}
-			server, err := f.serverAddress(cmd.Context(), args[0], f.iface)
-			if err != nil {
-				return fmt.Errorf("%w%s", err, suggestion(cmd, args[0]))
-			}
-			defer f.close()
-			cfg, err := f.open(out)
-			if err != nil {
+			if err := check(); err != nil {
 				return err
 			}
-			s, err := f.dial(out, cfg, server)
-			if err != nil {
-				return err
-			}
-			return s.finish(test(cmd.Context(), s))
+			return f.run(cmd.Context(), out, args[0], test)
 		},
 	}
-	flags := cmd.Flags()
+	f.registerAll(cmd.Flags(), out, sizeHelp)
+	return cmd
+}
+
+func (f *clientFlags) registerAll(flags *pflag.FlagSet, out *printer, sizeHelp string) {
 	flags.SortFlags = false
 	f.timeout = 5 * time.Second
 	f.register(flags, out, sizeHelp)
 	f.registerInterfaces(flags)
 	flags.VarP(durationValue(&f.timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
-	return cmd
+}
+
+// run runs test against one host.
+func (f *clientFlags) run(ctx context.Context, out *printer, host string, test func(context.Context, *session) error) error {
+	server, err := f.lookUp(ctx, host, f.iface)
+	if err != nil {
+		return fmt.Errorf("host %q: %w", host, err)
+	}
+	defer f.close()
+	cfg, err := f.open(out)
+	if err != nil {
+		return err
+	}
+	s, err := f.dial(out, cfg, server)
+	if err != nil {
+		return err
+	}
+	err = test(ctx, s)
+	if unanswered(err, s.Report()) {
+		err = fmt.Errorf("%w\n%s", err, f.serveAdvice(server))
+	}
+	return s.finish(err)
 }
 
 func (f *clientFlags) check() error {
@@ -91,10 +107,11 @@ func (f *clientFlags) check() error {
 	return f.endpointFlags.check()
 }
 
-// wholeDatagram fits an Ethernet frame over IPv6 too.
+// wholeDatagram is the most that fits an Ethernet frame over both IPv4 and IPv6.
 const wholeDatagram = 1452
 
-// sizesOr returns --size, or else those of the defaults that the test can have.
+// sizesOr returns --size if it was given. Otherwise it returns the defaults,
+// adjusted to what the operation allows.
 func (f *clientFlags) sizesOr(defaults ...int) (sizes []int) {
 	switch {
 	case f.sizes != nil:
@@ -139,14 +156,19 @@ type session struct {
 	sum    summaryJSON
 }
 
-func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort) (s *session, err error) {
-	if cfg.Addr = clientAddress(server.Addr()); f.rails != nil {
-		cfg.Addr = ""
+func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort) diag.ClientConfig {
+	if f.rails == nil {
+		cfg.Addr = diag.ClientAddress(server.Addr())
 	}
-	if cfg.Driver, err = f.tap(out, cfg.Driver); err != nil {
+	return diag.ClientConfig{Server: server, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout, Flows: f.flows}
+}
+
+func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort) (s *session, err error) {
+	cfg.Driver, err = f.tap(out, cfg.Driver)
+	if err != nil {
 		return nil, err
 	}
-	client, err := diag.Dial(diag.ClientConfig{Server: server, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout})
+	client, err := diag.Dial(f.clientConfig(cfg, server))
 	if err != nil {
 		return nil, err
 	}
@@ -157,7 +179,7 @@ func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort) 
 		s.sum.Wire = "dgram"
 	}
 	s.sum.Link = client.Report().Link.Name
-	out.event("start", startJSON{s.sum.setupJSON, s.sum.Link})
+	out.event("start", startJSON{s.sum.setupJSON, s.sum.Link, diag.Version()})
 	return s, nil
 }
 
@@ -173,15 +195,12 @@ func (s *session) heading(what string, args ...any) {
 	if s.flags.verify {
 		how += ", verified"
 	}
-	s.out.printf("%s\n", s.out.paint(bold, fmt.Sprintf("%v %s: %s", s.server, how, fmt.Sprintf(what, args...))))
+	s.out.heading(fmt.Sprintf("%v %s: %s", s.server, how, fmt.Sprintf(what, args...)))
 }
 
 // finish closes the client and prints the summary, whatever became of the tests.
 func (s *session) finish(err error) error {
 	s.Close()
-	if s.flags.link == "shm" && s.sum.Received == 0 && errors.As(err, new(diag.PeerError)) {
-		err = fmt.Errorf("%w; the server needs --link shm too", err)
-	}
 	err = cmp.Or(err, s.flags.close())
 	report := s.Report()
 	s.sum.Seconds = seconds(time.Since(s.start))

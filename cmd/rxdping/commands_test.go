@@ -9,11 +9,13 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
 
 func TestDemo(t *testing.T) {
 	t.Parallel()
-	invoke(t, "demo").want(0, "seq=5", "full round trips", "p99.9 µs", "all verified", "Gbit/s", "needless", "socket drops", "limited by")
+	invoke(t, "demo").want(0, "seq=5", "full round trips", "p99.9 µs", "all verified", "Gbit/s", "needless", "socket drops", "limited by").fits()
 }
 
 func TestDemoWithLoss(t *testing.T) {
@@ -39,7 +41,7 @@ func TestClientCommands(t *testing.T) {
 	}
 	invoke(t, "-w 1 -c 1000", addr).want(exitPeer, "deadline")
 	invoke(t, "lat -s 64k -c 20 --verify", addr).want(0, "64 KiB", "up to µs", "#", "20 sent, 20 received, all verified")
-	invoke(t, "bw -t 0.1 -i 0.05 --bidir", addr).want(0, "0.00-", "from the server)", "limited by")
+	invoke(t, "bw -t 0.1 -i 0.05 --bidir", addr).want(0, "0.00-", "from server", "limited by", "% of the", "rxdping "+diag.Version()).fits()
 
 	for _, how := range []string{"--op send", "--op tagged", "--op write", "--op read", "--op atomic", "--dgram"} {
 		o := invoke(t, "lat -c 5 --verify --json", how, addr).want(0)
@@ -72,12 +74,7 @@ func TestClientCommands(t *testing.T) {
 
 func TestUsageErrors(t *testing.T) {
 	secret := newSecretFile(t)
-	quiet, err := net.ListenPacket("udp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer quiet.Close()
-	host := quiet.LocalAddr().String()
+	host := silentAddr(t)
 	for _, c := range []struct {
 		args []string
 		want string
@@ -115,7 +112,19 @@ func TestUsageErrors(t *testing.T) {
 		{[]string{"-4 -6", host}, "-4 and -6"},
 		{[]string{"-6", host}, "no IPv6"},
 		{[]string{"--frobnicate", host}, "--help"},
-		{[]string{"bww", host}, `"rxdping bw"`},
+		{[]string{silentName, host}, `did you mean "rxdping bw"`},
+		{[]string{silentName, "-t 5", host}, `did you mean "rxdping bw"`},
+		{[]string{"version"}, `"rxdping --version"`},
+		{[]string{"bw -n 1M -t 1", host}, "-n and -t"},
+		{[]string{"bw -n 1M -s 0", host}, "above 0"},
+		{[]string{"bw -b 10MB", host}, "bits a second"},
+		{[]string{"bw -b 1k -s 1M", host}, "lower -s"},
+		{[]string{"bw -P 0", host}, "--parallel"},
+		{[]string{host, "10.0.0.256"}, `host "10.0.0.256"`},
+		{[]string{"--hosts", tempFile(t, "# none\n")}, "no host"},
+		{[]string{"mesh", host}, "two hosts"},
+		{[]string{"mesh", host, silentAddr(t)}, "--secret-file"},
+		{[]string{"mesh --secret-file", secret, host, strings.Replace(host, "127.0.0.1", "localhost", 1)}, "same server"},
 		{[]string{"bw"}, "needs one host"},
 		{[]string{"127.0.0.1:99999"}, "[::1]:7471"},
 		{[]string{"\x1b[2J"}, `\x1b`},
@@ -136,19 +145,18 @@ func TestUsageErrors(t *testing.T) {
 		invoke(t, append(c.args, "--json")...).want(exitLocal, c.want).summary()
 	}
 	invoke(t).want(exitLocal, "Usage")
-	invoke(t, "bw --help").want(0, "--reverse")
+	invoke(t, "bw --help").want(0, "--reverse").fits()
+	for _, command := range []string{"", "ping", "serve", "mesh", "lat", "demo", "info", "pingpong"} {
+		invoke(t, strings.TrimSpace(command+" --help")).want(0).fits()
+	}
+	invoke(t, "--version").want(0, "rxdping "+diag.Version())
 }
 
 func TestSilentPeer(t *testing.T) {
 	t.Parallel()
-	silent, err := net.ListenPacket("udp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer silent.Close()
-	addr := silent.LocalAddr().String()
+	addr := silentAddr(t)
 	for _, command := range []string{"ping", "ping --dgram", "ping -w 0.5", "lat", "bw", "rate --dgram"} {
-		invoke(t, command, "-W 0.2 --json", addr).want(exitPeer, "no answer", addr).summary()
+		invoke(t, command, "-W 0.2 --json", addr).want(exitPeer, "no answer", addr, `is "rxdping serve `).summary()
 	}
 }
 
@@ -175,7 +183,9 @@ func TestSecrets(t *testing.T) {
 	}
 	invoke(t, "-c 1 --secret-file", wrong, "--secret-file", old, addr).want(0)
 	invoke(t, "-c 1 -W 2 --secret-file", wrong, addr).want(exitPeer, "secrets most likely differ")
-	invoke(t, "-c 1", addr).want(exitPeer, "requires a secret")
+	if o := invoke(t, "-c 1", addr).want(exitPeer, "requires a secret"); strings.Contains(o.stderr, "rxdping serve") {
+		o.fail("a server that refuses is running")
+	}
 	invoke(t, "-c 1 -W 2 --secret-file", wrong, serveLoopback(t)).want(exitPeer, "has no secret")
 	if runtime.GOOS != "windows" {
 		if err := os.Chmod(old, 0o644); err != nil {

@@ -22,11 +22,11 @@ const (
 )
 
 func demoCommand(out *printer) *cobra.Command {
-	f := clientFlags{timeout: demoTimeout}
+	f := clientFlags{timeout: demoTimeout, flows: 1}
 	var loss float64
 	cmd := &cobra.Command{
 		Use:   "demo",
-		Short: "Run both ends on loopback: pings, a size sweep and a verified transfer",
+		Short: "Run both ends on loopback: pings, a size sweep and a transfer",
 		Example: `  rxdping demo
   rxdping demo --loss 5%
   rxdping demo --loss 5% --dgram`,
@@ -56,8 +56,9 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 		cfg.Driver = diag.Lossy(cfg.Driver, loss)
 	}
 	serverCfg := cfg
-	serverCfg.KeyLog = nil // the client's has the keys of both directions
-	if serverCfg.Addr = "127.0.0.1:0"; f.v6 {
+	serverCfg.KeyLog = nil // the client's log has the keys of both directions
+	serverCfg.Addr = "127.0.0.1:0"
+	if f.v6 {
 		serverCfg.Addr = netip.AddrPortFrom(netip.IPv6Loopback(), 0).String()
 	}
 	server, err := diag.Listen(diag.ServerConfig{Endpoint: serverCfg})
@@ -74,14 +75,14 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	if err != nil {
 		return err
 	}
-	out.printf("A server and a client in this process, on loopback")
+	out.printf("A server and a client run in this process, on loopback.\n")
 	if loss > 0 {
-		out.printf(", losing %.3g%% of the packets each way", 100*loss)
+		out.printf("They lose %.3g%% of the packets each way.\n", 100*loss)
 	}
-	out.printf(".\n")
 	limited, cancel := context.WithTimeout(ctx, demoLimit)
 	defer cancel()
-	if err = s.demo(limited); err == nil && ctx.Err() == nil && (limited.Err() != nil || s.sum.rateJSON == nil) {
+	err = s.demo(limited)
+	if err == nil && ctx.Err() == nil && (limited.Err() != nil || s.sum.rateJSON == nil) {
 		err = diag.PeerError{Err: errors.New("too little got through for the demo to finish in time")}
 	}
 	return s.finish(err)
@@ -90,7 +91,7 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 func (s *session) demo(ctx context.Context) error {
 	f := s.flags
 	sweep := f.sizesOr(smallSize, 1<<10, 16<<10, 256<<10, largeSize)
-	f.sizes = nil // the other two steps have their own
+	f.sizes = nil // -s is for the sweep alone
 	for _, step := range []func() error{
 		func() error {
 			return s.ping(ctx, pingFlags{count: 5, interval: 100 * time.Millisecond}, f.sizesOr(smallSize)[0])

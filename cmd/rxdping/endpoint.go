@@ -33,18 +33,22 @@ type endpointFlags struct {
 	secretFiles       []string
 	keyLog, pcap      string
 
-	closers []func() error // of what open has opened, in order
+	closers []func() error // for the files that are open, in the order opened
 }
 
-// register adds the flags that make sense on loopback.
+// register adds the flags that the demo has too.
 func (f *endpointFlags) register(flags *pflag.FlagSet) {
 	f.wire = "native"
 	f.family.register(flags)
 	flags.Var(choiceValue(&f.wire, "native", "libfabric"), "wire", "the wire format, the same at both ends: native or libfabric")
 	flags.Var(choiceValue(&f.link, linkNames...), "link", "force a link, or fail: "+oneOf(linkNames))
+	f.registerSecrets(flags)
+	f.registerCapture(flags)
+}
+
+func (f *endpointFlags) registerSecrets(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.secretFiles, "secret-file", nil, "encrypt with the secret in `FILE`; any further secrets or files are accepted too")
 	flags.Var(textValue(&f.keyLog, "FILE", "a file name, such as keys.log"), "key-log", "append session keys to FILE, for decode --key-log; this gives up secrecy")
-	f.registerCapture(flags)
 }
 
 func (f *endpointFlags) registerCapture(flags *pflag.FlagSet) {
@@ -100,10 +104,12 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 	for _, name := range f.rails {
 		var rail mrail.Rail
 		var err error
-		if rail.Addr, err = netip.ParseAddr(name); err != nil {
+		rail.Addr, err = netip.ParseAddr(name)
+		if err != nil {
 			rail.Interface = name
 		}
-		if rail.Driver, err = interfaceDriver(rail.Interface, f.link); err != nil {
+		rail.Driver, err = interfaceDriver(rail.Interface, f.link)
+		if err != nil {
 			return nil, fmt.Errorf("--rails: %w", err)
 		}
 		d.Rails = append(d.Rails, rail)
@@ -122,7 +128,7 @@ func interfaceDriver(iface, link string) (udpx.Driver, error) {
 	if err := diag.CheckInterface(iface); err != nil {
 		return nil, err
 	}
-	if runtime.GOOS == "linux" || runtime.GOOS == "darwin" { // no other can confine a socket
+	if runtime.GOOS == "linux" || runtime.GOOS == "darwin" { // other systems cannot bind a socket to an interface
 		sockets.Interface = iface
 	}
 	if link == "sockets" {
@@ -136,7 +142,8 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	if err := f.check(); err != nil {
 		return cfg, err
 	}
-	if cfg.Driver, err = f.driver(); err != nil {
+	cfg.Driver, err = f.driver()
+	if err != nil {
 		return cfg, err
 	}
 	if f.wire == "libfabric" {
@@ -159,7 +166,7 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	return cfg, nil
 }
 
-// tap puts --pcap round a driver.
+// tap wraps a driver so that its packets go to the --pcap file, if there is one.
 func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 	if f.pcap == "" {
 		return d, nil
@@ -181,7 +188,7 @@ func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 	return tap, nil
 }
 
-// close finishes the files. The endpoint closes first.
+// close finishes the files. Call it after the endpoint has closed.
 func (f *endpointFlags) close() (err error) {
 	for _, closeFile := range f.closers {
 		err = errors.Join(err, closeFile())

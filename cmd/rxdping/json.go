@@ -1,17 +1,24 @@
 package main
 
 import (
-	"math"
 	"time"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
-	"github.com/udpfab/udpfab/rxd"
 )
 
 // These are the groups of keys in --json, which docs/rxdping.md promises to
 // scripts: add to them, and never rename. A group that is nil is left out.
 
+// stampJSON starts every object.
+type stampJSON struct {
+	Type      string `json:"type"`
+	Time      string `json:"time"`
+	LocalHost string `json:"local_host"`
+}
+
 type summaryJSON struct {
+	Version       string `json:"version"`
+	ServerVersion string `json:"server_version,omitempty"`
 	*setupJSON
 	Link         string  `json:"link,omitempty"`
 	LinkFallback string  `json:"link_fallback,omitempty"`
@@ -20,9 +27,12 @@ type summaryJSON struct {
 	*rttJSON
 	*rateJSON
 	*limitJSON
+	*loadJSON
 	*troubleJSON
 	*endsJSON
 	*servedJSON
+	*hostsJSON
+	*meshJSON
 	Interfaces int    `json:"interfaces,omitempty"`
 	Secret     string `json:"secret,omitempty"`
 	Error      string `json:"error,omitempty"`
@@ -38,7 +48,8 @@ type setupJSON struct {
 
 type startJSON struct {
 	*setupJSON
-	Link string `json:"link"`
+	Link    string `json:"link"`
+	Version string `json:"version"`
 }
 
 type countsJSON struct {
@@ -70,48 +81,19 @@ func newRTTJSON(p diag.Pings) *rttJSON {
 	}
 }
 
-type rateJSON struct {
-	Bytes    uint64   `json:"bytes"`
-	Gbit     float64  `json:"gbit_per_s"`
-	Messages float64  `json:"msgs_per_s"`
-	Forward  *float64 `json:"forward_gbit_per_s,omitempty"`
-	Reverse  *float64 `json:"reverse_gbit_per_s,omitempty"`
-}
-
-func newRateJSON(t diag.Test, s diag.Span) *rateJSON {
-	gbit := func(f diag.Flow) float64 { return f.PerSecond() * float64(t.Size) * 8 / 1e9 }
-	r := &rateJSON{
-		Bytes: (s.Out.Received + s.In.Received) * uint64(t.Size),
-		Gbit:  gbit(s.Out) + gbit(s.In), Messages: s.Out.PerSecond() + s.In.PerSecond(),
-	}
-	if t.Mode == diag.Bidir {
-		r.Forward, r.Reverse = new(gbit(s.Out)), new(gbit(s.In))
-	}
-	return r
-}
-
-type limitJSON struct {
-	Limit rxd.Limit `json:"limited_by"`
-	Share float64   `json:"limited_share,omitempty"`
-}
-
-func newLimitJSON(c diag.Counters, span time.Duration) *limitJSON {
-	limit, share := c.Limit(span)
-	return &limitJSON{limit, math.Round(share*100) / 100}
-}
-
 type troubleJSON struct {
 	Retransmits uint64            `json:"retransmits"`
 	Needless    uint64            `json:"needless_retransmits"`
 	SocketDrops uint64            `json:"socket_drops"`
 	Drops       map[string]uint64 `json:"drops"`
+	ECNMarks    uint64            `json:"ecn_marks"`
 }
 
 func newTroubleJSON(c diag.Counters) *troubleJSON {
 	if c.Drops == nil {
 		c.Drops = map[string]uint64{} // so that it is never null
 	}
-	return &troubleJSON{c.Retransmits, c.Needless, c.SocketDrops, c.Drops}
+	return &troubleJSON{c.Retransmits, c.Needless, c.SocketDrops, c.Drops, c.ECNMarks}
 }
 
 type endsJSON struct {
@@ -144,6 +126,7 @@ type servedJSON struct {
 
 func (s *summaryJSON) setReport(r diag.Report) {
 	s.Link, s.LinkFallback, s.troubleJSON = r.Link.Name, r.Link.Fallback, newTroubleJSON(r.Total())
+	s.ServerVersion = r.ServerVersion
 	s.endsJSON = &endsJSON{Packets: r.Client.Packets, LinkCounters: r.Extra}
 	if r.Server != nil {
 		s.Server = &serverJSON{r.Server.Link, newTroubleJSON(*r.Server)}
@@ -152,6 +135,9 @@ func (s *summaryJSON) setReport(r diag.Report) {
 		s.Paths = append(s.Paths, pathJSON{p.Rail, p.Remote.String(), p.Up, micros(p.RTT), p.MaxPayload, p.BytesSent, p.Fallback})
 	}
 }
+
+// timeText gives a time in RFC 3339's form, in UTC so that the logs of many hosts sort together.
+func timeText(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000Z") }
 
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
 

@@ -18,6 +18,7 @@ const (
 	latWindow, latBytes = 8, 1 << 20
 	histogramRows       = 12
 	histogramWidth      = 40
+	latColumns          = "%8s %7s %7s %7s %7s %8s %7s%s\n"
 )
 
 var latSizes = []int{smallSize, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20}
@@ -70,7 +71,8 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 			Count: f.count, Duration: f.time, Warmup: latWarmup, Flood: true, Interval: diag.Forever,
 		})
 		row := latencyJSON{Size: size, countsJSON: countsJSON{pings.Sent, pings.Received, pings.Corrupt}}
-		if total.add(row.countsJSON); pings.Received == 0 {
+		total.add(row.countsJSON)
+		if pings.Received == 0 {
 			if ctx.Err() != nil && i > 0 {
 				err = nil // interrupted between two sizes
 			}
@@ -81,9 +83,9 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 			s.sum.rttJSON = row.rttJSON
 		}
 		if i == 0 {
-			out.printf("%9s%9s%9s%9s%9s%10s%9s%s\n", "size", "trips", "min µs", "p50 µs", "p99 µs", "p99.9 µs", "max µs", troubleHeading)
+			out.printf(latColumns, "size", "trips", "min µs", "p50 µs", "p99 µs", "p99.9 µs", "max µs", troubleHeading)
 		}
-		out.printf("%9s%9d%9s%9s%9s%10s%9s%s\n", sizeText(size), row.Received,
+		out.printf(latColumns, sizeText(size), fmt.Sprint(row.Received),
 			figure(row.Min), figure(row.P50), figure(row.P99), figure(row.P999), figure(row.Max), out.troubleColumns(pings.Counters))
 		if len(sizes) == 1 {
 			for _, b := range pings.RTT.Buckets(histogramRows) {
@@ -91,11 +93,13 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 			}
 			out.printHistogram(row.Histogram)
 		}
-		if out.event("latency", row); err != nil || ctx.Err() != nil {
+		out.event("latency", row)
+		if err != nil || ctx.Err() != nil {
 			break
 		}
 	}
-	if s.sum.add(total); total.Sent > 0 {
+	s.sum.add(total)
+	if total.Sent > 0 {
 		out.printf("\n")
 		out.printCounts(total, s.flags.verify)
 	}

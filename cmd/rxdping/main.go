@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
@@ -46,11 +47,13 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitLocal
 	}
 	err := root.ExecuteContext(ctx)
-	if err = cmp.Or(err, out.err); err == nil {
+	err = cmp.Or(err, out.err)
+	if err == nil {
 		return 0
 	}
 	// A bad flag may have stopped the parser short of --json.
-	if out.json = out.json || slices.Contains(args, "--json"); !out.summarized {
+	out.json = out.json || slices.Contains(args, "--json")
+	if !out.summarized {
 		out.summary(summaryJSON{}, err)
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
@@ -64,24 +67,28 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 
 func rootCommand(out *printer) *cobra.Command {
 	root := pingCommand(out)
-	root.Use = "rxdping HOST[:PORT]"
+	root.Use = "rxdping HOST[:PORT]..."
 	root.Long = `Rxdping tests a network with rxd, reliable datagrams over UDP. Every result also
 shows what reliability hides: resends, drops, and what limited the rate.
 
-Run "rxdping serve" on one host, and the tests on another. Given only a host,
-rxdping pings it.`
+Run "rxdping serve" on one host, and the tests on another. Given only hosts,
+rxdping pings them.`
 	root.Example = `  rxdping demo
   rxdping serve
   rxdping -c 5 192.0.2.1
   rxdping bw -t 10 192.0.2.1`
 	root.SilenceErrors, root.SilenceUsage, root.SuggestionsMinimumDistance = true, true, 2
 	root.SetFlagErrorFunc(flagError)
+	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages ", fmt.Sprintf(".FlagUsagesWrapped %d ", lineWidth)))
+	root.Version = diag.Version()
+	root.Flags().Bool("version", false, "print the version") // cobra's own flag would take -v too
+	root.SetVersionTemplate(fmt.Sprintf("rxdping {{.Version}} (%s %s/%s)\n", runtime.Version(), runtime.GOOS, runtime.GOARCH))
 
 	decode := decodeCommand()
-	decode.PreRun = func(*cobra.Command, []string) { out.summarized = true } // it prints its own
+	decode.PreRun = func(*cobra.Command, []string) { out.summarized = true } // it prints its own summary
 	root.AddCommand(
 		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out), bwCommand(out), rateCommand(out),
-		infoCommand(out), decode, pingpongCommand(out), keygenCommand(out),
+		meshCommand(out), infoCommand(out), decode, pingpongCommand(out), keygenCommand(out),
 	)
 	return root
 }
@@ -91,7 +98,7 @@ func flagError(cmd *cobra.Command, err error) error {
 	if errors.As(err, &invalid) && invalid.GetFlag().Value.Type() != "bool" {
 		return fmt.Errorf("%s %q: %w", flagName(invalid.GetFlag()), invalid.GetValue(), invalid.Unwrap())
 	}
-	return fmt.Errorf("%w (see %q)", err, cmd.CommandPath()+" --help")
+	return fmt.Errorf("%w (see %q)%s", err, cmd.CommandPath()+" --help", suggestion(cmd, cmd.Flags().Args()))
 }
 
 func flagName(f *pflag.Flag) string {
@@ -108,16 +115,8 @@ func takes(least, most int, what string) cobra.PositionalArgs {
 		case len(args) < least:
 			return fmt.Errorf("%s needs %s (see %q)", cmd.Name(), what, cmd.CommandPath()+" --help")
 		case len(args) > most:
-			return fmt.Errorf("%s takes %s, and got %q%s", cmd.Name(), what, args, suggestion(cmd, args[0]))
+			return fmt.Errorf("%s takes %s, and got %q", cmd.Name(), what, args)
 		}
 		return nil
 	}
-}
-
-// suggestion helps with a mistyped command, which the root takes for a host.
-func suggestion(cmd *cobra.Command, word string) string {
-	if like := cmd.SuggestionsFor(word); len(like) > 0 {
-		return fmt.Sprintf("; did you mean \"rxdping %s\"?", like[0])
-	}
-	return ""
 }

@@ -6,10 +6,13 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
+	"unicode/utf8"
 
 	"github.com/udpfab/udpfab/internal/testnet"
 )
@@ -20,7 +23,23 @@ var rxdping = testnet.Register("rxdping", func(args []string) error {
 	return nil
 })
 
-func TestMain(m *testing.M) { testnet.Main(m) }
+func TestMain(m *testing.M) {
+	// No test asks a real name server. This one knows no name, and never answers for silentName.
+	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		client, server := net.Pipe()
+		go func() {
+			defer server.Close()
+			query := make([]byte, 512)
+			if n, _ := server.Read(query); bytes.Contains(query[:n], []byte(silentName)) {
+				_, _ = io.Copy(io.Discard, server)
+			}
+		}()
+		return client, nil
+	}}
+	testnet.Main(m)
+}
+
+const silentName = "bww"
 
 // An outcome is what a user sees of a run.
 type outcome struct {
@@ -74,6 +93,17 @@ func (o outcome) want(code int, texts ...string) outcome {
 	return o
 }
 
+// fits checks that no line of the output is wider than a terminal.
+func (o outcome) fits() outcome {
+	o.t.Helper()
+	for line := range strings.SplitSeq(o.stdout, "\n") {
+		if utf8.RuneCountInString(line) > 80 {
+			o.fail("this is over 80 columns: %s", line)
+		}
+	}
+	return o
+}
+
 type object map[string]any
 
 func (o object) number(key string) float64 {
@@ -92,6 +122,10 @@ func (o outcome) objects(kind string) (matching []object) {
 		last = nil
 		if err := json.Unmarshal([]byte(line), &last); err != nil || last["type"] == nil {
 			o.fail("%q is not an object with a type: %v", line, err)
+		}
+		stamp, _ := last["time"].(string)
+		if _, err := time.Parse(time.RFC3339, stamp); o.args[0] != "decode" && (err != nil || last["local_host"] == nil) {
+			o.fail("%q lacks the time or this host's name", line)
 		}
 		if last["type"] == kind {
 			matching = append(matching, last)
@@ -148,6 +182,16 @@ func background(t *testing.T, args ...string) (addr string, wait func(interrupt 
 		wait(true).fail("it does not listen")
 	}
 	return listening.Addr, wait
+}
+
+// silentAddr returns the address of a socket that answers nothing.
+func silentAddr(t *testing.T) string {
+	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { conn.Close() })
+	return conn.LocalAddr().String()
 }
 
 func serveLoopback(t *testing.T, args ...string) string {

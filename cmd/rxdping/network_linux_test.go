@@ -39,7 +39,8 @@ func (j *job) until(text string) *job {
 	j.t.Helper()
 	for {
 		line := j.process.ReadLine()
-		if j.stdout += line + "\n"; strings.Contains(line, text) {
+		j.stdout += line + "\n"
+		if strings.Contains(line, text) {
 			return j
 		}
 	}
@@ -108,18 +109,6 @@ func TestBetweenHosts(t *testing.T) {
 	client := startIn(t, p.A, "bw -t 1h -i 0.05 -W 1 --json", host).until("interval")
 	server.process.Kill()
 	client.wait().want(exitPeer, "unreachable").summary("sent")
-}
-
-func TestABottleneckIsNamed(t *testing.T) {
-	p := testnet.NewPair(t, testnet.Config{Middle: true, PerPacket: true})
-	p.Shape(testnet.Shape{Rate: 10e6})
-	startIn(t, p.B, "serve").until("listening on")
-	for _, direction := range []string{"-i 0", "--reverse"} {
-		s := runIn(t, p.A, "bw -t 0.3 -s 64k --window 4 --json", direction, p.B.IPv4.String()).want(0).summary("gbit_per_s")
-		if s["limited_by"] != "window" || s.number("gbit_per_s") > 0.015 {
-			t.Errorf("summary %v", s)
-		}
-	}
 }
 
 func TestRails(t *testing.T) {

@@ -38,9 +38,9 @@ func pingpongCommand(out *printer) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pingpong [HOST]",
 		Short: "Stand in for either end of libfabric's fi_pingpong",
-		Long: `Pingpong is a client of the fi_pingpong on HOST, or without one a server. The two
-ends do not exchange their options, so give both the same. As in fi_pingpong,
-usec/xfer is half a round trip.`,
+		Long: `Pingpong is a client of the fi_pingpong on HOST. Without a host it is the
+server. The two ends do not exchange their options, so give both the same. As in
+fi_pingpong, usec/xfer is half a round trip.`,
 		Example: `  rxdping pingpong -p "udp;ofi_rxd" -e rdm -c -S all
   fi_pingpong -p "udp;ofi_rxd" -e rdm -c -S all 192.0.2.1`,
 		Args: takes(0, 1, "at most one host"),
@@ -87,7 +87,8 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 	if n, err := parseSize(f.size, 0, pingpong.MaxSize); err == nil {
 		f.size = fmt.Sprint(n)
 	}
-	if f.Sizes, err = pingpong.ParseSizes(f.size, f.Mode); err != nil {
+	f.Sizes, err = pingpong.ParseSizes(f.size, f.Mode)
+	if err != nil {
 		return fmt.Errorf("-S/--size: %w; want one such as 1024, or all", err)
 	}
 
@@ -107,7 +108,8 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 
 func (f *pingpongFlags) chooseAddress() (err error) {
 	if f.source != "" {
-		if f.Bind, err = netip.ParseAddr(f.source); err != nil {
+		f.Bind, err = netip.ParseAddr(f.source)
+		if err != nil {
 			return fmt.Errorf("-s/--source %q: want a local address, such as 192.0.2.1", f.source)
 		}
 	} else if f.domain != "" {
@@ -133,7 +135,8 @@ type pingpongJSON struct {
 }
 
 func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
-	if f.Driver, err = f.capture.tap(out, nil); err != nil {
+	f.Driver, err = f.capture.tap(out, nil)
+	if err != nil {
 		return err
 	}
 	if f.verbose {

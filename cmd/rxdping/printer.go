@@ -7,6 +7,8 @@ import (
 	"io"
 	"os"
 	"runtime"
+	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
@@ -20,15 +22,19 @@ type printer struct {
 	stdout, stderr   io.Writer
 	json             bool
 	terminal, colour bool
+	columns          int // of the terminal; zero without one
+	localHost        string
 	summarized       bool
-	err              error // the first from stdout
+	err              error // the first that writing gave
 }
 
 func newPrinter(stdout, stderr io.Writer) *printer {
 	p := &printer{stdout: stdout, stderr: stderr}
 	if f, ok := stdout.(*os.File); ok {
 		p.terminal = term.IsTerminal(int(f.Fd()))
+		p.columns, _, _ = term.GetSize(int(f.Fd())) // it fails unless this is a terminal
 	}
+	p.localHost, _ = os.Hostname() // a host without a name can still run tests
 	// Windows' old console would show the escapes; its Terminal sets WT_SESSION.
 	capable := os.Getenv("TERM") != "dumb" && (runtime.GOOS != "windows" || os.Getenv("WT_SESSION") != "")
 	p.colour = p.terminal && capable && os.Getenv("NO_COLOR") == ""
@@ -53,33 +59,41 @@ func (p *printer) printf(format string, args ...any) {
 
 // field prints a line of a summary.
 func (p *printer) field(name, format string, args ...any) {
-	p.printf("%-14s%s\n", name, fmt.Sprintf(format, args...))
+	const nameWidth = 14
+	p.printf("%s\n", wrap(fmt.Sprintf("%-*s", nameWidth, name), fmt.Sprintf(format, args...), nameWidth))
 }
+
+func (p *printer) heading(text string) { p.printf("%s\n", p.paint(bold, wrap("", text, 2))) }
 
 func (p *printer) warnf(format string, args ...any) {
 	fmt.Fprintln(p.stderr, "rxdping: warning:", diag.Printable(fmt.Sprintf(format, args...)))
 }
 
-// event prints the fields of a struct as one JSON object, after its type.
-func (p *printer) event(kind string, fields any) {
+// event prints the fields of a struct as one JSON object of the given type.
+func (p *printer) event(kind string, fields any) { p.eventAt(time.Now(), kind, fields) }
+
+func (p *printer) eventAt(at time.Time, kind string, fields any) {
 	if !p.json {
 		return
 	}
-	b, err := json.Marshal(fields)
+	rest, err := json.Marshal(fields)
 	if err != nil {
 		p.err = cmp.Or(p.err, err)
 		return
 	}
-	line := fmt.Appendf(nil, `{"type":%q`, kind)
-	if len(b) > len("{}") {
+	line, _ := json.Marshal(stampJSON{kind, timeText(at), p.localHost}) // strings always encode
+	// Join the two objects: drop the closing brace of one, and the opening brace of the other.
+	line = line[:len(line)-1]
+	if len(rest) > len("{}") {
 		line = append(line, ',')
 	}
-	p.write(append(append(line, b[1:]...), '\n'))
+	p.write(append(append(line, rest[1:]...), '\n'))
 }
 
 // summary prints the last JSON object.
 func (p *printer) summary(s summaryJSON, err error) {
-	p.summarized, s.Error = true, errorText(err)
+	p.summarized = true
+	s.Version, s.Error = diag.Version(), errorText(err)
 	p.event("summary", s)
 }
 
@@ -87,10 +101,10 @@ func errorText(err error) string {
 	if err == nil {
 		return ""
 	}
-	return diag.Printable(err.Error())
+	return diag.Printable(strings.ReplaceAll(err.Error(), "\n", "; "))
 }
 
-// A style is a terminal's code for one.
+// A style is a terminal's code for a colour or for bold text.
 type style string
 
 const (
@@ -107,7 +121,7 @@ func (p *printer) paint(s style, text string) string {
 	return "\x1b[" + string(s) + "m" + text + "\x1b[0m"
 }
 
-// trouble formats a count that is better zero.
+// trouble formats a count that should be zero, in colour if it is not.
 func (p *printer) trouble(width int, n uint64) string {
 	text := fmt.Sprintf("%*d", width, n)
 	if n == 0 {

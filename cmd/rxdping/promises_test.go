@@ -27,7 +27,9 @@ func TestPromises(t *testing.T) {
 		"summary": summaryJSON{}, "start": startJSON{}, "reply": replyJSON{}, "lost": lostJSON{},
 		"latency": latencyJSON{}, "interval": spanJSON{}, "stream": spanJSON{}, "listening": listeningJSON{},
 		"test": testJSON{}, "interface": interfaceJSON{}, "pingpong": pingpongJSON{},
+		"host": hostJSON{}, "mesh": meshRowJSON{}, "mesh_request": meshRequestJSON{}, "refused": refusedJSON{},
 	} {
+		p.addType("json "+kind, reflect.TypeFor[stampJSON]())
 		p.addType("json "+kind, reflect.TypeOf(fields))
 	}
 

@@ -21,10 +21,36 @@ var limitMeanings = map[rxd.Limit]string{
 	rxd.LimitSocket:     "the sender's own link was full",
 	diag.LimitSender:    "nothing else held data back for long, so a CPU or --window",
 	diag.LimitRoundTrip: "each operation waits for its answer",
+	diag.LimitOutage:    "the server or the path to it stopped answering",
+	diag.LimitBitRate:   "-b asked for no more",
+	diag.LimitNetwork:   "a bottleneck on the path queued or dropped the datagrams",
+}
+
+var signalMeanings = map[string]string{"ecn": "ECN marks", "loss": "lost packets"}
+
+func describeLimit(l *limitJSON) string {
+	text, meaning := strings.ReplaceAll(string(l.Limit), "_", " "), limitMeanings[l.Limit]
+	if l.Share > 0 {
+		text += fmt.Sprintf(", %.0f%% of the time", 100*l.Share)
+	}
+	if l.Limit == diag.LimitRoundTrip && l.Share > 0 {
+		meaning = "--window was full, and waited for the server's answers"
+	}
+	var signals []string
+	for _, signal := range l.Signals {
+		signals = append(signals, signalMeanings[signal])
+	}
+	if signals != nil {
+		meaning = "congestion control, which saw " + strings.Join(signals, " and ")
+	}
+	return text + ": " + meaning
 }
 
 // printReport prints what reliability hid. The limit may be nil.
 func (p *printer) printReport(r diag.Report, limit *limitJSON) {
+	if r.ServerVersion != "" {
+		p.field("server", "rxdping %s", r.ServerVersion)
+	}
 	link := describeLink(r.Link)
 	if r.Server != nil {
 		link += "; the server's is " + r.Server.Link
@@ -47,6 +73,9 @@ func (p *printer) printReport(r diag.Report, limit *limitJSON) {
 	}
 	count("resends", func(c diag.Counters) uint64 { return c.Retransmits })
 	count("  needless", func(c diag.Counters) uint64 { return c.Needless })
+	if total.ECNMarks > 0 {
+		count("ECN marks", func(c diag.Counters) uint64 { return c.ECNMarks })
+	}
 	count("socket drops", func(c diag.Counters) uint64 { return c.SocketDrops })
 	p.field("other drops", "%s", cmp.Or(describeCounts(total.Drops), "0"))
 	if extra := describeCounts(r.Extra); extra != "" {
@@ -56,11 +85,7 @@ func (p *printer) printReport(r diag.Report, limit *limitJSON) {
 	if limit == nil {
 		return
 	}
-	when := ""
-	if limit.Share > 0 {
-		when = fmt.Sprintf(", %.0f%% of the time", 100*limit.Share)
-	}
-	p.field("limited by", "%s%s: %s", strings.ReplaceAll(string(limit.Limit), "_", " "), when, limitMeanings[limit.Limit])
+	p.field("limited by", "%s", describeLimit(limit))
 	if tip := diag.BufferAdvice(r.Link); tip != "" && (limit.Limit == rxd.LimitReceiver || total.SocketDrops > 0) {
 		p.field("to tune", "%s", tip)
 	}
@@ -102,14 +127,15 @@ func describeCounts(counts map[string]uint64) string {
 	return strings.Join(parts, ", ")
 }
 
-// troubleHeading and troubleColumns end the rows of every table.
-const troubleHeading = "  resends  needless  socket drops"
+// troubleHeading and troubleColumns end the rows of every table. The drops are
+// those of the sockets.
+const troubleHeading = " resends needless drops"
 
 func (p *printer) troubleColumns(c diag.Counters) string {
-	return p.trouble(9, c.Retransmits) + p.trouble(10, c.Needless) + p.trouble(14, c.SocketDrops)
+	return " " + p.trouble(7, c.Retransmits) + " " + p.trouble(8, c.Needless) + " " + p.trouble(5, c.SocketDrops)
 }
 
-// sizeText is exact, in the largest unit that divides n.
+// sizeText gives a size exactly, in the largest unit that divides n.
 func sizeText(n int) string {
 	units := []string{"B", "KiB", "MiB", "GiB"}
 	for n > 0 && n%1024 == 0 && len(units) > 1 {

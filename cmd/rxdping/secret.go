@@ -88,15 +88,14 @@ func parseSecrets(file []byte) (secrets [][]byte, err error) {
 	if len(file) > maxSecretFile {
 		return nil, errors.New("it is too long to be a secret")
 	}
-	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(decodeText(file))
 	var digits []byte
-	for i, line := range strings.Split(text, "\n") {
+	for i, line := range textLines(file) {
 		line, _, _ = strings.Cut(line, "#")
 		for _, r := range line {
 			switch {
 			case r <= unicode.MaxASCII && unicode.Is(unicode.ASCII_Hex_Digit, r):
 				digits = append(digits, byte(r))
-			case !unicode.IsSpace(r) && !unicode.Is(unicode.Cf, r): // Cf has the byte-order mark
+			case !unicode.IsSpace(r):
 				return nil, fmt.Errorf("line %d has a character that is not a hexadecimal digit", i+1)
 			}
 		}
@@ -114,6 +113,18 @@ func parseSecrets(file []byte) (secrets [][]byte, err error) {
 		return nil, errors.New("it holds no secret")
 	}
 	return secrets, nil
+}
+
+// textLines returns the lines of a file that a person has saved. It drops the
+// invisible characters that editors add, such as the byte-order mark.
+func textLines(file []byte) []string {
+	text := strings.Map(func(r rune) rune {
+		if unicode.Is(unicode.Cf, r) {
+			return -1
+		}
+		return r
+	}, decodeText(file))
+	return strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n")
 }
 
 // decodeText undoes UTF-16, which Notepad offers and PowerShell's > writes.

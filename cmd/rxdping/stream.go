@@ -15,24 +15,30 @@ import (
 
 const (
 	largeSize = 1 << 20
-	// The default window covers 16 MiB: 1 Gbit/s at over 100 ms.
+	// The default window covers 16 MiB, which is 1 Gbit/s at over 100 ms.
 	streamWindow, streamBytes = 1024, 16 << 20
-	// Datagrams have no flow control, so theirs is about a small socket buffer.
+	// Datagrams have no flow control, so their window is about a small socket buffer.
 	datagramBytes = 256 << 10
 	// verifyBytes bounds any window that needs a buffer for each operation.
 	verifyBytes = 256 << 20
+
+	maxFlows = 128
+	// With -b, the default size shrinks towards minPacedSize until this many
+	// operations fit in a second. Otherwise the data would leave in rare bursts.
+	pacedPerSecond, minPacedSize = 100, 1 << 10
 )
 
 type streamFlags struct {
 	time, interval time.Duration
 	window         int
+	bitRate, bytes int64
 	reverse, bidir bool
 }
 
 func bwCommand(out *printer) *cobra.Command {
 	cmd := streamCommand(out, largeSize)
-	cmd.Use, cmd.Short = "bw HOST[:PORT]", "Measure goodput"
-	cmd.Example = "  rxdping bw 192.0.2.1\n  rxdping bw -t 30 --bidir --verify 192.0.2.1"
+	cmd.Use, cmd.Short = "bw HOST[:PORT]", "Measure how fast data arrives"
+	cmd.Example = "  rxdping bw 192.0.2.1\n  rxdping bw -t 30 --bidir --verify 192.0.2.1\n  rxdping bw -P 4 -b 100M -n 1G 192.0.2.1"
 	return cmd
 }
 
@@ -44,20 +50,22 @@ func rateCommand(out *printer) *cobra.Command {
 }
 
 func streamCommand(out *printer, size int) *cobra.Command {
-	var client clientFlags
+	client := clientFlags{flows: 1}
 	f := streamFlags{time: 5 * time.Second, interval: time.Second}
+	var cmd *cobra.Command
+	sizes := func() []int { return client.sizesOr(f.defaultSize(size, client.flows)) }
 	check := func() error {
-		switch {
-		case f.reverse && f.bidir:
-			return errors.New("--reverse and --bidir do not go together")
-		case client.dgram && (f.reverse || f.bidir):
-			return errors.New("--dgram goes with neither --reverse nor --bidir: a server streams only to a client that has proved its address")
+		if f.bytes > 0 && cmd.Flags().Changed("time") {
+			return errors.New("-n and -t do not go together: each says when to stop")
 		}
-		return nil
+		if f.bytes > 0 {
+			f.time = 0
+		}
+		return f.check(&client, sizes())
 	}
-	cmd := client.command(out, fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)), check,
+	cmd = client.command(out, fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)), check,
 		func(ctx context.Context, s *session) error {
-			for i, size := range client.sizesOr(size) {
+			for i, size := range sizes() {
 				if i > 0 {
 					out.printf("\n")
 				}
@@ -69,6 +77,10 @@ func streamCommand(out *printer, size int) *cobra.Command {
 		})
 	flags := cmd.Flags()
 	flags.VarP(durationValue(&f.time, time.Millisecond), "time", "t", "how long to send")
+	flags.VarP(value[int64]{&f.bytes, "SIZE", func(s string) (int64, error) { return parseSize(s, 1, maxCount) }},
+		"bytes", "n", "send this much in all, in place of -t")
+	flags.VarP(value[int64]{&f.bitRate, "RATE", parseBitRate}, "bitrate", "b", "bits a second for each flow, such as 100M; 0 is no limit")
+	flags.VarP(countValue(&client.flows, 1, maxFlows), "parallel", "P", "run N flows at once, each from its own port")
 	flags.VarP(value[time.Duration]{&f.interval, "TIME", func(s string) (time.Duration, error) {
 		if d, err := parseDuration(s, 0); err == nil && d == 0 {
 			return 0, nil
@@ -81,52 +93,66 @@ func streamCommand(out *printer, size int) *cobra.Command {
 	return cmd
 }
 
-func (s *session) streamTest(f streamFlags, size int) (t diag.Test, direction string) {
-	t = s.flags.test(diag.Forward, size, cmp.Or(f.window, diag.WindowFor(size, streamWindow, streamBytes)))
+func (f streamFlags) check(client *clientFlags, sizes []int) error {
 	switch {
-	case s.flags.dgram:
+	case f.reverse && f.bidir:
+		return errors.New("--reverse and --bidir do not go together")
+	case client.dgram && (f.reverse || f.bidir):
+		return errors.New("--dgram goes with neither --reverse nor --bidir: a server streams only to a client that has proved its address")
+	}
+	for _, size := range sizes {
+		if size == 0 && (f.bitRate > 0 || f.bytes > 0) {
+			return errors.New("-b and -n count bytes, so they need a size above 0")
+		}
+		if one := f.test(client, size).TimeFor(1); f.time > 0 && one >= f.time {
+			return fmt.Errorf("at this -b, one operation of %s takes %s, and -t allows %s: lower -s or raise -t",
+				sizeText(size), decode.Duration(one), decode.Duration(f.time))
+		}
+	}
+	return nil
+}
+
+// defaultSize returns the command's usual size, or less if -b or -n calls for it.
+func (f streamFlags) defaultSize(size, flows int) int {
+	for f.bitRate > 0 && size > minPacedSize && int64(size)*8*pacedPerSecond > f.bitRate {
+		size /= 2
+	}
+	if f.bytes > 0 {
+		size = int(min(int64(size), max(smallSize, divideUp(f.bytes, int64(flows)))))
+	}
+	return size
+}
+
+func divideUp(a, b int64) int64 { return (a + b - 1) / b }
+
+func (f streamFlags) test(client *clientFlags, size int) diag.Test {
+	t := client.test(diag.Forward, size, cmp.Or(f.window, diag.WindowFor(size, streamWindow, streamBytes)))
+	switch {
+	case client.dgram:
 		t.Window = cmp.Or(f.window, diag.WindowFor(size, streamWindow/4, datagramBytes))
 	case t.Verify:
-		t.Window = diag.WindowFor(size, t.Window, verifyBytes)
+		t.Window = diag.WindowFor(size, t.Window, verifyBytes/client.flows)
 	}
-	switch direction = "from the client"; {
+	switch {
 	case f.reverse:
-		t.Mode, direction = diag.Reverse, "from the server"
+		t.Mode = diag.Reverse
 	case f.bidir:
-		t.Mode, direction = diag.Bidir, "from both ends"
+		t.Mode = diag.Bidir
 	}
-	return t, direction
-}
-
-// A spanJSON is an interval, or a whole stream.
-type spanJSON struct {
-	Size   int       `json:"size"`
-	Mode   diag.Mode `json:"mode"`
-	Window int       `json:"window"`
-	From   float64   `json:"from_s"`
-	To     float64   `json:"to_s"`
-	countsJSON
-	*rateJSON
-	*limitJSON
-	*troubleJSON
-}
-
-func newSpanJSON(t diag.Test, s diag.Span) spanJSON {
-	return spanJSON{
-		t.Size, t.Mode, t.Window, seconds(s.From), seconds(s.To),
-		countsJSON{s.Out.Sent + s.In.Sent, s.Out.Received + s.In.Received, s.Corrupt},
-		newRateJSON(t, s), newLimitJSON(s.Counters, s.To-s.From), newTroubleJSON(s.Counters),
+	t.BitRate = f.bitRate
+	if f.bytes > 0 {
+		t.Count = uint64(divideUp(f.bytes, int64(size)*int64(client.flows)))
 	}
+	return t
 }
 
 func (s *session) stream(ctx context.Context, f streamFlags, size int) error {
-	out := s.out
-	t, direction := s.streamTest(f, size)
+	t := f.test(s.flags, size)
 	o := diag.StreamOptions{Test: t, Duration: f.time, Interval: f.interval}
 	if f.interval > 0 {
 		o.OnInterval = func(span diag.Span) { s.printInterval(t, span) }
 	}
-	s.heading("%ss of %s %s, up to %d in flight", s.flags.noun(), sizeText(size), direction, t.Window)
+	s.heading("%s", s.describeStream(t))
 	whole, err := s.Stream(ctx, o)
 	if whole.To == 0 { // it never began
 		if ctx.Err() != nil && s.sum.Received > 0 {
@@ -134,36 +160,10 @@ func (s *session) stream(ctx context.Context, f streamFlags, size int) error {
 		}
 		return err
 	}
-	result := newSpanJSON(t, whole)
-	if t.Mode == diag.Bidir { // the counters are those of two senders
-		result.limitJSON = newLimitJSON(whole.Counters, 2*whole.To)
-	}
+	result := s.newSpanJSON(t, whole)
 	s.sum.add(result.countsJSON)
-	s.sum.rateJSON, s.sum.limitJSON = result.rateJSON, result.limitJSON
-	out.event("stream", result)
-
-	out.printf("\n")
-	out.printCounts(result.countsJSON, t.Verify)
-	each := ""
-	if t.Mode == diag.Bidir {
-		each = fmt.Sprintf(" (%s from the client, %s from the server)", decode.Rate(*result.Forward*1e9), decode.Rate(*result.Reverse*1e9))
-	}
-	out.field("goodput", "%s%s: %s in %s", out.paint(bold, decode.Rate(result.Gbit*1e9)), each, decode.Bytes(result.Bytes), decode.Duration(whole.To))
-	out.field("rate", "%s %ss/s", out.paint(bold, figure(result.Messages)), s.flags.noun())
+	s.sum.rateJSON, s.sum.limitJSON, s.sum.loadJSON = result.rateJSON, result.limitJSON, result.loadJSON
+	s.out.event("stream", result)
+	s.printStream(t, whole, result)
 	return err
-}
-
-func (s *session) printInterval(t diag.Test, span diag.Span) {
-	out, row := s.out, newSpanJSON(t, span)
-	if span.From == 0 {
-		out.printf("%15s%10s%12s%s  limited by\n", "seconds", "Gbit/s", "ops/s", troubleHeading)
-	}
-	// Until the end, only the client's own limit is known. A read's data comes the other way.
-	limit := string(row.Limit)
-	if t.Mode != diag.Bidir && (t.Mode == diag.Reverse) != (t.Op == diag.Read) {
-		row.limitJSON, limit = nil, "-"
-	}
-	out.printf("%15s%10s%12s%s  %s\n", fmt.Sprintf("%.2f-%.2f", row.From, row.To),
-		figure(row.Gbit), figure(row.Messages), out.troubleColumns(span.Counters), limit)
-	out.event("interval", row)
 }

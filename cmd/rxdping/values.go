@@ -29,7 +29,8 @@ func (v value[T]) Set(s string) error {
 	return err
 }
 
-// String gives help its default, which it leaves out if that is empty.
+// String returns the default that --help shows. It is empty for a zero value,
+// so that --help shows none.
 func (v value[T]) String() string {
 	if s := fmt.Sprint(*v.to); s != fmt.Sprint(*new(T)) {
 		return s
@@ -50,7 +51,7 @@ func scale(s string, units map[string]float64) (float64, bool) {
 	return n * unit, ok
 }
 
-// whole is scale for an integer in a range.
+// whole reads a quantity as scale does, and checks that it is an integer in a range.
 func whole(s, example string, units map[string]float64, least, most int64) (int64, error) {
 	n, ok := scale(s, units)
 	switch rounded := math.Round(n); {
@@ -69,6 +70,7 @@ var sizeUnits = map[string]float64{
 	"k": 1 << 10, "ki": 1 << 10, "kib": 1 << 10, "kb": 1e3,
 	"m": 1 << 20, "mi": 1 << 20, "mib": 1 << 20, "mb": 1e6,
 	"g": 1 << 30, "gi": 1 << 30, "gib": 1 << 30, "gb": 1e9,
+	"t": 1 << 40, "ti": 1 << 40, "tib": 1 << 40, "tb": 1e12,
 }
 
 func parseSize(s string, least, most int64) (int64, error) {
@@ -93,6 +95,16 @@ func parseCount(s string, least, most int64) (int64, error) {
 	return whole(s, "a whole number, such as 5, 1000 or 1e4", countUnits, least, most)
 }
 
+// A rate's k, M or G is decimal, as it is to iperf3.
+var bitRateUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+
+// bitsPerSecond is the end of a unit such as Mbit/s. It has no "B", which means bytes.
+var bitsPerSecond = regexp.MustCompile(`(bits?(/s|/sec)?|bps|b/s)\s*$`)
+
+func parseBitRate(s string) (int64, error) {
+	return whole(bitsPerSecond.ReplaceAllString(s, ""), "bits a second, such as 500k, 100M or 1Gbit/s", bitRateUnits, 0, maxCount)
+}
+
 const maxDuration = 10 * 365 * 24 * time.Hour
 
 var timeUnits = map[string]float64{
@@ -106,7 +118,8 @@ func parseDuration(s string, least time.Duration) (time.Duration, error) {
 	if d, err := time.ParseDuration(s); !ok && err == nil && d >= 0 { // 1m30s
 		n, ok = float64(d), true
 	}
-	switch n = math.Round(n); {
+	n = math.Round(n)
+	switch {
 	case !ok:
 		return 0, errors.New(example)
 	case n < float64(least):
@@ -117,7 +130,8 @@ func parseDuration(s string, least time.Duration) (time.Duration, error) {
 	return time.Duration(n), nil
 }
 
-// parseShare reads a percentage or a fraction. A bare 1 or 5 could be either.
+// parseShare reads a percentage or a fraction. It refuses a bare 1 or 5, which
+// could be meant as either.
 func parseShare(s string) (float64, error) {
 	n, ok := scale(s, map[string]float64{"": 1, "%": 0.01})
 	if !ok || n > 1 || n == 1 && !strings.Contains(s, "%") {

@@ -49,6 +49,12 @@ func TestValues(t *testing.T) {
 	}, "a:", "a:b", "a:65536", "::1::", "192.0.2.256", "192.0.2.0/24", "udp://a:9", "[::1", "a b")
 }
 
+func TestBitRates(t *testing.T) {
+	checkParser(t, parseBitRate, map[string]int64{
+		"0": 0, "500k": 500e3, "100M": 100e6, "100m": 100e6, "1.5G": 1.5e9, "10 Mbit/s": 10e6, "10Mbps": 10e6, "1e6": 1e6,
+	}, "", "-1", "10MB", "10MB/s", "fast")
+}
+
 func FuzzValues(f *testing.F) {
 	for _, s := range []string{"64k", "1e6,0", "0.2", "1m30s", "5%", "[fe80::1%eth0]:9", "1e999"} {
 		f.Add(s)

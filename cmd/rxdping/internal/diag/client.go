@@ -1,8 +1,10 @@
 package diag
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/udpfab/udpfab/rxd"
@@ -15,42 +17,96 @@ type ClientConfig struct {
 	Endpoint rxd.Config
 	Datagram bool          // bare udpx, with no reliability
 	Timeout  time.Duration // for an answer
+	// Flows is how many endpoints a stream uses at once, each with a port of its
+	// own. Zero means one. Pings use the first.
+	Flows int
 }
 
 // A Client runs tests against one server, one at a time. When a test's context
 // ends, it stops early and returns what it has measured, which is no error.
 type Client struct {
-	transport
-	cfg ClientConfig
+	transports []transport // one for each flow
+	cfg        ClientConfig
+}
+
+// A serverRecord is what a transport has learned about its server.
+type serverRecord struct {
+	version  string
+	counters *Counters // summed over the tests that ended in order
+	tests    int       // how many those are
+}
+
+func (s *serverRecord) addTest(c Counters) {
+	s.counters = new(c.Plus(*cmp.Or(s.counters, new(Counters))))
+	s.tests++
+}
+
+// report returns the server's part of a Report.
+func (s *serverRecord) report() Report {
+	return Report{Server: s.counters, ServerVersion: s.version, serverTests: s.tests}
 }
 
 // A transport is rxd or bare datagrams.
 type transport interface {
 	probe(context.Context, Test) (prober, error)
 	stream(context.Context, Test, time.Duration) (streamer, error)
+	pulse() pulse // safe on any goroutine
 	report() Report
 	close()
 }
 
 // Dial opens a client. It sends nothing until the first test.
-func Dial(cfg ClientConfig) (c *Client, err error) {
-	c = &Client{cfg: cfg}
-	if cfg.Datagram {
-		c.transport, err = dialDatagram(cfg)
-	} else {
-		c.transport, err = dialReliable(cfg)
-	}
-	if err != nil {
-		return nil, err
+func Dial(cfg ClientConfig) (*Client, error) {
+	c := &Client{cfg: cfg}
+	for range max(cfg.Flows, 1) {
+		t, err := dialTransport(cfg)
+		if err != nil {
+			c.Close()
+			return nil, err
+		}
+		c.transports = append(c.transports, t)
 	}
 	return c, nil
 }
 
-// Report returns the totals so far. It works after Close too.
-func (c *Client) Report() Report { return c.report() }
+func dialTransport(cfg ClientConfig) (transport, error) {
+	if cfg.Datagram {
+		return dialDatagram(cfg)
+	}
+	return dialReliable(cfg)
+}
 
-// Close says goodbye to the server and frees the endpoint.
-func (c *Client) Close() { c.close() }
+// ClientAddress returns where a client of the server should bind. A client of a
+// loopback address binds to loopback, so that other hosts cannot reach it.
+func ClientAddress(server netip.Addr) string {
+	switch {
+	case server.IsLoopback() && server.Is4():
+		return "127.0.0.1:0"
+	case server.IsLoopback():
+		return "[::1]:0"
+	case server.Is4():
+		return "0.0.0.0:0"
+	}
+	return "[::]:0"
+}
+
+// Report returns the totals so far. It works after Close too.
+func (c *Client) Report() Report {
+	r := c.transports[0].report()
+	for _, t := range c.transports[1:] {
+		r.addFlow(t.report())
+	}
+	return r
+}
+
+// Close says goodbye to the server and frees the endpoints.
+func (c *Client) Close() {
+	var closing sync.WaitGroup
+	for _, t := range c.transports {
+		closing.Go(t.close)
+	}
+	closing.Wait()
+}
 
 // graceTime is how long an interrupted test has to collect the server's counts.
 const graceTime = time.Second

@@ -1,7 +1,9 @@
 package diag
 
 import (
+	"cmp"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/rxd"
@@ -19,7 +21,9 @@ type Tally struct {
 // Counters are what reliability hides at one end.
 type Counters struct {
 	Link        string            `json:"link"`
-	Packets     uint64            `json:"packets"` // sent and received
+	Packets     uint64            `json:"packets"`   // sent and received
+	Sent        uint64            `json:"sent"`      // packets; zero from an old server
+	ECNMarks    uint64            `json:"ecn_marks"` // on the packets sent
 	Retransmits uint64            `json:"retransmits"`
 	Needless    uint64            `json:"needless"`
 	SocketDrops uint64            `json:"socket_drops"`
@@ -29,7 +33,7 @@ type Counters struct {
 
 func countersOf(link string, s rxd.Stats) Counters {
 	return Counters{
-		Link: link, Packets: s.PacketsSent + s.PacketsReceived,
+		Link: link, Packets: s.PacketsSent + s.PacketsReceived, Sent: s.PacketsSent, ECNMarks: s.ECNMarks,
 		Retransmits: s.Retransmits, Needless: s.NeedlessRetransmits,
 		SocketDrops: s.Link.RxDropped, Drops: s.Drops, Limited: s.Limited,
 	}
@@ -39,6 +43,8 @@ func countersOf(link string, s rxd.Stats) Counters {
 func (c Counters) plus(sign int64, d Counters) Counters {
 	k, t := uint64(sign), time.Duration(sign)
 	c.Packets += k * d.Packets
+	c.Sent += k * d.Sent
+	c.ECNMarks += k * d.ECNMarks
 	c.Retransmits += k * d.Retransmits
 	c.Needless += k * d.Needless
 	c.SocketDrops += k * d.SocketDrops
@@ -49,7 +55,8 @@ func (c Counters) plus(sign int64, d Counters) Counters {
 	drops := make(map[string]uint64)
 	maps.Copy(drops, c.Drops)
 	for reason, n := range d.Drops {
-		if drops[reason] += k * n; drops[reason] == 0 {
+		drops[reason] += k * n
+		if drops[reason] == 0 {
 			delete(drops, reason)
 		}
 	}
@@ -71,32 +78,8 @@ func (c *Counters) escape() {
 	c.Link, c.Drops = Printable(c.Link), drops
 }
 
-// What limits a rate when none of rxd's own limits does.
-const (
-	LimitSender    rxd.Limit = "sender"     // its CPU, or the test's window
-	LimitRoundTrip rxd.Limit = "round_trip" // the test waits for each answer
-)
-
-// minLimitShare is the part of the time below which a limit explains nothing.
-const minLimitShare = 0.2
-
-// Limit returns what held data back for longest in a span of time, and for what
-// share of it. If nothing did to speak of, it returns LimitSender and zero.
-func (c Counters) Limit(span time.Duration) (limit rxd.Limit, share float64) {
-	limit = LimitSender
-	for _, l := range []struct {
-		limit rxd.Limit
-		time  time.Duration
-	}{
-		{rxd.LimitWindow, c.Limited.Window}, {rxd.LimitCredit, c.Limited.Credit},
-		{rxd.LimitReceiver, c.Limited.Receiver}, {rxd.LimitSocket, c.Limited.Socket},
-	} {
-		if s := min(1, float64(l.time)/float64(max(span, 1))); s >= minLimitShare && s > share {
-			limit, share = l.limit, s
-		}
-	}
-	return limit, share
-}
+// Lost returns how many packets were sent again because they had not arrived.
+func (c Counters) Lost() uint64 { return c.Retransmits - min(c.Retransmits, c.Needless) }
 
 // A Report is what a client knows of both ends since it opened.
 type Report struct {
@@ -105,6 +88,29 @@ type Report struct {
 	Link   udpx.LinkInfo
 	Extra  map[string]uint64 // the link's own counters
 	Paths  []rxd.PathStats   // as they last were
+
+	ServerVersion string // empty if the server has not told it
+	serverTests   int    // how many tests Server covers
+}
+
+// Answered reports whether any packet has come back.
+func (r Report) Answered() bool { return r.Client.Packets > r.Client.Sent }
+
+// addFlow adds the report of another flow to the same server.
+func (r *Report) addFlow(flow Report) {
+	r.Client = r.Client.Plus(flow.Client)
+	r.serverTests += flow.serverTests
+	if r.Server != nil && flow.Server != nil {
+		// The server's drops are those of its whole port, so each flow reports the same ones.
+		theirs := *flow.Server
+		theirs.SocketDrops, theirs.Drops = 0, nil
+		r.Server = new(r.Server.Plus(theirs))
+	}
+	r.Server = cmp.Or(r.Server, flow.Server)
+	r.Paths = slices.Clone(r.Paths)
+	for i := range min(len(r.Paths), len(flow.Paths)) {
+		r.Paths[i].BytesSent += flow.Paths[i].BytesSent
+	}
 }
 
 // Total returns the counters of both ends together.

@@ -1,6 +1,10 @@
 package diag
 
-import "encoding/binary"
+import (
+	"bytes"
+	"encoding/binary"
+	"time"
+)
 
 // The sizes that a datagram test can have.
 const (
@@ -30,7 +34,7 @@ const (
 	kindPing   kind = 1 + iota
 	kindPong        // the ping, sent back
 	kindData        // counted, and not answered
-	kindQuery       // padded to statusLen
+	kindQuery       // padded to statusLen, or to timedStatusLen to ask for a timing too
 	kindStatus      // answers a query, with its sequence number
 )
 
@@ -85,11 +89,39 @@ func parseStatus(b []byte) (s status, ok bool) {
 	if len(b) < statusLen {
 		return s, false
 	}
-	name := b[linkNameOffset:statusLen]
-	for len(name) > 0 && name[len(name)-1] == 0 {
-		name = name[:len(name)-1]
+	return status{le.Uint64(b[headerLen:]), le.Uint64(b[headerLen+8:]), le.Uint64(b[headerLen+16:]), paddedText(b[linkNameOffset:statusLen])}, true
+}
+
+func paddedText(b []byte) string { return string(bytes.TrimRight(b, "\x00")) }
+
+// A timing follows the status if the query had room for it. It shows where the
+// datagrams around the query have waited. An old server leaves it out.
+type timing struct {
+	sentAt    time.Duration // on the client's clock, copied from the query
+	arrivedAt time.Duration // at the server's host, on the server's clock
+	waited    time.Duration // in that host; negative if its link cannot tell
+	version   string        // the server's
+}
+
+const (
+	versionOffset  = statusLen + 3*8
+	timedStatusLen = versionOffset + 56
+)
+
+func (t timing) put(b []byte) {
+	clear(b[statusLen:timedStatusLen])
+	le.PutUint64(b[statusLen:], uint64(t.sentAt))
+	le.PutUint64(b[statusLen+8:], uint64(t.arrivedAt))
+	le.PutUint64(b[statusLen+16:], uint64(t.waited))
+	copy(b[versionOffset:timedStatusLen], t.version)
+}
+
+func parseTiming(b []byte) (t timing, ok bool) {
+	if len(b) < timedStatusLen {
+		return t, false
 	}
-	return status{le.Uint64(b[headerLen:]), le.Uint64(b[headerLen+8:]), le.Uint64(b[headerLen+16:]), string(name)}, true
+	at := func(offset int) time.Duration { return time.Duration(le.Uint64(b[offset:])) }
+	return timing{at(statusLen), at(statusLen + 8), at(statusLen + 16), paddedText(b[versionOffset:timedStatusLen])}, true
 }
 
 // datagramPattern serves every size: a payload is the start of the longest.

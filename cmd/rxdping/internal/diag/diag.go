@@ -4,14 +4,19 @@
 // The client describes a [Test] in a tagged message, both ends play their part
 // of it, and a second exchange ends it and brings back the server's counts. A
 // client without reliability sends bare datagrams to the same port instead.
+// In a [Mesh], a client asks servers to be each other's clients.
 package diag
 
 import (
 	"errors"
 	"fmt"
+	"math"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 	"unicode/utf8"
 
 	"github.com/udpfab/udpfab/rxd"
@@ -19,6 +24,14 @@ import (
 
 // DefaultPort is where a server listens unless told otherwise.
 const DefaultPort = 7471
+
+// Version returns this program's version, as the Go tool recorded it.
+var Version = sync.OnceValue(func() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+})
 
 // The limits of a Test.
 const (
@@ -62,6 +75,42 @@ type Test struct {
 	Size   int  `json:"size"`
 	Window int  `json:"window"` // the most operations in flight, each way
 	Verify bool `json:"verify"`
+
+	// These hold each end of a stream back. Zero means no limit.
+	BitRate int64  `json:"bit_rate,omitempty"` // bits of payload a second
+	Count   uint64 `json:"count,omitempty"`    // operations in all
+}
+
+// DataFrom says which ends send a stream's data. A read's data comes from the
+// end that did not issue it.
+func (t Test) DataFrom() (client, server bool) {
+	if t.Mode == Bidir {
+		return true, true
+	}
+	server = (t.Mode == Reverse) != (t.Op == Read)
+	return !server, server
+}
+
+func (t Test) operationsPerSecond() float64 { return float64(t.BitRate) / (8 * float64(t.Size)) }
+
+// TimeFor returns how long n operations take at the BitRate, or zero without one.
+func (t Test) TimeFor(n uint64) time.Duration {
+	if t.BitRate == 0 {
+		return 0
+	}
+	return time.Duration(min(float64(n)/t.operationsPerSecond()*float64(time.Second), float64(Forever)))
+}
+
+// allowed returns how many operations an end may have issued so long after the start.
+func (t Test) allowed(elapsed time.Duration) uint64 {
+	n := uint64(math.MaxUint64)
+	if t.BitRate > 0 {
+		n = uint64(min(max(elapsed.Seconds(), 0)*t.operationsPerSecond(), math.MaxInt64))
+	}
+	if t.Count > 0 {
+		n = min(n, t.Count)
+	}
+	return n
 }
 
 func (t Test) check() error {
@@ -76,6 +125,8 @@ func (t Test) check() error {
 		return fmt.Errorf("an atomic has %d bytes, not %d", AtomicSize, t.Size)
 	case t.Window < 1 || t.Window > MaxWindow:
 		return fmt.Errorf("a window of %d is outside 1 to %d", t.Window, MaxWindow)
+	case t.BitRate < 0 || t.BitRate > 0 && t.Size == 0:
+		return fmt.Errorf("operations of %d bytes cannot make %d bits a second", t.Size, t.BitRate)
 	}
 	return nil
 }

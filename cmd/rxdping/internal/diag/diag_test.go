@@ -36,7 +36,8 @@ func startServer(t *testing.T, cfg ServerConfig) *testServer {
 	}
 	cfg.OnTest = func(test Served) { s.served <- test }
 	var err error
-	if s.Server, err = Listen(cfg); err != nil {
+	s.Server, err = Listen(cfg)
+	if err != nil {
 		t.Fatal(err)
 	}
 	ctx, cancel := context.WithCancel(t.Context())
@@ -116,7 +117,7 @@ func TestEveryTestUnderLoss(t *testing.T) {
 					}
 					for _, mode := range []Mode{Forward, Reverse, Bidir} {
 						s, err := c.Stream(t.Context(), brief(mode, op, size))
-						complete := func(f Flow, flows bool) bool { return f.Sent == f.Received && (f.PerSecond() > 0) == flows }
+						complete := func(f Operations, flows bool) bool { return f.Sent == f.Received && (f.PerSecond() > 0) == flows }
 						if err != nil || !complete(s.Out, mode != Reverse) || !complete(s.In, mode != Forward) {
 							t.Fatalf("%s, %s of %d: %+v, %v", mode, op, size, s, err)
 						}
@@ -166,7 +167,8 @@ func TestVerifyCatchesDamage(t *testing.T) {
 	} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			var server, client rxd.Config
-			if client.Driver = damaging; c.byServer {
+			client.Driver = damaging
+			if c.byServer {
 				server, client = client, server
 			}
 			cl := startServer(t, ServerConfig{Endpoint: server}).dial(t, ClientConfig{Endpoint: client, Datagram: c.dgram})
@@ -184,7 +186,7 @@ func TestVerifyCatchesDamage(t *testing.T) {
 
 func TestVerifyCatchesARepeatedAtomic(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{})
-	r, err := c.transport.(*reliable).begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, 0)
+	r, err := c.transports[0].(*reliable).begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -221,7 +223,7 @@ func TestManyClientsOfBothKinds(t *testing.T) {
 
 func TestDatagramLossShows(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{Datagram: true, Endpoint: rxd.Config{Driver: Lossy(nil, 0.25)}})
-	var total Flow
+	var total Operations
 	for o := brief(Forward, Send, 200); total.Sent < 2000; {
 		o.Window = 64
 		s, err := c.Stream(t.Context(), o)
@@ -266,10 +268,14 @@ func TestPingOutlastsARestart(t *testing.T) {
 	o := flood(Send, 64, 0)
 	o.Flood, o.Interval, o.Persist, o.OnReply = false, 5*time.Millisecond, true, func(r Reply) {
 		if r.Err != nil {
-			if lost++; lost == 1 {
+			lost++
+			if lost == 1 {
 				startServer(t, ServerConfig{Endpoint: rxd.Config{Addr: addr}})
 			}
-		} else if answered++; answered == 1 {
+			return
+		}
+		answered++
+		if answered == 1 {
 			s.stop()
 		} else if lost > 0 {
 			cancel()

@@ -57,7 +57,8 @@ func Interfaces(names ...string) ([]Interface, error) {
 	all = slices.DeleteFunc(all, func(i Interface) bool { return len(names) > 0 && !slices.Contains(names, i.Name) })
 	for n := range all {
 		i := &all[n]
-		if i.Report, err = (afxdp.Driver{Interface: i.Name}).Probe(); err != nil {
+		i.Report, err = (afxdp.Driver{Interface: i.Name}).Probe()
+		if err != nil {
 			i.Report = afxdp.Report{Link: "none", Reason: err.Error()}
 		}
 		i.Socket = socket

@@ -4,11 +4,17 @@ import (
 	"context"
 	"time"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// depth is out of reach: windows, and the server's budget, bound the operations.
+// minPause is the shortest sleep of a stream that has a BitRate. Operations that
+// fall due within it go out together.
+const minPause = 500 * time.Microsecond
+
+// depth is so large that no test reaches it. The tests' windows and the server's
+// memory budget bound the operations instead.
 const depth = 1 << 24
 
 // A loop drives an endpoint from one goroutine. It takes entries in batches and
@@ -18,7 +24,8 @@ type loop struct {
 	link    string
 	lastID  uint64
 	entries [256]cq.Entry
-	touched []*party
+	touched []*party // those that have something to post at the end of this turn
+	paced   []*party // those that issue operations by the clock
 }
 
 // A handler is the Context of an operation that has no slot.
@@ -36,9 +43,9 @@ func openLoop(cfg rxd.Config) (*loop, error) {
 // turn waits for a batch of entries and acts on them.
 func (l *loop) turn(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
-		return err // Wait would not look while entries keep coming
+		return err // Wait does not check the context while entries keep coming
 	}
-	n, err := l.ep.RxCQ().Wait(ctx, l.entries[:])
+	n, err := l.wait(ctx)
 	now := time.Now()
 	for i := range n {
 		e := &l.entries[i]
@@ -53,17 +60,53 @@ func (l *loop) turn(ctx context.Context) error {
 		}
 		e.Context, e.Buf = nil, nil // or they would keep a finished test's memory
 	}
+	for _, p := range l.paced {
+		l.touch(p)
+	}
 	for _, p := range l.touched {
-		if p.touched = false; p.closed {
+		p.touched = false
+		if p.closed {
 			continue
 		}
-		if p.flush(now); p.onTurn != nil {
+		p.flush(now)
+		if p.onTurn != nil {
 			p.onTurn()
 		}
 	}
 	clear(l.touched)
 	l.touched = l.touched[:0]
 	return err
+}
+
+// wait waits for entries, or until a paced party may issue its next operation.
+func (l *loop) wait(ctx context.Context) (int, error) {
+	pause := Forever
+	for _, p := range l.paced {
+		pause = min(pause, p.untilDue())
+	}
+	if pause == Forever {
+		return l.ep.RxCQ().Wait(ctx, l.entries[:])
+	}
+	due, cancel := context.WithTimeout(ctx, max(pause, minPause))
+	defer cancel()
+	n, err := l.ep.RxCQ().Wait(due, l.entries[:])
+	if err != nil && due.Err() != nil {
+		err = ctx.Err()
+	}
+	return n, err
+}
+
+// pulseOf reads the session with a peer. Of several paths, the slowest gives the
+// round trip. It is safe on any goroutine.
+func (l *loop) pulseOf(peer av.Addr) pulse {
+	stats, _ := l.ep.PeerStats(peer)
+	p := pulse{heard: stats.PacketsReceived}
+	for _, path := range stats.Paths {
+		if path.Up && path.RTT > p.rtt {
+			p.rtt, p.leastRTT = path.RTT, path.MinRTT
+		}
+	}
+	return p
 }
 
 func (l *loop) touch(p *party) {

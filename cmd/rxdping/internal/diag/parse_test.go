@@ -2,13 +2,13 @@ package diag
 
 import (
 	"fmt"
+	"net/netip"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 	"unicode/utf8"
 
-	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -23,12 +23,19 @@ func FuzzRequest(f *testing.F) {
 	f.Add(startOf(Test{Mode: Bidir, Op: Send, Size: MaxSize, Window: MaxWindow, Verify: true}))
 	f.Add(startOf(Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1}))
 	f.Add([]byte(`{"version":1,"test":{"mode":"\u001b[2J","size":-1}}`))
+	f.Add([]byte(`{"version":2,"mesh":{"count":1,"interval_ns":1000000,"timeout_ns":1,"peers":["[fe80::1%\u001b]:0"]}}`))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseRequest(tagStart, b)
 		if err != nil {
 			wantPrintable(t, err.Error())
 			if n := len(encode(reply{Error: err.Error()})); n > maxControl {
 				t.Fatalf("the refusal has %d bytes", n)
+			}
+			return
+		}
+		if r.Mesh != nil {
+			if err := r.Mesh.check(netip.AddrPort{}); err != nil {
+				wantPrintable(t, err.Error())
 			}
 			return
 		}
@@ -43,6 +50,7 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzReply(f *testing.F) {
 	f.Add(encode(reply{Error: "\x1b]0;x\a"}))
+	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{Error: "\a"}}}))
 	f.Add(encode(reply{Counters: Counters{Link: "\u009b2J", Drops: map[string]uint64{"\r": 1}}}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseReply(b)
@@ -50,7 +58,7 @@ func FuzzReply(f *testing.F) {
 			wantPrintable(t, err.Error())
 			return
 		}
-		wantPrintable(t, fmt.Sprint(r.Counters))
+		wantPrintable(t, fmt.Sprint(r.Counters, r.Version, r.Links))
 	})
 }
 
@@ -67,18 +75,21 @@ func (l *sinkLink) Commit(t udpx.Train)                    { l.sent += t.Len }
 
 func FuzzDatagram(f *testing.F) {
 	for k := kindPing; k <= kindStatus; k++ {
-		b := make([]byte, 2*statusLen)
+		b := make([]byte, 2*timedStatusLen)
 		header{kind: k, verify: true, seq: 1 << 63}.put(b)
 		f.Add(b, uint16(statusLen))
+		f.Add(b, uint16(timedStatusLen))
 	}
 	link := new(sinkLink)
 	r := newResponder(link).(*responder)
 	f.Fuzz(func(t *testing.T, b []byte, segment uint16) {
 		link.sent = 0
-		if r.answerTrain(&udpx.Packet{Data: b, Segment: int(segment)}); link.sent > len(b) {
+		r.answerTrain(&udpx.Packet{Data: b, Segment: int(segment)})
+		if link.sent > len(b) {
 			t.Fatalf("%d bytes drew %d", len(b), link.sent)
 		}
 		parseStatus(b)
+		parseTiming(b)
 	})
 }
 
@@ -97,28 +108,12 @@ func TestTimes(t *testing.T) {
 	}
 	var counted int64
 	for _, b := range times.Buckets(3) {
-		if counted += b.Count; (time.Duration(counted)*time.Microsecond - b.UpTo).Abs() > time.Microsecond {
+		counted += b.Count
+		if (time.Duration(counted)*time.Microsecond - b.UpTo).Abs() > time.Microsecond {
 			t.Errorf("%d times are up to %v", counted, b.UpTo)
 		}
 	}
 	if counted != 1000 {
 		t.Errorf("the buckets hold %d times", counted)
-	}
-}
-
-func TestLimit(t *testing.T) {
-	for _, c := range []struct {
-		limited rxd.Limited
-		want    rxd.Limit
-		share   float64
-	}{
-		{rxd.Limited{}, LimitSender, 0},
-		{rxd.Limited{Socket: 5}, LimitSender, 0},
-		{rxd.Limited{Window: 30, Receiver: 50}, rxd.LimitReceiver, 0.5},
-		{rxd.Limited{Credit: 200}, rxd.LimitCredit, 1},
-	} {
-		if got, share := (Counters{Limited: c.limited}).Limit(100); got != c.want || share != c.share {
-			t.Errorf("%+v: got %s %v, want %s %v", c.limited, got, share, c.want, c.share)
-		}
 	}
 }

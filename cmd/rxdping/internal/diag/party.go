@@ -40,6 +40,7 @@ type party struct {
 	limit    int     // operations that a stream now keeps in flight; zero if it is stopped
 	batch    []rxd.Op
 
+	startedAt                   time.Time
 	lastCompleted, lastReceived time.Time
 	err                         error
 	touched, closed             bool
@@ -66,7 +67,7 @@ const (
 	roleEcho         // that message on its way back
 )
 
-// parts says what one end does in t.
+// parts says whether one end of t issues operations, and whether it answers them.
 func (t Test) parts(server bool) (issues, answers bool) {
 	issues = t.Mode == Bidir || server == (t.Mode == Reverse)
 	return issues, !issues || t.Mode == Bidir
@@ -144,14 +145,26 @@ func (p *party) key() uint64 {
 
 // start posts the receives and sets a stream going.
 func (p *party) start(peerKey uint64) {
-	p.peerKey = peerKey
+	p.peerKey, p.startedAt = peerKey, time.Now()
 	for _, s := range p.inbound {
 		p.expect(s)
 	}
 	if p.Mode != RoundTrip && len(p.idle) > 0 {
 		p.limit = min(2, p.Window)
+		if p.BitRate > 0 {
+			p.loop.paced = append(p.loop.paced, p)
+		}
 	}
-	p.flush(time.Now())
+	p.flush(p.startedAt)
+}
+
+// untilDue returns how soon the BitRate allows the next operation, or Forever if
+// something else holds it back.
+func (p *party) untilDue() time.Duration {
+	if p.inFlight() >= p.limit || p.Count > 0 && p.Issued >= p.Count {
+		return Forever
+	}
+	return p.TimeFor(p.Issued+1) - time.Since(p.startedAt)
 }
 
 func (p *party) stopIssuing() { p.limit = 0 }
@@ -166,6 +179,7 @@ func (p *party) settled(peerIssued uint64) bool {
 // close hands back every buffer. Entries that are still to come are ignored.
 func (p *party) close() {
 	p.closed = true
+	p.loop.paced = slices.DeleteFunc(p.loop.paced, func(other *party) bool { return other == p })
 	p.loop.ep.Cancel(p.id)
 	p.nameSource()
 	if p.region != nil {
@@ -176,8 +190,8 @@ func (p *party) close() {
 // anySourceID marks the ID of a receive that names no peer.
 const anySourceID = 1 << 63
 
-// nameSource ends anySource. A cancelled receive consumes no message, and is
-// posted again for the peer alone.
+// nameSource makes the party's receives name its peer from now on. It cancels
+// those that do not, which consumes no message, and complete posts them again.
 func (p *party) nameSource() {
 	if !p.anySource {
 		return
@@ -191,7 +205,8 @@ func (p *party) nameSource() {
 
 // add puts an operation in the batch, for the caller to finish.
 func (p *party) add(kind rxd.Kind, s *slot, buf []byte) *rxd.Op {
-	// An Op is large. Every field that is not set here is zero, or set by each use.
+	// An Op is large, so the batch's old ones are reused without being cleared.
+	// Within one test, any field that is ever set is set every time.
 	n := len(p.batch)
 	p.batch = slices.Grow(p.batch, 1)[:n+1]
 	op := &p.batch[n]
@@ -227,7 +242,7 @@ func (p *party) issue(now time.Time) {
 		p.add(rxd.OpRecv, s, s.buf)
 	case p.Op.isMessage():
 		p.add(rxd.OpSend, s, payload)
-	case p.Op == Write && p.Verify: // they take effect in order, so all can use the same bytes
+	case p.Op == Write && p.Verify: // the read follows its write in order, so all can share one region
 		p.add(rxd.OpWrite, &p.aside, payload)
 		p.add(rxd.OpRead, s, s.buf)
 	case p.Op == Write:
@@ -242,7 +257,8 @@ func (p *party) issue(now time.Time) {
 
 // flush fills a stream's window and posts the batch.
 func (p *party) flush(now time.Time) {
-	for p.inFlight() < p.limit {
+	allowed := p.allowed(now.Sub(p.startedAt))
+	for p.inFlight() < p.limit && p.Issued < allowed {
 		p.issue(now)
 	}
 	if len(p.batch) > 0 && p.err == nil {
@@ -254,7 +270,7 @@ func (p *party) flush(now time.Time) {
 func (p *party) complete(s *slot, e *cq.Entry, now time.Time) {
 	switch {
 	case p.err != nil:
-	case s.role == roleInbound && e.ID&anySourceID != 0 && e.Peer != p.peer: // cancelled, or a stranger's
+	case s.role == roleInbound && e.ID&anySourceID != 0 && e.Peer != p.peer: // the receive was cancelled, or took a stranger's message
 		p.expect(s)
 	case e.Err != nil:
 		p.err = blame(e.Err)
@@ -268,7 +284,8 @@ func (p *party) complete(s *slot, e *cq.Entry, now time.Time) {
 		}
 	case s.role == roleInbound:
 		p.Received++
-		if p.lastReceived = now; p.Mode == RoundTrip { // the client checks the echo
+		p.lastReceived = now
+		if p.Mode == RoundTrip { // the client checks the echo
 			s.role = roleEcho
 			p.add(rxd.OpSend, s, e.Buf)
 			return
@@ -296,6 +313,7 @@ func (p *party) intact(s *slot, e *cq.Entry) bool {
 	return ok
 }
 
+// adjustLimit keeps the time that an operation takes under maxBacklog.
 func (p *party) adjustLimit(took time.Duration) {
 	switch {
 	case p.limit == 0:

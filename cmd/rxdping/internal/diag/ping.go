@@ -11,7 +11,7 @@ import (
 type prober interface {
 	ready() bool // whether there is room to send
 	send(now time.Time) (seq uint64, err error)
-	onReply(func(seq uint64, intact bool)) // which turn calls
+	onReply(func(seq uint64, intact bool)) // sets the function that turn calls for each reply
 	turn(context.Context) error
 	end(context.Context) error
 	close()
@@ -74,14 +74,14 @@ type pinger struct {
 	Pings
 	client *Client
 	prober prober // nil while the server is away
-	away   error  // why
+	away   error  // why it is away
 
 	pending  []probe // in the order sent; the first is not settled
 	first    uint64  // the prober's number for pending[0]
 	start    time.Time
 	sendAt   time.Time
 	cutoff   time.Time     // once set, nothing is sent and nothing waits beyond it
-	opening  time.Duration // what it took to begin, which is a round trip or more
+	opening  time.Duration // how long the test took to begin, which is at least a round trip
 	wakeAt   time.Time
 	wake     context.Context
 	stopWake context.CancelFunc
@@ -100,7 +100,7 @@ func (c *Client) Ping(ctx context.Context, o PingOptions) (Pings, error) {
 	if err := o.check(); err != nil {
 		return p.Pings, err
 	}
-	before := c.report().Total()
+	before := c.Report().Total()
 	if o.Deadline > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, o.Deadline)
@@ -111,13 +111,14 @@ func (c *Client) Ping(ctx context.Context, o PingOptions) (Pings, error) {
 		if err == nil && p.Received > 0 {
 			grace, cancel := withGrace(ctx)
 			defer cancel()
-			if err = p.prober.end(grace); grace.Err() != nil {
+			err = p.prober.end(grace)
+			if grace.Err() != nil {
 				err = nil
 			}
 		}
 		p.prober.close()
 	}
-	p.Counters = c.report().Total().Since(before)
+	p.Counters = c.Report().Total().Since(before)
 	return p.Pings, cmp.Or(err, p.verdict())
 }
 
@@ -156,7 +157,7 @@ func (p *pinger) measure(ctx context.Context) error {
 
 func (p *pinger) connect(ctx context.Context) error {
 	start := time.Now()
-	prober, err := p.client.probe(ctx, p.Test)
+	prober, err := p.client.transports[0].probe(ctx, p.Test)
 	if err == nil {
 		p.prober, p.away, p.opening = prober, nil, time.Since(start)
 		prober.onReply(p.answered)
@@ -195,7 +196,8 @@ func (p *pinger) series(ctx context.Context) error {
 			if !p.survives(err) {
 				return err
 			}
-			if p.away = err; p.prober != nil {
+			p.away = err
+			if p.prober != nil {
 				p.prober.close()
 				p.prober = nil
 			}
@@ -222,15 +224,18 @@ func (p *pinger) due(now time.Time) bool {
 
 // send sends a probe, or counts one as lost if the server is still away.
 func (p *pinger) send(ctx context.Context, now time.Time) (err error) {
-	if p.sendAt = p.sendAt.Add(p.Interval); p.Flood || p.sendAt.Before(now) {
+	p.sendAt = p.sendAt.Add(p.Interval)
+	if p.Flood || p.sendAt.Before(now) {
 		p.sendAt = now.Add(p.Interval)
 	}
 	if p.prober == nil {
-		if err = p.connect(ctx); err != nil && ctx.Err() != nil {
+		err = p.connect(ctx)
+		if err != nil && ctx.Err() != nil {
 			return nil
 		}
 	}
-	if p.Sent++; p.OnSend != nil {
+	p.Sent++
+	if p.OnSend != nil {
 		p.OnSend()
 	}
 	now = time.Now()
@@ -242,7 +247,7 @@ func (p *pinger) send(ctx context.Context, now time.Time) (err error) {
 		p.first = seq
 	}
 	p.pending = append(p.pending, probe{seq: p.Sent, sentAt: now})
-	if p.Interval < time.Millisecond { // it may have passed already
+	if p.Interval < time.Millisecond { // sending may have taken longer than the interval
 		p.sendAt = time.Now().Add(max(p.Interval, minGap))
 	}
 	return err
@@ -281,7 +286,8 @@ func (p *pinger) setWake(ctx context.Context, at time.Time) {
 	if p.wake != nil {
 		p.stopWake()
 	}
-	if p.wake, p.wakeAt = nil, at; !at.IsZero() {
+	p.wake, p.wakeAt = nil, at
+	if !at.IsZero() {
 		p.wake, p.stopWake = context.WithDeadline(ctx, at)
 	}
 }
@@ -314,7 +320,8 @@ func (p *pinger) answered(seq uint64, intact bool) {
 	}
 	rtt := time.Since(p.pending[i].sentAt)
 	p.RTT.add(rtt)
-	if p.Received++; !intact {
+	p.Received++
+	if !intact {
 		p.Corrupt++
 	}
 	p.settle(int(i), Reply{RTT: rtt, Corrupt: !intact})
@@ -326,7 +333,8 @@ func (p *pinger) settle(i int, r Reply) {
 	for n < len(p.pending) && p.pending[n].settled {
 		n++
 	}
-	if p.first += uint64(n); n == len(p.pending) {
+	p.first += uint64(n)
+	if n == len(p.pending) {
 		p.pending = p.pending[:0] // so that the next probe reuses the room
 	} else {
 		p.pending = p.pending[n:]

@@ -3,24 +3,32 @@ package diag
 import (
 	"encoding/json"
 	"fmt"
+	"strings"
 	"time"
 )
 
-// version changes when an old end would misunderstand a new one. Control
-// messages are JSON, so a field can be added without that.
-const version = 1
+// The versions of this protocol. Control messages are JSON, so a field that an
+// old server may ignore needs no new version. A request has the lowest version
+// that can express it, so that an old server refuses only what it would get wrong.
+const (
+	firstProtocol = 1
+	// latestProtocol adds meshes, and a BitRate or Count for the server's operations.
+	latestProtocol = 2
+)
 
 // maxControl bounds a control message.
 const maxControl = 4 << 10
 
 // The tags. A test is start, started, any amount of data, end, ended. The
-// server sends ended early if it gives the test up.
+// server sends ended early if it gives the test up. A mesh is start, started, ended.
 const (
 	tagStart uint64 = 'r'<<56 | 'x'<<48 | 'd'<<40 | 'p'<<32 + iota
 	tagStarted
 	tagEnd
 	tagEnded
 	tagData
+	// tagUnused is never sent. A receive for it ends when its peer goes away.
+	tagUnused
 )
 
 // A request is a start or an end.
@@ -32,14 +40,27 @@ type request struct {
 	// held up behind it. Zero means no limit.
 	Duration time.Duration `json:"duration_ns,omitempty"`
 	Sent     uint64        `json:"sent,omitempty"` // end: operations that the client issued
+	Mesh     *meshRequest  `json:"mesh,omitempty"` // start: in place of a Test
+}
+
+func encodeRequest(r request) []byte {
+	r.Version = firstProtocol
+	serverIssues, _ := r.Test.parts(true)
+	if r.Mesh != nil || serverIssues && (r.Test.BitRate > 0 || r.Test.Count > 0) {
+		r.Version = latestProtocol
+	}
+	return encode(r)
 }
 
 // A reply is a started or an ended.
 type reply struct {
-	Error    string   `json:"error,omitempty"` // what the server did, and why
-	Key      uint64   `json:"key,omitempty"`   // started: the server's region
-	Tally    Tally    `json:"tally,omitzero"`
-	Counters Counters `json:"counters,omitzero"`
+	Error    string     `json:"error,omitempty"` // what the server did, and why
+	Key      uint64     `json:"key,omitempty"`   // started: the server's region
+	Tally    Tally      `json:"tally,omitzero"`
+	Counters Counters   `json:"counters,omitzero"`
+	Version  string     `json:"program_version,omitempty"` // started
+	RTT      rttSamples `json:"rtt,omitzero"`              // ended: while the server issued operations
+	Links    []MeshLink `json:"links,omitempty"`           // ended: for each peer of a mesh
 }
 
 func encode[T request | reply](v T) []byte {
@@ -52,11 +73,11 @@ func parseRequest(tag uint64, b []byte) (request, error) {
 	var r request
 	err := json.Unmarshal(b, &r)
 	switch {
-	case r.Version != version && (err == nil || r.Version != 0):
-		return r, fmt.Errorf("the server speaks version %d of rxdping's tests, and the client %d", version, r.Version)
+	case (r.Version < firstProtocol || r.Version > latestProtocol) && (err == nil || r.Version != 0):
+		return r, fmt.Errorf("the server speaks version %d of rxdping's tests, and the client %d", latestProtocol, r.Version)
 	case err != nil:
 		return r, fmt.Errorf("malformed request: %.100s", Printable(err.Error()))
-	case tag == tagStart:
+	case tag == tagStart && r.Mesh == nil:
 		return r, r.Test.check()
 	}
 	return r, nil
@@ -68,9 +89,16 @@ func parseReply(b []byte) (reply, error) {
 	if err := json.Unmarshal(b, &r); err != nil {
 		return r, peerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
 	}
+	if strings.Contains(r.Error, fmt.Sprintf("speaks version %d of", firstProtocol)) {
+		return r, peerErrorf("the server's rxdping is too old for mesh, and for -b or -n with --reverse or --bidir: upgrade it")
+	}
 	if r.Error != "" {
 		return r, peerErrorf("the server %s", Printable(r.Error))
 	}
 	r.Counters.escape()
+	r.Version = Printable(r.Version)
+	for i := range r.Links {
+		r.Links[i].Error = Printable(r.Links[i].Error)
+	}
 	return r, nil
 }

@@ -22,7 +22,7 @@ type reliable struct {
 	*loop
 	cfg    ClientConfig
 	peer   av.Addr
-	server *Counters
+	server serverRecord
 	paths  []rxd.PathStats
 }
 
@@ -46,11 +46,15 @@ func (c *reliable) report() Report {
 		c.paths = s.Paths
 	}
 	stats := c.ep.Stats()
-	return Report{countersOf(c.link, stats), c.server, c.ep.Info().Link, stats.Link.Extra, c.paths}
+	r := c.server.report()
+	r.Client, r.Link, r.Extra, r.Paths = countersOf(c.link, stats), c.ep.Info().Link, stats.Link.Extra, c.paths
+	return r
 }
 
+func (c *reliable) pulse() pulse { return c.pulseOf(c.peer) }
+
 func (c *reliable) close() {
-	c.report() // the paths go with the session
+	c.report() // this saves the paths, which end with the session
 	c.loop.close()
 }
 
@@ -86,13 +90,15 @@ func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (*run, er
 
 	var started *reply
 	r.receiveReply(tagStarted, func(reply *reply) { started = reply })
-	r.control(rxd.OpSend, tagStart, encode(request{Version: version, Test: t, Key: p.key(), Duration: d}), nil)
+	r.control(rxd.OpSend, tagStart, encodeRequest(request{Test: t, Key: p.key(), Duration: d}), nil)
 	if err := r.await(ctx, func() bool { return started != nil }); err != nil {
-		if p.close(); errors.Is(err, errStalled) {
+		p.close()
+		if errors.Is(err, errStalled) {
 			err = fmt.Errorf("%w: is it rxdping serve?", err)
 		}
 		return nil, err
 	}
+	c.server.version = started.Version
 	// This receive names the server, so it also fails if the server dies.
 	r.receiveReply(tagEnded, func(reply *reply) { r.ended, r.endedAt = reply, time.Now() })
 	p.start(started.Key)
@@ -102,7 +108,8 @@ func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (*run, er
 func (r *run) receiveReply(tag uint64, then func(*reply)) {
 	r.control(rxd.OpRecv, tag, make([]byte, maxControl), func(e *cq.Entry) {
 		var reply reply
-		if reply, r.err = parseReply(e.Buf); r.err == nil {
+		reply, r.err = parseReply(e.Buf)
+		if r.err == nil {
 			then(&reply)
 		}
 	})
@@ -144,15 +151,11 @@ func (r *run) end(ctx context.Context) error {
 	r.stopIssuing()
 	err := r.await(ctx, func() bool { return r.inFlight() == 0 })
 	if err == nil {
-		r.control(rxd.OpSend, tagEnd, encode(request{Version: version, Sent: r.Issued}), nil)
+		r.control(rxd.OpSend, tagEnd, encodeRequest(request{Sent: r.Issued}), nil)
 		err = r.await(ctx, func() bool { return r.ended != nil && r.settled(r.ended.Tally.Issued) })
 	}
 	if r.ended != nil {
-		sum := r.ended.Counters
-		if r.client.server != nil {
-			sum = sum.Plus(*r.client.server)
-		}
-		r.client.server = &sum
+		r.client.server.addTest(r.ended.Counters)
 	}
 	return err
 }
@@ -167,6 +170,14 @@ func (r *run) send(now time.Time) (uint64, error) {
 
 func (r *run) onReply(f func(seq uint64, intact bool)) { r.onComplete = f }
 
+func (r *run) finished() bool {
+	if r.Count == 0 {
+		return false
+	}
+	p := r.progress()
+	return (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || p.in.received >= r.Count)
+}
+
 func (r *run) progress() progress {
 	p := progress{
 		out:     count{r.Issued, r.Completed, r.lastCompleted},
@@ -179,6 +190,9 @@ func (r *run) progress() progress {
 	}
 	if r.ended != nil {
 		theirs := r.ended.Tally
+		if r.Mode == Reverse && r.Op != Read {
+			p.rtt = r.ended.RTT
+		}
 		p.in.sent, p.corrupt = theirs.Issued, p.corrupt+theirs.Corrupt
 		if r.region != nil {
 			p.in.received, p.in.last = theirs.Completed, r.endedAt

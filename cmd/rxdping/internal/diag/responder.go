@@ -3,6 +3,7 @@ package diag
 import (
 	"cmp"
 	"net/netip"
+	"runtime"
 	"time"
 
 	"github.com/udpfab/udpfab/udpx"
@@ -22,18 +23,21 @@ const (
 // up, so that one port serves both kinds of client.
 type responder struct {
 	udpx.Link
-	name    string
-	pattern datagramPattern
+	name     string
+	pattern  datagramPattern
+	openedAt time.Time
+	knowsAge bool // whether the link tells how long a packet has waited
 
-	// When flows is full it becomes older. A flow is forgotten once that has
-	// happened twice without a datagram from it.
+	// When flows is full, it replaces older and starts empty. That bounds the
+	// memory, and forgets only flows that were silent through two such changes.
 	flows, older map[flowKey]*status
 
-	heardAt, dropsAt time.Time
-	drops            uint64
-	unsent           bool
-	failures         []udpx.Failure // of rxd's trains, met while flushing ours
-	onFailure        func(udpx.Failure)
+	receivedAt time.Time // when Recv last found test datagrams
+	dropsAt    time.Time
+	drops      uint64
+	unsent     bool
+	failures   []udpx.Failure // of rxd's trains, met while flushing ours
+	onFailure  func(udpx.Failure)
 }
 
 type flowKey struct {
@@ -43,6 +47,7 @@ type flowKey struct {
 
 func newResponder(inner udpx.Link) udpx.Link {
 	r := &responder{Link: inner, name: inner.Info().Name, pattern: newDatagramPattern(), flows: make(map[flowKey]*status)}
+	r.openedAt, r.knowsAge = time.Now(), runtime.GOOS == "linux" && r.name == "sockets"
 	r.onFailure = func(f udpx.Failure) {
 		if f.Token != ownToken {
 			r.failures = append(r.failures, f)
@@ -56,6 +61,9 @@ func (r *responder) Recv(pkts []udpx.Packet) (int, error) {
 	kept := 0
 	for i := range pkts[:n] {
 		if _, ours := parseHeader(pkts[i].Data); ours {
+			if kept == i { // it is the first of them
+				r.receivedAt = time.Now()
+			}
 			r.answerTrain(&pkts[i])
 			continue
 		}
@@ -66,9 +74,6 @@ func (r *responder) Recv(pkts []udpx.Packet) (int, error) {
 	}
 	if r.unsent {
 		r.unsent = r.Link.Flush(r.onFailure)
-	}
-	if kept < n {
-		r.heardAt = time.Now()
 	}
 	return kept, err
 }
@@ -83,7 +88,7 @@ func (r *responder) Flush(failed func(udpx.Failure)) bool {
 }
 
 func (r *responder) Arm(w *udpx.Waker) bool {
-	return time.Since(r.heardAt) < responderSpin || r.Link.Arm(w)
+	return time.Since(r.receivedAt) < responderSpin || r.Link.Arm(w)
 }
 
 func (r *responder) answerTrain(p *udpx.Packet) {
@@ -104,18 +109,35 @@ func (r *responder) answerTrain(p *udpx.Packet) {
 			if flow == nil || test != h.test {
 				flow, test = r.flow(flowKey{p.Route.Peer, h.test}), h.test
 			}
-			if flow.received++; h.verify && !r.pattern.intact(h.seq, b) {
+			flow.received++
+			if h.verify && !r.pattern.intact(h.seq, b) {
 				flow.corrupt++
 			}
 		case h.kind == kindQuery && len(b) >= statusLen:
-			s := *r.flow(flowKey{p.Route.Peer, h.test})
-			s.link, s.socketDrops, h.kind = r.name, r.socketDrops(), kindStatus
-			r.answer(&p.Route, statusLen, func(room []byte) {
-				h.put(room)
-				s.put(room)
-			})
+			r.answerQuery(p, h, b)
 		}
 	}
+}
+
+func (r *responder) answerQuery(p *udpx.Packet, h header, query []byte) {
+	s := *r.flow(flowKey{p.Route.Peer, h.test})
+	s.link, s.socketDrops, h.kind = r.name, r.socketDrops(), kindStatus
+	size := statusLen
+	t, timed := parseTiming(query)
+	if timed {
+		size = timedStatusLen
+		t.arrivedAt, t.waited, t.version = r.receivedAt.Sub(r.openedAt)-p.Age, -1, Version()
+		if r.knowsAge {
+			t.waited = p.Age + time.Since(r.receivedAt)
+		}
+	}
+	r.answer(&p.Route, size, func(room []byte) {
+		h.put(room)
+		s.put(room)
+		if timed {
+			t.put(room)
+		}
+	})
 }
 
 // answer sends one datagram. If the link is full it is lost, like any other.

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime/debug"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -20,9 +22,9 @@ const DefaultMemory = 1 << 30
 
 const (
 	maxClients = 1024
-	// maxReplies bounds the replies that one client has left untaken.
+	// maxReplies bounds the replies that wait for one client to receive them.
 	maxReplies = 4
-	// tidyEvery is how often stray messages and freed memory are seen to.
+	// tidyEvery is how often stray messages are discarded and freed memory is collected.
 	tidyEvery = 500 * time.Millisecond
 	// idleGarbage is how much freed memory is worth a collection of its own.
 	idleGarbage = 32 << 20
@@ -32,9 +34,14 @@ const (
 type ServerConfig struct {
 	Endpoint rxd.Config
 	Memory   int64 // zero: DefaultMemory
-	// OnTest, if set, is told of each test that has ended or was refused. It
-	// must not block.
-	OnTest func(Served)
+	// MeshDriver opens the endpoints from which the server tests other servers.
+	// Nil means sockets.
+	MeshDriver udpx.Driver
+
+	// These may be nil, and must not block. Only OnTest's calls come one at a time.
+	OnTest    func(Served)     // a test has ended or was refused
+	OnMesh    func(MeshServed) // other servers have been tested for a client
+	OnRefusal func(Refusal)    // a client was refused a session or a mesh
 }
 
 // Served describes a test that is over.
@@ -57,25 +64,48 @@ type Server struct {
 	used    int64           // by tests
 	garbage int64           // freed since the last collection
 	err     error
+
+	meshJobs  sync.WaitGroup
+	meshCount atomic.Int32 // how many of them are running
 }
 
 // A serving is the server's side of a test.
 type serving struct {
 	*party
-	client  netip.AddrPort
-	started time.Time
-	before  Counters
-	end     *request // once it has come
+	client netip.AddrPort
+	before Counters
+	end    *request // once it has come
+
+	rtt       rttSamples
+	sampledAt time.Time
+}
+
+// sampleRTT notes the round trip now and then, while the server issues operations.
+func (t *serving) sampleRTT() {
+	if t.lastCompleted.Sub(t.sampledAt) >= sampleEvery {
+		t.rtt.add(t.loop.pulseOf(t.peer))
+		t.sampledAt = t.lastCompleted
+	}
 }
 
 // Listen opens a server, which answers once Serve is called.
 func Listen(cfg ServerConfig) (*Server, error) {
 	cfg.Memory = cmp.Or(cfg.Memory, DefaultMemory)
+	if cfg.OnTest == nil {
+		cfg.OnTest = func(Served) {}
+	}
+	if cfg.OnMesh == nil {
+		cfg.OnMesh = func(MeshServed) {}
+	}
+	if cfg.OnRefusal == nil {
+		cfg.OnRefusal = func(Refusal) {}
+	}
 	ep := cfg.Endpoint
 	ep.MaxPeers, ep.MaxMessage = maxClients, maxControl
 	if ep.Secret == nil {
 		ep.Driver = wrapper{ep.Driver, newResponder}
 	}
+	ep.Driver = wrapper{ep.Driver, func(l udpx.Link) udpx.Link { return &refusalWatcher{Link: l, report: cfg.OnRefusal} }}
 	l, err := openLoop(ep)
 	if err != nil {
 		return nil, err
@@ -95,9 +125,12 @@ func (s *Server) Report() Report {
 // Serve answers clients until ctx ends or the link fails, and closes the server.
 func (s *Server) Serve(ctx context.Context) error {
 	defer s.close()
+	defer s.meshJobs.Wait()
+	ctx, stopMeshes := context.WithCancel(ctx)
+	defer stopMeshes()
 	const listeners = 16
 	for range listeners {
-		s.listen(make([]byte, maxControl))
+		s.listen(ctx, make([]byte, maxControl))
 	}
 	for ctx.Err() == nil && s.err == nil {
 		if err := runFor(ctx, tidyEvery, s.turn, func() bool { return s.err != nil }); ctx.Err() == nil {
@@ -116,23 +149,27 @@ func (s *Server) Serve(ctx context.Context) error {
 }
 
 // listen receives the next start from anyone.
-func (s *Server) listen(buf []byte) {
+func (s *Server) listen(ctx context.Context, buf []byte) {
 	_, err := s.ep.Post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tagStart, Buf: buf, Context: handler(func(e *cq.Entry) {
 		if e.Err == nil || errors.Is(e.Err, rxd.ErrTruncated) {
-			s.start(e)
+			s.start(ctx, e)
 		}
-		s.listen(buf)
+		s.listen(ctx, buf)
 	})})
 	s.err = cmp.Or(s.err, err)
 }
 
-func (s *Server) start(e *cq.Entry) {
+func (s *Server) start(ctx context.Context, e *cq.Entry) {
 	if old := s.tests[e.Peer]; old != nil {
 		s.release(old, errors.New("the client began another test"))
 	}
 	req, err := parseRequest(tagStart, e.Buf)
 	if e.Err != nil {
 		err = fmt.Errorf("a request of %d bytes is over the limit of %d", e.Len, maxControl)
+	}
+	if err == nil && req.Mesh != nil {
+		s.startMesh(ctx, e.Peer, e.From, req.Mesh)
+		return
 	}
 	var valid Test
 	var p *party
@@ -142,13 +179,14 @@ func (s *Server) start(e *cq.Entry) {
 	}
 	if err != nil {
 		s.reply(e.Peer, tagStarted, reply{Error: "refused the test: " + err.Error()})
-		s.tell(Served{Client: e.From, Test: valid, Err: err})
+		s.cfg.OnTest(Served{Client: e.From, Test: valid, Err: err})
 		return
 	}
 
-	t := &serving{party: p, client: e.From, started: time.Now(), before: s.counters(e.Peer)}
-	// A stray message would put a verified stream's numbering out, and a large
-	// one would have to be copied when its receive is cancelled.
+	t := &serving{party: p, client: e.From, sampledAt: time.Now(), before: s.counters(e.Peer)}
+	// Receives from any peer are the fastest, but they can take a stranger's
+	// message. That would upset the numbering of a verified stream. They are also
+	// cancelled when a second test begins, which copies a large message.
 	t.anySource = len(s.tests) == 0 && (!t.Verify || t.Mode == RoundTrip) && t.Size <= maxControl
 	if len(s.tests) == 1 {
 		for _, only := range s.tests {
@@ -157,7 +195,8 @@ func (s *Server) start(e *cq.Entry) {
 	}
 	s.tests[e.Peer] = t
 	t.onTurn = func() {
-		if req.Duration > 0 && t.lastCompleted.Sub(t.started) >= req.Duration {
+		t.sampleRTT()
+		if req.Duration > 0 && t.lastCompleted.Sub(t.startedAt) >= req.Duration {
 			t.stopIssuing()
 		}
 		if t.err != nil || t.end != nil && t.settled(t.end.Sent) {
@@ -169,9 +208,9 @@ func (s *Server) start(e *cq.Entry) {
 		end, err := parseRequest(tagEnd, e.Buf)
 		t.end, t.err = &end, err
 		t.stopIssuing()
-		t.nameSource() // for the same reason
+		t.nameSource() // the last receives, too, must fail if the client dies
 	})
-	s.reply(e.Peer, tagStarted, reply{Key: t.key()})
+	s.reply(e.Peer, tagStarted, reply{Key: t.key(), Version: Version()})
 	t.start(req.Key)
 	s.touch(t.party)
 }
@@ -203,7 +242,7 @@ func (s *Server) collect() {
 
 // finish ends a test and tells its client.
 func (s *Server) finish(t *serving, err error) {
-	r := reply{Tally: t.Tally, Counters: s.release(t, err)}
+	r := reply{Tally: t.Tally, RTT: t.rtt, Counters: s.release(t, err)}
 	if err != nil {
 		r = reply{Error: "gave the test up: " + err.Error()}
 	}
@@ -219,22 +258,16 @@ func (s *Server) release(t *serving, err error) Counters {
 	if now := s.counters(t.peer); now.Packets >= t.before.Packets { // else the session is gone
 		counters = now.Since(t.before)
 	}
-	s.tell(Served{t.client, t.Test, t.Tally, counters, time.Since(t.started), cmp.Or(err, verified(t.Corrupt))})
+	s.cfg.OnTest(Served{t.client, t.Test, t.Tally, counters, time.Since(t.startedAt), cmp.Or(err, verified(t.Corrupt))})
 	return counters
 }
 
-// counters has one session's traffic. Drops cannot be told apart by client.
+// counters returns one session's traffic. Drops cannot be told apart by client.
 func (s *Server) counters(peer av.Addr) Counters {
 	stats := s.ep.Stats()
 	session, _ := s.ep.PeerStats(peer)
 	stats.Traffic, stats.Limited = session.Traffic, session.Limited
 	return countersOf(s.link, stats)
-}
-
-func (s *Server) tell(t Served) {
-	if s.cfg.OnTest != nil {
-		s.cfg.OnTest(t)
-	}
 }
 
 // reply sends r, unless the client has gone or takes no replies.
@@ -243,7 +276,8 @@ func (s *Server) reply(to av.Addr, tag uint64, r reply) {
 		return
 	}
 	n, _ := s.ep.Post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: to, Buf: encode(r), Context: handler(func(*cq.Entry) {
-		if s.replies[to]--; s.replies[to] == 0 {
+		s.replies[to]--
+		if s.replies[to] == 0 {
 			delete(s.replies, to)
 		}
 	})})

@@ -60,7 +60,7 @@ func (c *rawClient) started() error {
 	return err
 }
 
-func startOf(t Test) []byte { return encode(request{Version: version, Test: t}) }
+func startOf(t Test) []byte { return encodeRequest(request{Test: t}) }
 
 func (s *testServer) stillServes(t *testing.T) {
 	t.Helper()
@@ -78,7 +78,7 @@ func TestAbsurdRequestsAreRefused(t *testing.T) {
 	}{
 		{nil, "malformed"},
 		{[]byte("\x1b[2J"), "malformed"},
-		{[]byte(`{"version":2,"test":[]}`), "version"},
+		{[]byte(`{"version":3,"test":[]}`), "version"},
 		{[]byte(`{"version":1,"test":{"size":1e99}}`), "malformed"},
 		{bytes.Repeat([]byte(" "), 1<<20), "over the limit"},
 		{startOf(Test{Mode: "sideways", Op: Send, Window: 1}), "unknown mode"},
@@ -90,7 +90,8 @@ func TestAbsurdRequestsAreRefused(t *testing.T) {
 		{startOf(Test{Mode: Bidir, Op: Send, Size: MaxSize, Window: MaxWindow, Verify: true}), "--max-memory"},
 	} {
 		err := c.start(bad.request)
-		if wantPeerError(t, err, bad.want); strings.Contains(err.Error(), "\x1b") {
+		wantPeerError(t, err, bad.want)
+		if strings.Contains(err.Error(), "\x1b") {
 			t.Errorf("%q is not escaped", err)
 		}
 	}
@@ -128,7 +129,8 @@ func TestStrayMessagesAreDiscarded(t *testing.T) {
 	}
 	c.Close()
 	for s.ep.Stats().Unexpected > 0 {
-		if time.Sleep(10 * time.Millisecond); c.ctx.Err() != nil {
+		time.Sleep(10 * time.Millisecond)
+		if c.ctx.Err() != nil {
 			t.Fatalf("%d bytes still wait", s.ep.Stats().Unexpected)
 		}
 	}
@@ -185,7 +187,7 @@ func TestDatagramAnswersAreNoLonger(t *testing.T) {
 	}
 }
 
-func TestASealedServerIgnoresDatagrams(t *testing.T) {
+func TestAnEncryptedServerIgnoresDatagrams(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: make([]byte, rxd.SecretLen)}})
 	_, err := s.dial(t, ClientConfig{Datagram: true, Timeout: 200 * time.Millisecond}).Ping(t.Context(), flood(Send, 64, 1))
@@ -227,7 +229,8 @@ func TestALoneTestSharesTheServer(t *testing.T) {
 	})
 	o.OnInterval = func(Span) { begin() }
 	span, err := s.dial(t, ClientConfig{}).Stream(ctx, o)
-	if others.Wait(); err != nil || span.Out.Received != span.Out.Sent {
+	others.Wait()
+	if err != nil || span.Out.Received != span.Out.Sent {
 		t.Errorf("the first: %+v, %v", span, err)
 	}
 }

@@ -3,20 +3,43 @@ package diag
 import (
 	"cmp"
 	"context"
+	"errors"
+	"sync"
 	"time"
+
+	"github.com/udpfab/udpfab/rxd"
 )
 
-// A streamer is a test in which operations flow as fast as they can.
+// A streamer is a test in which operations follow each other without waiting.
 type streamer interface {
 	turn(context.Context) error
+	finished() bool // whether the test has a Count, and has reached it
 	progress() progress
 	end(context.Context) error
 	close()
 }
 
+// A progress has a stream's totals so far.
 type progress struct {
-	out, in count
-	corrupt uint64
+	out, in   count
+	corrupt   uint64
+	outage    time.Duration
+	rtt       rttSamples
+	datagrams datagramTotals
+}
+
+func (p progress) plus(q progress) progress {
+	return progress{
+		p.out.plus(q.out), p.in.plus(q.in), p.corrupt + q.corrupt,
+		p.outage + q.outage, p.rtt.plus(q.rtt), p.datagrams.plus(q.datagrams),
+	}
+}
+
+func (p progress) since(earlier progress) progress {
+	return progress{
+		p.out.since(earlier.out), p.in.since(earlier.in), p.corrupt - earlier.corrupt,
+		max(0, p.outage-earlier.outage), p.rtt.since(earlier.rtt), p.datagrams.since(earlier.datagrams),
+	}
 }
 
 type count struct {
@@ -24,35 +47,77 @@ type count struct {
 	last           time.Time // when received last grew
 }
 
-// A Flow is the operations that one end issued in a span of time.
-type Flow struct {
-	Sent, Received uint64
-	Elapsed        time.Duration
+func (c count) plus(d count) count {
+	if d.last.After(c.last) {
+		c.last = d.last
+	}
+	return count{c.sent + d.sent, c.received + d.received, c.last}
 }
 
-// PerSecond returns the rate at which operations arrived.
-func (f Flow) PerSecond() float64 {
-	if f.Elapsed <= 0 {
+func (c count) since(earlier count) count {
+	return count{c.sent - earlier.sent, c.received - earlier.received, c.last}
+}
+
+// Operations are those that one end issued in a span of time.
+type Operations struct {
+	Sent, Received uint64
+	Elapsed        time.Duration // until the last of them arrived
+}
+
+// PerSecond returns the rate at which the operations arrived.
+func (o Operations) PerSecond() float64 {
+	if o.Elapsed <= 0 {
 		return 0
 	}
-	return float64(f.Received) / f.Elapsed.Seconds()
+	return float64(o.Received) / o.Elapsed.Seconds()
 }
 
-// A Span is a part of a stream, or all of it.
+// A Span is an interval of a stream, or all of it.
 type Span struct {
 	From, To time.Duration // since the stream began
-	Out, In  Flow          // issued by the client, and by the server
+	Out, In  Operations    // issued by the client, and by the server
 	Corrupt  uint64
 	// Counters are the client's in an interval, and both ends' for a whole stream.
 	Counters Counters
+	// Senders are the counters of the ends that sent the data, as far as they
+	// are known. The server tells its own only when the test ends in order.
+	Senders Counters
+	// SendersSent is their packets, or zero unless every sender has told its count.
+	SendersSent uint64
+
+	Outage              time.Duration // for which nothing came from the server
+	LoadedRTT, LeastRTT time.Duration // the mean and the shortest; zero if unknown
+
+	Limit      rxd.Limit // what set the rate; empty if that is unknown
+	LimitShare float64   // for what part of the time; zero if it is not timed
 }
 
-// StreamOptions describe a stream.
+// PerSecond returns the rate at which the operations of both ends arrived.
+func (s Span) PerSecond() float64 {
+	return Operations{Received: s.Out.Received + s.In.Received, Elapsed: s.To - s.From}.PerSecond()
+}
+
+// StreamOptions describe a stream. Each of the client's flows runs the Test.
 type StreamOptions struct {
 	Test
-	Duration   time.Duration
+	Duration   time.Duration // zero: until the Test's Count is reached
 	Interval   time.Duration // between calls of OnInterval
 	OnInterval func(Span)    // may be nil
+}
+
+// A stream is one test on all the flows of a client.
+type stream struct {
+	StreamOptions
+	client *Client
+	flows  []*flow
+	start  time.Time // when the first flow began
+}
+
+// A flow is the part of a stream that uses one of the client's ports.
+type flow struct {
+	streamer
+	transport transport
+	monitor   *monitor
 }
 
 // Stream measures how fast operations arrive. It issues them for the duration,
@@ -61,51 +126,202 @@ func (c *Client) Stream(ctx context.Context, o StreamOptions) (Span, error) {
 	if err := o.check(); err != nil {
 		return Span{}, err
 	}
-	before := c.report().Total()
-	s, err := c.stream(ctx, o.Test, o.Duration)
-	if err != nil {
+	before := c.Report()
+	s := &stream{StreamOptions: o, client: c}
+	defer s.close()
+	if err := s.begin(ctx); err != nil {
 		if ctx.Err() != nil {
 			err = c.unanswered()
 		}
 		return Span{}, err
 	}
-	defer s.close()
-	start := time.Now()
-	err = c.intervals(ctx, s, o, start)
+	err := s.runIntervals(ctx)
 	if err == nil || ctx.Err() != nil {
-		grace, cancel := withGrace(ctx)
-		defer cancel()
-		if err = s.end(grace); grace.Err() != nil {
-			err = nil
-		}
+		err = s.end(ctx)
 	}
-
-	p := s.progress()
-	flow := func(n count) Flow { return Flow{n.sent, n.received, max(0, n.last.Sub(start))} }
-	whole := Span{Out: flow(p.out), In: flow(p.in), Corrupt: p.corrupt, Counters: c.report().Total().Since(before)}
-	if whole.To = max(whole.Out.Elapsed, whole.In.Elapsed); whole.To == 0 {
-		whole.To = time.Since(start)
+	whole := s.whole(before)
+	if errors.As(err, new(PeerError)) {
+		// Whatever held data back earlier, the loss of the server ended the test.
+		whole.Limit, whole.LimitShare = LimitOutage, shareOf(whole.Outage, time.Since(s.start))
 	}
-	return whole, cmp.Or(err, verified(p.corrupt))
+	return whole, cmp.Or(err, verified(whole.Corrupt))
 }
 
-func (c *Client) intervals(ctx context.Context, s streamer, o StreamOptions, start time.Time) error {
-	if o.OnInterval == nil {
-		o.Interval = o.Duration
+// eachFlow runs step on all flows at once. The first error stops the others.
+func (s *stream) eachFlow(ctx context.Context, step func(context.Context, *flow) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var first error
+	var failed sync.Once
+	var running sync.WaitGroup
+	for _, f := range s.flows {
+		running.Go(func() {
+			if err := step(ctx, f); err != nil {
+				failed.Do(func() { first = err })
+				cancel()
+			}
+		})
 	}
-	var last progress
-	counters := c.report().Client
-	for from := time.Duration(0); from < o.Duration; {
-		due := min(from.Truncate(o.Interval)+o.Interval, o.Duration)
-		if err := runFor(ctx, due-time.Since(start), s.turn, func() bool { return false }); err != nil {
+	running.Wait()
+	return first
+}
+
+func (s *stream) begin(ctx context.Context) error {
+	for _, t := range s.client.transports {
+		s.flows = append(s.flows, &flow{transport: t})
+	}
+	var first sync.Once
+	return s.eachFlow(ctx, func(ctx context.Context, f *flow) error {
+		started, err := f.transport.stream(ctx, s.Test, s.Duration)
+		if err == nil {
+			first.Do(func() { s.start = time.Now() })
+			f.streamer, f.monitor = started, startMonitor(f.transport, s.TimeFor(1))
+		}
+		return err
+	})
+}
+
+func (s *stream) close() {
+	for _, f := range s.flows {
+		if f.streamer != nil {
+			f.monitor.stop()
+			f.close()
+		}
+	}
+}
+
+// runUntil keeps the flow going until the given time, or until it is finished.
+func (f *flow) runUntil(ctx context.Context, until time.Time) error {
+	// The server's reads and writes bring the client no completions, so nothing
+	// but a timer shows that the last of them has come.
+	const checkEvery = 10 * time.Millisecond
+	f.monitor.waiting.Store(true)
+	defer f.monitor.waiting.Store(false)
+	for !f.finished() && time.Now().Before(until) {
+		if err := runFor(ctx, min(checkEvery, time.Until(until)), f.turn, f.finished); err != nil {
 			return err
 		}
-		to, p, now := time.Since(start), s.progress(), c.report().Client
-		flow := func(a, b count) Flow { return Flow{b.sent - a.sent, b.received - a.received, to - from} }
-		if o.OnInterval != nil {
-			o.OnInterval(Span{from, to, flow(last.out, p.out), flow(last.in, p.in), p.corrupt - last.corrupt, now.Since(counters)})
-		}
-		from, last, counters = to, p, now
 	}
 	return nil
+}
+
+func (s *stream) finished() bool {
+	for _, f := range s.flows {
+		if !f.finished() {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *stream) runIntervals(ctx context.Context) error {
+	duration, interval := cmp.Or(s.Duration, Forever), s.Interval
+	if s.OnInterval == nil {
+		interval = duration
+	}
+	var last progress
+	lastCounters := s.client.Report().Client
+	for from := time.Duration(0); from < duration && !s.finished(); {
+		due := s.start.Add(min(from.Truncate(interval)+interval, duration))
+		err := s.eachFlow(ctx, func(ctx context.Context, f *flow) error { return f.runUntil(ctx, due) })
+		if err != nil {
+			return err
+		}
+		to, p, counters := time.Since(s.start), s.progress(), s.client.Report().Client
+		if s.OnInterval != nil {
+			s.OnInterval(s.interval(from, to, p.since(last), counters.Since(lastCounters)))
+		}
+		from, last, lastCounters = to, p, counters
+	}
+	return nil
+}
+
+// end waits for what is in flight. Once ctx has ended it waits only briefly.
+func (s *stream) end(ctx context.Context) error {
+	grace, cancel := withGrace(ctx)
+	defer cancel()
+	err := s.eachFlow(grace, func(ctx context.Context, f *flow) error {
+		f.monitor.waiting.Store(true)
+		defer f.monitor.waiting.Store(false)
+		return f.end(ctx)
+	})
+	if grace.Err() != nil {
+		return nil
+	}
+	return err
+}
+
+func (s *stream) progress() (total progress) {
+	for _, f := range s.flows {
+		p := f.progress()
+		outage, rtt := f.monitor.read()
+		p.outage = outage
+		// Where the client sends only acks, nothing updates its own round trip.
+		if p.rtt.Count == 0 && (s.Mode != Reverse || s.Op == Read) {
+			p.rtt = rtt
+		}
+		total = total.plus(p)
+	}
+	return total
+}
+
+func (s *stream) interval(from, to time.Duration, p progress, client Counters) Span {
+	span := s.span(p, to-from, client, nil)
+	span.From, span.To = from, to
+	span.Out.Elapsed, span.In.Elapsed = to-from, to-from
+	return span
+}
+
+func (s *stream) whole(before Report) Span {
+	p, after, elapsed := s.progress(), s.client.Report(), time.Since(s.start)
+	var server *Counters
+	if after.serverTests == before.serverTests+len(s.flows) {
+		server = new(after.Server.Since(*cmp.Or(before.Server, new(Counters))))
+	}
+	span := s.span(p, elapsed, after.Client.Since(before.Client), server)
+	span.Out.Elapsed, span.In.Elapsed = max(0, p.out.last.Sub(s.start)), max(0, p.in.last.Sub(s.start))
+	span.To = cmp.Or(max(span.Out.Elapsed, span.In.Elapsed), elapsed)
+	return span
+}
+
+// span describes what happened in the elapsed time. The server may be nil.
+func (s *stream) span(p progress, elapsed time.Duration, client Counters, server *Counters) Span {
+	span := Span{
+		Out: Operations{Sent: p.out.sent, Received: p.out.received}, In: Operations{Sent: p.in.sent, Received: p.in.received},
+		Corrupt: p.corrupt, Counters: client,
+		Outage: min(p.outage/time.Duration(len(s.flows)), elapsed), LoadedRTT: p.rtt.mean(), LeastRTT: p.rtt.Least,
+	}
+	e := evidence{elapsed: elapsed, outage: span.Outage, heard: client.Packets > client.Sent, atBitRate: s.atBitRate(p, elapsed)}
+	fromClient, fromServer := s.DataFrom()
+	if fromClient {
+		span.Senders = client
+		e.senders += len(s.flows)
+	}
+	if server != nil {
+		span.Counters = client.Plus(*server)
+	}
+	if server != nil && fromServer {
+		span.Senders = span.Senders.Plus(*server)
+		e.senders += len(s.flows)
+	}
+	if !fromServer || server != nil && server.Sent > 0 {
+		span.SendersSent = span.Senders.Sent
+	}
+	e.limited, e.datagrams = span.Senders.Limited, p.datagrams
+	span.Limit, span.LimitShare = e.limit()
+	return span
+}
+
+// atBitRate reports whether about as much arrived as the test's BitRate allows.
+func (s *stream) atBitRate(p progress, elapsed time.Duration) bool {
+	if s.BitRate == 0 {
+		return false
+	}
+	issuers := len(s.flows)
+	if s.Mode == Bidir {
+		issuers *= 2
+	}
+	// Each issuer may have one operation on its way.
+	arrived := float64(p.out.received+p.in.received)/float64(issuers) + 1
+	return arrived >= bitRateReached*elapsed.Seconds()*s.operationsPerSecond()
 }

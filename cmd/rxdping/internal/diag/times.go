@@ -43,7 +43,8 @@ type Bucket struct {
 
 // Buckets divides the range of the times into at most n equal ratios.
 func (t *Times) Buckets(n int) []Bucket {
-	if n = int(min(int64(n), t.hist.TotalCount())); n == 0 {
+	n = int(min(int64(n), t.hist.TotalCount()))
+	if n == 0 {
 		return nil
 	}
 	low := float64(max(t.Min, 1))

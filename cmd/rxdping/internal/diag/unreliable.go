@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -18,6 +19,8 @@ const (
 	queryEvery = 20 * time.Millisecond
 	// datagramBatch is the most datagrams in one post, and the receives posted.
 	datagramBatch = 64
+	// firstWindow is how many datagrams a stream sends before its first answer.
+	firstWindow = 16
 )
 
 // unreliable is the transport over bare datagrams.
@@ -27,10 +30,12 @@ type unreliable struct {
 	peer    av.Addr
 	pattern datagramPattern
 	test    uint16
-	server  *Counters
-	entries [4 * datagramBatch]cq.Entry
-	inboxes [datagramBatch][]byte
-	repost  []udpx.Msg
+	server  serverRecord
+	// These are the last and the shortest round trip outside the server, in nanoseconds.
+	rtt, leastRTT atomic.Int64
+	entries       [4 * datagramBatch]cq.Entry
+	inboxes       [datagramBatch][]byte
+	repost        []udpx.Msg
 }
 
 func dialDatagram(cfg ClientConfig) (*unreliable, error) {
@@ -39,7 +44,8 @@ func dialDatagram(cfg ClientConfig) (*unreliable, error) {
 		return nil, err
 	}
 	c := &unreliable{cfg: cfg, ep: ep, pattern: newDatagramPattern(), test: uint16(rand.Uint32())}
-	if c.peer, err = ep.AV().Insert(cfg.Server); err != nil {
+	c.peer, err = ep.AV().Insert(cfg.Server)
+	if err != nil {
 		c.close()
 		return nil, err
 	}
@@ -54,16 +60,22 @@ func (c *unreliable) close() { _ = c.ep.Close() } // nothing is left to send
 
 func (c *unreliable) report() Report {
 	s, link := c.ep.Stats(), c.ep.Info()
-	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, SocketDrops: s.Link.RxDropped}
+	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, Sent: s.Sent, SocketDrops: s.Link.RxDropped}
 	if s.SendErrors > 0 {
 		own.Drops = map[string]uint64{"send_failed": s.SendErrors}
 	}
-	return Report{Client: own, Server: c.server, Link: link, Extra: s.Link.Extra}
+	r := c.server.report()
+	r.Client, r.Link, r.Extra = own, link, s.Link.Extra
+	return r
 }
 
-// A datagramRun is the client's side of a datagram test. A stream has a window
-// too: queries go among the data, and each answer says that what was sent before
-// has left the network. So it runs at the path's rate, and floods nobody.
+func (c *unreliable) pulse() pulse {
+	return pulse{c.ep.Stats().Received, time.Duration(c.rtt.Load()), time.Duration(c.leastRTT.Load())}
+}
+
+// A datagramRun is the client's side of a datagram test. Its stream has a
+// window, so that it floods nobody. Queries go among the data, and the answer to
+// one shows that all that was sent before it has left the network.
 type datagramRun struct {
 	Test
 	*unreliable
@@ -72,15 +84,21 @@ type datagramRun struct {
 	streaming    bool
 	sendErr      error
 
-	first, status    status
-	answered         bool
-	heardAt, askedAt time.Time
-	grewAt           time.Time // when status.received last did
-	reply            func(seq uint64, intact bool)
-	outbox           []byte
-	batch            []udpx.Msg
-	queryDue         context.Context
-	stopTimer        context.CancelFunc
+	openedAt, startedAt time.Time // before the first query, and after its answer
+	fullSince           time.Time // zero while the window has room
+	totals              datagramTotals
+	leastOneWay         time.Duration // includes the offset between the two clocks
+
+	first, status status
+	answered      bool
+	askedAt       time.Time
+	silence       time.Duration // for which queries have had no answer
+	grewAt        time.Time     // when status.received last did
+	reply         func(seq uint64, intact bool)
+	outbox        []byte
+	batch         []udpx.Msg
+	wake          context.Context // ends when a query or a paced datagram is due
+	stopTimer     context.CancelFunc
 }
 
 func (c *unreliable) probe(ctx context.Context, t Test) (prober, error) { return c.begin(ctx, t) }
@@ -97,7 +115,7 @@ func (c *unreliable) begin(ctx context.Context, t Test) (*datagramRun, error) {
 		return nil, fmt.Errorf("a datagram on this link has %d to %d bytes, not %d", MinDatagram, most, t.Size)
 	}
 	c.test++
-	r := &datagramRun{Test: t, unreliable: c, outbox: make([]byte, datagramBatch*t.Size)}
+	r := &datagramRun{Test: t, unreliable: c, openedAt: time.Now(), leastOneWay: Forever, outbox: make([]byte, datagramBatch*t.Size)}
 	for i := range datagramBatch {
 		c.pattern.fill(uint64(i), r.outbox[i*t.Size:][:t.Size])
 	}
@@ -105,12 +123,13 @@ func (c *unreliable) begin(ctx context.Context, t Test) (*datagramRun, error) {
 		return nil, err
 	}
 	r.first, r.streaming = r.status, t.Mode == Forward
+	r.startedAt, r.totals = time.Now(), datagramTotals{}
 	return r, nil
 }
 
 // synchronize asks until the server has answered for all that was sent.
 func (r *datagramRun) synchronize(ctx context.Context) error {
-	r.answered, r.heardAt = false, time.Now()
+	r.answered, r.silence, r.askedAt = false, 0, time.Now()
 	done := func() bool { return r.answered && r.passed == r.sent }
 	for wait := queryEvery; !done(); wait = min(2*wait, max(queryEvery, r.cfg.Timeout/32)) {
 		if err := r.query(); err != nil {
@@ -125,18 +144,30 @@ func (r *datagramRun) synchronize(ctx context.Context) error {
 
 // query fails if the server has been silent for too long.
 func (r *datagramRun) query() error {
-	if r.askedAt = time.Now(); r.askedAt.Sub(r.heardAt) > r.cfg.Timeout {
-		why := "a server that has a secret ignores datagrams"
-		if r.sendErr != nil {
-			why = "sending failed: " + r.sendErr.Error()
-		}
-		return peerErrorf("no answer from %v in %v (%s)", r.cfg.Server, r.cfg.Timeout, why)
+	// A long gap between queries means that this process was stopped, and not the server.
+	now := time.Now()
+	r.silence += min(now.Sub(r.askedAt), max(r.cfg.Timeout/4, 2*queryEvery))
+	r.askedAt = now
+	if r.silence > r.cfg.Timeout {
+		return r.silenceError()
 	}
-	var b [statusLen]byte
+	var b [timedStatusLen]byte
 	header{kind: kindQuery, test: r.test, seq: r.sent}.put(b[:])
+	timing{sentAt: r.askedAt.Sub(r.openedAt)}.put(b[:])
 	r.queried = r.sent
 	r.inject(b[:])
 	return nil
+}
+
+func (r *datagramRun) silenceError() error {
+	why := ""
+	switch {
+	case r.sendErr != nil:
+		why = " (sending failed: " + r.sendErr.Error() + ")"
+	case r.startedAt.IsZero():
+		why = " (a server that has a secret ignores datagrams)"
+	}
+	return peerErrorf("no answer from %v in %v%s", r.cfg.Server, r.cfg.Timeout, why)
 }
 
 // inject sends a datagram. One that the link refuses counts as lost.
@@ -175,13 +206,41 @@ func (r *datagramRun) heard(h header, e *cq.Entry) {
 		r.reply(h.seq, e.Len == r.Size && (!r.Verify || r.pattern.intact(h.seq, e.Buf)))
 	}
 	if s, ok := parseStatus(e.Buf); ok && h.kind == kindStatus && h.seq >= r.passed {
-		if r.heardAt = time.Now(); s.received > r.status.received {
-			r.grewAt = r.heardAt
+		now := time.Now()
+		r.silence = 0
+		if s.received > r.status.received {
+			r.grewAt = now
 		}
 		// Counts never fall, though the network may reorder them.
 		s.received, s.corrupt = max(s.received, r.status.received), max(s.corrupt, r.status.corrupt)
+		s.socketDrops = max(s.socketDrops, r.status.socketDrops)
 		r.status, r.passed, r.answered = s, h.seq, true
+		if t, ok := parseTiming(e.Buf); ok {
+			r.addTiming(t, now)
+		}
 	}
+}
+
+// addTiming splits a query's round trip into the waits in the server and in the network.
+func (r *datagramRun) addTiming(t timing, now time.Time) {
+	if r.server.version == "" {
+		r.server.version = Printable(t.version)
+	}
+	rtt := now.Sub(r.openedAt) - t.sentAt
+	outside := max(rtt-max(t.waited, 0), 1)
+	least := min(outside, cmp.Or(time.Duration(r.leastRTT.Load()), outside))
+	r.rtt.Store(int64(outside))
+	r.leastRTT.Store(int64(least))
+	if t.waited < 0 {
+		return
+	}
+	oneWay := t.arrivedAt - t.sentAt
+	r.leastOneWay = min(r.leastOneWay, oneWay)
+	r.totals.roundTrips += rtt
+	r.totals.inServer += t.waited
+	// A queue on the way out lengthens both times. A busy client lengthens only
+	// the round trip, and clocks that drift apart only the one-way time.
+	r.totals.inQueues += min(oneWay-r.leastOneWay, outside-least)
 }
 
 func (r *datagramRun) turn(ctx context.Context) error {
@@ -191,33 +250,60 @@ func (r *datagramRun) turn(ctx context.Context) error {
 	if err := cmp.Or(ctx.Err(), r.fill()); err != nil {
 		return err
 	}
-	if r.queryDue == nil || r.queryDue.Err() != nil {
+	if r.wake == nil || r.wake.Err() != nil {
 		r.close()
-		r.queryDue, r.stopTimer = context.WithTimeout(ctx, queryEvery)
+		r.wake, r.stopTimer = context.WithTimeout(ctx, r.pause())
 	}
-	if err := r.receive(r.queryDue); r.queryDue.Err() == nil {
+	if err := r.receive(r.wake); r.wake.Err() == nil {
 		return err
 	}
 	return ctx.Err()
 }
 
+// pause returns how long the stream may sleep when nothing arrives.
+func (r *datagramRun) pause() time.Duration {
+	if r.BitRate == 0 {
+		return queryEvery
+	}
+	return min(queryEvery, max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt)))
+}
+
+// timeFullWindow counts the time since the last call, if the window was full then.
+func (r *datagramRun) timeFullWindow(now time.Time, full bool) {
+	if !r.fullSince.IsZero() {
+		r.totals.windowFull += now.Sub(r.fullSince)
+	}
+	r.fullSince = time.Time{}
+	if full {
+		r.fullSince = now
+	}
+}
+
 // fill sends a batch if the window has room, and a query if one is due.
 func (r *datagramRun) fill() error {
+	now := time.Now()
+	// The window starts small and doubles each round trip. Otherwise the first
+	// answer on a slow path would come so late as to look like an outage.
+	window := min(uint64(r.Window), firstWindow+r.passed)
+	perQuery := max(1, window/4)
+	room, due := window-(r.sent-r.passed), r.allowed(now.Sub(r.startedAt))-r.sent
+	r.timeFullWindow(now, room == 0 && due > 0)
 	r.batch = r.batch[:0]
-	for i := range min(datagramBatch, r.Window-int(r.sent-r.passed)) {
+	for i := range int(min(datagramBatch, perQuery, room, due)) {
 		r.batch = append(r.batch, udpx.Msg{Peer: r.peer, Buf: r.compose(kindData, i)})
 	}
 	n, err := r.ep.PostSend(r.batch...)
-	if r.sent += uint64(n); err != nil && !errors.Is(err, udpx.ErrAgain) {
+	r.sent += uint64(n)
+	if err != nil && !errors.Is(err, udpx.ErrAgain) {
 		return err
 	}
-	if int(r.sent-r.queried) >= max(1, r.Window/4) || time.Since(r.askedAt) >= queryEvery {
+	if r.sent-r.queried >= perQuery || time.Since(r.askedAt) >= queryEvery {
 		return r.query()
 	}
 	return nil
 }
 
-// compose builds the datagram that is i after the next.
+// compose builds datagram i of the next batch.
 func (r *datagramRun) compose(k kind, i int) []byte {
 	b, seq := r.outbox[i*r.Size:][:r.Size], r.sent+uint64(i)
 	header{k, r.Verify, r.test, seq}.put(b)
@@ -237,25 +323,27 @@ func (r *datagramRun) send(time.Time) (uint64, error) {
 
 func (r *datagramRun) onReply(f func(seq uint64, intact bool)) { r.reply = f }
 
+func (r *datagramRun) finished() bool { return r.Count > 0 && r.sent >= r.Count }
+
 func (r *datagramRun) progress() progress {
-	return progress{out: count{r.sent, r.status.received, r.grewAt}, corrupt: r.status.corrupt}
+	totals := r.totals
+	totals.passed, totals.received, totals.socketDrops = r.passed, r.status.received, r.status.socketDrops-r.first.socketDrops
+	return progress{out: count{r.sent, r.status.received, r.grewAt}, corrupt: r.status.corrupt, datagrams: totals}
 }
 
 func (r *datagramRun) end(ctx context.Context) error {
 	r.streaming = false
+	began := time.Now()
 	if err := r.synchronize(ctx); err != nil {
 		return err
 	}
-	sum := Counters{Link: Printable(r.status.link), SocketDrops: r.status.socketDrops - min(r.first.socketDrops, r.status.socketDrops)}
-	if r.server != nil {
-		sum = sum.Plus(*r.server)
-	}
-	r.server = &sum
+	r.totals.windowFull += time.Since(began) // here too the sender waits for answers
+	r.server.addTest(Counters{Link: Printable(r.status.link), SocketDrops: r.status.socketDrops - r.first.socketDrops})
 	return nil
 }
 
 func (r *datagramRun) close() {
-	if r.queryDue != nil {
+	if r.wake != nil {
 		r.stopTimer()
 	}
 }

@@ -34,7 +34,7 @@ type lossyLink struct {
 	udpx.Link
 	probability float64
 
-	// The last reservation.
+	// These describe the last reservation.
 	room []byte
 	size int
 }
@@ -44,7 +44,7 @@ func (l *lossyLink) Reserve(r *udpx.Route, size int) []byte {
 	return l.room
 }
 
-// Commit closes up the train over the datagrams that it loses.
+// Commit takes the lost datagrams out of the train, and moves the others up.
 func (l *lossyLink) Commit(t udpx.Train) {
 	kept, survivors := 0, 0
 	for at := 0; at == 0 || at < t.Len; at += l.size {
@@ -53,7 +53,8 @@ func (l *lossyLink) Commit(t udpx.Train) {
 			survivors++
 		}
 	}
-	if t.Len = kept; survivors > 0 {
+	t.Len = kept
+	if survivors > 0 {
 		l.Link.Commit(t)
 	}
 }

@@ -85,7 +85,7 @@ func (m *messages) postSend(b []byte) error {
 	return err
 }
 
-// postRecv leaves the flush, and so the ack, to the send that comes next.
+// postRecv sends nothing itself, so that the ack leaves with the next send.
 func (m *messages) postRecv(b []byte) error {
 	_, err := m.Post(rxd.Op{Kind: rxd.OpRecv, Flags: m.flags | rxd.More, Tag: m.tag, Buf: b})
 	return err

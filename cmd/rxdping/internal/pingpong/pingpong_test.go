@@ -79,7 +79,8 @@ func FuzzControl(f *testing.F) {
 		if err == nil && (!name.IsValid() || name.Port() == 0) {
 			t.Errorf("took the name %v", name)
 		}
-		if err = errors.Join(err, c.sync(), c.compareCounts(10)); err != nil && strings.ContainsAny(err.Error(), "\x00\x1b\r") {
+		err = errors.Join(err, c.sync(), c.compareCounts(10))
+		if err != nil && strings.ContainsAny(err.Error(), "\x00\x1b\r") {
 			t.Errorf("the error has raw bytes: %q", err)
 		}
 	})

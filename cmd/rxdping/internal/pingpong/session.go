@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 const fin = "fin\x00"
@@ -25,13 +25,14 @@ type session struct {
 	steps atomic.Uint64 // grows with any progress
 
 	// A send's buffer is in use until its ack, which libfabric withholds while
-	// it waits on the control connection. With two, only older acks are needed.
+	// it waits on the control connection. Sends alternate between two buffers,
+	// so none has to wait for the latest ack.
 	out            [2][]byte
 	in             []byte
 	sent, received int // messages so far, which number the pattern
 	unacked        int
-	arrived        bool // in holds a message of this length:
-	length         int
+	arrived        bool // whether in holds a message
+	length         int  // of that message
 	entries        [4]cq.Entry
 }
 
@@ -70,38 +71,34 @@ func (s *session) exchangeNames() (err error) {
 	var peer netip.AddrPort
 	local := addrPort(s.ctl.conn.LocalAddr()).Addr()
 	if !s.ctl.server {
-		if peer, err = s.ctl.receiveName(); err != nil {
+		peer, err = s.ctl.receiveName()
+		if err != nil {
 			return err
 		}
 		// fi_pingpong may choose another interface than the one we reached it by.
 		if !s.Bind.IsValid() {
-			if local, err = sourceFor(peer); err != nil {
-				return err
+			network := hostnet.Current()
+			defer network.Close()
+			local = network.Source(peer)
+			if !local.IsValid() {
+				return fmt.Errorf("this host has no route to the server's endpoint at %v (the server's -d option picks the interface)", peer)
 			}
 		}
 	}
-	if s.ep, err = open(&s.Options, netip.AddrPortFrom(local, 0), s.queue); err != nil {
+	s.ep, err = open(&s.Options, netip.AddrPortFrom(local, 0), s.queue)
+	if err != nil {
 		return err
 	}
 	if err := s.ctl.sendName(s.ep.LocalAddr()); err != nil {
 		return err
 	}
 	if s.ctl.server {
-		if peer, err = s.ctl.receiveName(); err != nil {
+		peer, err = s.ctl.receiveName()
+		if err != nil {
 			return err
 		}
 	}
 	return s.ep.setPeer(peer)
-}
-
-// sourceFor asks the routing table for our address towards peer.
-func sourceFor(peer netip.AddrPort) (netip.Addr, error) {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(peer))
-	if err != nil {
-		return netip.Addr{}, fmt.Errorf("the server's endpoint is out of reach (its -d option picks the interface): %w", err)
-	}
-	defer conn.Close()
-	return addrPort(conn.LocalAddr()).Addr(), nil
 }
 
 func (s *session) measure(ctx context.Context, size int) (Result, error) {

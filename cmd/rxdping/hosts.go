@@ -1,0 +1,201 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+const (
+	maxHosts = 1024
+	// hostsAtOnce bounds the sockets in use. A dead host holds one for the timeout.
+	hostsAtOnce = 128
+	// These replace ping's defaults when there are several hosts.
+	hostsCount, hostsInterval = 5, 100 * time.Millisecond
+	// maxHostWidth is what a row's other columns leave for the host.
+	maxHostWidth = 33
+)
+
+// hostsFlags is --hosts.
+type hostsFlags struct{ file string }
+
+func (f *hostsFlags) register(flags *pflag.FlagSet) {
+	flags.Var(textValue(&f.file, "FILE", "a file name, such as hosts.txt"), "hosts", "read hosts from FILE, one on each line; - is standard input")
+}
+
+// list returns the hosts in the arguments and in the file, each once.
+func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, err error) {
+	for _, arg := range args {
+		if err := checkHost(arg); err != nil {
+			return nil, fmt.Errorf("host %q: %w", arg, err)
+		}
+	}
+	var inFile []string
+	if f.file != "" {
+		inFile, err = readHostsFile(f.file, cmd.InOrStdin())
+		if err != nil {
+			return nil, fmt.Errorf("--hosts: %w", err)
+		}
+	}
+	seen := make(map[string]bool)
+	for _, host := range slices.Concat(args, inFile) {
+		if !seen[host] {
+			seen[host] = true
+			hosts = append(hosts, host)
+		}
+	}
+	if len(hosts) > maxHosts {
+		return nil, fmt.Errorf("%d hosts are over the limit of %d", len(hosts), maxHosts)
+	}
+	return hosts, nil
+}
+
+// forEachHost calls do with each number below n, hostsAtOnce at a time.
+func forEachHost(n int, do func(i int)) {
+	slots := make(chan struct{}, hostsAtOnce)
+	var running sync.WaitGroup
+	for i := range n {
+		slots <- struct{}{}
+		running.Go(func() {
+			do(i)
+			<-slots
+		})
+	}
+	running.Wait()
+}
+
+func hostWidth(hosts []string, most int) int {
+	width := len("host")
+	for _, host := range hosts {
+		width = max(width, visibleWidth(diag.Printable(host)))
+	}
+	return min(width, most)
+}
+
+// A hostResult is what pinging one of several hosts gave.
+type hostResult struct {
+	server netip.AddrPort // not valid if the name did not resolve
+	pings  diag.Pings
+	report diag.Report
+	err    error
+}
+
+type hostJSON struct {
+	Host    string `json:"host"`
+	Peer    string `json:"peer,omitempty"`
+	Version string `json:"server_version,omitempty"`
+	countsJSON
+	*rttJSON
+	*troubleJSON
+	Error string `json:"error,omitempty"`
+}
+
+type hostsJSON struct {
+	Hosts  int `json:"hosts"`
+	Failed int `json:"failed_hosts"`
+}
+
+const hostColumnsFormat = "%-*s %6s %8s %9s %9s %8s"
+
+// pingHosts pings all the hosts at once, and prints their rows in the order given.
+func (f *clientFlags) pingHosts(ctx context.Context, out *printer, hosts []string, o diag.PingOptions) error {
+	defer f.close()
+	cfg, err := f.open(out)
+	if err != nil {
+		return err
+	}
+	cfg.Driver, err = f.tap(out, cfg.Driver)
+	if err != nil {
+		return err
+	}
+	// Many spinning endpoints would delay each other, and that would show as round trip.
+	cfg.Spin = -1
+	start := time.Now()
+	results := make([]chan hostResult, len(hosts))
+	for i := range results {
+		results[i] = make(chan hostResult, 1)
+	}
+	go forEachHost(len(hosts), func(i int) { results[i] <- f.pingHost(ctx, cfg, hosts[i], o) })
+
+	width := hostWidth(hosts, maxHostWidth)
+	out.printf(hostColumnsFormat+"\n", width, "host", "sent", "received", "p50", "max", "resends")
+	sum := summaryJSON{countsJSON: new(countsJSON), hostsJSON: &hostsJSON{Hosts: len(hosts)}}
+	var advice string
+	for i, host := range hosts {
+		r := <-results[i]
+		sum.add(out.printHost(host, width, r))
+		if r.err != nil {
+			sum.hostsJSON.Failed++
+		}
+		if advice == "" && unanswered(r.err, r.report) {
+			advice = "\n" + f.serveAdvice(r.server)
+		}
+	}
+	if failed := sum.hostsJSON.Failed; failed > 0 {
+		err = diag.PeerError{Err: fmt.Errorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), advice)}
+	}
+	err = errors.Join(err, f.close())
+	sum.Seconds = seconds(time.Since(start))
+	out.summary(sum, err)
+	return err
+}
+
+var errInterrupted = errors.New("interrupted before it was tested")
+
+func (f *clientFlags) pingHost(ctx context.Context, cfg rxd.Config, host string, o diag.PingOptions) (r hostResult) {
+	if ctx.Err() != nil {
+		return hostResult{err: errInterrupted}
+	}
+	r.server, r.err = f.lookUp(ctx, host, f.iface)
+	if r.err != nil {
+		return r
+	}
+	client, err := diag.Dial(f.clientConfig(cfg, r.server))
+	if err != nil {
+		r.err = err
+		return r
+	}
+	r.pings, r.err = client.Ping(ctx, o)
+	client.Close()
+	r.report = client.Report()
+	return r
+}
+
+// printHost prints a host's row, with the reason for a failure below it.
+func (p *printer) printHost(host string, width int, r hostResult) countsJSON {
+	total := r.report.Total()
+	row := hostJSON{
+		Host: host, Version: r.report.ServerVersion, countsJSON: countsJSON{r.pings.Sent, r.pings.Received, r.pings.Corrupt},
+		rttJSON: newRTTJSON(r.pings), troubleJSON: newTroubleJSON(total), Error: errorText(r.err),
+	}
+	if r.server.IsValid() {
+		row.Peer = r.server.String()
+	}
+	p.event("host", row)
+
+	median, longest := "-", "-"
+	if r.pings.Received > 0 {
+		median, longest = decode.Duration(r.pings.RTT.Percentile(50)), decode.Duration(r.pings.RTT.Max)
+	}
+	line := fmt.Sprintf(hostColumnsFormat, width, shorten(diag.Printable(host), width),
+		fmt.Sprint(row.Sent), fmt.Sprint(row.Received), median, longest, fmt.Sprint(total.Retransmits))
+	switch {
+	case r.err != nil:
+		line = p.paint(red, line) + "\n" + wrap("  failed: ", row.Error, 4)
+	case row.Received < row.Sent || total.Lost() > 0:
+		line = p.paint(yellow, line)
+	}
+	p.printf("%s\n", line)
+	return row.countsJSON
+}

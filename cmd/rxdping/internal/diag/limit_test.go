@@ -1,0 +1,62 @@
+package diag
+
+import (
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/rxd"
+)
+
+func TestLimit(t *testing.T) {
+	for name, c := range map[string]struct {
+		evidence
+		want  rxd.Limit
+		share float64
+	}{
+		"nothing":                 {evidence{}, LimitSender, 0},
+		"too brief":               {evidence{limited: rxd.Limited{Socket: 5}}, LimitSender, 0},
+		"the longest":             {evidence{limited: rxd.Limited{Window: 30, Receiver: 50}}, rxd.LimitReceiver, 0.5},
+		"two senders":             {evidence{senders: 1, limited: rxd.Limited{Credit: 100}}, rxd.LimitCredit, 0.5},
+		"the sender is not known": {evidence{senders: -1}, "", 0},
+		"an outage":               {evidence{outage: 30, limited: rxd.Limited{Window: 100}}, LimitOutage, 0.3},
+		"a brief outage":          {evidence{outage: 15, limited: rxd.Limited{Window: 25}}, LimitSender, 0},
+		"bursts at a bit rate":    {evidence{atBitRate: true, limited: rxd.Limited{Window: 50}}, LimitBitRate, 0},
+		"a policer":               {evidence{datagrams: datagramTotals{passed: 10, received: 5}}, LimitNetwork, 0},
+		"a full socket":           {evidence{datagrams: datagramTotals{passed: 10, received: 5, socketDrops: 1}}, rxd.LimitReceiver, 0},
+		"light loss":              {evidence{datagrams: datagramTotals{passed: 100, received: 98}}, LimitSender, 0},
+		"a queue":                 {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 10, inQueues: 8}}, LimitNetwork, 0.9},
+		"a slow reader":           {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 10, inServer: 8}}, rxd.LimitReceiver, 0.9},
+		"a long path":             {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 100, inQueues: 1}}, LimitRoundTrip, 0.9},
+		"an old server":           {evidence{datagrams: datagramTotals{windowFull: 90}}, LimitRoundTrip, 0.9},
+	} {
+		c.elapsed, c.heard = 100, true
+		c.senders++ // the table gives those beyond the usual one
+		if got, share := c.limit(); got != c.want || share != c.share {
+			t.Errorf("%s: got %q %v, want %q %v", name, got, share, c.want, c.share)
+		}
+	}
+}
+
+func TestOutageClock(t *testing.T) {
+	const ms = time.Millisecond
+	for name, c := range map[string]struct {
+		pause, rtt, tick time.Duration
+		silentTicks      int
+		want             time.Duration
+	}{
+		"recovery from a loss":     {0, ms, 20 * ms, 10, 0},
+		"an outage":                {0, ms, 20 * ms, 50, time.Second},
+		"a long round trip":        {0, 600 * ms, 20 * ms, 50, 0},
+		"a slow bit rate":          {time.Second, ms, 20 * ms, 50, 0},
+		"this process was stopped": {0, ms, time.Minute, 1, 0},
+	} {
+		clock := outageClock{pause: c.pause}
+		for range c.silentTicks {
+			clock.advance(c.tick, pulse{})
+		}
+		clock.advance(c.tick, pulse{heard: 1, rtt: c.rtt})
+		if got := clock.total(); got != c.want {
+			t.Errorf("%s: %v, want %v", name, got, c.want)
+		}
+	}
+}

@@ -1,0 +1,133 @@
+package diag
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// sampleEvery is how often a stream's session is looked at.
+	sampleEvery = 20 * time.Millisecond
+	// A silence is an outage once it has lasted both minOutage and
+	// outageRoundTrips. Recovery from ordinary loss takes less.
+	minOutage        = 250 * time.Millisecond
+	outageRoundTrips = 4
+)
+
+// A pulse is the state of the path to the server.
+type pulse struct {
+	heard         uint64        // packets received so far
+	rtt, leastRTT time.Duration // zero if unknown
+}
+
+// rttSamples sum up the round trips that were seen during a stream.
+type rttSamples struct {
+	Count int64         `json:"count"`
+	Sum   time.Duration `json:"sum_ns"`
+	Least time.Duration `json:"least_ns"`
+}
+
+func (s *rttSamples) add(p pulse) {
+	if p.rtt > 0 {
+		*s = s.plus(rttSamples{1, p.rtt, p.leastRTT})
+	}
+}
+
+func (s rttSamples) plus(t rttSamples) rttSamples {
+	if s.Least == 0 || t.Least > 0 && t.Least < s.Least {
+		s.Least = t.Least
+	}
+	return rttSamples{s.Count + t.Count, s.Sum + t.Sum, s.Least}
+}
+
+func (s rttSamples) since(earlier rttSamples) rttSamples {
+	return rttSamples{s.Count - earlier.Count, s.Sum - earlier.Sum, s.Least}
+}
+
+func (s rttSamples) mean() time.Duration { return s.Sum / time.Duration(max(s.Count, 1)) }
+
+// An outageClock adds up the silences that are long enough to be outages.
+type outageClock struct {
+	pause   time.Duration // between a paced stream's operations, when silence is normal
+	last    pulse
+	silence time.Duration // since the last packet
+	past    time.Duration // the outages that are over
+}
+
+// advance takes note of a pulse, read the given time after the one before.
+func (c *outageClock) advance(elapsed time.Duration, p pulse) {
+	heard := p.heard != c.last.heard
+	// The packet that ends a silence may show that the round trip was that long.
+	c.last = p
+	if heard {
+		c.past, c.silence = c.total(), 0
+		return
+	}
+	// If this process was stopped, it cannot tell whether the server was silent.
+	c.silence += min(elapsed, minOutage/2)
+}
+
+func (c *outageClock) total() time.Duration {
+	if silence := c.silence - c.pause; silence >= max(minOutage, outageRoundTrips*c.last.rtt) {
+		return c.past + silence
+	}
+	return c.past
+}
+
+// A monitor samples one flow of a stream, on a goroutine of its own so that the
+// loop pays nothing for it.
+type monitor struct {
+	// waiting is set while the flow expects to hear from the server.
+	waiting atomic.Bool
+	stop    func()
+
+	mu      sync.Mutex
+	outages outageClock
+	rtt     rttSamples
+}
+
+func startMonitor(t transport, pause time.Duration) *monitor {
+	m := &monitor{outages: outageClock{pause: pause, last: t.pulse()}}
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { m.run(ctx, t) })
+	m.stop = func() {
+		cancel()
+		running.Wait()
+	}
+	return m
+}
+
+func (m *monitor) run(ctx context.Context, t transport) {
+	ticker := time.NewTicker(sampleEvery)
+	defer ticker.Stop()
+	for last := time.Now(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		now := time.Now()
+		if m.waiting.Load() {
+			m.sample(now.Sub(last), t.pulse())
+		}
+		last = now
+	}
+}
+
+func (m *monitor) sample(elapsed time.Duration, p pulse) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if p.heard != m.outages.last.heard {
+		m.rtt.add(p)
+	}
+	m.outages.advance(elapsed, p)
+}
+
+func (m *monitor) read() (outage time.Duration, rtt rttSamples) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.outages.total(), m.rtt
+}

@@ -1,0 +1,75 @@
+package diag
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// A Refusal says that the server would not open a session with a client,
+// or run a mesh for it.
+type Refusal struct {
+	Client netip.AddrPort
+	Reason string
+}
+
+// refusalReasons speak from the server's side, where rxd's errors speak from the client's.
+var refusalReasons = map[wire.Refusal]string{
+	wire.RefusedVersion:     "it speaks another version of the protocol",
+	wire.RefusedWire:        "it uses the other --wire",
+	wire.RefusedFull:        "the server has too many clients",
+	wire.RefusedClosing:     "the server is stopping",
+	wire.RefusedNeedsSecret: "it has no secret",
+	wire.RefusedHasNoSecret: "it has a secret, and the server has none",
+	wire.RefusedWrongSecret: "it has another secret",
+}
+
+// A client repeats its opening, and anyone can forge one. So each refusal is
+// reported once in a refusalPeriod, and only the first maxRefusals of them.
+const (
+	refusalPeriod = 10 * time.Second
+	maxRefusals   = 256
+)
+
+// A refusalWatcher is a link that reports the refusals that rxd sends on it.
+// Rxd itself only counts them, without their addresses.
+type refusalWatcher struct {
+	udpx.Link
+	report func(Refusal)
+
+	// These describe the last reservation.
+	room []byte
+	peer netip.AddrPort
+
+	reported    map[Refusal]bool
+	periodStart time.Time
+}
+
+func (w *refusalWatcher) Reserve(r *udpx.Route, size int) []byte {
+	w.room, w.peer = w.Link.Reserve(r, size), r.Peer
+	return w.room
+}
+
+func (w *refusalWatcher) Commit(t udpx.Train) {
+	var h wire.Header
+	if t.Len == wire.HeaderLen && h.Parse(w.room[:t.Len]) == nil && h.Type == wire.TypeRefuse {
+		w.refused(w.peer, wire.Refusal(h.Number), time.Now())
+	}
+	w.Link.Commit(t)
+}
+
+func (w *refusalWatcher) refused(client netip.AddrPort, code wire.Refusal, now time.Time) {
+	if now.Sub(w.periodStart) >= refusalPeriod {
+		w.reported, w.periodStart = make(map[Refusal]bool), now
+	}
+	r := Refusal{client, refusalReasons[code]}
+	if r.Reason == "" {
+		r.Reason = "the client was told that " + code.String()
+	}
+	if !w.reported[r] && len(w.reported) < maxRefusals {
+		w.reported[r] = true
+		w.report(r)
+	}
+}

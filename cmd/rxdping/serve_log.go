@@ -1,0 +1,91 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/decode"
+)
+
+// logBacklog is how many lines may wait for a slow reader of the output. More
+// are left out, so that the reader never holds up a client.
+const logBacklog = 4096
+
+// A serveLog carries what a server has to say to the goroutine that prints it.
+type serveLog struct {
+	out     *printer
+	entries chan logEntry
+	omitted atomic.Int64
+}
+
+// A logEntry is one line, both as text and as JSON.
+type logEntry struct {
+	at     time.Time
+	text   string
+	kind   string
+	fields any
+}
+
+func (l *serveLog) add(text, kind string, fields any) {
+	select {
+	case l.entries <- logEntry{time.Now(), text, kind, fields}:
+	default:
+		l.omitted.Add(1)
+	}
+}
+
+func (l *serveLog) print(e logEntry) {
+	l.out.printf("%s %s %s\n", timeText(e.at), diag.Printable(l.out.localHost), e.text)
+	l.out.eventAt(e.at, e.kind, e.fields)
+}
+
+type testJSON struct {
+	Peer    string    `json:"peer"`
+	Mode    diag.Mode `json:"mode,omitempty"`
+	Op      diag.Op   `json:"op,omitempty"`
+	Size    int       `json:"size"`
+	Seconds float64   `json:"seconds"`
+	countsJSON
+	*troubleJSON
+	Error string `json:"error,omitempty"`
+}
+
+func (l *serveLog) addTest(t diag.Served) {
+	text := "bad request"
+	if t.Test != (diag.Test{}) {
+		text = fmt.Sprintf("%s, %s of %s", strings.ReplaceAll(string(t.Test.Mode), "_", " "), t.Test.Op, sizeText(t.Test.Size))
+	}
+	if t.Elapsed > 0 {
+		text += fmt.Sprintf(", %s, %s", decode.Duration(t.Elapsed), decode.Count(t.Counters.Retransmits, "resend"))
+	}
+	if t.Err != nil {
+		text += ": " + l.out.paint(red, errorText(t.Err))
+	}
+	l.add(fmt.Sprintf("%v: %s", t.Client, text), "test", testJSON{
+		t.Client.String(), t.Test.Mode, t.Test.Op, t.Test.Size, seconds(t.Elapsed),
+		countsJSON{t.Issued, t.Received, t.Corrupt}, newTroubleJSON(t.Counters), errorText(t.Err),
+	})
+}
+
+type meshRequestJSON struct {
+	Peer  string `json:"peer"`
+	Hosts int    `json:"hosts"`
+}
+
+func (l *serveLog) addMesh(m diag.MeshServed) {
+	text := fmt.Sprintf("%v: mesh, pinged %s", m.Client, decode.Count(uint64(m.Peers), "server"))
+	l.add(text, "mesh_request", meshRequestJSON{m.Client.String(), m.Peers})
+}
+
+type refusedJSON struct {
+	Peer   string `json:"peer"`
+	Reason string `json:"reason"`
+}
+
+func (l *serveLog) addRefusal(r diag.Refusal) {
+	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, "refused: "+r.Reason))
+	l.add(text, "refused", refusedJSON{r.Client.String(), r.Reason})
+}
