@@ -135,8 +135,8 @@ func TestOtherPeerCannotEndACall(t *testing.T) {
 }
 
 func TestCallerThatTakesNoRepliesIsBounded(t *testing.T) {
-	const limit, size = 8, 8 << 10
-	server := openServer(t, MaxCallsPerPeer(limit))
+	const limit, size, maxUnacked = 8, 8 << 10, 2 * unackedSlack
+	server := openServer(t, MaxCallsPerPeer(limit), func(l *limits) { l.unacked = maxUnacked })
 	server.Handle("get", func(context.Context, *Request) ([]byte, error) { return make([]byte, size), nil })
 	p := openPuppet(t, server, rxd.Config{MaxUnexpected: 1})
 	backlog := func() (unacked, served int) {
@@ -148,7 +148,7 @@ func TestCallerThatTakesNoRepliesIsBounded(t *testing.T) {
 		return unacked, served
 	}
 	var sent int
-	for ; sent < maxUnacked+5000; sent++ {
+	for ; sent < 3*maxUnacked; sent++ {
 		f := request(uint64(sent), "get", 0)
 		for p.Inject(p.node, f.append(nil)) != nil {
 			rxdtest.Must(t, p.WaitRoom(p.ctx, p.node))

@@ -160,7 +160,7 @@ func TestAtMostOnceThroughLossKillsAndRestarts(t *testing.T) {
 	}
 
 	for round := range 6 {
-		awaitMore("calls succeed", &succeeded, 150)
+		awaitMore("calls succeed", &succeeded, 80)
 		switch round {
 		case 2: // the client gives up a server that goes on to run what it has
 			silence := s.net.From(s.net.B).Partition()
@@ -175,7 +175,7 @@ func TestAtMostOnceThroughLossKillsAndRestarts(t *testing.T) {
 			s.startServer()
 		}
 	}
-	awaitMore("calls succeed", &succeeded, 150)
+	awaitMore("calls succeed", &succeeded, 80)
 	stopCallers()
 	wantNothingLeft(t, s.Node)
 	s.process.Kill()

@@ -13,6 +13,9 @@ type limits struct {
 	callsPerPeer int
 	request      int
 	reply        int
+	// unacked bounds the messages that a peer can make us queue for it. One that
+	// keeps to its window cannot get there, and beyond it a peer gets no answers.
+	unacked int
 }
 
 // mostCallsPerPeer is the highest MaxCallsPerPeer. It lets a server tell a peer
@@ -37,7 +40,7 @@ func MaxRequest(n int) Option { return func(l *limits) { l.request = n } }
 func MaxReply(n int) Option { return func(l *limits) { l.reply = n } }
 
 func newLimits(options []Option) (limits, error) {
-	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20}
+	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20, unacked: 4 * mostCallsPerPeer}
 	for _, apply := range options {
 		apply(&l)
 	}

@@ -27,13 +27,9 @@ type servedCall struct {
 	region  *rxd.Region // lends the reply, until the caller has read it
 }
 
-// maxUnacked bounds the messages that a peer can make us queue for it. One that
-// keeps to its window cannot get there, and beyond it a peer gets no answers.
-const maxUnacked = 4 * mostCallsPerPeer
-
 // notify sends a frame that one of the peer's own called for.
 func (n *Node) notify(p *peer, f *frame) {
-	if p.unacked < maxUnacked {
+	if p.unacked < n.limits.unacked {
 		n.send(p, newMessage(roleNotice, f))
 	}
 }
