@@ -3,7 +3,6 @@ package stream
 import (
 	"context"
 	"net"
-	"runtime"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -33,9 +32,6 @@ func (t *Transport) dispatch() {
 			return
 		}
 		t.handleBatch(d.entries[:n])
-		// The readers that were woken run here at once, instead of waiting for
-		// another thread to wake and take them.
-		runtime.Gosched()
 	}
 }
 
