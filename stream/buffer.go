@@ -12,10 +12,10 @@ type buffer struct {
 	next  *buffer
 
 	// These describe a message while rxd has it.
-	trunk    *trunk
-	hasData  bool // losing it loses bytes that a program wrote
-	hasClose bool // Shutdown must learn that it has arrived
-	cost     int  // what its completion takes off the bytes in flight
+	trunk   *trunk
+	closes  []uint32 // the connections whose last frame it has
+	cost    int      // what its arrival takes off the bytes in flight
+	arrived bool
 }
 
 // Buffers come in powers of two, from minBuffer to maxMessage.
@@ -35,7 +35,7 @@ func newBuffer(size int) *buffer {
 }
 
 func (b *buffer) free() {
-	*b = buffer{bytes: b.bytes[:0]}
+	*b = buffer{bytes: b.bytes[:0], closes: b.closes[:0]}
 	bufferPools[bufferClass(cap(b.bytes))].Put(b)
 }
 

@@ -27,6 +27,7 @@ type Conn struct {
 	toldBlocked bool // the peer knows that the credit has run out
 	inLine      bool // the writer is in the outbox's line
 
+	wrote                       bool
 	closed, writeClosed         bool
 	peerClosed, peerWriteClosed bool
 	wroteToClosed               bool  // a Write has come after the peer's Close
@@ -168,6 +169,7 @@ func (c *Conn) send(p []byte) int {
 	}
 	n := k.outbox.addData(c.id, p[:min(len(p), c.credit)])
 	c.credit -= n
+	c.wrote = true
 	k.outbox.leaveLine(c)
 	k.flushShared()
 	return n
@@ -227,6 +229,9 @@ func (c *Conn) close(last frameKind) {
 	c.answerDial(net.ErrClosed)
 	if k.conns[c.id] == c {
 		c.queue(last, 0)
+		if c.wrote {
+			k.undelivered[c.id] = struct{}{}
+		}
 		k.remove(c)
 	}
 }

@@ -111,14 +111,13 @@ type (
 	abandoned        trunk
 	flushDue         trunk
 
-	sendEnded     buffer // a message that asked for a completion
-	dataFailed    trunk  // one that did not, and had data
-	controlFailed trunk  // one that did not, and had none
+	sendEnded  buffer // a message that asked for a completion
+	sendFailed trunk  // one that did not
 
-	// sendRefused stands for the entry of an operation that Post did not take.
+	// sendRefused says that Post did not take a message.
 	sendRefused struct {
-		event
-		err error
+		trunk *trunk
+		err   error
 	}
 )
 
@@ -153,20 +152,12 @@ func (ev *flushDue) handle(*cq.Entry) { (*trunk)(ev).touch() }
 func (ev *sendEnded) handle(e *cq.Entry) {
 	k := ev.trunk
 	if e.Err != nil {
-		k.sendFailed(e.Err, ev.hasData)
+		k.lose(e.Err)
+		return
 	}
-	k.sent(ev.cost)
+	k.confirm((*buffer)(ev))
 	k.touch()
-	(*buffer)(ev).free()
 }
 
-func (ev *dataFailed) handle(e *cq.Entry)    { (*trunk)(ev).sendFailed(e.Err, true) }
-func (ev *controlFailed) handle(e *cq.Entry) { (*trunk)(ev).sendFailed(e.Err, false) }
-func (ev *sendRefused) handle(*cq.Entry)     { ev.event.handle(&cq.Entry{Err: ev.err}) }
-
-func (k *trunk) sendFailed(cause error, hadData bool) {
-	if hadData {
-		k.transport.drain.noteLoss(k, cause)
-	}
-	k.lose(cause)
-}
+func (ev *sendFailed) handle(e *cq.Entry) { (*trunk)(ev).lose(e.Err) }
+func (ev *sendRefused) handle(*cq.Entry)  { ev.trunk.lose(ev.err) }

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"runtime"
 	"slices"
 	"time"
 
@@ -42,10 +41,11 @@ type outbox struct {
 	number   uint32  // of the next message
 	line     []*Conn // writers that wait for room, in order
 
-	inFlight   int // the cost of the messages that are not known to have arrived
-	silent     int // the part of it that no completion has been asked for
-	limit      int // on inFlight
-	arrived    int // since the limit last grew, counted up to it
+	lent       bufferQueue // the messages that have asked for a completion, in order
+	inFlight   int         // the cost of the messages that are not known to have arrived
+	silent     int         // the part of it that no completion has been asked for
+	limit      int         // on inFlight
+	arrived    int         // since the limit last grew, counted up to it
 	nextResize time.Time
 
 	gathering bool // a writer has yielded to others, and will flush afterwards
@@ -54,7 +54,7 @@ type outbox struct {
 }
 
 // empty reports whether all has been sent, and every close has arrived.
-func (o *outbox) empty() bool { return o.queued == 0 && o.inFlight == o.silent && !o.posting }
+func (o *outbox) empty() bool { return o.queued == 0 && o.lent.head == nil && !o.posting }
 
 // lastMessage returns a message that has room for size more bytes.
 func (o *outbox) lastMessage(size int) *buffer {
@@ -73,8 +73,9 @@ func (o *outbox) add(f frame) {
 	size := frameHeaderLen + len(f.data)
 	b := o.lastMessage(size)
 	b.bytes = f.appendTo(b.bytes)
-	b.hasData = b.hasData || f.kind == frameData
-	b.hasClose = b.hasClose || f.kind == frameClose || f.kind == frameDrop
+	if f.kind == frameClose || f.kind == frameDrop {
+		b.closes = append(b.closes, f.conn)
+	}
 	o.queued += size
 }
 
@@ -120,146 +121,10 @@ func (o *outbox) advanceLine() {
 	}
 }
 
-// discard drops what has not been posted, and reports whether that had data.
-func (o *outbox) discard() (hadData bool) {
+// discard drops what has not been posted.
+func (o *outbox) discard() {
 	for o.messages.head != nil {
-		b := o.messages.pop()
-		hadData = hadData || b.hasData
-		b.free()
+		o.messages.pop().free()
 	}
 	o.queued = 0
-	return hadData
-}
-
-// flushShared is flush for a writer. Readers that have just been woken are
-// likely to write soon, so it lets them run first, and all share a packet.
-func (k *trunk) flushShared() {
-	o := &k.outbox
-	if k.woken > 0 && o.queued < maxMessage/2 {
-		if o.gathering {
-			return
-		}
-		o.gathering = true
-		k.mu.Unlock()
-		runtime.Gosched()
-		k.mu.Lock()
-		o.gathering = false
-	}
-	k.flush()
-}
-
-// flush sends the messages that the limit allows. The caller holds the trunk's
-// lock, which is released meanwhile.
-func (k *trunk) flush() {
-	// Others may add as fast as we post, so after a while the dispatcher takes over.
-	const rounds = 2
-	for round := 0; k.canPost(); round++ {
-		if round == rounds {
-			k.transport.later((*flushDue)(k))
-			return
-		}
-		k.post()
-	}
-}
-
-func (k *trunk) canPost() bool {
-	o := &k.outbox
-	if o.posting || o.queued == 0 || k.err != nil {
-		return false
-	}
-	if o.inFlight >= o.limit {
-		k.resizeLimit()
-	}
-	return o.inFlight < o.limit
-}
-
-// resizeLimit is called at the limit. If rxd has nothing waiting and the peer is
-// taking our messages, the limit is what holds the path back.
-func (k *trunk) resizeLimit() {
-	o, now := &k.outbox, time.Now()
-	if now.Before(o.nextResize) {
-		return
-	}
-	stats, _ := k.transport.endpoint.PeerStats(k.peer)
-	onPath, interval := 0, time.Millisecond
-	for _, p := range stats.Paths {
-		onPath += p.InFlight
-		interval = max(interval, p.RTT/2)
-	}
-	if stats.Limit == rxd.LimitNone && o.arrived >= o.limit/2 {
-		o.limit *= 2
-		o.arrived = 0
-	} else {
-		o.limit -= o.limit / 8
-	}
-	o.limit = min(max(o.limit, 2*onPath, minInFlight), maxInFlight)
-	o.nextResize = now.Add(interval)
-}
-
-// post hands at least one message to rxd. It releases the trunk's lock for the
-// system call, so that others can add to the next message.
-func (k *trunk) post() {
-	o, t := &k.outbox, k.transport
-	var injected bufferQueue
-	for o.queued > 0 && (len(o.ops) == 0 || o.inFlight < o.limit) {
-		b := o.messages.pop()
-		o.queued -= len(b.bytes)
-		op := k.sendOp(b)
-		if op.Flags&rxd.Inject != 0 {
-			injected.push(b)
-		}
-		o.ops = append(o.ops, op)
-	}
-	o.advanceLine()
-
-	o.posting = true
-	wasOpen := k.err == nil
-	k.mu.Unlock()
-	n, err := t.endpoint.Post(o.ops...)
-	for _, op := range o.ops[n:] {
-		t.later(&sendRefused{op.Context.(event), err})
-	}
-	for injected.head != nil {
-		injected.pop().free()
-	}
-	k.mu.Lock()
-	o.posting = false
-
-	clear(o.ops)
-	o.ops = o.ops[:0]
-	if wasOpen && k.err != nil {
-		t.endpoint.Cancel(k.sendID()) // end may have come too early for these
-	}
-	k.noteProgress()
-}
-
-// sendOp accounts for a message and returns the operation that sends it. Most
-// small ones ask for no completion, which would wake the dispatcher for nothing.
-// The next that does ask stands for them too.
-func (k *trunk) sendOp(b *buffer) rxd.Op {
-	o := &k.outbox
-	op := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Peer: k.peer, Tag: k.tag ^ 1, Buf: b.bytes, ID: k.sendID()}
-	o.inFlight += len(b.bytes) + messageOverhead
-	o.silent += len(b.bytes) + messageOverhead
-	if len(b.bytes) > maxInjected || b.hasClose || o.silent > maxSilent {
-		b.trunk, b.cost, o.silent = k, o.silent, 0
-		op.Context = (*sendEnded)(b)
-		return op
-	}
-	op.Flags |= rxd.Inject | rxd.Silent
-	op.Context = (*controlFailed)(k)
-	if b.hasData {
-		op.Context = (*dataFailed)(k)
-	}
-	return op
-}
-
-// sent accounts for a message that has arrived or failed.
-func (k *trunk) sent(cost int) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	o := &k.outbox
-	o.inFlight -= cost
-	o.arrived = min(o.arrived+cost, o.limit)
-	k.noteProgress()
 }

@@ -12,7 +12,7 @@ import (
 // transports hold all that was written, and closes the transport. It does not
 // wait for their programs to read it.
 //
-// It returns an error if a peer failed before some bytes were known to have
+// It returns an error if a peer fails meanwhile, with bytes for it that may not have
 // arrived. If ctx ends first, it closes at once and returns ctx's error.
 func (t *Transport) Shutdown(ctx context.Context) error {
 	t.drain.forgetLoss()

@@ -25,16 +25,19 @@ type trunk struct {
 
 	receiver receiver // only the dispatcher uses it
 
-	mu       sync.Mutex
-	conns    map[uint32]*Conn // those that both sides have open
-	lastID   uint32
-	outbox   outbox
-	woken    int   // readers that have been woken for data and have yet to run
-	dials    int   // connections that wait for the peer's answer
-	closing  bool  // Shutdown has closed the connections, and no more may be dialled
-	answered bool  // a message has come from the peer
-	probing  bool  // a goroutine is asking whether the peer's port is closed
-	err      error // why it ended
+	mu    sync.Mutex
+	conns map[uint32]*Conn // those that both sides have open
+	// undelivered has the connections that were written to and closed, until the
+	// peer has all their bytes or has closed them too.
+	undelivered map[uint32]struct{}
+	lastID      uint32
+	outbox      outbox
+	woken       int   // readers that have been woken for data and have yet to run
+	dials       int   // connections that wait for the peer's answer
+	closing     bool  // Shutdown has closed the connections, and no more may be dialled
+	answered    bool  // a message has come from the peer
+	probing     bool  // a goroutine is asking whether the peer's port is closed
+	err         error // why it ended
 }
 
 const (
@@ -57,6 +60,7 @@ func (k *trunk) watchID() uint64   { return k.tag | 2<<idBits }
 func (t *Transport) addTrunk(peer av.Addr, addr netip.AddrPort, tag uint64) *trunk {
 	k := &trunk{transport: t, peer: peer, tag: tag, remoteAddr: net.UDPAddrFromAddrPort(addr), conns: make(map[uint32]*Conn)}
 	k.localAddr = sync.OnceValue(func() *net.UDPAddr { return net.UDPAddrFromAddrPort(t.sourceFor(addr)) })
+	k.undelivered = make(map[uint32]struct{})
 	k.outbox.limit = minInFlight
 	t.trunks[tag] = k
 	if k.dialled() {
@@ -102,7 +106,7 @@ func (k *trunk) firstOps() []rxd.Op {
 	}
 	return append(ops, rxd.Op{
 		Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.HasData | rxd.Inject | rxd.Silent, Peer: k.peer,
-		Tag: helloTag, Data: version<<idBits | k.tag&^1, ID: k.sendID(), Context: (*controlFailed)(k),
+		Tag: helloTag, Data: version<<idBits | k.tag&^1, ID: k.sendID(), Context: (*sendFailed)(k),
 	})
 }
 
@@ -135,6 +139,9 @@ func (k *trunk) apply(f frame, b *buffer) (adopted bool, err error) {
 		return false, violation("it opened a connection that is not its to open")
 	case f.kind == frameOpen:
 		k.accept(f.conn)
+		return false, nil
+	case c == nil && f.kind == frameClose:
+		delete(k.undelivered, f.conn)
 		return false, nil
 	case c == nil:
 		return false, nil // this side has closed it
@@ -225,7 +232,8 @@ func (k *trunk) end(cause error) {
 		c.fail(cause)
 	}
 	k.conns = nil
-	if k.outbox.discard() {
+	k.outbox.discard()
+	if len(k.undelivered) > 0 {
 		t.drain.noteLoss(k, cause)
 	}
 	k.noteProgress()

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/rxd"
@@ -237,6 +238,52 @@ func TestAnswersThatAreNeverTakenAreBounded(t *testing.T) {
 		}
 		p.send(opens...)
 		eventually(t, "the server has caught up", func() bool { return server.Endpoint().Stats().Unexpected == 0 })
+	}
+}
+
+// TestWritesToAStalledPeerAreBounded has a peer open its window wide and take nothing.
+func TestWritesToAStalledPeerAreBounded(t *testing.T) {
+	r := newRig(t, rxd.Config{})
+	p := newPuppet(t, r.server, rxd.Config{MaxUnexpected: 1})
+	bulk := p.connect(r.ln).(*Conn)
+	p.send(frame{kind: frameWindow, conn: 1, value: maxWindow - firstWindow}, frame{kind: frameOpen, conn: 2})
+	small := must(r.ln.Accept())
+
+	written := make(chan int)
+	go func() {
+		n, _ := bulk.Write(make([]byte, maxWindow))
+		written <- n
+	}()
+	eventually(t, "the writer waits for room", func() bool {
+		return locked(bulk, func() bool { return bulk.inLine && bulk.trunk.outbox.inFlight >= bulk.trunk.outbox.limit })
+	})
+	check(t, small.SetDeadline(time.Now().Add(patience)))
+	check(t, writeError(small))
+	check(t, bulk.Close())
+	if n := <-written; n > 4*minInFlight {
+		t.Errorf("%d bytes were taken for a peer that takes none", n)
+	}
+}
+
+// TestShutdownOverlooksWhatThePeerDoesNotWant has both sides close at once. The
+// peer goes before it has our bytes, which its program would not have read.
+func TestShutdownOverlooksWhatThePeerDoesNotWant(t *testing.T) {
+	for _, peerCloses := range []bool{true, false} {
+		// The bytes go by rendezvous, and so wait for a receive that never comes.
+		r := newRig(t, rxd.Config{EagerLimit: 100})
+		p := newPuppet(t, r.server, rxd.Config{})
+		c := p.connect(r.ln).(*Conn)
+		must(c.Write(make([]byte, 2*maxInjected)))
+		result := make(chan error)
+		go func() { result <- r.server.Shutdown(p.ctx) }()
+		eventually(t, "the connection has closed", func() bool { return locked(c, func() bool { return c.closed }) })
+		if peerCloses {
+			p.send(frame{kind: frameClose, conn: 1})
+		}
+		check(t, p.ep.Close())
+		if err := <-result; (err == nil) != peerCloses {
+			t.Errorf("the peer closed: %v, and Shutdown returned %v", peerCloses, err)
+		}
 	}
 }
 
