@@ -6,6 +6,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
@@ -38,7 +39,7 @@ func (c *conn) repeatGoodbye() {
 		return
 	}
 	c.sendGoodbye()
-	f.retryAt = c.ch.now.Add(min(c.paths.best().sent.ProbeTimeout()<<f.tries, c.ch.maxBackoff()))
+	f.retryAt = c.ch.now.Add(min(recovery.ProbeTimeout(&c.paths.best().sent.RTT)<<f.tries, c.ch.maxBackoff()))
 	f.tries++
 }
 

@@ -59,11 +59,15 @@ func (l *liveness) onAcked(now clock.Instant, moreInFlight bool) {
 	}
 }
 
+func (l *liveness) timeoutAt(peerTimeout time.Duration) clock.Instant {
+	return l.askedAt.Add(peerTimeout)
+}
+
 // nextAlarm returns what is due next, and when, if nothing arrives until then.
 func (l *liveness) nextAlarm(peerTimeout time.Duration, needsPeer bool) (alarm, clock.Instant) {
 	switch {
 	case l.awaitsAck():
-		return timeOutAlarm, l.askedAt.Add(peerTimeout)
+		return timeOutAlarm, l.timeoutAt(peerTimeout)
 	case needsPeer:
 		return keepAliveAlarm, l.heardAt.Add(min(peerTimeout/8, l.peerLease/4))
 	case !l.trimmed:

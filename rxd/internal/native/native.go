@@ -67,6 +67,7 @@ type Channel struct {
 
 	credit     creditPool
 	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
+	focus      focus
 	senders    senderCount
 
 	// Scratch space and free lists, which keep the steady state from allocating.

@@ -82,7 +82,7 @@ func (p *path) expire() {
 	}
 }
 
-func (p *path) probeAt() clock.Instant { return p.sent.ProbeAt(p.conn.ch.maxBackoff()) }
+func (p *path) probeAt() clock.Instant { return p.sent.ProbeAt(p.conn.ch.maxBackoff(), p.isPatient()) }
 
 func (p *path) stats(now clock.Instant) channel.PathStats {
 	return channel.PathStats{

@@ -133,6 +133,7 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 	p.acks.OnSent(ch.now, hasData)
 	switch {
 	case hasData:
+		ch.focus.onData(ch.now, c)
 		if plan.resend {
 			c.stats.count(func(t *traffic) { t.Retransmits++ })
 		}
@@ -212,6 +213,7 @@ func (p *path) sendMTUProbe() {
 	}
 	wire.Pad(wire.AppendPing(buf[:wire.HeaderLen]), size)
 	p.mtu.probing = size
+	p.awaitStamp()
 	p.finishPacket(buf[:size], p.sent.Begin(), recovery.MTUProbe)
 	p.commit(udpx.Train{Len: size, ECN: udpx.ECT0}, 1) // It has no token, because its failure is no news.
 }

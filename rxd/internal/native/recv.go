@@ -158,6 +158,13 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		return dropNoRoom
 	}
 
+	has := f.Has
+	if c.in.repeatsBytes(f) {
+		has |= wire.HasPing // The peer is probing for our ack, which must wait no longer.
+	}
+	if has&(wire.HasRequests|wire.HasControl|wire.HasBody) != 0 {
+		ch.focus.onData(ch.now, c)
+	}
 	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())
 		return dropViolation
@@ -166,7 +173,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	if bulk {
 		ch.senders.count(ch.now, &c.countedAt)
 	}
-	p.acks.OnPacket(ch.now, arrived, number, len(b), f.Has, bulk && c.in.expectsMore())
+	p.acks.OnPacket(ch.now, arrived, number, len(b), has, bulk && c.in.expectsMore())
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMark()
 	}

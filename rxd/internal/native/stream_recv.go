@@ -53,16 +53,22 @@ func (r *streamReader) insideRequest() bool { return r.lanes[wire.Requests].part
 // expectsMore reports whether the peer has further bytes right behind those received.
 func (r *streamReader) expectsMore() bool { return r.insideRequest() || r.bodies.any() }
 
+// repeatsBytes reports whether a packet starts a lane with bytes that have been taken already.
+func (r *streamReader) repeatsBytes(f *wire.Frames) bool {
+	return f.Has&wire.HasControl != 0 && unit.Offset(f.Control.Offset) < r.lanes[wire.Control].next ||
+		f.Has&wire.HasRequests != 0 && unit.Offset(f.Requests.Offset) < r.lanes[wire.Requests].next
+}
+
 // hasRoom reports whether all of a packet's chunks can be taken. If not, the
 // packet is dropped unacked, and they come again.
 func (r *streamReader) hasRoom(f *wire.Frames) bool {
-	return (f.Has&wire.HasControl == 0 || r.laneHasRoom(&f.Control)) &&
-		(f.Has&wire.HasRequests == 0 || r.conn.target.takesRequests() && r.laneHasRoom(&f.Requests)) &&
+	return (f.Has&wire.HasControl == 0 || r.laneHasRoom(&r.lanes[wire.Control], &f.Control)) &&
+		(f.Has&wire.HasRequests == 0 || r.conn.target.takesRequests() && r.laneHasRoom(&r.lanes[wire.Requests], &f.Requests)) &&
 		(f.Has&wire.HasBody == 0 || r.bodies.hasRoom(&f.Body))
 }
 
-func (r *streamReader) laneHasRoom(k *wire.Chunk) bool {
-	return unit.Offset(k.Offset) <= r.lanes[k.Stream].next || r.canKeepEarly(unit.Bytes(k.Len))
+func (r *streamReader) laneHasRoom(l *recvLane, k *wire.Chunk) bool {
+	return unit.Offset(k.Offset) <= l.next || r.canKeepEarly(unit.Bytes(k.Len))
 }
 
 // canKeepEarly gives every session its Share, and more while the endpoint's budget lasts.

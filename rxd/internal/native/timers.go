@@ -18,7 +18,9 @@ func (c *conn) deadline() clock.Instant {
 		return c.farewell.retryAt
 	}
 	at := clock.Never
-	if c.state != opening || c.liveness.awaitsAck() { // Before the first Hello there is nothing to time.
+	if c.liveness.awaitsAck() {
+		at = c.liveness.timeoutAt(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
+	} else if c.state != opening { // Before the first Hello there is nothing to time.
 		_, at = c.liveness.nextAlarm(c.ch.PeerTimeout, c.needsPeer())
 	}
 	if c.hello != nil {

@@ -10,7 +10,7 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// AckDelay is how long an ack waits for a reply to ride on.
+// AckDelay is how long an ack waits for a reply to ride on, outside a conversation.
 const AckDelay = 20 * time.Microsecond
 
 const (
@@ -41,11 +41,13 @@ type Acks struct {
 	// interval between two acks, complemented so that zero means none.
 	lowest [ackRepeats]unit.PacketNumber
 
-	owed      unit.Bytes    // in packets that wait for an ack
-	owedSince clock.Instant // when the first of them came
-	askedAt   clock.Instant // when the last of them came
-	dueAt     clock.Instant
-	twoWay    bool // replies have been coming in time to carry the acks
+	owed        unit.Bytes    // in packets that wait for an ack
+	owedSince   clock.Instant // when the first of them came
+	askedAt     clock.Instant // when the last of them came
+	dueAt       clock.Instant
+	twoWay      bool // replies have been coming within AckDelay
+	heldForTurn bool // the ack that is owed waits for TurnTime
+	turns       turns
 }
 
 // Next returns one more than the highest number received.
@@ -79,6 +81,9 @@ func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size in
 		return
 	}
 	a.lowest[0] = max(a.lowest[0], ^n)
+	if has&wire.HasPing == 0 {
+		a.turns.onData(now, a.owed == 0)
+	}
 	if a.owed == 0 {
 		a.owedSince = now
 	}
@@ -89,12 +94,20 @@ func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size in
 		a.dueAt = now
 	case more:
 		a.dueAt = min(now.Add(AckDelay), a.owedSince.Add(maxAckHold))
-	case !a.twoWay || a.owed > bulkBytes:
+	case a.owed > bulkBytes:
+		a.dueAt = now
+	case a.turns.steady(now):
+		a.dueAt, a.heldForTurn = a.owedSince.Add(TurnTime), true
+	case !a.twoWay:
 		a.dueAt = now
 	case a.dueAt == 0:
 		a.dueAt = now.Add(AckDelay)
 	}
 }
+
+// InConversation reports whether the two sides have been taking turns, so that
+// the peer may be holding its ack for TurnTime.
+func (a *Acks) InConversation() bool { return a.turns.count >= expectedTurns }
 
 // OnMark counts a packet that arrived with ECN's congestion mark.
 func (a *Acks) OnMark() { a.marks++ }
@@ -129,6 +142,13 @@ func (a *Acks) Fill(now clock.Instant, ack *wire.Ack) {
 
 // OnSent learns from each packet sent whether acks are worth delaying.
 func (a *Acks) OnSent(now clock.Instant, hasData bool) {
+	switch {
+	case hasData:
+		a.turns.onAnswer(now)
+	case a.heldForTurn:
+		a.turns.onMiss(now, now.Sub(a.owedSince))
+	}
+	a.heldForTurn = false
 	soon := now.Sub(a.askedAt) < AckDelay
 	if hasData && soon {
 		a.twoWay = true

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/native/rtt"
 )
 
 const (
@@ -17,23 +18,28 @@ const (
 	dataProbes = outageTimeouts + 1
 	// lossMemory is how long after a loss a silence is taken for another.
 	lossMemory = time.Second
+	// timerLateness allows for a peer that sleeps while it holds an ack.
+	timerLateness = time.Millisecond
 	// maxDoublings keeps the backoff from overflowing.
 	maxDoublings = 16
 )
 
 // ProbeTimeout returns how long an ack may take, after RFC 9002, section 6.2.1.
-func (t *Tracker[C]) ProbeTimeout() time.Duration {
-	smoothed := t.RTT.Smoothed()
-	return max(minProbeTimeout, smoothed+max(4*t.RTT.Variance(), smoothed/4)+2*AckDelay)
+func ProbeTimeout(r *rtt.Estimator) time.Duration {
+	return max(minProbeTimeout, r.Smoothed()+max(4*r.Variance(), r.Smoothed()/4)+2*AckDelay)
 }
 
 // ProbeAt returns when the path will have been quiet for too long, or zero if
-// no ack is awaited or a probe is due already.
-func (t *Tracker[C]) ProbeAt(maxBackoff time.Duration) clock.Instant {
+// no ack is awaited or a probe is due already. A patient caller leaves the peer
+// time to hold its ack for an answer, unless the path has lately lost a packet.
+func (t *Tracker[C]) ProbeAt(maxBackoff time.Duration, patient bool) clock.Instant {
 	if t.inFlight == 0 || t.probeDue {
 		return 0
 	}
-	wait := t.ProbeTimeout() + t.reorder.window
+	wait := ProbeTimeout(&t.RTT) + t.reorder.window
+	if patient && t.timeouts == 0 && t.quietSince >= t.lossyUntil {
+		wait += TurnTime + timerLateness
+	}
 	// maxBackoff caps the wait, or one long pause of the peer would silence us.
 	// It gives way on a path so long that no ack could come in that time.
 	twoTrips := 2 * t.RTT.Min()

@@ -112,8 +112,15 @@ func (t *Tracker[C]) OnSent(now clock.Instant, p *Packet[C], kind Kind, size int
 
 // dropSettled forgets the oldest packets, as far as their fate is known.
 func (t *Tracker[C]) dropSettled() {
-	for t.packets.Len() > 0 && !t.packets.At(0).isOutstanding() {
-		t.packets.Pop()
+	for t.packets.Len() > 0 {
+		front, n := t.packets.Front(), 0
+		for n < len(front) && !front[n].isOutstanding() {
+			n++
+		}
+		if n == 0 {
+			return
+		}
+		t.packets.PopFront(n) // A whole run is cleared in one step.
 	}
 }
 

@@ -100,16 +100,16 @@ func TestLatePacketWidensTheReorderWindow(t *testing.T) {
 
 func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 	s := newSender(t, 7)
-	if p := s.StartProbe(s.now); p != nil || s.ProbeAt(time.Second) != 0 {
+	if p := s.StartProbe(s.now); p != nil || s.ProbeAt(time.Second, false) != 0 {
 		t.Fatal("on a clean short path a probe has data, or its timer runs while it is due")
 	}
 	s.ack(1, 5)
 	s.wantLost("it was overtaken", 0)
 	for i, want := range []int{5, 6, -1, -1} {
-		if wait := s.ProbeAt(time.Second).Sub(s.now); wait != s.ProbeTimeout()<<i {
-			t.Fatalf("probe %d waits %v, want %v", i, wait, s.ProbeTimeout()<<i)
+		if wait := s.ProbeAt(time.Second, false).Sub(s.now); wait != ProbeTimeout(&s.RTT)<<i {
+			t.Fatalf("probe %d waits %v, want %v", i, wait, ProbeTimeout(&s.RTT)<<i)
 		}
-		s.now = s.ProbeAt(time.Second)
+		s.now = s.ProbeAt(time.Second, false)
 		s.OnTimeout()
 		got := -1
 		if p := s.StartProbe(s.now); p != nil {
@@ -128,19 +128,19 @@ func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 func TestProbeTimeoutFollowsTheRoundTrip(t *testing.T) {
 	const long = 50 * time.Millisecond
 	var s Tracker[int]
-	if got := s.ProbeTimeout(); got != minProbeTimeout {
+	if got := ProbeTimeout(&s.RTT); got != minProbeTimeout {
 		t.Errorf("with no delay the timeout is %v, want %v", got, minProbeTimeout)
 	}
 	for range 100 {
 		s.RTT.AddTotal(long)
 	}
-	if got := s.ProbeTimeout(); got <= long || got > long*3/2 {
+	if got := ProbeTimeout(&s.RTT); got <= long || got > long*3/2 {
 		t.Errorf("a steady %v gives a timeout of %v", long, got)
 	}
 	for i := range 100 {
 		s.RTT.AddTotal(long/2 + long*time.Duration(i%2))
 	}
-	if got := s.ProbeTimeout(); got < 2*long {
+	if got := ProbeTimeout(&s.RTT); got < 2*long {
 		t.Errorf("with jitter the timeout is %v, want at least %v", got, 2*long)
 	}
 }
@@ -162,7 +162,7 @@ func TestAbandonedPathHasNoTimers(t *testing.T) {
 	for p := s.NextAbandoned(); p != nil; p = s.NextAbandoned() {
 		got = append(got, p.Cargo)
 	}
-	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second) != 0 {
+	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second, false) != 0 {
 		t.Errorf("it gave up %v, want [0 2] and no timer", got)
 	}
 }

@@ -1,0 +1,126 @@
+package native
+
+import (
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+)
+
+// slowWake is far longer than recovery.AckDelay, and than a probe timeout.
+const slowWake = time.Millisecond
+
+// request has the peer send a message that also acks all that it has received.
+func (s *script) request() {
+	ack := wire.Ack{Window: 1 << 20, Ranges: []wire.Range{{Hi: s.received[s.path]}}}
+	b, offset := s.write(wire.Record{Op: message(8), Payload: 8})
+	frames := append(ack.Append(nil, wire.BaseMTU), chunk(wire.Requests, 0, offset, b)...)
+	s.receives++
+	s.frames(frames)
+}
+
+// openConversation returns a script whose channel has answered enough requests
+// to expect more, and has just answered the last.
+func openConversation(t *testing.T) *script {
+	s := openScript(t, shortTrip)
+	s.request()
+	s.submit(message(8))
+	s.take()
+	s.ack()
+	s.now = s.now.Add(focusMemory)
+	for range 5 {
+		s.now = s.now.Add(shortTrip)
+		s.request()
+		s.submit(message(8))
+		s.take()
+	}
+	return s
+}
+
+func TestCallIsTwoPacketsHoweverSlowlyEitherSideWakes(t *testing.T) {
+	s := openConversation(t)
+	for range 3 {
+		s.now = s.now.Add(slowWake)
+		s.want("the peer may be holding its ack, so there is no probe")
+		s.request()
+		s.want("the request is not acked alone", "-> message: ok", "-> run of 1")
+		s.now = s.now.Add(slowWake)
+		s.want("nor while the handler wakes")
+		s.submit(message(8))
+		s.want("the reply carries the ack", "message")
+	}
+}
+
+func TestHeldAckGoesAloneInTheEnd(t *testing.T) {
+	s := openConversation(t)
+	s.request()
+	s.take()
+	heldAt := s.now
+	s.wantNext("no reply comes", "ack")
+	if held := s.now.Sub(heldAt); held != recovery.TurnTime {
+		t.Errorf("the ack waited %v, want %v", held, recovery.TurnTime)
+	}
+	s.request()
+	s.want("the conversation is over", "-> run of 1", "ack")
+}
+
+func TestPeerThatAsksForItsAckIsNotKeptWaiting(t *testing.T) {
+	for name, ask := range map[string]func(*script){
+		"by a ping": func(s *script) { s.frames(wire.AppendPing(nil)) },
+		"by a copy": func(s *script) { s.frames(chunk(wire.Requests, 0, s.laneEnd[wire.Requests]-1, []byte{0})) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := openConversation(t)
+			s.request()
+			s.take()
+			s.now = s.now.Add(slowWake)
+			ask(s)
+			s.want("it gets the ack at once", "ack")
+			s.submit(message(8))
+			s.take()
+			s.request()
+			s.want("and the next too", "-> message: ok", "-> run of 1", "ack")
+		})
+	}
+}
+
+func TestSenderIsPatientOnlyWithNothingElseToDo(t *testing.T) {
+	for name, c := range map[string]struct {
+		event   func(*script)
+		patient bool
+	}{
+		"in a conversation":      {func(*script) {}, true},
+		"beside another peer":    {func(s *script) { s.ch.focus.onData(s.now, &conn{state: closed}) }, false},
+		"holding an ack as well": {func(s *script) { s.record(wire.Message, 0, 8, 8) }, false},
+		"after a loss": {func(s *script) {
+			lost := s.header.Number
+			s.submit(message(8))
+			s.take()
+			s.ack(lost)
+			s.take()
+			s.now = s.now.Add(s.trip)
+		}, false},
+	} {
+		s := openConversation(t)
+		c.event(s)
+		s.take()
+		if wait := s.ch.Deadline().Sub(s.now); (wait > recovery.TurnTime) != c.patient || wait > 2*recovery.TurnTime {
+			t.Errorf("%s: it probes after %v; want patience: %v", name, wait, c.patient)
+		}
+	}
+}
+
+func TestPacketsBehindAnMTUProbeAreStamped(t *testing.T) {
+	s := openScript(t, shortTrip)
+	s.ch.info.MaxDatagram = wire.MaxMTU
+	p := s.conn.paths.best()
+	p.sendMTUProbe()
+	if p.sent.AllStamped() {
+		t.Fatal("no probe was sent")
+	}
+	s.ch.Flushed(s.now)
+	if !p.sent.AllStamped() {
+		t.Error("the path was not stamped, so its flushes would count as a queue from now on")
+	}
+}
