@@ -66,7 +66,7 @@ func (e *Endpoint) initQueues() {
 		if *q == nil {
 			*q = cq.New(0)
 		}
-		return &progress.Batch[cq.Entry]{Queue: (*progress.Queue[cq.Entry])(*q)}
+		return &progress.Batch[cq.Entry]{Queue: (*progress.Queue[cq.Entry])(*q), Source: &e.engine}
 	}
 	c.tx.batch = batch(&cfg.TxCQ)
 	c.rx.batch = c.tx.batch
@@ -188,7 +188,7 @@ func (o *operation) finish() {
 	w := o.waiter
 	o.destination, o.context, o.counter, o.waiter = destination{}, nil, nil, nil
 	if w != nil {
-		w.finish()
+		w.Finish()
 	}
 }
 

@@ -92,8 +92,9 @@ type Config struct {
 	// The default, and the most, is 64 KiB.
 	EagerLimit int
 
-	// Spin is how long a waiter polls an idle link before it sleeps. The
-	// default is 100 µs, and a negative value never spins.
+	// Spin is how long a waiter polls an idle link before it sleeps. By default
+	// it spins for up to 200 µs, only while that has lately paid, and gives way
+	// to other processes. A negative value never spins.
 	Spin time.Duration
 	// ManualProgress makes the endpoint work only while a call polls or waits
 	// on it. Peers see an endpoint that is left alone as silent.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -15,26 +14,10 @@ import (
 // A waiter takes the entry of an operation that Do runs.
 type waiter struct {
 	entry cq.Entry
-	state atomic.Uint32
-	wake  chan struct{}
+	progress.Waiter
 }
 
-const (
-	waiterAwake = iota
-	waiterAsleep
-	waiterDone
-)
-
-var waiters = sync.Pool{New: func() any { return &waiter{wake: make(chan struct{}, 1)} }}
-
-func (w *waiter) done() bool { return w.state.Load() == waiterDone }
-
-// finish is the last that the endpoint does with w.
-func (w *waiter) finish() {
-	if w.state.Swap(waiterDone) == waiterAsleep {
-		w.wake <- struct{}{}
-	}
-}
+var waiters = sync.Pool{New: func() any { return new(waiter) }}
 
 // Do runs one operation to its end and returns its entry, and that entry's
 // error. The entry goes to no queue, and Do takes no room from the depths.
@@ -42,6 +25,7 @@ func (w *waiter) finish() {
 // If ctx ends first, Do cancels the operation as Cancel does, and the error
 // matches both ErrCanceled and ctx's error.
 func (e *Endpoint) Do(ctx context.Context, op Op) (entry cq.Entry, err error) {
+	growStack()
 	err = e.do(ctx, &op, &entry)
 	return entry, err
 }
@@ -71,26 +55,34 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 	} else {
 		e.unlock()
 	}
-	if !w.done() && !progress.Spin(ctx, e.engines[:], w.done) {
-		e.sleep(ctx, w, r)
+	if w.Wait(ctx, &e.engine) != nil {
+		e.engine.Lock()
+		if !w.Done() {
+			r.cancel(canceled(ctx))
+		}
+		e.unlock()
 	}
 	*entry, w.entry = w.entry, cq.Entry{}
-	w.state.Store(waiterAwake)
+	w.Reset()
 	return entry.Err
 }
 
-// sleep returns once r has completed, which it sees to if ctx ends.
-func (e *Endpoint) sleep(ctx context.Context, w *waiter, r request) {
-	if !w.state.CompareAndSwap(waiterAwake, waiterAsleep) || progress.Sleep(ctx, e.engines[:], w.wake) == nil {
-		return
+// growStack makes room for the rest of a call while the stack is still shallow.
+// A handler's goroutine is new, and would otherwise grow its stack twice, each
+// time moving every frame: that was 4% of the benchmark "call-one-core".
+//
+//go:noinline
+func growStack() {
+	if neverTrue {
+		var frame [4 << 10]byte
+		keep(&frame)
 	}
-	e.engine.Lock()
-	if !w.done() {
-		r.cancel(canceled(ctx))
-	}
-	e.unlock()
-	<-w.wake
 }
+
+var neverTrue bool
+
+//go:noinline
+func keep(*[4 << 10]byte) {}
 
 func canceled(ctx context.Context) error { return fmt.Errorf("%w: %w", ErrCanceled, ctx.Err()) }
 

@@ -62,6 +62,15 @@ func (p *poller) Arm(now clock.Instant, parker *progress.Parker) clock.Instant {
 	return e.channels.deadline()
 }
 
+// Due implements progress.Poller.
+func (p *poller) Due() clock.Instant {
+	e := (*Endpoint)(p)
+	if e.dirty || e.link.unsent {
+		return 0
+	}
+	return e.channels.deadline()
+}
+
 // transmit sends what the channels have, and reports whether there was anything.
 func (e *Endpoint) transmit(now clock.Instant, parking bool) (busy bool) {
 	for _, ch := range e.channels.all {

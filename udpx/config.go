@@ -41,8 +41,8 @@ type Config struct {
 	// TxDepth and RxDepth limit the sends and the receives that have been
 	// posted and whose entries are not yet read. Zero means 1024.
 	TxDepth, RxDepth int
-	// Spin is how long a waiter polls before it sleeps. Zero means 100 µs,
-	// and a negative value not at all.
+	// Spin is how long a waiter polls before it sleeps. Zero means up to
+	// 200 µs while that pays, and a negative value not at all.
 	Spin time.Duration
 	// Driver opens the link. Nil means [Sockets].
 	Driver Driver

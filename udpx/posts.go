@@ -81,6 +81,7 @@ func (e *Endpoint) startPosts(cfg Config) error {
 	p.rx.depth, p.rx.entries.Queue = uint64(rxDepth), (*progress.Queue[cq.Entry])(e.rxCQ)
 	p.tx.maxDatagram, p.tx.onFailure = e.link.Info().MaxDatagram, p.trainFailed
 
+	p.tx.entries.Source, p.rx.entries.Source = &p.engine, &p.engine
 	simulation, _ := cfg.Driver.(progress.Simulation)
 	if err := p.engine.Start(p, progress.Options{Spin: cfg.Spin, Simulation: simulation}); err != nil {
 		return err
@@ -111,6 +112,9 @@ func (p *posts) Arm(now clock.Instant, parker *progress.Parker) clock.Instant {
 	}
 	return clock.Never
 }
+
+// Due implements progress.Poller. A call that leaves work needs a new Arm.
+func (p *posts) Due() clock.Instant { return 0 }
 
 // abort fails every pending operation, and every later post.
 func (p *posts) abort(err error) {

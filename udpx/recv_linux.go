@@ -83,7 +83,8 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 		l.stats.RxPackets += segments(size, p.Segment)
 		l.stats.RxBytes += uint64(size)
 	}
-	if l.stats.RxCalls++; l.waker != nil && l.stats.RxCalls-l.armedAt >= unwatchAfter {
+	l.stats.RxCalls++
+	if l.stats.RxCalls-l.armedAt >= unwatchAfter {
 		l.unwatch()
 	}
 	l.judgeAges(r.batch == 1, pkts[0].Age)

@@ -199,20 +199,23 @@ func (l *socketLink) steer(cfg LinkConfig) error {
 
 func (l *socketLink) Arm(w *Waker) bool {
 	l.needAges()
+	if l.waker != w {
+		l.unwatch()
+	}
 	l.waker, l.armedAt = w, l.stats.RxCalls
-	return l.fd < 0 || w.Watch(l.fd, l.pending()) != nil
+	return l.fd < 0 || (*progress.Parker)(w).Follow(l.fd, l.pending()) != nil
 }
 
 // unwatchAfter is how many fruitful polls without an Arm show that the caller
 // has stopped sleeping.
 const unwatchAfter = 64
 
-// unwatch spares a polled socket the kernel's wake-up calls. Whoever might still
-// rely on the watch is woken instead.
+// unwatch spares a polled socket the kernel's wake-up calls.
 func (l *socketLink) unwatch() {
-	(*progress.Parker)(l.waker).Unwatch(l.fd)
-	l.waker.Wake()
-	l.waker = nil
+	if l.waker != nil {
+		(*progress.Parker)(l.waker).Mute()
+		l.waker = nil
+	}
 }
 
 func (l *socketLink) JoinGroup(group netip.Addr, iface string) error {
@@ -255,6 +258,7 @@ func (l *socketLink) Close() error {
 		return nil
 	}
 	l.Stats()
+	l.unwatch()
 	err := unix.Close(l.fd)
 	if l.mtu.fd >= 0 {
 		_ = unix.Close(l.mtu.fd)

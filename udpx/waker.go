@@ -14,7 +14,7 @@ import (
 // Close. Only the waker's owner calls Sleep and Close, one call at a time.
 type Waker progress.Parker
 
-// NewWaker returns a waker for [Endpoint.Arm]. On Linux it holds three
+// NewWaker returns a waker for [Endpoint.Arm]. On Linux it holds two
 // descriptors until Close.
 func NewWaker() (*Waker, error) {
 	p, err := progress.NewParker()

@@ -21,45 +21,60 @@ const (
 // background polls whenever the application does not.
 func (e *Engine) background() {
 	defer close(e.exited)
+	defer scheduler.leave()
 	defer e.parker.Close()
 	tick := time.NewTimer(standbyTick)
-	defer tick.Stop()
+	tick.Stop()
 
-	mark, markedAt := e.polls.Load(), clock.Now()
+	var application activity
+	s := spin{e: e}
 	for !e.stopped.Load() {
-		now, polls := clock.Now(), e.polls.Load()
-		if e.summoned.Load() {
-			e.summoned.Store(false)
-			mark = polls
-		}
-		active := polls-mark >= activePolls || e.spinner.Load()
-		if active || now.Sub(markedAt) > activeWindow {
-			mark, markedAt = polls, now
-		}
+		now := clock.Now()
+		active := application.isPolling(e, now)
 		switch {
-		case e.needed() || e.sleepers.Load() > 0 && e.busyLately(now):
-			e.serve(now)
+		case e.parker.takenOver():
+			s = spin{e: e}
+			e.sleepInBackSeat()
+		case e.needed() || !active && !e.opts.Manual:
+			e.serve(&s, now)
 		case e.opts.Manual:
+			s = spin{e: e}
 			e.standBy(nil)
-		case active:
+		default:
+			s = spin{e: e}
 			tick.Reset(standbyTick)
 			e.standBy(tick.C)
-		default:
-			e.serve(now)
+			tick.Stop()
 		}
 	}
 }
 
-// needed reports whether goroutines are asleep with no spinner to wake them.
-// A spinner that leaves sleepers behind summons the background goroutine.
-func (e *Engine) needed() bool { return e.sleepers.Load() > 0 && !e.spinner.Load() }
-
-func (e *Engine) busyLately(now clock.Instant) bool {
-	return now.Sub(clock.Instant(e.lastBusy.Load())) < e.opts.Spin
+// An activity follows the application's polls of one engine.
+type activity struct {
+	polls uint32 // the engine's count at the start of the window
+	since clock.Instant
 }
+
+func (a *activity) isPolling(e *Engine, now clock.Instant) bool {
+	polls := e.polls.Load()
+	if e.summoned.Load() {
+		e.summoned.Store(false)
+		a.polls = polls
+	}
+	active := polls-a.polls >= activePolls || e.led.Load()
+	if active || now.Sub(a.since) > activeWindow {
+		a.polls, a.since = polls, now
+	}
+	return active
+}
+
+// needed reports whether goroutines are asleep with no leader to wake them.
+// A leader that leaves sleepers behind summons the background goroutine.
+func (e *Engine) needed() bool { return e.sleepers.Load() > 0 && !e.led.Load() }
 
 // standBy waits for a summons or a tick.
 func (e *Engine) standBy(tick <-chan time.Time) {
+	e.parker.Mute()
 	e.standby.Store(true)
 	if !e.needed() && !e.summoned.Load() {
 		select {
@@ -77,35 +92,44 @@ func (e *Engine) summon() {
 	}
 }
 
-// serve polls once, then yields if there was work lately and parks otherwise.
-func (e *Engine) serve(now clock.Instant) {
-	busy := false
-	if !e.spinner.Load() {
-		busy = e.tryPoll(now)
-	}
-	if busy || e.spinner.Load() || e.busyLately(now) {
-		if e.idle++; busy || e.spinner.Load() || e.wanted.Load() > 0 || e.idle%(yieldEvery/4) == 0 {
-			neighbours.help(e, now)
-			runtime.Gosched()
+// serve polls once, and parks if there was no work and spinning does not pay.
+func (e *Engine) serve(s *spin, now clock.Instant) {
+	if e.tryPoll(now) {
+		s.foundWork(now)
+		// Those that were woken go first: to post and share the next flush, or
+		// to take over the spinning.
+		if e.Crowded() || e.maySpin(now) {
+			s.giveWay(now)
 		}
 		return
 	}
-
-	// Set before Arm looks for work, so that a Notify cannot fall between.
-	e.parked.Store(true)
-	e.Lock()
-	deadline := now
-	if !e.stopped.Load() {
-		deadline = e.poller.Arm(clock.Now(), e.parker)
+	if !s.foundNothing(now) {
+		s.idleSince = 0
+		e.park()
+		return
 	}
-	e.Unlock()
-	if wait := deadline.Sub(clock.Now()); wait > minPark || wait > 0 && e.opts.Spin < 0 {
-		e.parker.Park(deadline)
+	e.parker.Mute()
+	s.giveWay(now)
+}
+
+// park sleeps until the link, a timer or a call has work.
+func (e *Engine) park() {
+	if e.arm((*Parker).prepare) {
+		e.sleepInBackSeat()
 	} else {
 		runtime.Gosched()
 	}
-	e.parked.Store(false)
 }
 
-// minPark is the shortest sleep that is worth arming a timer and waking again.
-const minPark = 15 * time.Microsecond
+func (e *Engine) sleepInBackSeat() {
+	e.parker.sleep(&e.parker.back)
+	if e.Crowded() {
+		scheduler.giveWay(clock.Now()) // Callers that are about to post can share one flush.
+	}
+}
+
+// release tells the background goroutine that the application stops polling.
+func (e *Engine) release() {
+	e.summoned.Store(true)
+	e.summon()
+}

@@ -1,9 +1,8 @@
 package progress
 
 import (
+	"container/heap"
 	"context"
-	"slices"
-	"sort"
 	"sync"
 	"sync/atomic"
 )
@@ -18,33 +17,21 @@ type Counter struct {
 	err      error // the first failure that no Wait has returned
 	last     error // the failure that Wait returned last
 	changed  Signal
-	triggers []*Trigger // by threshold, then by age
-}
-
-// A Trigger is a call that waits for a counter to reach a threshold.
-type Trigger struct {
-	Threshold uint64
-	// Fire runs under the counter's lock, and perhaps an endpoint's.
-	Fire func()
+	triggers triggerHeap
+	serial   uint64 // of the trigger set last
 }
 
 // Bind makes waiters on c drive e.
 func (c *Counter) Bind(e *Engine) {
-	if slices.Contains(c.group.engines(), e) {
-		return
+	if c.group.include(e) {
+		c.mu.Lock()
+		c.changed.Broadcast()
+		c.mu.Unlock()
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.group.add(e)
-	c.changed.Broadcast() // sleepers must now rely on e too
 }
 
 // Poll drives the bound engines once.
-func (c *Counter) Poll() {
-	for _, e := range c.group.engines() {
-		e.Poll(e.Now())
-	}
-}
+func (c *Counter) Poll() { c.group.poll() }
 
 // Value returns the number of successes.
 func (c *Counter) Value() uint64 { return c.ok.Load() }
@@ -58,11 +45,8 @@ func (c *Counter) Add(n uint64) {
 	defer c.mu.Unlock()
 	v := c.ok.Add(n)
 	for len(c.triggers) > 0 && c.triggers[0].Threshold <= v {
-		c.triggers[0].Fire()
-		c.triggers[0] = nil
-		c.triggers = c.triggers[1:]
+		heap.Pop(&c.triggers).(*Trigger).Fire()
 	}
-	c.changed.Broadcast()
 }
 
 // Fail counts one failure.
@@ -84,17 +68,26 @@ func (c *Counter) Set(t *Trigger) {
 		t.Fire()
 		return
 	}
-	i := sort.Search(len(c.triggers), func(i int) bool { return c.triggers[i].Threshold > t.Threshold })
-	c.triggers = slices.Insert(c.triggers, i, t)
+	c.enlist(t)
+}
+
+func (c *Counter) enlist(t *Trigger) {
+	c.serial++
+	t.serial = c.serial
+	heap.Push(&c.triggers, t)
+}
+
+func (c *Counter) delist(t *Trigger) {
+	if t.position != 0 {
+		heap.Remove(&c.triggers, t.position-1)
+	}
 }
 
 // Unset withdraws t, if it has not fired.
 func (c *Counter) Unset(t *Trigger) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if i := slices.Index(c.triggers, t); i >= 0 {
-		c.triggers = slices.Delete(c.triggers, i, i+1)
-	}
+	c.delist(t)
 }
 
 // Wait blocks until there are threshold successes, or a failure to report.
@@ -117,9 +110,21 @@ func (c *Counter) Wait(ctx context.Context, threshold uint64) error {
 			Spin(ctx, c.group.engines(), done)
 			c.mu.Lock()
 		default:
-			if err := c.changed.Sleep(ctx, c.group.engines(), &c.mu); err != nil {
+			if err := c.sleep(ctx, threshold); err != nil {
 				return err
 			}
 		}
 	}
+}
+
+// sleep waits for the threshold or a failure. It sets a trigger, so that a
+// success wakes only the waiters that it satisfies.
+func (c *Counter) sleep(ctx context.Context, threshold uint64) error {
+	w := sleepers.Get().(*sleeper)
+	defer sleepers.Put(w)
+	w.trigger.Threshold = threshold
+	c.enlist(&w.trigger)
+	defer c.delist(&w.trigger)
+	c.changed.add(w)
+	return c.changed.await(ctx, c.group.engines(), &c.mu, w)
 }

@@ -9,31 +9,66 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 )
 
-// A Parker puts one goroutine to sleep until a deadline passes or Wake is called.
-type Parker struct {
-	wake  chan struct{}
-	timer *time.Timer
+// A seat is where one goroutine sleeps.
+type seat struct {
+	wake chan struct{}
+	rung bool
 }
 
-// NewParker returns a parker.
-func NewParker() (*Parker, error) {
-	return &Parker{wake: make(chan struct{}, 1), timer: time.NewTimer(0)}, nil
+func (s *seat) wait() { <-s.wake }
+
+func (s *seat) ring() {
+	s.rung = true
+	signal(s.wake)
 }
 
-// Watch works on Linux only.
-func (p *Parker) Watch(int, bool) error { return errors.ErrUnsupported }
-
-// Wake ends the current Park, or else the next one.
-func (p *Parker) Wake() { signal(p.wake) }
-
-// Park sleeps until the deadline at the latest.
-func (p *Parker) Park(deadline clock.Instant) {
-	p.timer.Reset(deadline.Sub(clock.Now()))
+func (s *seat) silence() {
+	s.rung = false
 	select {
-	case <-p.wake:
-	case <-p.timer.C:
+	case <-s.wake:
+	default:
 	}
 }
 
-// Close stops the timer.
-func (p *Parker) Close() { p.timer.Stop() }
+// events has only a timer here. Links call Wake instead of Watch.
+type events struct {
+	timer   *time.Timer
+	timerAt clock.Instant
+}
+
+func (v *events) prepare(deadline clock.Instant) {
+	v.timerAt = deadline
+	v.timer.Reset(deadline.Sub(clock.Now()))
+}
+
+func (v *events) hasten(deadline clock.Instant) {
+	if v.timerAt <= clock.Now() || deadline < v.timerAt {
+		v.prepare(deadline)
+	}
+}
+
+func (*events) useUp() {}
+
+func (p *Parker) open() error {
+	p.front.wake, p.back.wake = make(chan struct{}, 1), make(chan struct{}, 1)
+	p.events.timer = time.AfterFunc(time.Hour, p.Wake)
+	p.events.timer.Stop()
+	return nil
+}
+
+func (*Parker) openBackSeat() error  { return nil }
+func (*Parker) connectBackSeat(bool) {}
+
+func (p *Parker) close() {
+	p.events.timer.Stop()
+	p.front.ring()
+}
+
+// Watch works on Linux only.
+func (*Parker) Watch(int, bool) error { return errors.ErrUnsupported }
+
+// Mute has nothing to do where no descriptor is watched.
+func (*Parker) Mute() {}
+
+// yieldCore does nothing, since Go offers no such call here.
+func yieldCore() {}

@@ -31,7 +31,7 @@ type alarms struct {
 
 func startAlarms(t *testing.T, opts Options) *alarms {
 	a := new(alarms)
-	a.batch.Queue = &a.queue
+	a.batch.Queue, a.batch.Source = &a.queue, &a.Engine
 	if err := a.Start((*alarmPoller)(a), opts); err != nil {
 		t.Fatal(err)
 	}
@@ -72,6 +72,8 @@ func (a *alarmPoller) Arm(clock.Instant, *Parker) clock.Instant {
 	}
 	return a.due[0]
 }
+
+func (a *alarmPoller) Due() clock.Instant { return a.Arm(0, nil) }
 
 func eventually(t *testing.T, what string, done func() bool) {
 	t.Helper()

@@ -28,15 +28,17 @@ type run struct {
 
 // A Queue is a completion queue with entries of type T.
 type Queue[T any] struct {
-	group Group
-	size  atomic.Int64 // entries.Len(), for a look without the lock
+	group   Group
+	size    atomic.Int64 // entries.Len(), for a look without the lock
+	waiters atomic.Int32 // goroutines in Wait, asleep or not
 
 	mu      sync.Mutex
 	entries container.Ring[T]
 	runs    container.Ring[run]
 	filled  Signal
 	ready   chan struct{} // holds a token while there are entries; nil until asked for
-	closed  bool          // the last endpoint has gone
+	bound   map[*Engine]bool
+	closed  bool // the last endpoint has gone
 }
 
 // Reserve sizes the ring for n entries.
@@ -46,9 +48,14 @@ func (q *Queue[T]) Reserve(n int) { q.entries.Grow(n) }
 func (q *Queue[T]) Bind(e *Engine) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.group.add(e)
+	if q.bound == nil {
+		q.bound = make(map[*Engine]bool)
+	}
+	q.bound[e] = true
 	q.closed = false
-	q.filled.Broadcast() // sleepers must now rely on e too
+	if q.group.include(e) {
+		q.filled.Broadcast()
+	}
 }
 
 // Unbind undoes Bind, after e's last entry.
@@ -56,16 +63,17 @@ func (q *Queue[T]) Unbind(e *Engine) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.group.remove(e)
-	q.closed = len(q.group.engines()) == 0
-	q.filled.Broadcast()
+	delete(q.bound, e)
+	q.closed = len(q.bound) == 0
+	if q.closed {
+		q.filled.Broadcast()
+	}
 }
 
 // Read moves entries into dst, polling first if there are none.
 func (q *Queue[T]) Read(dst []T) int {
 	if q.size.Load() == 0 {
-		for _, e := range q.group.engines() {
-			e.Poll(e.Now())
-		}
+		q.group.poll()
 	}
 	return q.take(dst)
 }
@@ -84,7 +92,8 @@ func (q *Queue[T]) take(dst []T) int {
 			r.tally.OnRead()
 		}
 		left -= k
-		if r.n -= k; r.n == 0 {
+		r.n -= k
+		if r.n == 0 {
 			q.runs.Pop()
 		}
 	}
@@ -110,6 +119,8 @@ func (q *Queue[T]) resized() {
 
 // Wait is Read that blocks for at least one entry.
 func (q *Queue[T]) Wait(ctx context.Context, dst []T) (int, error) {
+	q.waiters.Add(1)
+	defer q.leave()
 	for {
 		if n := q.take(dst); n > 0 || len(dst) == 0 {
 			return n, nil
@@ -120,6 +131,23 @@ func (q *Queue[T]) Wait(ctx context.Context, dst []T) (int, error) {
 		if err := q.sleep(ctx); err != nil {
 			return 0, err
 		}
+	}
+}
+
+// leave ends a Wait, and passes the entries that it left on to the next.
+func (q *Queue[T]) leave() {
+	if q.waiters.Add(-1) > 0 && q.size.Load() > 0 {
+		q.mu.Lock()
+		q.ensureWaiterAwake()
+		q.mu.Unlock()
+	}
+}
+
+// ensureWaiterAwake wakes one waiter, unless one is awake already. No more are
+// needed, since each wakes the next if it leaves entries behind.
+func (q *Queue[T]) ensureWaiterAwake() {
+	if int(q.waiters.Load()) == q.filled.asleep {
+		q.filled.wakeOne()
 	}
 }
 
@@ -146,8 +174,7 @@ func (q *Queue[T]) Ready() <-chan struct{} {
 	if q.entries.Len() == 0 {
 		for _, e := range q.group.engines() {
 			if !e.opts.Manual {
-				e.summoned.Store(true)
-				e.summon()
+				e.release()
 			}
 		}
 	}
@@ -158,6 +185,7 @@ func (q *Queue[T]) Ready() <-chan struct{} {
 // the queue's lock once. The endpoint's lock guards it.
 type Batch[T any] struct {
 	Queue   *Queue[T]
+	Source  *Engine // the endpoint's, which the queue's readers will then poll
 	entries container.Ring[T]
 	runs    []run
 }
@@ -186,7 +214,10 @@ func (b *Batch[T]) Publish() {
 	q.entries.Drain(&b.entries)
 	q.runs.Append(b.runs)
 	q.resized()
-	q.filled.Broadcast()
+	q.ensureWaiterAwake()
 	q.mu.Unlock()
+	if b.Source != nil {
+		q.group.include(b.Source)
+	}
 	b.runs = b.runs[:0]
 }

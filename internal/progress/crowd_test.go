@@ -1,0 +1,176 @@
+package progress
+
+import (
+	"context"
+	"errors"
+	"net"
+	"runtime"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+func (q *Queue[T]) asleep() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.filled.asleep
+}
+
+func TestAnEntryWakesOneWaiter(t *testing.T) {
+	const waiters = 100
+	var q Queue[int]
+	var tally Tally
+	var wg sync.WaitGroup
+	for range waiters {
+		wg.Go(func() { _, _ = q.Wait(t.Context(), make([]int, 1)) })
+	}
+	eventually(t, "all to sleep", func() bool { return q.asleep() == waiters })
+
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // The woken stay awake until we block.
+	batch := Batch[int]{Queue: &q}
+	batch.Add(&tally)
+	batch.Publish()
+	if n := q.asleep(); n != waiters-1 {
+		t.Errorf("one entry woke %d waiters", waiters-n)
+	}
+	for range waiters - 1 {
+		batch.Add(&tally)
+	}
+	batch.Publish()
+	wg.Wait() // Each passes the rest on.
+}
+
+func TestASuccessWakesOnlyThoseThatItSatisfies(t *testing.T) {
+	const waiters = 100
+	var c Counter
+	asleep := func() int {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.changed.asleep
+	}
+	var wg sync.WaitGroup
+	for i := range uint64(waiters) {
+		wg.Go(func() { _ = c.Wait(t.Context(), i+1) })
+	}
+	eventually(t, "all to sleep", func() bool { return asleep() == waiters })
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	c.Add(3)
+	if n := asleep(); n != waiters-3 {
+		t.Errorf("three successes woke %d waiters", waiters-n)
+	}
+	c.Add(waiters)
+	wg.Wait()
+	if len(c.triggers) != 0 {
+		t.Errorf("%d triggers are left", len(c.triggers))
+	}
+}
+
+func TestWaitsDoNotPollIdleEndpoints(t *testing.T) {
+	var q Queue[int]
+	all := make([]*alarms, 50)
+	for i := range all {
+		all[i] = startAlarms(t, Options{})
+		all[i].Lock()
+		all[i].batch.Queue = &q
+		all[i].Unlock()
+		q.Bind(&all[i].Engine)
+	}
+	busy, idle := all[len(all)-1], all[2*maxPolled:len(all)-1]
+	const waits = 300
+	for range waits {
+		busy.set(10 * time.Microsecond)
+		if _, err := q.Wait(t.Context(), make([]int, 1)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var leastPolled int64 = waits
+	for _, a := range idle {
+		leastPolled = min(leastPolled, int64(a.Engine.polls.Load()))
+	}
+	if n := len(q.group.engines()); leastPolled > 0 || n > maxPolled {
+		t.Errorf("the waiter polls %d endpoints, and polled each idle one %d times or more", n, leastPolled)
+	}
+	idle[0].set(0)
+	if _, err := q.Wait(t.Context(), make([]int, 1)); err != nil {
+		t.Errorf("an entry of an endpoint that is not polled: %v", err)
+	}
+}
+
+// TestParkedLeaderIsWoken ends a wait in each way but by the waiter's own poll.
+func TestParkedLeaderIsWoken(t *testing.T) {
+	for name, c := range map[string]struct {
+		end  func(*alarms, *Waiter, context.CancelFunc)
+		want error
+	}{
+		"by another call":  {func(_ *alarms, w *Waiter, _ context.CancelFunc) { w.Finish() }, nil},
+		"by its context":   {func(_ *alarms, _ *Waiter, cancel context.CancelFunc) { cancel() }, context.Canceled},
+		"as it all closes": {func(a *alarms, w *Waiter, _ context.CancelFunc) { a.close(); w.Finish() }, nil},
+	} {
+		a := startAlarms(t, Options{Spin: -1})
+		ctx, cancel := context.WithCancel(t.Context())
+		var w Waiter
+		ended := make(chan error)
+		go func() { ended <- w.Wait(ctx, &a.Engine) }()
+		eventually(t, "the waiter to park on the link", func() bool { return w.bell.parkedOn.Load() != nil })
+		c.end(a, &w, cancel)
+		if err := <-ended; !errors.Is(err, c.want) || a.sleepers.Load() != 0 {
+			t.Errorf("%s: the wait ended with %v and left %d sleepers, want %v and none", name, err, a.sleepers.Load(), c.want)
+		}
+		cancel()
+	}
+}
+
+func TestBackgroundTakesOverFromAParkedLeader(t *testing.T) {
+	a := startAlarms(t, Options{Spin: -1})
+	a.set(time.Millisecond)
+	a.set(5 * time.Millisecond)
+	if _, err := a.queue.Wait(t.Context(), make([]int, 1)); err != nil {
+		t.Fatal(err)
+	}
+	eventually(t, "the second alarm", func() bool { return a.fired.Load() == 2 })
+}
+
+// TestPollerLetsTheRuntimeSeeTheNetwork counts turns, not time: a socket that
+// is readable must be noticed within a few, on a single processor.
+func TestPollerLetsTheRuntimeSeeTheNetwork(t *testing.T) {
+	startAlarms(t, Options{})
+	conn, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	read := make(chan struct{}, 1)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer conn.Close()
+	wg.Go(func() {
+		for b := make([]byte, 1); ; read <- struct{}{} {
+			if _, err := conn.Read(b); err != nil {
+				return
+			}
+		}
+	})
+	const tries, fewTurns = 20, 20
+	prompt := 0
+	now := clock.Now()
+	for range tries {
+		runtime.Gosched() // The reader blocks again.
+		if _, err := conn.WriteTo([]byte{1}, conn.LocalAddr()); err != nil {
+			t.Fatal(err)
+		}
+		for turn := 0; turn < fewTurns && len(read) == 0; turn++ {
+			now = now.Add(networkInterval)
+			scheduler.giveWay(now)
+		}
+		prompt += len(read)
+		<-read
+	}
+	scheduler.asking.Lock()
+	scheduler.busySince = 0 // Our times were made up.
+	scheduler.asking.Unlock()
+	if prompt < tries/2 {
+		t.Errorf("%d of %d datagrams were read within %d turns", prompt, tries, fewTurns)
+	}
+}

@@ -1,0 +1,64 @@
+package progress
+
+import (
+	"context"
+	"sync/atomic"
+)
+
+// A Waiter lets one goroutine wait for one operation of an endpoint, with no
+// lock. The zero value is ready.
+type Waiter struct {
+	state   atomic.Uint32
+	engines [1]*Engine
+	bell    bell
+}
+
+const (
+	waiterAwake = iota
+	waiterAsleep
+	waiterDone
+)
+
+// Done reports whether Finish has been called.
+func (w *Waiter) Done() bool { return w.state.Load() == waiterDone }
+
+// Reset prepares for another operation, once the last is done.
+func (w *Waiter) Reset() { w.state.Store(waiterAwake) }
+
+// Finish ends the wait. The caller must not use w afterwards.
+func (w *Waiter) Finish() {
+	if w.state.Swap(waiterDone) == waiterAsleep {
+		rely(w.engines[:], -1)
+		w.bell.ring()
+	}
+}
+
+// Wait drives e until Finish is called. It returns ctx's error if that ends
+// first. The caller must then see to it that Finish is called, under e's lock.
+func (w *Waiter) Wait(ctx context.Context, e *Engine) error {
+	if w.Done() {
+		return nil
+	}
+	if w.engines[0] != e {
+		w.engines[0] = e
+	}
+	if Spin(ctx, w.engines[:], w.Done) {
+		return nil
+	}
+	if w.bell.rung == nil {
+		w.bell.rung = make(chan struct{}, 1)
+	}
+	if !w.state.CompareAndSwap(waiterAwake, waiterAsleep) {
+		return nil
+	}
+	err := w.bell.sleep(ctx, w.engines[:])
+	switch {
+	case err == nil:
+	case w.state.CompareAndSwap(waiterAsleep, waiterAwake):
+		rely(w.engines[:], -1)
+		return err
+	default:
+		<-w.bell.rung // Finish came as ctx ended.
+	}
+	return nil
+}
