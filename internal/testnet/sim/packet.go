@@ -27,6 +27,7 @@ type packet struct {
 	room    []byte        // all of the buffer under Data
 	train   uint64        // the same for datagrams that left together; zero if alone
 	lead    int           // the train's first datagram's byte at ContextOffset
+	ahead   journey       // through a fabric
 	arrived clock.Instant // at the receiver
 
 	// Before Flush:

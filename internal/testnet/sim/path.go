@@ -123,12 +123,13 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 			return
 		}
 	}
+	dst := n.hosts.Get(d.To.Addr())
+	ahead := n.journey(src, dst, &d)
 	launch := func(at clock.Instant) {
 		p := copyOf(d)
-		p.train, p.lead = train, lead
+		p.train, p.lead, p.ahead = train, lead, ahead
 		n.schedule(&p.event, at.Add(d.Delay))
 	}
-	dst := n.hosts.Get(d.To.Addr())
 	if dst == src {
 		launch(n.now.Add(tick))
 		return
@@ -156,7 +157,10 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 		n.Stats.Congested++
 		return
 	}
-	at = at.Add(cmp.Or(f.Delay, DefaultDelay))
+	at = at.Add(f.Delay)
+	if f.Delay == 0 && ahead.isOver() {
+		at = at.Add(DefaultDelay)
+	}
 	if f.Jitter > 0 {
 		at = max(at.Add(n.upTo(f.Jitter)), p.arrival)
 		p.arrival = at
@@ -189,13 +193,20 @@ func (n *Network) queue(f *Faults, p *path, size int, ecn *udpx.ECN) (at clock.I
 		if !ok {
 			return 0, false
 		}
-		if mark && (*ecn == udpx.ECT0 || *ecn == udpx.ECT1) {
-			*ecn = udpx.CE
-			n.Stats.Marked++
+		if mark {
+			n.mark(ecn)
 		}
 		at = max(at, left)
 	}
 	return at, true
+}
+
+// mark sets the congestion mark, if the packet is ECN-capable.
+func (n *Network) mark(ecn *udpx.ECN) {
+	if *ecn == udpx.ECT0 || *ecn == udpx.ECT1 {
+		*ecn = udpx.CE
+		n.Stats.Marked++
+	}
 }
 
 func (n *Network) chance(p float64) bool { return p > 0 && n.dice.Float64() < p }
@@ -204,8 +215,12 @@ func (n *Network) upTo(d time.Duration) time.Duration {
 	return 1 + time.Duration(n.dice.Int64N(int64(d)))
 }
 
-// fire is the packet's arrival.
+// fire is the packet's arrival, at a switch or at its destination.
 func (p *packet) fire(n *Network) (visible bool) {
+	if !p.ahead.isOver() {
+		n.crossCable(p)
+		return false
+	}
 	var l *link
 	if h := n.hosts.Get(p.To.Addr()); h != nil {
 		l = h.receiver(p)

@@ -13,6 +13,8 @@
 //	n.After(time.Millisecond, func() { n.Path(a.Addr(), b.Addr()).Loss = 1 })
 //	ok := n.RunUntil(func() bool { return server.RxCQ().Read(entries) > 0 }, time.Minute)
 //
+// [Network.NewFabric] puts hosts behind switches, with several routes between them.
+//
 // Time passes only in Run, RunUntil and Step, so use the calls that never block:
 // Post and Read, not Do and Wait; [Network.Go] runs Shutdown. Every exported field
 // may be changed at any time, from At, After and the hook too. Nothing is safe for
@@ -56,12 +58,13 @@ type Network struct {
 	dice     *rand.Rand // for faults
 	seeds    *rand.Rand // for endpoints
 
-	hosts      container.Map[netip.Addr, *Host]
-	ports      container.Map[hostPort, *link] // the first of those that share the port
-	paths      map[direction]*path
-	partitions map[[2]*Host]bool
-	lastAddr   netip.Addr
-	seen       Datagram // Hook's argument, here so that it is not allocated
+	hosts       container.Map[netip.Addr, *Host]
+	ports       container.Map[hostPort, *link] // the first of those that share the port
+	paths       map[direction]*path
+	partitions  map[[2]*Host]bool
+	attachments map[*Host]*attachment
+	lastAddr    netip.Addr
+	seen        Datagram // Hook's argument, here so that it is not allocated
 }
 
 // Stats counts datagrams. Once none is in flight, Sent and Duplicated add up to
