@@ -82,6 +82,7 @@ func (l *link) Info() udpx.LinkInfo {
 		all.MaxDatagram = min(all.MaxDatagram, info.MaxDatagram)
 		all.RecvBuffer = min(all.RecvBuffer, info.RecvBuffer)
 		all.GSO, all.GRO = all.GSO && info.GSO, all.GRO && info.GRO
+		all.ECN = all.ECN && info.ECN
 		if r.broken != nil && !l.closed {
 			fallbacks = append(fallbacks, fmt.Sprintf("rail %d is broken: %v", i, r.broken))
 		} else if info.Fallback != "" {

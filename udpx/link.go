@@ -130,6 +130,7 @@ type LinkInfo struct {
 	Rails       []netip.AddrPort // the address of each rail, if there are several
 	MaxDatagram int              // the largest size that Reserve takes
 	GSO, GRO    bool             // whether trains leave and arrive in one piece
+	ECN         bool             // whether Packet.ECN has the bits that arrived
 
 	// RecvBuffer is about how many bytes of full-sized datagrams can wait
 	// for Recv without loss, and RecvBufferAsked how many the link asked for.

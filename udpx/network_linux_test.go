@@ -184,7 +184,7 @@ func TestMTU(t *testing.T) {
 	})
 }
 
-func TestGSORefusedLater(t *testing.T) {
+func TestGSORefusedOnOneRoute(t *testing.T) {
 	cfg := linktest.On("127.0.0.1")
 	a, b := linktest.Open(t, udpx.Sockets{}, cfg), linktest.Open(t, udpx.Sockets{}, cfg)
 	if err := udpx.BreakGSO(a); err != nil || !a.Info().GSO {
@@ -199,8 +199,32 @@ func TestGSORefusedLater(t *testing.T) {
 	for _, p := range linktest.Recv(t, b, 101) {
 		got = append(got, p.Data...)
 	}
-	if info := a.Info(); !bytes.Equal(got, data) || info.GSO || !strings.Contains(info.Fallback, "GSO abandoned") {
+	if info := a.Info(); !bytes.Equal(got, data) || !info.GSO || !strings.Contains(info.Fallback, "no GSO to 127.0.0.1") {
 		t.Errorf("got %d bytes; Info = %+v", len(got), info)
+	}
+
+	if err := udpx.MendGSO(a); err != nil {
+		t.Fatal(err)
+	}
+	arrivesWhole := func(to udpx.Link) bool {
+		linktest.Queue(a, linktest.To(to), data[:3000], 1000, udpx.Train{})
+		linktest.Flush(t, a)
+		var pkts [4]udpx.Packet
+		linktest.Until(t, "a train", func() bool {
+			n, _ := to.Recv(pkts[:])
+			return n > 0
+		})
+		whole := len(pkts[0].Data) == 3000
+		linktest.Poll(t, to)
+		return whole
+	}
+	other := linktest.Open(t, udpx.Sockets{}, linktest.On("127.0.0.2"))
+	if refused, others := arrivesWhole(b), arrivesWhole(other); refused || !others {
+		t.Errorf("a train stays whole on the route that refused one: %v; on another: %v", refused, others)
+	}
+	udpx.AgeGSORefusals(a)
+	if !arrivesWhole(b) || a.Info().Fallback != "" {
+		t.Errorf("the route was not tried again: %+v", a.Info())
 	}
 }
 

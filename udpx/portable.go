@@ -76,7 +76,8 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 		controlErr := c.Control(func(fd uintptr) {
 			v6 := network == "udp6"
 			ownGroupsOnly(fd)
-			if s.Interface != "" {
+			err = s.setOptions(fd, v6, cfg)
+			if err == nil && s.Interface != "" {
 				err = bindToInterface(fd, v6, s.Interface)
 			}
 			if cfg.DontFragment {

@@ -1,10 +1,6 @@
 package udpx
 
-import (
-	"fmt"
-
-	"golang.org/x/sys/unix"
-)
+import "golang.org/x/sys/unix"
 
 const (
 	sendSlots = 64
@@ -15,6 +11,8 @@ const (
 
 // A sender has the arguments of sendmmsg.
 type sender struct {
+	dscp     int
+	noGSO    gsoRefusals
 	ecn      ECN // the socket's own
 	otherECN int // messages in a row that differed from it
 
@@ -69,6 +67,7 @@ func (l *socketLink) whole(t *queuedTrain) bool {
 func (l *socketLink) gather() (n int, err error) {
 	for i := l.head; i < len(l.trains); i++ {
 		t := &l.trains[i]
+		t.split = t.split || l.tx.noGSO.has(t.route.Peer.Addr())
 		step := t.size
 		if l.whole(t) {
 			step = len(t.data)
@@ -124,7 +123,7 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 		} else {
 			b, size = c.put(size, unix.SOL_IPV6, unix.IPV6_TCLASS, 4)
 		}
-		native.PutUint32(b, uint32(t.ecn))
+		native.PutUint32(b, uint32(trafficClass(s.dscp, t.ecn)))
 	}
 	if len(data) > t.size {
 		b, size = c.put(size, unix.SOL_UDP, unix.UDP_SEGMENT, 2)
@@ -139,13 +138,9 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 
 func (l *socketLink) adoptECN(ecn ECN) {
 	l.tx.otherECN = 0
-	if l.set(unix.SOL_IP, unix.IP_TOS, int(ecn)) != nil {
-		return
+	if setTrafficClass(uintptr(l.fd), l.v6, trafficClass(l.tx.dscp, ecn)) == nil {
+		l.tx.ecn = ecn
 	}
-	if l.v6 {
-		_ = l.set(unix.SOL_IPV6, unix.IPV6_TCLASS, int(ecn)) // as old as IPV6_RECVTCLASS
-	}
-	l.tx.ecn = ecn
 }
 
 // refuse deals with the kernel's refusal of the oldest train.
@@ -167,11 +162,10 @@ func (l *socketLink) refuse(errno unix.Errno, failed func(Failure)) {
 }
 
 // blameGSO is called when part of a refused train has left on its own. Unless
-// it left in fragments, the fault was GSO's.
+// it left in fragments, its route cannot do GSO.
 func (l *socketLink) blameGSO(t *queuedTrain) {
-	if l.info.GSO && t.size <= l.routePayload(t.route.Peer) {
-		l.info.GSO = false
-		l.fallBack(fmt.Sprintf("GSO abandoned: the kernel refused a train to %v but took its datagrams: %v", t.route.Peer, t.refused))
+	if t.size <= l.routePayload(t.route.Peer) {
+		l.tx.noGSO.add(t.route.Peer.Addr(), t.refused)
 	}
 	t.refused = nil
 }

@@ -118,6 +118,11 @@ func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
 			l.fallBack(fmt.Sprintf("no %s: %v", o.name, err))
 		}
 	}
+	l.info.ECN = true // Every kernel that the link runs on has the two options for it.
+	if err := s.setOptions(uintptr(l.fd), l.v6, cfg); err != nil {
+		return err
+	}
+	l.tx.dscp = s.DSCP
 	ownGroupsOnly(uintptr(l.fd))
 	if cfg.DontFragment {
 		if err := dontFragment(uintptr(l.fd), l.v6); err != nil {
@@ -243,7 +248,13 @@ func (l *socketLink) membership(group netip.Addr, iface string, option4, option6
 	return unix.SetsockoptIPv6Mreq(l.fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: index})
 }
 
-func (l *socketLink) Info() LinkInfo { return l.info }
+func (l *socketLink) Info() LinkInfo {
+	info := l.info
+	if note := l.tx.noGSO.describe(); note != "" {
+		info.Fallback = strings.TrimPrefix(info.Fallback+"; "+note, "; ")
+	}
+	return info
+}
 
 func (l *socketLink) Stats() LinkStats {
 	if l.fd >= 0 {

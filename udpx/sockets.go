@@ -26,11 +26,24 @@ type Sockets struct {
 	// Interface, if set, confines the socket to that network interface, and
 	// sends multicast through it. It works on Linux and macOS.
 	Interface string
+	// DSCP is the Differentiated Services code point of every datagram sent,
+	// from 0 to 63. It works on Linux and macOS.
+	DSCP int
+	// MulticastTTL is the hop limit of multicast datagrams, up to 255. Zero
+	// means 1, with which they pass no router.
+	MulticastTTL int
+	// ReuseAddr lets sockets that all set it bind one port. Each gets the
+	// datagrams of the groups that it has joined, and only one gets those sent
+	// to the host. A port that the system chooses is never shared.
+	ReuseAddr bool
 }
 
 const (
 	defaultSocketBuffer = 4 << 20
 	maxSocketBuffer     = 1 << 29 // Linux doubles it, in a 32-bit integer
+
+	maxDSCP = 63
+	maxTTL  = 255
 
 	// maxDatagram is the largest UDP payload in IPv4. It bounds a train too.
 	maxDatagram = 65535 - 20 - 8
@@ -58,9 +71,39 @@ func (s Sockets) check(cfg LinkConfig) error {
 		return fmt.Errorf("Sockets.RecvBuffer is %d, outside 0 to %d", s.RecvBuffer, maxSocketBuffer)
 	case s.SendBuffer < 0 || s.SendBuffer > maxSocketBuffer:
 		return fmt.Errorf("Sockets.SendBuffer is %d, outside 0 to %d", s.SendBuffer, maxSocketBuffer)
+	case s.DSCP < 0 || s.DSCP > maxDSCP:
+		return fmt.Errorf("Sockets.DSCP is %d, outside 0 to %d", s.DSCP, maxDSCP)
+	case s.MulticastTTL < 0 || s.MulticastTTL > maxTTL:
+		return fmt.Errorf("Sockets.MulticastTTL is %d, outside 0 to %d", s.MulticastTTL, maxTTL)
+	case s.ReuseAddr && cfg.Contexts > 1:
+		return fmt.Errorf("Sockets.ReuseAddr is set, and %d contexts need their port to themselves", cfg.Contexts)
 	}
 	return checkContexts(cfg)
 }
+
+// setOptions applies the options that both paths share, to a socket not yet bound.
+func (s Sockets) setOptions(fd uintptr, v6 bool, cfg LinkConfig) error {
+	if s.DSCP != 0 {
+		if err := setTrafficClass(fd, v6, trafficClass(s.DSCP, NotECT)); err != nil {
+			return fmt.Errorf("Sockets.DSCP: %w", err)
+		}
+	}
+	if s.MulticastTTL != 0 {
+		if err := setMulticastTTL(fd, v6, s.MulticastTTL); err != nil {
+			return fmt.Errorf("Sockets.MulticastTTL: %w", err)
+		}
+	}
+	// Asked for any port, Linux could choose one that another such socket has.
+	if s.ReuseAddr && cfg.Addr.Port() != 0 {
+		if err := reuseAddr(fd); err != nil {
+			return fmt.Errorf("Sockets.ReuseAddr: %w", err)
+		}
+	}
+	return nil
+}
+
+// trafficClass returns the byte of an IP header that has both fields.
+func trafficClass(dscp int, ecn ECN) int { return dscp<<2 | int(ecn) }
 
 func checkContexts(cfg LinkConfig) error {
 	switch {

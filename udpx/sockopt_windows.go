@@ -23,3 +23,18 @@ func dontFragment(fd uintptr, v6 bool) error {
 func bindToInterface(_ uintptr, _ bool, name string) error {
 	return fmt.Errorf("bind to interface %q: %w", name, errors.ErrUnsupported)
 }
+
+// setTrafficClass fails, because Windows would take the option and ignore it.
+func setTrafficClass(uintptr, bool, int) error { return errors.ErrUnsupported }
+
+func setMulticastTTL(fd uintptr, v6 bool, ttl int) error {
+	err := windows.SetsockoptInt(windows.Handle(fd), windows.IPPROTO_IP, windows.IP_MULTICAST_TTL, ttl)
+	if v6 {
+		err = windows.SetsockoptInt(windows.Handle(fd), windows.IPPROTO_IPV6, windows.IPV6_MULTICAST_HOPS, ttl)
+	}
+	return os.NewSyscallError("setsockopt", err)
+}
+
+func reuseAddr(fd uintptr) error {
+	return os.NewSyscallError("setsockopt", windows.SetsockoptInt(windows.Handle(fd), windows.SOL_SOCKET, windows.SO_REUSEADDR, 1))
+}

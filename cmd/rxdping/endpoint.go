@@ -30,6 +30,7 @@ type endpointFlags struct {
 	family
 	wire, link, iface string
 	rails             []string
+	dscp              int
 	secretFiles       []string
 	keyLog, pcap      string
 
@@ -42,6 +43,7 @@ func (f *endpointFlags) register(flags *pflag.FlagSet) {
 	f.family.register(flags)
 	flags.Var(choiceValue(&f.wire, "native", "libfabric"), "wire", "the wire format, the same at both ends: native or libfabric")
 	flags.Var(choiceValue(&f.link, linkNames...), "link", "force a link, or fail: "+oneOf(linkNames))
+	flags.Var(value[int]{&f.dscp, "CODE", parseDSCP}, "dscp", "mark this end's packets with a code point: 0 to 63, or a name such as af31 or ef")
 	f.registerSecrets(flags)
 	f.registerCapture(flags)
 }
@@ -76,6 +78,8 @@ func (f *endpointFlags) check() error {
 		return errors.New("-I and --rails do not go together: list every interface in --rails")
 	case f.link == "shm" && (f.iface != "" || f.rails != nil):
 		return errors.New("--link shm uses no interface, so it goes with neither -I nor --rails")
+	case f.link == "shm" && f.dscp != 0:
+		return errors.New("--link shm sends no IP packets, so there is nothing for --dscp to mark")
 	case f.wire == "libfabric" && f.secretFiles != nil:
 		return errors.New("--wire libfabric cannot carry --secret-file: that wire has no encryption")
 	case f.wire == "libfabric" && f.rails != nil:
@@ -94,7 +98,7 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		return shm.Driver{Only: true}, nil
 	}
 	if f.rails == nil {
-		d, err := interfaceDriver(f.iface, f.link)
+		d, err := f.interfaceDriver(f.iface, f.link)
 		if err != nil && f.iface != "" {
 			err = fmt.Errorf("-I: %w", err)
 		}
@@ -108,7 +112,7 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		if err != nil {
 			rail.Interface = name
 		}
-		rail.Driver, err = interfaceDriver(rail.Interface, f.link)
+		rail.Driver, err = f.interfaceDriver(rail.Interface, f.link)
 		if err != nil {
 			return nil, fmt.Errorf("--rails: %w", err)
 		}
@@ -117,8 +121,8 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 	return d, nil
 }
 
-func interfaceDriver(iface, link string) (udpx.Driver, error) {
-	var sockets udpx.Sockets
+func (f *endpointFlags) interfaceDriver(iface, link string) (udpx.Driver, error) {
+	sockets := udpx.Sockets{DSCP: f.dscp}
 	if iface == "" {
 		if strings.HasPrefix(link, "xdp") {
 			return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", link)

@@ -66,7 +66,7 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 	if err != nil {
 		return err
 	}
-	meshDriver, err := interfaceDriver(f.iface, "sockets")
+	meshDriver, err := f.interfaceDriver(f.iface, "sockets")
 	if err != nil {
 		return err
 	}

@@ -173,6 +173,9 @@ func (p Pair) testLending(t *testing.T) {
 }
 
 func (p Pair) testECN(t *testing.T) {
+	if says := p.B.Info().ECN; says == p.NoECN {
+		t.Errorf("Info().ECN is %v", says)
+	}
 	// A long run of one value, in case the link makes that its default.
 	marks := slices.Repeat([]udpx.ECN{udpx.ECT0}, 40)
 	for i, ecn := range append(marks, udpx.NotECT, udpx.ECT1, udpx.CE, udpx.ECT0) {

@@ -302,7 +302,7 @@ func (l *link) Info() udpx.LinkInfo {
 	info := udpx.LinkInfo{
 		Name:        "sim",
 		MaxDatagram: maxDatagram,
-		GSO:         !h.NoOffload, GRO: !h.NoOffload,
+		GSO:         !h.NoOffload, GRO: !h.NoOffload, ECN: true,
 		RecvBuffer: h.recvBuffer(), RecvBufferAsked: defaultRecvBuffer,
 	}
 	local := l.bound
