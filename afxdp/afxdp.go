@@ -10,7 +10,8 @@
 // takes the datagrams for the endpoint's address and port and leaves all other
 // traffic to the kernel. A kernel socket holds the port and carries what XDP
 // cannot: loopback, other interfaces, multicast, fragments, and datagrams whose
-// next hop is not yet known.
+// next hop is not yet known. It also sends long runs of full datagrams, where
+// its segmentation offload is the faster way.
 //
 // One process at a time can use an interface, with several endpoints. It needs
 // Linux 5.10 or later, CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF, and CAP_IPC_LOCK or
@@ -59,12 +60,13 @@ const (
 
 // A Driver opens links on one network interface. It is safe for concurrent use.
 //
-// The links of a process share the interface's program and frame memory, so
-// the first to open settles zero-copy, Generic, Frames and Endpoints until the
-// last has closed.
+// The links of a process share a NIC's program and frame memory, so the first
+// to open settles zero-copy, Generic, Frames and Endpoints until the last has
+// closed.
 type Driver struct {
 	// Interface names an Ethernet interface. The address to bind must be one
-	// of its own, or a wildcard.
+	// of its own, or a wildcard. For a VLAN or a bond, XDP runs on the NICs
+	// below it.
 	Interface string
 	Mode      Mode
 
@@ -73,62 +75,52 @@ type Driver struct {
 	Generic bool
 
 	// Frames is how many datagrams can wait for an endpoint on each receive
-	// queue: a power of two from 64 to 32768. Zero means 2048, or as few as
-	// 512 on an interface with many queues.
+	// queue: a power of two from 64 to 32768. Zero means 2048, or fewer where
+	// that would lock 128 MiB or pass the locked-memory limit.
 	Frames int
 
 	// Endpoints is how many links can be open on the interface at once, up to
 	// 64. Frame memory is set aside for each, so that one which stops
-	// receiving cannot starve the others. Zero means 4.
+	// receiving cannot starve the others. Zero means 4. If the first to open
+	// is a scalable endpoint, its contexts together count as one.
 	Endpoints int
 
 	// Sockets opens the kernel socket that holds the port, which is also the
-	// link that Auto falls back to.
+	// link that Auto falls back to. Its NoGSO keeps bulk traffic on XDP.
 	Sockets udpx.Sockets
 }
 
-// Open implements [udpx.Driver]. An AF_XDP link cannot be one of several
-// contexts: Auto then falls back, and the other modes fail with
-// [errors.ErrUnsupported].
+// Open implements [udpx.Driver].
 func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	if err := d.check(); err != nil {
 		return nil, d.wrap(err)
-	}
-	var why error
-	if cfg.Contexts > 1 {
-		why = unsupported("AF_XDP cannot share a port among %d contexts", cfg.Contexts)
-		if d.Mode != Auto {
-			return nil, d.wrap(why)
-		}
 	}
 	sock, err := d.Sockets.Open(cfg)
 	if err != nil {
 		return nil, err
 	}
-	if why == nil {
-		var l udpx.Link
-		if l, why = d.open(cfg, sock); why == nil {
-			return l, nil
-		}
+	l, err := d.open(cfg, sock)
+	switch {
+	case err == nil:
+		return l, nil
+	case d.Mode == Auto:
+		return &fallback{socket{sock}, d.noZeroCopy(err)}, nil
 	}
-	if d.Mode != Auto {
-		_ = sock.Close()
-		return nil, d.wrap(why)
-	}
-	return &fallback{socket{sock}, d.noZeroCopy(why)}, nil
+	_ = sock.Close()
+	return nil, d.wrap(err)
 }
 
 // A Report says what [Driver.Open] is expected to do.
 type Report struct {
 	Link   string // "xdp-zerocopy", "xdp-copy" or "sockets"
 	Reason string // why that one; never empty
-	Driver string // the kernel's driver for the interface, if known
-	Queues int    // its receive queues, if known
+	Driver string // the kernel's driver for the interface's NIC, if known
+	Queues int    // the receive queues of all its NICs, if known
 }
 
 // Probe reports which link Open would give, or the error it would fail with.
-// It needs no privilege and changes nothing. It goes by what the driver
-// advertises, so Open may still meet a refusal that Probe cannot foresee.
+// It assumes a wildcard address, needs no privilege and changes nothing. It makes
+// the same checks as Open, but a driver may still refuse for a reason of its own.
 func (d Driver) Probe() (Report, error) {
 	if err := d.check(); err != nil {
 		return Report{}, d.wrap(err)

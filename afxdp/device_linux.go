@@ -1,72 +1,58 @@
 package afxdp
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
 
 	"github.com/udpfab/udpfab/afxdp/internal/filter"
+	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
-	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// devices lists the interfaces that this process has open. Its lock is held
-// while any link opens or closes.
-var devices struct {
+// The registry lists what this process has open. Its lock is held while any
+// link opens or closes.
+var registry struct {
 	sync.Mutex
-	open []*device
+	devices []*device
+	nics    []*nic
 }
 
-// findDevice skips a device that has failed, whose index may have been reused.
-func findDevice(id netdev.ID) *device {
-	for _, dev := range devices.open {
-		if dev.info.ID == id && dev.watcher.State().Err == nil {
-			return dev
-		}
-	}
-	return nil
-}
-
-// A device is what the links on one interface share.
+// A device is what the links on one interface share: the interface's state and
+// routes, and the NICs that carry its frames.
 type device struct {
-	info    netdev.Info
-	layout  xsk.Config
-	generic bool
-	pool    *xsk.Pool
+	iface   netdev.Interface
+	nics    []*nic // in the order of iface.NICs
 	watcher *netdev.Watcher
 
-	mu     sync.Mutex // taken after devices; the watcher takes it alone
-	filter *filter.Filter
-	links  map[*link][]netip.Addr // with the addresses that are steered to each
+	// Changing links takes both the registry's lock and mu, in that order. The
+	// watcher takes only mu, which also guards what is steered to each link.
+	mu    sync.Mutex
+	links []*link
 }
 
 // open returns an AF_XDP link that owns sock, or else leaves sock open.
 func (d Driver) open(cfg udpx.LinkConfig, sock udpx.Link) (udpx.Link, error) {
-	devices.Lock()
-	defer devices.Unlock()
-	info, err := netdev.Lookup(d.Interface)
+	registry.Lock()
+	defer registry.Unlock()
+	r, err := d.newRequest(bindingOf(cfg, sock))
 	if err != nil {
 		return nil, err
 	}
-	bound := bindingOf(cfg, sock)
-	dev := findDevice(info.ID)
-	if err := bound.check(info); err != nil {
-		return nil, err
-	}
-	why, err := d.choose(func(zeroCopy bool) (err error) {
-		if dev != nil {
-			return dev.admits(d, zeroCopy)
+	var dev *device
+	why, err := r.choose(func(zeroCopy bool) (err error) {
+		dev, err = r.openDevice(zeroCopy)
+		if err != nil {
+			closeIdleNICs()
 		}
-		dev, err = d.openDevice(info, zeroCopy)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	l := newLink(dev, sock, bound, cfg.DontFragment)
+	l := newLink(dev, sock, r.bound, cfg.DontFragment)
 	if why != nil {
 		l.fallback = d.noZeroCopy(why)
 	}
@@ -77,130 +63,141 @@ func (d Driver) open(cfg udpx.LinkConfig, sock udpx.Link) (udpx.Link, error) {
 	return l, nil
 }
 
-func (d Driver) openDevice(info netdev.Info, zeroCopy bool) (*device, error) {
-	layout, err := d.plan(info, zeroCopy)
+// openDevice opens whichever of the interface and its NICs are not yet open.
+func (r *request) openDevice(zeroCopy bool) (*device, error) {
+	layouts, err := r.plan(zeroCopy)
 	if err != nil {
 		return nil, err
 	}
-	dev := &device{info: info, layout: layout, generic: d.Generic, links: make(map[*link][]netip.Addr)}
-	if err := dev.start(); err != nil {
-		dev.close()
+	var nics []*nic
+	for i, info := range r.iface.NICs {
+		n := findNIC(info)
+		if n == nil {
+			n, err = openNIC(info, layouts[i], r.Generic)
+		}
+		if err != nil {
+			return nil, r.blame(info, err)
+		}
+		nics = append(nics, n)
+	}
+	for _, dev := range registry.devices {
+		// A device that has failed is skipped: its index may have been reused.
+		if dev.iface.ID == r.iface.ID && slices.Equal(dev.nics, nics) && dev.watcher.State().Err == nil {
+			return dev, nil
+		}
+	}
+	watcher, err := netdev.Watch(r.iface)
+	if err != nil {
 		return nil, err
 	}
-	devices.open = append(devices.open, dev)
+	dev := &device{iface: r.iface, nics: nics, watcher: watcher}
+	watcher.Start(dev.changed)
+	registry.devices = append(registry.devices, dev)
 	return dev, nil
 }
 
-// start attaches last: that resets some NICs, which a failure should not cost.
-func (dev *device) start() (err error) {
-	dev.filter, err = filter.Load(filter.Config{
-		Ports:          dev.layout.Ports,
-		Queues:         dev.layout.Queues,
-		MaxFrame:       dev.layout.MaxFrame(),
-		PassUnfinished: !dev.layout.ZeroCopy,
+// findFirstContext reports whether an interface has a link that is context 0 on
+// a UDP port. The caller holds the registry's lock.
+func findFirstContext(id netdev.ID, port uint16) bool {
+	first := func(l *link) bool { return l.bound.port == port && l.bound.context.Number == 0 }
+	return slices.ContainsFunc(registry.devices, func(dev *device) bool {
+		return dev.iface.ID == id && slices.ContainsFunc(dev.links, first)
 	})
-	if err != nil {
-		return explainLoad(err, kernelRelease())
-	}
-	if dev.watcher, err = netdev.Watch(dev.info.Index); err != nil {
-		return err
-	}
-	if dev.pool, err = xsk.Open(dev.layout); err != nil {
-		return explainBind(err, dev.info, dev.layout.ZeroCopy)
-	}
-	if err := dev.filter.Attach(dev.info.Index, dev.generic); err != nil {
-		return explainAttach(err, dev.info)
-	}
-	dev.watcher.Start(dev.changed)
-	return nil
 }
 
-func (dev *device) close() {
-	if dev.watcher != nil {
-		dev.watcher.Close()
-	}
-	if dev.filter != nil {
-		dev.filter.Close()
-	}
-	if dev.pool != nil {
-		dev.pool.Close()
-	}
-}
-
-// admits reports why d cannot have one more link of the given kind here.
-func (dev *device) admits(d Driver, zeroCopy bool) error {
-	dev.mu.Lock()
-	defer dev.mu.Unlock()
-	switch {
-	case zeroCopy && dev.info.Advertised && !dev.info.ZeroCopy:
-		return errNoZeroCopy(dev.info)
-	case zeroCopy != dev.layout.ZeroCopy:
-		return fmt.Errorf("this process already has the interface open as %s", linkName(dev.layout.ZeroCopy))
-	case d.Generic != dev.generic:
-		return fmt.Errorf("this process already has the interface open with Driver.Generic %t", dev.generic)
-	case len(dev.links) == dev.layout.Ports:
-		return fmt.Errorf("the interface has all of its %d endpoints; raise Driver.Endpoints for the first", dev.layout.Ports)
-	}
-	return nil
-}
-
-// add gives l a port and steers its datagrams there.
-func (dev *device) add(l *link) (err error) {
-	dev.mu.Lock()
-	defer dev.mu.Unlock()
-	txQueue := int(l.bound.port) % min(dev.info.RxQueues, dev.info.TxQueues)
-	if l.port, err = dev.pool.Take(txQueue); err != nil {
-		return err
-	}
-	for q := range dev.layout.Queues {
-		if err := dev.filter.SetSocket(l.port.Index(), q, l.port.FD(q)); err != nil {
-			return fmt.Errorf("hand a socket to the XDP program: %w", err)
+// add gives l a port on each NIC and steers its datagrams there. The caller
+// holds the registry's lock.
+func (dev *device) add(l *link) error {
+	for _, n := range dev.nics {
+		port, err := n.takePort()
+		if err != nil {
+			return err
 		}
+		l.legs = append(l.legs, leg{nic: n, port: port})
 	}
+	dev.mu.Lock()
+	defer dev.mu.Unlock()
+	dev.links = append(dev.links, l)
 	return dev.steer(l)
 }
 
-// remove undoes add, or as much of it as succeeded, and closes the device after
-// its last link. The caller holds the lock of devices.
+// remove undoes add, or as much of it as succeeded, and closes what no link
+// needs any more. The caller holds the registry's lock.
 func (dev *device) remove(l *link) {
 	dev.mu.Lock()
-	for _, a := range dev.links[l] {
-		dev.filter.Unsteer(netip.AddrPortFrom(a, l.bound.port))
+	dev.links = slices.DeleteFunc(dev.links, func(other *link) bool { return other == l })
+	for i := range l.legs {
+		_ = l.legs[i].steer(nil, l.bound.context) // only adding can fail
+		l.legs[i].port.Release()
 	}
-	delete(dev.links, l)
-	last := len(dev.links) == 0
 	dev.mu.Unlock()
-	if l.port != nil {
-		l.port.Release()
+	if len(dev.links) == 0 {
+		registry.devices = slices.DeleteFunc(registry.devices, func(other *device) bool { return other == dev })
+		dev.watcher.Close()
 	}
-	if last {
-		devices.open = slices.DeleteFunc(devices.open, func(d *device) bool { return d == dev })
-		dev.close()
-	}
+	closeIdleNICs()
 }
 
-// steer makes the filter match those of the interface's addresses that l is
-// bound to. Matching the port alone would steal traffic that the host forwards.
-func (dev *device) steer(l *link) error {
+// steer brings the programs in line with the interface's state. A bond's spare
+// member gets nothing steered, because the kernel drops what arrives there.
+func (dev *device) steer(l *link) (failure error) {
 	state := dev.watcher.State()
-	var steered []netip.Addr
-	for _, a := range dev.links[l] {
-		if !state.Has(a) {
-			dev.filter.Unsteer(netip.AddrPortFrom(a, l.bound.port))
+	all := dev.destinations(l.bound, state.Addrs)
+	for i := range l.legs {
+		var wanted []filter.Destination
+		if slices.Contains(state.Active, i) {
+			wanted = all
+		}
+		if err := l.legs[i].steer(wanted, l.bound.context); err != nil {
+			failure = err
 		}
 	}
-	var failure error
-	for _, a := range state.Addrs {
-		if !l.bound.covers(a) {
+	return failure
+}
+
+// destinations lists what the program takes for a binding. It names each
+// address, since matching the port alone would steal what the host forwards.
+func (dev *device) destinations(b binding, addrs []netip.Addr) (all []filter.Destination) {
+	tagged := dev.iface.Tag != frame.Tag{}
+	for _, a := range addrs {
+		if !b.covers(a) {
 			continue
 		}
-		if err := dev.filter.Steer(netip.AddrPortFrom(a, l.bound.port), l.port.Index()); err != nil {
-			failure = fmt.Errorf("steer %v to the link: %w", a, err)
-			continue
+		to := netip.AddrPortFrom(a, b.port)
+		if tagged {
+			all = append(all, filter.Destination{Addr: to, VLAN: dev.iface.Tag.ID})
 		}
-		steered = append(steered, a)
+		// Most NICs strip the tag before XDP runs, so a VLAN's frames are also
+		// taken without one. The VLANs of a NIC usually share their link-local
+		// address, though, and then only the kernel can tell whose a frame is.
+		if !a.IsLinkLocalUnicast() || !tagged && len(dev.iface.VLANs) == 0 {
+			all = append(all, filter.Destination{Addr: to})
+		}
 	}
-	dev.links[l] = steered
+	return all
+}
+
+// steer makes wanted the destinations whose datagrams come to the leg.
+func (g *leg) steer(wanted []filter.Destination, c filter.Context) (failure error) {
+	var kept []filter.Destination
+	for _, d := range g.steered {
+		if slices.Contains(wanted, d) {
+			kept = append(kept, d)
+		} else {
+			g.nic.unsteer(d, c)
+		}
+	}
+	for _, d := range wanted {
+		if slices.Contains(kept, d) {
+			continue
+		}
+		if err := g.nic.steer(d, c, g.port); err != nil {
+			failure = fmt.Errorf("steer %v to the link: %w", d.Addr, err)
+			continue
+		}
+		kept = append(kept, d)
+	}
+	g.steered = kept
 	return failure
 }
 
@@ -208,38 +205,44 @@ func (dev *device) steer(l *link) error {
 func (dev *device) changed() {
 	dev.mu.Lock()
 	defer dev.mu.Unlock()
-	for l := range dev.links {
+	for _, l := range dev.links {
 		_ = dev.steer(l) // what is not steered arrives by the kernel socket
 		l.wake()
 	}
 }
 
-// A binding is the set of local addresses that a link's socket is bound to.
+// A binding says which datagrams are a link's.
 type binding struct {
-	addr netip.Addr // as asked for, without a zone: unset, a wildcard, or one address
-	port uint16
+	addr    netip.Addr // as asked for, without a zone: unset, a wildcard, or one address
+	port    uint16
+	context filter.Context
 }
 
 func bindingOf(cfg udpx.LinkConfig, sock udpx.Link) binding {
-	return binding{cfg.Addr.Addr().Unmap().WithZone(""), sock.Info().LocalAddr.Port()}
+	b := binding{addr: cfg.Addr.Addr().Unmap().WithZone(""), port: sock.Info().LocalAddr.Port()}
+	if cfg.Contexts > 1 {
+		b.context = filter.Context{Number: cfg.Context, Count: cfg.Contexts, Offset: cfg.ContextOffset}
+	}
+	return b
 }
 
 func (b binding) wildcard() bool { return !b.addr.IsValid() || b.addr.IsUnspecified() }
 
-// reaches reports whether the socket speaks a's family. Only an IPv4 wildcard
-// is confined to one.
+// reaches reports whether the socket speaks a's family. An IPv6 wildcard speaks
+// both.
 func (b binding) reaches(a netip.Addr) bool {
 	return b.addr.Is4() == a.Is4() || b.wildcard() && !b.addr.Is4()
 }
 
+// covers reports whether the socket receives on the local address a.
 func (b binding) covers(a netip.Addr) bool {
 	return b.reaches(a) && (b.wildcard() || b.addr == a.WithZone(""))
 }
 
-// check refuses an address for which XDP would never see a datagram.
-func (b binding) check(info netdev.Info) error {
-	if b.wildcard() || slices.Contains(info.Addrs, b.addr) {
-		return nil
-	}
-	return errors.New(b.addr.String() + " is not one of the interface's addresses")
+// hasAddress reports whether peers are likely to use one of addrs to reach the
+// link. Every interface has a link-local address, so that counts only by name.
+func (b binding) hasAddress(addrs []netip.Addr) bool {
+	return slices.ContainsFunc(addrs, func(a netip.Addr) bool {
+		return b.covers(a) && !(b.wildcard() && a.IsLinkLocalUnicast())
+	})
 }

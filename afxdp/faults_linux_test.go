@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -99,7 +100,7 @@ func TestChangedMAC(t *testing.T) {
 		carries := func(src, dst udpx.Link, at int) bool {
 			deliver(t, src, dst, linktest.To(dst), 10)
 			l := dst.(*link)
-			return l.lent == 1 && string(l.port.Bytes(l.descs[0])[at:][:6]) == string(mac)
+			return l.rx.lender != nil && string(l.rx.frames[0][at:][:6]) == string(mac)
 		}
 		r.settle(t)
 		linktest.Until(t, "frames from and to the new address", func() bool {
@@ -153,9 +154,9 @@ func TestLearnedIPv6PathMTU(t *testing.T) {
 	a, b := open(t, p.A, small, p.A.IPv6), open(t, p.B, small, p.B.IPv6)
 	settle(t, a, b, linktest.To(b))
 
-	headers, packet := frame.NewTemplate(a.Info().LocalAddr, b.Info().LocalAddr, false), make([]byte, 1500)
-	headers.Finish(packet, 1400, 0, 0)
-	tooBig := append([]byte{2, 0, 0, 0, 0, 0, 1280 >> 8, 0}, packet[frame.EthernetLen:100]...)
+	headers := frame.NewTemplate(frame.Flow{Src: a.Info().LocalAddr, Dst: b.Info().LocalAddr})
+	quoted := headers.Headers(make([]byte, 1400), 0, 0)[frame.EthernetLen:]
+	tooBig := slices.Concat([]byte{2, 0, 0, 0, 0, 0, 1280 >> 8, 0}, quoted, make([]byte, 40))
 	var icmp net.PacketConn
 	var err error
 	p.B.Do(func() { icmp, err = net.ListenPacket("ip6:58", p.B.IPv6.String()) })
@@ -187,17 +188,22 @@ func TestManyPeersAreRationed(t *testing.T) {
 	}
 }
 
-func TestStarvedFillRing(t *testing.T) {
+// Lent frames count against the ring, so a link that keeps them cannot take the
+// chunks that are set aside for the driver and the other links.
+func TestOverflowWhileFramesAreLent(t *testing.T) {
 	eachRig(t, testnet.Config{}, func(t *testing.T, r rig) {
-		held := starve(t, r.a, r.b, linktest.To(r.b))
-		before := r.b.Stats()
-		linktest.Send(t, r.a, linktest.To(r.b), []byte("lost"))
+		const lent, more = 10, 300
+		linktest.Queue(r.a, linktest.To(r.b), make([]byte, lent), 1, udpx.Train{})
+		linktest.Flush(t, r.a)
+		linktest.Recv(t, r.b, lent)
+		linktest.Queue(r.a, linktest.To(r.b), make([]byte, more), 1, udpx.Train{})
+		linktest.Flush(t, r.a)
 		linktest.Until(t, "the loss to be counted", func() bool {
-			const name = "xdp_rx_fill_ring_empty_descs"
-			s := r.b.Stats()
-			return s.RxDropped > before.RxDropped && s.Extra[name] > before.Extra[name]
+			return r.b.Stats().Extra["xdp_rx_ring_full"] > uint64(more-small.Frames)
 		})
-		r.b.(*link).port.Refill(held)
+		if n := r.b.Stats().Extra["xdp_rx_fill_ring_empty_descs"]; n > 0 {
+			t.Errorf("the kernel found no free chunk %d times", n)
+		}
 		r.audit(t)
 	})
 }

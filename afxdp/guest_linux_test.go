@@ -2,52 +2,69 @@ package afxdp
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
-	"time"
+	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
-	"github.com/udpfab/udpfab/rxd"
-	"github.com/udpfab/udpfab/udpx"
 )
 
-// No veth has zero-copy, so TestGuest boots a virtual machine whose only
-// program is this test binary, and runs there again. Its network cards are all
-// bridged to the test outside.
+// A veth has no zero-copy, and a test machine's kernel may have no VLANs or
+// bonds. So TestGuest boots a virtual machine whose only program is this test
+// binary, and runs again there. Its cards are joined by a bridge outside.
 const (
 	guestDirEnv = "UDPFAB_GUEST"
 	inGuestEnv  = "UDPFAB_IN_GUEST"
 	guestPassed = "the guest's tests passed"
+
+	// guestRunEnv names the subtests to run in the guest, as -run would.
+	guestRunEnv = "UDPFAB_GUEST_RUN"
 )
 
-var (
-	outside = netip.MustParseAddrPort("192.0.2.1:7000") // an echo server, on sockets
+// A card is an emulated NIC.
+type card struct {
+	device    string // QEMU's name and options for it
+	tapQueues int
+}
 
-	// virtio-net has zero-copy only where it uses the platform's DMA interface.
-	guestNICs = []struct {
-		addr     netip.Addr
-		queues   int
-		zeroCopy bool
-	}{
-		{netip.MustParseAddr("192.0.2.10"), 2, true},
-		{netip.MustParseAddr("192.0.2.11"), 1, true},
-		{netip.MustParseAddr("192.0.2.12"), 1, false},
-	}
+// virtio-net has zero-copy only where it uses the platform's DMA interface.
+const (
+	plainVirtio    = "virtio-net-pci,mq=on,vectors=10"
+	zeroCopyVirtio = plainVirtio + ",disable-legacy=on,iommu_platform=on"
 )
+
+// The guest's cards, by the last byte of their Ethernet addresses.
+const (
+	cardVirtio = iota
+	cardPeer
+	cardPlain
+	cardIgb0
+	cardIgb1
+)
+
+var cards = []card{
+	cardVirtio: {zeroCopyVirtio, 2},
+	cardPeer:   {zeroCopyVirtio, 1},
+	cardPlain:  {plainVirtio, 4},
+	cardIgb0:   {"igb", 1},
+	cardIgb1:   {"igb", 1},
+}
+
+func cardMAC(i int) string { return fmt.Sprintf("02:00:00:00:00:%02x", i) }
 
 func TestGuest(t *testing.T) {
 	if os.Getenv(inGuestEnv) != "" {
@@ -59,42 +76,48 @@ func TestGuest(t *testing.T) {
 	}
 	dir := os.Getenv(guestDirEnv)
 	if dir == "" {
-		testnet.Skip(t, "needs a kernel: set %s to what .ci/guest prints", guestDirEnv)
+		testnet.Skip(t, "needs a kernel and QEMU: set %s to what .ci/guest prints", guestDirEnv)
 	}
 	testnet.NeedRoot(t)
-	qemu := testnet.NeedProgram(t, "qemu-system-x86_64")
 	args := []string{
-		"-accel", "tcg", "-M", "q35", "-cpu", "max", "-smp", "2", "-m", "768",
+		"-accel", "tcg", "-M", "q35", "-cpu", "max", "-smp", "1", "-m", "768",
+		// The guest's clock counts instructions and skips idle time. So no load on
+		// this machine makes a test time out, and waiting for a link costs nothing.
+		"-icount", "shift=1,sleep=off",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(dir, "vmlinuz"), "-initrd", makeInitramfs(t, dir),
-		"-append", "console=ttyS0 quiet panic=-1 " + inGuestEnv + "=1 -- -test.v -test.run=^TestGuest$",
+		"-append", "console=ttyS0 quiet panic=-1 mitigations=off " + inGuestEnv + "=1 -- -test.v -test.timeout=5m -test.run=^TestGuest$/" + os.Getenv(guestRunEnv),
 	}
-	for i, nic := range guestNICs {
-		device := fmt.Sprintf("virtio-net-pci,netdev=n%d,mac=02:00:00:00:00:1%d,romfile=,mq=on,vectors=6", i, i)
-		if nic.zeroCopy {
-			device += ",disable-legacy=on,iommu_platform=on"
-		}
-		args = append(args, "-device", device,
-			"-netdev", fmt.Sprintf("tap,id=n%d,ifname=tap%d,queues=%d,script=no,downscript=no,vhost=off", i, i, nic.queues))
+	for i, c := range cards {
+		// Without a header on the tap, igb gets finished checksums, as from a wire.
+		header := map[bool]string{false: "on", true: "off"}[c.device == "igb"]
+		args = append(args,
+			"-device", fmt.Sprintf("pcie-root-port,id=slot%d,chassis=%d", i, i+1),
+			"-device", fmt.Sprintf("%s,bus=slot%d,netdev=n%[2]d,mac=%s,romfile=", c.device, i, cardMAC(i)),
+			"-netdev", fmt.Sprintf("tap,id=n%d,ifname=tap%[1]d,queues=%d,vnet_hdr=%s,script=no,downscript=no,vhost=off", i, c.tapQueues, header))
 	}
 
 	h := testnet.NewHost(t)
 	var err error
 	h.Do(func() { err = makeBridge() })
 	must(t, err)
-	serveEcho(t, openRxd(t, h, rxd.Config{}, udpx.Sockets{}, outside))
 
-	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
-	defer cancel()
 	var console bytes.Buffer
-	cmd := exec.CommandContext(ctx, qemu, args...)
-	cmd.Stdout, cmd.Stderr = &console, &console
+	cmd := exec.CommandContext(t.Context(), filepath.Join(dir, "qemu"), args...)
+	cmd.Stdout = io.MultiWriter(&console, prefixed{t.Output()})
+	cmd.Stderr = cmd.Stdout
 	err = h.Start(cmd).Wait()
-	// The prefix keeps the guest's verdicts from being read as this run's.
-	t.Log(strings.ReplaceAll("\n"+console.String(), "\n", "\nguest: "))
 	if err != nil || !strings.Contains(console.String(), guestPassed) {
 		t.Fatalf("the guest failed; QEMU ended with error %v", err)
 	}
+}
+
+// prefixed marks the guest's verdicts, so that they are not read as this run's.
+type prefixed struct{ io.Writer }
+
+func (p prefixed) Write(b []byte) (int, error) {
+	_, err := p.Writer.Write(bytes.ReplaceAll(b, []byte("\n"), []byte("\nguest: ")))
+	return len(b), err
 }
 
 // makeInitramfs packs the kernel modules, and these tests as /init.
@@ -126,28 +149,40 @@ func makeInitramfs(t *testing.T, dir string) string {
 	return file
 }
 
+// makeBridge joins the cards' taps. It carries jumbo frames and VLAN tags.
 func makeBridge() error {
 	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br0"}}
-	errs := []error{netlink.LinkAdd(bridge), raise(bridge, outside.Addr())}
-	for i, nic := range guestNICs {
+	errs := []error{netlink.LinkAdd(bridge), netlink.LinkSetUp(bridge)}
+	for i, c := range cards {
 		tap := &netlink.Tuntap{LinkAttrs: netlink.NewLinkAttrs(), Mode: netlink.TUNTAP_MODE_TAP}
 		tap.Name = fmt.Sprint("tap", i)
-		if nic.queues > 1 {
+		if c.tapQueues > 1 {
 			tap.Flags = netlink.TUNTAP_MULTI_QUEUE_DEFAULTS
 		}
-		errs = append(errs, netlink.LinkAdd(tap), netlink.LinkSetMaster(tap, bridge), netlink.LinkSetUp(tap))
+		errs = append(errs, netlink.LinkAdd(tap), netlink.LinkSetMTU(tap, 9000), netlink.LinkSetMaster(tap, bridge), netlink.LinkSetUp(tap))
 	}
 	return errors.Join(errs...)
 }
 
+// addrOn returns a with the prefix length that the tests' networks have.
+func addrOn(a netip.Addr) *netlink.Addr {
+	mask := net.CIDRMask(24, 32)
+	if a.Is6() {
+		mask = net.CIDRMask(64, 128)
+	}
+	return &netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: mask}, Flags: unix.IFA_F_NODAD}
+}
+
 func raise(l netlink.Link, a netip.Addr) error {
-	addr := &netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(24, 32)}}
-	return errors.Join(netlink.AddrReplace(l, addr), netlink.LinkSetUp(l))
+	return errors.Join(netlink.AddrReplace(l, addrOn(a)), netlink.LinkSetUp(l))
 }
 
 // guestMain is the guest's first and only process.
 func guestMain(m *testing.M) {
-	errs := []error{os.Mkdir("/proc", 0o755), unix.Mount("proc", "/proc", "proc", 0, "")}
+	errs := []error{
+		os.Mkdir("/proc", 0o755), unix.Mount("proc", "/proc", "proc", 0, ""),
+		os.Mkdir("/sys", 0o755), unix.Mount("sysfs", "/sys", "sysfs", 0, ""),
+	}
 	modules, _ := filepath.Glob("/*.ko")
 	for _, name := range modules {
 		image, err := os.ReadFile(name)
@@ -162,7 +197,7 @@ func guestMain(m *testing.M) {
 	panic(unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF))
 }
 
-// A guestHost is a namespace in the guest, with one of its cards as eth0.
+// A guestHost is a namespace in the guest.
 type guestHost struct {
 	ns   netns.NsHandle
 	addr netip.Addr
@@ -181,7 +216,9 @@ func (h guestHost) Do(f func()) {
 	runtime.UnlockOSThread()
 }
 
-func newGuestHost(t *testing.T, i int) guestHost {
+// newGuestHost returns a namespace with the given cards as eth0, eth1 and so on.
+// The first is up, with the host's address.
+func newGuestHost(t *testing.T, own ...int) guestHost {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	home, err := netns.Get()
@@ -189,58 +226,37 @@ func newGuestHost(t *testing.T, i int) guestHost {
 	defer home.Close()
 	ns, err := netns.New()
 	must(t, errors.Join(err, netns.Set(home)))
-	nic, err := netlink.LinkByName(fmt.Sprint("eth", i))
+	h := guestHost{ns, netip.AddrFrom4([4]byte{192, 0, 2, byte(10 + own[0])})}
+	all, err := netlink.LinkList()
 	must(t, err)
-	must(t, errors.Join(netlink.LinkSetName(nic, "eth0"), netlink.LinkSetNsFd(nic, int(ns))))
-	h := guestHost{ns, guestNICs[i].addr}
+	for i, c := range own {
+		nic := all[slices.IndexFunc(all, func(l netlink.Link) bool { return l.Attrs().HardwareAddr.String() == cardMAC(c) })]
+		must(t, errors.Join(netlink.LinkSetName(nic, "moving"), netlink.LinkSetNsFd(nic, int(ns))))
+		configureNamed(t, h, "moving", func(l netlink.Link) error { return netlink.LinkSetName(l, fmt.Sprint("eth", i)) })
+	}
 	configure(t, h, func(l netlink.Link) error { return raise(l, h.addr) })
 	return h
 }
 
-// echoOutside makes a verified rxd transfer over the named link.
-func echoOutside(t *testing.T, h guestHost, d Driver, name string) {
+// ethtool runs one of ethtool's commands on a host's eth0. The words are the
+// fields of its struct, which starts with the command.
+func ethtool(t *testing.T, h host, words *[9]uint32) {
 	t.Helper()
-	l := echo(t, h, d, h.addr, outside)
-	if got := l.Info().Name; got != name {
-		t.Errorf("the transfer used %s, want %s", got, name)
-	}
-	if name != "sockets" {
-		wantMostlyFramed(t, l)
-	}
-}
-
-func testInGuest(t *testing.T) {
-	a, b, plain := newGuestHost(t, 0), newGuestHost(t, 1), newGuestHost(t, 2)
-	auto := Driver{Interface: "eth0", Frames: 1024, Endpoints: 2}
-
-	t.Run("ZeroCopy", func(t *testing.T) {
-		wantLink(t, a, auto, "xdp-zerocopy", "")
-		if r, _ := probe(a, auto); r.Queues != 2 {
-			t.Errorf("Probe = %+v, want 2 queues", r)
+	req := struct { // struct ifreq
+		name [unix.IFNAMSIZ]byte
+		data *[9]uint32
+		_    [16]byte
+	}{data: words}
+	copy(req.name[:], "eth0")
+	configure(t, h, func(netlink.Link) error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
+		if err != nil {
+			return err
 		}
-		echoOutside(t, a, auto, "xdp-zerocopy")
-		open(t, a, auto, a.addr)
-		wantLink(t, a, small, "", "already has the interface open as xdp-zerocopy")
-	})
-	t.Run("Fallback", func(t *testing.T) {
-		const reason = "the virtio_net driver refused zero-copy"
-		if info := open(t, plain, auto, plain.addr).Info(); info.Name != "sockets" || !strings.Contains(info.Fallback, reason) {
-			t.Errorf("Info = %+v, want sockets because %s", info, reason)
+		defer unix.Close(fd)
+		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&req))); errno != 0 {
+			return errno
 		}
-		_, err := tryOpen(t, plain, Driver{Interface: "eth0", Mode: ZeroCopy}, on(plain.addr))
-		wantError(t, err, reason)
-		echoOutside(t, plain, auto, "sockets")
-		echoOutside(t, plain, Driver{Interface: "eth0", Mode: Best}, "xdp-copy")
-	})
-	t.Run("Conformance", func(t *testing.T) { conform(t, a, b, auto, a.addr, b.addr) })
-	t.Run("DownAndUp", func(t *testing.T) {
-		r := rig{a: open(t, a, auto, a.addr), b: open(t, b, auto, b.addr)}
-		r.settle(t)
-		linktest.Queue(r.a, linktest.To(r.b), make([]byte, 100), 1, udpx.Train{})
-		configure(t, a, netlink.LinkSetDown)
-		linktest.Flush(t, r.a)
-		configure(t, a, netlink.LinkSetUp)
-		r.settle(t)
-		audit(t, r.a, r.b, linktest.To(r.b))
+		return nil
 	})
 }

@@ -9,11 +9,12 @@ import (
 	"slices"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
@@ -27,8 +28,9 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// small is a driver whose rings are quick to set up and to fill.
-var small = Driver{Interface: "eth0", Mode: Copy, Frames: 256, Endpoints: 2}
+// small is a driver whose rings are quick to set up and to fill. It sends even
+// bulk traffic as frames.
+var small = Driver{Interface: "eth0", Mode: Copy, Frames: 256, Endpoints: 2, Sockets: udpx.Sockets{NoGSO: true}}
 
 // A variant is one way to run on a veth.
 type variant struct {
@@ -97,7 +99,8 @@ func to(a netip.Addr, l udpx.Link) udpx.Route {
 }
 
 func tryOpen(t *testing.T, h host, d udpx.Driver, cfg udpx.LinkConfig) (l udpx.Link, err error) {
-	if h.Do(func() { l, err = d.Open(cfg) }); err == nil {
+	h.Do(func() { l, err = d.Open(cfg) })
+	if err == nil {
 		t.Cleanup(func() { _ = l.Close() })
 	}
 	return l, err
@@ -113,11 +116,17 @@ func open(t *testing.T, h host, d udpx.Driver, a netip.Addr) udpx.Link {
 // configure changes a host's eth0.
 func configure(t *testing.T, h host, f func(netlink.Link) error) {
 	t.Helper()
+	configureNamed(t, h, "eth0", f)
+}
+
+func configureNamed(t *testing.T, h host, name string, f func(netlink.Link) error) {
+	t.Helper()
 	var err error
 	h.Do(func() {
-		var eth0 netlink.Link
-		if eth0, err = netlink.LinkByName("eth0"); err == nil {
-			err = f(eth0)
+		var link netlink.Link
+		link, err = netlink.LinkByName(name)
+		if err == nil {
+			err = f(link)
 		}
 	})
 	must(t, err)
@@ -184,34 +193,48 @@ func settle(t *testing.T, src, dst udpx.Link, r udpx.Route) {
 	}
 }
 
-// starve has src send to dst, on an interface with one queue, and keeps every
-// frame that arrives until there is none left to fill. That counts the frames:
-// it fails the test unless they are all there, once each.
-func starve(t *testing.T, src, dst udpx.Link, r udpx.Route) (held []xsk.Desc) {
-	t.Helper()
-	l := dst.(*link)
-	l.refill()
-	want, chunk := l.dev.layout.QueueFrames(), uint64(l.dev.layout.Chunk)
-	seen := make(map[uint64]bool)
-	linktest.Until(t, "every receive frame", func() bool {
-		linktest.Queue(src, r, make([]byte, 32*20), 20, udpx.Train{})
-		linktest.Flush(t, src)
-		var descs [256]xsk.Desc
-		for _, d := range descs[:l.port.Recv(descs[:])] {
-			if seen[d.Addr/chunk] {
-				t.Fatalf("frame %d was lent twice", d.Addr/chunk)
-			}
-			seen[d.Addr/chunk], held = true, append(held, d)
-		}
-		return len(held) == want
-	})
-	return held
-}
-
-// audit fails the test if src has lost a transmit frame or dst a receive frame.
+// audit fails the test if src has lost a transmit chunk, or dst a receive chunk
+// on the queue that r leads to. Receive chunks are used in turn, so it sends
+// until it has seen them all. They join in whole rings, as ports are first used.
 func audit(t *testing.T, src, dst udpx.Link, r udpx.Route) {
 	t.Helper()
-	dst.(*link).port.Refill(starve(t, src, dst, r))
-	linktest.Until(t, "every transmit frame", func() bool { return src.Stats().Extra["tx_in_flight"] == 0 })
+	layout := dst.(*link).legs[0].nic.layout
+	seen, received := make(map[uintptr]bool), 0
+	linktest.Until(t, "every receive chunk", func() bool {
+		linktest.Queue(src, r, make([]byte, 32*20), 20, udpx.Train{})
+		linktest.Flush(t, src)
+		var pkts [maxBatch]udpx.Packet
+		n, err := dst.Recv(pkts[:])
+		must(t, err)
+		lent := make(map[uintptr]bool)
+		for _, p := range pkts[:n] {
+			chunk := uintptr(unsafe.Pointer(&p.Data[0])) / uintptr(layout.Chunk)
+			if lent[chunk] {
+				t.Fatal("a chunk was lent twice")
+			}
+			if len(p.Data) == 20 {
+				lent[chunk], seen[chunk] = true, true
+			}
+		}
+		received += n
+		return received > 2*layout.RxChunks() && (len(seen)-layout.Spare)%layout.Rings[0] == 0
+	})
+	linktest.Until(t, "every transmit chunk", func() bool { return src.Stats().Extra["tx_in_flight"] == 0 })
 	settle(t, src, dst, r)
+}
+
+// awaitQueue waits for a frame on l's first NIC, and returns its queue.
+func awaitQueue(t *testing.T, l udpx.Link) (queue int) {
+	t.Helper()
+	g := &l.(*link).legs[0]
+	l.(*link).rx.refill()
+	linktest.Until(t, "a frame", func() bool {
+		for queue = range g.nic.layout.Queues {
+			if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(g.port.FD(queue)), Events: unix.POLLIN}}, 0); n == 1 {
+				return true
+			}
+		}
+		return false
+	})
+	return queue
 }

@@ -1,41 +1,31 @@
 package afxdp
 
 import (
-	"errors"
 	"fmt"
+	"hash/maphash"
 	"maps"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"sync/atomic"
 	"time"
 
+	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-const (
-	// A look at the kernel socket is a system call. While only frames have
-	// arrived for socketMemory, Recv makes one every socketInterval.
-	socketInterval = 100 * time.Microsecond
-	socketMemory   = 2 * time.Millisecond
+// retryInterval is how long a link sleeps when it waits for the device, since
+// no descriptor signals a transmit completion.
+const retryInterval = 200 * time.Microsecond
 
-	// socketTurns is how many batches in a row the socket may deliver before
-	// the rings get a turn.
-	socketTurns = 8
-
-	// retryInterval is how long a link sleeps when it waits for the device,
-	// since no descriptor signals a transmit completion.
-	retryInterval = 200 * time.Microsecond
-)
-
-// A link is an endpoint's port on a device, and the kernel socket beside it.
+// A link is an endpoint's ports on the NICs of a device, and the kernel socket
+// beside them.
 type link struct {
 	socket
 	dev      *device
-	port     *xsk.Port
+	legs     []leg // in the order of dev.nics
 	bound    binding
 	fallback string
 	closed   bool
@@ -43,28 +33,36 @@ type link struct {
 	waker atomic.Pointer[udpx.Waker] // of the last Arm, until it is woken
 	retry *time.Timer
 
-	descs      [xsk.MaxLent]xsk.Desc
-	lent       int // of descs
-	lastFrame  clock.Instant
-	lastSocket clock.Instant
-	socketDue  clock.Instant
-	socketRun  int
-
 	paths pathCache
+	rx    recvState
 	tx    sendState
 
-	stats                 udpx.LinkStats // of frames alone
-	badChecksum, badFrame uint64
-	final                 udpx.LinkStats // once closed
+	stats udpx.LinkStats // of frames alone
+	final udpx.LinkStats // of everything, once the link is closed
+}
+
+// A leg is a link's part of one NIC. Only a link on a bond has several.
+type leg struct {
+	nic     *nic
+	port    *xsk.Port
+	steered []filter.Destination // guarded by device.mu
+
+	lastFrame clock.Instant // when one last arrived
+	queued    bool          // frames wait for Flush
+	unsent    bool          // the kernel had not taken all frames at the last look
 }
 
 func newLink(dev *device, sock udpx.Link, bound binding, dontFragment bool) *link {
 	l := &link{socket: socket{sock}, dev: dev, bound: bound}
 	l.paths = pathCache{
-		watcher: dev.watcher, bound: bound, dontFragment: dontFragment,
-		maxFrame: dev.layout.MaxFrame(), all: make(map[pathKey]*path),
+		watcher: dev.watcher, bound: bound, tag: dev.iface.Tag, dontFragment: dontFragment,
+		maxFrame: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
 	}
-	l.tx = sendState{round: 1, id: uint16(rand.Uint32())}
+	l.tx = sendState{train: make([]byte, maxTrain), round: 1, id: uint16(rand.Uint32()), socketTrains: sock.Info().GSO}
+	for _, n := range dev.nics {
+		l.paths.maxFrame = min(l.paths.maxFrame, n.layout.MaxFrame)
+		l.tx.socketTrains = l.tx.socketTrains && n.prefersSocketTrains()
+	}
 	l.retry = time.AfterFunc(time.Hour, l.wake)
 	l.retry.Stop()
 	return l
@@ -81,90 +79,18 @@ func (l *link) broken() error {
 	return nil
 }
 
-func (l *link) Recv(pkts []udpx.Packet) (int, error) {
-	l.refill()
-	if err := l.broken(); err != nil {
-		return 0, err
-	}
-	now := clock.Now()
-	l.paths.now = now
-	l.resume(now)
-
-	// The socket goes first: a flow starts there, until its next hop is known.
-	if now >= l.socketDue {
-		if l.socketRun == socketTurns {
-			l.socketRun = 0
-			if n := l.recvFrames(pkts, now); n > 0 {
-				return n, nil
-			}
-		}
-		n, err := l.socket.Recv(pkts)
-		if n > 0 || err != nil {
-			l.lastSocket = now
-			l.socketRun++
-			return n, err
-		}
-		l.socketRun = 0
-		if now.Sub(l.lastFrame) < socketMemory && now.Sub(l.lastSocket) > socketMemory {
-			l.socketDue = now.Add(socketInterval)
-		}
-	}
-	return l.recvFrames(pkts, now), nil
-}
-
-func (l *link) recvFrames(pkts []udpx.Packet, now clock.Instant) (n int) {
-	l.lent = l.port.Recv(l.descs[:min(len(pkts), len(l.descs))])
-	for _, desc := range l.descs[:l.lent] {
-		var d frame.Datagram
-		if err := d.Parse(l.port.Bytes(desc)); err != nil {
-			if errors.Is(err, frame.ErrChecksum) {
-				l.badChecksum++
-			} else {
-				l.badFrame++
-			}
-			continue
-		}
-		if d.Dst.Port() != l.bound.port {
-			continue // for the port's previous user
-		}
-		route := udpx.Route{Peer: d.Src, Local: d.Dst.Addr()}
-		if route.Local.Is6() {
-			route.Peer = netip.AddrPortFrom(l.scoped(d.Src.Addr()), d.Src.Port())
-			route.Local = l.scoped(route.Local)
-		}
-		pkts[n] = udpx.Packet{Route: route, Data: d.Payload, ECN: udpx.ECN(d.ECN)}
-		n++
-		l.stats.RxPackets++
-		l.stats.RxBytes += uint64(len(d.Payload))
-		l.lastFrame = now
-	}
-	return n
-}
-
-// scoped gives a link-local address its zone, as the socket link does.
-func (l *link) scoped(a netip.Addr) netip.Addr {
-	if a.IsLinkLocalUnicast() {
-		return a.WithZone(l.dev.watcher.State().Name)
-	}
-	return a
-}
-
-// refill takes back the frames that the last Recv lent.
-func (l *link) refill() {
-	if l.lent > 0 {
-		l.port.Refill(l.descs[:l.lent])
-		l.lent = 0
-	}
-}
-
 func (l *link) Arm(w *udpx.Waker) (ready bool) {
-	l.waker.Store(w) // before the state is read, so that no change falls between
-	l.socketDue = 0  // the wake-up does not say where it came from
-	if l.broken() != nil || l.port.Readable() || l.armSend() {
+	l.waker.Store(w)   // before the state is read, so that no change falls between
+	l.rx.socketDue = 0 // a wake-up does not say whether it was for the socket
+	if l.broken() != nil || l.armSend() {
 		return true
 	}
-	for q := range l.dev.layout.Queues {
-		if w.Watch(l.port.FD(q), false) != nil {
+	for i := range l.legs {
+		port := l.legs[i].port
+		if port.Readable() {
+			return true
+		}
+		if fd, err := port.WaitFD(); err != nil || w.Watch(fd, false) != nil {
 			l.retry.Reset(retryInterval)
 		}
 	}
@@ -180,14 +106,32 @@ func (l *link) wake() {
 
 func (l *link) Info() udpx.LinkInfo {
 	info := l.socket.Info()
-	info.Name, info.Fallback = linkName(l.dev.layout.ZeroCopy), joinReasons(l.fallback, info.Fallback)
-	info.GSO, info.GRO = false, false
+	info.Name = linkName(l.dev.nics[0].layout.ZeroCopy)
+	info.Fallback = joinReasons(joinReasons(l.fallback, l.shortfall()), info.Fallback)
+	info.GSO, info.GRO = info.GSO && l.tx.socketTrains, false
 	// A peer's datagrams all wait in one ring, or else in the socket.
-	payload := min(frame.EthernetLen+l.dev.info.MTU, l.dev.layout.MaxFrame()) - frame.MaxHeaders
-	if ring := l.dev.layout.RxRing * payload; ring < info.RecvBuffer {
-		info.RecvBuffer, info.RecvBufferAsked = ring, ring
+	length := min(frame.EthernetLen+l.dev.nics[0].info.MTU, l.paths.maxFrame)
+	for i := range l.legs {
+		if ring := l.legs[i].port.Capacity(length) * (length - frame.MaxHeaders); ring < info.RecvBuffer {
+			info.RecvBuffer, info.RecvBufferAsked = ring, ring
+		}
 	}
 	return info
+}
+
+// shortfall says why XDP carries less than the link's name suggests, if it does.
+func (l *link) shortfall() (reasons string) {
+	switch state := l.dev.watcher.State(); {
+	case state.Err != nil:
+	case !l.bound.hasAddress(state.Addrs):
+		reasons = fmt.Sprintf("XDP is idle on %s: %v", state.Name, errNoAddress)
+	case state.Up && len(state.Active) == 0:
+		reasons = fmt.Sprintf("XDP is idle on %s: it no longer uses %s", state.Name, nicNames(l.dev.iface.NICs))
+	}
+	for _, n := range l.dev.nics {
+		reasons = joinReasons(reasons, n.shortfall())
+	}
+	return reasons
 }
 
 func (l *link) Stats() udpx.LinkStats {
@@ -196,8 +140,34 @@ func (l *link) Stats() udpx.LinkStats {
 		s.Extra = maps.Clone(s.Extra)
 		return s
 	}
-	s, x := l.socket.Stats(), l.port.Stats()
+	s := l.socket.Stats()
 	extra := map[string]uint64{
+		"rx_socket_packets": s.RxPackets,
+		"rx_bad_checksum":   l.rx.badChecksum,
+		"rx_bad_frame":      l.rx.badFrame,
+		"tx_socket_packets": s.TxPackets,
+		"tx_bulk_packets":   l.tx.trainPackets,
+	}
+	for i := range l.legs {
+		x := l.legs[i].port.Stats()
+		for name, n := range portCounters(&x) {
+			extra[name] += n
+		}
+		s.RxDropped += x.Rx_dropped + x.Rx_ring_full
+		s.TxCalls += x.Kicks
+	}
+	maps.Copy(extra, s.Extra)
+	s.Extra = extra
+	s.RxPackets += l.stats.RxPackets
+	s.RxBytes += l.stats.RxBytes
+	s.TxPackets += l.stats.TxPackets
+	s.TxBytes += l.stats.TxBytes
+	return s
+}
+
+// portCounters gives a port's counters their names in LinkStats.Extra.
+func portCounters(x *xsk.Stats) map[string]uint64 {
+	return map[string]uint64{
 		"xdp_rx_dropped":               x.Rx_dropped,
 		"xdp_rx_invalid_descs":         x.Rx_invalid_descs,
 		"xdp_rx_ring_full":             x.Rx_ring_full,
@@ -205,26 +175,16 @@ func (l *link) Stats() udpx.LinkStats {
 		"xdp_tx_invalid_descs":         x.Tx_invalid_descs,
 		"xdp_tx_ring_empty_descs":      x.Tx_ring_empty_descs,
 
-		"rx_socket_packets": s.RxPackets,
-		"rx_bad_checksum":   l.badChecksum,
-		"rx_bad_frame":      l.badFrame,
-		"rx_wakeups":        x.Wakeups,
-		"tx_socket_packets": s.TxPackets,
-		"tx_eagain":         x.Busy,
-		"tx_ebusy":          x.Dropped,
-		"tx_enetdown":       x.Down,
-		"tx_other_errors":   x.Failed,
-		"tx_in_flight":      x.InFlight,
+		"rx_wakeups":          x.Wakeups,
+		"rx_busy_polls":       x.BusyPolls,
+		"rx_multi_buffer":     x.Joined,
+		"tx_checksum_offload": x.Offloaded,
+		"tx_eagain":           x.Busy,
+		"tx_ebusy":            x.Dropped,
+		"tx_enetdown":         x.Down,
+		"tx_other_errors":     x.Failed,
+		"tx_in_flight":        x.InFlight,
 	}
-	maps.Copy(extra, s.Extra)
-	s.Extra = extra
-	s.RxPackets += l.stats.RxPackets
-	s.RxBytes += l.stats.RxBytes
-	s.RxDropped += x.Rx_dropped + x.Rx_ring_full
-	s.TxPackets += l.stats.TxPackets
-	s.TxBytes += l.stats.TxBytes
-	s.TxCalls += x.Kicks
-	return s
 }
 
 func (l *link) Close() error {
@@ -232,12 +192,13 @@ func (l *link) Close() error {
 		return l.socket.Close()
 	}
 	l.linger()
-	l.refill()
-	l.final, l.closed = l.Stats(), true
+	l.final = l.Stats()
+	l.closed, l.rx.lender = true, nil
 	l.retry.Stop()
-	devices.Lock()
+	registry.Lock()
 	l.dev.remove(l)
-	devices.Unlock()
-	// Last, so that the port is never steered to us while another has it.
+	registry.Unlock()
+	// The socket closes last. Otherwise another could bind the UDP port while
+	// its datagrams are still steered here.
 	return l.socket.Close()
 }

@@ -19,8 +19,9 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// conform runs the link suite between two hosts, and checks that all went by
-// XDP. A link on each keeps its device open, so every case inherits a port.
+// conform runs the link suite between two hosts, and checks that all but bulk
+// traffic went by XDP. A link on each keeps its device open, so every case
+// inherits a port.
 func conform(t *testing.T, a, b host, d Driver, ipA, ipB netip.Addr) {
 	keepA, keepB := open(t, a, d, ipA), open(t, b, d, ipB)
 	settle(t, keepA, keepB, linktest.To(keepB))
@@ -28,8 +29,9 @@ func conform(t *testing.T, a, b host, d Driver, ipA, ipB netip.Addr) {
 	linktest.Run(t, func(t *testing.T) linktest.Pair {
 		p := linktest.Pair{A: open(t, a, d, ipA), B: open(t, b, d, ipB)}
 		t.Cleanup(func() {
-			if n := p.A.Stats().Extra["tx_socket_packets"] + p.B.Stats().Extra["rx_socket_packets"]; n > 0 {
-				t.Errorf("%d datagrams went by a socket", n)
+			sent, received := p.A.Stats().Extra, p.B.Stats().Extra
+			if max(sent["tx_socket_packets"], received["rx_socket_packets"]) > sent["tx_bulk_packets"] {
+				t.Errorf("datagrams went by a socket: the sender counts %v and the receiver %v", sent, received)
 			}
 		})
 		return p
@@ -42,6 +44,13 @@ func TestConformance(t *testing.T) {
 		d := v.driver()
 		d.Frames = 1024
 		conform(t, p.A, p.B, d, v.addr(p.A), v.addr(p.B))
+	})
+	t.Run("jumbo", func(t *testing.T) {
+		needKernel(t, 6, 6, "multi-buffer frames")
+		p := newPair(t, testnet.Config{MTU: 9000, StaticNeighbours: true})
+		d := small
+		d.Frames = 1024
+		conform(t, p.A, p.B, d, p.A.IPv4, p.B.IPv4)
 	})
 	t.Run("routed", func(t *testing.T) {
 		p := newPair(t, testnet.Config{Middle: true, StaticNeighbours: true})
@@ -71,14 +80,15 @@ func TestSocketPeer(t *testing.T) {
 		}
 		settle(t, x, s, linktest.To(s))
 		trains()
-		if _, rx := framed(x); rx != 0 {
-			t.Errorf("%d unfinished datagrams came by XDP", rx)
+		_, before := framed(x)
+		if v.generic && before != 0 || !v.generic && before != 16 {
+			t.Errorf("%d of 16 unfinished datagrams came by XDP", before)
 		}
 		p.B.SetFeatures(false, "tx-checksum-ip-generic")
 		trains()
 		// One checksum in 65536 looks unfinished by chance.
-		if _, rx := framed(x); rx < 15 {
-			t.Errorf("%d of 16 finished datagrams came by XDP", rx)
+		if _, rx := framed(x); rx-before < 15 {
+			t.Errorf("%d of 16 finished datagrams came by XDP", rx-before)
 		}
 	})
 }
@@ -86,7 +96,8 @@ func TestSocketPeer(t *testing.T) {
 // Every value of the checksum takes the same way, even the one that looks unfinished.
 func TestEveryChecksumGoesByXDP(t *testing.T) {
 	p := newPair(t, testnet.Config{StaticNeighbours: true})
-	a, b := open(t, p.A, small, netip.Addr{}), open(t, p.B, small, netip.Addr{})
+	generic := variant{generic: true}.driver()
+	a, b := open(t, p.A, generic, netip.Addr{}), open(t, p.B, generic, netip.Addr{})
 	for _, ip := range []netip.Addr{p.B.IPv4, p.B.IPv6} {
 		for high := range 512 {
 			var data []byte
@@ -101,28 +112,6 @@ func TestEveryChecksumGoesByXDP(t *testing.T) {
 	if _, rx := framed(b); rx != 2<<16 {
 		t.Errorf("%d of %d datagrams came by XDP", rx, 2<<16)
 	}
-}
-
-func TestEveryQueueReceives(t *testing.T) {
-	needKernel(t, 5, 15, "a veth that tells its queues")
-	eachVariant(t, []int{4}, func(t *testing.T, v variant) {
-		p := newPair(t, testnet.Config{Queues: 4, NoTxChecksum: true, StaticNeighbours: true})
-		open(t, p.A, v.driver(), v.addr(p.A)) // so that x is not on the first port
-		x := open(t, p.A, v.driver(), v.addr(p.A)).(*link)
-		busy := make(map[uint64]bool)
-		for i := range 100 {
-			s := open(t, p.B, udpx.Sockets{}, v.addr(p.B))
-			linktest.Send(t, s, linktest.To(x), []byte{byte(i)})
-			linktest.Recv(t, x, 1)
-			for _, d := range x.descs[:x.lent] {
-				busy[d.Addr/uint64(x.dev.layout.QueueFrames()*x.dev.layout.Chunk)] = true
-			}
-			must(t, s.Close())
-		}
-		if _, rx := framed(x); rx < 99 || !v.generic && len(busy) != 4 {
-			t.Errorf("%d of 100 flows came by XDP, on queues %v", rx, busy)
-		}
-	})
 }
 
 func TestSocketCarriesTheRest(t *testing.T) {
@@ -191,20 +180,93 @@ func TestSocketIsHeardAmidFrames(t *testing.T) {
 	})
 }
 
-func TestLongFrames(t *testing.T) {
-	p := newPair(t, testnet.Config{MTU: 9000, StaticNeighbours: true, NoTxChecksum: true})
-	_, err := tryOpen(t, p.A, small, on(p.A.IPv4))
-	wantError(t, err, "MTU of 9000")
+func TestJumboFrames(t *testing.T) {
+	needKernel(t, 6, 6, "multi-buffer frames")
+	eachVariant(t, []int{1}, func(t *testing.T, v variant) {
+		p := newPair(t, testnet.Config{MTU: 9000, StaticNeighbours: true})
+		wantLink(t, p.A, v.driver(), "xdp-copy", "")
+		x, y := open(t, p.A, v.driver(), v.addr(p.A)), open(t, p.B, v.driver(), v.addr(p.B))
+		largest := x.MaxPayload(linktest.To(y))
+		if want := map[bool]int{false: 8972, true: 8952}[v.ipv6]; largest != want {
+			t.Errorf("MaxPayload = %d, want %d", largest, want)
+		}
+		// These lie on both sides of where a frame takes another chunk.
+		sizes := []int{0, 1, 3778, 3779, 3798, 3799, 3968, 3969, 7936, 7937, largest}
+		for _, size := range sizes {
+			deliver(t, x, y, linktest.To(y), size)
+		}
+		// These are more than one Recv can join.
+		data := linktest.Pattern(1, 60*largest)
+		linktest.Queue(x, linktest.To(y), data, largest, udpx.Train{})
+		linktest.Flush(t, x)
+		var got []byte
+		linktest.Until(t, "the burst", func() bool {
+			var pkts [64]udpx.Packet
+			n, _ := y.Recv(pkts[:])
+			for _, p := range pkts[:n] {
+				got = append(got, p.Data...)
+			}
+			return len(got) >= len(data)
+		})
+		tx, _ := framed(x)
+		_, rx := framed(y)
+		if want := uint64(len(sizes) + 60); !bytes.Equal(got, data) || tx != want || rx != want {
+			t.Errorf("%d sent and %d received by XDP, want %d; or the burst is damaged", tx, rx, want)
+		}
 
-	x := open(t, p.A, variant{generic: true}.driver(), p.A.IPv4)
-	s := open(t, p.B, udpx.Sockets{}, p.B.IPv4)
-	largest := x.MaxPayload(linktest.To(s))
-	for _, size := range []int{largest, largest + 1, 8972} {
-		deliver(t, x, s, linktest.To(s), size)
-		deliver(t, s, x, linktest.To(x), size)
+		// The kernel checks the frames of one way, and makes those of the other.
+		s := open(t, p.B, udpx.Sockets{}, v.addr(p.B))
+		deliver(t, x, s, linktest.To(s), largest)
+		deliver(t, s, x, linktest.To(x), largest)
+	})
+}
+
+// A frame's size is settled when the NIC is opened. Longer datagrams take the socket.
+func TestMTURaisedWhileOpen(t *testing.T) {
+	p := newPair(t, testnet.Config{StaticNeighbours: true})
+	x, y := open(t, p.A, small, p.A.IPv4), open(t, p.B, small, p.B.IPv4)
+	p.A.SetMTU(3000)
+	p.B.SetMTU(3000)
+	const largest = 2048 - 256 - 18 - 28
+	r := linktest.To(y)
+	linktest.Until(t, "the new MTU", func() bool { return x.(*link).paths.find(&r).maxPayload == largest })
+	for _, size := range []int{largest, largest + 1, 2972} {
+		deliver(t, x, y, r, size)
 	}
-	if tx, rx := framed(x); largest != 3798 || tx != 1 || rx > 1 {
-		t.Errorf("MaxPayload = %d; %d sent and %d received by XDP, want only that size", largest, tx, rx)
+	tx, _ := framed(x)
+	if _, rx := framed(y); tx != 1 || rx != 1 {
+		t.Errorf("%d sent and %d received by XDP, want only the shortest", tx, rx)
+	}
+}
+
+func TestBulkGoesByTheSocket(t *testing.T) {
+	p := newPair(t, testnet.Config{StaticNeighbours: true})
+	d := Driver{Interface: "eth0", Mode: Copy}
+	x, y := open(t, p.A, d, p.A.IPv4), open(t, p.B, d, p.B.IPv4)
+	// send reports whether a train went by the socket.
+	send := func(count, size int) bool {
+		before, data := x.Stats().Extra["tx_bulk_packets"], linktest.Pattern(count, count*size)
+		linktest.Queue(x, linktest.To(y), data, size, udpx.Train{})
+		linktest.Flush(t, x)
+		for i, got := range linktest.Recv(t, y, count) {
+			if !bytes.Equal(got.Data, data[i*size:][:size]) {
+				t.Fatalf("datagram %d of %d differs", i, count)
+			}
+		}
+		return x.Stats().Extra["tx_bulk_packets"] > before
+	}
+	for range 20 {
+		if send(1, 1400) || send(64, 64) {
+			t.Fatal("short trains went by the socket")
+		}
+	}
+	if send(10, 1400) {
+		t.Error("the first long train went by the socket")
+	}
+	linktest.Until(t, "long trains to go by the socket", func() bool { return send(10, 1400) })
+	linktest.Until(t, "frames to be used again", func() bool { return !send(1, 100) })
+	if s := x.Stats().Extra; !x.Info().GSO || s["tx_socket_packets"] != s["tx_bulk_packets"] {
+		t.Errorf("Info = %+v with counters %v, want GSO, and only bulk traffic on the socket", x.Info(), s)
 	}
 }
 
@@ -306,9 +368,10 @@ func TestDamagedFramesAreCounted(t *testing.T) {
 	p := newPair(t, testnet.Config{StaticNeighbours: true})
 	a, b := open(t, p.A, small, p.A.IPv4).(*link), open(t, p.B, small, p.B.IPv4)
 	r := linktest.To(b)
-	for _, at := range []int{payloadAt, payloadAt - 3} { // the payload, then the UDP length
-		linktest.Queue(a, r, []byte("data"), 4, udpx.Train{})
-		a.tx.frame[at] ^= 0x40
+	for _, at := range []int{42, 39} { // the payload, then the UDP length
+		damaged := slices.Concat(a.paths.find(&r).headers.Headers([]byte("data"), 0, 0), []byte("data"))
+		damaged[at] ^= 0x40
+		a.legs[0].port.Queue(damaged[:42], damaged[42:], false)
 	}
 	deliver(t, a, b, r, 10)
 	if x := b.Stats().Extra; x["rx_bad_checksum"] != 1 || x["rx_bad_frame"] != 1 {

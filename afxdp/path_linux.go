@@ -1,6 +1,7 @@
 package afxdp
 
 import (
+	"hash/maphash"
 	"net/netip"
 	"time"
 
@@ -34,13 +35,19 @@ type pathKey struct {
 
 // A path says how to send along one route.
 type path struct {
-	key         pathKey
-	version     netdev.Version
-	expires     clock.Instant
-	maxPayload  int    // of a frame; zero unless routed and the next hop is known
-	socketRound uint64 // the last sendState.round in which it used the socket
+	key     pathKey
+	version netdev.Version
+	expires clock.Instant
 
-	routed  bool // through the interface; the rest is valid only then
+	// maxPayload is the longest datagram that can go in a frame. It is zero
+	// while the path has no route, next hop or NIC to send frames by.
+	maxPayload int
+	leg        int // the one that sends them
+
+	socketRound uint64 // the last sendState.round in which it used the socket
+	bulk        bulkMeter
+
+	routed  bool // it leaves by the interface; the fields below are valid only then
 	route   netdev.Route
 	headers frame.Template
 }
@@ -49,8 +56,10 @@ type path struct {
 type pathCache struct {
 	watcher      *netdev.Watcher
 	bound        binding
+	tag          frame.Tag
 	dontFragment bool
 	maxFrame     int
+	seed         maphash.Seed // spreads paths over a bond's NICs
 
 	now   clock.Instant // when the link last read the clock
 	spent clock.Instant // lookups have used their allowance up to here
@@ -72,6 +81,7 @@ func (c *pathCache) find(r *udpx.Route) *path {
 	return p
 }
 
+// refresh brings p, which is nil for a new route, up to version.
 func (c *pathCache) refresh(key pathKey, p *path, version netdev.Version) *path {
 	valid := p != nil && p.version.SameRoutes(version)
 	switch {
@@ -90,14 +100,31 @@ func (c *pathCache) refresh(key pathKey, p *path, version netdev.Version) *path 
 	}
 	p.version, p.maxPayload = version, 0
 	if p.routed {
-		if mac, ok := c.watcher.Neighbour(p.route.NextHop); ok {
-			p.headers.SetMACs(c.watcher.State().MAC, mac)
-			p.maxPayload = min(frame.EthernetLen+p.route.MTU, c.maxFrame) - p.headers.Len()
-		}
+		c.address(p)
 	}
 	return p
 }
 
+// address lets a routed path send frames, if its next hop is known and a NIC is
+// active. A path keeps to one of a bond's NICs, which keeps its frames in order.
+func (c *pathCache) address(p *path) {
+	state := c.watcher.State()
+	mac, known := c.watcher.Neighbour(p.route.NextHop)
+	if !known || len(state.Active) == 0 {
+		return
+	}
+	p.headers.SetMACs(state.MAC, mac)
+	p.leg = state.Active[maphash.Comparable(c.seed, p.key.peer)%uint64(len(state.Active))]
+	p.maxPayload = min(p.headers.LinkLen()+p.route.MTU-p.headers.Len(), c.frameRoom(p))
+}
+
+// frameRoom returns the longest payload that the frame memory takes on a routed
+// path. Like the XDP program, it leaves room for a VLAN tag in any case.
+func (c *pathCache) frameRoom(p *path) int {
+	return c.maxFrame - frame.EthernetLen - frame.TagLen - (p.headers.Len() - p.headers.LinkLen())
+}
+
+// mayLookUp takes one route lookup from the allowance, if any is left.
 func (c *pathCache) mayLookUp() bool {
 	c.now = clock.Now()
 	c.spent = max(c.spent, c.now.Add(-lookupBurst*lookupInterval))
@@ -122,10 +149,14 @@ func (c *pathCache) lookUp(p *path) {
 	if local.IsValid() && (local.Is4() != dst.Is4() || !c.bound.covers(local)) {
 		return
 	}
-	if p.route, p.routed = c.watcher.Route(local, dst); p.routed {
-		p.headers = frame.NewTemplate(netip.AddrPortFrom(p.route.Source, c.bound.port), peer, c.dontFragment)
-		if dst.Is6() && !c.dontFragment {
-			p.expires = c.now.Add(urgentRouteLife)
-		}
+	p.route, p.routed = c.watcher.Route(local, dst)
+	if !p.routed {
+		return
+	}
+	p.headers = frame.NewTemplate(frame.Flow{
+		Src: netip.AddrPortFrom(p.route.Source, c.bound.port), Dst: peer, Tag: c.tag, DontFragment: c.dontFragment,
+	})
+	if dst.Is6() && !c.dontFragment {
+		p.expires = c.now.Add(urgentRouteLife)
 	}
 }

@@ -1,69 +1,186 @@
 package afxdp
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"math/bits"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 )
 
+// A request is a link that Open or Probe was asked for. Both decide by its
+// plan, so they agree. Its methods need the registry's lock.
+type request struct {
+	Driver
+	iface   netdev.Interface
+	bound   binding
+	release string // of the kernel
+}
+
+func (d Driver) newRequest(bound binding) (*request, error) {
+	iface, err := netdev.Lookup(d.Interface)
+	return &request{Driver: d, iface: iface, bound: bound, release: kernelRelease()}, err
+}
+
+// contexts returns how many links the endpoint has.
+func (r *request) contexts() int { return max(r.bound.context.Count, 1) }
+
 // choose calls try for each kind of AF_XDP that the mode allows, best first,
 // until one succeeds. If it had to settle for copy mode, it returns why.
-func (d Driver) choose(try func(zeroCopy bool) error) (why, err error) {
-	if d.Mode == Copy {
+func (r *request) choose(try func(zeroCopy bool) error) (why, err error) {
+	if r.Mode == Copy {
 		return nil, try(false)
 	}
-	if why = try(true); why == nil || d.Mode != Best {
+	why = try(true)
+	if why == nil || r.Mode != Best {
 		return nil, why
 	}
 	return why, try(false)
 }
 
+// plan returns a layout for each of the interface's NICs, or the obstacle that
+// can be seen without trying. What no privilege would cure comes first.
+func (r *request) plan(zeroCopy bool) ([]xsk.Config, error) {
+	if err := r.checkInterface(); err != nil {
+		return nil, err
+	}
+	have := currentPrivileges()
+	budget := min(defaultMemory, have.lockable) / len(r.iface.NICs)
+	var layouts []xsk.Config
+	toLock := 0
+	for _, info := range r.iface.NICs {
+		if err := r.checkNIC(info, zeroCopy); err != nil {
+			return nil, r.blame(info, err)
+		}
+		if n := findNIC(info); n != nil {
+			layouts = append(layouts, n.layout)
+			continue
+		}
+		layout := r.layOut(info, zeroCopy, budget)
+		layouts, toLock = append(layouts, layout), toLock+layout.Memory()
+	}
+	if r.Mode == Auto && !r.bound.hasAddress(r.iface.Addrs) {
+		return nil, errNoAddress
+	}
+	if toLock == 0 {
+		return layouts, nil // the process may have dropped privileges that it no longer needs
+	}
+	return layouts, have.check(toLock)
+}
+
+// blame names the NIC that an error is about, unless that is the interface.
+func (r *request) blame(nic netdev.NIC, err error) error {
+	if nic.ID == r.iface.ID {
+		return err
+	}
+	return fmt.Errorf("its device %s: %w", nic.Name, err)
+}
+
+var errNoAddress = errors.New("it has no address for the endpoint, other than link-local ones")
+
+// checkInterface refuses an interface on which XDP would see none of the
+// endpoint's traffic.
+func (r *request) checkInterface() error {
+	iface := &r.iface
+	switch {
+	case !iface.Ethernet:
+		return unsupported("it is not an Ethernet interface")
+	case iface.Master != "":
+		return unsupported("it is a member of %s, which takes its traffic; name that interface instead", iface.Master)
+	case len(iface.VLANs) > 0 && !r.bound.hasAddress(iface.Addrs):
+		return unsupported("the endpoint's addresses are not on it; name its VLAN instead (%s)", strings.Join(iface.VLANs, ", "))
+	case !r.bound.wildcard() && !slices.Contains(iface.Addrs, r.bound.addr):
+		return errors.New(r.bound.addr.String() + " is not one of the interface's addresses")
+	case r.bound.context.Number > 0 && !findFirstContext(iface.ID, r.bound.port):
+		return errors.New("the endpoint's first context does not use AF_XDP")
+	}
+	return nil
+}
+
+// checkNIC names what keeps the link off one NIC.
+func (r *request) checkNIC(info netdev.NIC, zeroCopy bool) error {
+	multiBuffer := r.usesMultiBuffer(info, zeroCopy)
+	if info.Opaque != "" && !r.Generic {
+		return unsupported("%s; only Driver.Generic works there", info.Opaque)
+	}
+	if zeroCopy {
+		if r.Generic {
+			return unsupported("a generic XDP program rules out zero-copy")
+		}
+		if err := checkZeroCopy(info, multiBuffer); err != nil {
+			return err
+		}
+	}
+	if n := findNIC(info); n != nil {
+		return n.admits(zeroCopy, r.Generic, r.contexts()-r.bound.context.Number)
+	}
+	if !r.Generic {
+		if err := checkNative(info, multiBuffer); err != nil {
+			return err
+		}
+	}
+	if info.Program != 0 {
+		return fmt.Errorf("another XDP program (id %d) is attached, and is left in place: %w", info.Program, unix.EBUSY)
+	}
+	return nil
+}
+
 func (d Driver) probe() (Report, error) {
-	info, err := netdev.Lookup(d.Interface)
+	registry.Lock()
+	defer registry.Unlock()
+	r, err := d.newRequest(binding{})
 	if err != nil {
 		return Report{}, err
 	}
-	r := Report{Driver: info.Driver, Queues: info.RxQueues}
-	devices.Lock()
-	defer devices.Unlock()
-	dev := findDevice(info.ID)
-	why, err := d.choose(func(zeroCopy bool) (err error) {
-		if dev != nil {
-			err = dev.admits(d, zeroCopy)
-		} else {
-			_, err = d.plan(info, zeroCopy)
-		}
+	first := r.iface.NICs[0]
+	report := Report{Driver: first.Driver}
+	for _, nic := range r.iface.NICs {
+		report.Queues += nic.RxQueues
+	}
+	why, err := r.choose(func(zeroCopy bool) error {
+		_, err := r.plan(zeroCopy)
 		if err == nil {
-			r.Link = linkName(zeroCopy)
+			report.Link = linkName(zeroCopy)
 		}
 		return err
 	})
 	switch {
 	case err != nil:
+		return report, err
 	case why != nil:
-		r.Reason = why.Error()
+		report.Reason = why.Error()
 	case d.Mode == Copy:
-		r.Reason = "copy mode was asked for"
-	case dev != nil:
-		r.Reason = "this process has it open in zero-copy mode"
-	case info.Advertised:
-		r.Reason = driverName(info) + " advertises zero-copy; opening a link confirms it"
+		report.Reason = "copy mode was asked for"
+	case findNIC(first) != nil:
+		report.Reason = "this process has it open in zero-copy mode"
+	case first.Advertised:
+		report.Reason = driverName(first) + " advertises zero-copy; opening a link confirms it"
 	default:
-		r.Link = nameSockets
+		report.Link = nameSockets
 		if d.Mode != Auto {
-			r.Link = linkName(d.Mode == ZeroCopy)
+			report.Link = linkName(d.Mode == ZeroCopy)
 		}
-		r.Reason = "this kernel does not say whether " + driverName(info) + " has zero-copy; opening a link tries it"
+		report.Reason = "this kernel does not say whether " + driverName(first) + " has zero-copy; opening a link tries it"
 	}
-	return r, err
+	if first.ID != r.iface.ID {
+		report.Reason += "; XDP would run on " + nicNames(r.iface.NICs)
+	}
+	if !r.bound.hasAddress(r.iface.Addrs) {
+		report.Reason += "; XDP would be idle: " + errNoAddress.Error()
+	}
+	return report, nil
+}
+
+func nicNames(nics []netdev.NIC) string {
+	var names []string
+	for _, nic := range nics {
+		names = append(names, nic.Name)
+	}
+	return strings.Join(names, ", ")
 }
 
 func linkName(zeroCopy bool) string {
@@ -71,150 +188,4 @@ func linkName(zeroCopy bool) string {
 		return nameZeroCopy
 	}
 	return nameCopy
-}
-
-func driverName(info netdev.Info) string {
-	if info.Driver == "" {
-		return "the driver"
-	}
-	return "the " + info.Driver + " driver"
-}
-
-// plan lays out the frame memory for an interface, or names the obstacle that
-// can be seen without trying. What no privilege would cure comes first.
-func (d Driver) plan(info netdev.Info, zeroCopy bool) (xsk.Config, error) {
-	cfg := xsk.Config{
-		Ifindex:  info.Index,
-		Queues:   info.RxQueues,
-		Ports:    cmp.Or(d.Endpoints, defaultEndpoints),
-		RxRing:   cmp.Or(d.Frames, defaultFrames(info.RxQueues)),
-		Chunk:    2048,
-		ZeroCopy: zeroCopy,
-	}
-	// Some zero-copy drivers round a chunk's room down to whole KiB.
-	if zeroCopy || frame.EthernetLen+info.MTU > cfg.MaxFrame() {
-		cfg.Chunk = 4096
-	}
-	switch {
-	case !info.Ethernet:
-		return cfg, unsupported("it is not an Ethernet interface")
-	case zeroCopy && d.Generic:
-		return cfg, unsupported("a generic XDP program rules out zero-copy")
-	case zeroCopy && info.Advertised && !info.ZeroCopy:
-		return cfg, errNoZeroCopy(info)
-	case zeroCopy && info.MTU+linkOverhead > cfg.MaxFrame():
-		return cfg, unsupported("the MTU of %d is above zero-copy's limit of %d", info.MTU, cfg.MaxFrame()-linkOverhead)
-	case !d.Generic && info.Advertised && !info.Native:
-		return cfg, errNoNative(info)
-	case info.HasXDP:
-		return cfg, fmt.Errorf("another XDP program (id %d) is attached, and is left in place: %w", info.Program, unix.EBUSY)
-	}
-	return cfg, checkPrivileges(cfg.Memory())
-}
-
-// linkOverhead is what the kernel adds to the MTU when it checks a zero-copy
-// frame's size: the Ethernet header, two VLAN tags and the frame check.
-const linkOverhead = 26
-
-// defaultFrames rides out a pause of a few milliseconds at a million datagrams
-// a second, and takes less of each queue where traffic is spread over many.
-func defaultFrames(queues int) int {
-	return max(512, min(2048, 4096>>bits.Len(uint(queues-1))))
-}
-
-func errNoZeroCopy(info netdev.Info) error {
-	return unsupported("%s has no zero-copy support", driverName(info))
-}
-
-func errNoNative(info netdev.Info) error {
-	return unsupported("%s has no native XDP as it is set up; Driver.Generic works without", driverName(info))
-}
-
-// checkPrivileges names what the thread lacks to lock memory bytes and use XDP.
-func checkPrivileges(memory int) error {
-	var caps [2]unix.CapUserData
-	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) != nil {
-		return nil // trying will tell
-	}
-	has := func(c int) bool { return caps[c/32].Effective&(1<<(c%32)) != 0 }
-	var missing []string
-	if !has(unix.CAP_NET_RAW) {
-		missing = append(missing, "CAP_NET_RAW")
-	}
-	if !has(unix.CAP_NET_ADMIN) {
-		missing = append(missing, "CAP_NET_ADMIN")
-	}
-	if !has(unix.CAP_BPF) && !has(unix.CAP_SYS_ADMIN) {
-		missing = append(missing, "CAP_BPF")
-	}
-	var limit unix.Rlimit
-	if !has(unix.CAP_IPC_LOCK) && unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur < uint64(memory) {
-		missing = append(missing, fmt.Sprintf("CAP_IPC_LOCK or an RLIMIT_MEMLOCK of %d KiB (it is %d KiB)", memory>>10, limit.Cur>>10))
-	}
-	if missing != nil {
-		return fmt.Errorf("the process lacks %s: %w", strings.Join(missing, ", "), unix.EPERM)
-	}
-	return nil
-}
-
-// explainBind adds the likely cause to an error from binding the sockets.
-func explainBind(err error, info netdev.Info, zeroCopy bool) error {
-	switch {
-	case errors.Is(err, unix.EAFNOSUPPORT):
-		return unsupported("the kernel has no AF_XDP (CONFIG_XDP_SOCKETS), or a sandbox forbids it")
-	case errors.Is(err, unix.ENOBUFS):
-		return fmt.Errorf("%w (needs CAP_IPC_LOCK, or an RLIMIT_MEMLOCK that covers all of this user's processes)", err)
-	case errors.Is(err, unix.EBUSY):
-		return fmt.Errorf("%w (another AF_XDP socket has the queue)", err)
-	case zeroCopy && (errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP)):
-		hint := ""
-		if info.Driver == "virtio_net" {
-			hint = "; the host must offer VIRTIO_F_ACCESS_PLATFORM"
-		}
-		return unsupported("%s refused zero-copy (%v)%s", driverName(info), err, hint)
-	}
-	return err
-}
-
-// explainLoad names what the kernel wanted. The eBPF library blames every EPERM
-// on RLIMIT_MEMLOCK, which is a possible cause only before Linux 5.11.
-func explainLoad(err error, release string) error {
-	if errors.Is(err, unix.EACCES) {
-		return fmt.Errorf("%w (an older kernel's verifier lets a program read packets only with CAP_PERFMON)", err)
-	}
-	if !errors.Is(err, unix.EPERM) {
-		return err
-	}
-	needs := "CAP_BPF and CAP_NET_ADMIN outside any user namespace"
-	if releaseBefore(release, 5, 11) {
-		needs = "an RLIMIT_MEMLOCK of 1 MiB for each interface on Linux " + release + ", even as root; and " + needs
-	}
-	return fmt.Errorf("load the XDP program: %w (needs %s)", unix.EPERM, needs)
-}
-
-// kernelRelease returns what "uname -r" prints.
-func kernelRelease() string {
-	var u unix.Utsname
-	_ = unix.Uname(&u) // fails only for a bad pointer
-	return unix.ByteSliceToString(u.Release[:])
-}
-
-// releaseBefore reports whether a kernel release is known to be older than the given one.
-func releaseBefore(release string, major, minor int) bool {
-	var a, b int
-	_, err := fmt.Sscanf(release, "%d.%d", &a, &b)
-	return err == nil && (a < major || a == major && b < minor)
-}
-
-func explainAttach(err error, info netdev.Info) error {
-	switch {
-	case errors.Is(err, unix.EBUSY), errors.Is(err, unix.EEXIST):
-		return fmt.Errorf("another XDP program is attached, and is left in place: %w", unix.EBUSY)
-	case errors.Is(err, unix.EOPNOTSUPP):
-		return errNoNative(info)
-	case errors.Is(err, unix.ERANGE), errors.Is(err, unix.EINVAL):
-		return fmt.Errorf("%s refused the XDP program: %w (lower the MTU of %d, turn LRO off, or set Driver.Generic)",
-			driverName(info), err, info.MTU)
-	}
-	return fmt.Errorf("attach the XDP program: %w", err)
 }

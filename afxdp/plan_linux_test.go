@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -87,15 +88,6 @@ func TestModes(t *testing.T) {
 	_, err := tryOpen(t, h, small, on(netip.IPv6Loopback()))
 	wantError(t, err, "::1 is not one of the interface's addresses")
 
-	contexts := udpx.LinkConfig{Contexts: 2}
-	if _, err := tryOpen(t, h, small, contexts); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("two contexts: %v, want ErrUnsupported", err)
-	}
-	l, err := tryOpen(t, h, with(Auto, false), contexts)
-	if err != nil || !strings.Contains(l.Info().Fallback, "2 contexts") {
-		t.Errorf("two contexts do not fall back: %v", err)
-	}
-
 	first := open(t, h, small, h.IPv4)
 	if _, err := tryOpen(t, h, small, udpx.LinkConfig{Addr: first.Info().LocalAddr}); !errors.Is(err, unix.EADDRINUSE) {
 		t.Errorf("a second link on one port: %v, want EADDRINUSE", err)
@@ -112,7 +104,28 @@ func TestDriverWithoutXDP(t *testing.T) {
 	h.Do(func() { err = netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "eth0"}}) })
 	must(t, err)
 	wantLink(t, h, small, "", "the bridge driver has no native XDP")
-	wantLink(t, h, variant{generic: true}.driver(), "xdp-copy", "")
+	wantLink(t, h, variant{generic: true}.driver(), "xdp-copy", "no address")
+}
+
+// XDP would see the frames of a bridge's port, but none is addressed to the port.
+func TestMemberIsRefused(t *testing.T) {
+	h := newPair(t, testnet.Config{}).A
+	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br0"}}
+	configure(t, h, func(l netlink.Link) error {
+		return errors.Join(netlink.LinkAdd(bridge), netlink.LinkSetMaster(l, bridge))
+	})
+	wantLink(t, h, small, "", "it is a member of br0")
+	wantLink(t, h, Driver{Interface: "eth0"}, "sockets", "it is a member of br0")
+}
+
+func TestInfoSaysWhenXDPIsIdle(t *testing.T) {
+	h := newPair(t, testnet.Config{}).A
+	l := open(t, h, small, netip.IPv4Unspecified())
+	addr := addrOn(h.IPv4)
+	configure(t, h, func(l netlink.Link) error { return netlink.AddrDel(l, addr) })
+	linktest.Until(t, "the warning", func() bool { return strings.Contains(l.Info().Fallback, "XDP is idle on eth0") })
+	configure(t, h, func(l netlink.Link) error { return netlink.AddrAdd(l, addr) })
+	linktest.Until(t, "the warning to go", func() bool { return l.Info().Fallback == "" })
 }
 
 func TestForeignProgramStays(t *testing.T) {
@@ -158,7 +171,7 @@ func TestCapabilities(t *testing.T) {
 		unix.CAP_NET_RAW:   "lacks CAP_NET_RAW:",
 		unix.CAP_NET_ADMIN: "lacks CAP_NET_ADMIN:",
 		unix.CAP_BPF:       "lacks CAP_BPF:",
-		unix.CAP_IPC_LOCK:  "lacks CAP_IPC_LOCK or an RLIMIT_MEMLOCK of 4096 KiB (it is 2048 KiB)",
+		unix.CAP_IPC_LOCK:  "lacks CAP_IPC_LOCK or an RLIMIT_MEMLOCK of 3200 KiB (it is 2048 KiB)",
 		unix.CAP_CHOWN:     "xdp-copy", // not needed, so the others are enough
 	}
 	if releaseBefore(kernelRelease(), 6, 1) {
@@ -177,4 +190,16 @@ func TestCapabilities(t *testing.T) {
 		}
 		must(t, child.Wait())
 	}
+
+	// The program for long frames is a different one, and needs no more.
+	needKernel(t, 6, 6, "multi-buffer frames")
+	var args []string
+	for c := range needed {
+		args = append(args, strconv.Itoa(c))
+	}
+	child := newPair(t, testnet.Config{MTU: 9000}).A.Start(limited.Command(args...))
+	if line := child.ReadLine(); line != "xdp-copy" {
+		t.Errorf("at an MTU of 9000: %s", line)
+	}
+	must(t, child.Wait())
 }

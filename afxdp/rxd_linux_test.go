@@ -55,7 +55,7 @@ func serveEcho(t *testing.T, ep *rxd.Endpoint) {
 
 // echo has messages of many sizes echoed by server, and compares every byte.
 // It returns the link, which it has closed.
-func echo(t *testing.T, h host, d udpx.Driver, local netip.Addr, server netip.AddrPort) udpx.Link {
+func echo(t *testing.T, h host, d udpx.Driver, local netip.Addr, server netip.AddrPort, largest int) udpx.Link {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
@@ -63,8 +63,8 @@ func echo(t *testing.T, h host, d udpx.Driver, local netip.Addr, server netip.Ad
 	ep := openRxd(t, h, rxd.Config{}, s, netip.AddrPortFrom(local, 0))
 	peer, err := ep.AV().Insert(server)
 	must(t, err)
-	buf := make([]byte, largestEcho)
-	for size := largestEcho; size > 0; size = size * 2 / 3 {
+	buf := make([]byte, largest)
+	roundTrip := func(size int) {
 		data := linktest.Pattern(size, size)
 		must(t, ep.Send(ctx, peer, data))
 		n, _, err := ep.Recv(ctx, buf)
@@ -73,17 +73,33 @@ func echo(t *testing.T, h host, d udpx.Driver, local netip.Addr, server netip.Ad
 			t.Fatalf("the echo of %d bytes has %d or different ones", size, n)
 		}
 	}
+	// The link sends by its socket until it has heard of the next hop. On one
+	// processor, a busy transfer can keep that news waiting for milliseconds.
+	if _, isXDP := s.link.(*link); isXDP {
+		linktest.Until(t, "a datagram to leave by XDP", func() bool {
+			roundTrip(1)
+			time.Sleep(time.Millisecond)
+			stats := ep.Stats().Link
+			return stats.TxPackets > stats.Extra["tx_socket_packets"]
+		})
+	}
+	for size := largest; size > 0; size = size * 2 / 3 {
+		roundTrip(size)
+	}
 	must(t, ep.Shutdown(ctx))
 	return s.link
 }
 
-// wantMostlyFramed checks that nine in ten of l's datagrams went by XDP, each way.
-func wantMostlyFramed(t *testing.T, l udpx.Link) {
+// wantMostlyFramed checks that nine in ten of a link's datagrams went by XDP, each
+// way. Those that it chose to send by the socket, as bulk, count too.
+func wantMostlyFramed(t *testing.T, s udpx.LinkStats) {
 	t.Helper()
-	s := l.Stats()
-	tx, rx := framed(l)
-	t.Logf("%s sent %d of %d datagrams by XDP, and received %d of %d", l.Info().Name, tx, s.TxPackets, rx, s.RxPackets)
-	if tx*10 <= s.TxPackets*9 || rx*10 <= s.RxPackets*9 || s.Extra["rx_bad_checksum"]+s.Extra["rx_bad_frame"] > 0 {
+	tx, rx, bulk := s.TxPackets-s.Extra["tx_socket_packets"], s.RxPackets-s.Extra["rx_socket_packets"], s.Extra["tx_bulk_packets"]
+	t.Logf("sent %d of %d datagrams by XDP and %d as bulk, and received %d of %d", tx, s.TxPackets, bulk, rx, s.RxPackets)
+	if _, isXDP := s.Extra["tx_in_flight"]; !isXDP {
+		t.Fatal("the link is not AF_XDP")
+	}
+	if (tx+bulk)*10 <= s.TxPackets*9 || rx*10 <= s.RxPackets*9 || s.Extra["rx_bad_checksum"]+s.Extra["rx_bad_frame"] > 0 {
 		t.Errorf("too few went by XDP, or some were damaged: %v", s.Extra)
 	}
 }
@@ -94,8 +110,8 @@ func TestRxdWithSocketPeer(t *testing.T) {
 			p := newPair(t, testnet.Config{Queues: v.queues, NoTxChecksum: finished})
 			server := openRxd(t, p.B, rxd.Config{}, udpx.Sockets{}, netip.AddrPortFrom(v.addr(p.B), 0))
 			serveEcho(t, server)
-			if l := echo(t, p.A, v.driver(), v.addr(p.A), server.LocalAddr()); finished {
-				wantMostlyFramed(t, l)
+			if l := echo(t, p.A, v.driver(), v.addr(p.A), server.LocalAddr(), largestEcho); finished || !v.generic {
+				wantMostlyFramed(t, l.Stats())
 			}
 		}
 	})
@@ -105,13 +121,15 @@ func TestRxdWithSocketPeer(t *testing.T) {
 func suite(t *testing.T, p *testnet.Pair, v variant) {
 	d := v.driver()
 	d.Frames = 1024
+	// Under a generic program, what the peer's socket sends would arrive by ours.
+	d.Sockets.NoGSO = v.generic || v.ipv6
 	rxdtest.Run(t, func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoint) {
 		open := func(h *testnet.Host) *rxd.Endpoint {
 			s := &spy{Driver: d}
 			ep := openRxd(t, h, cfg, s, netip.AddrPortFrom(v.addr(h), 0))
 			t.Cleanup(func() {
 				must(t, ep.Close())
-				wantMostlyFramed(t, s.link)
+				wantMostlyFramed(t, s.link.Stats())
 			})
 			return ep
 		}

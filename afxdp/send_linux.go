@@ -1,6 +1,7 @@
 package afxdp
 
 import (
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -10,8 +11,16 @@ import (
 )
 
 const (
-	// payloadAt puts a payload on a cache line, with its headers just before.
-	payloadAt = 64
+	// A train is built in one piece, of at most maxTrain bytes and maxSegments
+	// datagrams, and Commit cuts it into frames.
+	maxTrain    = 64 << 10
+	maxSegments = 64
+
+	// A path is in bulk once bulkRounds rounds have each had a train of at least
+	// longTrain bytes, and stays so until it has had none for bulkMemory.
+	longTrain  = 8 << 10
+	bulkRounds = 2
+	bulkMemory = time.Millisecond
 
 	// resumeInterval spaces the kicks for frames that an earlier one left.
 	resumeInterval = 20 * time.Microsecond
@@ -22,52 +31,113 @@ const (
 
 // A sendState is the transmit side of a link.
 type sendState struct {
-	path  *path  // of the reservation; nil if the socket made it
-	frame []byte // of the reservation
+	train []byte // the room that Reserve lends for frames
 	id    uint16 // the last IPv4 identification
 
-	queued bool          // frames wait for Flush
-	left   bool          // the kernel had not taken them all after the last kick
-	due    clock.Instant // when to kick for those
-	full   bool          // Reserve found no frame
+	// The current reservation.
+	path     *path // nil if the route is not known
+	size     int
+	bySocket bool
 
-	// Flush sends frames first. To keep its order, a route that has used the
-	// socket stays there until the round ends, when the socket has sent all.
+	// A round is the time between two flushes that empty the socket. Flush sends
+	// frames first, so a path that has used the socket stays there for the rest
+	// of the round. That keeps its datagrams in order.
 	round      uint64
 	socketUsed bool
+
+	// socketTrains says that paths in bulk go by the socket, for its
+	// segmentation offload. trainPackets counts their datagrams.
+	socketTrains bool
+	trainPackets uint64
+
+	fullLeg  *leg // where Reserve last found no room, for a datagram of fullSize
+	fullSize int
+	resumeAt clock.Instant // when to kick again for frames that have not left
 }
 
 func (l *link) Reserve(r *udpx.Route, size int) []byte {
 	if l.closed {
 		return nil
 	}
+	tx := &l.tx
 	p := l.paths.find(r)
-	if p == nil || size > p.maxPayload || p.socketRound == l.tx.round {
+	tx.path, tx.size, tx.fullLeg = p, size, nil
+	tx.bySocket = p == nil || size > p.maxPayload || p.socketRound == tx.round || l.inBulk(p)
+	if tx.bySocket {
 		if p != nil {
-			p.socketRound = l.tx.round
+			p.socketRound = tx.round
 		}
-		l.tx.path, l.tx.socketUsed = nil, true
+		tx.socketUsed = true
 		return l.socket.Reserve(r, size)
 	}
-	l.tx.path, l.tx.frame = p, l.port.Frame()
-	if l.tx.full = l.tx.frame == nil; l.tx.full {
+	g := &l.legs[p.leg]
+	room := size * g.port.Room(size, min(maxSegments, maxTrain/size))
+	if room == 0 {
+		tx.fullLeg, tx.fullSize = g, size
 		return nil
 	}
-	return l.tx.frame[payloadAt : payloadAt+size : payloadAt+size]
+	return tx.train[:room:room]
+}
+
+// inBulk reports whether p's traffic should go by the socket for speed. That
+// includes its short datagrams, which would otherwise overtake its trains.
+func (l *link) inBulk(p *path) bool {
+	return p.bulk.rounds >= bulkRounds && p.bulk.from <= l.tx.round && l.paths.now < p.bulk.until
+}
+
+// A bulkMeter follows the long trains of a path.
+type bulkMeter struct {
+	rounds int           // that had one, since the last pause
+	last   uint64        // the last of those rounds
+	from   uint64        // the first round that may go by the socket
+	until  clock.Instant // when a pause begins, unless there is another train
+}
+
+// note records a long train.
+func (b *bulkMeter) note(round uint64, now clock.Instant) {
+	if now >= b.until {
+		b.rounds = 0
+	}
+	if b.last != round && b.rounds < bulkRounds {
+		b.rounds++
+		b.from = round + 1
+	}
+	b.last, b.until = round, now.Add(bulkMemory)
 }
 
 func (l *link) Commit(t udpx.Train) {
-	p := l.tx.path
-	if p == nil {
+	tx, p := &l.tx, l.tx.path
+	if tx.bySocket {
 		l.socket.Commit(t)
-		return
+		if p != nil && l.inBulk(p) {
+			tx.trainPackets += uint64(max(1, (t.Len+tx.size-1)/tx.size))
+		}
+	} else {
+		l.queueFrames(p, tx.train[:t.Len], uint8(t.ECN))
 	}
-	l.tx.id++
-	start := payloadAt - p.headers.Len()
-	l.port.Queue(start, p.headers.Finish(l.tx.frame[start:], t.Len, uint8(t.ECN), l.tx.id))
-	l.tx.queued = true
-	l.stats.TxPackets++
-	l.stats.TxBytes += uint64(t.Len)
+	if tx.socketTrains && p != nil && p.maxPayload > 0 && t.Len >= longTrain && t.Len > tx.size {
+		p.bulk.note(tx.round, l.paths.now)
+	}
+}
+
+// queueFrames makes a frame of each datagram in a train.
+func (l *link) queueFrames(p *path, train []byte, ecn uint8) {
+	g := &l.legs[p.leg]
+	// A device may not find the UDP header behind a tag that it did not insert.
+	offload := g.port.OffloadsChecksum() && l.dev.iface.Tag.Type == 0
+	l.stats.TxBytes += uint64(len(train))
+	for more := true; more; more = len(train) > 0 {
+		payload := train[:min(l.tx.size, len(train))]
+		train = train[len(payload):]
+		l.tx.id++
+		if offload {
+			g.port.Queue(p.headers.UnfinishedHeaders(len(payload), ecn, l.tx.id), payload, true)
+		} else {
+			g.port.Queue(p.headers.Headers(payload, ecn, l.tx.id), payload, false)
+		}
+		l.stats.TxPackets++
+	}
+	g.queued = true
 }
 
 // Flush reports no Failure for a frame. What the kernel would refuse goes by
@@ -76,48 +146,71 @@ func (l *link) Flush(failed func(udpx.Failure)) (pending bool) {
 	if l.closed {
 		return false
 	}
-	if l.tx.queued || l.tx.left {
-		pending = l.kick() == unix.EAGAIN
+	for i := range l.legs {
+		if g := &l.legs[i]; g.queued || l.waitsForDevice(i) {
+			errno := l.kick(g)
+			pending = pending || errno == unix.EAGAIN
+		}
 	}
 	if l.tx.socketUsed {
 		if l.socket.Flush(failed) {
 			return true
 		}
 		l.tx.socketUsed = false
-		l.tx.round++
+		l.paths.now = clock.Now()
 	}
+	l.tx.round++
 	return pending
 }
 
-func (l *link) kick() unix.Errno {
-	errno := l.port.Send()
-	l.tx.queued, l.tx.left = false, l.port.Unsent()
+func (l *link) kick(g *leg) unix.Errno {
+	errno := g.port.Send()
+	g.queued, g.unsent = false, g.port.Unsent()
 	l.paths.now = clock.Now()
-	l.tx.due = l.paths.now.Add(resumeInterval)
+	l.tx.resumeAt = l.paths.now.Add(resumeInterval)
 	return errno
 }
 
-// resume kicks again for frames that were flushed and have not left: a
-// zero-copy driver may stop early, and an interface may have been down.
+// carries reports whether the NIC of a leg is in use and able to send.
+func (l *link) carries(leg int) bool {
+	state := l.dev.watcher.State()
+	return state.Up && slices.Contains(state.Active, leg)
+}
+
+// waitsForDevice reports whether a leg has flushed frames that could leave and
+// have not: a zero-copy driver may stop early, and a NIC may have been down.
+func (l *link) waitsForDevice(leg int) bool {
+	g := &l.legs[leg]
+	if g.unsent {
+		g.unsent = g.port.Unsent()
+	}
+	return g.unsent && l.carries(leg)
+}
+
+// resume kicks again for such frames.
 func (l *link) resume(now clock.Instant) {
-	if l.tx.left && now >= l.tx.due && l.dev.watcher.State().Up {
-		if l.tx.left = l.port.Unsent(); l.tx.left {
-			l.kick()
+	for i := range l.legs {
+		if now >= l.tx.resumeAt && l.waitsForDevice(i) {
+			l.kick(&l.legs[i])
 		}
 	}
 }
 
-// armSend arranges a wake-up if the link waits for the device, and reports
-// whether the room that Reserve lacked has come.
+// armSend arranges a wake-up if the link waits for a device, and reports
+// whether the room that Reserve lacked has come. A NIC that comes back needs no
+// timer, because the watcher wakes the link.
 func (l *link) armSend() (ready bool) {
-	up := l.dev.watcher.State().Up
-	if l.tx.full && (!up || l.port.Frame() != nil) { // when down, the socket has room
-		l.tx.full = false
-		return true
-	}
-	// An interface that comes up wakes its links itself.
-	if up && (l.tx.full || l.tx.left) {
-		l.retry.Reset(retryInterval)
+	for i := range l.legs {
+		g := &l.legs[i]
+		full := l.tx.fullLeg == g
+		// Without that NIC, the next Reserve will find room elsewhere.
+		if full && (!l.carries(i) || g.port.Room(l.tx.fullSize, 1) > 0) {
+			l.tx.fullLeg = nil
+			return true
+		}
+		if full || l.waitsForDevice(i) {
+			l.retry.Reset(retryInterval)
+		}
 	}
 	return false
 }
@@ -125,11 +218,14 @@ func (l *link) armSend() (ready bool) {
 // linger lets queued frames leave before their memory goes, as a socket's
 // datagrams do after it has closed.
 func (l *link) linger() {
-	for end := clock.Now().Add(lingerTime); l.port.Stats().InFlight > 0; {
-		if l.kick(); clock.Now() > end || !l.dev.watcher.State().Up {
-			return
+	end := clock.Now().Add(lingerTime)
+	for i := range l.legs {
+		for g := &l.legs[i]; g.port.InFlight() > 0; time.Sleep(retryInterval) {
+			l.kick(g)
+			if clock.Now() > end || !l.carries(i) {
+				break
+			}
 		}
-		time.Sleep(retryInterval)
 	}
 }
 
@@ -141,7 +237,7 @@ func (l *link) MaxPayload(r udpx.Route) int {
 		return n
 	}
 	if p := l.paths.find(&r); p != nil && p.routed {
-		n = min(n, l.paths.maxFrame-p.headers.Len())
+		n = min(n, l.paths.frameRoom(p))
 	}
 	return n
 }

@@ -2,6 +2,7 @@ package filter
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -15,58 +16,168 @@ const (
 	// Offsets in struct xdp_md.
 	ctxData    = 0
 	ctxDataEnd = 4
+	ctxIfindex = 12
 	ctxQueue   = 16
 
-	// The program builds a key at keyAt on its stack.
+	// The program builds a key at keyAt on its stack. Below it is room for a
+	// copy of a multi-buffer frame's headers. The copy starts two bytes in,
+	// which aligns the IP header as the verifier demands of the stack.
 	keyAt     = -24
 	keyPortAt = keyAt + 16
+	copyLen   = frame.MaxHeaders
+	roomAt    = keyAt - (2+copyLen+7)&^7
+	copyAt    = roomAt + 2
 
-	ipAt = frame.EthernetLen
+	// Offsets in a rule.
+	ruleContextAt = 0
+	rulePorts     = 2
 
-	// Registers that keep their meaning while the headers are read.
-	ctx  = asm.R6
-	data = asm.R2
-	end  = asm.R3
-	tmp  = asm.R4
-	acc  = asm.R5
+	ipAt   = frame.EthernetLen
+	udpLen = frame.UDPLen
+
+	// maxContextAt keeps an offset within what the verifier lets a packet have.
+	maxContextAt = 1 << 14
 )
 
-// program returns the filter. It reads only at constant offsets and never
-// subtracts pointers, which a recent verifier allows without CAP_PERFMON. For
-// the same reason it writes the stack in whole words: Linux 6.1 takes a
-// narrower store for an attempt to corrupt a pointer.
-func program(cfg Config, owners, sockets *ebpf.Map) asm.Instructions {
-	p := asm.Instructions{
-		asm.Mov.Reg(ctx, asm.R1),
-		asm.LoadMem(data, ctx, ctxData, asm.Word),
-		asm.LoadMem(end, ctx, ctxDataEnd, asm.Word),
-	}
-	p = append(p, need(ipAt+frame.IPv4Len+frame.UDPLen)...)
-	p = append(p,
-		asm.LoadMem(tmp, data, 12, asm.Half),
-		asm.JEq.Imm(tmp, wire16(frame.TypeIPv6), "ipv6"),
-		asm.JNE.Imm(tmp, wire16(frame.TypeIPv4), "pass"),
+// The program's registers. Those from R6 up survive a call.
+const (
+	ctx   = asm.R6
+	data  = asm.R7 // the headers; it moves on past a VLAN tag, and later to UDP's header
+	vlan  = asm.R9 // until the key is built
+	found = asm.R9 // after that: the rule for the key
+	tmp   = asm.R4
+	acc   = asm.R5
 
-		asm.LoadMem(tmp, data, ipAt, asm.Byte),
-		asm.JNE.Imm(tmp, frame.PlainIPv4, "pass"),
-		asm.LoadMem(tmp, data, ipAt+9, asm.Byte),
-		asm.JNE.Imm(tmp, frame.ProtoUDP, "pass"),
-		asm.LoadMem(tmp, data, ipAt+6, asm.Half),
-		asm.JSet.Imm(tmp, wire16(frame.FragmentMask), "pass"),
-		asm.Mov.Imm(acc, 0),
-		asm.StoreMem(asm.RFP, keyAt, acc, asm.DWord),
-		asm.Mov.Imm32(acc, wire32(0xffff)), // IPv4-mapped
+	end     = asm.R8 // where the frame ends, if it is read in place
+	skipped = asm.R8 // how far data has moved, if it points at a copy
+)
+
+// program returns the filter. It never subtracts pointers, which a verifier
+// allows only with CAP_PERFMON. For the same reason it writes the stack in
+// whole words: Linux 6.1 takes a narrower store for an attempt to corrupt a
+// pointer.
+func program(cfg Config, rules, sockets *ebpf.Map) asm.Instructions {
+	b := builder{cfg}
+	return slices.Concat(
+		b.checkArrival(),
+		b.findHeaders(),
+		b.readEthernet(),
+		b.readIPv4(),
+		labelled("ipv6", b.readIPv6()),
+		labelled("lookup", b.findPort(rules)),
+		b.redirect(sockets),
+		labelled("pass", asm.Instructions{asm.Mov.Imm(asm.R0, xdpPass), asm.Return()}),
 	)
-	p = append(p, storePair(keyAt+8, ipAt+16)...)
-	p = append(p, udp(cfg, ipAt+12, ipAt+frame.IPv4Len,
-		asm.LoadMem(tmp, data, ipAt+4, asm.Half),
-		asm.JEq.Imm(tmp, wire16(frame.Finished), "lookup"),
-	)...)
+}
 
-	ipv6 := need(frame.MaxHeaders)
-	ipv6[0] = ipv6[0].WithSymbol("ipv6")
-	p = append(p, ipv6...)
-	p = append(p,
+// A builder makes the parts of the program.
+type builder struct{ Config }
+
+func labelled(label string, p asm.Instructions) asm.Instructions {
+	p[0] = p[0].WithSymbol(label)
+	return p
+}
+
+// checkArrival passes a frame from a device or queue that has no socket of ours.
+// The kernel would drop it if it were redirected. That happens where a driver
+// hands the program down to other devices, or adds queues later.
+func (b builder) checkArrival() asm.Instructions {
+	return asm.Instructions{
+		asm.Mov.Reg(ctx, asm.R1),
+		asm.LoadMem(tmp, ctx, ctxIfindex, asm.Word),
+		asm.JNE.Imm(tmp, int32(b.Ifindex), "pass"),
+		asm.LoadMem(tmp, ctx, ctxQueue, asm.Word),
+		asm.JGE.Imm(tmp, int32(b.Queues), "pass"),
+	}
+}
+
+// findHeaders points data at the frame's headers. It copies those of a
+// multi-buffer frame, because some drivers leave the first buffer empty.
+func (b builder) findHeaders() asm.Instructions {
+	if !b.MultiBuffer {
+		return asm.Instructions{
+			asm.LoadMem(data, ctx, ctxData, asm.Word),
+			asm.LoadMem(end, ctx, ctxDataEnd, asm.Word),
+		}
+	}
+	p := asm.Instructions{asm.Mov.Imm(skipped, 0)}
+	for at := int16(roomAt); at < keyAt; at += 8 {
+		p = append(p, asm.StoreMem(asm.RFP, at, skipped, asm.DWord))
+	}
+	return slices.Concat(p,
+		asm.Instructions{
+			asm.Mov.Reg(asm.R1, ctx),
+			asm.FnXdpGetBuffLen.Call(),
+			asm.Mov.Reg(asm.R4, asm.R0),
+			asm.JLT.Imm(asm.R4, ipAt+frame.IPv4Len+udpLen, "pass"),
+			asm.JLE.Imm(asm.R4, copyLen, "copy"),
+			asm.Mov.Imm(asm.R4, copyLen),
+			asm.Mov.Imm(asm.R2, 0).WithSymbol("copy"),
+		},
+		copyBytes(),
+		asm.Instructions{asm.Mov.Reg(data, asm.RFP), asm.Add.Imm(data, copyAt)},
+	)
+}
+
+// copyBytes copies R4 bytes from offset R2 of the frame to copyAt, and passes a
+// frame that lacks them.
+func copyBytes() asm.Instructions {
+	return asm.Instructions{
+		asm.Mov.Reg(asm.R1, ctx),
+		asm.Mov.Reg(asm.R3, asm.RFP),
+		asm.Add.Imm(asm.R3, copyAt),
+		asm.FnXdpLoadBytes.Call(),
+		asm.JNE.Imm(asm.R0, 0, "pass"),
+	}
+}
+
+// readEthernet notes the VLAN, and goes on to the code for the IP version.
+func (b builder) readEthernet() asm.Instructions {
+	const typeAt, idMask = 12, 0xfff
+	return slices.Concat(
+		b.need(frame.EthernetLen+frame.TagLen),
+		asm.Instructions{
+			asm.Mov.Imm(vlan, 0),
+			asm.LoadMem(acc, data, typeAt, asm.Half),
+			asm.JEq.Imm(acc, wire16(frame.TypeVLAN), "tagged"),
+			asm.JNE.Imm(acc, wire16(frame.TypeQinQ), "type"),
+
+			asm.LoadMem(vlan, data, typeAt+2, asm.Half).WithSymbol("tagged"),
+			asm.And.Imm(vlan, wire16(idMask)),
+			asm.LSh.Imm(vlan, 16),
+			asm.LoadMem(acc, data, typeAt+frame.TagLen, asm.Half),
+		},
+		b.advance(frame.TagLen),
+		asm.Instructions{
+			asm.JEq.Imm(acc, wire16(frame.TypeIPv6), "ipv6").WithSymbol("type"),
+			asm.JNE.Imm(acc, wire16(frame.TypeIPv4), "pass"),
+		},
+	)
+}
+
+func (b builder) readIPv4() asm.Instructions {
+	return slices.Concat(
+		b.need(ipAt+frame.IPv4Len+udpLen),
+		asm.Instructions{
+			asm.LoadMem(tmp, data, ipAt, asm.Byte),
+			asm.JNE.Imm(tmp, frame.PlainIPv4, "pass"),
+			asm.LoadMem(tmp, data, ipAt+9, asm.Byte),
+			asm.JNE.Imm(tmp, frame.ProtoUDP, "pass"),
+			asm.LoadMem(tmp, data, ipAt+6, asm.Half),
+			asm.JSet.Imm(tmp, wire16(frame.FragmentMask), "pass"),
+			asm.Mov.Imm(acc, 0),
+			asm.StoreMem(asm.RFP, keyAt, acc, asm.DWord),
+			asm.Mov.Imm32(acc, wire32(0xffff)), // the prefix of an IPv4-mapped address
+		},
+		storePair(keyAt+8, ipAt+16),
+		b.readUDP("ipv4 finished", ipAt+12, ipAt+frame.IPv4Len,
+			asm.LoadMem(tmp, data, ipAt+4, asm.Half),
+		),
+	)
+}
+
+func (b builder) readIPv6() asm.Instructions {
+	p := append(b.need(ipAt+frame.IPv6Len+udpLen),
 		asm.LoadMem(tmp, data, ipAt+6, asm.Byte),
 		asm.JNE.Imm(tmp, frame.ProtoUDP, "pass"),
 	)
@@ -74,68 +185,28 @@ func program(cfg Config, owners, sockets *ebpf.Map) asm.Instructions {
 		p = append(p, asm.LoadMem(acc, data, ipAt+24+i, asm.Word))
 		p = append(p, storePair(keyAt+i, ipAt+28+i)...)
 	}
-	p = append(p, udp(cfg, ipAt+8, ipAt+frame.IPv6Len,
-		asm.LoadMem(tmp, data, ipAt, asm.Word),
-		asm.And.Imm32(tmp, wire32(0xfffff)),
-		asm.JEq.Imm32(tmp, wire32(frame.Finished), "lookup"),
+	return append(p, b.readUDP("ipv6 finished", ipAt+8, ipAt+frame.IPv6Len,
+		asm.LoadMem(tmp, data, ipAt+2, asm.Half),
 	)...)
-
-	return append(p,
-		asm.LoadMapPtr(asm.R1, owners.FD()).WithSymbol("lookup"),
-		asm.Mov.Reg(asm.R2, asm.RFP),
-		asm.Add.Imm(asm.R2, keyAt),
-		asm.FnMapLookupElem.Call(),
-		asm.JEq.Imm(asm.R0, 0, "pass"),
-
-		// A queue that was added later must not reach the next port's sockets.
-		asm.LoadMem(tmp, ctx, ctxQueue, asm.Word),
-		asm.JGE.Imm(tmp, int32(cfg.Queues), "pass"),
-		asm.LoadMem(asm.R2, asm.R0, 0, asm.Word),
-		asm.Add.Reg(asm.R2, tmp),
-		asm.LoadMapPtr(asm.R1, sockets.FD()),
-		asm.Mov.Imm(asm.R3, xdpPass), // if there is no socket
-		asm.FnRedirectMap.Call(),
-		asm.Return(),
-
-		asm.Mov.Imm(asm.R0, xdpPass).WithSymbol("pass"),
-		asm.Return(),
-	)
 }
 
-// storePair writes a word of the key: acc above, and four bytes of the frame below.
-func storePair(to, from int16) asm.Instructions {
-	return asm.Instructions{
-		asm.LSh.Imm(acc, 32),
-		asm.LoadMem(tmp, data, from, asm.Word),
-		asm.Or.Reg(acc, tmp),
-		asm.StoreMem(asm.RFP, to, acc, asm.DWord),
-	}
-}
-
-// need passes a frame that is shorter than n bytes.
-func need(n int32) asm.Instructions {
-	return asm.Instructions{
-		asm.Mov.Reg(tmp, data),
-		asm.Add.Imm(tmp, n),
-		asm.JGT.Reg(tmp, end, "pass"),
-	}
-}
-
-// udp completes the key from the UDP header at udpAt and goes on to the lookup,
-// unless the kernel must have the datagram. The IP addresses lie between
-// addrsAt and udpAt, and ifFinished jumps if the frame bears frame.Finished.
-func udp(cfg Config, addrsAt, udpAt int16, ifFinished ...asm.Instruction) asm.Instructions {
+// readUDP completes the key from the UDP header at udpAt and goes on to the
+// lookup, unless the kernel must have the datagram. The IP addresses lie between
+// addrsAt and udpAt, and loadMark fetches the field that may hold frame.Finished.
+func (b builder) readUDP(label string, addrsAt, udpAt int16, loadMark asm.Instruction) asm.Instructions {
 	p := asm.Instructions{
 		asm.LoadMem(tmp, data, udpAt+2, asm.Half),
+		asm.Or.Reg(tmp, vlan),
 		asm.StoreMem(asm.RFP, keyPortAt, tmp, asm.DWord),
+
 		asm.LoadMem(acc, data, udpAt+4, asm.Half),
 		asm.Mov.Reg(tmp, acc),
 		asm.HostTo(asm.BE, tmp, asm.Half),
-		asm.JGT.Imm(tmp, int32(cfg.MaxFrame)-int32(udpAt), "pass"),
+		asm.JGT.Imm(tmp, int32(b.MaxFrame)-frame.TagLen-int32(udpAt), "pass"),
 	}
-	if cfg.PassUnfinished {
-		p = append(p, ifFinished...)
-		p = append(p, asm.Add.Imm(acc, wire16(frame.ProtoUDP)))
+	if b.PassUnfinished {
+		// Sum the pseudo-header, starting from the length in acc.
+		p = append(p, loadMark, asm.JEq.Imm(tmp, wire16(frame.Finished), label), asm.Add.Imm(acc, wire16(frame.ProtoUDP)))
 		for at := addrsAt; at < udpAt; at += 4 {
 			p = append(p, asm.LoadMem(tmp, data, at, asm.Word), asm.Add.Reg(acc, tmp))
 		}
@@ -149,7 +220,100 @@ func udp(cfg Config, addrsAt, udpAt int16, ifFinished ...asm.Instruction) asm.In
 		}
 		p = append(p, asm.LoadMem(tmp, data, udpAt+6, asm.Half), asm.JEq.Reg(tmp, acc, "pass"))
 	}
+	p = append(p, labelled(label, b.advance(int32(udpAt)))...)
 	return append(p, asm.Ja.Label("lookup"))
+}
+
+// findPort looks the key up, and leaves in R2 the port of the datagram's context.
+func (b builder) findPort(rules *ebpf.Map) asm.Instructions {
+	const contextAt, port = asm.R3, asm.R2
+	return slices.Concat(
+		asm.Instructions{
+			asm.LoadMapPtr(asm.R1, rules.FD()),
+			asm.Mov.Reg(asm.R2, asm.RFP),
+			asm.Add.Imm(asm.R2, keyAt),
+			asm.FnMapLookupElem.Call(),
+			asm.JEq.Imm(asm.R0, 0, "pass"),
+			asm.Mov.Reg(found, asm.R0),
+
+			asm.LoadMem(port, found, rulePorts, asm.Half),
+			asm.LoadMem(contextAt, found, ruleContextAt, asm.Half),
+			asm.JEq.Imm(contextAt, 0, "chosen"),
+			// A datagram that is too short to name a context is for number 0.
+			asm.LoadMem(tmp, data, 4, asm.Half),
+			asm.HostTo(asm.BE, tmp, asm.Half),
+			asm.JGE.Reg(contextAt, tmp, "chosen"),
+			asm.JGE.Imm(contextAt, maxContextAt, "pass"),
+		},
+		b.loadByte(contextAt),
+		asm.Instructions{
+			asm.LSh.Imm(tmp, 1),
+			asm.Add.Reg(found, tmp),
+			asm.LoadMem(port, found, rulePorts, asm.Half),
+			asm.JEq.Imm(port, noPort, "pass").WithSymbol("chosen"),
+		},
+	)
+}
+
+// loadByte loads into tmp the byte of the frame that lies offset beyond data.
+func (b builder) loadByte(offset asm.Register) asm.Instructions {
+	if b.MultiBuffer {
+		return slices.Concat(
+			asm.Instructions{asm.Mov.Reg(asm.R2, skipped), asm.Add.Reg(asm.R2, offset), asm.Mov.Imm(asm.R4, 1)},
+			copyBytes(),
+			asm.Instructions{asm.LoadMem(tmp, asm.RFP, copyAt, asm.Byte)},
+		)
+	}
+	return slices.Concat(
+		asm.Instructions{asm.Add.Reg(data, offset)},
+		b.need(1),
+		asm.Instructions{asm.LoadMem(tmp, data, 0, asm.Byte)},
+	)
+}
+
+// redirect ends the program with the socket, on this queue, of the port in R2.
+func (b builder) redirect(sockets *ebpf.Map) asm.Instructions {
+	return asm.Instructions{
+		asm.Mul.Imm(asm.R2, int32(b.Queues)),
+		asm.LoadMem(tmp, ctx, ctxQueue, asm.Word),
+		asm.Add.Reg(asm.R2, tmp),
+		asm.LoadMapPtr(asm.R1, sockets.FD()),
+		asm.Mov.Imm(asm.R3, xdpPass), // the verdict if there is no such socket
+		asm.FnRedirectMap.Call(),
+		asm.Return(),
+	}
+}
+
+// storePair writes a word of the key: acc above, and four bytes of the frame below.
+func storePair(to, from int16) asm.Instructions {
+	return asm.Instructions{
+		asm.LSh.Imm(acc, 32),
+		asm.LoadMem(tmp, data, from, asm.Word),
+		asm.Or.Reg(acc, tmp),
+		asm.StoreMem(asm.RFP, to, acc, asm.DWord),
+	}
+}
+
+// advance moves data on by n bytes.
+func (b builder) advance(n int32) asm.Instructions {
+	p := asm.Instructions{asm.Add.Imm(data, n)}
+	if b.MultiBuffer {
+		p = append(p, asm.Add.Imm(skipped, n))
+	}
+	return p
+}
+
+// need passes the frame unless it has n bytes at data. A copy needs no check,
+// since it is padded with zeros.
+func (b builder) need(n int32) asm.Instructions {
+	if b.MultiBuffer {
+		return nil
+	}
+	return asm.Instructions{
+		asm.Mov.Reg(tmp, data),
+		asm.Add.Imm(tmp, n),
+		asm.JGT.Reg(tmp, end, "pass"),
+	}
 }
 
 // wire16 returns what a load yields where v is stored in network byte order.

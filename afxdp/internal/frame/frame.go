@@ -1,5 +1,6 @@
 // Package frame builds and checks Ethernet frames that carry one UDP datagram,
-// over IPv4 without options or IPv6 without extension headers.
+// over IPv4 without options or IPv6 without extension headers, with at most one
+// VLAN tag.
 package frame
 
 import (
@@ -11,20 +12,21 @@ import (
 // Header lengths.
 const (
 	EthernetLen = 14
+	TagLen      = 4
 	IPv4Len     = 20
 	IPv6Len     = 40
 	UDPLen      = 8
 
 	// MaxHeaders is the most that precedes a payload.
-	MaxHeaders = EthernetLen + IPv6Len + UDPLen
-	// MinLen is the length that shorter frames are padded to.
-	MinLen = 60
+	MaxHeaders = EthernetLen + TagLen + IPv6Len + UDPLen
 )
 
 // Field values.
 const (
 	TypeIPv4 = 0x0800
 	TypeIPv6 = 0x86dd
+	TypeVLAN = 0x8100 // IEEE 802.1Q
+	TypeQinQ = 0x88a8 // IEEE 802.1ad
 	ProtoUDP = 17
 
 	// PlainIPv4 is the first byte of an IPv4 header without options.
@@ -39,45 +41,67 @@ const (
 // Finished marks a frame whose checksum only looks unfinished.
 //
 // A sender that leaves the UDP checksum to its device writes the sum of the
-// pseudo-header in its place, and the XDP filter diverts such frames to the
-// kernel. One true checksum in 65536 has that value too, and the detour would
-// reorder it, so it is sent with this IPv4 identification or IPv6 flow label.
+// pseudo-header in its place. Such a frame can arrive as it is from the same
+// machine, and gets special treatment. One true checksum in 65536 has that value
+// too, so it is sent with this IPv4 identification or IPv6 flow label.
 const Finished = 0xfab5
 
 var be = binary.BigEndian
 
-// A Template holds the headers that all frames of one flow share.
-type Template struct {
-	headers [MaxHeaders]byte
-	size    int
-	ipSum   uint32 // of the IPv4 header's constant fields
-	pseudo  uint32 // of the pseudo-header, less its length
+// A Tag is a VLAN tag. The zero Tag stands for none.
+type Tag struct {
+	Type uint16 // TypeVLAN or TypeQinQ
+	ID   uint16
 }
 
-// NewTemplate returns a template for src and dst, which are of one family. It
-// has no Ethernet addresses until SetMACs.
-func NewTemplate(src, dst netip.AddrPort, df bool) Template {
-	var t Template
-	ip := t.headers[EthernetLen:]
+// A Flow is what the frames between two endpoints have in common.
+type Flow struct {
+	Src, Dst     netip.AddrPort // of one family
+	Tag          Tag
+	DontFragment bool
+}
+
+// A Template makes the headers of one flow's frames.
+type Template struct {
+	headers [MaxHeaders]byte
+	ipAt    int
+	size    int
+	ipv6    bool
+	ipSum   uint32 // of the IPv4 header's constant fields
+	pseudo  uint32 // of the pseudo-header, less its length
+	portSum uint32
+}
+
+// NewTemplate returns a template that has no Ethernet addresses until SetMACs.
+func NewTemplate(f Flow) Template {
+	t := Template{ipAt: EthernetLen, ipv6: f.Dst.Addr().Is6()}
+	if f.Tag != (Tag{}) {
+		be.PutUint16(t.headers[12:], f.Tag.Type)
+		be.PutUint16(t.headers[14:], f.Tag.ID)
+		t.ipAt += TagLen
+	}
+	etherType, ip := t.headers[t.ipAt-2:], t.headers[t.ipAt:]
 	var addrs []byte
-	if dst.Addr().Is4() {
-		t.size, addrs = EthernetLen+IPv4Len+UDPLen, ip[12:IPv4Len]
-		be.PutUint16(t.headers[12:], TypeIPv4)
+	if t.ipv6 {
+		t.size, addrs = t.ipAt+IPv6Len+UDPLen, ip[8:IPv6Len]
+		be.PutUint16(etherType, TypeIPv6)
+		ip[0], ip[6], ip[7] = 6<<4, ProtoUDP, hopLimit
+	} else {
+		t.size, addrs = t.ipAt+IPv4Len+UDPLen, ip[12:IPv4Len]
+		be.PutUint16(etherType, TypeIPv4)
 		ip[0], ip[8], ip[9] = PlainIPv4, hopLimit, ProtoUDP
-		if df {
+		if f.DontFragment {
 			be.PutUint16(ip[6:], dontFragment)
 		}
-	} else {
-		t.size, addrs = MaxHeaders, ip[8:IPv6Len]
-		be.PutUint16(t.headers[12:], TypeIPv6)
-		ip[0], ip[6], ip[7] = 6<<4, ProtoUDP, hopLimit
 	}
-	copy(addrs, src.Addr().AsSlice())
-	copy(addrs[len(addrs)/2:], dst.Addr().AsSlice())
+	copy(addrs, f.Src.Addr().AsSlice())
+	copy(addrs[len(addrs)/2:], f.Dst.Addr().AsSlice())
 	t.ipSum, t.pseudo = sum(ip[:IPv4Len]), sum(addrs)+ProtoUDP
+
 	udp := t.headers[t.size-UDPLen:]
-	be.PutUint16(udp, src.Port())
-	be.PutUint16(udp[2:], dst.Port())
+	be.PutUint16(udp, f.Src.Port())
+	be.PutUint16(udp[2:], f.Dst.Port())
+	t.portSum = sum(udp[:4])
 	return t
 }
 
@@ -90,45 +114,49 @@ func (t *Template) SetMACs(src, dst [6]byte) {
 // Len returns the length of the headers.
 func (t *Template) Len() int { return t.size }
 
-// Finish writes the headers before the n bytes of payload at b[t.Len():], and
-// returns the frame's length. Only IPv4 uses id. b holds at least MinLen bytes.
-func (t *Template) Finish(b []byte, n int, ecn uint8, id uint16) int {
-	end, udpLen := t.size+n, uint32(UDPLen+n)
-	ip, udp := b[EthernetLen:], b[t.size-UDPLen:end]
+// LinkLen returns the length of the Ethernet header, with its tag if it has one.
+func (t *Template) LinkLen() int { return t.ipAt }
 
-	// Summed before the headers are written, so as not to wait on those stores.
+// Headers returns the headers for a payload, which are valid until the next
+// call. Only IPv4 uses id.
+func (t *Template) Headers(payload []byte, ecn uint8, id uint16) []byte {
+	udpLen := uint32(UDPLen + len(payload))
 	pseudo := t.pseudo + udpLen
-	ports := be.Uint32(t.headers[t.size-UDPLen:])
-	check := ^fold(pseudo + ports>>16 + ports&0xffff + udpLen + sum(udp[UDPLen:]))
+	check := ^fold(pseudo + t.portSum + udpLen + sum(payload))
 	if check == 0 {
-		check = 0xffff // zero would mean "none"
+		check = 0xffff // zero would mean that there is no checksum
 	}
-	ambiguous := check == fold(pseudo)
+	label := uint16(0)
+	if check == fold(pseudo) {
+		id, label = Finished, Finished
+	}
+	return t.fill(udpLen, check, ecn, id, label)
+}
 
-	copy(b, t.headers[:t.size])
+// UnfinishedHeaders is like Headers, for a device that finishes the checksum of
+// a payload of n bytes.
+func (t *Template) UnfinishedHeaders(n int, ecn uint8, id uint16) []byte {
+	udpLen := uint32(UDPLen + n)
+	return t.fill(udpLen, fold(t.pseudo+udpLen), ecn, id, 0)
+}
+
+// fill writes the fields that differ from frame to frame.
+func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id, label uint16) []byte {
+	ip, udp := t.headers[t.ipAt:], t.headers[t.size-UDPLen:]
 	be.PutUint16(udp[4:], uint16(udpLen))
 	be.PutUint16(udp[6:], check)
 	ecn &= 3
-	if t.size == MaxHeaders {
+	if t.ipv6 {
 		ip[1] = ecn << 4
+		be.PutUint16(ip[2:], label)
 		be.PutUint16(ip[4:], uint16(udpLen))
-		if ambiguous {
-			be.PutUint16(ip[2:], Finished)
-		}
-		return end
+	} else {
+		ip[1] = ecn
+		be.PutUint16(ip[2:], uint16(IPv4Len+udpLen))
+		be.PutUint16(ip[4:], id)
+		be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(ecn)+IPv4Len+udpLen+uint32(id)))
 	}
-	if ambiguous {
-		id = Finished
-	}
-	ip[1] = ecn
-	be.PutUint16(ip[2:], uint16(IPv4Len+udpLen))
-	be.PutUint16(ip[4:], id)
-	be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(ecn)+IPv4Len+udpLen+uint32(id)))
-	if end < MinLen {
-		clear(b[end:MinLen])
-		return MinLen
-	}
-	return end
+	return t.headers[:t.size]
 }
 
 // Why Parse refuses a frame.
@@ -146,55 +174,63 @@ type Datagram struct {
 	ECN      uint8
 }
 
-// Parse checks the frame b as the kernel would, and describes it in d.
-func (d *Datagram) Parse(b []byte) error {
+// Parse checks the frame b as the kernel would, and describes it in d. With
+// allowUnfinished it also takes a checksum that was left unfinished; see
+// [Finished].
+func (d *Datagram) Parse(b []byte, allowUnfinished bool) error {
 	if len(b) < EthernetLen+IPv4Len+UDPLen {
 		return ErrLength
 	}
+	etherType, ip := be.Uint16(b[12:]), b[EthernetLen:]
+	if etherType == TypeVLAN || etherType == TypeQinQ {
+		etherType, ip = be.Uint16(ip[2:]), ip[TagLen:]
+	}
 	var (
-		ip         = b[EthernetLen:]
-		src, dst   netip.Addr
-		addrs, end int // offsets in ip
-		start      int // of the UDP header
+		src, dst            netip.Addr
+		addrsAt, udpAt, end int // offsets in ip
+		mark                uint16
 	)
-	switch be.Uint16(b[12:]) {
+	switch etherType {
 	case TypeIPv4:
+		if len(ip) < IPv4Len+UDPLen {
+			return ErrLength
+		}
 		if ip[0] != PlainIPv4 || ip[9] != ProtoUDP || be.Uint16(ip[6:])&FragmentMask != 0 {
 			return ErrNotUDP
 		}
 		if sum(ip[:IPv4Len]) != 0xffff {
 			return ErrChecksum
 		}
-		addrs, start, end = 12, IPv4Len, int(be.Uint16(ip[2:]))
+		addrsAt, udpAt, end = 12, IPv4Len, int(be.Uint16(ip[2:]))
 		src, dst = netip.AddrFrom4([4]byte(ip[12:])), netip.AddrFrom4([4]byte(ip[16:]))
-		d.ECN = ip[1] & 3
+		d.ECN, mark = ip[1]&3, be.Uint16(ip[4:])
 	case TypeIPv6:
-		if len(b) < MaxHeaders {
+		if len(ip) < IPv6Len+UDPLen {
 			return ErrLength
 		}
 		if ip[0]>>4 != 6 || ip[6] != ProtoUDP {
 			return ErrNotUDP
 		}
-		addrs, start, end = 8, IPv6Len, IPv6Len+int(be.Uint16(ip[4:]))
+		addrsAt, udpAt, end = 8, IPv6Len, IPv6Len+int(be.Uint16(ip[4:]))
 		src, dst = netip.AddrFrom16([16]byte(ip[8:])), netip.AddrFrom16([16]byte(ip[24:]))
-		d.ECN = ip[1] >> 4 & 3
+		d.ECN, mark = ip[1]>>4&3, be.Uint16(ip[2:])
 	default:
 		return ErrNotUDP
 	}
 
-	udp := ip[start:]
+	udp := ip[udpAt:]
 	udpLen := int(be.Uint16(udp[4:]))
-	if end > len(ip) || udpLen < UDPLen || start+udpLen > end {
+	if end > len(ip) || udpLen < UDPLen || udpAt+udpLen > end {
 		return ErrLength
 	}
 	if !possibleSource(src) || src == dst {
 		return ErrSource
 	}
-	if be.Uint16(udp[6:]) == 0 {
-		if src.Is6() { // optional only in IPv4
-			return ErrChecksum
-		}
-	} else if fold(sum(ip[addrs:start+udpLen])+ProtoUDP+uint32(udpLen)) != 0xffff {
+	pseudo := sum(ip[addrsAt:udpAt]) + ProtoUDP + uint32(udpLen)
+	switch check := be.Uint16(udp[6:]); {
+	case check == 0 && src.Is4(): // IPv4 lets a sender leave the checksum out
+	case allowUnfinished && check == fold(pseudo) && mark != Finished:
+	case check == 0 || fold(pseudo+sum(udp[:udpLen])) != 0xffff:
 		return ErrChecksum
 	}
 	d.Src = netip.AddrPortFrom(src, be.Uint16(udp))

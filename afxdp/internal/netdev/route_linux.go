@@ -50,10 +50,10 @@ func (w *Watcher) Route(src, dst netip.Addr) (Route, bool) {
 	return r, k.Type == unix.RTN_UNICAST && k.LinkIndex == w.index && k.Encap == nil && state.Has(r.Source)
 }
 
-// A neighbour mirrors an entry of the kernel's table that has an address.
+// A neighbour mirrors an entry of the kernel's table that has an Ethernet address.
 type neighbour struct {
 	mac   [6]byte
-	stale bool // and the kernel has not been asked to confirm it
+	stale bool // the entry is stale, and the kernel has not been asked to confirm it
 }
 
 func neighbourOf(n *netlink.Neigh) (neighbour, bool) {
@@ -106,7 +106,7 @@ func (w *Watcher) setNeighbour(hop netip.Addr, n neighbour, present bool) {
 	} else {
 		delete(w.neighbours, hop)
 	}
-	// A carry into the upper half costs no more than a needless route lookup.
+	// If the lower half overflows, the only harm is a needless route lookup.
 	w.version.Add(1)
 }
 

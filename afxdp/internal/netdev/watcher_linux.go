@@ -26,6 +26,10 @@ type State struct {
 	MTU   int
 	Addrs []netip.Addr // without zones
 	Err   error        // if not nil, the watcher has stopped for this reason
+
+	// Active lists the NICs that carry the interface's traffic now, by their
+	// place in Interface.NICs. A bond's spare and failed members do not.
+	Active []int
 }
 
 // Has reports whether a is one of the interface's addresses.
@@ -35,22 +39,25 @@ func (s *State) Has(a netip.Addr) bool { return slices.Contains(s.Addrs, a.WithZ
 // network namespace.
 type Watcher struct {
 	index   int
+	nics    []NIC
 	events  *os.File
 	tables  *netlink.Handle // for requests that may wait for the kernel's RTNL lock
 	lookups *netlink.Handle // for Route, which must not queue behind those
 	running sync.WaitGroup
 
 	state   atomic.Pointer[State]
-	version atomic.Uint64 // of routes above, of neighbours below
+	version atomic.Uint64 // a Version
 
 	mu         sync.Mutex
 	neighbours map[netip.Addr]neighbour
 }
 
 // A Version changes when earlier answers of a Watcher may have become wrong.
+// Its upper half counts changes that affect State and Route, and its lower half
+// those of neighbours.
 type Version uint64
 
-// routeStep advances a Version's upper half, which covers State and Route.
+// routeStep advances a Version's upper half.
 const routeStep = 1 << 32
 
 // SameRoutes reports whether only neighbours changed between v and u.
@@ -58,8 +65,8 @@ func (v Version) SameRoutes(u Version) bool { return v/routeStep == u/routeStep 
 
 // Watch reads the state of an interface in the thread's network namespace.
 // Changes are held back until Start.
-func Watch(index int) (*Watcher, error) {
-	w := &Watcher{index: index}
+func Watch(iface Interface) (*Watcher, error) {
+	w := &Watcher{index: iface.Index, nics: iface.NICs}
 	w.version.Store(routeStep) // so that the zero Version is out of date
 	if err := w.open(); err != nil {
 		w.Close()
@@ -86,10 +93,12 @@ func (w *Watcher) open() error {
 	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
 		return err
 	}
-	if w.tables, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+	w.tables, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
 		return err
 	}
-	if w.lookups, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+	w.lookups, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
 		return err
 	}
 	return w.reload()
@@ -145,12 +154,14 @@ func (w *Watcher) follow(buf []byte) error {
 	for _, m := range msgs {
 		switch m.Header.Type {
 		case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
-			if w.concerns(m) {
+			if subject(m) == w.index {
 				w.neighbourEvent(m)
 			}
 		case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR, unix.RTM_DELADDR:
-			if !w.concerns(m) {
-				w.version.Add(routeStep) // IPv4 routes go unannounced with their interface
+			if !w.follows(subject(m)) {
+				// When an interface goes, the kernel drops its IPv4 routes
+				// without announcing them.
+				w.version.Add(routeStep)
 			} else if err := w.loadState(); err != nil {
 				return err
 			}
@@ -161,10 +172,18 @@ func (w *Watcher) follow(buf []byte) error {
 	return nil
 }
 
-// concerns reports whether a link, address or neighbour message is about our
-// interface. All three have its index in the same place.
-func (w *Watcher) concerns(m syscall.NetlinkMessage) bool {
-	return len(m.Data) >= 8 && int(binary.NativeEndian.Uint32(m.Data[4:])) == w.index
+// subject returns the index of the interface that a link, address or neighbour
+// message is about. All three have it in the same place.
+func subject(m syscall.NetlinkMessage) int {
+	if len(m.Data) < 8 {
+		return 0
+	}
+	return int(binary.NativeEndian.Uint32(m.Data[4:]))
+}
+
+// follows reports whether the State depends on the interface with that index.
+func (w *Watcher) follows(index int) bool {
+	return index == w.index || slices.ContainsFunc(w.nics, func(nic NIC) bool { return nic.Index == index })
 }
 
 // resync recovers from lost events. Those still queued are older than the lost
@@ -205,19 +224,49 @@ func (w *Watcher) loadState() error {
 	if err != nil {
 		return err
 	}
-	const up = unix.IFF_UP | unix.IFF_LOWER_UP
 	attrs := link.Attrs()
-	s := &State{Name: attrs.Name, Up: attrs.RawFlags&up == up, MTU: attrs.MTU, Addrs: addrs}
+	s := &State{Name: attrs.Name, Up: isUp(attrs), MTU: attrs.MTU, Addrs: addrs}
 	copy(s.MAC[:], attrs.HardwareAddr)
+	for i, nic := range w.nics {
+		if w.isActive(nic) {
+			s.Active = append(s.Active, i)
+		}
+	}
 	w.setState(s)
 	return nil
+}
+
+func isUp(attrs *netlink.LinkAttrs) bool {
+	const up = unix.IFF_UP | unix.IFF_LOWER_UP
+	return attrs.RawFlags&up == up
+}
+
+// isActive reports whether the kernel would send and receive through a NIC, if
+// the interface above it is up. In case of doubt it says no, which leaves the
+// traffic to the kernel.
+func (w *Watcher) isActive(nic NIC) bool {
+	if nic.master == 0 {
+		return true
+	}
+	link, err := w.tables.LinkByIndex(nic.Index)
+	if err != nil {
+		return false
+	}
+	attrs := link.Attrs()
+	if member, ok := attrs.Slave.(*netlink.BondSlave); ok {
+		if member.State != netlink.BondStateActive || member.MiiStatus != netlink.BondLinkUp {
+			return false
+		}
+	}
+	return attrs.MasterIndex == nic.master && isUp(attrs)
 }
 
 // dump repeats a listing that a change has disturbed. On a host that never
 // holds still, it makes do with the last.
 func dump[T any](list func() ([]T, error)) (all []T, err error) {
 	for range 8 {
-		if all, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		all, err = list()
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			return all, err
 		}
 	}

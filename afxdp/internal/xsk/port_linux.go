@@ -1,9 +1,10 @@
 package xsk
 
-import "golang.org/x/sys/unix"
+import (
+	"os"
 
-// reclaimAfter is how many transmit frames are used before Send takes any back.
-const reclaimAfter = 32
+	"golang.org/x/sys/unix"
+)
 
 // A Port is one endpoint's access to a pool. The caller makes one call at a time.
 type Port struct {
@@ -11,11 +12,10 @@ type Port struct {
 	index   int
 	taken   bool
 	sockets []*socket // by queue
-	turn    int       // the queue that Recv looks at first
-	sender  *socket   // a single one, which keeps frames in order
+	epoll   int       // watches all the sockets; -1 until WaitFD
 
-	free      []uint64 // transmit frames
-	completed []uint64 // more of them, under Pool.txMu
+	rx receiver
+	tx sender
 
 	stats  Stats
 	before unix.XDPStatistics // the kernel's counts when the port was taken
@@ -24,46 +24,57 @@ type Port struct {
 // Stats counts a port's work since it was taken.
 type Stats struct {
 	unix.XDPStatistics
-	Kicks    uint64 // transmit system calls
-	Wakeups  uint64 // system calls for the fill ring
-	Busy     uint64 // kicks that left frames for later (EAGAIN)
-	Dropped  uint64 // frames that the device refused (EBUSY)
-	Down     uint64 // kicks while the interface was down (ENETDOWN)
-	Failed   uint64 // kicks that failed otherwise
-	InFlight uint64 // transmit frames that the kernel has now
+	Kicks     uint64 // transmit system calls
+	Wakeups   uint64 // system calls for the fill ring
+	BusyPolls uint64 // system calls that ran the driver in search of frames
+	Joined    uint64 // frames that arrived in several chunks
+	Offloaded uint64 // frames whose checksum was left to the device
+	Busy      uint64 // kicks that left frames for later (EAGAIN)
+	Dropped   uint64 // frames that the device refused (EBUSY)
+	Down      uint64 // kicks while the interface was down (ENETDOWN)
+	Failed    uint64 // kicks that failed otherwise
+	InFlight  uint64 // transmit chunks that the kernel has now
 }
 
 func (p *Port) init(pool *Pool, index int) {
-	p.pool, p.index = pool, index
-	p.free, p.completed = make([]uint64, txFrames), make([]uint64, 0, txFrames)
-	for i := range p.free {
-		p.free[i] = uint64(pool.cfg.txBase() + (index*txFrames+i)*pool.cfg.Chunk)
-	}
+	p.pool, p.index, p.epoll = pool, index, -1
+	p.tx.init(&pool.cfg, index)
 }
 
-func (p *Port) start(txQueue int) {
-	// Frames that the last user left in a transmit ring go only if it is kicked.
-	if p.sender == nil || !p.Unsent() {
-		p.sender = p.sockets[txQueue]
+// newSocket returns an unbound socket with the rings that p needs on a queue.
+func (p *Port) newSocket(queue int) (*socket, error) {
+	cfg, txSize := &p.pool.cfg, 0
+	if queue == p.tx.queue {
+		txSize = txChunks
+	}
+	s, err := newSocket(cfg.Rings[p.index], txSize)
+	if err != nil {
+		return nil, err
+	}
+	s.queue = &p.pool.queues[queue]
+	if txSize > 0 {
+		s.allowInFlight(txSize * cfg.Chunk)
+	}
+	if cfg.BusyPoll {
+		s.allowBusyPoll()
+	}
+	return s, nil
+}
+
+func (p *Port) start() {
+	p.tx.socket = p.sockets[p.tx.queue]
+	if p.pool.cfg.MultiBuffer && p.rx.joined == nil {
+		p.rx.joined = make([]byte, 0, joinRoom)
 	}
 	p.discard()
 	p.taken, p.stats, p.before = true, Stats{}, p.kernelStats()
 }
 
-// Release ends the use of the port. The caller has refilled all it received.
+// Release ends the use of the port, and of the frames that it has lent.
 func (p *Port) Release() {
 	p.discard()
+	p.closeEpoll()
 	p.taken = false
-}
-
-// discard empties the receive rings, of what they can hold at most.
-func (p *Port) discard() {
-	var descs [MaxLent]Desc
-	for left := len(p.sockets) * p.pool.cfg.RxRing; left > 0 && p.Readable(); {
-		n := p.Recv(descs[:])
-		p.Refill(descs[:n])
-		left -= n
-	}
 }
 
 // Index returns the port's number in its pool.
@@ -72,131 +83,38 @@ func (p *Port) Index() int { return p.index }
 // FD returns the port's socket on a queue.
 func (p *Port) FD(queue int) int { return p.sockets[queue].fd }
 
-// Readable reports whether Recv has a frame.
-func (p *Port) Readable() bool {
+// WaitFD returns a descriptor that is readable while any queue has a frame, so
+// that a sleep costs the same however many queues there are. It is made at the
+// first call, since being watched slows a socket down a little.
+func (p *Port) WaitFD() (int, error) {
+	if p.epoll >= 0 {
+		return p.epoll, nil
+	}
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return -1, os.NewSyscallError("epoll_create1", err)
+	}
+	p.epoll = epoll
 	for _, s := range p.sockets {
-		if s.rx.ready() > 0 {
-			return true
+		if err := unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil {
+			p.closeEpoll()
+			return -1, os.NewSyscallError("epoll_ctl", err)
 		}
 	}
-	return false
+	return epoll, nil
 }
 
-// Recv moves received frames to dst, taking the queues in turn. They are the
-// caller's until Refill.
-func (p *Port) Recv(dst []Desc) (n int) {
-	for range p.sockets {
-		q := p.turn
-		if p.turn++; p.turn == len(p.sockets) {
-			p.turn = 0
-		}
-		s := p.sockets[q]
-		got := s.rx.take(dst[n:])
-		if n += got; n == len(dst) {
-			break
-		}
-		if got == 0 && p.pool.cfg.ZeroCopy && p.pool.queues[q].fill.needsWakeup() {
-			p.stats.Wakeups++
-			_ = s.kick(unix.SYS_RECVFROM) // the next Recv tries again
-		}
-	}
-	return n
-}
-
-// Bytes returns a received frame.
-func (p *Port) Bytes(d Desc) []byte { return p.pool.mem[d.Addr:][:d.Len] }
-
-// Refill gives received frames back to the queues they came from.
-func (p *Port) Refill(descs []Desc) {
-	for len(descs) > 0 {
-		share := uint64(p.pool.cfg.QueueFrames() * p.pool.cfg.Chunk)
-		id := descs[0].Addr / share
-		q := &p.pool.queues[id]
-		q.fillMu.Lock()
-		for ; len(descs) > 0 && descs[0].Addr-id*share < share; descs = descs[1:] {
-			q.fill.put(p.pool.chunkOf(descs[0].Addr))
-		}
-		q.fill.publish()
-		q.fillMu.Unlock()
-	}
-}
-
-// Frame returns the memory of the next frame to send, or nil if all are in
-// flight. It stays the next one until Queue or another method is called.
-func (p *Port) Frame() []byte {
-	if len(p.free) == 0 {
-		if p.reclaim(); len(p.free) == 0 {
-			return nil
-		}
-	}
-	return p.pool.mem[p.free[len(p.free)-1]:][:p.pool.cfg.Chunk]
-}
-
-// Queue appends n bytes at offset in the last Frame to the transmit ring.
-func (p *Port) Queue(offset, n int) {
-	last := len(p.free) - 1
-	p.sender.tx.put(Desc{Addr: p.free[last] + uint64(offset), Len: uint32(n)})
-	p.free = p.free[:last]
-}
-
-func (p *Port) reclaim() {
-	p.pool.txMu.Lock()
-	p.pool.reap()
-	p.free = append(p.free, p.completed...)
-	p.completed = p.completed[:0]
-	p.pool.txMu.Unlock()
-}
-
-// Unsent reports whether the kernel has yet to take some queued frames.
-func (p *Port) Unsent() bool { return p.sender.tx.unread() > 0 }
-
-// Send starts the transmission of the queued frames. After an error they stay
-// queued: EAGAIN says that the device is busy, ENETDOWN that it is down, and
-// ENXIO that it is gone.
-func (p *Port) Send() unix.Errno {
-	p.sender.tx.publish()
-	errno := p.transmit()
-	// Reclaiming early keeps few frames in use, and those in the cache.
-	if len(p.free) <= txFrames-reclaimAfter {
-		p.reclaim()
-	}
-	return errno
-}
-
-func (p *Port) transmit() unix.Errno {
-	tx, zc := &p.sender.tx, p.pool.cfg.ZeroCopy
-	if zc && !tx.needsWakeup() {
-		return 0
-	}
-	// In copy mode one call takes a batch of frames: 32, or 16 on Linux 5.10.
-	// It is repeated only if it took some, so the loop ends.
-	for {
-		p.stats.Kicks++
-		waiting := tx.unread()
-		errno := p.sender.kick(unix.SYS_SENDTO)
-		switch {
-		case errno == 0:
-		case errno == unix.EBUSY && !zc:
-			p.stats.Dropped++
-			continue
-		case errno == unix.EAGAIN && !zc && tx.unread() < waiting:
-			continue
-		case errno == unix.EAGAIN:
-			p.stats.Busy++
-		case errno == unix.ENETDOWN:
-			p.stats.Down++
-		default:
-			p.stats.Failed++
-		}
-		return errno
+func (p *Port) closeEpoll() {
+	if p.epoll >= 0 {
+		_ = unix.Close(p.epoll)
+		p.epoll = -1
 	}
 }
 
 // Stats returns the counters. It makes a system call for each queue.
 func (p *Port) Stats() Stats {
-	p.reclaim()
 	s, now := p.stats, p.kernelStats()
-	s.InFlight = uint64(txFrames - len(p.free))
+	s.InFlight = uint64(p.InFlight())
 	total, before := fields(&now), fields(&p.before)
 	for i, f := range fields(&s.XDPStatistics) {
 		*f = *total[i] - *before[i]

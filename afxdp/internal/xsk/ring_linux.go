@@ -12,7 +12,7 @@ import (
 // Its indices run freely and wrap. Each side loads the other's index before it
 // touches entries and stores its own afterwards; the atomics order the two.
 //
-// A ring that we produce into has room for every frame that can be in it, so
+// A ring that we produce into has room for every chunk that can be in it, so
 // put does not look for space.
 type ring[T any] struct {
 	producer, consumer, flags *atomic.Uint32
@@ -54,22 +54,16 @@ func (r *ring[T]) publish() { r.producer.Store(r.next) }
 // unread returns how many of our entries the kernel has yet to take.
 func (r *ring[T]) unread() int { return int(r.next - r.consumer.Load()) }
 
-// ready returns how many entries wait for take.
+// ready returns how many of the kernel's entries we have yet to read.
 func (r *ring[T]) ready() int { return int(r.producer.Load() - r.next) }
 
-// take moves waiting entries to dst and returns how many.
-func (r *ring[T]) take(dst []T) int {
-	n := min(r.ready(), len(dst))
-	if n == 0 {
-		return 0
-	}
-	for i := range n {
-		dst[i] = r.entries[r.next&uint32(len(r.entries)-1)]
-		r.next++
-	}
-	r.consumer.Store(r.next)
-	return n
-}
+// peek returns one of the ready entries; the oldest is number 0.
+func (r *ring[T]) peek(i int) T { return r.at(r.next + uint32(i)) }
+
+func (r *ring[T]) at(index uint32) T { return r.entries[index&uint32(len(r.entries)-1)] }
+
+// release lets the kernel overwrite the entries that we have read.
+func (r *ring[T]) release() { r.consumer.Store(r.next) }
 
 // needsWakeup reports whether the driver ignores the ring until a system call.
 func (r *ring[T]) needsWakeup() bool { return r.flags.Load()&unix.XDP_RING_NEED_WAKEUP != 0 }

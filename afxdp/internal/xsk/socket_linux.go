@@ -12,11 +12,19 @@ import (
 // A socket is an AF_XDP socket on one queue.
 type socket struct {
 	fd      int
-	rx, tx  ring[Desc]
+	queue   *queue
+	rx, tx  ring[unix.XDPDesc] // only a port's sending socket has tx
 	offsets unix.XDPMmapOffsets
+
+	refilled int // chunks given back since the driver was last woken
+
+	mayBusyPoll bool // SO_BUSY_POLL is set, and nothing has shown it to be useless
+	hasPoller   bool // the driver has been seen to offer its poll function
 }
 
-func newSocket(rxSize int) (*socket, error) {
+// newSocket returns a socket with a receive ring, and a transmit ring unless
+// txSize is zero.
+func newSocket(rxSize, txSize int) (*socket, error) {
 	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("make an AF_XDP socket: %w", err)
@@ -26,8 +34,8 @@ func newSocket(rxSize int) (*socket, error) {
 	if err == nil {
 		err = makeRing(fd, &s.rx, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, s.offsets.Rx, rxSize)
 	}
-	if err == nil {
-		err = makeRing(fd, &s.tx, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, s.offsets.Tx, txFrames)
+	if err == nil && txSize > 0 {
+		err = makeRing(fd, &s.tx, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, s.offsets.Tx, txSize)
 	}
 	if err != nil {
 		s.close()
@@ -36,24 +44,56 @@ func newSocket(rxSize int) (*socket, error) {
 	return s, nil
 }
 
+// makeRing makes and maps a ring of at least size entries.
 func makeRing[T any](fd int, r *ring[T], option int, page int64, off unix.XDPRingOffset, size int) error {
+	size = ceilPow2(size)
 	if err := unix.SetsockoptInt(fd, unix.SOL_XDP, option, size); err != nil {
 		return fmt.Errorf("make a ring of %d entries: %w", size, err)
 	}
 	return r.mmap(fd, page, off, size)
 }
 
-// register makes mem the socket's UMEM, which locks it in memory.
-func (s *socket) register(mem []byte, chunk int) error {
+// register makes mem the socket's UMEM, which locks it in memory. With metadata,
+// each frame that is sent can have a request for the device before it.
+func (s *socket) register(mem []byte, chunk int, metadata bool) error {
 	reg := unix.XDPUmemReg{Addr: uint64(uintptr(unsafe.Pointer(&mem[0]))), Len: uint64(len(mem)), Size: uint32(chunk)}
-	err := outwait(unix.ENOBUFS, func() error {
+	if metadata {
+		reg.Flags, reg.Tx_metadata_len = unix.XDP_UMEM_TX_METADATA_LEN, metadataLen
+	}
+	return outwait(unix.ENOBUFS, func() error {
 		value := unsafe.String((*byte)(unsafe.Pointer(&reg)), unsafe.Sizeof(reg))
 		return unix.SetsockoptString(s.fd, unix.SOL_XDP, unix.XDP_UMEM_REG, value)
 	})
-	if err != nil {
-		return fmt.Errorf("register %d KiB of frame memory: %w", len(mem)>>10, err)
+}
+
+// allowInFlight lets the kernel hold that many bytes of sent frames. In copy mode
+// it charges them to the send buffer until the NIC is done with them, and the
+// usual default is full after a fifth of the transmit ring.
+func (s *socket) allowInFlight(bytes int) {
+	if unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bytes) != nil {
+		// Without the privilege, the system's limit is the most that can be had.
+		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, bytes)
 	}
-	return nil
+}
+
+// allowBusyPoll makes each kick run the driver's poll function once.
+//
+// It does not set SO_PREFER_BUSY_POLL. That stops a kick from waking the
+// transmit side, so nothing is sent on a NIC that has a separate interrupt for
+// it, as virtio_net and igb do.
+func (s *socket) allowBusyPoll() {
+	s.mayBusyPoll = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_BUSY_POLL, 1) == nil
+}
+
+// canBusyPoll reports whether a kick would reach the driver's poll function.
+// Call it only after a frame has arrived: older kernels do not know until then.
+func (s *socket) canBusyPoll() bool {
+	if s.mayBusyPoll && !s.hasPoller {
+		id, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_INCOMING_NAPI_ID)
+		s.hasPoller = err == nil && id != 0
+		s.mayBusyPoll = s.hasPoller
+	}
+	return s.hasPoller
 }
 
 func (s *socket) bind(addr *unix.SockaddrXDP) error {

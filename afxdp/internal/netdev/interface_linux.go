@@ -1,0 +1,159 @@
+package netdev
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/afxdp/internal/frame"
+)
+
+// An ID names an interface among all network namespaces.
+type ID struct {
+	Namespace uint64
+	Index     int
+}
+
+// An Interface is a network interface as a user names it: the one with the
+// addresses and routes. Its frames may come and go through other devices.
+type Interface struct {
+	ID
+	Name     string
+	Ethernet bool
+	Addrs    []netip.Addr
+
+	// NICs are the devices at the bottom, where XDP has to run. For a plain
+	// interface that is the interface itself.
+	NICs []NIC
+	// Tag is the VLAN tag that the interface's frames have on those devices.
+	Tag frame.Tag
+
+	Master string   // the bond or bridge that takes the interface's traffic, if any
+	VLANs  []string // the VLANs on top of the interface
+}
+
+// Lookup describes an interface in the thread's network namespace.
+func Lookup(name string) (Interface, error) {
+	link, err := netlink.LinkByName(name)
+	if err != nil {
+		return Interface{}, fmt.Errorf("look up the interface: %w", err)
+	}
+	var ns unix.Stat_t
+	if err := unix.Stat("/proc/thread-self/ns/net", &ns); err != nil {
+		return Interface{}, fmt.Errorf("identify the network namespace in /proc: %w", err)
+	}
+	all, err := dump(netlink.LinkList)
+	if err != nil {
+		return Interface{}, fmt.Errorf("list interfaces: %w", err)
+	}
+	attrs := link.Attrs()
+	iface := Interface{ID: ID{ns.Ino, attrs.Index}, Name: name, Ethernet: attrs.EncapType == "ether"}
+	iface.Addrs, err = listAddrs(new(netlink.Handle), link)
+	if err != nil {
+		return Interface{}, err
+	}
+	// A VRF is a master too, but it leaves its members their addresses.
+	if master := byIndex(all, attrs.MasterIndex); master != nil && master.Type() != "vrf" {
+		iface.Master = master.Attrs().Name
+	}
+	for _, other := range all {
+		if other.Type() == "vlan" && parentOf(all, other) != nil && other.Attrs().ParentIndex == attrs.Index {
+			iface.VLANs = append(iface.VLANs, other.Attrs().Name)
+		}
+	}
+	iface.descend(all, link)
+	return iface, nil
+}
+
+// descend finds the NICs below link. A device that it cannot see through counts
+// as a NIC itself, and NIC.Opaque says why.
+func (iface *Interface) descend(all []netlink.Link, link netlink.Link) {
+	var opaque string
+	switch link := link.(type) {
+	case *netlink.Vlan:
+		parent := parentOf(all, link)
+		switch {
+		case parent == nil:
+			opaque = "the device below the VLAN is in another network namespace"
+		case parent.Type() == "vlan":
+			opaque = "it is a VLAN inside a VLAN"
+		default:
+			iface.Tag = frame.Tag{Type: uint16(link.VlanProtocol), ID: uint16(link.VlanId)}
+			iface.descend(all, parent)
+			return
+		}
+	case *netlink.Bond:
+		members := membersOf(all, link)
+		switch link.Mode {
+		case netlink.BOND_MODE_BROADCAST, netlink.BOND_MODE_BALANCE_TLB, netlink.BOND_MODE_BALANCE_ALB:
+			opaque = fmt.Sprintf("a bond in %v mode copies or rewrites the frames that it sends", link.Mode)
+		default:
+			if len(members) > 0 {
+				iface.addMembers(members)
+				return
+			}
+			opaque = "the bond has no members"
+		}
+	}
+
+	nic := describe(iface.Namespace, link)
+	nic.Opaque = opaque
+	// On Azure, hv_netvsc has the addresses and its virtual function the traffic.
+	if members := membersOf(all, link); nic.Driver == "hv_netvsc" && len(members) > 0 {
+		iface.addMembers(members)
+		return
+	}
+	iface.NICs = append(iface.NICs, nic)
+}
+
+func (iface *Interface) addMembers(members []netlink.Link) {
+	for _, link := range members {
+		nic := describe(iface.Namespace, link)
+		nic.master = link.Attrs().MasterIndex
+		iface.NICs = append(iface.NICs, nic)
+	}
+}
+
+// byIndex returns nil if no interface has the index.
+func byIndex(all []netlink.Link, index int) netlink.Link {
+	i := slices.IndexFunc(all, func(l netlink.Link) bool { return l.Attrs().Index == index })
+	if i < 0 {
+		return nil
+	}
+	return all[i]
+}
+
+// parentOf returns the device that a VLAN is on, or nil if that is in another
+// namespace, where indexes mean something else.
+func parentOf(all []netlink.Link, vlan netlink.Link) netlink.Link {
+	if vlan.Attrs().NetNsID >= 0 {
+		return nil
+	}
+	return byIndex(all, vlan.Attrs().ParentIndex)
+}
+
+func membersOf(all []netlink.Link, master netlink.Link) (members []netlink.Link) {
+	for _, l := range all {
+		if l.Attrs().MasterIndex == master.Attrs().Index {
+			members = append(members, l)
+		}
+	}
+	return members
+}
+
+// listAddrs leaves out addresses that are not yet known to be unique.
+func listAddrs(h *netlink.Handle, link netlink.Link) (addrs []netip.Addr, err error) {
+	all, err := dump(func() ([]netlink.Addr, error) { return h.AddrList(link, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list addresses: %w", err)
+	}
+	for _, a := range all {
+		if a.IPNet != nil && a.Flags&unix.IFA_F_TENTATIVE == 0 {
+			addrs = append(addrs, addrOf(a.IP))
+		}
+	}
+	return addrs, nil
+}
