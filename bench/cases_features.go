@@ -78,7 +78,7 @@ func xdpCases() []benchCase {
 	return group("xdp", benchCase{
 		name: "xdp-ping", title: "64 B round trip, AF_XDP in copy mode", metric: p50,
 		contenders: []contender{polledPing.by("rxd").via("xdp"), polledPing.by("rxd")},
-		targets:    []target{atMost("rxd-xdp", 0.75).times("rxd"), noAllocs("rxd-xdp")},
+		targets:    []target{atMost("rxd-xdp", 0.6).times("rxd"), noAllocs("rxd-xdp")},
 	}, benchCase{
 		name: "xdp-rate", title: "64 B datagrams, AF_XDP and sendmmsg without GSO", metric: opsPerSecond,
 		contenders: []contender{smallStream.by("udpx").via("xdp"), smallStream.by("udpx").via("nogso"), smallStream.by("udp")},
@@ -86,6 +86,11 @@ func xdpCases() []benchCase {
 	}, benchCase{
 		name: "xdp-bw", title: "1 MiB messages, AF_XDP in copy mode", metric: gbps,
 		contenders: []contender{largeStream.by("rxd").via("xdp"), largeStream.by("rxd")},
+	}, benchCase{
+		name: "xdp-bw-packet", title: "1 MiB messages, AF_XDP in copy mode, offloads off", metric: gbps,
+		network:    network{Config: testnet.Config{PerPacket: true}},
+		contenders: []contender{largeStream.by("rxd").via("xdp"), largeStream.by("rxd")},
+		targets:    []target{atLeast("rxd-xdp", 1).times("rxd")},
 	})
 }
 
