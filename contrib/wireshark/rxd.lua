@@ -16,6 +16,7 @@ local types = { [0] = "data", "hello", "retry", "welcome", "refuse", "reset" }
 local streams = { [0] = "requests", "control", "message-body", "read-body" }
 local kinds = { "message", "write", "read", "atomic", "fetch", "compare", "announce", "more", "abort",
   "reply", "grant", "credit", "blocked" }
+local LAST_OPERATION = 7
 local refusals = { "another version", "the other wire", "by policy", "too many peers", "shutting down",
   "no such context", "needs a secret", "has no secret", "wrong secret" }
 
@@ -64,6 +65,7 @@ local f = fields(rxd, "rxd", {
   { "record.kind", "uint8", "Kind", base.DEC, kinds, 0x0f },
   { "record.confirm", "bool", "Confirm delivery", 8, nil, 0x40 },
   { "record.tight", "bool", "Tight", 8, nil, 0x80 },
+  { "record.unordered", "bool", "Unordered", 8, nil, 0x80 },
   { "record.offset", "uint64", "Offset in the lane" },
   { "record.tag", "uint64", "Tag", base.HEX },
   { "record.data", "uint64", "Completion data", base.HEX },
@@ -127,6 +129,7 @@ local function record(c, parent, offset)
   tree:add(f["record.kind"], first)
   tree:add(f["record.offset"], first, offset):set_generated()
   if kind == "message" then tree:add(f["record.confirm"], first) end
+  if bits(first:uint(), 1, 16) <= LAST_OPERATION then tree:add(f["record.unordered"], first) end
   if has(first:uint(), 0x10) then c:fixed(tree, f["record.tag"], 8) end
   if has(first:uint(), 0x20) then c:fixed(tree, f["record.data"], 8) end
   local payload = UInt64(0)

@@ -138,6 +138,9 @@ func (r *Record) object(payload []byte) object {
 	if r.Flags&wire.Confirm != 0 {
 		o["confirm"] = true
 	}
+	if r.IsUnordered() {
+		o["unordered"] = true
+	}
 	if r.isAtomic() {
 		o["atomic"] = atomicName(uint32(r.Datatype), uint32(r.AtomicOp))
 	}

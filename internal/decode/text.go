@@ -214,7 +214,9 @@ func (r *Record) appendText(b []byte) []byte {
 	if r.Flags&wire.Confirm != 0 {
 		b = append(b, " confirm"...)
 	}
-	if r.Flags&wire.Tight != 0 {
+	if r.IsUnordered() {
+		b = append(b, " unordered"...)
+	} else if r.Flags&wire.Tight != 0 {
 		b = append(b, " tight"...)
 	}
 	if r.isAtomic() {

@@ -79,6 +79,7 @@ func (f fields) native(n *decode.NativePacket) {
 		f.addIf(is(wire.Message, wire.Announce, wire.Grant), "rxd.record", "len", r.Len)
 		f.addIf(is(wire.Credit), "rxd.record", "limit", r.Len, "tight", r.Flags&wire.Tight != 0)
 		f.addIf(is(wire.Abort, wire.Reply, wire.Grant), "rxd.record", "id", r.ID)
+		f.addIf(r.Kind <= wire.Announce, "rxd.record", "unordered", r.IsUnordered())
 		f.addIf(is(wire.Reply), "rxd.record", "status", r.Status)
 		f.addIf(is(wire.Atomic, wire.Fetch, wire.Compare), "rxd.record", "datatype", r.Datatype, "op", r.AtomicOp)
 		for _, s := range r.Spans {

@@ -38,9 +38,14 @@ func (h *Hello) Parse(body []byte) error {
 	return r.err
 }
 
+// The bits of Params.Features. Each says what its sender can receive.
+const (
+	FeatureUnordered = 1 << 0 // records with the flag Unordered
+)
+
 // Params are what each side tells the other in Hello and Welcome.
 type Params struct {
-	Features uint64        // none is defined yet; unknown bits are ignored
+	Features uint64        // unknown bits are ignored
 	Lease    time.Duration // how long the sender remembers a silent session
 	Credit   uint64        // the first credit limit
 	Window   uint64        // as in an Ack

@@ -23,7 +23,7 @@ const (
 // The records of the control lane.
 const (
 	Reply   Kind = 10 + iota // ends the operation at ID; the payload is its result
-	Grant                    // asks for the first Len bytes of the Announce at ID
+	Grant                    // asks for the first Len bytes of the Announce, or unordered Write, at ID
 	Credit                   // raises the credit limit to Len
 	Blocked                  // the sender is waiting for credit
 )
@@ -52,10 +52,21 @@ const (
 	HasData Flags = 0x20 // Message, Announce, Write
 	Confirm Flags = 0x40 // Message: reply once a receive has it
 	Tight   Flags = 0x80 // Credit: no more will come until messages are received
+
+	// Unordered marks an operation that may pass others. It needs
+	// FeatureUnordered, and shares its bit with Tight, which is in the other lane.
+	Unordered Flags = 0x80
 )
 
 var allowedFlags = [16]Flags{
-	Message: Tagged | HasData | Confirm, Announce: Tagged | HasData, Write: HasData, Credit: Tight,
+	Message:  Unordered | Tagged | HasData | Confirm,
+	Announce: Unordered | Tagged | HasData,
+	Write:    Unordered | HasData,
+	Read:     Unordered,
+	Atomic:   Unordered,
+	Fetch:    Unordered,
+	Compare:  Unordered,
+	Credit:   Tight,
 }
 
 // A Status is the outcome of an operation at its target.
@@ -106,6 +117,9 @@ type Op struct {
 	Data     uint64
 	Spans    []Span
 }
+
+// IsUnordered reports whether op is an operation with the flag Unordered.
+func (op *Op) IsUnordered() bool { return op.Flags&Unordered != 0 && op.Kind != Credit }
 
 // A Record is the header of one item in a lane. Its offset in the lane is the
 // ID by which other records name it.

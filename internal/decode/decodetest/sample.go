@@ -28,7 +28,7 @@ func nativeSample() *Script {
 		return wire.Record{Op: wire.Op{Kind: kind, Flags: flags, Len: n, Tag: 1<<63 + 5, Data: 0xcafe, Datatype: 7, AtomicOp: 2, Spans: spans}, Payload: payload}
 	}
 	a.Send(a.Records(op(wire.Announce, wire.Tagged, 5000, 0), op(wire.Message, wire.Tagged|wire.HasData|wire.Confirm, 200, 0), Record(wire.Message, 0)))
-	a.Send(a.Records(op(wire.Write, wire.HasData, 0, 10), op(wire.More, 0, 0, 6), op(wire.Read, 0, 0, 0),
+	a.Send(a.Records(op(wire.Write, wire.HasData, 0, 10), op(wire.More, 0, 0, 6), op(wire.Read, wire.Unordered, 0, 0),
 		op(wire.Atomic, 0, 0, 16), op(wire.Fetch, 0, 0, 16), op(wire.Compare, 0, 0, 32), wire.Record{Op: wire.Op{Kind: wire.Abort}, ID: 300}))
 	step()
 	b.AckAll(b.Records(Record(wire.Grant, 5000), op(wire.Credit, wire.Tight, 1<<55+1, 0),
