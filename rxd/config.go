@@ -71,7 +71,12 @@ type Config struct {
 	// operations fail. The default is 10 s. An idle session lapses after six
 	// times as long.
 	PeerTimeout time.Duration
-	Logger      *slog.Logger // nil: silent
+	// KeepAlive, if not zero, pings a peer that has been silent for this long,
+	// or sooner if either side's PeerTimeout needs it. Sessions then never
+	// lapse, keep their place in a NAT or firewall, and end if the peer dies.
+	// One side is enough. The least is 1 ms.
+	KeepAlive time.Duration
+	Logger    *slog.Logger // nil: silent
 
 	// TxDepth bounds the operations pending to any one peer, together with the
 	// endpoint's unread entries for that direction. A stuck peer thus takes no
@@ -133,6 +138,8 @@ func (c *Config) complete() error {
 		return fmt.Errorf("Config.EagerLimit is %d, and at most %d is possible", c.EagerLimit, wire.MaxEager)
 	case c.PeerTimeout < time.Millisecond:
 		return fmt.Errorf("Config.PeerTimeout is %v, and must be at least 1ms", c.PeerTimeout)
+	case c.KeepAlive != 0 && c.KeepAlive < time.Millisecond:
+		return fmt.Errorf("Config.KeepAlive is %v, and must be zero or at least 1ms", c.KeepAlive)
 	case c.Wire > Libfabric:
 		return fmt.Errorf("Config.Wire is %v, neither Native nor Libfabric", c.Wire)
 	case c.Secret != nil && c.Wire != Native:

@@ -148,7 +148,8 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	}
 	err = e.channels.open(cfg.Wire, channel.Config{
 		Host: (*host)(e), Link: &e.link, Rand: e.random, Stats: &e.stats,
-		PeerTimeout: cfg.PeerTimeout, MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
+		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive,
+		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
 	}, opts, sim != nil)
 	if err == nil {
 		err = e.engine.Start((*poller)(e), progress.Options{Spin: cfg.Spin, Manual: cfg.ManualProgress, Simulation: sim})

@@ -28,7 +28,8 @@ type Config struct {
 	Rand          io.Reader // never fails
 	Stats         *Stats
 	PeerTimeout   time.Duration
-	MaxUnexpected int // bytes that all peers together may hold beyond their Share
+	KeepAlive     time.Duration // the longest silence of an idle session; zero: it may lapse
+	MaxUnexpected int           // bytes that all peers together may hold beyond their Share
 	EagerLimit    int
 
 	// Source returns the address that the link sends from to reach a peer, or the

@@ -54,7 +54,15 @@ func (c *conn) busy() bool {
 
 // waits reports whether the peer's silence matters.
 func (c *conn) waits() bool {
-	return c.busy() || c.watched || c.phase != open && c.rx.ackAt != 0
+	return c.busy() || c.watched || c.phase != open && c.rx.ackAt != 0 || c.synced && c.e.KeepAlive > 0
+}
+
+// greetAfter returns the silence after which a peer that matters is asked for a sign of life.
+func (e *endpoint) greetAfter() time.Duration {
+	if e.KeepAlive > 0 {
+		return min(e.KeepAlive, e.PeerTimeout/4)
+	}
+	return e.PeerTimeout / 4
 }
 
 // idle reports whether ending the session would lose nothing.
@@ -91,7 +99,7 @@ func (c *conn) schedule() {
 		if c.silentAt == 0 {
 			c.silentAt = e.now
 		}
-		at = c.silentAt.Add(e.PeerTimeout / 4)
+		at = c.silentAt.Add(e.greetAfter())
 		if !c.retries() {
 			c.retryAt = 0
 		} else {
@@ -167,7 +175,7 @@ func (c *conn) expire() {
 		if c.retryAt != 0 && c.retryAt <= e.now {
 			c.retry()
 		}
-	case silence >= e.PeerTimeout/4:
+	case silence >= e.greetAfter():
 		c.greet()
 	}
 }

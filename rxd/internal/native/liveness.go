@@ -2,9 +2,11 @@ package native
 
 import (
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // liveness decides when a session pings its peer, gives up on it, frees its
@@ -64,16 +66,33 @@ func (l *liveness) timeoutAt(peerTimeout time.Duration) clock.Instant {
 }
 
 // nextAlarm returns what is due next, and when, if nothing arrives until then.
-func (l *liveness) nextAlarm(peerTimeout time.Duration, needsPeer bool) (alarm, clock.Instant) {
-	switch {
-	case l.awaitsAck():
-		return timeOutAlarm, l.timeoutAt(peerTimeout)
-	case needsPeer:
-		return keepAliveAlarm, l.heardAt.Add(min(peerTimeout/8, l.peerLease/4))
-	case !l.trimmed:
-		return trimAlarm, l.heardAt.Add(min(trimTime, leaseFor(peerTimeout)))
+func (l *liveness) nextAlarm(cfg *channel.Config, needsPeer bool) (alarm, clock.Instant) {
+	if l.awaitsAck() {
+		return timeOutAlarm, l.timeoutAt(cfg.PeerTimeout)
 	}
-	return lapseAlarm, l.heardAt.Add(leaseFor(peerTimeout))
+	pingAfter, lease := l.pingInterval(cfg, needsPeer), leaseFor(cfg.PeerTimeout)
+	switch trimAfter := min(trimTime, lease); {
+	case !needsPeer && !l.trimmed && trimAfter <= pingAfter:
+		return trimAlarm, l.heardAt.Add(trimAfter)
+	case pingAfter != never:
+		return keepAliveAlarm, l.heardAt.Add(pingAfter)
+	}
+	return lapseAlarm, l.heardAt.Add(lease)
+}
+
+const never = time.Duration(math.MaxInt64)
+
+// pingInterval returns the silence after which the peer is pinged, or never.
+// Pings that are sent at all come often enough to keep the peer's lease fresh.
+func (l *liveness) pingInterval(cfg *channel.Config, needsPeer bool) time.Duration {
+	interval := never
+	if needsPeer {
+		interval = min(cfg.PeerTimeout/8, l.peerLease/4)
+	}
+	if cfg.KeepAlive > 0 {
+		interval = min(interval, cfg.KeepAlive, l.peerLease/4)
+	}
+	return interval
 }
 
 // timeoutReason says what is known of why the peer has not answered.

@@ -21,7 +21,7 @@ func (c *conn) deadline() clock.Instant {
 	if c.liveness.awaitsAck() {
 		at = c.liveness.timeoutAt(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
 	} else if c.state != opening { // Before the first Hello there is nothing to time.
-		_, at = c.liveness.nextAlarm(c.ch.PeerTimeout, c.needsPeer())
+		_, at = c.liveness.nextAlarm(&c.ch.Config, c.needsPeer())
 	}
 	if c.hello != nil {
 		at = earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt)
@@ -39,7 +39,7 @@ func (c *conn) expire() {
 		c.repeatGoodbye()
 		return
 	}
-	if alarm, at := c.liveness.nextAlarm(c.ch.PeerTimeout, c.needsPeer()); at <= c.ch.now {
+	if alarm, at := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer()); at <= c.ch.now {
 		c.handleAlarm(alarm)
 	}
 	if c.hello != nil {
