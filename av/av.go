@@ -49,7 +49,9 @@ func (v *Vector) table() *addrtab.Table { return (*addrtab.Table)(v) }
 
 // Insert returns the handle of addr. The same address always gives the same
 // handle, and an IPv4-mapped IPv6 address counts as its IPv4 form.
-func (v *Vector) Insert(addr netip.AddrPort) (Addr, error) {
+func (v *Vector) Insert(addr netip.AddrPort) (Addr, error) { return v.insert(addr, "") }
+
+func (v *Vector) insert(addr netip.AddrPort, name string) (Addr, error) {
 	addr = addrtab.Canonical(addr)
 	switch {
 	case !addr.IsValid():
@@ -59,17 +61,29 @@ func (v *Vector) Insert(addr netip.AddrPort) (Addr, error) {
 	case addr.Port() == 0:
 		return Any, fmt.Errorf("av: insert %v: port 0 names no peer", addr)
 	}
-	return Addr(v.table().Insert(addr)), nil
+	return Addr(v.table().InsertNamed(addr, name)), nil
 }
 
 // Resolve looks up "host:port" and inserts the result. Of several addresses it
 // takes the first IPv4 one, as net.ResolveUDPAddr does.
+//
+// An endpoint with certificates expects the host's name of whoever is at that
+// address. If several names resolve to one address, it expects the latest.
 func (v *Vector) Resolve(ctx context.Context, hostport string) (Addr, error) {
 	addr, err := resolve(ctx, hostport)
 	if err != nil {
 		return Any, fmt.Errorf("av: resolve %q: %w", hostport, err)
 	}
-	return v.Insert(addr)
+	return v.insert(addr, hostName(hostport))
+}
+
+// hostName returns the host of "host:port", or "" if that is an address.
+func hostName(hostport string) string {
+	host, _, _ := net.SplitHostPort(hostport)
+	if _, err := netip.ParseAddr(host); err == nil {
+		return ""
+	}
+	return host
 }
 
 func resolve(ctx context.Context, hostport string) (netip.AddrPort, error) {

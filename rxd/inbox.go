@@ -10,13 +10,14 @@ import (
 )
 
 // An inbox takes work from those who may not take the endpoint's lock: counters,
-// queues and other contexts.
+// queues, other contexts and TLS handshakes.
 type inbox struct {
 	pending atomic.Bool
 
 	mu      sync.Mutex
 	fired   []*trigger
 	packets []udpx.Packet
+	calls   []func(now clock.Instant)
 }
 
 // maxForwarded bounds the packets in an inbox. More are dropped, like any loss.
@@ -43,15 +44,26 @@ func (g *group) forward(to uint8, p udpx.Packet) {
 	e.poke()
 }
 
+// callInPoll has the next poll call f.
+func (e *Endpoint) callInPoll(f func(now clock.Instant)) {
+	e.inbox.mu.Lock()
+	e.inbox.calls = append(e.inbox.calls, f)
+	e.inbox.mu.Unlock()
+	e.poke()
+}
+
 func (e *Endpoint) drainInbox(now clock.Instant) {
 	in := &e.inbox
 	in.pending.Store(false)
 	in.mu.Lock()
-	fired, packets := in.fired, in.packets
-	in.fired, in.packets = nil, nil
+	fired, packets, calls := in.fired, in.packets, in.calls
+	in.fired, in.packets, in.calls = nil, nil, nil
 	in.mu.Unlock()
 	for i := range packets {
 		e.channels.wire.Receive(now, &packets[i])
+	}
+	for _, f := range calls {
+		f(now)
 	}
 	for _, t := range fired {
 		if o := t.waiting; o.trigger == t { // otherwise it has been cancelled since

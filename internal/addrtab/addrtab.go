@@ -24,7 +24,8 @@ type Table struct {
 // An Entry is what a handle stands for.
 type Entry struct {
 	Addr     netip.AddrPort
-	Stranger bool // an endpoint made it, and it ends with that session
+	Name     string // the host name that last resolved to Addr, if any
+	Stranger bool   // an endpoint made it, and it ends with that session
 }
 
 // Canonical returns the one spelling of addr that tables and links use.
@@ -38,16 +39,20 @@ func (t *Table) Version() uint64 { return t.version.Load() }
 
 // Insert returns the lasting handle of addr. A stranger's handle for the same
 // address becomes that handle.
-func (t *Table) Insert(addr netip.AddrPort) uint64 {
+func (t *Table) Insert(addr netip.AddrPort) uint64 { return t.InsertNamed(addr, "") }
+
+// InsertNamed is Insert for the result of looking up a name. An empty name
+// leaves an earlier one in place.
+func (t *Table) InsertNamed(addr netip.AddrPort, name string) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	h := t.handles.Get(addr)
 	if h == 0 {
 		h = t.add(addr)
-	} else if !t.entries.Get(h).Stranger {
+	} else if e := t.entries.Get(h); !e.Stranger && (name == "" || name == e.Name) {
 		return h
 	}
-	t.entries.Set(h, Entry{Addr: addr})
+	t.entries.Set(h, Entry{Addr: addr, Name: name})
 	t.version.Add(1)
 	return h
 }

@@ -44,7 +44,7 @@ const (
 // A Type says what follows the header.
 type Type uint8
 
-// The packet types. All but Data ignore Path and KeyPhase.
+// The packet types. Only Data has a Path and a KeyPhase; but see Header.AsksForTLS.
 const (
 	TypeData    Type = iota
 	TypeHello        // opens a session; Number is the initiator's id
@@ -52,9 +52,10 @@ const (
 	TypeWelcome      // accepts a Hello; Number is the responder's id
 	TypeRefuse       // turns a Hello down; Number is a Refusal
 	TypeReset        // answers Data for an unknown session; Number is that session's id
+	TypeTLS          // carries a Fragment; Number is the sender's id
 )
 
-var typeNames = [...]string{"data", "hello", "retry", "welcome", "refuse", "reset"}
+var typeNames = [...]string{"data", "hello", "retry", "welcome", "refuse", "reset", "tls"}
 
 func (t Type) String() string { return name(typeNames[:], t) }
 
@@ -77,6 +78,11 @@ type Header struct {
 	Session  uint64 // the id that the receiver chose; zero in Hello and Reset
 	Number   uint64 // in Data, counts up on each path and is never reused
 }
+
+// AsksForTLS reports whether h is that of a Hello which a TLS handshake is to
+// follow. The key phase says so, and an endpoint without TLS refuses such a
+// Hello as one with the wrong secret.
+func (h *Header) AsksForTLS() bool { return h.Type == TypeHello && h.Sealed && h.KeyPhase }
 
 const (
 	typeMask    = 0x07
@@ -128,7 +134,7 @@ func (h *Header) Parse(b []byte) error {
 	switch {
 	case h.Version != Version:
 		return ErrVersion
-	case h.Type > TypeReset || h.Len < HeaderLen || h.Type == TypeData && h.Number > MaxInt:
+	case h.Type > TypeTLS || h.Len < HeaderLen || h.Type == TypeData && h.Number > MaxInt:
 		return ErrMalformed
 	}
 	return nil
@@ -149,6 +155,10 @@ const (
 	RefusedNeedsSecret
 	RefusedHasNoSecret
 	RefusedWrongSecret
+	RefusedNeedsCertificate
+	RefusedHasNoCertificate
+	RefusedUsesSecret
+	RefusedUnexpectedPeer
 )
 
 var refusalNames = [...]string{
@@ -161,6 +171,11 @@ var refusalNames = [...]string{
 	RefusedNeedsSecret: "it requires a secret, and this endpoint has none",
 	RefusedHasNoSecret: "it has no secret, and this endpoint requires one",
 	RefusedWrongSecret: "the two secrets most likely differ",
+
+	RefusedNeedsCertificate: "it requires a certificate, and this endpoint does not use TLS",
+	RefusedHasNoCertificate: "it has no certificate or secret, and this endpoint requires a certificate",
+	RefusedUsesSecret:       "it uses a secret, and this endpoint requires a certificate",
+	RefusedUnexpectedPeer:   "it has inserted this endpoint's address, and the certificate does not pass for the name that it expects there",
 }
 
 func (r Refusal) String() string { return name(refusalNames[:], r) }

@@ -33,6 +33,7 @@ var ErrOwnAddress = fmt.Errorf("%w: the address is our own", ErrSuperseded)
 // A PeerError says why a session ended.
 type PeerError struct {
 	Err    error // ErrUnreachable or ErrPeerRestarted
+	Cause  error // from below, such as crypto/tls; may be nil
 	Peer   Address
 	Reason string
 	Heard  bool          // whether the peer was ever heard
@@ -47,7 +48,12 @@ func (e *PeerError) Error() string {
 	return fmt.Sprintf("%v: %v: %s (%s)", e.Err, e.Peer, e.Reason, heard)
 }
 
-func (e *PeerError) Unwrap() error { return e.Err }
+func (e *PeerError) Unwrap() []error {
+	if e.Cause == nil {
+		return []error{e.Err}
+	}
+	return []error{e.Err, e.Cause}
+}
 
 func (a Address) String() string {
 	if a.Context != 0 {

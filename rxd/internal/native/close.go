@@ -82,6 +82,10 @@ func (c *conn) timeOut() {
 		c.fail(channel.ErrUnreachable, refusedBecause(c.hello.refusal))
 		return
 	}
+	if c.state == opening && c.hello != nil && c.hello.tls.isUnderWay() {
+		c.hello.tls.timeOut()
+		return
+	}
 	c.fail(channel.ErrUnreachable, c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))
 }
 

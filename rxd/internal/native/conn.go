@@ -41,6 +41,7 @@ type conn struct {
 	hello    *hello       // the handshake that we began, or a query
 	welcome  *sentWelcome // while tentative
 	keys     *keys        // nil unless sealed
+	identity *identity    // nil without TLS
 	liveness liveness
 	farewell farewell
 
@@ -56,8 +57,11 @@ type conn struct {
 	stats     sessionStats
 }
 
-func (ch *Channel) newConn(addr channel.Address, route udpx.Route) *conn {
-	c := &conn{ch: ch, id: ch.newID(), addr: addr}
+func (ch *Channel) newConn(addr channel.Address, route udpx.Route, id uint64) *conn {
+	c := &conn{ch: ch, id: id, addr: addr}
+	if ch.opts.TLS != nil {
+		c.identity = &identity{conn: c}
+	}
 	c.joinParts()
 	c.recvCredit.limit = baseCredit
 	c.paths.reset(c, route)

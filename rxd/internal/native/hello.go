@@ -19,12 +19,14 @@ type hello struct {
 	query uint64 // the peer's id of the session asked about; zero in an opening
 	body  wire.Hello
 	noise noiseInitiator
+	tls   *tlsDialer // once it has begun
 
-	due      bool
-	sentAt   clock.Instant // when it was first sent with this cookie
-	retryAt  clock.Instant
-	wait     time.Duration
-	giveUpAt clock.Instant // of a query
+	due       bool
+	sentAt    clock.Instant // when it was first sent with this cookie
+	retryAt   clock.Instant
+	wait      time.Duration
+	firstWait time.Duration // what wait begins as, by the round trip
+	giveUpAt  clock.Instant // of a query
 
 	refusal   wire.Refusal // the latest
 	refusals  int
@@ -69,7 +71,7 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
 func (c *conn) startHello(query uint64) {
 	ch := c.ch
 	c.endHello()
-	c.hello = &hello{conn: c, id: ch.newID(), query: query, wait: firstHelloWait}
+	c.hello = &hello{conn: c, id: ch.newID(), query: query, wait: firstHelloWait, firstWait: firstHelloWait}
 	ch.sessions.byID.Set(c.hello.id, c)
 	if query == 0 {
 		ch.sessions.byID.Delete(c.id)
@@ -82,20 +84,34 @@ func (c *conn) startHello(query uint64) {
 }
 
 func (c *conn) endHello() {
-	if c.hello != nil && c.hello.id != c.id {
-		c.ch.sessions.byID.Delete(c.hello.id)
+	h := c.hello
+	if h == nil {
+		return
+	}
+	if h.id != c.id {
+		c.ch.sessions.byID.Delete(h.id)
+	}
+	if h.tls != nil {
+		h.tls.close()
 	}
 	c.hello = nil
 }
 
+func (h *hello) params() wire.Params {
+	params := h.conn.ch.params()
+	params.Query = h.query
+	return params
+}
+
 // compose builds the Hello, under the secret with this index if there are any.
 func (h *hello) compose(secret int) {
-	c, ch := h.conn, h.conn.ch
-	params := ch.params()
-	params.Query = h.query
-	h.body.Message = params.Append(nil)
-	if ch.sealed() {
-		h.body.Message = h.noise.start(ch, secret, prologue(h.id, ch.opts.Context, c.addr.Context), h.body.Message)
+	c, ch, params := h.conn, h.conn.ch, h.params()
+	switch {
+	case ch.opts.TLS != nil: // The parameters will go inside TLS.
+	case ch.sealed():
+		h.body.Message = h.noise.start(ch, secret, prologue(h.id, ch.opts.Context, c.addr.Context), params.Append(nil))
+	default:
+		h.body.Message = params.Append(nil)
 	}
 	h.due = true
 	c.activate()
@@ -104,10 +120,16 @@ func (h *hello) compose(secret int) {
 func (h *hello) send() {
 	c, ch := h.conn, h.conn.ch
 	header := wire.Header{
-		Type: wire.TypeHello, Sealed: ch.sealed(),
+		Type: wire.TypeHello, Sealed: ch.sealed(), KeyPhase: ch.opts.TLS != nil,
 		To: c.addr.Context, From: ch.opts.Context, Number: h.id,
 	}
-	ch.sendStateless(&c.paths.best().route, header.Append(nil, h.body.Append(nil)), c.id)
+	route := &c.paths.best().route
+	if !h.tls.answered() {
+		ch.sendStateless(route, header.Append(nil, h.body.Append(nil)), c.id)
+	}
+	if h.tls != nil {
+		h.tls.retry(*route)
+	}
 	ch.budget -= wire.BaseMTU
 	if h.sentAt == 0 {
 		h.sentAt = ch.now
@@ -116,6 +138,13 @@ func (h *hello) send() {
 	jitter := time.Duration(ch.random64() % uint64(h.wait/4+1))
 	h.due, h.retryAt = false, ch.now.Add(h.wait-jitter)
 	h.wait = min(2*h.wait, ch.maxBackoff())
+}
+
+// resetBackoff follows progress in a handshake of many packets.
+func (h *hello) resetBackoff() {
+	h.wait = h.firstWait
+	h.retryAt = h.conn.ch.now.Add(h.wait)
+	h.conn.wakeBy(h.retryAt)
 }
 
 func (h *hello) expire() {
@@ -137,6 +166,8 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 		return ch.handleHello(route, h, body)
 	case wire.TypeReset:
 		return ch.handleReset(h)
+	case wire.TypeTLS:
+		return ch.receiveTLS(route, h, body)
 	}
 	c := ch.sessions.byID.Get(h.Session)
 	if c == nil || c.hello == nil || c.hello.id != h.Session {
@@ -161,8 +192,11 @@ func (h *hello) handleRetry(cookie []byte) drop {
 	}
 	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
 		h.wait = min(max(firstHelloWait, 2*ch.now.Sub(h.sentAt)), ch.maxBackoff())
-		h.due, h.sentAt = true, 0
+		h.firstWait, h.due, h.sentAt = h.wait, true, 0
 		h.conn.activate()
+		if ch.opts.TLS != nil {
+			h.startTLS()
+		}
 	}
 	h.body.Cookie = [wire.CookieLen]byte(cookie)
 	return ""
@@ -172,6 +206,9 @@ func refusedBecause(r wire.Refusal) string { return "it refused the session: " +
 
 func (h *hello) handleRefuse(r wire.Refusal) {
 	c, ch := h.conn, h.conn.ch
+	if ch.opts.TLS != nil {
+		r = refusalOfTLS(r)
+	}
 	h.refusal = r
 	switch {
 	case ch.sealed():
@@ -180,7 +217,7 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 		if h.refusals == 1 {
 			h.refusedAt = ch.now
 		}
-		if h.query == 0 && h.refusals > refusalRepeats*len(ch.opts.Secrets) && ch.now.Sub(h.refusedAt) >= refusalDoubt {
+		if h.query == 0 && h.refusals > refusalRepeats*max(len(ch.opts.Secrets), 1) && ch.now.Sub(h.refusedAt) >= refusalDoubt {
 			c.timeOut()
 		}
 	case h.query != 0:
@@ -191,8 +228,8 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 }
 
 func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte) drop {
-	c, ch := h.conn, h.conn.ch
-	if header.Sealed != ch.sealed() {
+	ch := h.conn.ch
+	if header.Sealed != ch.sealed() || ch.opts.TLS != nil {
 		return dropForged
 	}
 	var agreed *trafficKeys
@@ -206,15 +243,22 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 	if params.Parse(body) != nil || h.query == 0 && header.Number == 0 {
 		return dropMalformed
 	}
+	h.finish(route, header.Number, &params, agreed)
+	return ""
+}
+
+// finish acts on the responder's parameters, which came along route.
+func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agreed *trafficKeys) {
+	c, ch := h.conn, h.conn.ch
 	c.endHello()
 	if h.query != 0 {
 		if params.Query != h.query {
 			c.closeForgotten()
 		}
-		return ""
+		return
 	}
 
-	c.adoptHandshake(header.Number, &params, agreed)
+	c.adoptHandshake(peerID, params, agreed)
 	c.state, c.local, c.liveness.heardAt = confirming, route.Local, ch.now
 	first := &c.paths.first
 	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
@@ -223,7 +267,6 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 		c.paths.addRails(ch.info.Rails, params.Rails)
 	}
 	c.activate()
-	return ""
 }
 
 // becomeOpen follows the first packet of a session that we opened, or the ack of a recheck.
@@ -241,6 +284,10 @@ func (c *conn) becomeOpen() {
 }
 
 func (ch *Channel) handleReset(h *wire.Header) drop {
+	if d := ch.dialerWithID(h.Number); d.answered() && !d.closed {
+		d.hello.conn.startHello(d.hello.query) // The responder has lost its half of the handshake.
+		return ""
+	}
 	c := ch.sessions.byPeerID.Get(h.Number)
 	if c == nil {
 		return dropDuplicate

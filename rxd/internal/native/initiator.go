@@ -97,7 +97,7 @@ func (in *initiator) fillLane(want unit.Bytes) {
 		op := in.queue.Front()
 		// A large read takes effect as it is sent, so nothing but another
 		// one may reach the target until it is over.
-		if op == nil || in.largeReads > 0 && !isLargeRead(&op.Op) {
+		if op == nil || in.largeReads > 0 && !isLargeRead(&op.Op) || in.conn.identity.inDoubt() {
 			return
 		}
 		op.Pos = uint64(l.end)

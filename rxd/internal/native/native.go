@@ -12,6 +12,7 @@
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
 //   - A hello opens the session, and liveness notices when the peer has gone.
+//   - With certificates, an identity holds operations back from the wrong peer.
 package native
 
 import (
@@ -21,6 +22,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
@@ -32,7 +34,10 @@ import (
 type Options struct {
 	// Secrets seal every session if there are any. The first is offered first.
 	Secrets [][]byte
-	KeyLog  io.Writer
+	// TLS, in place of Secrets, has each peer prove a certificate. It needs a TLSHost.
+	TLS *tlsauth.Policy
+	TLSHost
+	KeyLog io.Writer
 	// KeyLifetime is how many packets a key seals. Zero means the default.
 	KeyLifetime uint64
 
@@ -54,6 +59,8 @@ type Channel struct {
 	sessions   sessionTable
 	tentatives container.Ring[uint64] // ids of the latest sessions that peers began, oldest first
 	cookieKey  [32]byte
+	acceptors  acceptorTable
+	tlsUnsent  []*tlsExchange // those that may have something to send
 
 	// timers holds every conn, under a time that is no later than its deadline.
 	// Deadlines move later with nearly every packet. Those moves are skipped,
@@ -99,7 +106,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 // SetSecrets changes the secrets of later handshakes. Sessions keep their keys.
 func (ch *Channel) SetSecrets(secrets [][]byte) { ch.opts.Secrets = secrets }
 
-func (ch *Channel) sealed() bool { return len(ch.opts.Secrets) > 0 }
+func (ch *Channel) sealed() bool { return len(ch.opts.Secrets) > 0 || ch.opts.TLS != nil }
 
 // Limits implements channel.Channel.
 func (ch *Channel) Limits() channel.Limits {
@@ -111,7 +118,7 @@ func (ch *Channel) Check(channel.Address, *wire.Op) error { return nil }
 
 // Dial implements channel.Channel.
 func (ch *Channel) Dial(to channel.Address, h channel.Handler) channel.Conn {
-	c := ch.newConn(to, udpx.Route{Peer: to.AddrPort, Context: to.Context})
+	c := ch.newConn(to, udpx.Route{Peer: to.AddrPort, Context: to.Context}, ch.newID())
 	c.handler = h
 	c.activate()
 	return c
@@ -141,7 +148,7 @@ func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, ti
 // Expire implements channel.Channel.
 func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.now = now
-	fired := false
+	fired := ch.acceptors.expire(now)
 	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
 		at, c := ch.timers.Min()
 		if at > now {
@@ -168,11 +175,11 @@ func (ch *Channel) Deadline() clock.Instant {
 		at, c := ch.timers.Min()
 		deadline := c.deadline()
 		if deadline == at {
-			return at
+			return min(at, ch.acceptors.deadline())
 		}
 		ch.timers.Set(&c.timer, deadline, c)
 	}
-	return clock.Never
+	return ch.acceptors.deadline()
 }
 
 // transmitBudget is how much one poll sends before it looks for acks and
@@ -195,6 +202,7 @@ func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
 			c.wakeBy(c.deadline())
 		}
 	}
+	ch.transmitTLS()
 	committed := ch.committed
 	ch.committed = false
 	return committed
@@ -229,6 +237,7 @@ func (ch *Channel) Shutdown() {
 // Close implements channel.Channel.
 func (ch *Channel) Close(now clock.Instant, err error) {
 	ch.now, ch.draining = now, true
+	ch.acceptors.removeIf(func(*tlsAcceptor) bool { return true })
 	for _, c := range ch.timers.Values() {
 		c.abandon(err)
 	}

@@ -35,30 +35,26 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	} else if c != nil && ch.sealed() {
 		return dropForged // It is our own, reflected, and an answer would pass for the peer's.
 	}
-	switch {
-	case h.To != ch.opts.Context:
-		return refuse(wire.RefusedContext, dropUnknownContext)
-	case h.Sealed && !ch.sealed():
-		return refuse(wire.RefusedHasNoSecret, dropWrongSecret)
-	case !h.Sealed && ch.sealed():
-		return refuse(wire.RefusedNeedsSecret, dropWrongSecret)
-	case !ch.validCookie(hello.Cookie, from, h.Number):
+	if r, why := ch.checkHelloHeader(h); r != wire.NotRefused {
+		return refuse(r, why)
+	}
+	if !ch.validCookie(hello.Cookie, from, h.Number) {
 		cookie := ch.cookie(ch.now, from, h.Number)
 		ch.sendBack(route, h, wire.Header{Type: wire.TypeRetry, Session: h.Number}, cookie[:])
 		return ""
 	}
 
-	var stale *conn
 	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
 		switch {
-		case c.peerID == h.Number && c.state != tentative:
+		case c.peerID == h.Number && c.welcome == nil:
 			return dropDuplicate
 		case c.peerID == h.Number && c.welcome.answers(hello.Message):
 			ch.sendStateless(&route, c.welcome.packet, 0)
 			return ""
-		case c.state == tentative && c.local == route.Local:
-			stale = c
 		}
+	}
+	if h.AsksForTLS() {
+		return ch.acceptTLS(route, h)
 	}
 
 	message := hello.Message
@@ -75,19 +71,12 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return dropMalformed
 	}
 	if theirs.Query == 0 {
-		r := wire.RefusedClosing
-		if !ch.draining {
-			r = ch.Host.Admit(from)
-		}
-		if r != wire.NotRefused {
+		if r := ch.admit(from); r != wire.NotRefused {
 			return refuse(r, dropRefused)
 		}
 	}
 
-	ours := ch.params()
-	if c := ch.sessions.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
-		ours.Query = theirs.Query
-	}
+	ours := ch.answerParams(&theirs)
 	message = ours.Append(nil)
 	var agreed *trafficKeys
 	if h.Sealed {
@@ -102,15 +91,48 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return ""
 	}
 
-	if stale != nil {
-		stale.close(channel.ErrSuperseded)
-	}
-	c := ch.newTentative(from, route)
+	c := ch.newTentative(from, route, ch.newID())
 	c.adoptHandshake(h.Number, &theirs, agreed)
 	welcome.Number = c.id
 	c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
 	ch.sendStateless(&route, c.welcome.packet, 0)
 	return ""
+}
+
+// checkHelloHeader refuses a Hello for another context, or with another kind of protection than ours.
+func (ch *Channel) checkHelloHeader(h *wire.Header) (wire.Refusal, drop) {
+	usesTLS := ch.opts.TLS != nil
+	switch {
+	case h.To != ch.opts.Context:
+		return wire.RefusedContext, dropUnknownContext
+	case usesTLS && !h.AsksForTLS():
+		return wire.RefusedNeedsCertificate, dropNoCertificate
+	case !usesTLS && h.AsksForTLS() && ch.sealed():
+		return wire.RefusedUsesSecret, dropUnexpectedCertificate
+	case !usesTLS && h.AsksForTLS():
+		return wire.RefusedHasNoCertificate, dropUnexpectedCertificate
+	case h.Sealed && !ch.sealed():
+		return wire.RefusedHasNoSecret, dropWrongSecret
+	case !h.Sealed && ch.sealed():
+		return wire.RefusedNeedsSecret, dropWrongSecret
+	}
+	return wire.NotRefused, ""
+}
+
+func (ch *Channel) admit(from channel.Address) wire.Refusal {
+	if ch.draining {
+		return wire.RefusedClosing
+	}
+	return ch.Host.Admit(from)
+}
+
+// answerParams returns our parameters, with the answer to any query in the initiator's.
+func (ch *Channel) answerParams(theirs *wire.Params) wire.Params {
+	ours := ch.params()
+	if c := ch.sessions.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
+		ours.Query = theirs.Query
+	}
+	return ours
 }
 
 // A sentWelcome is kept, so that a repeated Hello costs no second handshake.
@@ -121,8 +143,15 @@ type sentWelcome struct {
 
 func (w *sentWelcome) answers(hello []byte) bool { return w.helloHash == sha256.Sum256(hello) }
 
-// newTentative returns a session for a Hello, and ends the oldest such if there are too many.
-func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
+// newTentative returns a session for a Hello. It ends an earlier such between
+// the same addresses, and the oldest if there are too many.
+func (ch *Channel) newTentative(from channel.Address, route udpx.Route, id uint64) *conn {
+	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
+		if c.state == tentative && c.local == route.Local {
+			c.close(channel.ErrSuperseded)
+			break
+		}
+	}
 	for q := &ch.tentatives; q.Len() > 0; q.Pop() {
 		if c := ch.sessions.byID.Get(*q.At(0)); c != nil && c.state == tentative {
 			if q.Len() < maxTentative {
@@ -131,7 +160,7 @@ func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
 			c.close(channel.ErrSuperseded)
 		}
 	}
-	c := ch.newConn(from, route)
+	c := ch.newConn(from, route, id)
 	c.state, c.local = tentative, route.Local
 	c.liveness.onAsked(ch.now)
 	c.wakeBy(c.deadline())
@@ -142,6 +171,7 @@ func (ch *Channel) newTentative(from channel.Address, route udpx.Route) *conn {
 // confirm opens a tentative session on its first packet. That packet cannot be
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
+	c.ch.acceptors.remove(c.ch.acceptors.byKey.Get(acceptorKey{c.addr, c.peerID}))
 	siblings := c.ch.sessions.siblings(c)
 	for _, s := range siblings {
 		// Both sides opened at once. The session with the higher initiator's id wins.

@@ -1,0 +1,115 @@
+package tlsauth
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net"
+	"strconv"
+	"strings"
+)
+
+// A Kind is a class of failure. Its value is the key under which rxd counts it.
+type Kind string
+
+// The kinds. All but the last two are about the peer's certificate.
+const (
+	UnknownAuthority Kind = "unknown_authority"
+	Expired          Kind = "expired_certificate"
+	WrongName        Kind = "wrong_name"
+	NoCertificate    Kind = "no_certificate"
+	BadCertificate   Kind = "bad_certificate"
+	OursRefused      Kind = "certificate_refused"
+	Other            Kind = "tls_failed"
+)
+
+// A Failure is why a handshake or a check did not pass.
+type Failure struct {
+	Kind  Kind
+	Text  string // about the peer, which it calls "it"; all printable
+	Cause error  // from crypto/tls or a callback; may be nil
+}
+
+func (f *Failure) Error() string { return f.Text }
+func (f *Failure) Unwrap() error { return f.Cause }
+
+// A verdict is an error from one of the Config's verifying callbacks.
+type verdict struct{ error }
+
+func (v verdict) Unwrap() error { return v.error }
+
+func asVerdict(err error) error {
+	if err == nil {
+		return nil
+	}
+	return verdict{err}
+}
+
+// alerts are what a peer can tell us of our own certificate, by their numbers in RFC 8446.
+var alerts = map[tls.AlertError]string{
+	42:  "it turned down this endpoint's certificate",
+	45:  "it says that this endpoint's certificate has expired or is not yet valid",
+	48:  "it does not trust the authority of this endpoint's certificate",
+	116: "it requires a certificate, and Config.TLS gave none from Certificates or GetClientCertificate",
+}
+
+// unrecognizedName is the alert of a crypto/tls server that has no certificate.
+const unrecognizedName tls.AlertError = 112
+
+func explain(err error) *Failure {
+	kind, text := classify(err)
+	return &Failure{Kind: kind, Text: text + " (" + printable(err.Error()) + ")", Cause: err}
+}
+
+func classify(err error) (Kind, string) {
+	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+		return UnknownAuthority, "its certificate is from an authority that this endpoint does not trust"
+	}
+	if _, ok := errors.AsType[x509.HostnameError](err); ok {
+		return WrongName, "its certificate is for another name"
+	}
+	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
+		return Expired, "its certificate has expired or is not yet valid"
+	}
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return BadCertificate, "its certificate is not valid"
+	}
+	if _, ok := errors.AsType[verdict](err); ok {
+		return BadCertificate, "a callback of Config.TLS turned down its certificate"
+	}
+	// crypto/tls exports no value for the errors below, so their text is all there is.
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "remote error" {
+		return classifyAlert(op.Err.Error())
+	}
+	switch err.Error() {
+	case "tls: client didn't provide a certificate":
+		return NoCertificate, "it showed no certificate"
+	case "tls: no certificates configured":
+		return Other, "Config.TLS gave no certificate from Certificates or GetCertificate"
+	}
+	return Other, "the TLS handshake failed"
+}
+
+func classifyAlert(name string) (Kind, string) {
+	for alert, text := range alerts {
+		if alert.Error() == name {
+			return OursRefused, text
+		}
+	}
+	if name == unrecognizedName.Error() {
+		return NoCertificate, "it has no certificate to show"
+	}
+	return Other, "it ended the TLS handshake, and its log says why"
+}
+
+// maxText bounds an error's text, which may list all the names in a certificate.
+const maxText = 512
+
+// printable escapes what a peer could use to drive a terminal or forge a line of a log.
+func printable(s string) string {
+	if len(s) > maxText {
+		s = s[:maxText] + "..."
+	}
+	quoted := strconv.Quote(s)
+	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
+}
