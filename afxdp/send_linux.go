@@ -60,7 +60,10 @@ func (l *link) Reserve(r *udpx.Route, size int) []byte {
 		return nil
 	}
 	tx := &l.tx
-	p := l.paths.find(r)
+	var p *path
+	if r.Port == 0 { // Only the link's own port is on AF_XDP.
+		p = l.paths.find(r)
+	}
 	tx.path, tx.size, tx.fullLeg = p, size, nil
 	tx.bySocket = p == nil || size > p.maxPayload || p.socketRound == tx.round || l.inBulk(p)
 	if tx.bySocket {

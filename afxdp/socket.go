@@ -10,6 +10,9 @@ import (
 // udpx.Link would hide.
 type socket struct{ udpx.Link }
 
+// Unwrap implements udpx.Wrapper. Spare ports and ICMP errors go through the kernel.
+func (s socket) Unwrap() udpx.Link { return s.Link }
+
 func (s socket) JoinGroup(group netip.Addr, iface string) error {
 	if m, ok := s.Link.(udpx.Multicaster); ok {
 		return m.JoinGroup(group, iface)

@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"time"
@@ -43,6 +44,9 @@ func wrapLink(t *Tap, inner udpx.Link) udpx.Link {
 	}
 	return l
 }
+
+// Unwrap implements udpx.Wrapper.
+func (l *tapLink) Unwrap() udpx.Link { return l.Link }
 
 func (l *tapLink) Recv(pkts []udpx.Packet) (int, error) {
 	n, err := l.Link.Recv(pkts)
@@ -111,5 +115,5 @@ func (l *tapLink) local(r *udpx.Route) netip.AddrPort {
 			ip = netip.IPv4Unspecified()
 		}
 	}
-	return netip.AddrPortFrom(ip, bound.Port())
+	return netip.AddrPortFrom(ip, cmp.Or(r.Port, bound.Port()))
 }

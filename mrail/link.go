@@ -67,6 +67,15 @@ func (l *link) Arm(w *udpx.Waker) bool {
 	return slices.ContainsFunc(l.rails, func(r *rail) bool { return r.broken == nil && r.Arm(w) })
 }
 
+// WatchICMP implements udpx.ICMPWatcher, for the rails that can.
+func (l *link) WatchICMP(report func(udpx.ICMPError, []byte)) {
+	for _, r := range l.rails {
+		if w, ok := udpx.As[udpx.ICMPWatcher](r.Link); ok {
+			w.WatchICMP(report)
+		}
+	}
+}
+
 func (l *link) MaxPayload(route udpx.Route) int {
 	return l.rails[min(l.pick(&route), len(l.rails)-1)].MaxPayload(udpx.Route{Peer: route.Peer, Context: route.Context})
 }

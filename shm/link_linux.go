@@ -131,6 +131,15 @@ func (l *link) Arm(w *udpx.Waker) bool {
 	return w.Watch(l.epoll, false) != nil || !l.only && l.Link.Arm(w)
 }
 
+// Unwrap implements udpx.Wrapper. A link that has only shared memory never
+// reads the network, so it must not offer that link's spare ports.
+func (l *link) Unwrap() udpx.Link {
+	if l.only {
+		return nil
+	}
+	return l.Link
+}
+
 func (l *link) Info() udpx.LinkInfo {
 	info := l.Link.Info()
 	info.Name, info.MaxDatagram = "shm", maxTrain

@@ -158,7 +158,7 @@ func (l *link) MaxPayload(r udpx.Route) int {
 // choose returns how r is served, and connects if that is new.
 func (l *link) choose(r udpx.Route) choice {
 	tx := &l.tx
-	r.Rail = 0
+	r.Rail, r.Port = 0, 0
 	c := tx.routes[r]
 	if l.now < c.until {
 		return c

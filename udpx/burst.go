@@ -1,6 +1,9 @@
 package udpx
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+)
 
 // The burst calls are the methods of [Link], on an endpoint that was opened
 // with Config.Burst. They take no lock: the caller makes one call on the
@@ -44,3 +47,27 @@ func (e *Endpoint) Flush(failed func(Failure)) (pending bool) { return e.direct(
 // Arm is the burst call that asks for one wake-up through w, or reports that
 // there is work already. If it reports none, call [Waker.Sleep].
 func (e *Endpoint) Arm(w *Waker) (ready bool) { return e.direct().Arm(w) }
+
+// OpenPort is the burst call that binds a spare port. It fails with
+// errors.ErrUnsupported unless the link is a [PortOpener].
+func (e *Endpoint) OpenPort() (uint16, error) {
+	if p, ok := As[PortOpener](e.direct()); ok {
+		return p.OpenPort()
+	}
+	return 0, fmt.Errorf("udpx: link %s has no spare ports: %w", e.link.Info().Name, errors.ErrUnsupported)
+}
+
+// ClosePort is the burst call that undoes OpenPort.
+func (e *Endpoint) ClosePort(port uint16) {
+	if p, ok := As[PortOpener](e.direct()); ok {
+		p.ClosePort(port)
+	}
+}
+
+// WatchICMP is the burst call that asks for ICMP errors, as [ICMPWatcher]
+// describes. Other links report none.
+func (e *Endpoint) WatchICMP(report func(e ICMPError, quote []byte)) {
+	if w, ok := As[ICMPWatcher](e.direct()); ok {
+		w.WatchICMP(report)
+	}
+}

@@ -31,7 +31,8 @@ type LinkConfig struct {
 // A Link moves datagrams in batches, through buffers that it lends. No method
 // blocks, and the caller makes one call at a time.
 //
-// Further abilities are optional interfaces, such as [Multicaster].
+// Further abilities are optional interfaces, such as [Multicaster],
+// [PortOpener] and [ICMPWatcher].
 type Link interface {
 	// Recv fills pkts with what has arrived and returns how many. Their Data
 	// is lent until the next Recv or Close. An error means that the link is
@@ -81,6 +82,7 @@ type Route struct {
 	Local   netip.Addr // our address; unset on a send: the system chooses
 	Rail    uint8      // an index into LinkInfo.Rails
 	Context uint8      // on a send: the byte at the peer's ContextOffset
+	Port    uint16     // our spare port, from a PortOpener; zero: the link's own
 }
 
 // ECN is the two-bit congestion field of an IP header.

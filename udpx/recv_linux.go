@@ -64,6 +64,9 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 		r.batch = 1
 		return 0, nil
 	default:
+		if l.spoiledRecv(errno) {
+			return 0, nil
+		}
 		return 0, os.NewSyscallError("recvmmsg", errno)
 	}
 	var now int64

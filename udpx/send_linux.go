@@ -33,6 +33,7 @@ func (l *socketLink) Flush(failed func(Failure)) bool {
 			continue
 		}
 		var errno unix.Errno
+		gathered := n
 		if first := &l.tx.msgs[0].hdr; n == 1 && first.Controllen == 0 {
 			errno = sendto(l.fd, first)
 		} else {
@@ -47,11 +48,15 @@ func (l *socketLink) Flush(failed func(Failure)) bool {
 				}
 				l.sent(int(l.tx.iovecs[i].Len))
 			}
+			l.onSent(n < gathered)
 		case unix.EAGAIN:
 			return true
 		case unix.EINTR:
 		default:
-			l.refuse(errno, failed)
+			innocent := l.spoiledSend(errno)
+			if !innocent {
+				l.refuse(errno, failed)
+			}
 		}
 	}
 	return false

@@ -28,6 +28,7 @@ type socketLink struct {
 	ages     ages
 	rx       receiver
 	tx       sender
+	icmp     *errorQueue // nil unless WatchICMP was called
 }
 
 func openNative(s Sockets, cfg LinkConfig) (Link, error) {
@@ -203,6 +204,9 @@ func (l *socketLink) steer(cfg LinkConfig) error {
 }
 
 func (l *socketLink) Arm(w *Waker) bool {
+	if l.readErrorsIfIdle() {
+		return true
+	}
 	l.needAges()
 	if l.waker != w {
 		l.unwatch()

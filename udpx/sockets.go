@@ -13,7 +13,7 @@ import (
 //
 // On Linux it moves batches with sendmmsg and recvmmsg, and trains with
 // segmentation offload (GSO and GRO). Elsewhere it takes a portable path, with
-// one system call per datagram and no ECN, Packet.Age or contexts.
+// one system call per datagram and no ECN, Packet.Age, ICMP or contexts.
 type Sockets struct {
 	// NoGSO sends the datagrams of a train one by one, for a network device
 	// that mishandles segmentation offload. NoGRO receives them one by one.
@@ -59,10 +59,7 @@ func (s Sockets) Open(cfg LinkConfig) (Link, error) {
 	s.RecvBuffer = cmp.Or(s.RecvBuffer, defaultSocketBuffer)
 	s.SendBuffer = cmp.Or(s.SendBuffer, defaultSocketBuffer)
 	cfg.Addr = addrtab.Canonical(cfg.Addr)
-	if s.Portable {
-		return openPortable(s, cfg)
-	}
-	return openNative(s, cfg)
+	return openPorts(s, cfg)
 }
 
 func (s Sockets) check(cfg LinkConfig) error {

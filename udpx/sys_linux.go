@@ -79,10 +79,11 @@ func (sa *sockaddr) ofSocket(fd int) error {
 }
 
 // A control holds the control messages of one datagram or train. The most that
-// arrive are a timestamp, a segment size, two packet infos and a traffic class.
+// arrive are a timestamp, a segment size, two packet infos and a traffic class; an
+// ICMP error has its description in place of the segment size.
 type control struct {
 	_     [0]unix.Cmsghdr // for its alignment
-	bytes [160]byte
+	bytes [224]byte
 }
 
 const cmsgAlign = int(unsafe.Sizeof(uintptr(0))) - 1
@@ -130,6 +131,21 @@ func sendto(fd int, m *unix.Msghdr) unix.Errno {
 	_, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(m.Iov.Base)), uintptr(m.Iov.Len),
 		0, uintptr(unsafe.Pointer(m.Name)), uintptr(m.Namelen))
 	return errno
+}
+
+// recvError takes one entry from the socket's error queue.
+func recvError(fd int, m *unix.Msghdr) (int, unix.Errno) {
+	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(m)), unix.MSG_ERRQUEUE)
+	return int(n), errno
+}
+
+// pollEvents returns how many of an epoll instance's events it has put in events.
+func pollEvents(epoll int, events []unix.EpollEvent) int {
+	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+	if errno != 0 {
+		return 0
+	}
+	return int(n)
 }
 
 // socketDrops returns how much the socket has dropped, or 0 before Linux 4.12.

@@ -48,3 +48,7 @@ type relay struct{}
 
 func startRelay(*Host) *relay      { return nil }
 func (*relay) setShape(int, Shape) {}
+
+func routeOver([]*NIC, *NIC) error             { return errNotLinux }
+func masquerade(*Host) *table                  { return nil }
+func addRejectingRoute(netip.Addr, bool) error { return errNotLinux }

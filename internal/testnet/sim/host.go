@@ -34,6 +34,13 @@ type Host struct {
 	// SendError, if set, is asked about each train, and fails it by returning
 	// an error such as syscall.EPERM.
 	SendError func(r udpx.Route, datagrams int) error
+	// NoSparePorts makes OpenPort fail, as when the process has no descriptor left.
+	NoSparePorts bool
+	// BehindNAT gives each port another public number, and lets in only the
+	// datagrams of an address and port that it has sent to.
+	BehindNAT bool
+	// ICMP makes the host answer datagrams for a closed port, as often as Linux does.
+	ICMP bool
 
 	net      *Network
 	addrs    []netip.Addr
@@ -44,6 +51,10 @@ type Host struct {
 	stalled  clock.Instant     // until when nothing can be sent
 	paused   bool
 	overdue  []*link // their polls fell due during the pause
+
+	spares     map[uint16]*link
+	flows      map[flow]bool
+	icmpPaidTo map[netip.Addr]clock.Instant // by receiver; an error may go if that is an interval ago
 }
 
 var (
@@ -59,7 +70,7 @@ type hostPort struct {
 // NewHost adds a host with the given addresses, or else with the next free one
 // from 10.0.0.1 on. It panics if another host has one of them.
 func (n *Network) NewHost(addrs ...netip.Addr) *Host {
-	h := &Host{net: n, addrs: slices.Clone(addrs)}
+	h := &Host{net: n, addrs: slices.Clone(addrs), spares: make(map[uint16]*link), flows: make(map[flow]bool)}
 	for len(h.addrs) == 0 {
 		if n.lastAddr = n.lastAddr.Next(); n.hosts.Get(n.lastAddr) == nil {
 			h.addrs = []netip.Addr{n.lastAddr}
@@ -120,7 +131,7 @@ func (h *Host) freePort() uint16 {
 	const first = 1 << 15
 	for range first {
 		h.lastPort = max(h.lastPort+1, first)
-		if h.net.ports.Get(hostPort{h, h.lastPort}) == nil && h.private[h.lastPort] == 0 {
+		if h.net.ports.Get(hostPort{h, h.lastPort}) == nil && h.private[h.lastPort] == 0 && h.spares[h.lastPort] == nil {
 			return h.lastPort
 		}
 	}
@@ -146,7 +157,7 @@ func (h *Host) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	}
 	key := hostPort{h, l.port}
 	l.sibling = h.net.ports.Get(key)
-	taken := l.port == 0
+	taken := l.port == 0 || h.spares[l.port] != nil
 	for o := l.sibling; o != nil; o = o.sibling {
 		overlap := !l.bound.IsValid() || o.listensOn(l.bound)
 		taken = taken || overlap && (!l.shared || !o.shared || l.context == o.context)
@@ -178,11 +189,13 @@ func (h *Host) unbind(l *link) {
 
 // receiver returns the link that an arriving packet belongs to, or nil.
 func (h *Host) receiver(p *packet) *link {
-	port := p.To.Port()
-	if private, ok := h.private[port]; ok {
-		port = private
-	} else if h.public[port] != 0 {
+	port, reachable := h.privatePort(p.To.Port(), p.From)
+	if !reachable {
 		return nil
+	}
+	if l := h.spares[port]; l != nil && l.listensOn(p.To.Addr()) {
+		p.spare = port
+		return l
 	}
 	var rest *link
 	for l := h.net.ports.Get(hostPort{h, port}); l != nil; l = l.sibling {

@@ -28,6 +28,7 @@ type link struct {
 	sibling *link      // the next on the same port
 	bound   netip.Addr // unset: every address
 	port    uint16
+	spares  []uint16
 
 	dontFragment, shared   bool
 	context, contextOffset int
@@ -36,6 +37,9 @@ type link struct {
 
 	step  func() clock.Instant // nil without an attached endpoint
 	waker *udpx.Waker
+
+	report     func(udpx.ICMPError, []byte)
+	complaints []complaint
 
 	inbox, lent, outbox packetList
 	waiting             int // bytes in inbox
@@ -115,11 +119,12 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 	}
 	l.unreserve()
 	l.lent.free()
+	l.reportComplaints()
 	n := 0
 	for ; n < len(pkts) && l.inbox.len > 0; n++ {
 		first := l.inbox.head
 		pkt := udpx.Packet{
-			Route: udpx.Route{Peer: first.From, Local: first.To.Addr()},
+			Route: udpx.Route{Peer: first.From, Local: first.To.Addr(), Port: first.spare},
 			Age:   l.host.net.now.Sub(first.arrived),
 			ECN:   first.ECN,
 		}
@@ -251,7 +256,7 @@ func (l *link) transmit(p *packet, count int) error {
 			lead = byteAt(p.Data[:p.segment], peer.contextOffset)
 		}
 	}
-	d := Datagram{From: netip.AddrPortFrom(from, cmp.Or(h.public[l.port], l.port)), To: r.Peer, ECN: p.ECN}
+	d := Datagram{From: netip.AddrPortFrom(from, h.publicPort(l.sourcePort(r), r.Peer)), To: r.Peer, ECN: p.ECN}
 	for i := range count {
 		end := min((i+1)*p.segment, len(p.Data))
 		d.Data = p.Data[i*p.segment : end : end]
@@ -290,7 +295,7 @@ func (l *link) source(r udpx.Route) (netip.Addr, error) {
 func (l *link) Arm(w *udpx.Waker) (ready bool) {
 	l.unreserve()
 	l.waker = w
-	return l.inbox.len > 0 || l.outbox.len > 0 && l.host.stalled <= l.host.net.now
+	return l.inbox.len > 0 || len(l.complaints) > 0 || l.outbox.len > 0 && l.host.stalled <= l.host.net.now
 }
 
 func (l *link) MaxPayload(r udpx.Route) int {
@@ -331,5 +336,8 @@ func (l *link) Close() error {
 	l.outbox.free()
 	l.host.net.cancel(&l.event)
 	l.host.unbind(l)
+	for len(l.spares) > 0 {
+		l.ClosePort(l.spares[0])
+	}
 	return nil
 }

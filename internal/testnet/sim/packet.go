@@ -29,6 +29,7 @@ type packet struct {
 	lead    int           // the train's first datagram's byte at ContextOffset
 	ahead   journey       // through a fabric
 	arrived clock.Instant // at the receiver
+	spare   uint16        // the receiver's spare port that it came to, or zero
 
 	// Before Flush:
 	route   udpx.Route

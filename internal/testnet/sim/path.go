@@ -224,6 +224,9 @@ func (p *packet) fire(n *Network) (visible bool) {
 	var l *link
 	if h := n.hosts.Get(p.To.Addr()); h != nil {
 		l = h.receiver(p)
+		if l == nil {
+			h.answerClosedPort(p.Datagram)
+		}
 	}
 	switch {
 	case l == nil:

@@ -60,6 +60,8 @@ type senderSet struct {
 	heard map[netip.AddrPort]bool
 }
 
+func (s *senderSet) Unwrap() udpx.Link { return s.Link }
+
 func (s *senderSet) Recv(pkts []udpx.Packet) (int, error) {
 	n, err := s.Link.Recv(pkts)
 	for _, p := range pkts[:n] {

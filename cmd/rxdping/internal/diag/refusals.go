@@ -47,6 +47,8 @@ type refusalWatcher struct {
 	periodStart time.Time
 }
 
+func (w *refusalWatcher) Unwrap() udpx.Link { return w.Link }
+
 func (w *refusalWatcher) Reserve(r *udpx.Route, size int) []byte {
 	w.room, w.peer = w.Link.Reserve(r, size), r.Peer
 	return w.room

@@ -56,6 +56,8 @@ func newResponder(inner udpx.Link) udpx.Link {
 	return r
 }
 
+func (r *responder) Unwrap() udpx.Link { return r.Link }
+
 func (r *responder) Recv(pkts []udpx.Packet) (int, error) {
 	n, err := r.Link.Recv(pkts)
 	kept := 0

@@ -39,6 +39,8 @@ type lossyLink struct {
 	size int
 }
 
+func (l *lossyLink) Unwrap() udpx.Link { return l.Link }
+
 func (l *lossyLink) Reserve(r *udpx.Route, size int) []byte {
 	l.room, l.size = l.Link.Reserve(r, size), size
 	return l.room

@@ -1,0 +1,155 @@
+package udpx
+
+import "golang.org/x/sys/unix"
+
+// An errorQueue reads the ICMP errors that the kernel keeps for a socket with
+// IP_RECVERR.
+//
+// Each error also makes the socket's next call fail, whatever peer that call is
+// for. That tells us when to read, at no cost while there are none. It also means
+// that a failed send may be innocent, and must be tried again.
+type errorQueue struct {
+	report  func(ICMPError, []byte)
+	retries int    // of the send that is failing
+	armedAt uint64 // the socket's RxCalls at the last Arm
+
+	msg     unix.Msghdr
+	iovec   unix.Iovec
+	name    sockaddr
+	control control
+	quote   [maxQuote]byte
+}
+
+const (
+	// maxQuote holds any protocol's header.
+	maxQuote = 128
+	// errorBudget bounds one reading, so that a flood cannot hold up a poll.
+	errorBudget = 64
+	// maxSendRetries is how often in a row errors may spoil one send. After
+	// that the train fails, and a flood costs what a loss does.
+	maxSendRetries = 16
+)
+
+// WatchICMP implements [ICMPWatcher].
+func (l *socketLink) WatchICMP(report func(ICMPError, []byte)) {
+	l.icmp = &errorQueue{report: report}
+	l.icmp.enable(l)
+}
+
+// enable ignores failure: the link then reports nothing, as behind a firewall.
+func (q *errorQueue) enable(l *socketLink) {
+	_ = l.set(unix.SOL_IP, unix.IP_RECVERR, 1)
+	if l.v6 {
+		_ = l.set(unix.SOL_IPV6, unix.IPV6_RECVERR, 1)
+	}
+}
+
+// mayBeICMP reports whether the kernel turns some ICMP error into errno.
+func mayBeICMP(errno unix.Errno) bool {
+	switch errno {
+	case unix.ECONNREFUSED, unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EHOSTDOWN, unix.ENONET,
+		unix.EACCES, unix.EMSGSIZE, unix.ENOPROTOOPT, unix.EOPNOTSUPP, unix.EPROTO:
+		return true
+	}
+	return false
+}
+
+// spoiledRecv reports whether a receive failed only to announce an ICMP error.
+func (l *socketLink) spoiledRecv(errno unix.Errno) bool {
+	if l.icmp == nil || !mayBeICMP(errno) {
+		return false
+	}
+	l.readErrors()
+	return true
+}
+
+// spoiledSend reports whether a send that failed should be tried again. The first
+// failure always is: a full socket keeps no error, and still fails the call.
+func (l *socketLink) spoiledSend(errno unix.Errno) bool {
+	q := l.icmp
+	if q == nil || !mayBeICMP(errno) {
+		return false
+	}
+	found := l.readErrors()
+	if q.retries == 0 || found && q.retries < maxSendRetries {
+		q.retries++
+		return true
+	}
+	q.retries = 0
+	return false
+}
+
+// onSent takes a send call that succeeded. One that stopped short has swallowed
+// the failure that announced an error.
+func (l *socketLink) onSent(short bool) {
+	if l.icmp == nil {
+		return
+	}
+	l.icmp.retries = 0
+	if short {
+		l.readErrors()
+	}
+}
+
+// readErrorsIfIdle reads the queue if nothing has arrived since the last Arm. An
+// error whose announcement was missed would otherwise end every sleep at once.
+func (l *socketLink) readErrorsIfIdle() (found bool) {
+	q := l.icmp
+	if q == nil || l.fd < 0 {
+		return false
+	}
+	idle := q.armedAt == l.stats.RxCalls
+	q.armedAt = l.stats.RxCalls
+	return idle && l.readErrors()
+}
+
+// readErrors empties the queue, and reports whether the network had said anything.
+func (l *socketLink) readErrors() (found bool) {
+	q := l.icmp
+	setIovec(&q.iovec, q.quote[:])
+	m := &q.msg
+	for range errorBudget {
+		*m = unix.Msghdr{Name: &q.name[0], Namelen: uint32(len(q.name)), Iov: &q.iovec, Iovlen: 1, Control: &q.control.bytes[0]}
+		m.SetControllen(len(q.control.bytes))
+		size, errno := recvError(l.fd, m)
+		if errno != 0 {
+			break
+		}
+		e, fromNetwork := q.parse(int(m.Controllen), &l.zones)
+		found = found || fromNetwork
+		if e.Kind != 0 {
+			q.report(e, q.quote[:size])
+		}
+	}
+	return found
+}
+
+// parse reads the struct sock_extended_err, and the address after it, in the
+// first size bytes of the control messages.
+func (q *errorQueue) parse(size int, z *zones) (e ICMPError, fromNetwork bool) {
+	const originAt, typeAt, codeAt, infoAt, offenderAt = 4, 5, 6, 8, 16
+	for at := 0; at+unix.SizeofCmsghdr <= size; {
+		level, kind, data, next := q.control.at(at)
+		at = next
+		isError := level == unix.SOL_IP && kind == unix.IP_RECVERR || level == unix.SOL_IPV6 && kind == unix.IPV6_RECVERR
+		if !isError || len(data) < offenderAt+unix.SizeofSockaddrInet4 {
+			continue
+		}
+		switch data[originAt] {
+		case unix.SO_EE_ORIGIN_ICMP:
+			e.Kind = icmp4Kind(data[typeAt], data[codeAt])
+		case unix.SO_EE_ORIGIN_ICMP6:
+			e.Kind = icmp6Kind(data[typeAt], data[codeAt])
+		default:
+			return e, false // It repeats why this host refused a send.
+		}
+		var offender sockaddr
+		copy(offender[:], data[offenderAt:])
+		e.From, e.To = offender.get(z).Addr(), q.name.get(z)
+		if e.Kind == TooBig {
+			e.MTU = int(native.Uint32(data[infoAt:]))
+		}
+		return e, true
+	}
+	return e, false
+}
