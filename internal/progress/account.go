@@ -22,9 +22,10 @@ type account struct {
 }
 
 const (
-	// wakeUpsCost is about what parking at both ends adds to a round trip on a
-	// virtual machine that is nearly idle, as the benchmark "call-light" shows.
-	wakeUpsCost = 150 * time.Microsecond
+	// wakeUpsCost is about what parking at both ends adds to a round trip. A spin
+	// that takes longer has waited for a peer that was parked, and has saved
+	// little, as the benchmark "call-light" shows.
+	wakeUpsCost = 60 * time.Microsecond
 	// maxSpin covers a round trip on a local network to a peer that has parked.
 	maxSpin = 200 * time.Microsecond
 	// overdraft is what a try may lose: enough for a few spins.

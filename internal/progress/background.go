@@ -30,6 +30,7 @@ func (e *Engine) background() {
 	s := spin{e: e}
 	for !e.stopped.Load() {
 		now := clock.Now()
+		e.relay.expire(now)
 		active := application.isPolling(e, now)
 		switch {
 		case e.parker.takenOver():
@@ -70,7 +71,7 @@ func (a *activity) isPolling(e *Engine, now clock.Instant) bool {
 
 // needed reports whether goroutines are asleep with no leader to wake them.
 // A leader that leaves sleepers behind summons the background goroutine.
-func (e *Engine) needed() bool { return e.sleepers.Load() > 0 && !e.led.Load() }
+func (e *Engine) needed() bool { return e.sleepers.Load() > 0 && !e.led.Load() && !e.relay.isPassing() }
 
 // standBy waits for a summons or a tick.
 func (e *Engine) standBy(tick <-chan time.Time) {

@@ -50,6 +50,15 @@ func (b *bell) sleep(ctx context.Context, engines []*Engine) error {
 	return b.follow(ctx, engines)
 }
 
+// awaitRelay is sleep for a goroutine that has left the lead to the next one,
+// and so summons nobody.
+func (b *bell) awaitRelay(ctx context.Context, engines []*Engine) error {
+	for _, e := range engines {
+		e.sleepers.Add(1)
+	}
+	return b.follow(ctx, engines)
+}
+
 // follow sleeps on the channel, while someone else polls.
 func (b *bell) follow(ctx context.Context, engines []*Engine) (err error) {
 	for _, e := range engines {

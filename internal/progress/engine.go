@@ -56,6 +56,7 @@ type Engine struct {
 	opts    Options
 	account account
 	core    coreUse
+	relay   relay
 
 	stopped   atomic.Bool
 	led       atomic.Bool   // a waiter is the leader: it spins, or parks on the link

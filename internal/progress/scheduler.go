@@ -85,20 +85,36 @@ func (s *goScheduler) giveWay(now clock.Instant) bool {
 	return networkStarved || runnable
 }
 
+// hasRunnable reports whether a goroutine waits for a processor.
+func (s *goScheduler) hasRunnable() bool {
+	if s.visiting.Load() || !s.asking.TryLock() {
+		return false
+	}
+	defer s.asking.Unlock()
+	runnable, _ := s.read()
+	return runnable
+}
+
+// read reports whether any goroutine waits for a processor, and whether any processor is idle.
+func (s *goScheduler) read() (runnable, idle bool) {
+	metrics.Read(s.samples[:])
+	waiting, running, procs := s.samples[0].Value.Uint64(), s.samples[1].Value.Uint64(), s.samples[2].Value.Uint64()
+	return waiting > 0, running < procs
+}
+
 // ask reports whether any goroutine waits for a processor, and whether the
 // network is due a visit. An idle processor watches the network by itself.
 func (s *goScheduler) ask(now clock.Instant) (runnable, networkStarved bool) {
-	metrics.Read(s.samples[:])
-	waiting, running, procs := s.samples[0].Value.Uint64(), s.samples[1].Value.Uint64(), s.samples[2].Value.Uint64()
+	runnable, idle := s.read()
 	switch {
-	case running < procs:
+	case idle:
 		s.busySince = 0
 	case s.busySince == 0:
 		s.busySince = now
 	case now.Sub(s.busySince) >= networkInterval:
 		s.busySince, networkStarved = 0, true
 	}
-	return waiting > 0, networkStarved
+	return runnable, networkStarved
 }
 
 func (s *goScheduler) visitNetwork() {

@@ -42,16 +42,28 @@ func (w *Waiter) Wait(ctx context.Context, e *Engine) error {
 	if w.engines[0] != e {
 		w.engines[0] = e
 	}
+	switch e.beginWait() {
+	case passing:
+		return w.sleep(ctx, (*bell).awaitRelay)
+	case alone:
+		defer e.relay.withdraw()
+	case amongOthers:
+	}
 	if Spin(ctx, w.engines[:], w.Done) {
 		return nil
 	}
+	return w.sleep(ctx, (*bell).sleep)
+}
+
+// sleep sleeps in the given way, unless Finish has been called.
+func (w *Waiter) sleep(ctx context.Context, how func(*bell, context.Context, []*Engine) error) error {
 	if w.bell.rung == nil {
 		w.bell.rung = make(chan struct{}, 1)
 	}
 	if !w.state.CompareAndSwap(waiterAwake, waiterAsleep) {
 		return nil
 	}
-	err := w.bell.sleep(ctx, w.engines[:])
+	err := how(&w.bell, ctx, w.engines[:])
 	switch {
 	case err == nil:
 	case w.state.CompareAndSwap(waiterAsleep, waiterAwake):
