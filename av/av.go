@@ -6,6 +6,10 @@
 // names that one session and expires with it, so a server's table does not
 // grow and a late reply cannot reach the next process on that port. Inserting
 // a stranger's address makes its handle a lasting one.
+//
+// A peer that moves, as when a NAT gives it a new port, keeps its handle. If
+// another then takes its old address, the handle stands for the new address
+// from there on, and inserting the old one gives a new handle.
 package av
 
 import (

@@ -21,17 +21,19 @@ type channelSet struct {
 	wire   channel.Channel
 	limits channel.Limits
 	loop   *loop.Loop
-	host   *hostnet.Network // nil unless the wire asks for source addresses
+	host   *hostnet.Network // nil if there will be nothing to ask it
 }
 
 func (c *channelSet) open(w Wire, cfg channel.Config, opts native.Options, simulated bool) (err error) {
 	local := cfg.Link.Info().LocalAddr
+	if !simulated && (local.Addr().Is6() || w != Native && local.Addr().IsUnspecified()) {
+		// The poll may run on any thread, so the namespace is noted now.
+		c.host = hostnet.Current()
+	}
 	if w == Native {
 		c.wire = native.New(cfg, opts)
 	} else {
 		if local.Addr().IsUnspecified() && !simulated {
-			// The poll may run on any thread, so the namespace is noted now.
-			c.host = hostnet.Current()
 			cfg.Source = c.host.Source
 		}
 		c.wire, err = libfabric.New(cfg)

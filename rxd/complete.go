@@ -40,10 +40,10 @@ func (d *entryStream) add(n int) []cq.Entry {
 	return entries
 }
 
-// outboundsEnded gives back the room of operations to p: so many that counted
+// outboundsEnded gives back the room of operations to a: so many that counted
 // against TxDepth, and so many that had gone to a session.
-func (c *completions) outboundsEnded(p *peer, posted, submitted int) {
-	p.pending -= posted
+func (c *completions) outboundsEnded(a *address, posted, submitted int) {
+	a.pending -= posted
 	c.submitted -= submitted
 }
 
@@ -54,7 +54,9 @@ func (e *Endpoint) rxRoom() int {
 	return e.cfg.RxDepth - e.completions.receives - e.completions.rx.unread()
 }
 
-func (e *Endpoint) txRoom(p *peer) int { return e.cfg.TxDepth - p.pending - e.completions.tx.unread() }
+func (e *Endpoint) txRoom(a *address) int {
+	return e.cfg.TxDepth - a.pending - e.completions.tx.unread()
+}
 
 func (e *Endpoint) initQueues() {
 	cfg, c := &e.cfg, &e.completions
@@ -137,7 +139,7 @@ func envelopeOf(op *wire.Op) envelope {
 func (s *session) describeInbound(entry *cq.Entry, v *envelope) {
 	entry.Flags |= v.flags
 	entry.Len, entry.Tag, entry.Data = int(v.size), v.tag, v.data
-	entry.Peer, entry.From = s.handle, s.address.AddrPort
+	entry.Peer, entry.From = s.handle, s.from
 }
 
 // sendError returns the error of an outbound operation that ended with err.
@@ -197,7 +199,7 @@ func (o *outbound) complete(err error) {
 	if o.state == unstarted {
 		submitted = 0
 	}
-	c.outboundsEnded(o.peer, o.depth(), submitted)
+	c.outboundsEnded(o.address, o.depth(), submitted)
 	err = sendError(err, o.op.Started)
 	if entry := o.lastEntry(&c.tx, err); entry != nil {
 		describeOutbound(entry, o.kind, o.flags, o.handle, int(o.op.Len), o.op.Tag)
@@ -216,7 +218,7 @@ func (o *outbound) complete(err error) {
 // completeSends is the batch form of outbound.complete.
 func (s *session) completeSends(sends []expressSend, err error) {
 	c := &s.e.completions
-	c.outboundsEnded(s.peer, len(sends), len(sends))
+	c.outboundsEnded(s.address, len(sends), len(sends))
 	wanted := 0
 	for i := range sends {
 		if makesEntry(sends[i].flags, err) {
@@ -254,7 +256,7 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 		entry.Flags = More
 	}
 	if entry != nil {
-		m.describe(entry)
+		r.describeMessage(entry, m)
 		entry.Flags |= r.flags & MultiRecv
 		if r.buffers.One != nil {
 			entry.Buf = r.buffers.One[m.at : m.at+n]
@@ -270,9 +272,18 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 	}
 }
 
+// describeMessage fills in m. A peer may have several handles, and a receive that
+// names it shows the one that it was given.
+func (r *receive) describeMessage(entry *cq.Entry, m *message) {
+	m.describe(entry)
+	if r.address != nil {
+		entry.Peer = r.handle
+	}
+}
+
 // completePeek ends a Peek that found m, and that leaves m undelivered.
 func (r *receive) completePeek(m *message) {
-	m.describe(r.lastEntry(&r.e.completions.rx, nil)) // a Peek cannot be Silent
+	r.describeMessage(r.lastEntry(&r.e.completions.rx, nil), m) // a Peek cannot be Silent
 	r.count(nil)
 	r.finishReceive()
 }
@@ -313,6 +324,7 @@ func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *cha
 		entry.Buf = x.buf[:run.Size]
 		copy(x.buf, run.At(first+i))
 		if x.named != nil {
+			entry.Peer = x.handle
 			s.peer.namedExpress--
 			s.peer.unwatchIfUnnamed()
 		}

@@ -35,7 +35,10 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		return fmt.Errorf("rxd: %v: Do returns one entry, so it does not take the flag %v", op.Kind, bad)
 	}
 	if ctx.Err() != nil {
-		return fmt.Errorf("%w; %w", canceled(ctx), ErrNotSent)
+		if op.Kind == OpRecv {
+			return canceled(ctx)
+		}
+		return sendError(canceled(ctx), false)
 	}
 	if op.Flags&Peek != 0 {
 		e.engine.Poll(e.engine.Now())
@@ -140,7 +143,7 @@ func (e *Endpoint) WaitRoom(ctx context.Context, to av.Addr) error {
 			return true
 		}
 		defer e.peers.releaseAddress(d.address)
-		return e.txRoom(d.peer) > 0
+		return e.txRoom(d.address) > 0
 	})
 	return errors.Join(err, refused)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -151,6 +152,9 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive,
 		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
 	}, opts, sim != nil)
+	if host := e.channels.host; host != nil {
+		e.peers.zones = &hostnet.Zones{Network: host}
+	}
 	if err == nil {
 		err = e.engine.Start((*poller)(e), progress.Options{Spin: cfg.Spin, Manual: cfg.ManualProgress, Simulation: sim})
 	}

@@ -124,7 +124,7 @@ func (e *Endpoint) promoteReceive(tagged bool) {
 	r.buffers.One, r.used, r.seq = x.buf, 0, e.inbound.nextSeq()
 	if x.named != nil {
 		r.destination = x.named.holdDestination(x.bound)
-		r.peer.namedExpress--
+		x.named.peer.namedExpress--
 	}
 	r.post()
 	ring.Pop()

@@ -87,7 +87,7 @@ func (e *Endpoint) expressSession(to av.Addr) (s *session, room int) {
 	if s == nil || s.express.conn == nil {
 		return nil, 0
 	}
-	room = e.txRoom(s.peer)
+	room = e.txRoom(s.address)
 	idle := s.express.sends.Len()+s.express.promoted.Len() == 0
 	if room <= 0 || idle && !s.express.conn.LeaseFresh(e.callTime()) {
 		return nil, 0
@@ -186,7 +186,7 @@ func (s *session) expressSendsAccepted(n int) {
 		node.Owner = s
 		e.expressing.Insert(node, 0)
 	}
-	s.peer.pending += n
+	s.address.pending += n
 	e.completions.submitted += n
 	e.dirty = true
 }

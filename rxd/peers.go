@@ -2,73 +2,47 @@ package rxd
 
 import (
 	"fmt"
+	"iter"
+	"slices"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/match"
 )
-
-// Three things are kept apart here. A peer is who is at the other end. An
-// address is a name by which the application reaches a peer. The routes that
-// packets take belong to the channel, which may change them within a session.
-
-// A peer is the endpoint at the other end. Matching, depths and the choice of a
-// session go by the peer, and never by an address.
-//
-// No wire tells us yet that two addresses are one endpoint, so each address has
-// a peer of its own. A peer that restarts keeps its place, and what was pending
-// to it fails with its session.
-type peer struct {
-	sessions []*session // the live ones; the first carries what we send
-	pending  int        // posted operations that count against TxDepth
-
-	source       match.Source[receive, message]
-	named        container.List[receive] // the posted receives that name it
-	namedExpress int                     // the express receives that name it
-}
-
-// unwatchIfUnnamed lets the peer's sessions idle once no receive waits on it.
-func (p *peer) unwatchIfUnnamed() {
-	if p.namedExpress == 0 && p.named.Empty() {
-		for _, s := range p.sessions {
-			s.watch(false)
-		}
-	}
-}
-
-// An address leads to a peer, for as long as a session or an operation holds it.
-type address struct {
-	channel.Address
-	peer *peer
-	via  channel.Carrier // the channel that it has been found to need, or nil
-	refs int
-}
 
 // A destination is what a handle named when an operation was accepted. It holds
 // its address until it is released. The zero value is any peer.
 type destination struct {
-	peer    *peer
-	address *address // where to open a session if the peer has none
+	address *address
 	bound   *session // the one session that a stranger's handle names
 }
 
 // A peerTable finds peers by address, and sessions by handle.
 type peerTable struct {
 	vector   *addrtab.Table
+	zones    *hostnet.Zones // nil if the link has no link-local peers
 	byAddr   container.Map[channel.Address, *address]
 	byHandle container.Map[av.Addr, *session]
-	last     *session // the latest found in byHandle
-	live     int      // sessions
-	counted  int      // live sessions, and ended ones whose messages still wait
+	last     *session                // the latest found in byHandle
+	sessions container.List[session] // the live ones
+	live     int                     // how many they are
+	counted  int                     // live sessions, and ended ones whose messages still wait
 }
 
 // holdAddress returns the record of addr, which the caller must release.
-func (t *peerTable) holdAddress(addr channel.Address) *address {
+func (t *peerTable) holdAddress(addr channel.Address) *address { return t.holdAddressOf(nil, addr) }
+
+// holdAddressOf is holdAddress, and gives a new record to p unless that is nil.
+func (t *peerTable) holdAddressOf(p *peer, addr channel.Address) *address {
 	a := t.byAddr.Get(addr)
 	if a == nil {
-		a = &address{Address: addr, peer: new(peer)}
+		if p == nil {
+			p = new(peer)
+		}
+		a = &address{Address: addr, peer: p}
+		p.addresses = append(p.addresses, a)
 		t.byAddr.Set(addr, a)
 	}
 	a.refs++
@@ -82,8 +56,53 @@ func (t *peerTable) releaseAddress(a *address) {
 	}
 	a.refs--
 	if a.refs == 0 {
-		t.byAddr.Delete(a.Address)
+		t.sweep(a.peer)
 	}
+}
+
+// sweep forgets p's addresses that nothing holds. An inserted one stays while
+// another is held, so that it still names the messages that p has left waiting.
+func (t *peerTable) sweep(p *peer) {
+	held := slices.ContainsFunc(p.addresses, func(a *address) bool { return a.refs > 0 })
+	p.addresses = slices.DeleteFunc(p.addresses, func(a *address) bool {
+		if a.refs > 0 || held && t.isInserted(a) {
+			return false
+		}
+		if !a.retired {
+			t.byAddr.Delete(a.Address)
+		}
+		return true
+	})
+}
+
+// isInserted reports whether a lasting handle leads to a.
+func (t *peerTable) isInserted(a *address) bool {
+	return !a.retired && t.insertedHandle(a.AddrPort) != 0
+}
+
+// Peers yields the handles of the sessions that are open when the loop begins,
+// in rising order. The loop may use the endpoint. A peer that has a session at
+// each of several addresses has a handle for each.
+func (e *Endpoint) Peers() iter.Seq[av.Addr] {
+	return func(yield func(av.Addr) bool) {
+		for _, h := range e.openHandles() {
+			if !yield(h) {
+				return
+			}
+		}
+	}
+}
+
+func (e *Endpoint) openHandles() (handles []av.Addr) {
+	e.engine.Lock()
+	for s := range e.peers.sessions.All {
+		if s.opened {
+			handles = append(handles, s.currentHandle())
+		}
+	}
+	e.engine.Unlock()
+	slices.Sort(handles)
+	return slices.Compact(handles)
 }
 
 // resolve returns what a handle names. The caller must release its address.
@@ -102,14 +121,14 @@ func (e *Endpoint) resolve(h av.Addr) (destination, error) {
 	case !e.link.hasFamilyOf(ip):
 		return destination{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
 	}
-	a := e.peers.holdAddress(channel.Address{AddrPort: entry.Addr, Context: h.Context()})
-	return destination{peer: a.peer, address: a}, nil
+	a := e.peers.holdAddress(channel.Address{AddrPort: e.peers.spelledByLink(entry.Addr), Context: h.Context()})
+	return destination{address: a}, nil
 }
 
-// holdDestination returns s's peer as a destination, or else s alone if bound is set.
+// holdDestination returns s's address as a destination, or else s alone if bound is set.
 func (s *session) holdDestination(bound bool) destination {
 	s.address.refs++
-	d := destination{peer: s.peer, address: s.address}
+	d := destination{address: s.address}
 	if bound {
 		d.bound = s
 	}
@@ -134,7 +153,7 @@ func (t *peerTable) sessionNamed(h av.Addr) *session {
 // carrierNamed returns the session that carries operations for a handle, if it
 // is the one that has that handle. Otherwise it returns nil.
 func (t *peerTable) carrierNamed(h av.Addr) *session {
-	if s := t.sessionNamed(h); s != nil && (s.stranger || s.peer.sessions[0] == s) {
+	if s := t.sessionNamed(h); s != nil && (s.stranger || s.address.sessions[0] == s) {
 		return s
 	}
 	return nil
@@ -155,10 +174,11 @@ func (s *session) checkHandle() {
 
 // refreshHandle follows inserts and removals in the address vector.
 func (t *peerTable) refreshHandle(s *session) {
-	addr := s.address.Address
+	addr := s.name()
 	s.version = t.vector.Version()
 	if s.err != nil {
-		if h := t.vector.Inserted(addr.AddrPort); h != 0 {
+		// The address may have passed to another peer since.
+		if h, a := t.insertedHandle(addr.AddrPort), t.byAddr.Get(addr); h != 0 && a != nil && a.peer == s.peer {
 			s.handle = av.Addr(h).WithContext(addr.Context)
 		}
 		return
@@ -166,7 +186,7 @@ func (t *peerTable) refreshHandle(s *session) {
 	entry, ok := t.vector.Lookup(uint64(s.handle.WithContext(0)))
 	if !ok {
 		t.unlistHandle(s)
-		h := t.vector.Meet(addr.AddrPort)
+		h := t.vector.Meet(t.spelledByVector(addr.AddrPort))
 		entry, _ = t.vector.Lookup(h)
 		s.handle = av.Addr(h).WithContext(addr.Context)
 	}

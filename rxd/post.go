@@ -154,7 +154,7 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
 	} else if op.Kind != OpRecv {
 		return nil, errors.New("it needs a Peer, and av.Any names none")
 	}
-	if w == nil && (op.Kind == OpRecv && e.rxRoom() <= 0 || op.Kind != OpRecv && e.txRoom(to.peer) <= 0) {
+	if w == nil && (op.Kind == OpRecv && e.rxRoom() <= 0 || op.Kind != OpRecv && e.txRoom(to.address) <= 0) {
 		e.peers.releaseAddress(to.address)
 		return nil, ErrAgain
 	}
@@ -175,7 +175,7 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
 		return nil, err
 	}
 	o.bind(op, to, w)
-	o.peer.pending += o.depth()
+	o.address.pending += o.depth()
 	return o, nil
 }
 

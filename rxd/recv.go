@@ -67,10 +67,10 @@ func (r *receive) cancel(err error) {
 
 // source returns the sender that r names, or nil for any.
 func (r *receive) source() *match.Source[receive, message] {
-	if r.peer == nil {
+	if r.address == nil {
 		return nil
 	}
-	return &r.peer.source
+	return &r.address.peer.source
 }
 
 // waitingMessage returns the oldest waiting message that r matches, or nil.
@@ -97,7 +97,7 @@ func (r *receive) matchOrPost() {
 		r.assign(m)
 	}
 	r.post()
-	if r.peer != nil {
+	if r.address != nil {
 		r.watchPeer()
 	}
 }
@@ -105,15 +105,16 @@ func (r *receive) matchOrPost() {
 func (r *receive) post() {
 	r.state = posted
 	r.e.inbound.matcher.Post(&r.match, r.source(), r.seq)
-	if r.peer != nil {
-		r.peer.named.Insert(&r.inNamed, r.seq)
+	if r.address != nil {
+		r.address.peer.named.Insert(&r.inNamed, r.seq)
 	}
 }
 
 func (r *receive) unpost() {
 	r.state = matched
 	r.e.inbound.matcher.Unpost(&r.match)
-	if p := r.peer; p != nil {
+	if r.address != nil {
+		p := r.address.peer
 		p.named.Remove(&r.inNamed)
 		p.unwatchIfUnnamed()
 	}

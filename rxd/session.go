@@ -3,9 +3,11 @@ package rxd
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
@@ -14,7 +16,9 @@ import (
 type session struct {
 	e       *Endpoint
 	peer    *peer
-	address *address // the one that it was opened with, and that entries show
+	address *address       // the one that it was opened with
+	movedTo []*address     // those that it has proved since
+	from    netip.AddrPort // the latest that it has proved, which entries show
 	conn    channel.Conn
 
 	handle   av.Addr
@@ -31,12 +35,15 @@ type session struct {
 	superseded []*outbound
 
 	express expressSender
+	inTable container.Node[session]
 }
 
 // newSession returns a session with no conn yet. It takes over a hold on a.
 func (e *Endpoint) newSession(a *address) *session {
-	s := &session{e: e, peer: a.peer, address: a, refs: 1}
-	s.peer.sessions = append(s.peer.sessions, s)
+	s := &session{e: e, peer: a.peer, address: a, from: a.AddrPort, refs: 1}
+	s.inTable.Owner = s
+	a.sessions = append(a.sessions, s)
+	e.peers.sessions.Insert(&s.inTable, 0)
 	e.peers.live++
 	e.peers.counted++
 	e.peers.refreshHandle(s)
@@ -50,8 +57,10 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 		return nil, e.life.cause
 	case d.bound != nil:
 		return d.bound, d.bound.err
-	case len(d.peer.sessions) > 0:
-		return d.peer.sessions[0], nil
+	case len(d.address.sessions) > 0:
+		return d.address.sessions[0], nil
+	case d.address.retired:
+		return nil, fmt.Errorf("%w: %v: the session has ended, and the address is no longer that peer's", ErrUnreachable, d.address.Address)
 	}
 	via := e.channels.choose(d.address)
 	if via == e.channels.wire && e.peers.counted >= e.cfg.MaxPeers {
@@ -64,6 +73,7 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	s := e.newSession(d.address)
 	s.conn = via.Dial(d.address.Address, s)
 	e.dirty = true
+	e.separate(s.address)
 	return s, nil
 }
 
@@ -72,7 +82,7 @@ type host Endpoint
 
 func (h *host) full(from channel.Address) bool {
 	over := h.peers.counted + h.events.backlog() - h.cfg.MaxPeers
-	if a := h.peers.byAddr.Get(from); a != nil && len(a.peer.sessions) > 0 {
+	if a := h.peers.byAddr.Get(from); a != nil && a.occupied() {
 		// A peer that restarts must get back in, although its old session still
 		// counts. So a replacement is refused only at twice the limit.
 		return over >= h.cfg.MaxPeers
@@ -97,8 +107,9 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 		return nil
 	}
 	e := (*Endpoint)(h)
-	s := e.newSession(e.peers.holdAddress(from))
+	s := e.newSession(e.holdForNewcomer(from))
 	s.conn = c
+	e.separate(s.address)
 	s.Opened()
 	return s
 }
@@ -119,7 +130,7 @@ func (s *session) Idle() {
 
 // Closed implements channel.SessionHandler.
 func (s *session) Closed(err error) {
-	e, p := s.e, s.peer
+	e := s.e
 	if errors.Is(err, channel.ErrOwnAddress) {
 		s.address.via = e.channels.loop
 	}
@@ -132,43 +143,65 @@ func (s *session) Closed(err error) {
 		s.emitPeerEvent(err)
 	}
 	e.cfg.Logger.Debug("rxd: session ended", "peer", s.address.Address, "reason", err)
-	if p.namedExpress > 0 {
-		e.promoteAllReceives()
+	addresses := s.addresses()
+	var lost []*address // those whose peer has gone, as far as we can tell
+	for _, a := range addresses {
+		if a.peer.namedExpress > 0 {
+			e.promoteAllReceives()
+		}
+		if a.sessions[0] == s && !superseded {
+			lost = append(lost, a)
+		}
 	}
-	peerLost := p.sessions[0] == s && !superseded
 	s.err = err
 	e.peers.remove(s)
+	if errors.Is(err, ErrPeerRestarted) && len(s.address.sessions) > 0 {
+		e.disownStrangers(s.address)
+	}
 
 	for _, o := range s.superseded {
 		o.start()
 	}
 	s.superseded = nil
-	for _, r := range slices.Collect(p.named.All) {
-		switch {
-		case r.state != posted: // an earlier one's cancellation passed it a message
-		case r.bound == s || r.bound == nil && peerLost:
-			r.cancel(err)
-		default:
-			r.watchPeer()
-		}
+	for _, a := range addresses {
+		s.releaseReceives(a, slices.Contains(lost, a))
+		e.peers.passToHeir(a)
 	}
 	s.unref()
 }
 
+// releaseReceives deals with the receives that name an address of s, which has
+// ended. They fail if the peer is lost, and otherwise watch its next session.
+func (s *session) releaseReceives(a *address, peerLost bool) {
+	for _, r := range slices.Collect(a.peer.named.All) {
+		switch {
+		case r.state != posted: // an earlier one's cancellation passed it a message
+		case r.address != a:
+		case r.bound == s || r.bound == nil && peerLost:
+			r.cancel(s.err)
+		default:
+			r.watchPeer()
+		}
+	}
+}
+
 // remove takes out a session that has ended, and gives its handle to any other
-// session with the same peer.
+// session with the same address.
 func (t *peerTable) remove(s *session) {
 	t.unlistHandle(s)
 	t.vector.Forget(uint64(s.handle.WithContext(0)))
-	s.peer.sessions = slices.DeleteFunc(s.peer.sessions, func(other *session) bool { return other == s })
-	for _, other := range s.peer.sessions {
-		t.refreshHandle(other)
+	for _, a := range s.addresses() {
+		a.removeSession(s)
+		for _, other := range a.sessions {
+			t.refreshHandle(other)
+		}
 	}
+	t.sessions.Remove(&s.inTable)
 	t.live--
 }
 
 func (s *session) emitPeerEvent(err error) {
-	s.e.events.emit(PeerEvent{Peer: s.handle, Addr: s.address.AddrPort, Err: err})
+	s.e.events.emit(PeerEvent{Peer: s.handle, Addr: s.from, Err: err})
 }
 
 // watch says whether a receive waits on the peer, so that its death must be noticed.
@@ -190,6 +223,8 @@ func (s *session) unref() {
 	s.refs--
 	if s.refs == 0 {
 		s.e.peers.counted--
-		s.e.peers.releaseAddress(s.address)
+		for _, a := range s.addresses() {
+			s.e.peers.releaseAddress(a)
+		}
 	}
 }

@@ -130,10 +130,10 @@ func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
 		return PeerStats{}, false
 	}
 	defer e.peers.releaseAddress(d.address)
-	if len(d.peer.sessions) == 0 {
+	if len(d.address.sessions) == 0 {
 		return PeerStats{}, false
 	}
-	s := cmp.Or(d.bound, d.peer.sessions[0])
+	s := cmp.Or(d.bound, d.address.sessions[0])
 	from := s.conn.Stats()
 	stats := PeerStats{
 		Traffic: Traffic(from.Traffic), Limit: limits[from.Limit], Limited: limited(from.Limited), Unexpected: from.Unexpected,

@@ -15,7 +15,7 @@ local MAGIC, HEADER = 0xfa09, 24
 local types = { [0] = "data", "hello", "retry", "welcome", "refuse", "reset" }
 local streams = { [0] = "requests", "control", "message-body", "read-body" }
 local kinds = { "message", "write", "read", "atomic", "fetch", "compare", "announce", "more", "abort",
-  "reply", "grant", "credit", "blocked" }
+  "reply", "grant", "credit", "blocked", "vouch" }
 local LAST_OPERATION = 7
 local refusals = { "another version", "the other wire", "by policy", "too many peers", "shutting down",
   "no such context", "needs a secret", "has no secret", "wrong secret" }
@@ -37,6 +37,7 @@ local f = fields(rxd, "rxd", {
   { "ciphertext", "bytes", "Encrypted contents" },
   { "params.features", "uint64", "Features", base.HEX },
   { "params.lease", "uint64", "Lease (ms)" },
+  { "params.endpoint", "uint64", "Endpoint", base.HEX },
   { "params.credit", "uint64", "Credit" },
   { "params.window", "uint64", "Window (bytes)" },
   { "params.max_mtu", "uint64", "Largest packet" },
@@ -86,12 +87,14 @@ local resent = ProtoExpert.new("rxd.resend", "Resend", expert.group.SEQUENCE, ex
 rxd.experts = { malformed, resent }
 
 local function params(c, tree)
-  for _, name in ipairs({ "features", "lease", "credit", "window", "max_mtu" }) do c:int(tree, f["params." .. name]) end
+  local features = c:int(tree, f["params.features"])
+  for _, name in ipairs({ "lease", "credit", "window", "max_mtu" }) do c:int(tree, f["params." .. name]) end
   c:fixed(tree, f["params.query"], 8)
   for _ = 1, c:take(1):uint() do
     tree:add(f["params.rail"], c:take(16))
     c:fixed(tree, f["params.rail_port"], 2)
   end
+  if has(features:lower(), 8) then c:fixed(tree, f["params.endpoint"], 8) end
 end
 
 local function ack(c, tree, words)
@@ -142,7 +145,7 @@ local function record(c, parent, offset)
     c:int(tree, f["record.limit"])
   elseif kind == "read" then
     spans(c, tree)
-  elseif kind == "abort" or kind == "grant" then
+  elseif kind == "abort" or kind == "grant" or kind == "vouch" then
     c:int(tree, f["record.id"])
     if kind == "grant" then c:int(tree, f["record.len"]) end
   elseif kind ~= "blocked" then

@@ -29,8 +29,13 @@ type Entry struct {
 }
 
 // Canonical returns the one spelling of addr that tables and links use.
+// Links report no zone for an address that needs none.
 func Canonical(addr netip.AddrPort) netip.AddrPort {
-	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
+	ip := addr.Addr().Unmap()
+	if ip.Zone() != "" && (ip.IsGlobalUnicast() || ip.IsLoopback()) {
+		ip = ip.WithZone("")
+	}
+	return netip.AddrPortFrom(ip, addr.Port())
 }
 
 // Version changes whenever the application inserts or removes a handle, so
@@ -96,6 +101,25 @@ func (t *Table) Meet(addr netip.AddrPort) uint64 {
 		t.entries.Set(h, Entry{Addr: addr, Stranger: true})
 	}
 	return h
+}
+
+// Follow makes h stand for another address, if it now stands for from.
+func (t *Table) Follow(h uint64, from, to netip.AddrPort) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	e := t.entries.Get(h)
+	if e.Addr != from {
+		return
+	}
+	t.remove(h)
+	e.Addr = to
+	t.entries.Set(h, e)
+	if t.inserted(to) == 0 {
+		t.handles.Set(to, h)
+	}
+	if !e.Stranger {
+		t.version.Add(1)
+	}
 }
 
 // Forget removes h if it is still a stranger's handle.

@@ -75,6 +75,9 @@ func (n *NativePacket) object() object {
 			"features": q.Features, "lease_ms": q.Lease.Milliseconds(), "credit": q.Credit, "window": q.Window,
 			"max_mtu": q.MaxMTU, "query": id(q.Query), "rails": append([]netip.AddrPort{}, q.Rails...),
 		}
+		if q.Endpoint != 0 {
+			o["endpoint"] = id(q.Endpoint)
+		}
 	}
 	if a := &n.Frames.Ack; n.Frames.Has&wire.HasAck != 0 {
 		ranges := make([][2]uint64, len(a.Ranges))
@@ -118,7 +121,7 @@ func (r *Record) object(payload []byte) object {
 	case wire.Blocked:
 	case wire.Credit:
 		o["limit"], o["tight"] = r.Len, r.Flags&wire.Tight != 0
-	case wire.Abort:
+	case wire.Abort, wire.Vouch:
 		o["id"] = r.ID
 	case wire.Grant:
 		o["id"], o["len"] = r.ID, r.Len

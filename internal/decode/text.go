@@ -97,6 +97,9 @@ func (n *NativePacket) appendText(b []byte) []byte {
 		if q.Query != 0 {
 			b = fmt.Appendf(b, " query=%016x", q.Query)
 		}
+		if q.Endpoint != 0 {
+			b = fmt.Appendf(b, " endpoint=%016x", q.Endpoint)
+		}
 		if len(q.Rails) > 0 {
 			b = fmt.Appendf(b, " rails=%v", q.Rails)
 		}
@@ -194,7 +197,7 @@ func (r *Record) appendText(b []byte) []byte {
 	case wire.Blocked:
 	case wire.Credit:
 		b = fmt.Appendf(b, " limit=%d", r.Len)
-	case wire.Abort:
+	case wire.Abort, wire.Vouch:
 		b = fmt.Appendf(b, " id=%d", r.ID)
 	case wire.Grant:
 		b = fmt.Appendf(b, " id=%d len=%d", r.ID, r.Len)

@@ -57,6 +57,7 @@ func (f fields) native(n *decode.NativePacket) {
 	}
 	q, fr := &n.Params, &n.Frames
 	f.addIf(n.HasParams, "rxd.params", "lease", q.Lease.Milliseconds(), "credit", q.Credit, "window", q.Window, "max_mtu", q.MaxMTU, "query", q.Query)
+	f.addIf(q.Features&wire.FeatureVouch != 0, "rxd.params", "endpoint", q.Endpoint)
 	f.addIf(fr.Has&wire.HasChallenge != 0, "rxd", "challenge", fr.Challenge)
 	f.addIf(fr.Has&wire.HasResponse != 0, "rxd", "response", fr.Response)
 	f.addIf(fr.Has&wire.HasGoodbye != 0, "rxd", "goodbye", fr.Goodbye)
@@ -78,7 +79,7 @@ func (f fields) native(n *decode.NativePacket) {
 		f.addIf(r.Flags&wire.HasData != 0, "rxd.record", "data", r.Data)
 		f.addIf(is(wire.Message, wire.Announce, wire.Grant), "rxd.record", "len", r.Len)
 		f.addIf(is(wire.Credit), "rxd.record", "limit", r.Len, "tight", r.Flags&wire.Tight != 0)
-		f.addIf(is(wire.Abort, wire.Reply, wire.Grant), "rxd.record", "id", r.ID)
+		f.addIf(is(wire.Abort, wire.Reply, wire.Grant, wire.Vouch), "rxd.record", "id", r.ID)
 		f.addIf(r.Kind <= wire.Announce, "rxd.record", "unordered", r.IsUnordered())
 		f.addIf(is(wire.Reply), "rxd.record", "status", r.Status)
 		f.addIf(is(wire.Atomic, wire.Fetch, wire.Compare), "rxd.record", "datatype", r.Datatype, "op", r.AtomicOp)

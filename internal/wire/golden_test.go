@@ -93,7 +93,8 @@ func TestGoldenPackets(t *testing.T) {
 
 func TestGoldenParams(t *testing.T) {
 	golden(t, map[string]Params{
-		"params": {Lease: time.Minute, Credit: 192 << 10, Window: 1 << 20, MaxMTU: MaxMTU},
+		"params":          {Lease: time.Minute, Credit: 192 << 10, Window: 1 << 20, MaxMTU: MaxMTU},
+		"params-endpoint": {Features: FeatureVouch, Lease: time.Millisecond, MaxMTU: BaseMTU, Endpoint: second},
 		"params-rails": {Features: 5, Lease: time.Millisecond, MaxMTU: BaseMTU, Query: second, Rails: []netip.AddrPort{
 			netip.MustParseAddrPort("192.0.2.1:7000"), netip.MustParseAddrPort("[2001:db8::1]:7001"),
 		}},
@@ -178,6 +179,7 @@ func TestGoldenRecords(t *testing.T) {
 		"grant":           {Op: Op{Kind: Grant, Len: 1 << 20}, ID: 300},
 		"credit":          {Op: Op{Kind: Credit, Len: 192 << 10}},
 		"credit-tight":    {Op: Op{Kind: Credit, Flags: Tight, Len: 192 << 10}},
+		"vouch":           {Op: Op{Kind: Vouch}, ID: VouchID(first, second, netip.MustParseAddrPort("192.0.2.1:7000"))},
 		"blocked":         {Op: Op{Kind: Blocked}},
 	}, encodeRecord, func(r *Record, b []byte) error {
 		n, err := r.Parse(b)

@@ -41,6 +41,7 @@ func (h *Hello) Parse(body []byte) error {
 // The bits of Params.Features. Each says what its sender can receive.
 const (
 	FeatureUnordered = 1 << 0 // records with the flag Unordered
+	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
 )
 
 // Params are what each side tells the other in Hello and Welcome.
@@ -54,6 +55,8 @@ type Params struct {
 	// with this id. The Welcome repeats it if so, and has zero if not.
 	Query uint64
 	Rails []netip.AddrPort // of a sender that has several
+	// Endpoint is the same in every handshake of one run of one endpoint.
+	Endpoint uint64
 }
 
 // Append appends the encoding of p.
@@ -66,6 +69,9 @@ func (p *Params) Append(b []byte) []byte {
 	for _, a := range p.Rails {
 		ip := a.Addr().As16()
 		b = le.AppendUint16(append(b, ip[:]...), a.Port())
+	}
+	if p.Features&FeatureVouch != 0 {
+		b = le.AppendUint64(b, p.Endpoint)
 	}
 	return b
 }
@@ -88,6 +94,10 @@ func (p *Params) Parse(b []byte) error {
 	for ; n > 0 && r.err == nil; n-- {
 		ip, _ := netip.AddrFromSlice(r.bytes(16))
 		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.u16())))
+	}
+	p.Endpoint = 0
+	if p.Features&FeatureVouch != 0 {
+		p.Endpoint = r.u64()
 	}
 	return r.err
 }

@@ -26,11 +26,12 @@ const (
 	Grant                    // asks for the first Len bytes of the Announce, or unordered Write, at ID
 	Credit                   // raises the credit limit to Len
 	Blocked                  // the sender is waiting for credit
+	Vouch                    // the session that ID stands for is the sender's too; see VouchID
 )
 
 var kindNames = [...]string{
 	"", "message", "write", "read", "atomic", "fetch", "compare",
-	"announce", "more", "abort", "reply", "grant", "credit", "blocked",
+	"announce", "more", "abort", "reply", "grant", "credit", "blocked", "vouch",
 }
 
 func (k Kind) String() string { return name(kindNames[:], k) }
@@ -151,7 +152,7 @@ func (op *Op) Append(b []byte, id uint64, status Status, payload uint64) []byte 
 		return appendInt(op.appendSpans(append(b, op.Datatype, op.AtomicOp)), payload)
 	case More:
 		return appendInt(b, payload)
-	case Abort:
+	case Abort, Vouch:
 		return appendInt(b, id)
 	case Reply:
 		return appendInt(append(appendInt(b, id), byte(status)), payload)
@@ -204,7 +205,7 @@ func (rec *Record) Parse(b []byte) (int, error) {
 		rec.Payload, limit = r.int(), 2*rec.Len
 	case More:
 		rec.Payload = r.int()
-	case Abort:
+	case Abort, Vouch:
 		rec.ID = r.int()
 	case Reply:
 		rec.ID, rec.Status = r.int(), Status(r.u8())

@@ -43,7 +43,7 @@ func TestBadInput(t *testing.T) {
 		"empty chunk":         {frames, "10 00 0000 0000", ErrMalformed},
 		"skip beyond a chunk": {frames, "10 00 0200 0100 61", ErrMalformed},
 		"kind 0":              {parseRecord, "00", ErrMalformed},
-		"kind 14":             {parseRecord, "0e", ErrMalformed},
+		"kind 15":             {parseRecord, "0f", ErrMalformed},
 		"confirmed announce":  {parseRecord, "47 00", ErrMalformed},
 		"message over 64 KiB": {parseRecord, "01 818004", ErrMalformed},
 		"no spans":            {parseRecord, "03 00", ErrMalformed},

@@ -45,7 +45,7 @@ func nativeSample() *Script {
 	step()
 	a.Send(Probe(1472))
 	step()
-	a.Send(wire.AppendChallenge(nil, 1<<63), a.Records(Record(wire.Blocked, 0)))
+	a.Send(wire.AppendChallenge(nil, 1<<63), a.Records(Record(wire.Blocked, 0), wire.Record{Op: wire.Op{Kind: wire.Vouch}, ID: 1<<55 + 3}))
 	b.Send(Ack(7, a.Next), wire.AppendResponse(nil, 1<<63), Chunk(wire.ReadBody, false, 77, 0, 0, []byte("read")))
 	step()
 	a.AckAll(Goodbye)

@@ -117,13 +117,18 @@ func (h *Host) Stall(d time.Duration) { h.stalled = h.net.now.Add(d) }
 // Rebind gives a port a new public number, as a NAT does that has forgotten a
 // flow, and returns it. What is sent to its earlier number is dropped.
 func (h *Host) Rebind(port uint16) uint16 {
+	fresh := h.freePort()
+	h.RebindTo(port, fresh)
+	return fresh
+}
+
+// RebindTo is Rebind with a chosen public number, which no other port may have.
+func (h *Host) RebindTo(port, public uint16) {
 	if h.public == nil {
 		h.public, h.private = make(map[uint16]uint16), make(map[uint16]uint16)
 	}
-	fresh := h.freePort()
 	delete(h.private, h.public[port])
-	h.public[port], h.private[fresh] = fresh, port
-	return fresh
+	h.public[port], h.private[public] = public, port
 }
 
 // freePort returns zero if there is none.

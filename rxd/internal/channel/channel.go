@@ -196,6 +196,10 @@ type Handler interface {
 type SessionHandler interface {
 	// Opened says that a session made by Dial is up.
 	Opened()
+	// Moved says that the peer has proved a new address, in place of the last.
+	Moved(to netip.AddrPort)
+	// Joined says that another open session has proved to have the same other end.
+	Joined(other Handler)
 	// OpDone ends a submitted operation. Operations that fail together end in
 	// the order submitted.
 	OpDone(op *Op, err error)

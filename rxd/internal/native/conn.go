@@ -34,9 +34,10 @@ type conn struct {
 	timer   container.HeapPlace
 
 	id, peerID uint64
-	addr       channel.Address // the peer's when the session opened
+	addr       channel.Address // the peer's, as last proved on path 0
 	local      netip.Addr      // ours, as the peer used it
 	sibling    *conn           // the next with the same addr
+	kin        kinship
 
 	hello    *hello       // the handshake that we began, or a query
 	welcome  *sentWelcome // while tentative

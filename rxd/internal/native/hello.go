@@ -45,17 +45,19 @@ const (
 
 func (ch *Channel) params() wire.Params {
 	return wire.Params{
-		Lease:  leaseFor(ch.PeerTimeout),
-		Credit: baseCredit,
-		Window: ch.linkWindow(),
-		MaxMTU: uint64(max(wire.BaseMTU, min(wire.MaxMTU, ch.info.RecvBuffer/4))),
-		Rails:  ch.info.Rails[:min(len(ch.info.Rails), wire.MaxPaths)],
+		Features: wire.FeatureVouch,
+		Endpoint: endpointName(&ch.cookieKey),
+		Lease:    leaseFor(ch.PeerTimeout),
+		Credit:   baseCredit,
+		Window:   ch.linkWindow(),
+		MaxMTU:   uint64(max(wire.BaseMTU, min(wire.MaxMTU, ch.info.RecvBuffer/4))),
+		Rails:    ch.info.Rails[:min(len(ch.info.Rails), wire.MaxPaths)],
 	}
 }
 
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
-	c.peerID = peerID
+	c.peerID, c.kin.endpoint = peerID, p.Endpoint
 	c.ch.sessions.addPeerID(c)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)
@@ -279,6 +281,7 @@ func (c *conn) becomeOpen() {
 		}
 	}
 	if was == confirming {
+		c.ch.sessions.kin.add(c)
 		c.handler.Opened()
 	}
 }

@@ -114,6 +114,9 @@ func (p *path) acceptProof() {
 	}
 	p.route, p.up, p.proof, p.ping = pr.route, true, nil, true
 	p.sent.OnPathProved()
+	if p.id == 0 {
+		p.conn.moveTo(p.route.Peer)
+	}
 }
 
 // respond answers a challenge in at most limit bytes, and returns how many it sent.

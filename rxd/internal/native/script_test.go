@@ -287,6 +287,8 @@ func describeChunk(k *wire.Chunk) string {
 
 func (s *script) Admit(channel.Address) wire.Refusal { return wire.NotRefused }
 func (s *script) Opened()                            { s.logf("-> opened") }
+func (s *script) Moved(netip.AddrPort)               {}
+func (s *script) Joined(channel.Handler)             {}
 func (s *script) Idle()                              { s.logf("-> idle") }
 func (s *script) Closed(err error)                   { s.logf("-> closed: %s", outcome(err)) }
 func (s *script) OpDone(op *channel.Op, err error)   { s.logf("-> %v: %s", op.Kind, outcome(err)) }

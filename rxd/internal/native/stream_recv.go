@@ -210,6 +210,8 @@ func (r *streamReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte
 		return c.initiator.handleGrant(rec, id)
 	case wire.Credit:
 		c.sendCredit.raise(unit.Bytes(rec.Len), rec.Flags&wire.Tight != 0)
+	case wire.Vouch:
+		c.ch.sessions.kin.handleVouch(c, rec.ID)
 	case wire.Blocked:
 		c.recvCredit.onBlocked(&c.ch.credit)
 	}

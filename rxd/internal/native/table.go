@@ -10,13 +10,25 @@ type sessionTable struct {
 	byID     container.Map[uint64, *conn]          // by session id, and by the id of a Hello in progress
 	byPeerID container.Map[uint64, *conn]          // by the id that a Reset names
 	byAddr   container.Map[channel.Address, *conn] // the first of a chain of siblings
-	latest   *conn                                 // the last that forData found
+	kin      kinTable
+	latest   *conn // the last that forData found
 }
 
 func (t *sessionTable) add(c *conn) {
-	c.sibling = t.byAddr.Get(c.addr)
 	t.byID.Set(c.id, c)
+	t.addByAddr(c)
+}
+
+func (t *sessionTable) addByAddr(c *conn) {
+	c.sibling = t.byAddr.Get(c.addr)
 	t.byAddr.Set(c.addr, c)
+}
+
+// move changes c's address.
+func (t *sessionTable) move(c *conn, to channel.Address) {
+	t.removeByAddr(c)
+	c.addr = to
+	t.addByAddr(c)
 }
 
 // forData returns the session that takes Data packets with this id, or nil.
@@ -63,6 +75,11 @@ func (t *sessionTable) remove(c *conn) {
 	}
 	t.byID.Delete(c.id)
 	t.removePeerID(c)
+	t.removeByAddr(c)
+	t.kin.remove(c)
+}
+
+func (t *sessionTable) removeByAddr(c *conn) {
 	prev := t.byAddr.Get(c.addr)
 	switch {
 	case prev != c:

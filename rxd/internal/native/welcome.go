@@ -192,6 +192,7 @@ func (c *conn) confirm() drop {
 			s.closeForgotten()
 		}
 	}
+	c.ch.sessions.kin.add(c)
 	return ""
 }
 
