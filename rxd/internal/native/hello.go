@@ -300,6 +300,8 @@ func (ch *Channel) handleReset(h *wire.Header) drop {
 		c.close(net.ErrClosed)
 	case c.state == confirming:
 		c.restartOpening()
+	case c.paths.first.peerIsMoving():
+		// The Reset may be from whoever has its old address now, who would deny the session.
 	case c.state != tentative && c.hello == nil:
 		c.startHello(c.peerID)
 	}

@@ -99,6 +99,11 @@ func (p *path) checkRoute(from udpx.Route, h *wire.Header, f *wire.Frames) {
 	}
 }
 
+// peerIsMoving reports whether the peer has just spoken from an address that it has yet to prove.
+func (p *path) peerIsMoving() bool {
+	return p.proof != nil && !p.proof.chosen && p.conn.ch.now.Sub(p.proof.since) < maxProofWait
+}
+
 // acceptProof moves the path to the address that has answered.
 func (p *path) acceptProof() {
 	pr := p.proof
