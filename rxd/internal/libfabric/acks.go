@@ -129,7 +129,11 @@ func (c *conn) confirm() {
 func (c *conn) advance(seq uint64) {
 	t := &c.tx
 	n := int(seq - t.acked)
-	if f := t.flights.At(n - 1); !f.resent && f.state == flying {
+	switch f := t.flights.At(n - 1); {
+	case f.resent || f.state != flying:
+	case f.sentAt < c.retriedAt:
+		t.rtt.addDoubtful(c.e.now.Sub(f.sentAt))
+	default:
 		t.rtt.add(c.e.now.Sub(f.sentAt))
 	}
 	t.cc.acked(n, t.window)

@@ -51,12 +51,33 @@ const (
 )
 
 // An rtt estimates the round trip as RFC 6298 does.
-type rtt struct{ smoothed, variation, least time.Duration }
+type rtt struct {
+	smoothed, variation, least time.Duration
+	doubtful                   int // samples in a row that spanned a retry
+}
+
+// maxDoubtful is more samples in a row than the loss of acks would spoil.
+const maxDoubtful = 6
+
+// addDoubtful takes a sample that spans a retry. If an ack was lost it measures
+// our own timeout, which would then feed on itself. So it counts only when there
+// are no others, as on a path that has grown slower than the timeout.
+func (r *rtt) addDoubtful(sample time.Duration) {
+	r.doubtful++
+	if r.smoothed == 0 || r.doubtful > maxDoubtful {
+		r.update(sample)
+	}
+}
 
 func (r *rtt) add(sample time.Duration) {
+	r.doubtful = 0
+	r.update(sample)
+}
+
+func (r *rtt) update(sample time.Duration) {
 	sample = max(sample, 1)
 	if r.smoothed == 0 {
-		*r = rtt{sample, sample / 2, sample}
+		r.smoothed, r.variation, r.least = sample, sample/2, sample
 		return
 	}
 	// A peer that paused says little about the path.

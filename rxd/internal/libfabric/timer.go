@@ -34,6 +34,7 @@ type liveness struct {
 	silentAt  clock.Instant // the later of heardAt and when the present wait began
 	askedAt   clock.Instant // the first retry since heardAt
 	retryAt   clock.Instant
+	retriedAt clock.Instant // the latest retry
 	suspectAt clock.Instant // the first RTS since heardAt
 	closeAt   clock.Instant // when Shutdown has lingered enough
 
@@ -199,6 +200,7 @@ func (c *conn) retry() {
 	const maxBackoff = 12
 	now := c.e.now
 	c.retryAt, c.backoff = 0, min(c.backoff+1, maxBackoff)
+	c.retriedAt = now
 	if c.askedAt == 0 {
 		c.askedAt = now
 	}
