@@ -87,7 +87,7 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 	return 0
 }
 
-func (m *mtuState) onAck(s *sentPacket) {
+func (m *mtuState) onAck(s *sentRecord) {
 	if s.Cargo.inTrain {
 		m.trains.strikes = 0
 	}
@@ -101,7 +101,7 @@ func (m *mtuState) onAck(s *sentPacket) {
 
 // onLoss takes a lost packet, and reports whether the losses are now explained by
 // something that the path does not carry. next is the path's next packet number.
-func (m *mtuState) onLoss(now clock.Instant, s *sentPacket, number, next unit.PacketNumber) (explained bool) {
+func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, number, next unit.PacketNumber) (explained bool) {
 	if s.Kind() == recovery.MTUProbe {
 		if s.Size() == m.probing {
 			m.failures++

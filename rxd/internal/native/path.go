@@ -29,7 +29,10 @@ type path struct {
 	bytesSent  uint64
 }
 
-type sentPacket = recovery.Packet[cargo]
+type (
+	sentRecord  = recovery.Record[cargo]
+	sentPackets = recovery.Packets[cargo]
+)
 
 // maxPeerWindow is above any congestion window, and keeps products with it in range.
 const maxPeerWindow = 1 << 30

@@ -42,18 +42,18 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	p.detectLoss()
 }
 
-func (p *path) onAcked(packets []*sentPacket) {
+func (p *path) onAcked(packets []sentPackets) {
 	c := p.conn
 	var run ackedRun
 	for _, s := range packets {
-		p.mtu.onAck(s)
+		p.mtu.onAck(s.Record)
 		if c.keys != nil {
 			c.keys.onAck(s.Cargo.keyPhase)
 		}
-		if s.Probed() {
-			c.stats.count(func(t *traffic) { t.NeedlessRetransmits++ })
+		if probed := s.Probed(); probed > 0 {
+			c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
 		}
-		c.out.onAcked(&run, &s.Cargo)
+		c.out.onAcked(&run, s)
 	}
 	c.out.endRun(&run)
 }
@@ -62,8 +62,9 @@ func (p *path) onAcked(packets []*sentPacket) {
 func (p *path) detectLoss() {
 	c := p.conn
 	now := c.ch.now
-	for s, number := p.sent.NextLost(now); s != nil; s, number = p.sent.NextLost(now) {
-		explained := p.mtu.onLoss(now, s, number, p.sent.Next())
+	for s, ok := p.sent.NextLost(now); ok; s, ok = p.sent.NextLost(now) {
+		number := s.Number()
+		explained := p.mtu.onLoss(now, s.Record, number, p.sent.Next())
 		if explained {
 			p.cc.OnLossExplained()
 		}
@@ -80,9 +81,9 @@ func (p *path) detectLoss() {
 	}
 }
 
-func (p *path) onLost(s *sentPacket) {
-	if !s.Probed() {
-		p.conn.out.resend(&s.Cargo)
+func (p *path) onLost(s sentPackets) {
+	if s.Probed() == 0 {
+		p.conn.out.resend(s)
 	}
 	p.conn.activate()
 }
@@ -105,8 +106,9 @@ func (p *path) handleProbeTimeout() {
 	}
 	c.stats.count(func(t *traffic) { t.Probes++ })
 	p.ping = true
-	if s := p.sent.StartProbe(c.ch.now); s != nil {
-		c.out.resend(&s.Cargo)
+	s, hasData := p.sent.StartProbe(c.ch.now)
+	if hasData {
+		c.out.resend(s)
 	}
 	if p.sent.IsLastDataProbe(c.ch.now) {
 		p.mtu.fallBack() // The size may be why none of the others got through.
@@ -115,7 +117,7 @@ func (p *path) handleProbeTimeout() {
 
 // failOver hands the path's data to the others, and takes it out of use until it answers.
 func (p *path) failOver() {
-	for s := p.sent.NextAbandoned(); s != nil; s = p.sent.NextAbandoned() {
+	for s, ok := p.sent.NextAbandoned(); ok; s, ok = p.sent.NextAbandoned() {
 		p.onLost(s)
 	}
 	p.mtu.probing = 0

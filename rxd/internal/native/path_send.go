@@ -157,7 +157,7 @@ func (p *path) awaitStamp() {
 
 // finishPacket numbers and seals a packet, which has room for its header and
 // tag. s is the record that p.sent.Begin last returned.
-func (p *path) finishPacket(packet []byte, s *sentPacket, kind recovery.Kind) {
+func (p *path) finishPacket(packet []byte, s *sentRecord, kind recovery.Kind) {
 	c := p.conn
 	h := wire.Header{
 		Path: p.id, To: c.addr.Context, From: c.ch.opts.Context,
@@ -169,7 +169,7 @@ func (p *path) finishPacket(packet []byte, s *sentPacket, kind recovery.Kind) {
 		c.keys.seal(&h, packet)
 		s.Cargo.keyPhase = h.KeyPhase
 	}
-	p.sent.OnSent(c.ch.now, s, kind, len(packet))
+	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)
 	if kind == recovery.Ping || kind == recovery.Data {
 		c.liveness.onAsked(c.ch.now)
 	}

@@ -175,7 +175,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	}
 	p.acks.OnPacket(ch.now, arrived, number, len(b), has, bulk && c.in.expectsMore())
 	if pkt.ECN == udpx.CE {
-		p.acks.OnMark()
+		p.acks.OnMarks(1)
 	}
 	if c.active {
 		return ""

@@ -16,7 +16,8 @@ type streamWriter struct {
 	bodies bodySchedule
 }
 
-// A cargo is our note of what a sent packet had.
+// A cargo is our note of what a sent packet had. The further packets of a run
+// each have as many bytes again, which follow on in the same stream.
 type cargo struct {
 	laneAt   [laneCount]unit.Offset
 	bodyAt   unit.Offset
@@ -26,6 +27,12 @@ type cargo struct {
 	bodyLen  uint16
 	inTrain  bool
 	keyPhase bool
+}
+
+// extent returns the bytes of a stream that s had, given those in the first packet of its record.
+func extent(s sentPackets, at unit.Offset, each uint16) (lo, hi unit.Offset) {
+	lo = at + unit.Offset(s.From*int(each))
+	return lo, lo + unit.Offset(s.Count*int(each))
 }
 
 // A packetPlan says which streams the next packet takes from.
@@ -166,24 +173,27 @@ type ackedRun struct {
 	bodyLo, bodyHi         unit.Offset
 }
 
-// onAcked takes the cargo of an acked packet. endRun must follow the last of them.
-func (w *streamWriter) onAcked(run *ackedRun, k *cargo) {
-	if at, n := k.laneAt[wire.Control], k.laneLen[wire.Control]; n > 0 {
-		w.conn.target.onControlAcked(at, at+unit.Offset(n))
+// onAcked takes the cargo of acked packets. endRun must follow the last of them.
+func (w *streamWriter) onAcked(run *ackedRun, s sentPackets) {
+	k := &s.Cargo
+	if n := k.laneLen[wire.Control]; n > 0 {
+		w.conn.target.onControlAcked(extent(s, k.laneAt[wire.Control], n))
 	}
-	if at, n := k.laneAt[wire.Requests], k.laneLen[wire.Requests]; n > 0 {
-		if at != run.requestsHi {
+	if n := k.laneLen[wire.Requests]; n > 0 {
+		lo, hi := extent(s, k.laneAt[wire.Requests], n)
+		if lo != run.requestsHi {
 			w.endRequestsRun(run)
-			run.requestsLo = at
+			run.requestsLo = lo
 		}
-		run.requestsHi = at + unit.Offset(n)
+		run.requestsHi = hi
 	}
 	if k.bodyLen > 0 {
-		if ref := (bodyRef{k.body, k.serial}); ref != run.body || k.bodyAt != run.bodyHi {
+		lo, hi := extent(s, k.bodyAt, k.bodyLen)
+		if ref := (bodyRef{k.body, k.serial}); ref != run.body || lo != run.bodyHi {
 			w.endBodyRun(run)
-			run.body, run.bodyLo = ref, k.bodyAt
+			run.body, run.bodyLo = ref, lo
 		}
-		run.bodyHi = k.bodyAt + unit.Offset(k.bodyLen)
+		run.bodyHi = hi
 	}
 }
 
@@ -213,14 +223,16 @@ func (w *streamWriter) endBodyRun(run *ackedRun) {
 }
 
 // resend has the cargo of a packet that was lost, or is probed for, sent again.
-func (w *streamWriter) resend(k *cargo) {
+func (w *streamWriter) resend(s sentPackets) {
+	k := &s.Cargo
 	for i := range w.lanes {
-		if at, n := k.laneAt[i], k.laneLen[i]; n > 0 {
-			w.lanes[i].markLost(at, at+unit.Offset(n))
+		if n := k.laneLen[i]; n > 0 {
+			w.lanes[i].markLost(extent(s, k.laneAt[i], n))
 		}
 	}
 	if b := (bodyRef{k.body, k.serial}).get(); b != nil {
-		w.bodies.markLost(b, k.bodyAt, k.bodyAt+unit.Offset(k.bodyLen))
+		lo, hi := extent(s, k.bodyAt, k.bodyLen)
+		w.bodies.markLost(b, lo, hi)
 	}
 }
 

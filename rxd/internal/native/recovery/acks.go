@@ -69,11 +69,20 @@ func (a *Acks) IsDuplicate(n unit.PacketNumber) bool {
 // OnPacket records a packet, which reached this host at the given time. With
 // more, the peer has further bytes to send right behind it.
 func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size int, has wire.Has, more bool) {
+	a.onPackets(now, arrived, n, 1, size, has, more)
+}
+
+// OnRun is OnPacket for the count packets from Next on, which each have a chunk and nothing else.
+func (a *Acks) OnRun(now, arrived clock.Instant, count, size int, more bool) {
+	a.onPackets(now, arrived, a.Next(), count, size, wire.HasBody, more)
+}
+
+func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count, size int, has wire.Has, more bool) {
 	next := a.Next()
 	if n >= next {
 		a.largestAt = arrived
 	}
-	a.seen.Add(n, n+1)
+	a.seen.Add(n, n+unit.PacketNumber(count))
 	if len(a.seen) > maxSeenRanges {
 		a.forgetOldest(len(a.seen) - maxSeenRanges*3/4)
 	}
@@ -87,7 +96,7 @@ func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size in
 	if a.owed == 0 {
 		a.owedSince = now
 	}
-	a.owed += unit.Bytes(size)
+	a.owed += unit.Bytes(count * size)
 	a.askedAt = now
 	switch {
 	case n != next || has&wire.HasPing != 0 || a.owed >= maxOwedBytes || a.IsDue(now):
@@ -109,8 +118,8 @@ func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size in
 // the peer may be holding its ack for TurnTime.
 func (a *Acks) InConversation() bool { return a.turns.count >= expectedTurns }
 
-// OnMark counts a packet that arrived with ECN's congestion mark.
-func (a *Acks) OnMark() { a.marks++ }
+// OnMarks counts packets that arrived with ECN's congestion mark.
+func (a *Acks) OnMarks(count int) { a.marks += uint64(count) }
 
 // Owed reports whether the next packet should carry an ack.
 func (a *Acks) Owed() bool { return a.dueAt != 0 }

@@ -11,7 +11,7 @@ import (
 // A Report is what one ack has shown. Fates come as lists, and not through
 // calls, so that a packet costs no indirect call. Reuse a Report to avoid allocation.
 type Report[C any] struct {
-	Acked []*Packet[C] // newly, in the order sent
+	Acked []Packets[C] // newly, in the order sent
 	Late  []LatePacket // given up as lost, and now acked
 
 	Bytes       unit.Bytes // by which InFlight has fallen
@@ -35,13 +35,8 @@ func (t *Tracker[C]) HasSent(ack *wire.Ack) bool {
 // given time. It fills in r, which must be clear. Call NextLost afterwards.
 func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[C]) {
 	ackedTo := unit.PacketNumber(ack.Ranges[0].Hi)
-	if first := t.first(); ackedTo > t.ackedTo && ackedTo > first {
-		if p := t.packets.At(int(ackedTo - 1 - first)); p.isOutstanding() {
-			t.latestRTT = now.Sub(p.sentAt)
-			t.RTT.AddTotal(t.latestRTT)
-			flush := time.Duration(p.flushTime)
-			t.RTT.AddNetwork(arrived.Sub(p.sentAt)+flush-ack.Hold, flush)
-		}
+	if ackedTo > t.ackedTo {
+		t.sampleRTT(now, arrived.Add(-ack.Hold), ackedTo-1)
 	}
 
 	r.Bytes = 0
@@ -63,23 +58,50 @@ func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[
 	}
 }
 
+// sampleRTT times packet n, if this is its first ack. Had the peer not held that
+// ack, it would have arrived at the given time.
+func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, n unit.PacketNumber) {
+	i := t.find(n)
+	if i == t.records.Len() {
+		return
+	}
+	rec := t.records.At(i)
+	if n < rec.first || rec.outstanding&rec.within(n, n+1) == 0 {
+		return
+	}
+	t.latestRTT = now.Sub(rec.sentAt)
+	t.RTT.AddTotal(t.latestRTT)
+	flush := time.Duration(rec.flushTime)
+	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
+}
+
 func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, r *Report[C]) {
-	first := t.first()
-	for n := max(lo, first); n < hi; n++ {
-		p := t.packets.At(int(n - first))
-		if !p.isOutstanding() {
-			continue
-		}
-		p.state &^= outstanding
-		r.Acked = append(r.Acked, p)
-		if p.kind == MTUProbe {
-			continue
-		}
-		r.Bytes += unit.Bytes(p.size)
-		if n < t.ackedTo {
-			t.reorder.widen(now.Sub(p.sentAt) - t.latestRTT)
+	for i := t.find(lo); i < t.records.Len() && t.records.At(i).first < hi; i++ {
+		rec := t.records.At(i)
+		for named := rec.within(lo, hi); named&rec.outstanding != 0; {
+			p := Packets[C]{Record: rec}
+			p.From, p.Count = (named & rec.outstanding).firstRun()
+			rec.outstanding &^= p.set()
+			r.Acked = append(r.Acked, p)
+			if rec.kind == MTUProbe {
+				continue
+			}
+			r.Bytes += unit.Bytes(rec.Size() * p.Count)
+			if p.Number() < t.ackedTo {
+				t.reorder.widen(now.Sub(rec.sentAt) - t.latestRTT)
+			}
 		}
 	}
+}
+
+// oldest returns the first packet whose fate is open, if there is one.
+func (t *Tracker[C]) oldest() (p Packets[C], ok bool) {
+	t.dropSettled()
+	if t.records.Len() == 0 {
+		return p, false
+	}
+	rec := t.records.At(0)
+	return rec.oldest(rec.outstanding), true
 }
 
 // reorderPackets is how many packets must overtake one for it to be lost at
@@ -87,49 +109,48 @@ func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, r *Re
 const reorderPackets = 3
 
 // NextLost gives up the oldest packet if it has been overtaken and its time has
-// run out. Call it until it returns nil, after an ack and at LossCheckAt.
-func (t *Tracker[C]) NextLost(now clock.Instant) (*Packet[C], unit.PacketNumber) {
-	t.dropSettled()
+// run out. Call it until it finds none, after an ack and at LossCheckAt.
+func (t *Tracker[C]) NextLost(now clock.Instant) (lost Packets[C], ok bool) {
 	t.lossCheckAt = 0
-	number := t.first()
-	if t.packets.Len() == 0 || number >= t.ackedTo {
-		return nil, 0
+	p, ok := t.oldest()
+	if !ok || p.Number() >= t.ackedTo {
+		return lost, false
 	}
-	p := t.packets.At(0)
+	number := p.Number()
 	dueAt, wait := p.sentAt.Add(t.latestRTT), t.reorder.window
 	if wait == 0 && t.ackedTo-number <= reorderPackets {
 		wait = max(t.RTT.Min()/4, AckDelay/2) // The quarter is from RFC 8985, section 6.2.
 	}
 	if dueAt.Add(wait) > now {
 		t.lossCheckAt = dueAt.Add(wait)
-		return nil, 0
+		return lost, false
 	}
 	if p.kind != MTUProbe {
 		t.lossyUntil = now.Add(lossMemory)
 		t.reorder.remember(lostPacket{LatePacket: LatePacket{number, p.kind}, dueAt: dueAt})
 	}
 	t.giveUp(p)
-	return p, number
+	return p, true
 }
 
 // LossCheckAt returns when NextLost will have a packet even without an ack, or zero.
 func (t *Tracker[C]) LossCheckAt() clock.Instant { return t.lossCheckAt }
 
 // NextAbandoned gives up the oldest packet of a path that has died. Call it
-// until it returns nil, which leaves no timer running.
-func (t *Tracker[C]) NextAbandoned() *Packet[C] {
-	t.dropSettled()
-	if t.packets.Len() == 0 {
+// until it finds none, which leaves no timer running.
+func (t *Tracker[C]) NextAbandoned() (p Packets[C], ok bool) {
+	p, ok = t.oldest()
+	if ok {
+		t.giveUp(p)
+	} else {
 		t.timeouts, t.lossCheckAt = 0, 0
-		return nil
 	}
-	p := t.packets.At(0)
-	t.giveUp(p)
-	return p
+	return p, ok
 }
 
-func (t *Tracker[C]) giveUp(p *Packet[C]) {
-	p.state &^= outstanding
+// giveUp takes a single packet.
+func (t *Tracker[C]) giveUp(p Packets[C]) {
+	p.outstanding &^= p.set()
 	if p.kind != MTUProbe {
 		t.inFlight -= unit.Bytes(p.size)
 	}

@@ -56,20 +56,22 @@ func (t *Tracker[C]) ProbeAt(maxBackoff time.Duration, patient bool) clock.Insta
 func (t *Tracker[C]) OnTimeout() { t.timeouts++ }
 
 // StartProbe makes a probe due, and returns the packet whose cargo it should
-// resend, or nil. A packet is chosen only once, so that its cargo always has
+// resend, if any. A packet is chosen only once, so that its cargo always has
 // one copy whose loss will be noticed.
-func (t *Tracker[C]) StartProbe(now clock.Instant) *Packet[C] {
+func (t *Tracker[C]) StartProbe(now clock.Instant) (p Packets[C], ok bool) {
 	t.probeDue = true
 	if !t.ProbeCarriesData(now) {
-		return nil
+		return p, false
 	}
-	for i := range t.packets.Len() {
-		if p := t.packets.At(i); p.isOutstanding() && p.kind == Data && !p.Probed() {
-			p.state |= probed
-			return p
+	for i := range t.records.Len() {
+		rec := t.records.At(i)
+		if fresh := rec.outstanding &^ rec.probed; fresh != 0 && rec.kind == Data {
+			p = rec.oldest(fresh)
+			rec.probed |= p.set()
+			return p, true
 		}
 	}
-	return nil
+	return p, false
 }
 
 // ProbeDue reports whether the next packet is a probe, which ignores the window.

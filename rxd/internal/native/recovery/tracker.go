@@ -8,6 +8,7 @@
 package recovery
 
 import (
+	"sort"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -16,53 +17,12 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A Kind says how a sent packet is followed.
-type Kind uint8
-
-// The kinds.
-const (
-	Untracked Kind = iota // it draws no ack, and so has no fate
-	MTUProbe              // it has a fate, but is outside the window and the timers
-	Ping                  // it draws an ack, and has nothing to resend
-	Data                  // it draws an ack, and its cargo must arrive
-)
-
-// A Packet is the record of a sent packet. Its Cargo is the caller's note of
-// what to do when it is acked or lost.
-type Packet[C any] struct {
-	Cargo C
-
-	sentAt    clock.Instant // the end of its flush, once that is known
-	flushTime uint32        // nanoseconds from its building until sentAt
-	size      uint16
-	kind      Kind
-	state     packetState
-}
-
-type packetState uint8
-
-const (
-	outstanding packetState = 1 << iota // it draws an ack, and is neither acked nor lost
-	probed
-)
-
-func (p *Packet[C]) isOutstanding() bool { return p.state&outstanding != 0 }
-
-// Size returns the packet's length.
-func (p *Packet[C]) Size() int { return int(p.size) }
-
-// Kind returns what OnSent was told.
-func (p *Packet[C]) Kind() Kind { return p.kind }
-
-// Probed reports whether a probe has already resent the packet's cargo.
-func (p *Packet[C]) Probed() bool { return p.state&probed != 0 }
-
 // A Tracker follows the packets sent on one path. The zero value is ready. The
 // Packets that it returns are good until the next call that changes it.
 type Tracker[C any] struct {
 	RTT rtt.Estimator
 
-	packets   container.Ring[Packet[C]] // those just below next
+	records   container.Ring[Record[C]] // of the packets just below next
 	next      unit.PacketNumber
 	stampedTo unit.PacketNumber // packets below it have their final sentAt
 	inFlight  unit.Bytes
@@ -89,38 +49,44 @@ func (t *Tracker[C]) AckedTo() unit.PacketNumber { return t.ackedTo }
 // InFlight returns the size of the Ping and Data packets whose fate is open.
 func (t *Tracker[C]) InFlight() unit.Bytes { return t.inFlight }
 
-func (t *Tracker[C]) first() unit.PacketNumber { return t.next - unit.PacketNumber(t.packets.Len()) }
+// find returns the index of the oldest record that has packet n or a later one.
+func (t *Tracker[C]) find(n unit.PacketNumber) int {
+	if t.records.Len() == 0 || n < t.records.At(0).end() {
+		return 0
+	}
+	return sort.Search(t.records.Len(), func(i int) bool { return n < t.records.At(i).end() })
+}
 
-// Begin returns the record of the next packet, for the caller to fill in its
+// Begin returns the record of the next packets, for the caller to fill in its
 // Cargo. OnSent must follow.
-func (t *Tracker[C]) Begin() *Packet[C] { return t.packets.Push() }
+func (t *Tracker[C]) Begin() *Record[C] { return t.records.Push() }
 
-// OnSent completes the record that Begin returned.
-func (t *Tracker[C]) OnSent(now clock.Instant, p *Packet[C], kind Kind, size int) {
-	t.next++
-	p.sentAt, p.size, p.kind = now, uint16(size), kind
+// OnSent completes the record that Begin returned, for up to MaxRun packets of the given size.
+func (t *Tracker[C]) OnSent(now clock.Instant, r *Record[C], kind Kind, size, count int) {
+	r.first, r.sentAt, r.size, r.count, r.kind = t.next, now, uint16(size), uint8(count), kind
+	t.next = r.end()
 	if kind == Untracked {
 		t.dropSettled()
 		return
 	}
-	p.state = outstanding
+	r.outstanding = packetRange(0, count)
 	if kind != MTUProbe {
-		t.inFlight += unit.Bytes(size)
+		t.inFlight += unit.Bytes(size * count)
 		t.quietSince, t.probeDue = now, false
 	}
 }
 
-// dropSettled forgets the oldest packets, as far as their fate is known.
+// dropSettled forgets the oldest records, as far as their fate is known.
 func (t *Tracker[C]) dropSettled() {
-	for t.packets.Len() > 0 {
-		front, n := t.packets.Front(), 0
-		for n < len(front) && !front[n].isOutstanding() {
+	for t.records.Len() > 0 {
+		front, n := t.records.Front(), 0
+		for n < len(front) && front[n].outstanding == 0 {
 			n++
 		}
 		if n == 0 {
 			return
 		}
-		t.packets.PopFront(n) // A whole run is cleared in one step.
+		t.records.PopFront(n) // They are all cleared in one step.
 	}
 }
 
@@ -130,11 +96,10 @@ func (t *Tracker[C]) AllStamped() bool { return t.stampedTo == t.next }
 // Stamp moves the time of the latest packets to now, the end of their flush,
 // because a flush can take longer than a round trip.
 func (t *Tracker[C]) Stamp(now clock.Instant) {
-	first := t.first()
-	for n := max(t.stampedTo, first); n < t.next; n++ {
-		p := t.packets.At(int(n - first))
-		p.sentAt, p.flushTime = now, uint32(min(now.Sub(p.sentAt), time.Second))
-		if p.isOutstanding() && p.kind != MTUProbe {
+	for i := t.records.Len() - 1; i >= 0 && t.records.At(i).first >= t.stampedTo; i-- {
+		r := t.records.At(i)
+		r.sentAt, r.flushTime = now, uint32(min(now.Sub(r.sentAt), time.Second))
+		if r.outstanding != 0 && r.kind != MTUProbe {
 			t.quietSince = now
 		}
 	}
@@ -143,6 +108,6 @@ func (t *Tracker[C]) Stamp(now clock.Instant) {
 
 // Trim gives up the memory of an idle path.
 func (t *Tracker[C]) Trim() {
-	t.packets.Trim()
+	t.records.Trim()
 	t.reorder.recent.Reset()
 }

@@ -15,7 +15,7 @@ const (
 	size  = 1000
 )
 
-// A sender is a Tracker whose cargo is each packet's number.
+// A sender is a Tracker whose cargo is the number of each record's first packet.
 type sender struct {
 	Tracker[int]
 	t   *testing.T
@@ -32,10 +32,12 @@ func newSender(t *testing.T, packets int) *sender {
 	return s
 }
 
-func (s *sender) send(kind Kind) {
-	p := s.Begin()
-	p.Cargo = int(s.Next())
-	s.OnSent(s.now, p, kind, size)
+func (s *sender) send(kind Kind) { s.sendRun(kind, 1) }
+
+func (s *sender) sendRun(kind Kind, count int) {
+	r := s.Begin()
+	r.Cargo = int(s.Next())
+	s.OnSent(s.now, r, kind, size, count)
 }
 
 func (s *sender) ack(lo, hi uint64) (r Report[int]) {
@@ -46,8 +48,8 @@ func (s *sender) ack(lo, hi uint64) (r Report[int]) {
 func (s *sender) wantLost(why string, want ...int) {
 	s.t.Helper()
 	var got []int
-	for p, _ := s.NextLost(s.now); p != nil; p, _ = s.NextLost(s.now) {
-		got = append(got, p.Cargo)
+	for p, ok := s.NextLost(s.now); ok; p, ok = s.NextLost(s.now) {
+		got = append(got, p.Cargo+p.From)
 	}
 	if !slices.Equal(got, want) {
 		s.t.Fatalf("%s: lost %v, want %v", why, got, want)
@@ -100,7 +102,7 @@ func TestLatePacketWidensTheReorderWindow(t *testing.T) {
 
 func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 	s := newSender(t, 7)
-	if p := s.StartProbe(s.now); p != nil || s.ProbeAt(time.Second, false) != 0 {
+	if _, ok := s.StartProbe(s.now); ok || s.ProbeAt(time.Second, false) != 0 {
 		t.Fatal("on a clean short path a probe has data, or its timer runs while it is due")
 	}
 	s.ack(1, 5)
@@ -112,7 +114,7 @@ func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 		s.now = s.ProbeAt(time.Second, false)
 		s.OnTimeout()
 		got := -1
-		if p := s.StartProbe(s.now); p != nil {
+		if p, ok := s.StartProbe(s.now); ok {
 			got = p.Cargo
 		}
 		if got != want || s.IsLastDataProbe(s.now) != (i == dataProbes-1) {
@@ -159,8 +161,8 @@ func TestAbandonedPathHasNoTimers(t *testing.T) {
 	s.ack(1, 2)
 	s.wantLost("it may only be late")
 	var got []int
-	for p := s.NextAbandoned(); p != nil; p = s.NextAbandoned() {
-		got = append(got, p.Cargo)
+	for p, ok := s.NextAbandoned(); ok; p, ok = s.NextAbandoned() {
+		got = append(got, p.Cargo+p.From)
 	}
 	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second, false) != 0 {
 		t.Errorf("it gave up %v, want [0 2] and no timer", got)
