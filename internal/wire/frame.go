@@ -146,10 +146,13 @@ func AppendChunk(b []byte, s Stream, resend bool, id, offset uint64) []byte {
 }
 
 // FinishChunk completes the chunk whose n bytes of data end b.
-func FinishChunk(b []byte, s Stream, skip, n int) {
-	le.PutUint16(b[len(b)-n-2:], uint16(n))
+func FinishChunk(b []byte, s Stream, skip, n int) { putChunkLengths(b[:len(b)-n], s, skip, n) }
+
+// putChunkLengths completes the start of a chunk, which ends b.
+func putChunkLengths(b []byte, s Stream, skip, n int) {
+	le.PutUint16(b[len(b)-2:], uint16(n))
 	if s < MessageBody {
-		le.PutUint16(b[len(b)-n-4:], uint16(skip))
+		le.PutUint16(b[len(b)-4:], uint16(skip))
 	}
 }
 

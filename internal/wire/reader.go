@@ -1,6 +1,9 @@
 package wire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math/bits"
+)
 
 // MaxInt is the largest value of a variable-length integer, low enough that
 // sums of a few of them cannot overflow.
@@ -83,3 +86,6 @@ func (r *reader) int() uint64 {
 }
 
 func appendInt(b []byte, v uint64) []byte { return binary.AppendUvarint(b, v) }
+
+// intLen returns the size of v's encoding.
+func intLen(v uint64) int { return (bits.Len64(v|1) + 6) / 7 }

@@ -21,6 +21,14 @@ type inBody struct {
 
 func (b *inBody) isExpected() bool { return b.end > 0 }
 
+func (b *inBody) put(data []byte, offset uint64) {
+	if b.read == nil {
+		b.sink.Put(data, offset)
+	} else {
+		b.read.Dst.Put(data, offset)
+	}
+}
+
 // expectedBodies are the bodies that the peer has been asked for.
 type expectedBodies struct {
 	byKey  map[bodyKey]*inBody

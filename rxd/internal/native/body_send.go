@@ -39,6 +39,15 @@ func (b *outBody) recycle() {
 	b.sentInTurn, b.inResends = 0, false
 }
 
+// read fills data from an offset. It fails only for a read whose region has closed.
+func (b *outBody) read(data []byte, at unit.Offset) wire.Status {
+	if b.buffers == nil {
+		return b.source.Get(data, uint64(at))
+	}
+	b.buffers.Get(data, uint64(at-b.buffersAt))
+	return wire.OK
+}
+
 // A bodyRef points to an outBody that may since have been reused.
 type bodyRef struct {
 	body   *outBody

@@ -46,14 +46,17 @@ func (k *keys) needsAck() bool { return !k.confirmed && k.sealed >= k.lifetime/2
 
 func (k *keys) onAck(phase bool) { k.confirmed = k.confirmed || phase == k.sendPhase }
 
-// seal writes the header and encrypts the packet.
-func (k *keys) seal(h *wire.Header, packet []byte) {
+// chooseKey marks h as sealed, and moves to the next key if that is due.
+func (k *keys) chooseKey(h *wire.Header) {
 	if k.sealed >= k.lifetime && k.confirmed {
 		k.send, k.sendPhase, k.sealed, k.confirmed = k.send.Next(), !k.sendPhase, 0, false
 	}
-	k.sealed++
 	h.Sealed, h.KeyPhase = true, k.sendPhase
-	h.Put(packet)
+}
+
+// encrypt seals a packet, whose header is written, under the key last chosen.
+func (k *keys) encrypt(h *wire.Header, packet []byte) {
+	k.sealed++
 	k.send.Seal(h, packet)
 }
 

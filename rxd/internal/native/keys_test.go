@@ -21,7 +21,9 @@ func TestKeyUpdate(t *testing.T) {
 		for range count {
 			number++
 			last = packet{wire.Header{Number: number}, make([]byte, wire.HeaderLen+1+wire.TagLen)}
-			sender.seal(&last.Header, last.data)
+			sender.chooseKey(&last.Header)
+			last.Put(last.data)
+			sender.encrypt(&last.Header, last.data)
 		}
 		return last
 	}

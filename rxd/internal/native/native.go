@@ -80,6 +80,7 @@ type Channel struct {
 	// Scratch space and free lists, which keep the steady state from allocating.
 	frames    wire.Frames
 	record    wire.Record
+	stencil   wire.Stencil
 	ack       wire.Ack
 	report    recovery.Report[cargo]
 	run       channel.Run

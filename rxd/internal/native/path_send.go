@@ -87,38 +87,47 @@ func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
 		*plan = packetPlan{}
 	}
 	p.awaitStamp()
-	tag := c.keys.tagLen()
-	end := mtu - tag
-	used, packets, anyFull := 0, 0, false
-	for more := true; more; packets++ {
-		s := p.sent.Begin()
-		b, kind := p.appendFrames(buf[used:used+wire.HeaderLen:used+end], plan, &s.Cargo)
-		full := end-len(b) <= maxPadding
-		anyFull = anyFull || full
-		more = full && unit.Bytes(used+mtu) < room && used+2*mtu <= len(buf)
-		if more && !c.out.planStillValid(plan) {
-			c.out.plan(plan, mtu, best)
-			more = !plan.isEmpty()
+	t := train{buf: buf, mtu: mtu, room: room}
+	for more := true; more; {
+		added := p.appendRun(&t, plan)
+		if added {
+			more = t.takesPacketAt(t.used) && c.out.replan(plan, mtu, best)
+		} else {
+			more = p.appendPacket(&t, plan, best)
 		}
-		if more {
-			b = wire.Pad(b, end)
-		}
-		s.Cargo.inTrain = more || packets > 0
-		p.finishPacket(buf[used:used+len(b)+tag], s, kind)
-		used += len(b) + tag
 	}
-	train := udpx.Train{Len: used, Token: c.id}
+	built := udpx.Train{Len: t.used, Token: c.id}
 	// Only packets above the base size are ECN-capable. A path that drops such
 	// packets then looks like one with a small MTU, and still works.
-	if anyFull && mtu > wire.BaseMTU {
-		train.ECN = udpx.ECT0
+	if t.anyFull && mtu > wire.BaseMTU {
+		built.ECN = udpx.ECT0
 	}
-	p.commit(train, packets)
-	p.cc.OnSent(ch.now, unit.Bytes(used))
-	if anyFull {
+	p.commit(built, t.packets)
+	p.cc.OnSent(ch.now, unit.Bytes(t.used))
+	if t.anyFull {
 		p.mtu.filledAt = ch.now
 	}
 	return true
+}
+
+// appendPacket adds one packet to the train, and reports whether another
+// follows, for which it has brought the plan up to date.
+func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
+	c := p.conn
+	tag := c.keys.tagLen()
+	end, packet, s := t.mtu-tag, t.buf[t.used:], p.sent.Begin()
+	b, kind := p.appendFrames(packet[:wire.HeaderLen:end], plan, &s.Cargo)
+	full := end-len(b) <= maxPadding
+	if full && t.takesPacketAt(t.used+t.mtu) {
+		more = c.out.replan(plan, t.mtu, best)
+	}
+	if more {
+		b = wire.Pad(b, end)
+	}
+	s.Cargo.inTrain = more || t.packets > 0
+	p.finishPacket(packet[:len(b)+tag], s, kind)
+	t.add(1, len(b)+tag, full)
+	return more
 }
 
 // appendFrames fills a packet to b's capacity by the plan, and notes in k what it took.
@@ -130,22 +139,28 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 		b = ch.ack.Append(b, wire.BaseMTU/2)
 	}
 	b, hasData := c.out.appendChunks(b, plan, k)
-	p.acks.OnSent(ch.now, hasData)
-	switch {
-	case hasData:
-		ch.focus.onData(ch.now, c)
+	if hasData {
+		p.onDataSent()
 		if plan.resend {
 			c.stats.count(func(t *traffic) { t.Retransmits++ })
 		}
-		p.ping = false
 		return b, recovery.Data
+	}
+	p.acks.OnSent(ch.now, false)
 	// A packet with no frame at all would be wasted, and a key that only
 	// seals acks would never be confirmed.
-	case p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight() == 0:
+	if p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight() == 0 {
 		p.ping = false
 		return wire.AppendPing(b), recovery.Ping
 	}
 	return b, recovery.Untracked
+}
+
+func (p *path) onDataSent() {
+	ch := p.conn.ch
+	p.acks.OnSent(ch.now, true)
+	ch.focus.onData(ch.now, p.conn)
+	p.ping = false
 }
 
 // awaitStamp has the next Flushed stamp the packets that are about to be sent.
@@ -155,18 +170,26 @@ func (p *path) awaitStamp() {
 	}
 }
 
-// finishPacket numbers and seals a packet, which has room for its header and
-// tag. s is the record that p.sent.Begin last returned.
-func (p *path) finishPacket(packet []byte, s *sentRecord, kind recovery.Kind) {
+// nextHeader returns the header of the path's next packet.
+func (p *path) nextHeader(size int) wire.Header {
 	c := p.conn
 	h := wire.Header{
 		Path: p.id, To: c.addr.Context, From: c.ch.opts.Context,
-		Len: len(packet), Session: c.peerID, Number: uint64(p.sent.Next()),
+		Len: size, Session: c.peerID, Number: uint64(p.sent.Next()),
 	}
-	if c.keys == nil {
-		h.Put(packet)
-	} else {
-		c.keys.seal(&h, packet)
+	if c.keys != nil {
+		c.keys.chooseKey(&h)
+	}
+	return h
+}
+
+// finishPacket numbers and seals a packet, which has room for its header and
+// tag. s is the record that p.sent.Begin last returned.
+func (p *path) finishPacket(packet []byte, s *sentRecord, kind recovery.Kind) {
+	c, h := p.conn, p.nextHeader(len(packet))
+	h.Put(packet)
+	if h.Sealed {
+		c.keys.encrypt(&h, packet)
 		s.Cargo.keyPhase = h.KeyPhase
 	}
 	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)

@@ -40,38 +40,44 @@ func (ch *Channel) Receive(now clock.Instant, p *udpx.Packet) {
 		b := rest[:min(size, len(rest))]
 		rest = rest[len(b):]
 		ch.Stats.PacketsReceived++
-		if why := ch.receive(p, b, len(rest) == 0); why != "" {
+		var h wire.Header
+		c, why := ch.receive(p, &h, b, len(rest) == 0)
+		if why != "" {
 			ch.Stats.Drop(string(why))
+		} else if c != nil && len(rest) >= size && size >= wire.MinRunPacket {
+			count := c.receiveRun(p, &h, rest)
+			rest = rest[count*size:]
+			ch.Stats.PacketsReceived += uint64(count)
 		}
 	}
 	ch.Stats.BytesReceived += uint64(len(p.Data))
 }
 
-// receive takes the datagram b, which may be the last of p's train.
-func (ch *Channel) receive(p *udpx.Packet, b []byte, last bool) drop {
-	var h wire.Header
+// receive takes the datagram b, which may be the last of p's train, and parses
+// its header into h. If it is a Data packet, receive returns its session.
+func (ch *Channel) receive(p *udpx.Packet, h *wire.Header, b []byte, last bool) (*conn, drop) {
 	if err := h.Parse(b); err != nil {
-		return ch.receiveForeign(p, &h, b, err)
+		return nil, ch.receiveForeign(p, h, b, err)
 	}
 	if h.Len != len(b) {
-		return dropMalformed
+		return nil, dropMalformed
 	}
 	if h.To != ch.opts.Context && int(h.To) < ch.opts.Contexts {
 		ch.opts.Forward(h.To, udpx.Packet{Route: p.Route, Data: b, Age: p.Age, ECN: p.ECN})
-		return ""
+		return nil, ""
 	}
 	if h.Type != wire.TypeData {
-		return ch.receiveHandshake(p.Route, &h, b[wire.HeaderLen:])
+		return nil, ch.receiveHandshake(p.Route, h, b[wire.HeaderLen:])
 	}
 
 	c := ch.sessions.forData(h.Session)
 	if c == nil {
 		if last { // One Reset answers a whole train.
-			ch.sendReset(p.Route, &h)
+			ch.sendReset(p.Route, h)
 		}
-		return dropUnknownSession
+		return nil, dropUnknownSession
 	}
-	return c.receive(p, &h, b)
+	return c, c.receive(p, h, b)
 }
 
 func (ch *Channel) sendReset(route udpx.Route, to *wire.Header) {

@@ -103,24 +103,25 @@ func (r *streamReader) receiveBody(k *wire.Chunk) error {
 	}
 	lo := unit.Offset(k.Offset)
 	hi := lo + unit.Offset(k.Len)
-	switch {
-	case hi > b.end:
+	if hi > b.end {
 		return errBeyondBody
-	case b.read == nil:
-		b.sink.Put(k.Data, k.Offset)
-	default:
-		b.read.Dst.Put(k.Data, k.Offset)
 	}
+	b.put(k.Data, k.Offset)
+	r.onBodyBytes(b, lo, hi)
+	return nil
+}
+
+// onBodyBytes notes that a range of b is in its place, and ends b if that was the last.
+func (r *streamReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
 	b.got.add(lo, hi)
 	if b.got.base < b.end {
-		return nil
+		return
 	}
 	if b.read != nil {
 		r.conn.initiator.finish(b.read, nil)
 	} else {
 		r.conn.target.forgetAnnounce(b.announceID).Finish(true)
 	}
-	return nil
 }
 
 func (r *streamReader) receiveLane(k *wire.Chunk) error {
@@ -240,17 +241,22 @@ func (r *streamReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset
 	return r.continueRecord(l, b)
 }
 
-func (r *streamReader) continueRecord(l *recvLane, b []byte) (err error) {
-	c, p := r.conn, l.partial
+// putPayload stores the next bytes of p's payload.
+func (r *streamReader) putPayload(p *partial, b []byte) {
 	switch {
 	case p.gathered != nil:
 		copy(p.gathered[p.got:], b)
 	case p.sink != nil:
 		p.sink.Put(b, p.got)
 	default:
-		c.target.putWrite(b)
+		r.conn.target.putWrite(b)
 	}
 	p.got += uint64(len(b))
+}
+
+func (r *streamReader) continueRecord(l *recvLane, b []byte) (err error) {
+	c, p := r.conn, l.partial
+	r.putPayload(p, b)
 	if p.got < p.Payload {
 		return nil
 	}

@@ -110,6 +110,14 @@ func (w *streamWriter) nextBody() *outBody {
 	return b
 }
 
+// replan brings p up to date for a further packet, and reports whether there is anything for it.
+func (w *streamWriter) replan(p *packetPlan, mtu int, bestPath bool) bool {
+	if !w.planStillValid(p) {
+		w.plan(p, mtu, bestPath)
+	}
+	return !p.isEmpty()
+}
+
 // planStillValid reports whether p can fill another packet without a new look
 // at the streams: it has only new bytes of one, and there are plenty more.
 func (w *streamWriter) planStillValid(p *packetPlan) bool {
@@ -148,9 +156,7 @@ func (w *streamWriter) appendBody(out []byte, b *outBody, k *cargo) []byte {
 	lo, hi, resend := b.pending(b.end)
 	chunk := wire.AppendChunk(out, b.stream, resend, uint64(b.id), uint64(lo))
 	n := int(min(unit.Offset(cap(chunk)-len(chunk)), hi-lo))
-	if data := chunk[len(chunk) : len(chunk)+n]; b.buffers != nil {
-		b.buffers.Get(data, uint64(lo-b.buffersAt))
-	} else if status := b.source.Get(data, uint64(lo)); status != wire.OK {
+	if status := b.read(chunk[len(chunk):len(chunk)+n], lo); status != wire.OK {
 		w.conn.target.endRead(b, status)
 		return out
 	}

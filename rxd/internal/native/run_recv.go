@@ -1,0 +1,105 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// A runTarget is where the chunks of a run go: into a body, or on into the
+// payload of the record that the request lane is in the middle of.
+type runTarget struct {
+	stream wire.Stream
+	id     uint64      // of a body
+	lo, hi unit.Offset // the bytes that it may take
+	body   *inBody
+}
+
+// runAfter returns the place for bytes that follow on from the packet just
+// taken, whose frames are f. It has room for none if they would need a closer look.
+func (r *streamReader) runAfter(f *wire.Frames) runTarget {
+	if k := &f.Body; f.Has&wire.HasBody != 0 {
+		b := r.bodies.find(k)
+		if b == nil || k.Resend {
+			return runTarget{}
+		}
+		return runTarget{stream: k.Stream, id: k.ID, lo: unit.Offset(k.Offset) + unit.Offset(k.Len), hi: b.end, body: b}
+	}
+	l := &r.lanes[wire.Requests]
+	if f.Has&wire.HasRequests == 0 || l.partial == nil || l.early.Len() > 0 || !r.conn.target.takesRequests() {
+		return runTarget{}
+	}
+	// The record's last byte is left out, so that a run never ends one.
+	return runTarget{stream: wire.Requests, lo: l.next, hi: l.next + unit.Offset(l.partial.Payload-l.partial.got-1)}
+}
+
+// receiveRun takes the datagrams at the start of rest that continue the packet
+// just taken, whose header is h, and returns how many. They came in one train
+// with it, so what was checked for it holds for them too, and each need only be
+// compared with what must come next. The first that differs is left to receive.
+func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count int) {
+	ch, size := c.ch, h.Len
+	p := c.paths.find(h.Path)
+	if c.state != open || p == nil || p.acks.Next() != unit.PacketNumber(h.Number+1) || !p.up || pkt.Route.Peer != p.route.Peer {
+		return 0
+	}
+	to := c.in.runAfter(&ch.frames)
+	if to.hi <= to.lo {
+		return 0
+	}
+	next, stencil := *h, &ch.stencil
+	next.Number++
+	stencil.Start(&next, to.stream, to.id, uint64(to.lo))
+	limit := int(min(uint64(len(rest)/size), stencil.Fit(uint64(to.hi-to.lo))))
+	for ; count < limit; count++ {
+		data := c.runData(stencil, rest[count*size:][:size])
+		if data == nil {
+			break
+		}
+		if to.body != nil {
+			to.body.put(data, stencil.Offset)
+		} else {
+			c.in.putInsideRequest(data)
+		}
+		stencil.Advance()
+	}
+	if count == 0 {
+		return 0
+	}
+
+	if to.body != nil {
+		c.in.onBodyBytes(to.body, to.lo, unit.Offset(stencil.Offset))
+	}
+	c.stats.traffic.PacketsReceived += uint64(count)
+	c.stats.traffic.BytesReceived += uint64(count * size)
+	p.acks.OnRun(ch.now, ch.now.Add(-pkt.Age), count, size, c.in.expectsMore())
+	if pkt.ECN == udpx.CE {
+		p.acks.OnMarks(count)
+	}
+	c.activate()
+	return count
+}
+
+// runData returns the data of a packet if it is authentic and is the stencil's
+// current one, and otherwise nil.
+func (c *conn) runData(stencil *wire.Stencil, packet []byte) []byte {
+	if !stencil.MatchHeader(packet) {
+		return nil
+	}
+	if c.keys == nil {
+		return stencil.MatchFrames(packet[wire.HeaderLen:])
+	}
+	frames, authentic := c.keys.open(c.ch.plaintextBuffer(), &stencil.Header, packet)
+	if !authentic {
+		return nil
+	}
+	return stencil.MatchFrames(frames)
+}
+
+// putInsideRequest takes the next bytes of the request lane, which lie within
+// one record's payload and do not end it.
+func (r *streamReader) putInsideRequest(b []byte) {
+	l := &r.lanes[wire.Requests]
+	l.next += unit.Offset(len(b))
+	r.putPayload(l.partial, b)
+}

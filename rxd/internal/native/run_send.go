@@ -1,0 +1,103 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// Most packets of a large transfer only carry on where the one before left off.
+// This file sends them as runs, each with one stencil, one record and one step
+// of its stream. run_recv.go takes them in the same way.
+
+// A stretch is new bytes of one stream that need nothing between them: the rest
+// of a body, or of the payload of a record in the request lane.
+type stretch struct {
+	stream wire.Stream
+	id     unit.Offset // of a body
+	lo, hi unit.Offset
+	body   *outBody
+	piece  *piece
+}
+
+// stretch returns what the plan takes next, or nothing if that is not a stretch.
+func (w *streamWriter) stretch(p *packetPlan) stretch {
+	switch {
+	case p.resend || p.lanes[wire.Control]:
+	case p.body != nil && !p.lanes[wire.Requests]:
+		b := p.body
+		return stretch{stream: b.stream, id: b.id, lo: b.next, hi: b.end, body: b}
+	case p.body == nil && p.lanes[wire.Requests]:
+		l := w.requests()
+		if piece := l.pieces.At(l.cursor); !piece.isRun && l.next > piece.offset {
+			// The last byte is left to appendChunk, which moves on to the next piece.
+			return stretch{stream: wire.Requests, lo: l.next, hi: piece.end() - 1, piece: piece}
+		}
+	}
+	return stretch{}
+}
+
+// read fills data from an offset of the stream. Only the answer to a read can fail.
+func (s *stretch) read(data []byte, at unit.Offset) wire.Status {
+	if s.body != nil {
+		return s.body.read(data, at)
+	}
+	s.piece.read(data, uint64(at-s.piece.offset))
+	return wire.OK
+}
+
+// onRunSent notes that the start of a stretch has gone into count packets of
+// each bytes, and returns the cargo of the first.
+func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
+	hi := s.lo + unit.Offset(each*count)
+	if b := s.body; b != nil {
+		k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, s.lo, uint16(each)
+		b.markSent(s.lo, hi)
+		w.bodies.advance(b, unit.Bytes(each*count))
+	} else {
+		k.laneAt[wire.Requests], k.laneLen[wire.Requests] = s.lo, uint16(each)
+		w.requests().markSent(s.lo, hi)
+	}
+	return k
+}
+
+// minRun is the fewest packets for which a stencil is worth making.
+const minRun = 2
+
+// appendRun adds a run to the train if the plan allows one, and reports whether it did.
+func (p *path) appendRun(t *train, plan *packetPlan) bool {
+	c, ch, limit := p.conn, p.conn.ch, min(t.packetsLeft(), recovery.MaxRun)
+	if limit < minRun || p.acks.Owed() {
+		return false
+	}
+	s := c.out.stretch(plan)
+	if s.hi-s.lo < unit.Offset(minRun*t.mtu) {
+		return false
+	}
+	h, stencil := p.nextHeader(t.mtu), &ch.stencil
+	stencil.Start(&h, s.stream, uint64(s.id), uint64(s.lo))
+	limit = int(min(uint64(limit), stencil.Fit(uint64(s.hi-s.lo))))
+	count := 0
+	for ; count < limit; count++ {
+		packet := t.buf[t.used+count*t.mtu:][:t.mtu]
+		if s.read(stencil.Stamp(packet), unit.Offset(stencil.Offset)) != wire.OK {
+			break // The next packet meets the same failure, and ends the read.
+		}
+		if h.Sealed {
+			c.keys.encrypt(&stencil.Header, packet)
+		}
+		stencil.Advance()
+	}
+	if count == 0 {
+		return false
+	}
+
+	r := p.sent.Begin()
+	r.Cargo = c.out.onRunSent(&s, stencil.DataLen, count)
+	r.Cargo.inTrain, r.Cargo.keyPhase = true, h.KeyPhase
+	p.sent.OnSent(ch.now, r, recovery.Data, t.mtu, count)
+	p.onDataSent()
+	c.liveness.onAsked(ch.now)
+	t.add(count, count*t.mtu, true)
+	return true
+}

@@ -1,0 +1,30 @@
+package native
+
+import "github.com/udpfab/udpfab/rxd/internal/native/unit"
+
+// A train is the packets that are being built side by side in the link's
+// buffer. All but the last are mtu bytes long.
+type train struct {
+	buf  []byte
+	mtu  int
+	room unit.Bytes // what it may hold; its last packet may overshoot that
+
+	used, packets int
+	anyFull       bool
+}
+
+// packetsLeft returns how many more packets it takes, if none so far was short.
+func (t *train) packetsLeft() int {
+	return min(int(t.room)-t.used+t.mtu-1, len(t.buf)-t.used) / t.mtu
+}
+
+// takesPacketAt reports whether a packet may start at an offset of buf.
+func (t *train) takesPacketAt(offset int) bool {
+	return unit.Bytes(offset) < t.room && offset+t.mtu <= len(t.buf)
+}
+
+func (t *train) add(packets, bytes int, full bool) {
+	t.packets += packets
+	t.used += bytes
+	t.anyFull = t.anyFull || full
+}
