@@ -14,6 +14,7 @@ type remoteMemory struct {
 	regions  *regionTable
 	last     *Region // the latest found, which saves taking the table's lock
 	locked   *Region
+	refused  uint64 // operations
 	accesses container.Pool[access]
 }
 
@@ -67,7 +68,7 @@ func (s *session) newAccess(op *wire.Op, rights Access) (*access, wire.Status) {
 		r := s.e.memory.findRegion(w.Key)
 		status := wire.OK
 		switch {
-		case r == nil:
+		case r == nil || !r.owner.admits(s):
 			status = wire.BadKey
 		case rights&^r.access != 0:
 			status = wire.BadRights
@@ -75,6 +76,7 @@ func (s *session) newAccess(op *wire.Op, rights Access) (*access, wire.Status) {
 			status = wire.BadRange
 		}
 		if status != wire.OK {
+			a.status = status
 			a.end(false)
 			return nil, status
 		}
@@ -83,7 +85,7 @@ func (s *session) newAccess(op *wire.Op, rights Access) (*access, wire.Status) {
 	return a, wire.OK
 }
 
-// end counts the access, if it was done, and frees it.
+// end counts the access, if it was done or refused, and frees it.
 func (a *access) end(done bool) {
 	for i, s := range a.spans {
 		c := s.region.count.Load()
@@ -93,6 +95,9 @@ func (a *access) end(done bool) {
 		}
 	}
 	e := a.session.e
+	if a.status != wire.OK {
+		e.memory.refused++
+	}
 	clear(a.spans)
 	a.session, a.spans = nil, a.spans[:0]
 	e.memory.accesses.Put(a)
@@ -176,6 +181,7 @@ func (r *readSource) Finish(whole bool) { (*access)(r).end(whole) }
 func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
 	t, fn := atomics.Type(op.Datatype), atomics.Op(op.AtomicOp)
 	if !t.Supports(fn) || !fn.Fits(op.Kind) || uint64(len(operands)) != fn.OperandLen(op.Len) {
+		s.e.memory.refused++
 		return wire.Unsupported
 	}
 	rights := RemoteRead | RemoteWrite
@@ -201,6 +207,7 @@ func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
 			return true
 		})
 	}
+	a.status = status
 	a.end(status == wire.OK)
 	return status
 }

@@ -3,6 +3,7 @@ package rxd
 import (
 	"bytes"
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -56,6 +57,11 @@ type Config struct {
 	// OtherSecrets are accepted too, and tried in turn on a peer that refuses
 	// Secret. They let a secret be changed without downtime.
 	OtherSecrets [][]byte
+	// TLS, if not nil, has both sides of each session prove a certificate by TLS
+	// 1.3, and encrypts as Secret does. It serves both for dialling and for being
+	// dialled, and its callbacks run on goroutines of their own. Open copies it.
+	// docs/security.md says which name a peer must have; see also Endpoint.PeerTLS.
+	TLS *tls.Config
 	// KeyLog, if set, gets each session's keys so that a capture can be
 	// decoded. That gives up all secrecy. Write must not block.
 	KeyLog io.Writer
@@ -144,6 +150,10 @@ func (c *Config) complete() error {
 		return fmt.Errorf("Config.Wire is %v, neither Native nor Libfabric", c.Wire)
 	case c.Secret != nil && c.Wire != Native:
 		return errors.New("Config.Secret is set, and the Libfabric wire cannot be encrypted")
+	case c.TLS != nil && c.Wire != Native:
+		return errors.New("Config.TLS is set, and the Libfabric wire cannot be encrypted")
+	case c.TLS != nil && c.Secret != nil:
+		return errors.New("Config has both Secret and TLS, and can have only one")
 	case c.Secret == nil && len(c.OtherSecrets) > 0:
 		return errors.New("Config.OtherSecrets is set without Config.Secret")
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native"
@@ -31,7 +32,7 @@ type Endpoint struct {
 	group      *group
 	context    uint8
 	local      netip.AddrPort
-	sealed     bool
+	hasSecret  bool
 	expressOff bool // see expressSwitch
 	engines    [1]*progress.Engine
 	inbox      inbox
@@ -126,6 +127,13 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 			return nil, fmt.Errorf("Config.%w", err)
 		}
 	}
+	if cfg.TLS != nil {
+		var err error
+		opts.TLS, err = tlsauth.NewPolicy(cfg.TLS)
+		if err != nil {
+			return nil, fmt.Errorf("Config.TLS: %w", err)
+		}
+	}
 	cfg.Secret, cfg.OtherSecrets = nil, nil
 	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: cfg.Driver, Burst: &udpx.BurstConfig{
 		DontFragment: cfg.Wire == Native,
@@ -135,12 +143,13 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 		return nil, err
 	}
 
-	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), sealed: opts.Secrets != nil, random: crand.Reader}
+	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	e.link.init(udp)
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)
+	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e: e, simulated: sim != nil}
 	if sim != nil {
 		e.random, opts.KeyLifetime = rand.NewChaCha8(sim.Seed()), simulatedKeyLifetime
 	}
@@ -191,7 +200,7 @@ func (e *Endpoint) LocalAddr() netip.AddrPort { return e.local }
 // was opened with a secret. Sessions that are open keep their keys.
 func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	all, err := copySecrets(secret, others)
-	if err == nil && !e.sealed {
+	if err == nil && !e.hasSecret {
 		err = errors.New("the endpoint was opened without a secret")
 	}
 	if err != nil {

@@ -111,6 +111,8 @@ func (s *session) Moved(to netip.AddrPort) {
 func (t *peerTable) occupy(s *session) {
 	a := t.byAddr.Get(s.location())
 	switch {
+	case !s.hasProved(t.expectedAt(s.location())):
+		return // The application expects another certificate there.
 	case a == nil:
 	case slices.Contains(a.sessions, s):
 		return

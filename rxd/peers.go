@@ -9,6 +9,7 @@ import (
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
@@ -17,10 +18,14 @@ import (
 type destination struct {
 	address *address
 	bound   *session // the one session that a stranger's handle names
+	name    string   // that the peer's certificate must have; see expectedName
 }
 
 // A peerTable finds peers by address, and sessions by handle.
 type peerTable struct {
+	policy   *tlsauth.Policy // nil without TLS
+	departed departedPeers
+
 	vector   *addrtab.Table
 	zones    *hostnet.Zones // nil if the link has no link-local peers
 	byAddr   container.Map[channel.Address, *address]
@@ -122,13 +127,13 @@ func (e *Endpoint) resolve(h av.Addr) (destination, error) {
 		return destination{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
 	}
 	a := e.peers.holdAddress(channel.Address{AddrPort: e.peers.spelledByLink(entry.Addr), Context: h.Context()})
-	return destination{address: a}, nil
+	return destination{address: a, name: e.peers.expectedName(entry)}, nil
 }
 
 // holdDestination returns s's address as a destination, or else s alone if bound is set.
 func (s *session) holdDestination(bound bool) destination {
 	s.address.refs++
-	d := destination{address: s.address}
+	d := destination{address: s.address, name: s.expected}
 	if bound {
 		d.bound = s
 	}
@@ -177,6 +182,9 @@ func (t *peerTable) refreshHandle(s *session) {
 	addr := s.name()
 	s.version = t.vector.Version()
 	if s.err != nil {
+		if s.tls != nil {
+			return // It can no longer prove the name that a new handle would stand for.
+		}
 		// The address may have passed to another peer since.
 		if h, a := t.insertedHandle(addr.AddrPort), t.byAddr.Get(addr); h != 0 && a != nil && a.peer == s.peer {
 			s.handle = av.Addr(h).WithContext(addr.Context)
@@ -190,7 +198,8 @@ func (t *peerTable) refreshHandle(s *session) {
 		entry, _ = t.vector.Lookup(h)
 		s.handle = av.Addr(h).WithContext(addr.Context)
 	}
-	s.stranger = entry.Stranger
+	s.stranger, s.expected = entry.Stranger, t.expectedName(entry)
+	s.expect(s.expected)
 	t.byHandle.Set(s.handle, s)
 }
 

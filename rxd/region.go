@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/progress"
@@ -34,6 +36,7 @@ type Region struct {
 	group  *group
 	key    uint64
 	access Access
+	owner  owner
 	size   uint64
 	closed atomic.Bool
 	count  atomic.Pointer[regionCounter]
@@ -55,12 +58,57 @@ type regionTable struct {
 // Register opens mem to peers under a random key. Every context of a scalable
 // endpoint serves it.
 func (e *Endpoint) Register(mem []byte, access Access) (*Region, error) {
+	return e.registerAtRandom(mem, access, owner{})
+}
+
+// RegisterFor is Register for one peer. Any other is answered as if the key did
+// not exist. A stranger's handle gives the region to that session's peer until the
+// session ends. An inserted handle gives it to whoever a send to that handle would
+// reach, until the handle is removed.
+func (e *Endpoint) RegisterFor(peer av.Addr, mem []byte, access Access) (*Region, error) {
+	e.engine.Lock()
+	d, err := e.resolve(peer)
+	e.peers.releaseAddress(d.address)
+	e.engine.Unlock()
+	if err != nil {
+		return nil, fmt.Errorf("rxd: register: %w", err)
+	}
+	return e.registerAtRandom(mem, access, owner{handle: peer, stranger: d.bound})
+}
+
+// An owner is the one peer that may use a region. The zero value allows all.
+type owner struct {
+	handle   av.Addr
+	stranger *session // the one that had the handle, if that was not inserted
+}
+
+// admits reports whether s leads to the owner.
+func (o *owner) admits(s *session) bool {
+	if o.handle == av.Any {
+		return true
+	}
+	if s.currentHandle() == o.handle {
+		return s == o.stranger || s.hasProved(s.expected)
+	}
+	// The owner may have come from another of its addresses.
+	d, err := s.e.resolve(o.handle)
+	if err != nil {
+		return false
+	}
+	defer s.e.peers.releaseAddress(d.address)
+	if d.bound != nil {
+		return d.bound.peer == s.peer && d.bound.address != s.address
+	}
+	return slices.ContainsFunc(d.address.sessions, func(kin *session) bool { return kin.peer == s.peer && kin.hasProved(d.name) })
+}
+
+func (e *Endpoint) registerAtRandom(mem []byte, access Access, o owner) (*Region, error) {
 	for {
 		var b [8]byte
 		e.engine.Lock()
 		_, _ = io.ReadFull(e.random, b[:])
 		e.engine.Unlock()
-		r, err := e.RegisterKey(mem, access, binary.LittleEndian.Uint64(b[:]))
+		r, err := e.register(mem, access, binary.LittleEndian.Uint64(b[:]), o)
 		if !errors.Is(err, errKeyInUse) {
 			return r, err
 		}
@@ -72,6 +120,10 @@ var errKeyInUse = errors.New("another region has that key")
 // RegisterKey is Register with a key of your choice, as libfabric programs
 // expect. A key that can be guessed protects nothing.
 func (e *Endpoint) RegisterKey(mem []byte, access Access, key uint64) (*Region, error) {
+	return e.register(mem, access, key, owner{})
+}
+
+func (e *Endpoint) register(mem []byte, access Access, key uint64, o owner) (*Region, error) {
 	if access == 0 || access&^(RemoteRead|RemoteWrite) != 0 {
 		return nil, fmt.Errorf("rxd: register: access %#x is not RemoteRead, RemoteWrite or both", uint8(access))
 	}
@@ -84,7 +136,7 @@ func (e *Endpoint) RegisterKey(mem []byte, access Access, key uint64) (*Region, 
 	if t.byKey.Get(key) != nil {
 		return nil, fmt.Errorf("rxd: register key %#x: %w", key, errKeyInUse)
 	}
-	r := &Region{group: e.group, key: key, access: access, size: uint64(len(mem)), mem: mem}
+	r := &Region{group: e.group, key: key, access: access, owner: o, size: uint64(len(mem)), mem: mem}
 	t.byKey.Set(key, r)
 	return r, nil
 }

@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -28,6 +29,10 @@ type session struct {
 	watched  bool
 	err      error // why it ended
 
+	certified channel.Certified    // conn, if its peer proves a certificate
+	tls       *tls.ConnectionState // of such a session, once it has opened
+	expected  string               // the name that handle stands for
+
 	// refs counts the tickets that are not yet settled, and one more until the
 	// session has ended. The session counts against MaxPeers until it is zero.
 	refs int
@@ -50,6 +55,14 @@ func (e *Endpoint) newSession(a *address) *session {
 	return s
 }
 
+func (s *session) setConn(c channel.Conn) {
+	s.conn = c
+	if s.e.peers.policy != nil {
+		s.certified, _ = c.(channel.Certified)
+		s.expect(s.expected)
+	}
+}
+
 // sessionFor returns the session that leads to d, and opens it if need be.
 func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	switch {
@@ -58,7 +71,9 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	case d.bound != nil:
 		return d.bound, d.bound.err
 	case len(d.address.sessions) > 0:
-		return d.address.sessions[0], nil
+		s := d.address.sessions[0]
+		s.expect(d.name)
+		return s, nil
 	case d.address.retired:
 		return nil, fmt.Errorf("%w: %v: the session has ended, and the address is no longer that peer's", ErrUnreachable, d.address.Address)
 	}
@@ -71,7 +86,8 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	}
 	d.address.refs++
 	s := e.newSession(d.address)
-	s.conn = via.Dial(d.address.Address, s)
+	s.setConn(via.Dial(d.address.Address, s))
+	s.expect(d.name)
 	e.dirty = true
 	e.separate(s.address)
 	return s, nil
@@ -108,7 +124,7 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 	}
 	e := (*Endpoint)(h)
 	s := e.newSession(e.holdForNewcomer(from))
-	s.conn = c
+	s.setConn(c)
 	e.separate(s.address)
 	s.Opened()
 	return s
@@ -117,6 +133,9 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 // Opened implements channel.SessionHandler.
 func (s *session) Opened() {
 	s.opened = true
+	if s.certified != nil {
+		s.tls = s.certified.TLS()
+	}
 	s.express.conn, _ = s.conn.(channel.Express)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)
 	s.emitPeerEvent(nil)
@@ -197,6 +216,7 @@ func (t *peerTable) remove(s *session) {
 		}
 	}
 	t.sessions.Remove(&s.inTable)
+	t.departed.add(s)
 	t.live--
 }
 
@@ -223,6 +243,7 @@ func (s *session) unref() {
 	s.refs--
 	if s.refs == 0 {
 		s.e.peers.counted--
+		s.e.peers.departed.onDrained(s)
 		for _, a := range s.addresses() {
 			s.e.peers.releaseAddress(a)
 		}

@@ -2,6 +2,7 @@ package rxd_test
 
 import (
 	"bytes"
+	"crypto/tls"
 	"sync"
 	"testing"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
@@ -27,7 +29,8 @@ func simSecret(i int) []byte { return bytes.Repeat([]byte{byte(i + 1)}, rxd.Secr
 type simNet struct {
 	*sim.Network
 	t      testing.TB
-	secret []byte // for endpoints whose Config has none
+	secret []byte      // for endpoints whose Config has none
+	tls    *tls.Config // likewise
 }
 
 func newSimNet(t testing.TB) *simNet { return &simNet{Network: sim.New(1), t: t} }
@@ -38,6 +41,16 @@ func plainAndSealed(t *testing.T, f func(*testing.T, *simNet)) {
 	t.Run("sealed", func(t *testing.T) {
 		n := newSimNet(t)
 		n.secret = simSecret(0)
+		f(t, n)
+	})
+}
+
+// inEveryMode is plainAndSealed, and runs f with certificates too.
+func inEveryMode(t *testing.T, f func(*testing.T, *simNet)) {
+	plainAndSealed(t, f)
+	t.Run("tls", func(t *testing.T) {
+		n := newSimNet(t)
+		n.tls = testca.Group()
 		f(t, n)
 	})
 }
@@ -62,6 +75,9 @@ func (n *simNet) openOn(h *sim.Host, cfg rxd.Config) *simNode {
 	}
 	if cfg.Secret == nil {
 		cfg.Secret = n.secret
+	}
+	if cfg.TLS == nil {
+		cfg.TLS = n.tls
 	}
 	e, err := rxd.Open(cfg)
 	if err != nil {

@@ -32,7 +32,7 @@ func (e *Endpoint) Info() Info {
 	defer e.engine.Unlock()
 	c := &e.cfg
 	return Info{
-		Wire: c.Wire, Encrypted: e.sealed, Context: int(e.context), Link: e.link.Info(),
+		Wire: c.Wire, Encrypted: e.hasSecret || c.TLS != nil, Context: int(e.context), Link: e.link.Info(),
 		TxDepth: c.TxDepth, RxDepth: c.RxDepth, EagerLimit: c.EagerLimit, MaxMessage: c.MaxMessage,
 		MaxInject: maxInject, MaxAtomic: e.channels.limits.Atomic, MaxSpans: e.channels.limits.Spans,
 	}
@@ -81,6 +81,8 @@ type Stats struct {
 	Peers      int               // sessions now
 	Unexpected int               // bytes of the budget that waiting messages hold now
 	Link       udpx.LinkStats
+	// AccessRefused counts the peers' writes, reads and atomics that failed with ErrAccess.
+	AccessRefused uint64
 }
 
 // Stats returns the endpoint's totals.
@@ -90,7 +92,7 @@ func (e *Endpoint) Stats() Stats {
 	s := &e.stats
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited), Drops: maps.Clone(s.Drops),
-		Peers: e.peers.live, Unexpected: s.Unexpected, Link: e.link.Stats().Link,
+		Peers: e.peers.live, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
 	}
 }
 

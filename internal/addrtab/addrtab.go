@@ -24,7 +24,7 @@ type Table struct {
 // An Entry is what a handle stands for.
 type Entry struct {
 	Addr     netip.AddrPort
-	Name     string // the host name that last resolved to Addr, if any
+	Name     string // what the peer's certificate must have, if that is not Addr
 	Stranger bool   // an endpoint made it, and it ends with that session
 }
 
@@ -112,6 +112,9 @@ func (t *Table) Follow(h uint64, from, to netip.AddrPort) {
 		return
 	}
 	t.remove(h)
+	if !e.Stranger && e.Name == "" {
+		e.Name = from.Addr().WithZone("").String() // Its certificate has not changed.
+	}
 	e.Addr = to
 	t.entries.Set(h, e)
 	if t.inserted(to) == 0 {

@@ -6,7 +6,7 @@
 // packet, then Expire, then Transmit, then flushes the link and calls Flushed.
 //
 // A Handler may call any method of any Conn, and Dial, from inside an upcall.
-// Apart from Cancel, a Conn's methods make no upcalls themselves: they note
+// Apart from Cancel and Abort, a Conn's methods make no upcalls themselves: they note
 // the work for the next Transmit.
 package channel
 
@@ -113,6 +113,9 @@ type Conn interface {
 	// Watch says whether something waits on the peer, so that its death must
 	// be noticed even with no operation pending.
 	Watch(on bool)
+	// Abort ends the session with err, and tries once to tell the peer. Handler.Closed
+	// follows at once, so Abort must not be called from inside an upcall.
+	Abort(now clock.Instant, err error)
 
 	// RequestBody asks for the first n bytes, n > 0, of an announced message to be
 	// written to its Sink, starting over if it was asked for before. With n = 0

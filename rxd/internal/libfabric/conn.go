@@ -115,6 +115,11 @@ func (c *conn) Watch(on bool) {
 	}
 }
 
+func (c *conn) Abort(now clock.Instant, err error) {
+	c.e.now = now
+	c.leave(fiwire.Closed, err)
+}
+
 func (c *conn) Stats() channel.PeerStats {
 	s := channel.PeerStats{Traffic: c.traffic, Unexpected: c.charged}
 	s.Limit, s.Limited = c.meter.Read(c.e.now, c.e.Stats)

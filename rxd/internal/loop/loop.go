@@ -35,7 +35,7 @@ func (l *Loop) Reaches(to channel.Address) bool {
 // Dial returns a session that is open. There is no peer to announce, so the
 // handler gets no Opened.
 func (l *Loop) Dial(_ channel.Address, h channel.Handler) channel.Conn {
-	c := &conn{cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
+	c := &conn{loop: l, cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
 	l.conns = append(l.conns, c)
 	return c
 }
@@ -70,6 +70,7 @@ func (l *Loop) Close(_ clock.Instant, err error) {
 }
 
 type conn struct {
+	loop    *Loop
 	cfg     *channel.Config
 	handler channel.Handler
 	queue   channel.List
@@ -93,6 +94,12 @@ func (c *conn) Submit(op *channel.Op) { c.queue.Push(op) }
 
 // Watch implements channel.Conn.
 func (c *conn) Watch(bool) {}
+
+// Abort implements channel.Conn.
+func (c *conn) Abort(_ clock.Instant, err error) {
+	c.loop.conns = slices.DeleteFunc(c.loop.conns, func(other *conn) bool { return other == c })
+	c.close(err)
+}
 
 // Stats implements channel.Conn.
 func (c *conn) Stats() channel.PeerStats { return channel.PeerStats{Unexpected: c.charged} }

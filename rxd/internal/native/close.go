@@ -67,6 +67,20 @@ func (c *conn) abandon(err error) {
 	c.close(err)
 }
 
+// Abort implements channel.Conn. Openings from the same address that have been
+// admitted already must start over.
+func (c *conn) Abort(now clock.Instant, err error) {
+	ch := c.ch
+	ch.now = now
+	ch.acceptors.removeIf(func(a *tlsAcceptor) bool { return a.key.from == c.addr })
+	for _, s := range ch.sessions.siblings(c) {
+		if s.state == tentative {
+			s.close(channel.ErrSuperseded)
+		}
+	}
+	c.abandon(err)
+}
+
 // handleGoodbye ends a session whose peer has taken the request lane up to an offset.
 func (c *conn) handleGoodbye(taken unit.Offset) {
 	if c.state == rechecking {
@@ -74,7 +88,7 @@ func (c *conn) handleGoodbye(taken unit.Offset) {
 		return
 	}
 	c.initiator.handleGoodbye(taken)
-	c.fail(channel.ErrUnreachable, "it has closed its endpoint")
+	c.fail(channel.ErrUnreachable, "it has closed its endpoint, or disconnected this one")
 }
 
 func (c *conn) timeOut() {

@@ -30,16 +30,16 @@ func (c *conn) TLS() *tls.ConnectionState {
 }
 
 // Expect implements channel.Certified.
-func (c *conn) Expect(name string) (proved bool) {
-	id := c.identity
-	if slices.Contains(id.proved, name) {
-		return true
-	}
-	if !slices.Contains(id.unproved, name) {
+func (c *conn) Expect(name string) {
+	if id := c.identity; !slices.Contains(id.proved, name) && !slices.Contains(id.unproved, name) {
 		id.unproved = append(id.unproved, name)
 		id.checkIfNeeded()
 	}
-	return false
+}
+
+// HasProved implements channel.Certified.
+func (c *conn) HasProved(name string) bool {
+	return c.identity != nil && slices.Contains(c.identity.proved, name)
 }
 
 // inDoubt reports whether the peer has yet to pass as who is expected. An

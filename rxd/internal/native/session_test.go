@@ -159,7 +159,7 @@ func TestGoodbyeSaysWhatWasTaken(t *testing.T) {
 	taken, left := s.submit(message(8)), s.submit(message(8))
 	s.want("both go", "message message")
 	s.frames(wire.AppendGoodbye(nil, taken.End))
-	s.want("one arrived", "reset", "-> message: ok", "-> message: it has closed its endpoint", "-> closed: it has closed its endpoint")
+	s.want("one arrived", "reset", "-> message: ok", "-> message: it has closed its endpoint, or disconnected this one", "-> closed: it has closed its endpoint, or disconnected this one")
 	if left.Started {
 		t.Error("the message that was not taken is not safe to retry")
 	}
@@ -227,7 +227,7 @@ func TestClosingCrossedWithEachCancel(t *testing.T) {
 		"cancel, Goodbye": func(s *script, cancel func(), _ bool) {
 			cancel()
 			s.frames(wire.AppendGoodbye(nil, 0))
-			s.want("the operation does not end twice", "reset", "-> closed: it has closed its endpoint")
+			s.want("the operation does not end twice", "reset", "-> closed: it has closed its endpoint, or disconnected this one")
 		},
 	}
 	for name, stage := range stages {

@@ -26,6 +26,9 @@ func (c *conn) deadline() clock.Instant {
 	if c.hello != nil {
 		at = earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt)
 	}
+	if c.identity != nil {
+		at = earliest(at, c.identity.giveUpAt)
+	}
 	for _, p := range c.paths.all {
 		at = p.deadline(at)
 	}
@@ -44,6 +47,9 @@ func (c *conn) expire() {
 	}
 	if c.hello != nil {
 		c.hello.expire()
+	}
+	if c.identity != nil && c.state != closed {
+		c.identity.expire()
 	}
 	if c.state == closed {
 		return
