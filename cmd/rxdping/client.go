@@ -74,7 +74,7 @@ func (f *clientFlags) run(ctx context.Context, out *printer, host string, test f
 	if err != nil {
 		return err
 	}
-	s, err := f.dial(out, cfg, server)
+	s, err := f.dial(out, cfg, server, hostName(host))
 	if err != nil {
 		return err
 	}
@@ -95,8 +95,8 @@ func (f *clientFlags) check() error {
 	case !f.dgram:
 	case f.op != diag.Send:
 		return fmt.Errorf("--dgram can only send: --op %s needs the reliable layer", f.op)
-	case f.secretFiles != nil:
-		return errors.New("--dgram cannot carry --secret-file: bare datagrams are not encrypted")
+	case f.encrypted():
+		return errors.New("--dgram cannot carry --secret-file or --cert: bare datagrams are not encrypted")
 	case f.wire != "native":
 		return errors.New("--dgram has no wire format: leave out --wire")
 	case f.rails != nil:
@@ -156,25 +156,25 @@ type session struct {
 	sum    summaryJSON
 }
 
-func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort) diag.ClientConfig {
+func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort, name string) diag.ClientConfig {
 	if f.rails == nil {
 		cfg.Addr = diag.ClientAddress(server.Addr())
 	}
-	return diag.ClientConfig{Server: server, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout, Flows: f.flows}
+	return diag.ClientConfig{Server: server, Name: name, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout, Flows: f.flows}
 }
 
-func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort) (s *session, err error) {
+func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort, name string) (s *session, err error) {
 	cfg.Driver, err = f.tap(out, cfg.Driver)
 	if err != nil {
 		return nil, err
 	}
-	client, err := diag.Dial(f.clientConfig(cfg, server))
+	client, err := diag.Dial(f.clientConfig(cfg, server, name))
 	if err != nil {
 		return nil, err
 	}
 	s = &session{Client: client, flags: f, out: out, server: server, start: time.Now()}
 	s.sum.countsJSON = new(countsJSON)
-	s.sum.setupJSON = &setupJSON{Peer: server.String(), Op: f.op, Wire: f.wire, Encrypted: cfg.Secret != nil, Verify: f.verify}
+	s.sum.setupJSON = &setupJSON{Peer: server.String(), Op: f.op, Wire: f.wire, Encrypted: f.encrypted(), Verify: f.verify}
 	if f.dgram {
 		s.sum.Wire = "dgram"
 	}

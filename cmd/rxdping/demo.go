@@ -71,7 +71,7 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	defer served.Wait()
 	defer stop()
 
-	s, err := f.dial(out, cfg, server.Link().LocalAddr)
+	s, err := f.dial(out, cfg, server.Link().LocalAddr, "")
 	if err != nil {
 		return err
 	}

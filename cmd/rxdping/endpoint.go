@@ -32,6 +32,7 @@ type endpointFlags struct {
 	rails             []string
 	dscp              int
 	secretFiles       []string
+	certificate       certificateFlags
 	keyLog, pcap      string
 
 	closers []func() error // for the files that are open, in the order opened
@@ -50,6 +51,7 @@ func (f *endpointFlags) register(flags *pflag.FlagSet) {
 
 func (f *endpointFlags) registerSecrets(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.secretFiles, "secret-file", nil, "encrypt with the secret in `FILE`; any further secrets or files are accepted too")
+	f.certificate.register(flags)
 	flags.Var(textValue(&f.keyLog, "FILE", "a file name, such as keys.log"), "key-log", "append session keys to FILE, for decode --key-log; this gives up secrecy")
 }
 
@@ -80,16 +82,28 @@ func (f *endpointFlags) check() error {
 		return errors.New("--link shm uses no interface, so it goes with neither -I nor --rails")
 	case f.link == "shm" && f.dscp != 0:
 		return errors.New("--link shm sends no IP packets, so there is nothing for --dscp to mark")
-	case f.wire == "libfabric" && f.secretFiles != nil:
-		return errors.New("--wire libfabric cannot carry --secret-file: that wire has no encryption")
+	case f.secretFiles != nil && f.certificate.given():
+		return errors.New("--secret-file and --cert do not go together: choose one")
+	case f.wire == "libfabric" && f.encrypted():
+		return errors.New("--wire libfabric cannot carry --secret-file or --cert: that wire has no encryption")
 	case f.wire == "libfabric" && f.rails != nil:
 		return errors.New("--wire libfabric cannot use --rails: its sessions have one path")
-	case f.keyLog != "" && f.secretFiles == nil:
-		return errors.New("--key-log needs --secret-file: without a secret there are no keys")
+	case f.keyLog != "" && !f.encrypted():
+		return errors.New("--key-log needs --secret-file or --cert: without them there are no keys")
 	case f.pcap == "-":
 		return errors.New("--pcap needs a file, such as run.pcapng: the results take standard output")
 	}
+	if err := f.certificate.check(); err != nil {
+		return err
+	}
 	return f.family.check()
+}
+
+func (f *endpointFlags) encrypted() bool { return f.secretFiles != nil || f.certificate.given() }
+
+// credentialFiles returns the files that no output may replace.
+func (f *endpointFlags) credentialFiles() []string {
+	return append([]string{f.certificate.cert, f.certificate.key, f.certificate.ca}, f.secretFiles...)
 }
 
 // driver returns the links that the flags ask for, with no tap.
@@ -159,8 +173,12 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	} else if secrets != nil {
 		cfg.Secret, cfg.OtherSecrets = secrets[0], secrets[1:]
 	}
+	cfg.TLS, err = f.certificate.config(out)
+	if err != nil {
+		return cfg, err
+	}
 	if f.keyLog != "" {
-		file, err := create(f.keyLog, os.O_APPEND, 0o600, f.secretFiles)
+		file, err := create(f.keyLog, os.O_APPEND, 0o600, f.credentialFiles())
 		if err != nil {
 			return cfg, fmt.Errorf("--key-log: %w", err)
 		}
@@ -175,7 +193,7 @@ func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 	if f.pcap == "" {
 		return d, nil
 	}
-	file, err := create(f.pcap, os.O_TRUNC, 0o666, append([]string{f.keyLog}, f.secretFiles...))
+	file, err := create(f.pcap, os.O_TRUNC, 0o666, append(f.credentialFiles(), f.keyLog))
 	if err != nil {
 		return nil, fmt.Errorf("--pcap: %w", err)
 	}

@@ -161,7 +161,7 @@ func (f *clientFlags) pingHost(ctx context.Context, cfg rxd.Config, host string,
 	if r.err != nil {
 		return r
 	}
-	client, err := diag.Dial(f.clientConfig(cfg, r.server))
+	client, err := diag.Dial(f.clientConfig(cfg, r.server, hostName(host)))
 	if err != nil {
 		r.err = err
 		return r

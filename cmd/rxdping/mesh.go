@@ -25,7 +25,8 @@ func meshCommand(out *printer) *cobra.Command {
 		Use:   "mesh HOST[:PORT]...",
 		Short: "Have servers ping each other, and show the bad hosts and links",
 		Long: `Mesh asks the server on each host to ping all the others, and shows a matrix of
-their round trips and loss. The servers and this command need the same secret.
+their round trips and loss. The servers and this command need the same secret,
+or certificates from an authority that they all trust.
 Names are looked up here, so give addresses that the servers can reach too.`,
 		Example: "  rxdping mesh --secret-file secret node1 node2 node3\n  rxdping mesh --secret-file secret --hosts hosts.txt --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -80,7 +81,7 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 		cfg.Addr = diag.ClientAddress(servers[0].Addr())
 	}
 	out.heading(fmt.Sprintf("%d servers each send the others %d pings; times are full round trips", len(hosts), f.pings.Count))
-	rows, err := diag.Mesh(ctx, cfg, servers, f.pings)
+	rows, err := diag.Mesh(ctx, cfg, servers, meshNames(hosts), f.pings)
 	if err != nil {
 		return err
 	}
@@ -124,6 +125,17 @@ func meshServers(hosts []meshHost) (servers []netip.AddrPort, err error) {
 		}
 	}
 	return servers, nil
+}
+
+// meshNames returns the names of the servers that were given by name.
+func meshNames(hosts []meshHost) map[netip.AddrPort]string {
+	names := make(map[netip.AddrPort]string)
+	for _, h := range hosts {
+		if name := hostName(h.name); h.err == nil && name != "" {
+			names[h.server] = name
+		}
+	}
+	return names
 }
 
 // verdict fails a mesh in which a host or a link is down.

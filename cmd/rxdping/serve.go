@@ -24,8 +24,8 @@ func serveCommand(out *printer) *cobra.Command {
 		Short: "Answer clients",
 		Long: `Serve answers many clients at once on one UDP port, until Ctrl-C. ADDR is a
 port, a host or both; the default is :7471. Clients choose their own tests.
-Without --secret-file, anyone who can reach the port may run one. With it, only
-those who have the secret may, and they can also ask for a mesh.`,
+Anyone who can reach the port may run one, unless --secret-file or --cert admits
+only holders of the secret or of a certificate. They can also ask for a mesh.`,
 		Example: "  rxdping serve\n  rxdping serve --secret-file secret 192.0.2.1:9000",
 		Args:    takes(0, 1, "at most one address, such as :7471"),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -117,13 +117,13 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 func (f *serveFlags) listening(server *diag.Server) logEntry {
 	link := server.Link()
 	text := fmt.Sprintf("rxdping %s listening on %v over %s, %s wire", diag.Version(), link.LocalAddr, describeLink(link), f.wire)
-	if f.secretFiles != nil {
+	if f.encrypted() {
 		text += ", encrypted"
 	}
 	if link.Fallback != "" {
 		text += "; fallback: " + diag.Printable(link.Fallback)
 	}
 	return logEntry{time.Now(), text, "listening", listeningJSON{
-		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.secretFiles != nil, diag.Version(),
+		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(),
 	}}
 }

@@ -13,6 +13,7 @@ import (
 // ClientConfig describes a client.
 type ClientConfig struct {
 	Server netip.AddrPort
+	Name   string // that Server was looked up by, if any; its certificate must have it
 	// Endpoint is the client's own. With Datagram, only Addr and Driver count.
 	Endpoint rxd.Config
 	Datagram bool          // bare udpx, with no reliability

@@ -24,8 +24,12 @@ type MeshRow struct {
 }
 
 // Mesh has each server ping every other one, and returns a row for each server.
-// Its error is about the local endpoint alone.
-func Mesh(ctx context.Context, endpoint rxd.Config, servers []netip.AddrPort, o MeshPings) ([]MeshRow, error) {
+// With certificates, each must prove its name if it has one. The error is about the
+// local endpoint alone.
+func Mesh(ctx context.Context, endpoint rxd.Config, servers []netip.AddrPort, names map[netip.AddrPort]string, o MeshPings) ([]MeshRow, error) {
+	if endpoint.TLS == nil {
+		names = nil
+	}
 	endpoint.PeerTimeout = max(o.Timeout, minPeerTimeout)
 	endpoint.Accept = func(from netip.AddrPort) bool { return slices.Contains(servers, from) }
 	senders := &senderSet{heard: make(map[netip.AddrPort]bool)}
@@ -43,7 +47,7 @@ func Mesh(ctx context.Context, endpoint rxd.Config, servers []netip.AddrPort, o 
 	rows := make([]MeshRow, len(servers))
 	var asking sync.WaitGroup
 	for i := range servers {
-		asking.Go(func() { rows[i] = askForRow(ctx, l.ep, servers, i, o) })
+		asking.Go(func() { rows[i] = askForRow(ctx, l.ep, servers, names, i, o) })
 	}
 	asking.Wait()
 	l.close()
@@ -72,9 +76,9 @@ func (s *senderSet) Recv(pkts []udpx.Packet) (int, error) {
 	return n, err
 }
 
-func askForRow(ctx context.Context, ep *rxd.Endpoint, servers []netip.AddrPort, self int, o MeshPings) MeshRow {
+func askForRow(ctx context.Context, ep *rxd.Endpoint, servers []netip.AddrPort, names map[netip.AddrPort]string, self int, o MeshPings) MeshRow {
 	row := MeshRow{Links: make([]*MeshLink, len(servers))}
-	server, err := ep.AV().Insert(servers[self])
+	server, err := insertServer(ep, servers[self], names[servers[self]])
 	if err != nil {
 		row.Err = err
 		return row
@@ -84,10 +88,17 @@ func askForRow(ctx context.Context, ep *rxd.Endpoint, servers []netip.AddrPort, 
 	for i := 1; i < len(servers); i++ {
 		others = append(others, (self+i)%len(servers))
 	}
-	for batch := range slices.Chunk(others, meshBatch) {
-		req := meshRequest{MeshPings: o}
+	batchSize := meshBatch
+	if len(names) > 0 {
+		batchSize = meshNamedBatch
+	}
+	for batch := range slices.Chunk(others, batchSize) {
+		req := meshRequest{MeshPings: o, Names: make(map[netip.AddrPort]string)}
 		for _, i := range batch {
 			req.Peers = append(req.Peers, servers[i])
+			if name, ok := names[servers[i]]; ok {
+				req.Names[servers[i]] = name
+			}
 		}
 		var links []MeshLink
 		row.Version, links, row.Err = askForLinks(ctx, ep, server, &req)

@@ -21,6 +21,8 @@ const (
 
 	// meshBatch is the most peers in one request, so that it fits a control message.
 	meshBatch = 32
+	// meshNamedBatch is that for peers with names, which may have 253 bytes each.
+	meshNamedBatch = 8
 	// meshPeersAtOnce is how many of them a server pings at a time, with one ping
 	// in flight to each. A heavier load would measure the servers' CPUs.
 	meshPeersAtOnce = 8
@@ -44,6 +46,8 @@ type MeshPings struct {
 type meshRequest struct {
 	MeshPings
 	Peers []netip.AddrPort `json:"peers"`
+	// Names are what the certificates of some of them must have, in place of the address.
+	Names map[netip.AddrPort]string `json:"names,omitempty"`
 }
 
 func (r *meshRequest) check(client netip.AddrPort) error {
@@ -141,7 +145,7 @@ func (s *Server) pingPeers(ctx context.Context, client av.Addr, endpoint rxd.Con
 		slots <- struct{}{}
 		pinging.Go(func() {
 			defer func() { <-slots }()
-			links[i] = s.pingPeer(ctx, endpoint, peer, req.MeshPings)
+			links[i] = s.pingPeer(ctx, endpoint, peer, req.Names[peer], req.MeshPings)
 		})
 	}
 	pinging.Wait()
@@ -150,7 +154,7 @@ func (s *Server) pingPeers(ctx context.Context, client av.Addr, endpoint rxd.Con
 	return links
 }
 
-func (s *Server) pingPeer(ctx context.Context, endpoint rxd.Config, peer netip.AddrPort, o MeshPings) MeshLink {
+func (s *Server) pingPeer(ctx context.Context, endpoint rxd.Config, peer netip.AddrPort, name string, o MeshPings) MeshLink {
 	if ctx.Err() != nil {
 		return MeshLink{Error: "the server was stopped"}
 	}
@@ -162,7 +166,7 @@ func (s *Server) pingPeer(ctx context.Context, endpoint rxd.Config, peer netip.A
 	// Spinning endpoints would delay each other, and that would show as round trip.
 	endpoint.Spin = -1
 	failure := func(err error) string { return fmt.Sprintf("%.*s", maxLinkError, Printable(err.Error())) }
-	c, err := Dial(ClientConfig{Server: peer, Endpoint: endpoint, Timeout: o.Timeout})
+	c, err := Dial(ClientConfig{Server: peer, Name: name, Endpoint: endpoint, Timeout: o.Timeout})
 	if err != nil {
 		return MeshLink{Error: failure(err)}
 	}

@@ -3,6 +3,7 @@ package diag
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,7 +17,7 @@ var (
 )
 
 func meshOf(o MeshPings, peers ...netip.AddrPort) []byte {
-	return encodeRequest(request{Mesh: &meshRequest{o, peers}})
+	return encodeRequest(request{Mesh: &meshRequest{o, peers, nil}})
 }
 
 func TestOnlyAServerWithASecretRunsAMesh(t *testing.T) {
@@ -29,20 +30,20 @@ func TestOnlyAServerWithASecretRunsAMesh(t *testing.T) {
 
 func TestMeshRequestsAreBounded(t *testing.T) {
 	client, remote := netip.MustParseAddrPort("192.0.2.1:5000"), netip.MustParseAddrPort("192.0.2.2:7471")
-	if err := (&meshRequest{fewPings, []netip.AddrPort{remote}}).check(client); err != nil {
+	if err := (&meshRequest{fewPings, []netip.AddrPort{remote}, nil}).check(client); err != nil {
 		t.Fatal(err)
 	}
 	bad := []meshRequest{
-		{fewPings, nil},
-		{fewPings, slices.Repeat([]netip.AddrPort{remote}, meshBatch+1)},
-		{fewPings, []netip.AddrPort{{}}},
-		{MeshPings{0, time.Second, time.Second}, []netip.AddrPort{remote}},
-		{MeshPings{MaxMeshCount + 1, time.Second, time.Second}, []netip.AddrPort{remote}},
-		{MeshPings{1, 0, time.Second}, []netip.AddrPort{remote}},
-		{MeshPings{1, time.Second, time.Hour}, []netip.AddrPort{remote}},
+		{fewPings, nil, nil},
+		{fewPings, slices.Repeat([]netip.AddrPort{remote}, meshBatch+1), nil},
+		{fewPings, []netip.AddrPort{{}}, nil},
+		{MeshPings{0, time.Second, time.Second}, []netip.AddrPort{remote}, nil},
+		{MeshPings{MaxMeshCount + 1, time.Second, time.Second}, []netip.AddrPort{remote}, nil},
+		{MeshPings{1, 0, time.Second}, []netip.AddrPort{remote}, nil},
+		{MeshPings{1, time.Second, time.Hour}, []netip.AddrPort{remote}, nil},
 	}
 	for _, peer := range []string{"127.0.0.1:7471", "[::ffff:127.0.0.1]:7471", "0.0.0.0:7471", "224.0.0.1:7471", "255.255.255.255:7471", "192.0.2.2:0"} {
-		bad = append(bad, meshRequest{fewPings, []netip.AddrPort{netip.MustParseAddrPort(peer)}})
+		bad = append(bad, meshRequest{fewPings, []netip.AddrPort{netip.MustParseAddrPort(peer)}, nil})
 	}
 	for _, r := range bad {
 		if r.check(client) == nil {
@@ -52,6 +53,14 @@ func TestMeshRequestsAreBounded(t *testing.T) {
 	longest := netip.MustParseAddrPort("[fe80:1111:2222:3333:4444:5555:6666:7777%interface-name0]:65535")
 	if n := len(meshOf(fewPings, slices.Repeat([]netip.AddrPort{longest}, meshBatch)...)); n > maxControl {
 		t.Errorf("a full request has %d bytes", n)
+	}
+	named := meshRequest{MeshPings{MaxMeshCount, MaxMeshInterval, MaxMeshTimeout}, nil, make(map[netip.AddrPort]string)}
+	for i := range uint16(meshNamedBatch) {
+		peer := netip.AddrPortFrom(longest.Addr(), 65535-i)
+		named.Peers, named.Names[peer] = append(named.Peers, peer), strings.Repeat("n", 253)
+	}
+	if n := len(encodeRequest(request{Mesh: &named})); n > maxControl {
+		t.Errorf("a request with the longest names has %d bytes", n)
 	}
 }
 
@@ -89,7 +98,7 @@ func TestARowOfSeveralBatches(t *testing.T) {
 	}
 	defer ep.Close()
 	const self = 5
-	row := askForRow(t.Context(), ep, servers, self, fewPings)
+	row := askForRow(t.Context(), ep, servers, nil, self, fewPings)
 	for i, l := range row.Links {
 		if row.Err != nil || (l == nil) != (i == self) || l != nil && l.Received != fewPings.Count {
 			t.Fatalf("link %d is %+v; %v", i, l, row.Err)

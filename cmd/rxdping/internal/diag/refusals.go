@@ -1,6 +1,8 @@
 package diag
 
 import (
+	"context"
+	"log/slog"
 	"net/netip"
 	"time"
 
@@ -24,6 +26,10 @@ var refusalReasons = map[wire.Refusal]string{
 	wire.RefusedNeedsSecret: "it has no secret",
 	wire.RefusedHasNoSecret: "it has a secret, and the server has none",
 	wire.RefusedWrongSecret: "it has another secret",
+
+	wire.RefusedNeedsCertificate: "it has no certificate",
+	wire.RefusedHasNoCertificate: "it has a certificate, and the server has none",
+	wire.RefusedUsesSecret:       "it has a certificate, and the server has a secret",
 }
 
 // A client repeats its opening, and anyone can forge one. So each refusal is
@@ -63,15 +69,47 @@ func (w *refusalWatcher) Commit(t udpx.Train) {
 }
 
 func (w *refusalWatcher) refused(client netip.AddrPort, code wire.Refusal, now time.Time) {
-	if now.Sub(w.periodStart) >= refusalPeriod {
-		w.reported, w.periodStart = make(map[Refusal]bool), now
-	}
 	r := Refusal{client, refusalReasons[code]}
 	if r.Reason == "" {
 		r.Reason = "the client was told that " + code.String()
+	}
+	w.reportIfNew(r, now)
+}
+
+func (w *refusalWatcher) reportIfNew(r Refusal, now time.Time) {
+	if now.Sub(w.periodStart) >= refusalPeriod {
+		w.reported, w.periodStart = make(map[Refusal]bool), now
 	}
 	if !w.reported[r] && len(w.reported) < maxRefusals {
 		w.reported[r] = true
 		w.report(r)
 	}
+}
+
+// A handshakeWatcher is a log that reports failed TLS handshakes as refusals. Their
+// reasons travel encrypted, so the link cannot tell. Rxd logs them under the lock
+// with which it uses the link.
+type handshakeWatcher struct {
+	slog.Handler
+	refusals *refusalWatcher
+}
+
+func (handshakeWatcher) Enabled(_ context.Context, level slog.Level) bool {
+	return level == slog.LevelWarn
+}
+
+func (w handshakeWatcher) Handle(_ context.Context, record slog.Record) error {
+	var r Refusal
+	for attr := range record.Attrs {
+		switch v := attr.Value.Any().(type) {
+		case netip.AddrPort:
+			r.Client = v
+		case error:
+			r.Reason = v.Error()
+		}
+	}
+	if r.Client.IsValid() && r.Reason != "" {
+		w.refusals.reportIfNew(r, record.Time)
+	}
+	return nil
 }

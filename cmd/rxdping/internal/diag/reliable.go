@@ -33,7 +33,7 @@ func dialReliable(cfg ClientConfig) (*reliable, error) {
 	if err != nil {
 		return nil, err
 	}
-	peer, err := l.ep.AV().Insert(cfg.Server)
+	peer, err := insertServer(l.ep, cfg.Server, cfg.Name)
 	if err != nil {
 		l.close()
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"runtime/debug"
 	"sync"
@@ -55,7 +56,7 @@ type Served struct {
 }
 
 // A Server runs the tests that clients ask for, many at once. Unless it has a
-// secret, it answers datagram clients too.
+// secret or a certificate, it answers datagram clients too.
 type Server struct {
 	*loop
 	cfg     ServerConfig
@@ -102,10 +103,15 @@ func Listen(cfg ServerConfig) (*Server, error) {
 	}
 	ep := cfg.Endpoint
 	ep.MaxPeers, ep.MaxMessage = maxClients, maxControl
-	if ep.Secret == nil {
+	if !demandsProof(ep) {
 		ep.Driver = wrapper{ep.Driver, newResponder}
 	}
-	ep.Driver = wrapper{ep.Driver, func(l udpx.Link) udpx.Link { return &refusalWatcher{Link: l, report: cfg.OnRefusal} }}
+	refusals := &refusalWatcher{report: cfg.OnRefusal}
+	ep.Logger = slog.New(handshakeWatcher{slog.DiscardHandler, refusals})
+	ep.Driver = wrapper{ep.Driver, func(l udpx.Link) udpx.Link {
+		refusals.Link = l
+		return refusals
+	}}
 	l, err := openLoop(ep)
 	if err != nil {
 		return nil, err

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -16,10 +18,21 @@ import (
 // has delivered a request holds it. The returned endpoint demands it too, so a
 // host that lacks it gets nothing but attempts to open a session.
 func meshEndpoint(server rxd.Config) (rxd.Config, error) {
-	if server.Secret == nil {
-		return rxd.Config{}, errors.New("a mesh needs the same --secret-file on the servers and on the client")
+	if !demandsProof(server) {
+		return rxd.Config{}, errors.New("a mesh needs the same --secret-file, or --cert and --ca, on the servers and on the client")
 	}
-	return rxd.Config{Secret: server.Secret, OtherSecrets: server.OtherSecrets, KeyLog: server.KeyLog}, nil
+	return rxd.Config{Secret: server.Secret, OtherSecrets: server.OtherSecrets, TLS: server.TLS, KeyLog: server.KeyLog}, nil
+}
+
+func demandsProof(cfg rxd.Config) bool { return cfg.Secret != nil || cfg.TLS != nil }
+
+// insertServer returns the handle of a server, whose certificate must have the name if there is one.
+func insertServer(ep *rxd.Endpoint, server netip.AddrPort, name string) (av.Addr, error) {
+	handle, err := ep.AV().Insert(server)
+	if err == nil {
+		(*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)
+	}
+	return handle, err
 }
 
 // CheckMeshEndpoint fails if no server would run a mesh for this endpoint.

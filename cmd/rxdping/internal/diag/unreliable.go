@@ -165,7 +165,7 @@ func (r *datagramRun) silenceError() error {
 	case r.sendErr != nil:
 		why = " (sending failed: " + r.sendErr.Error() + ")"
 	case r.startedAt.IsZero():
-		why = " (a server that has a secret ignores datagrams)"
+		why = " (a server that has a secret or a certificate ignores datagrams)"
 	}
 	return peerErrorf("no answer from %v in %v%s", r.cfg.Server, r.cfg.Timeout, why)
 }
