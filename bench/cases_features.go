@@ -113,13 +113,17 @@ func sealedCases() []benchCase {
 		j.Sealed = true
 		return j.by("rxd").named("rxd-sealed")
 	}
-	return group("sealed", benchCase{
+	certified := func(j job) contender {
+		j.Certified = true
+		return j.by("rxd").named("rxd-tls")
+	}
+	return group("sealed", openingCase(), benchCase{
 		name: "sealed-ping", title: "64 B round trip, encrypted", metric: p50,
-		contenders: []contender{sealed(polledPing), polledPing.by("rxd"), blockingPing.by("quic-go")},
-		targets:    []target{atMost("rxd-sealed", 1.15).times("rxd"), noAllocs("rxd-sealed")},
+		contenders: []contender{sealed(polledPing), certified(polledPing), polledPing.by("rxd"), blockingPing.by("quic-go")},
+		targets:    []target{atMost("rxd-sealed", 1.15).times("rxd"), noAllocs("rxd-sealed"), noAllocs("rxd-tls")},
 	}, benchCase{
 		name: "sealed-bw", title: "1 MiB messages, encrypted", metric: gbps,
-		contenders: []contender{sealed(largeStream), largeStream.by("quic-go")},
+		contenders: []contender{sealed(largeStream), certified(largeStream), largeStream.by("quic-go")},
 		targets:    []target{atLeast("rxd-sealed", 2.5).times("quic-go")},
 	})
 }

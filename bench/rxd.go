@@ -9,6 +9,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -34,6 +35,9 @@ func (j job) config() rxd.Config {
 	cfg := rxd.Config{Addr: j.bindAddr(), Driver: j.driver()}
 	if j.Sealed {
 		cfg.Secret = bytes.Repeat([]byte{7}, 32)
+	}
+	if j.Certified {
+		cfg.TLS = testca.Group()
 	}
 	if j.Libfabric {
 		cfg.Wire = rxd.Libfabric

@@ -33,6 +33,7 @@ type job struct {
 	Garbage   bool          // the process keeps the collector busy
 	Deadline  time.Duration // of each call, unless zero
 	Sealed    bool
+	Certified bool // our side uses Config.TLS
 	Libfabric bool // our side speaks libfabric's wire
 
 	Server  bool
@@ -79,6 +80,8 @@ var transports = map[string]transport{
 	"net/rpc":      runNetRPC,
 	"udpx":         runUDPX,
 	"rxd":          runRXD,
+	"rxd-open":     runRXDOpenings,
+	"tls-open":     runTLSOpenings,
 	"rxd-conns":    runStreamConns,
 	"tcp-conns":    runTCPConns,
 	"rxd-match":    runMatching,
