@@ -86,7 +86,8 @@ type Driver struct {
 	Endpoints int
 
 	// Sockets opens the kernel socket that holds the port, which is also the
-	// link that Auto falls back to. Its NoGSO keeps bulk traffic on XDP.
+	// link that Auto falls back to. Its DSCP marks the frames too, and its
+	// NoGSO keeps bulk traffic on XDP.
 	Sockets udpx.Sockets
 }
 

@@ -52,7 +52,7 @@ func (d Driver) open(cfg udpx.LinkConfig, sock udpx.Link) (udpx.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := newLink(dev, sock, r.bound, cfg.DontFragment)
+	l := newLink(dev, sock, r.bound, frame.Flow{Tag: dev.iface.Tag, DSCP: uint8(d.Sockets.DSCP), DontFragment: cfg.DontFragment})
 	if why != nil {
 		l.fallback = d.noZeroCopy(why)
 	}

@@ -52,10 +52,10 @@ type leg struct {
 	unsent    bool          // the kernel had not taken all frames at the last look
 }
 
-func newLink(dev *device, sock udpx.Link, bound binding, dontFragment bool) *link {
+func newLink(dev *device, sock udpx.Link, bound binding, common frame.Flow) *link {
 	l := &link{socket: socket{sock}, dev: dev, bound: bound}
 	l.paths = pathCache{
-		watcher: dev.watcher, bound: bound, tag: dev.iface.Tag, dontFragment: dontFragment,
+		watcher: dev.watcher, bound: bound, common: common,
 		maxFrame: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
 	}
 	l.tx = sendState{train: make([]byte, maxTrain), round: 1, id: uint16(rand.Uint32()), socketTrains: sock.Info().GSO}

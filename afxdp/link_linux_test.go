@@ -93,6 +93,43 @@ func TestSocketPeer(t *testing.T) {
 	})
 }
 
+// The peer's kernel checks the headers, and reports the class that they carry.
+func TestFramesCarryDSCP(t *testing.T) {
+	p := newPair(t, testnet.Config{StaticNeighbours: true})
+	d := small
+	d.Sockets.DSCP = 0b101011
+	x := open(t, p.A, d, netip.Addr{})
+	var peer *net.UDPConn
+	var err error
+	p.B.Do(func() { peer, err = net.ListenUDP("udp", nil) })
+	must(t, err)
+	defer peer.Close()
+	raw, err := peer.SyscallConn()
+	must(t, err)
+	must(t, raw.Control(func(fd uintptr) {
+		must(t, unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVTOS, 1))
+		must(t, unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_RECVTCLASS, 1))
+	}))
+	must(t, peer.SetDeadline(time.Now().Add(time.Minute)))
+
+	port := peer.LocalAddr().(*net.UDPAddr).AddrPort().Port()
+	for _, ip := range []netip.Addr{p.B.IPv4, p.B.IPv6} {
+		for _, ecn := range []udpx.ECN{udpx.CE, udpx.NotECT, udpx.ECT0} {
+			linktest.Queue(x, udpx.Route{Peer: netip.AddrPortFrom(ip, port)}, []byte("x"), 1, udpx.Train{ECN: ecn})
+			linktest.Flush(t, x)
+			control := make([]byte, 64)
+			_, _, _, _, err := peer.ReadMsgUDP(make([]byte, 8), control)
+			must(t, err)
+			if got, want := int(control[unix.CmsgLen(0)]), d.Sockets.DSCP<<2|int(ecn); got != want {
+				t.Errorf("a frame to %v has the traffic class %#x, want %#x", ip, got, want)
+			}
+		}
+	}
+	if tx, _ := framed(x); tx != 6 {
+		t.Errorf("%d of 6 datagrams went by XDP", tx)
+	}
+}
+
 // Every value of the checksum takes the same way, even the one that looks unfinished.
 func TestEveryChecksumGoesByXDP(t *testing.T) {
 	p := newPair(t, testnet.Config{StaticNeighbours: true})

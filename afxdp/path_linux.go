@@ -54,12 +54,11 @@ type path struct {
 
 // A pathCache holds a link's paths and keeps them in step with the kernel.
 type pathCache struct {
-	watcher      *netdev.Watcher
-	bound        binding
-	tag          frame.Tag
-	dontFragment bool
-	maxFrame     int
-	seed         maphash.Seed // spreads paths over a bond's NICs
+	watcher  *netdev.Watcher
+	bound    binding
+	common   frame.Flow // what all paths share, which is all but the addresses
+	maxFrame int
+	seed     maphash.Seed // spreads paths over a bond's NICs
 
 	now   clock.Instant // when the link last read the clock
 	spent clock.Instant // lookups have used their allowance up to here
@@ -153,10 +152,10 @@ func (c *pathCache) lookUp(p *path) {
 	if !p.routed {
 		return
 	}
-	p.headers = frame.NewTemplate(frame.Flow{
-		Src: netip.AddrPortFrom(p.route.Source, c.bound.port), Dst: peer, Tag: c.tag, DontFragment: c.dontFragment,
-	})
-	if dst.Is6() && !c.dontFragment {
+	flow := c.common
+	flow.Src, flow.Dst = netip.AddrPortFrom(p.route.Source, c.bound.port), peer
+	p.headers = frame.NewTemplate(flow)
+	if dst.Is6() && !flow.DontFragment {
 		p.expires = c.now.Add(urgentRouteLife)
 	}
 }

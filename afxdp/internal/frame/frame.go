@@ -58,6 +58,7 @@ type Tag struct {
 type Flow struct {
 	Src, Dst     netip.AddrPort // of one family
 	Tag          Tag
+	DSCP         uint8 // up to 63
 	DontFragment bool
 }
 
@@ -67,6 +68,7 @@ type Template struct {
 	ipAt    int
 	size    int
 	ipv6    bool
+	dscp    uint8
 	ipSum   uint32 // of the IPv4 header's constant fields
 	pseudo  uint32 // of the pseudo-header, less its length
 	portSum uint32
@@ -74,7 +76,7 @@ type Template struct {
 
 // NewTemplate returns a template that has no Ethernet addresses until SetMACs.
 func NewTemplate(f Flow) Template {
-	t := Template{ipAt: EthernetLen, ipv6: f.Dst.Addr().Is6()}
+	t := Template{ipAt: EthernetLen, ipv6: f.Dst.Addr().Is6(), dscp: f.DSCP}
 	if f.Tag != (Tag{}) {
 		be.PutUint16(t.headers[12:], f.Tag.Type)
 		be.PutUint16(t.headers[14:], f.Tag.ID)
@@ -85,7 +87,7 @@ func NewTemplate(f Flow) Template {
 	if t.ipv6 {
 		t.size, addrs = t.ipAt+IPv6Len+UDPLen, ip[8:IPv6Len]
 		be.PutUint16(etherType, TypeIPv6)
-		ip[0], ip[6], ip[7] = 6<<4, ProtoUDP, hopLimit
+		ip[6], ip[7] = ProtoUDP, hopLimit
 	} else {
 		t.size, addrs = t.ipAt+IPv4Len+UDPLen, ip[12:IPv4Len]
 		be.PutUint16(etherType, TypeIPv4)
@@ -145,16 +147,16 @@ func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id, label uint16
 	ip, udp := t.headers[t.ipAt:], t.headers[t.size-UDPLen:]
 	be.PutUint16(udp[4:], uint16(udpLen))
 	be.PutUint16(udp[6:], check)
-	ecn &= 3
+	class := t.dscp<<2 | ecn&3
 	if t.ipv6 {
-		ip[1] = ecn << 4
+		ip[0], ip[1] = 6<<4|class>>4, class<<4
 		be.PutUint16(ip[2:], label)
 		be.PutUint16(ip[4:], uint16(udpLen))
 	} else {
-		ip[1] = ecn
+		ip[1] = class
 		be.PutUint16(ip[2:], uint16(IPv4Len+udpLen))
 		be.PutUint16(ip[4:], id)
-		be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(ecn)+IPv4Len+udpLen+uint32(id)))
+		be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(class)+IPv4Len+udpLen+uint32(id)))
 	}
 	return t.headers[:t.size]
 }
