@@ -3,8 +3,8 @@
 //
 // The kernel allows one UMEM on a queue, so the endpoints on a NIC share a
 // [Pool], which has each queue's memory and its fill and completion rings. Each
-// endpoint has a [Port]: a socket with a receive ring on every queue, and a
-// transmit ring on one of them.
+// endpoint has a [Port]: a receiving socket on every queue, and a sending
+// socket on one of them.
 //
 // The memory is cut into chunks. A frame takes one chunk, or several in a
 // multi-buffer pool. A chunk has one holder at a time, and goes round one of

@@ -73,7 +73,7 @@ func Open(cfg Config) (*Pool, error) {
 // and the rings that all ports share.
 func (p *Pool) openQueue(id int) error {
 	q, first := &p.queues[id], &p.ports[0]
-	s, err := first.newSocket(id)
+	s, err := first.newReceiver(id)
 	if err != nil {
 		return err
 	}
@@ -158,10 +158,8 @@ func (p *Pool) Take() (*Port, error) {
 		if port.taken {
 			continue
 		}
-		for id := len(port.sockets); id < len(p.queues); id++ {
-			if err := p.joinQueue(port, id); err != nil {
-				return nil, err
-			}
+		if err := p.openSockets(port); err != nil {
+			return nil, err
 		}
 		port.start()
 		return port, nil
@@ -169,23 +167,44 @@ func (p *Pool) Take() (*Port, error) {
 	return nil, errors.New("every port is in use")
 }
 
-// joinQueue gives a port a socket that shares the first port's memory.
-func (p *Pool) joinQueue(port *Port, id int) error {
-	s, err := port.newSocket(id)
+// openSockets gives a port the sockets that it does not have yet.
+func (p *Pool) openSockets(port *Port) error {
+	for id := len(port.sockets); id < len(p.queues); id++ {
+		s, err := port.newReceiver(id)
+		if err != nil {
+			return err
+		}
+		if err := p.join(s, id); err != nil {
+			return err
+		}
+		port.sockets = append(port.sockets, s)
+		p.feed(&p.queues[id], p.cfg.Rings[port.index])
+	}
+	if port.tx.socket != nil {
+		return nil
+	}
+	s, err := port.newSender()
 	if err != nil {
 		return err
 	}
-	err = s.bind(&unix.SockaddrXDP{
+	if err := p.join(s, port.tx.queue); err != nil {
+		return err
+	}
+	port.tx.socket = s
+	return nil
+}
+
+// join binds s to a queue, where it shares the first port's memory. If that
+// fails, it closes s.
+func (p *Pool) join(s *socket, id int) error {
+	err := s.bind(&unix.SockaddrXDP{
 		Flags: unix.XDP_SHARED_UMEM, SharedUmemFD: uint32(p.ports[0].sockets[id].fd),
 		Ifindex: uint32(p.cfg.Ifindex), QueueID: uint32(id),
 	})
 	if err != nil {
 		s.close()
-		return err
 	}
-	port.sockets = append(port.sockets, s)
-	p.feed(&p.queues[id], p.cfg.Rings[port.index])
-	return nil
+	return err
 }
 
 // chunkOf returns the start of the chunk that addr is in.
@@ -200,7 +219,7 @@ func (p *Pool) Close() {
 	// Each close waits for an RCU grace period, which they can share.
 	var wg sync.WaitGroup
 	for i := range p.ports {
-		for _, s := range p.ports[i].sockets {
+		for _, s := range p.ports[i].allSockets() {
 			wg.Go(s.close)
 		}
 	}

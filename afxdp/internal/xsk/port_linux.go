@@ -2,6 +2,7 @@ package xsk
 
 import (
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -11,7 +12,7 @@ type Port struct {
 	pool    *Pool
 	index   int
 	taken   bool
-	sockets []*socket // by queue
+	sockets []*socket // those that receive, by queue
 	epoll   int       // watches all the sockets; -1 until WaitFD
 
 	rx receiver
@@ -41,19 +42,16 @@ func (p *Port) init(pool *Pool, index int) {
 	p.tx.init(&pool.cfg, index)
 }
 
-// newSocket returns an unbound socket with the rings that p needs on a queue.
-func (p *Port) newSocket(queue int) (*socket, error) {
-	cfg, txSize := &p.pool.cfg, 0
-	if queue == p.tx.queue {
-		txSize = txChunks
-	}
-	s, err := newSocket(cfg.Rings[p.index], txSize)
+// newReceiver returns an unbound socket for p to receive by on a queue.
+func (p *Port) newReceiver(queue int) (*socket, error) {
+	cfg := &p.pool.cfg
+	s, err := newSocket(&p.pool.queues[queue])
 	if err != nil {
 		return nil, err
 	}
-	s.queue = &p.pool.queues[queue]
-	if txSize > 0 {
-		s.allowInFlight(txSize * cfg.Chunk)
+	if err := makeRing(s.fd, &s.rx, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, s.offsets.Rx, cfg.Rings[p.index]); err != nil {
+		s.close()
+		return nil, err
 	}
 	if cfg.BusyPoll {
 		s.allowBusyPoll()
@@ -61,8 +59,31 @@ func (p *Port) newSocket(queue int) (*socket, error) {
 	return s, nil
 }
 
+// newSender returns an unbound socket for p to send by. A receiving socket could
+// do that too, but the processor that delivers frames writes to the kernel's
+// record of it, and each send would wait to fetch that back.
+func (p *Port) newSender() (*socket, error) {
+	s, err := newSocket(&p.pool.queues[p.tx.queue])
+	if err != nil {
+		return nil, err
+	}
+	if err := makeRing(s.fd, &s.tx, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, s.offsets.Tx, txChunks); err != nil {
+		s.close()
+		return nil, err
+	}
+	s.allowInFlight(txChunks * p.pool.cfg.Chunk)
+	return s, nil
+}
+
+// allSockets returns the receiving sockets, and the sending one if it is open.
+func (p *Port) allSockets() []*socket {
+	if p.tx.socket == nil {
+		return p.sockets
+	}
+	return append(slices.Clip(p.sockets), p.tx.socket)
+}
+
 func (p *Port) start() {
-	p.tx.socket = p.sockets[p.tx.queue]
 	if p.pool.cfg.MultiBuffer && p.rx.joined == nil {
 		p.rx.joined = make([]byte, 0, joinRoom)
 	}
@@ -80,7 +101,7 @@ func (p *Port) Release() {
 // Index returns the port's number in its pool.
 func (p *Port) Index() int { return p.index }
 
-// FD returns the port's socket on a queue.
+// FD returns the port's receiving socket on a queue.
 func (p *Port) FD(queue int) int { return p.sockets[queue].fd }
 
 // WaitFD returns a descriptor that is readable while any queue has a frame, so
@@ -123,7 +144,7 @@ func (p *Port) Stats() Stats {
 }
 
 func (p *Port) kernelStats() (total unix.XDPStatistics) {
-	for _, s := range p.sockets {
+	for _, s := range p.allSockets() {
 		var one unix.XDPStatistics
 		_ = getsockopt(s.fd, unix.XDP_STATISTICS, &one) // cannot fail on an open socket
 		for i, f := range fields(&one) {

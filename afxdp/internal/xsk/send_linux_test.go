@@ -20,7 +20,12 @@ func TestSendBufferHoldsTheRing(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer pool.Close()
-	size, err := unix.GetsockoptInt(pool.ports[0].FD(0), unix.SOL_SOCKET, unix.SO_SNDBUF)
+	var port *Port
+	h.Do(func() { port, err = pool.Take() })
+	if err != nil {
+		t.Fatal(err)
+	}
+	size, err := unix.GetsockoptInt(port.tx.socket.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
 	if want := txChunks * cfg.Chunk; err != nil || size < want {
 		t.Errorf("the send buffer is %d bytes (error %v), want at least %d", size, err, want)
 	}

@@ -13,7 +13,7 @@ import (
 type socket struct {
 	fd      int
 	queue   *queue
-	rx, tx  ring[unix.XDPDesc] // only a port's sending socket has tx
+	rx, tx  ring[unix.XDPDesc] // it has one of the two
 	offsets unix.XDPMmapOffsets
 
 	refilled int // chunks given back since the driver was last woken
@@ -22,22 +22,14 @@ type socket struct {
 	hasPoller   bool // the driver has been seen to offer its poll function
 }
 
-// newSocket returns a socket with a receive ring, and a transmit ring unless
-// txSize is zero.
-func newSocket(rxSize, txSize int) (*socket, error) {
+// newSocket returns a socket that has no rings yet, and is not bound to q yet.
+func newSocket(q *queue) (*socket, error) {
 	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("make an AF_XDP socket: %w", err)
 	}
-	s := &socket{fd: fd}
-	err = getsockopt(fd, unix.XDP_MMAP_OFFSETS, &s.offsets)
-	if err == nil {
-		err = makeRing(fd, &s.rx, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, s.offsets.Rx, rxSize)
-	}
-	if err == nil && txSize > 0 {
-		err = makeRing(fd, &s.tx, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, s.offsets.Tx, txSize)
-	}
-	if err != nil {
+	s := &socket{fd: fd, queue: q}
+	if err := getsockopt(fd, unix.XDP_MMAP_OFFSETS, &s.offsets); err != nil {
 		s.close()
 		return nil, err
 	}
