@@ -92,8 +92,8 @@ func (l *link) recvFrames(pkts []udpx.Packet, now clock.Instant) int {
 			rx.turn = 0
 		}
 		n := g.port.Recv(frames)
-		if n == 0 && now.Sub(g.lastFrame) < recently && g.port.BusyPoll() {
-			n = g.port.Recv(frames)
+		if n == 0 && now.Sub(g.lastFrame) < recently {
+			n = g.port.Expect(frames)
 		}
 		if n > 0 {
 			rx.lender, rx.lastFrame, g.lastFrame = g, now, now

@@ -10,6 +10,12 @@ const (
 	// before a system call tells it so. It cannot stall meanwhile: it has
 	// Config.Spare chunks to receive into, and looks for more after each frame.
 	wakeAfter = 64
+
+	// watchLooks is how often Expect looks at a ring. Together the looks take
+	// about as long as one system call on an empty socket.
+	watchLooks = 128
+
+	cacheLine = 64
 )
 
 // A receiver is the receiving side of a port.
@@ -18,6 +24,7 @@ type receiver struct {
 	lenders []*socket // those whose frames the caller has
 	latest  *socket   // the last that had a frame
 	joined  []byte    // copies of the lent frames that came in several chunks
+	touched byte      // keeps the compiler from removing the early reads of watch
 }
 
 // Capacity returns how many frames of the given length can wait on one queue.
@@ -134,17 +141,39 @@ func (p *Port) refill(s *socket) {
 	}
 }
 
-// BusyPoll runs the driver of the queue that last had a frame, on this thread.
-// That finds the next frame without the wait for an interrupt, which a NIC may
-// hold back for tens of microseconds. It reports false if the driver cannot be
-// polled.
-func (p *Port) BusyPoll() bool {
+// Expect is like Recv, but first spends a moment on the queue that last had a
+// frame, to find the next one sooner.
+//
+// If the driver allows, Expect runs it on this thread. That saves the wait for an
+// interrupt, which a NIC may hold back for tens of microseconds.
+func (p *Port) Expect(dst [][]byte) int {
 	s := p.rx.latest
-	if s == nil || !s.canBusyPoll() {
-		return false
+	switch {
+	case s == nil:
+	case s.canBusyPoll():
+		p.stats.BusyPolls++
+		_ = s.kick(unix.SYS_RECVFROM) // fails only while the NIC is down or resetting
+	default:
+		p.watch(s)
 	}
-	p.stats.BusyPolls++
-	return s.kick(unix.SYS_RECVFROM) == 0
+	return p.Recv(dst)
+}
+
+// watch looks at a receive ring until it has a frame, for watchLooks times at most.
+//
+// The kernel writes a frame and its entry some time before it publishes them.
+// Reading both early brings them to this processor's cache meanwhile. Until then
+// the entry is an old one, so nothing may depend on what is read.
+func (p *Port) watch(s *socket) {
+	mem := s.queue.mem
+	for range watchLooks {
+		if s.rx.ready() > 0 {
+			return
+		}
+		if addr := s.rx.peek(0).Addr; addr < uint64(len(mem)-cacheLine) {
+			p.rx.touched += mem[addr] + mem[addr+cacheLine]
+		}
+	}
 }
 
 // discard empties the receive rings.
