@@ -63,16 +63,17 @@ func group(name string, cases ...benchCase) []benchCase {
 }
 
 func allCases() []benchCase {
-	return slices.Concat(deployedCases(), connCases(), coreCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
+	return slices.Concat(deployedCases(), connCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
 		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), rpcCases())
 }
 
 func coreCases() []benchCase {
 	return group("core", benchCase{
 		name: "ping-poll", title: "64 B round trip, busy-polled", metric: p50,
-		contenders: append(polledPing.byEach("rxd", "udp", "tcp"), polledPing.by("udp").via("unconnected"), libfabric(rxdProvider, small, mean)),
+		contenders: append(polledPing.byEach("rxd", "udp", "tcp"), polledPing.by("udp").via("unconnected"),
+			libfabric(rxdProvider, small, mean), libfabricOnTCP(small, mean), ucx(small, p50)),
 		targets: []target{
-			atMost("rxd", 1.25).times("udp"), atMost("rxd", 0.5).times("libfabric"), noAllocs("rxd"),
+			atMost("rxd", 1.25).times("udp"), atMost("rxd", 1).times("ucx"), atMost("rxd", 0.5).times("libfabric"), noAllocs("rxd"),
 			atMost("rxd", 1.1).times("udp").asGoal(),
 		},
 	}, benchCase{

@@ -15,6 +15,9 @@ func deployedCases() []benchCase {
 		return benchCase{name: name, title: title, metric: opsPerSecond, deployment: &d, contenders: j.requestsBy(), targets: targets}
 	}
 	timesTCP := func(ratio float64) target { return atLeast("rxd", ratio).times("tcp") }
+	fetch := rate("fetch-8", "8 callers fetch 1 MiB replies", job{Size: small, Reply: large, Flows: 8}, deployment{},
+		timesTCP(0.8), atLeast("rxd-wildcard", 0.8).times("tcp"), timesTCP(1.2).asGoal())
+	fetch.contenders = append(fetch.contenders, fetch.contenders[0].via("wildcard"))
 	return group("deployed",
 		rate("call", "64 B calls, one caller", oneCaller, deployment{}, timesTCP(1.3)),
 		rate("call-one-core", "64 B calls, both processes on one core", oneCaller, deployment{oneCore: true}, timesTCP(0.9)),
@@ -26,7 +29,7 @@ func deployedCases() []benchCase {
 			targets:    []target{atMost("rxd", 1.2).times("tcp"), atMost("rxd", 1.4).times("tcp").in(cpuPerOp)},
 		},
 		rate("fetch-60", "60 client processes fetch 256 KiB replies", job{Size: small, Reply: 256 << 10}, deployment{clients: 60}, timesTCP(0.7)),
-		rate("fetch-8", "8 callers fetch 1 MiB replies", job{Size: small, Reply: large, Flows: 8}, deployment{}, timesTCP(0.8), timesTCP(1.2).asGoal()),
+		fetch,
 		rate("all-to-all", "64 B calls among 8 processes", oneCaller, deployment{members: 8}, timesTCP(0.8)),
 		rate("all-to-all-1", "64 B calls among 8 processes, GOMAXPROCS 1", oneCaller, deployment{members: 8, procs: 1}, timesTCP(0.8)),
 		rate("all-to-all-16", "64 B calls among 8 processes, GOMAXPROCS 16", oneCaller, deployment{members: 8, procs: 16}, timesTCP(0.8)),

@@ -173,8 +173,11 @@ func (t *trial) measure() metrics {
 	if nw.prepare != nil {
 		nw.prepare(pair)
 	}
-	if k.job.Transport == "fi_pingpong" {
+	switch k.job.Transport {
+	case "fi_pingpong":
 		return t.fiPingpong()
+	case "ucx_perftest":
+		return t.ucxPerftest()
 	}
 
 	sides := t.startAll()

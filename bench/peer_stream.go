@@ -3,10 +3,6 @@ package main
 import (
 	"bufio"
 	"context"
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/tls"
-	"crypto/x509"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -122,7 +118,7 @@ func receiveFrames(conn io.Reader, j job, m *meter) error {
 // tcp is Go's own, with Nagle's algorithm off as Go has it by default.
 var tcp = byteStream{
 	listen: func(j job) (net.Addr, func() (io.ReadWriter, error), error) {
-		l, err := (&net.ListenConfig{Control: congestionControl(j.Variant)}).Listen(context.Background(), "tcp", j.bindAddr())
+		l, err := j.listenTCP(j.bindAddr())
 		if err != nil {
 			return nil, nil, err
 		}
@@ -135,7 +131,7 @@ var tcp = byteStream{
 		}, nil
 	},
 	dial: func(j job) (io.ReadWriter, error) {
-		conn, err := (&net.Dialer{Control: congestionControl(j.Variant)}).Dial("tcp", j.Peer.Addr.String())
+		conn, err := j.dialTCP(j.Peer.Addr.String())
 		if err != nil || !j.Poll {
 			return conn, err
 		}
@@ -152,18 +148,11 @@ var quicConfig = &quic.Config{
 
 var quicGo = byteStream{
 	listen: func(j job) (net.Addr, func() (io.ReadWriter, error), error) {
-		public, private, err := ed25519.GenerateKey(nil)
+		cfg, err := serverTLS()
 		if err != nil {
 			return nil, nil, err
 		}
-		cert, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, public, private)
-		if err != nil {
-			return nil, nil, err
-		}
-		l, err := quic.ListenAddr(j.bindAddr(), &tls.Config{
-			Certificates: []tls.Certificate{{Certificate: [][]byte{cert}, PrivateKey: private}},
-			NextProtos:   []string{"bench"},
-		}, quicConfig)
+		l, err := quic.ListenAddr(j.bindAddr(), cfg, quicConfig)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -176,9 +165,7 @@ var quicGo = byteStream{
 		}, nil
 	},
 	dial: func(j job) (io.ReadWriter, error) {
-		// The server is our own process, on a network that nobody else is on.
-		unverified := &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"bench"}}
-		conn, err := quic.DialAddr(context.Background(), j.Peer.Addr.String(), unverified, quicConfig)
+		conn, err := quic.DialAddr(context.Background(), j.Peer.Addr.String(), clientTLS(), quicConfig)
 		if err != nil {
 			return nil, err
 		}

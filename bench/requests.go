@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"io"
 	"net"
@@ -59,6 +58,9 @@ const replyBit = 1 << 63
 func runRXDRequests(j job, m *meter) error {
 	cfg := j.config()
 	cfg.Addr = j.listenAddr()
+	if j.Variant == "wildcard" {
+		cfg.Addr = ""
+	}
 	e, err := openEndpoint(j, m, cfg)
 	if err != nil {
 		return err
@@ -70,7 +72,7 @@ func runRXDRequests(j job, m *meter) error {
 	for i, callee := range j.callees() {
 		m.spawn(func() error { return e.makeRequests(callee, uint64(i)) })
 	}
-	m.ready(greeting{Addr: e.LocalAddr()})
+	m.ready(greeting{Addr: netip.AddrPortFrom(j.Local[0], e.LocalAddr().Port())})
 	select {}
 }
 
@@ -111,7 +113,7 @@ func (e *endpoint) makeRequests(callee netip.AddrPort, tag uint64) error {
 func runTCPRequests(j job, m *meter) error {
 	var g greeting
 	if j.serves() {
-		l, err := (&net.ListenConfig{Control: congestionControl(j.Variant)}).Listen(context.Background(), "tcp", j.listenAddr())
+		l, err := j.listenTCP(j.listenAddr())
 		if err != nil {
 			return err
 		}
@@ -148,11 +150,10 @@ func (j job) acceptRequests(m *meter, l net.Listener) error {
 }
 
 func (j job) requestOverTCP(m *meter, callee netip.AddrPort) error {
-	dialer := net.Dialer{Control: congestionControl(j.Variant)}
-	conn, err := dialer.Dial("tcp", callee.String())
+	conn, err := j.dialTCP(callee.String())
 	for errors.Is(err, syscall.ECONNREFUSED) { // that member has not started yet
 		time.Sleep(time.Millisecond)
-		conn, err = dialer.Dial("tcp", callee.String())
+		conn, err = j.dialTCP(callee.String())
 	}
 	if err != nil {
 		return err
