@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,6 +22,9 @@ type Request struct {
 	Method string
 	// Body is valid until the handler returns, and may be part of its reply.
 	Body []byte
+	// TLS describes the handshake in which the caller proved its certificate, and must
+	// not be changed. It is nil without Config.TLS, and in a node's calls to itself.
+	TLS *tls.ConnectionState
 }
 
 // A Handler serves a method. Each call runs on a goroutine of its own.

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"crypto/tls"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -22,10 +23,11 @@ import (
 type peer struct {
 	handle       av.Addr
 	watchID      uint64
-	watchCounter cq.Counter // shows a failure before the watch's entry has been read
-	lost         error      // why the watch ended; nil while it is posted
-	users        int        // calls and messages that refer to the peer
-	usedLately   bool       // since the last sweep
+	watchCounter cq.Counter           // shows a failure before the watch's entry has been read
+	lost         error                // why the watch ended; nil while it is posted
+	users        int                  // calls and messages that refer to the peer
+	tls          *tls.ConnectionState // the latest seen
+	usedLately   bool                 // since the last sweep
 
 	window *semaphore.Weighted // a unit for each of our calls that the peer may still hold
 	calls  []*call             // ours that have no outcome yet
@@ -66,6 +68,19 @@ func (n *Node) newPeer(handle av.Addr) *peer {
 		n.sweeper = time.AfterFunc(sweepInterval, n.sweep)
 	}
 	return p
+}
+
+// currentTLS returns p's certificate, or nil. It asks each time, since the endpoint
+// may replace an idle session unnoticed, but it allocates only after a change.
+func (n *Node) currentTLS(p *peer) *tls.ConnectionState {
+	state, ok := n.ep.PeerTLS(p.handle)
+	if !ok {
+		return nil
+	}
+	if p.tls == nil || &p.tls.PeerCertificates[0] != &state.PeerCertificates[0] {
+		p.tls = new(state)
+	}
+	return p.tls
 }
 
 // newID returns an id for a call or a watch. Being random, it cannot be guessed

@@ -44,7 +44,7 @@ func (n *Node) handleRequest(from av.Addr, f *frame, malformed error) {
 		n.notify(p, &frame{kind: kindReply, id: f.id, status: refusal, body: []byte(text)})
 		return
 	}
-	s := &servedCall{request: Request{Peer: from, Method: m.name}, handler: m.handler, id: f.id, peer: p, loan: f.loan}
+	s := &servedCall{request: Request{Peer: from, Method: m.name, TLS: n.currentTLS(p)}, handler: m.handler, id: f.id, peer: p, loan: f.loan}
 	s.ctx.node = n
 	if f.timeout > 0 {
 		s.ctx.deadline = time.Now().Add(f.timeout)

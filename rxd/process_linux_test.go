@@ -24,7 +24,7 @@ var tallyServer = testnet.Register("tally", func(args []string) error {
 	cfg := rxd.Config{Addr: fmt.Sprint(":", tallyPort)}
 	for _, mode := range rxdtest.Modes {
 		if len(args) > 0 && args[0] == mode.Name {
-			cfg.Secret = mode.Secret
+			cfg.Secret, cfg.TLS = mode.Secret, mode.TLS
 		}
 	}
 	e, err := rxd.Open(cfg)
@@ -91,7 +91,7 @@ var addOne = rxd.Op{Kind: rxd.OpFetch, AtomicOp: rxd.AtomicSum, Datatype: rxd.Ui
 func TestPeerKilledAndRestartedMidStream(t *testing.T) {
 	for _, mode := range rxdtest.Modes {
 		t.Run(mode.Name, func(t *testing.T) {
-			c := newTallyClient(t, rxd.Config{Secret: mode.Secret})
+			c := newTallyClient(t, mode.Config())
 			c.startServer(mode.Name)
 			c.Start(
 				rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, ID: 2, Buf: make([]byte, 1<<20)},

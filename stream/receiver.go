@@ -141,6 +141,9 @@ func (k *trunk) deliverInOrder(m message) error {
 func (k *trunk) deliver(m message) (err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if !k.answered {
+		k.notePeerTLS()
+	}
 	k.answered = true
 	adopted := false
 	for rest := m.frames; len(rest) > 0 && err == nil; {

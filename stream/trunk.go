@@ -2,6 +2,7 @@ package stream
 
 import (
 	"cmp"
+	"crypto/tls"
 	"net"
 	"net/netip"
 	"sync"
@@ -38,6 +39,8 @@ type trunk struct {
 	answered    bool  // a message has come from the peer
 	probing     bool  // a goroutine is asking whether the peer's port is closed
 	err         error // why it ended
+
+	tls *tls.ConnectionState // as of the peer's first message; may be nil
 }
 
 const (

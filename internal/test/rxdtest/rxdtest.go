@@ -3,13 +3,15 @@
 package rxdtest
 
 import (
+	"crypto/tls"
 	"slices"
 	"testing"
 
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// Run runs every kind of operation between two endpoints, plain and sealed.
+// Run runs every kind of operation between two endpoints, in each of the Modes.
 //
 // It calls open a few times, never while an earlier pair is open. The function
 // opens both endpoints with cfg, to which it adds an address and a driver, and
@@ -17,14 +19,15 @@ import (
 // be contexts of scalable endpoints, or one and the same.
 //
 // The modes and cases named in without are left out, for a wire that lacks them.
+// Leaving out "sealed" leaves out "tls" too, whose packets are sealed.
 func Run(t *testing.T, open func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoint), without ...string) {
 	t.Helper()
 	for _, mode := range Modes {
-		if slices.Contains(without, mode.Name) {
+		if slices.Contains(without, mode.Name) || mode.TLS != nil && slices.Contains(without, "sealed") {
 			continue
 		}
 		t.Run(mode.Name, func(t *testing.T) {
-			a, b := open(t, rxd.Config{Secret: mode.Secret, MaxMessage: maxMessage})
+			a, b := open(t, rxd.Config{Secret: mode.Secret, TLS: mode.TLS, MaxMessage: maxMessage})
 			p := Join(t, a, b)
 			for _, c := range cases {
 				if slices.Contains(without, c.name) {
@@ -43,10 +46,14 @@ func Run(t *testing.T, open func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoi
 type Mode struct {
 	Name   string
 	Secret []byte
+	TLS    *tls.Config
 }
 
-// Modes are plain and sealed.
-var Modes = []Mode{{"plain", nil}, {"sealed", Pattern(1, rxd.SecretLen)}}
+// Config returns the default settings, with m's protection.
+func (m Mode) Config() rxd.Config { return rxd.Config{Secret: m.Secret, TLS: m.TLS} }
+
+// Modes are nothing, a secret and certificates.
+var Modes = []Mode{{Name: "plain"}, {Name: "sealed", Secret: Pattern(1, rxd.SecretLen)}, {Name: "tls", TLS: testca.Group()}}
 
 const (
 	eager      = 64 << 10 // the default EagerLimit

@@ -1,0 +1,51 @@
+package rpc
+
+import (
+	"context"
+	"crypto/tls"
+	"sync/atomic"
+	"testing"
+
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/testca"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+func whoAmI(_ context.Context, r *Request) ([]byte, error) {
+	if r.TLS == nil {
+		return []byte("nobody"), nil
+	}
+	return []byte(r.TLS.PeerCertificates[0].Subject.CommonName), nil
+}
+
+func (c *client) wantToBe(name string) {
+	c.t.Helper()
+	reply, err := c.Call(c.ctx, c.server, "who", nil, nil)
+	rxdtest.Must(c.t, err)
+	rxdtest.Same(c.t, reply, []byte(name))
+}
+
+func TestHandlerKnowsItsCaller(t *testing.T) {
+	ca := testca.New("ours")
+	server := openNode(t, rxd.Config{TLS: ca.Config("127.0.0.1")})
+	server.Handle("who", whoAmI)
+	clientOf(t, openNode(t, rxd.Config{TLS: ca.Config("alice")}), server.ep).wantToBe("alice")
+
+	// An inserted handle stays the same when its peer's certificate changes.
+	var current atomic.Pointer[tls.Certificate]
+	cfg := &tls.Config{
+		RootCAs:              ca.Pool(),
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current.Load(), nil },
+	}
+	bob := clientOf(t, openNode(t, rxd.Config{TLS: cfg}), server.ep)
+	rxdtest.Handle(t, server.ep, bob.ep)
+	for _, name := range []string{"bob", "robert"} {
+		current.Store(new(ca.Issue(testca.Template(name, "127.0.0.1"))))
+		bob.wantToBe(name)
+		rxdtest.Must(t, bob.ep.Disconnect(bob.server))
+	}
+
+	plain := openServer(t)
+	plain.Handle("who", whoAmI)
+	openClient(t, plain).wantToBe("nobody")
+}
