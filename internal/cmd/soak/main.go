@@ -1,7 +1,7 @@
 // Soak runs every kind of operation among three processes in two namespaces,
 // under loss, partitions, stops and restarts, and checks all data as it goes.
 //
-//	go run ./internal/cmd/soak [-for 20m] [-seed N] [-sealed]
+//	go run ./internal/cmd/soak [-for 20m] [-seed N] [-sealed | -tls]
 //
 // It fails on a wrong byte, on a message that was repeated or that succeeded
 // and never arrived, on an error that no fault explains, on an operation that
@@ -24,9 +24,10 @@ func main() {
 	opts := options{largest: maxSize}
 	flag.DurationVar(&opts.length, "for", 20*time.Minute, "how long to run; every fault comes at least once")
 	flag.Uint64Var(&opts.seed, "seed", rand.Uint64(), "the seed for the order of faults and for the operations")
-	flag.BoolVar(&opts.sealed, "sealed", false, "encrypt the traffic")
+	flag.BoolVar(&opts.sealed, "sealed", false, "encrypt the traffic with a secret")
+	flag.BoolVar(&opts.tls, "tls", false, "encrypt it with certificates")
 	flag.Parse()
-	if flag.NArg() > 0 {
+	if flag.NArg() > 0 || opts.sealed && opts.tls {
 		flag.Usage()
 		os.Exit(2)
 	}

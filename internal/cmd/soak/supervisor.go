@@ -15,6 +15,7 @@ type options struct {
 	length  time.Duration
 	seed    uint64
 	sealed  bool
+	tls     bool
 	largest int
 }
 
@@ -63,7 +64,7 @@ var faults = []fault{
 
 func soak(t testnet.TB, opts options, logf func(string, ...any)) {
 	s := &supervisor{t: t, rng: rand.New(rand.NewPCG(opts.seed, 0)), net: testnet.NewPair(t, testnet.Config{PerPacket: true})}
-	s.setup.Sealed, s.setup.Largest = opts.sealed, opts.largest
+	s.setup.Sealed, s.setup.TLS, s.setup.Largest = opts.sealed, opts.tls, opts.largest
 	for i := range workers {
 		s.setup.Addrs[i] = netip.AddrPortFrom(s.host(i).IPv4, uint16(9000+i))
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -31,6 +32,7 @@ type setup struct {
 	Self    int
 	Seed    uint64 // also tells the lives of a worker apart
 	Sealed  bool
+	TLS     bool
 	Largest int // bytes in an operation, up to maxSize
 }
 
@@ -80,6 +82,9 @@ var workerProgram = testnet.Register("soak-worker", func(args []string) (err err
 	cfg := rxd.Config{Addr: w.Addrs[w.Self].String(), PeerTimeout: peerTimeout}
 	if w.Sealed {
 		cfg.Secret = noise[:rxd.SecretLen]
+	}
+	if w.TLS {
+		cfg.TLS = testca.New("soak").Config(fmt.Sprint("worker-", w.Self), w.Addrs[w.Self].Addr().String())
 	}
 	w.ep, err = rxd.Open(cfg)
 	if err != nil {
