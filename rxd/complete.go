@@ -312,7 +312,7 @@ func (r *receive) finishReceive() {
 
 // completeReceives is the batch form of receive.completeMessage. It ends some of
 // recvs, at least one, with the messages of run from the given one on, and
-// returns how many. Every message has the envelope v, and fits.
+// returns how many. Every message fits, and has the envelope v but for its tag.
 func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *channel.Run, first int) int {
 	c := &s.e.completions
 	s.checkHandle()
@@ -321,7 +321,7 @@ func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *cha
 		entry, x := &entries[i], &recvs[i]
 		identify(entry, x.id, x.context, nil)
 		s.describeInbound(entry, v)
-		entry.Buf = x.buf[:run.Size]
+		entry.Buf, entry.Tag = x.buf[:run.Size], x.tag
 		copy(x.buf, run.At(first+i))
 		if x.named != nil {
 			entry.Peer = x.handle

@@ -84,21 +84,24 @@ func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
 
 // DeliverRun implements channel.MessageHandler.
 func (s *session) DeliverRun(run *channel.Run) int {
-	return s.deliverExpress(&envelope{size: uint64(run.Size), flags: Recv}, run)
+	v := envelope{size: uint64(run.Size), flags: Recv}
+	if run.Tagged {
+		v.flags |= Tagged
+	}
+	return s.deliverExpress(&v, run)
 }
 
-// deliverExpress gives the first messages of a run, which all have the envelope
-// v, to the oldest express receives for as long as those take them whole. It
-// returns how many it gave.
+// deliverExpress gives the first messages of a run to the oldest express receives
+// for as long as those take them whole, and returns how many it gave. Apart from
+// its tag, each message has the envelope v.
 func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
-	in, label := &s.e.inbound, v.label()
-	ring := in.expressRing(label.Tagged)
-	if ring.Len() == 0 || in.matcher.HasReceives() && in.matcher.ReceiveFor(&s.peer.source, label) != nil {
+	ring := s.e.inbound.expressRing(run.Tagged)
+	if ring.Len() == 0 {
 		return 0
 	}
-	for n < run.N {
+	for end := s.countUnwanted(run, min(run.N, ring.Len())); n < end; {
 		recvs, fit := ring.Front(), 0
-		for fit < min(len(recvs), run.N-n) && len(recvs[fit].buf) >= run.Size && recvs[fit].takes(s.peer, v.tag) {
+		for fit < min(len(recvs), end-n) && len(recvs[fit].buf) >= run.Size && recvs[fit].takes(s.peer, run.Tag(n+fit)) {
 			fit++
 		}
 		if fit == 0 {
@@ -109,6 +112,23 @@ func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
 		n += done
 	}
 	return n
+}
+
+// countUnwanted counts the first messages of a run, up to limit, that no receive
+// with a request would take. Such a receive is older than the express ones.
+func (s *session) countUnwanted(run *channel.Run, limit int) int {
+	matcher := &s.e.inbound.matcher
+	if !matcher.HasReceives() {
+		return limit
+	}
+	for i := range limit {
+		tag := run.Tag(i)
+		isNewTag := i == 0 || tag != run.Tag(i-1)
+		if isNewTag && matcher.ReceiveFor(&s.peer.source, match.Label{Tag: tag, Tagged: run.Tagged}) != nil {
+			return i
+		}
+	}
+	return limit
 }
 
 // promoteReceive gives the oldest express receive of a ring a request.

@@ -364,3 +364,26 @@ func TestSimExpressKnowsWhatNeverLeft(t *testing.T) {
 	b.receives([]byte("flushed"))
 	b.holdsNothing()
 }
+
+// Messages of one size travel as a run, whatever their tags.
+func TestSimEachMessageOfARunIsMatchedByItsOwnTag(t *testing.T) {
+	n := newSimNet(t)
+	a, b := n.pair()
+	a.delivers(b, 1)
+	// The masked receive is the oldest, so it takes the first message that it matches.
+	b.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: 4, Ignore: 1, Buf: make([]byte, 1), ID: 100})
+	for id, tag := range []uint64{1, 2, 4, 3, 6, 4} {
+		b.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tag, Buf: make([]byte, 1), ID: uint64(id)})
+	}
+	tags, takenBy := []uint64{1, 2, 4, 4, 6, 3, 4}, []uint64{0, 1, 100, 2, 4, 3, 5}
+	var sends []rxd.Op
+	for i, tag := range tags {
+		sends = append(sends, rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: a.handle(b), Buf: []byte{byte(i)}})
+	}
+	a.post(sends...)
+	for i, tag := range tags {
+		if got := b.succeeds(1); got.ID != takenBy[i] || got.Tag != tag || got.Buf[0] != byte(i) {
+			t.Errorf("message %d, with tag %d, should go to receive %d: %+v", i, tag, takenBy[i], got)
+		}
+	}
+}

@@ -136,7 +136,9 @@ func (m *message) matchOrQueue() {
 // DeliverWhole implements channel.MessageHandler.
 func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 	v := envelopeOf(op)
-	if s.deliverExpress(&v, &channel.Run{Bytes: payload, N: 1, Size: len(payload)}) == 1 {
+	run := channel.Run{Bytes: payload, N: 1, Size: len(payload), Tagged: v.flags&Tagged != 0, FirstTag: v.tag}
+	delivered := s.deliverExpress(&v, &run)
+	if delivered == 1 {
 		s.conn.Settle(t, wire.OK)
 		return
 	}

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"bytes"
 	"encoding/hex"
 	"errors"
 	"math/rand/v2"
@@ -144,6 +145,7 @@ func TestMessageShortcutsAgreeWithRecords(t *testing.T) {
 			op := Op{Kind: Message, Flags: flags, Len: uint64(size), Tag: first, Data: second}
 			want := len(op.Append(buf[:0], 0, OK, 0))
 			stride := want + size
+			op.Tag++
 			op.Append(buf[stride:stride], 0, OK, 0)
 			op.Len++
 			op.Append(buf[2*stride:2*stride], 0, OK, 0)
@@ -151,8 +153,8 @@ func TestMessageShortcutsAgreeWithRecords(t *testing.T) {
 			if header, payload := MessageSize(buf); header != want || payload != size {
 				t.Fatalf("%x measures %d and %d", buf[:want], header, payload)
 			}
-			header, payload, n := PlainMessages(buf)
-			if flags != 0 && n != 0 || flags == 0 && (header != want || payload != size || n != 2) {
+			header, payload, n := MessageRun(buf)
+			if flags&HasData != 0 && n != 0 || flags&HasData == 0 && (header != want || payload != size || n != 2) {
 				t.Fatalf("%x starts a run of %d, of %d and %d bytes", buf[:want], n, header, payload)
 			}
 		}
@@ -218,15 +220,20 @@ func FuzzRecord(f *testing.F) {
 	}, encodeRecord)
 }
 
-func FuzzPlainMessages(f *testing.F) {
+func FuzzMessageRun(f *testing.F) {
 	f.Add([]byte("\x01\x02ab\x01\x02cd\x01\x02e"))
 	f.Add([]byte("\x01\x81\x00a\x01\x81\x01b"))
+	tagged := Op{Kind: Message, Flags: Tagged, Tag: 7, Len: 1}
+	f.Add(bytes.Repeat(append(tagged.Append(nil, 0, OK, 0), 'a'), 2))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		header, payload, n := PlainMessages(b)
+		header, payload, n := MessageRun(b)
 		for ; n > 0; n, b = n-1, b[header+payload:] {
 			var rec Record
-			if size, err := rec.Parse(b); err != nil || size != header || rec.Kind != Message || rec.Flags != 0 || int(rec.Len) != payload {
-				t.Fatalf("%x is %+v (error %v), not a plain message of %d and %d bytes", b, rec, err, header, payload)
+			if size, err := rec.Parse(b); err != nil || size != header || rec.Kind != Message || rec.Flags&^Tagged != 0 || int(rec.Len) != payload {
+				t.Fatalf("%x is %+v (error %v), not a message of %d and %d bytes", b, rec, err, header, payload)
+			}
+			if tag, tagged := MessageTag(b); tag != rec.Tag || tagged != (rec.Flags == Tagged) {
+				t.Fatalf("%x is %+v, but its tag reads as %d, %v", b, rec, tag, tagged)
 			}
 		}
 	})

@@ -11,7 +11,6 @@
 package channel
 
 import (
-	"encoding/binary"
 	"io"
 	"net/netip"
 	"time"
@@ -144,22 +143,6 @@ type Express interface {
 	Append(op *wire.Op, n int) (run Run, pos uint64)
 }
 
-// A Run is N messages of one size, evenly spaced.
-type Run struct {
-	Bytes           []byte
-	N, Size, Stride int
-}
-
-// At returns message i.
-func (r *Run) At(i int) []byte { return r.Bytes[i*r.Stride:][:r.Size] }
-
-// Retag changes the tag of message i in a run of tagged messages that Append
-// returned. The first message's header is not in Bytes, so i must not be zero.
-func (r *Run) Retag(i int, tag uint64) {
-	// A header lies between two payloads, and has its tag after the type byte.
-	binary.LittleEndian.PutUint64(r.Bytes[(i-1)*r.Stride+r.Size+1:], tag)
-}
-
 // MaxExpress is about where a copy starts to cost more than an Op.
 const MaxExpress = 1024
 
@@ -217,7 +200,7 @@ type SessionHandler interface {
 
 // A MessageHandler takes a peer's messages.
 type MessageHandler interface {
-	// DeliverRun is a shortcut for messages with no flags. It returns how many of
+	// DeliverRun is a shortcut for messages with at most a tag. It returns how many of
 	// them went to receives, and so need no ticket. Of the Conn it calls
 	// only Watch.
 	DeliverRun(run *Run) int

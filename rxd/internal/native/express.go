@@ -49,17 +49,18 @@ func (in *initiator) failExpress(before unit.Offset, err error) {
 	in.conn.handler.ExpressDone(uint64(before), err, false)
 }
 
-// deliverPlain hands over the messages at the start of b for as long as they
-// have no flags and receives are waiting, and returns how many bytes they took.
-func (t *target) deliverPlain(b []byte) (taken int) {
+// deliverRuns hands over the messages at the start of b for as long as they have
+// at most a tag and receives are waiting, and returns how many bytes they took.
+func (t *target) deliverRuns(b []byte) (taken int) {
 	c := t.conn
 	for run := &c.ch.run; !t.write.inProgress(); {
-		header, size, n := wire.PlainMessages(b[taken:])
+		header, size, n := wire.MessageRun(b[taken:])
 		cost := unit.Bytes(size + channel.Overhead)
 		if n == 0 || !c.recvCredit.allows(unit.Bytes(n)*cost) {
 			break
 		}
 		*run = channel.Run{Bytes: b[taken+header:], N: n, Size: size, Stride: header + size}
+		run.FirstTag, run.Tagged = wire.MessageTag(b[taken:])
 		delivered := c.handler.DeliverRun(run)
 		if delivered > 0 {
 			charge := unit.Bytes(delivered) * cost
@@ -74,8 +75,8 @@ func (t *target) deliverPlain(b []byte) (taken int) {
 	return taken
 }
 
-// deliverOne is deliverPlain for a single message that has been parsed and
-// charged for. It reports whether a receive took it.
+// deliverOne is deliverRuns for a single untagged message that has been parsed
+// and charged for. It reports whether a receive took it.
 func (t *target) deliverOne(payload []byte) bool {
 	run := &t.conn.ch.run
 	*run = channel.Run{Bytes: payload, N: 1, Size: len(payload)}

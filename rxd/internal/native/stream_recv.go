@@ -163,7 +163,7 @@ func (r *streamReader) readRecords(stream wire.Stream, offset unit.Offset, b []b
 		b = b[n:]
 	}
 	if stream == wire.Requests && len(b) > 0 {
-		n := r.conn.target.deliverPlain(b)
+		n := r.conn.target.deliverRuns(b)
 		b, l.next = b[n:], l.next+unit.Offset(n)
 	}
 	for rec := &r.conn.ch.record; len(b) > 0; {
