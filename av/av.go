@@ -69,7 +69,7 @@ func (v *Vector) insert(addr netip.AddrPort, name string) (Addr, error) {
 }
 
 // Resolve looks up "host:port" and inserts the result. Of several addresses it
-// takes the first IPv4 one, as net.ResolveUDPAddr does.
+// takes the first that this host has a route to, and IPv4 before IPv6.
 //
 // An endpoint with certificates expects the host's name of whoever is at that
 // address. If several names resolve to one address, it expects the latest.
@@ -109,12 +109,7 @@ func resolve(ctx context.Context, hostport string) (netip.AddrPort, error) {
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
-	for _, ip := range ips {
-		if ip.Unmap().Is4() {
-			return netip.AddrPortFrom(ip, uint16(port)), nil
-		}
-	}
-	return netip.AddrPortFrom(ips[0], uint16(port)), nil
+	return netip.AddrPortFrom(addrtab.Choose(ips), uint16(port)), nil
 }
 
 // Lookup returns the address that a stands for.

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/addrtab"
 )
 
 const addressExample = "want HOST or HOST:PORT, such as 192.0.2.1, example.net:7471, ::1 or [::1]:7471"
@@ -64,7 +66,7 @@ func (f family) check() error {
 	return nil
 }
 
-// resolve prefers IPv4, so that both ends take a name for the same address.
+// resolve chooses among a name's addresses as an address vector does.
 func (f family) resolve(ctx context.Context, host string) (netip.Addr, error) {
 	ip, err := netip.ParseAddr(host)
 	ips := []netip.Addr{ip}
@@ -74,22 +76,16 @@ func (f family) resolve(ctx context.Context, host string) (netip.Addr, error) {
 			return ip, err
 		}
 	}
-	var v6 netip.Addr
-	for _, ip := range ips {
-		ip = ip.Unmap()
-		if ip.Is4() && !f.v6 {
-			return ip, nil
-		} else if ip.Is6() && !v6.IsValid() {
-			v6 = ip
-		}
-	}
+	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
+		return f.v4 && !ip.Unmap().Is4() || f.v6 && ip.Unmap().Is4()
+	})
 	switch {
+	case len(ips) > 0:
+		return addrtab.Choose(ips), nil
 	case f.v4:
 		return ip, errors.New("it has no IPv4 address, and -4 asks for one")
-	case !v6.IsValid():
-		return ip, errors.New("it has no IPv6 address, and -6 asks for one")
 	}
-	return v6, nil
+	return ip, errors.New("it has no IPv6 address, and -6 asks for one")
 }
 
 // withZone gives a link-local address the zone that it needs, from -I if it has none.
