@@ -2,6 +2,7 @@ package udpx
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ type portableLink struct {
 	conn       *net.UDPConn
 	info       LinkInfo
 	interfaces interfaces
+	binding    *binding
 	closed     bool
 
 	free, filled chan *Packet
@@ -98,7 +100,10 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 	largestTaken(l.conn.SetWriteBuffer, s.SendBuffer)
 	l.info.RecvBuffer = largestTaken(l.conn.SetReadBuffer, s.RecvBuffer)
 	if raw, err := l.conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { l.info.RecvBuffer = grantedRecvBuffer(fd, l.info.RecvBuffer) })
+		_ = raw.Control(func(fd uintptr) {
+			l.info.RecvBuffer = grantedRecvBuffer(fd, l.info.RecvBuffer)
+			l.binding = followInterface(fd, s.Interface, func() { _ = l.conn.SetReadDeadline(time.Now()) })
+		})
 	}
 	if l.wildcard() {
 		err4 := ipv4.NewPacketConn(conn).SetControlMessage(ipv4.FlagDst, true)
@@ -132,7 +137,7 @@ func (l *portableLink) read() {
 	for {
 		n, controlSize, _, from, err := l.conn.ReadMsgUDPAddrPort(buf, control)
 		if err != nil {
-			l.readErr = err
+			l.readErr = cmp.Or(l.binding.err(), err)
 			return
 		}
 		if c := control[:controlSize]; !bytes.Equal(c, lastControl) { // parsing allocates
@@ -215,7 +220,7 @@ func (l *portableLink) Flush(failed func(Failure)) bool {
 			l.stats.TxCalls++
 			l.sent(len(data))
 		case !errors.Is(err, os.ErrDeadlineExceeded):
-			l.fail(err, failed)
+			l.fail(withPortableErrno(err), failed)
 		case renewed:
 			return true
 		default: // the time may have gone on sending rather than waiting
@@ -280,10 +285,15 @@ func (l *portableLink) membership(group netip.Addr, iface string, join bool) (er
 	if group.Is4() {
 		conn = ipv4.NewPacketConn(l.conn)
 	}
+	change := conn.LeaveGroup
 	if join {
-		return conn.JoinGroup(ifi, &net.UDPAddr{IP: group.AsSlice()})
+		change = conn.JoinGroup
 	}
-	return conn.LeaveGroup(ifi, &net.UDPAddr{IP: group.AsSlice()})
+	if err := change(ifi, &net.UDPAddr{IP: group.AsSlice()}); err != nil {
+		return err
+	}
+	l.binding.noteGroup(group, iface, join)
+	return nil
 }
 
 func (l *portableLink) Info() LinkInfo   { return l.info }
@@ -296,6 +306,7 @@ func (l *portableLink) Close() error {
 	l.closed = true
 	l.release()
 	close(l.stop)
+	l.binding.close()
 	err := l.conn.Close()
 	<-l.exited
 	return err

@@ -62,7 +62,7 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 	case 0:
 	case unix.EAGAIN, unix.EINTR, unix.ENOMEM, unix.ENOBUFS:
 		r.batch = 1
-		return 0, nil
+		return 0, l.binding.err()
 	default:
 		if l.spoiledRecv(errno) {
 			return 0, nil

@@ -68,10 +68,15 @@ func (l *socketLink) whole(t *queuedTrain) bool {
 }
 
 // gather describes the front of the queue in l.tx.msgs and returns how many it
-// filled. It stops at a train whose address is unusable, and says why.
+// filled. It stops at a train that cannot be sent, and says why.
 func (l *socketLink) gather() (n int, err error) {
-	for i := l.head; i < len(l.trains); i++ {
+	l.gate.beginBatch()
+	for i := l.head; i < len(l.trains) && !l.gate.needsLook(); i++ {
 		t := &l.trains[i]
+		t.admitted = t.admitted || l.gate.admit(t.route.Peer.Addr(), len(t.data))
+		if !t.admitted {
+			return n, errUnresolved
+		}
 		t.split = t.split || l.tx.noGSO.has(t.route.Peer.Addr())
 		step := t.size
 		if l.whole(t) {

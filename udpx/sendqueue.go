@@ -20,8 +20,9 @@ type queuedTrain struct {
 	token uint64
 	ecn   ECN
 
-	split   bool  // the kernel would not take it in one piece
-	refused error // why, until it is known whose fault that was
+	admitted bool  // by the neighbourGate
+	split    bool  // the kernel would not take it in one piece
+	refused  error // why, until it is known whose fault that was
 }
 
 // A sendQueue is the sending half that both socket links share. It fills its

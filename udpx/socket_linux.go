@@ -16,19 +16,22 @@ import (
 // know, so that a packet wakes no thread while someone polls.
 type socketLink struct {
 	sendQueue
-	fd       int // -1 once closed
-	v6       bool
-	wildcard bool
-	info     LinkInfo
-	memory   []byte // mapped, so that only the pages in use are resident
-	zones    zones
-	mtu      mtuProbe
-	waker    *Waker // the last that Arm was given, while it watches fd
-	armedAt  uint64 // stats.RxCalls then
-	ages     ages
-	rx       receiver
-	tx       sender
-	icmp     *errorQueue // nil unless WatchICMP was called
+	fd         int // -1 once closed
+	v6         bool
+	wildcard   bool
+	info       LinkInfo
+	memory     []byte // mapped, so that only the pages in use are resident
+	zones      zones
+	mtu        mtuProbe
+	waker      *Waker // the last that Arm was given, while it watches fd
+	armedAt    uint64 // stats.RxCalls then
+	ages       ages
+	rx         receiver
+	tx         sender
+	binding    *binding
+	gate       neighbourGate
+	neighbours socketNeighbours
+	icmp       *errorQueue // nil unless WatchICMP was called
 }
 
 func openNative(s Sockets, cfg LinkConfig) (Link, error) {
@@ -63,6 +66,10 @@ func (l *socketLink) open(s Sockets, cfg LinkConfig) (err error) {
 	if err := l.openProbe(s.Interface); err != nil {
 		return err
 	}
+	l.openGate(s.Interface)
+	l.binding = followInterface(uintptr(l.fd), s.Interface, func() {
+		_ = unix.Shutdown(l.fd, unix.SHUT_RD) // It fails with ENOTCONN, and yet makes the socket readable.
+	})
 	l.memory, err = unix.Mmap(-1, 0, sendArena+recvSlots*recvStride, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
 		return os.NewSyscallError("mmap", err)
@@ -228,14 +235,14 @@ func (l *socketLink) unwatch() {
 }
 
 func (l *socketLink) JoinGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP)
+	return l.membership(group, iface, true)
 }
 
 func (l *socketLink) LeaveGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP)
+	return l.membership(group, iface, false)
 }
 
-func (l *socketLink) membership(group netip.Addr, iface string, option4, option6 int) error {
+func (l *socketLink) membership(group netip.Addr, iface string, join bool) error {
 	if err := checkGroup(group, l.info.LocalAddr.Addr()); err != nil {
 		return err
 	}
@@ -246,10 +253,22 @@ func (l *socketLink) membership(group netip.Addr, iface string, option4, option6
 	if err != nil {
 		return err
 	}
-	if group.Is4() {
-		return unix.SetsockoptIPMreqn(l.fd, unix.SOL_IP, option4, &unix.IPMreqn{Multiaddr: group.As4(), Ifindex: int32(index)})
+	if err := setMembership(l.fd, group, index, join); err != nil {
+		return err
 	}
-	return unix.SetsockoptIPv6Mreq(l.fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: index})
+	l.binding.noteGroup(group, iface, join)
+	return nil
+}
+
+func setMembership(fd int, group netip.Addr, index uint32, join bool) error {
+	option4, option6 := unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP
+	if join {
+		option4, option6 = unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP
+	}
+	if group.Is4() {
+		return unix.SetsockoptIPMreqn(fd, unix.SOL_IP, option4, &unix.IPMreqn{Multiaddr: group.As4(), Ifindex: int32(index)})
+	}
+	return unix.SetsockoptIPv6Mreq(fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: index})
 }
 
 func (l *socketLink) Info() LinkInfo {
@@ -274,6 +293,8 @@ func (l *socketLink) Close() error {
 	}
 	l.Stats()
 	l.unwatch()
+	l.binding.close()
+	l.neighbours.close()
 	err := unix.Close(l.fd)
 	if l.mtu.fd >= 0 {
 		_ = unix.Close(l.mtu.fd)

@@ -1,0 +1,164 @@
+package hostnet
+
+import (
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Resolution says whether the kernel knows the link address of a next hop.
+type Resolution uint8
+
+const (
+	// Resolved means that a datagram would not wait: the address is known, or
+	// none is needed, or the kernel cannot say.
+	Resolved Resolution = iota
+	// Resolving means that the kernel is asking, and holds datagrams meanwhile.
+	Resolving
+	// Unresolved means that the next datagram will make the kernel ask.
+	Unresolved
+)
+
+// Neighbours asks the kernel about its neighbour table (ARP and NDP).
+type Neighbours struct {
+	fd     int
+	buffer [1024]byte
+}
+
+var native = binary.NativeEndian
+
+// Neighbours opens a routing socket in the namespace.
+func (n *Network) Neighbours() (*Neighbours, error) {
+	t := new(Neighbours)
+	err := n.Do(func() (err error) {
+		t.fd, err = unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+		return os.NewSyscallError("socket", err)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+// Close frees the socket.
+func (t *Neighbours) Close() { _ = unix.Close(t.fd) }
+
+// Lookup reports on the next hop toward peer. The source may be unset, and the
+// interface's index zero. Before Linux 5.0 every hop counts as Resolved.
+func (t *Neighbours) Lookup(peer, source netip.Addr, iface uint32) Resolution {
+	hop, iface, ok := t.nextHop(peer, source, iface)
+	if !ok {
+		return Resolved
+	}
+	state, err := t.state(hop, iface)
+	if errors.Is(err, unix.ENOENT) && hop.Is4() {
+		state, err = t.state(netip.IPv4Unspecified(), iface) // A point-to-point device has this one entry.
+	}
+	switch {
+	case errors.Is(err, unix.ENOENT), err == nil && (state == unix.NUD_FAILED || state == unix.NUD_NONE):
+		return Unresolved
+	case state == unix.NUD_INCOMPLETE:
+		return Resolving
+	}
+	return Resolved
+}
+
+// nextHop reports false unless the route leads to another single host.
+func (t *Neighbours) nextHop(peer, source netip.Addr, iface uint32) (hop netip.Addr, via uint32, ok bool) {
+	const typeOffset = 7 // of rtm_type
+	request := make([]byte, unix.SizeofRtMsg)
+	request[0], request[1] = family(peer), byte(peer.BitLen())
+	request = appendAttribute(request, unix.RTA_DST, peer.AsSlice())
+	if source.BitLen() == peer.BitLen() && !source.IsUnspecified() {
+		request[2] = byte(source.BitLen())
+		request = appendAttribute(request, unix.RTA_SRC, source.AsSlice())
+	}
+	if iface != 0 {
+		request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, iface))
+	}
+	route, err := t.ask(unix.RTM_GETROUTE, request)
+	if err != nil || len(route.Data) < unix.SizeofRtMsg || route.Data[typeOffset] != unix.RTN_UNICAST {
+		return hop, 0, false
+	}
+	attributes, _ := syscall.ParseNetlinkRouteAttr(route) // Without them there is no interface.
+	hop = peer
+	for _, a := range attributes {
+		switch a.Attr.Type {
+		case unix.RTA_OIF:
+			via = native.Uint32(a.Value)
+		case unix.RTA_GATEWAY:
+			hop, _ = netip.AddrFromSlice(a.Value)
+		case unix.RTA_VIA: // It is a gateway of the other family, after that family's number.
+			hop, _ = netip.AddrFromSlice(a.Value[2:])
+		}
+	}
+	return hop, via, via != 0 && hop.IsValid()
+}
+
+// state returns the NUD state of one entry.
+func (t *Neighbours) state(hop netip.Addr, iface uint32) (uint16, error) {
+	const indexOffset, stateOffset = 4, 8 // in struct ndmsg
+	request := make([]byte, unix.SizeofNdMsg)
+	request[0] = family(hop)
+	native.PutUint32(request[indexOffset:], iface)
+	entry, err := t.ask(unix.RTM_GETNEIGH, appendAttribute(request, unix.NDA_DST, hop.AsSlice()))
+	if err != nil {
+		return 0, err
+	}
+	return native.Uint16(entry.Data[stateOffset:]), nil
+}
+
+// ask makes one request. The kernel answers it before the send returns.
+func (t *Neighbours) ask(kind uint16, body []byte) (*syscall.NetlinkMessage, error) {
+	request := t.buffer[:unix.SizeofNlMsghdr]
+	clear(request)
+	native.PutUint32(request, uint32(len(request)+len(body)))
+	native.PutUint16(request[4:], kind)
+	native.PutUint16(request[6:], unix.NLM_F_REQUEST)
+	if _, err := unix.Write(t.fd, append(request, body...)); err != nil {
+		return nil, err
+	}
+	n, err := unix.Read(t.fd, t.buffer[:])
+	if err != nil {
+		return nil, err
+	}
+	answers, err := syscall.ParseNetlinkMessage(t.buffer[:n])
+	if err != nil || len(answers) == 0 {
+		return nil, unix.EBADMSG
+	}
+	if answers[0].Header.Type == unix.NLMSG_ERROR {
+		return nil, unix.Errno(-int32(native.Uint32(answers[0].Data)))
+	}
+	return &answers[0], nil
+}
+
+// appendAttribute takes a value whose length is a multiple of four.
+func appendAttribute(b []byte, kind uint16, value []byte) []byte {
+	b = native.AppendUint16(b, uint16(unix.SizeofRtAttr+len(value)))
+	return append(native.AppendUint16(b, kind), value...)
+}
+
+func family(a netip.Addr) byte {
+	if a.Is4() {
+		return unix.AF_INET
+	}
+	return unix.AF_INET6
+}
+
+// NeighbourLimit returns how many entries the kernel's table holds, for all
+// namespaces together. Only the first of those can see the setting.
+func NeighbourLimit() int {
+	const kernelDefault = 1024
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/neigh/default/gc_thresh3")
+	limit, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return kernelDefault
+	}
+	return limit
+}

@@ -1,0 +1,57 @@
+package udpx_test
+
+import (
+	"errors"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/test/linktest"
+	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+func TestInterfaceIsMadeAnew(t *testing.T) {
+	bothPaths(t, func(t *testing.T, d udpx.Sockets, p *testnet.Pair) {
+		d.Interface = p.A.Name // It has that name in both hosts.
+		a, b := openIn(t, p.A, d, udpx.LinkConfig{}), openIn(t, p.B, d, udpx.LinkConfig{})
+		group := netip.MustParseAddr("239.1.2.3")
+		p.B.Do(func() {
+			member, _ := udpx.As[udpx.Multicaster](b)
+			if err := member.JoinGroup(group, p.B.Name); err != nil {
+				t.Fatal(err)
+			}
+		})
+		for range 2 {
+			p.B.Recreate()
+			for _, to := range []netip.Addr{p.B.IPv4, p.B.IPv6, group} {
+				linktest.Until(t, "a datagram to "+to.String(), func() bool {
+					linktest.Queue(a, routeTo(to, b), []byte(to.String()), len(to.String()), udpx.Train{})
+					a.Flush(func(udpx.Failure) {})
+					time.Sleep(time.Millisecond)
+					got := linktest.Poll(t, b)
+					return len(got) > 0 && string(got[len(got)-1].Data) == to.String()
+				})
+			}
+		}
+	})
+}
+
+func TestInterfaceThatCannotBeFollowedBreaksTheLink(t *testing.T) {
+	udpx.RefuseRebinding(t, syscall.EPERM)
+	bothPaths(t, func(t *testing.T, d udpx.Sockets, p *testnet.Pair) {
+		d.Interface = p.B.Name
+		b, sleeper := openIn(t, p.B, d, udpx.LinkConfig{}), linktest.NewSleeper(t)
+		if sleeper.Arm(b) {
+			t.Fatal("the link has work already")
+		}
+		p.B.Recreate()
+		woken := sleeper.Park(10 * time.Second)
+		_, err := b.Recv(make([]udpx.Packet, 1))
+		if !woken || !errors.Is(err, syscall.EPERM) || !strings.Contains(err.Error(), p.B.Name) {
+			t.Errorf("woken: %v; Recv: %v", woken, err)
+		}
+	})
+}
