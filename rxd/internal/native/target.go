@@ -31,12 +31,19 @@ const (
 var errInsideWrite = errors.New("an operation in the middle of a write")
 
 // takesRequests reports whether the request lane may advance. An endpoint that
-// is shutting down takes no new work, except while its own operations are
-// pending, since the peer may not finish those until it has been served.
+// is shutting down stops it once no large transfer is under way. Until then the
+// lane may hold the Abort of one.
 func (t *target) takesRequests() bool {
 	c := t.conn
 	return t.replyCost <= backlogLimit && c.out.control().backlog() <= backlogLimit &&
-		(!c.ch.draining || c.initiator.queue.Len() > 0 || c.initiator.hasStarted())
+		(t.takesNewWork() || c.in.bodies.any() || t.servesReads())
+}
+
+// takesNewWork holds for an endpoint that is shutting down only while its own
+// operations are pending, since the peer may not finish those until it has been served.
+func (t *target) takesNewWork() bool {
+	c := t.conn
+	return !c.ch.draining || c.initiator.queue.Len() > 0 || c.initiator.hasStarted()
 }
 
 // admitMessage charges a Message or an Announce to the peer's credit.

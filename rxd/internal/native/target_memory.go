@@ -121,6 +121,9 @@ func (t *target) readSmall(op *wire.Op, result []byte) wire.Status {
 }
 
 func (t *target) beginLargeRead(op *wire.Op, id unit.Offset) {
+	if !t.takesNewWork() {
+		return // Reads that overlap would put off the Goodbye for ever. That ends this one.
+	}
 	source, status := t.conn.handler.Read(op)
 	if status != wire.OK {
 		t.reply(id, status, nil, replyOverhead)
