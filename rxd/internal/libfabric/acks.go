@@ -60,6 +60,9 @@ func (t *sender) markLost(i int) {
 }
 
 func (c *conn) congested(seq uint64) {
+	if seq == c.tx.acked {
+		c.sending.OnSetback(c.e.now, seq, c.e.PeerTimeout/8)
+	}
 	if c.tx.cc.lost(seq, c.tx.next()) {
 		c.traffic.CongestionEvents++
 		c.e.Stats.CongestionEvents++

@@ -51,6 +51,7 @@ type endpoint struct {
 	due           clock.Instant // when the first of them has work
 	now           clock.Instant
 	evictAt       clock.Instant // when idle sessions may next be looked for
+	pauses        channel.PauseDetector
 	closing       bool
 
 	borrowed  int // bytes charged beyond their session's Share
@@ -175,8 +176,8 @@ func (e *endpoint) find(peer netip.AddrPort) *conn {
 }
 
 func (e *endpoint) Transmit(now clock.Instant, parking bool) bool {
+	e.beginRun(now)
 	if len(e.active) > 0 {
-		e.now = now
 		visit := e.active
 		e.active, e.due = e.spare, clock.Never
 		for i, c := range visit {

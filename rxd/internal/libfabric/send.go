@@ -144,6 +144,11 @@ func (c *conn) transmit(parking bool) {
 			fmt.Sprintf("its read could not be finished (%v), and the Libfabric wire cannot tell it so", t.failed)))
 		return
 	}
+	if reason := c.stallReason(); reason != "" {
+		c.remember(true)
+		c.close(c.peerError(channel.ErrUnreachable, reason))
+		return
+	}
 	if limit == channel.LimitSocket || c.needRTS || c.needProbe {
 		c.visitAt(clock.Never)
 	}

@@ -38,6 +38,8 @@ type liveness struct {
 	suspectAt clock.Instant // the first RTS since heardAt
 	closeAt   clock.Instant // when Shutdown has lingered enough
 
+	sending, receiving channel.Stall // see stallReason
+
 	timer container.HeapPlace // its key is no later than the next deadline
 }
 
@@ -144,8 +146,22 @@ func (e *endpoint) nextTimer() clock.Instant {
 	return at
 }
 
-func (e *endpoint) Expire(now clock.Instant) bool {
+// beginRun takes the time, and keeps a pause of ours from counting as any peer's silence.
+func (e *endpoint) beginRun(now clock.Instant) {
 	e.now = now
+	pause := e.pauses.OnRun(now, e.PeerTimeout, e.nextTimer)
+	if pause == 0 {
+		return
+	}
+	for c := range e.conns.Values() {
+		if c.silentAt != 0 {
+			c.silentAt = min(c.silentAt.Add(pause), now)
+		}
+	}
+}
+
+func (e *endpoint) Expire(now clock.Instant) bool {
+	e.beginRun(now)
 	fired := false
 	for e.nextTimer() <= now {
 		_, c := e.timers.Pop()
@@ -177,8 +193,30 @@ func (c *conn) expire() {
 			c.retry()
 		}
 	case silence >= e.greetAfter():
+		c.noteMissingData()
 		c.greet()
 	}
+}
+
+// noteMissingData is called after a silence with nothing of ours in flight. The
+// peer may owe us the rest of a transfer or a reply, unless it is we who make it wait.
+func (c *conn) noteMissingData() {
+	if c.phase == open && (c.rx.transfer.left > 0 || c.tx.requests > 0) && !c.rx.holding() {
+		c.receiving.OnSetback(c.e.now, c.rx.next, c.e.PeerTimeout/3)
+	}
+}
+
+// stallReason says why a session whose peer answers has got nowhere for
+// PeerTimeout. It is empty for any other.
+func (c *conn) stallReason() string {
+	const hint = "the path may drop large packets, or IP fragments, and this wire cannot send smaller ones"
+	switch timeout := c.e.PeerTimeout; {
+	case c.sending.LengthAt(c.tx.acked) >= timeout:
+		return fmt.Sprintf("it answers probes, but has taken none of the data resent to it in %v; %s", timeout, hint)
+	case c.receiving.LengthAt(c.rx.next) >= timeout:
+		return fmt.Sprintf("it answers probes, but none of the data that it owes has arrived in %v; %s", timeout, hint)
+	}
+	return ""
 }
 
 func (c *conn) silenceReason() string {

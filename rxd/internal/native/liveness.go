@@ -18,6 +18,7 @@ type liveness struct {
 	askedAt   clock.Instant // since when an ack is owed; zero: none is
 	peerLease time.Duration // how long the peer remembers a silent session
 	sendErr   error         // from the link, since the peer last acked
+	excused   time.Duration // of the time since heardAt, what was a pause of ours
 	watched   bool          // the application waits on the peer
 	trimmed   bool          // the buffers have been freed since heardAt
 }
@@ -44,7 +45,15 @@ func (l *liveness) leaseFresh(now clock.Instant) bool { return now.Sub(l.ackedAt
 
 func (l *liveness) awaitsAck() bool { return l.askedAt != 0 }
 
-func (l *liveness) onPacket(now clock.Instant) { l.heardAt, l.trimmed = now, false }
+func (l *liveness) onPacket(now clock.Instant) { l.heardAt, l.excused, l.trimmed = now, 0, false }
+
+// excuse keeps a pause of ours, which has just ended, from counting as the peer's silence.
+func (l *liveness) excuse(now clock.Instant, pause time.Duration) {
+	l.excused = min(l.excused+pause, now.Sub(l.heardAt))
+	if l.awaitsAck() {
+		l.askedAt = min(l.askedAt.Add(pause), now)
+	}
+}
 
 // onAsked starts the timeout, unless it is running.
 func (l *liveness) onAsked(now clock.Instant) {
@@ -77,7 +86,7 @@ func (l *liveness) nextAlarm(cfg *channel.Config, needsPeer bool) (alarm, clock.
 	case pingAfter != never:
 		return keepAliveAlarm, l.heardAt.Add(pingAfter)
 	}
-	return lapseAlarm, l.heardAt.Add(lease)
+	return lapseAlarm, l.heardAt.Add(lease + l.excused)
 }
 
 const never = time.Duration(math.MaxInt64)

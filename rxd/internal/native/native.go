@@ -12,6 +12,7 @@
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
 //   - A hello opens the session, and liveness notices when the peer has gone.
+//     Its watchdog notices when the peer is there, and yet nothing moves.
 //   - With certificates, an identity holds operations back from the wrong peer.
 package native
 
@@ -54,7 +55,8 @@ type Channel struct {
 	opts     Options
 	info     udpx.LinkInfo
 	now      clock.Instant // as last told
-	draining bool          // Shutdown or Close has been called
+	pauses   channel.PauseDetector
+	draining bool // Shutdown or Close has been called
 
 	sessions   sessionTable
 	tentatives container.Ring[uint64] // ids of the latest sessions that peers began, oldest first
@@ -146,9 +148,27 @@ func (ch *Channel) newID() uint64 {
 // short of the timeout goes unnoticed.
 func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, time.Second) }
 
+// beginRun takes the time, and excuses the peers if we have been paused.
+func (ch *Channel) beginRun(now clock.Instant) {
+	ch.now = now
+	if pause := ch.pauses.OnRun(now, ch.PeerTimeout, ch.firstTimer); pause > 0 {
+		for _, c := range ch.timers.Values() {
+			c.liveness.excuse(now, pause)
+		}
+	}
+}
+
+func (ch *Channel) firstTimer() clock.Instant {
+	if ch.timers.Len() == 0 {
+		return clock.Never
+	}
+	at, _ := ch.timers.Min()
+	return at
+}
+
 // Expire implements channel.Channel.
 func (ch *Channel) Expire(now clock.Instant) bool {
-	ch.now = now
+	ch.beginRun(now)
 	fired := ch.acceptors.expire(now)
 	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
 		at, c := ch.timers.Min()
@@ -189,7 +209,7 @@ const transmitBudget = 256 << 10
 
 // Transmit implements channel.Channel.
 func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
-	ch.now = now
+	ch.beginRun(now)
 	if parking {
 		ch.timers.Visit(now.Add(recovery.AckDelay), (*conn).hurryAcks)
 	}
