@@ -178,7 +178,7 @@ func TestGSOFailsMidMessage(t *testing.T) {
 		rxdtest.Must(t, unix.SetsockoptInt(socketOf(t, w.A.Endpoint), unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
 	})
 	w.exchangeUntil("packets are full size", func(p rxd.PathStats) bool { return p.MaxPayload == 1472 })
-	if link := w.A.Info().Link; link.GSO || !strings.Contains(link.Fallback, "GSO") {
+	if link := w.A.Info().Link; !strings.Contains(link.Fallback, "no GSO to") {
 		t.Errorf("the link does not report the fallback: %+v", link)
 	}
 }

@@ -1,11 +1,13 @@
 package rxd_test
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"math"
 	"net/netip"
 	"os"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -18,27 +20,38 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-var rewriteTable = flag.Bool("w", false, "rewrite "+tableFile)
+var (
+	rewriteTable = flag.Bool("w", false, "rewrite "+tableFile)
+	onlyRows     = flag.String("rows", "", "only print the rows of "+tableFile+" that match this expression")
+)
 
 const (
 	tableFile    = "testdata/congestion.txt"
-	tableHeading = `# What the native protocol achieves in the simulator. To rewrite it: go test ./rxd -run TestSimTable -w
+	tableHeading = `# What congestion control achieves in the simulator. To rewrite it: go test ./rxd -run TestSimTable -w
 # Mbit/s is the goodput of all flows, and least% the slowest flow's part of an equal share.
 # dropped and marked are the bottleneck's counts; resent, needless and cuts are the senders'.
+# Where a case has a history, such as a route that changes, the figures are for the time after it.
 `
 	tableColumns = "%-22s %8v %7v %8v %7v %7v %9v %6v\n"
 )
 
 // A tableCase is some flows that send in bulk through one bottleneck to one receiver.
 type tableCase struct {
-	name     string
-	rtt      time.Duration
-	faults   sim.Faults // of the way to the receiver
-	limit    sim.Limit
-	flows    int           // default 1
-	stagger  time.Duration // from the start of one flow to that of the next
-	duration time.Duration // of the measurement, which begins once all flows have
-	disturb  func(n *simNet, bottleneck *sim.Bottleneck, receiver *simNode)
+	name      string
+	rtt       time.Duration
+	faults    sim.Faults // of the way to the receiver
+	backLoss  float64    // on the way back
+	backLimit sim.Limit
+	limit     sim.Limit
+	wire      rxd.Wire
+	depth     int           // messages that each flow keeps posted; default 48
+	flows     int           // default 1
+	stagger   time.Duration // from the start of one flow to that of the next
+	duration  time.Duration // of the measurement, which begins once all flows have
+	disturb   func(n *simNet, bottleneck *sim.Bottleneck, receiver *simNode)
+	first     func(*tableRun) // runs once the first flow has an endpoint, and before it sends in bulk
+	before    func(*tableRun) // runs between the start of the flows and the measurement
+	atLeast   float64         // Mbit/s; the table cannot be rewritten with less
 }
 
 func tableCases() (cases []tableCase) {
@@ -57,7 +70,7 @@ func tableCases() (cases []tableCase) {
 		}
 	}
 	late := sim.Faults{Reorder: 0.002, ReorderDelay: 4 * ms}
-	return append(cases,
+	cases = append(cases,
 		tableCase{name: "reorder/10ms", rtt: 10 * ms, faults: late, limit: slow, duration: time.Second},
 		tableCase{name: "shallow/100us", rtt: 100 * us, limit: sim.Limit{Rate: 1e9, Queue: 24 << 10}, duration: 100 * ms},
 		tableCase{name: "shallow/20ms", rtt: 20 * ms, limit: sim.Limit{Rate: 1e8, Queue: 48 << 10}, duration: time.Second},
@@ -70,6 +83,7 @@ func tableCases() (cases []tableCase) {
 		tableCase{name: "two-flows/10ms", rtt: 10 * ms, limit: slow, flows: 2, stagger: 300 * ms, duration: 2 * time.Second},
 		tableCase{name: "surges/100us", rtt: 100 * us, limit: gigabit, duration: 300 * ms, disturb: sendBursts},
 	)
+	return append(cases, recoveryCases()...)
 }
 
 // sendBursts has another host dump 160 KB into the bottleneck every 15 ms. The
@@ -95,68 +109,121 @@ func sendBursts(n *simNet, bottleneck *sim.Bottleneck, receiver *simNode) {
 	n.After(15*time.Millisecond, burst)
 }
 
-// run returns the case's row of the table.
-func (c tableCase) run(t *testing.T) string {
-	const message, depth = 32 << 10, 48
-	n := newSimNet(t)
-	n.Faults.Delay = c.rtt / 2
-	bottleneck := &sim.Bottleneck{Limit: c.limit}
-	receiver := n.open(rxd.Config{})
-	defer receiver.Close()
-	receive := rxd.Op{Kind: rxd.OpRecv, Buf: make([]byte, message)}
-	for range 256 {
-		receiver.post(receive)
-	}
-	if c.disturb != nil {
-		c.disturb(n, bottleneck, receiver)
-	}
+const tableMessage = 32 << 10
 
-	var senders []*simNode
-	var completed []int // by sender
-	refill := func() bool {
-		for range receiver.poll() {
-			receiver.post(receive)
-		}
-		for i, s := range senders {
-			for _, entry := range s.poll() {
-				if entry.Err != nil {
-					t.Fatalf("%s: %v", c.name, entry.Err)
-				}
-				completed[i]++
-				s.send(receiver, simBytes()[:message])
+// A tableRun is a tableCase under way.
+type tableRun struct {
+	*simNet
+	bottleneck *sim.Bottleneck
+	receiver   *simNode
+	receive    rxd.Op
+	senders    []*simNode
+	completed  []int // by sender
+}
+
+// way and back return the faults of a sender's two directions.
+func (r *tableRun) way(sender int) *sim.Faults {
+	return r.Path(r.senders[sender].host.Addr(), r.receiver.host.Addr())
+}
+
+func (r *tableRun) back(sender int) *sim.Faults {
+	return r.Path(r.receiver.host.Addr(), r.senders[sender].host.Addr())
+}
+
+func (r *tableRun) openNode(wire rxd.Wire) *simNode {
+	host := r.NewHost()
+	return r.openOn(host, rxd.Config{Wire: wire, Addr: netip.AddrPortFrom(host.Addr(), 7000).String()})
+}
+
+// run keeps the flows busy for a while.
+func (r *tableRun) run(d time.Duration) { r.RunUntil(r.refill, d) }
+
+// refill replaces the operations that have completed.
+func (r *tableRun) refill() (stop bool) {
+	for range r.receiver.poll() {
+		r.receiver.post(r.receive)
+	}
+	for i, s := range r.senders {
+		for _, entry := range s.poll() {
+			if entry.Err != nil {
+				r.t.Fatal(entry.Err)
 			}
+			r.completed[i]++
+			s.send(r.receiver, simBytes()[:tableMessage])
 		}
-		return false
 	}
-	for i := range max(1, c.flows) {
-		if i > 0 && c.stagger > 0 {
-			n.RunUntil(refill, c.stagger)
-		}
-		s := n.open(rxd.Config{})
-		defer s.Close()
-		way := n.Path(s.host.Addr(), receiver.host.Addr())
-		*way = c.faults
-		way.Delay, way.Shared = c.rtt/2, bottleneck
-		for range depth {
-			s.send(receiver, simBytes()[:message])
-		}
-		senders, completed = append(senders, s), append(completed, 0)
-	}
-	clear(completed)
-	n.RunUntil(refill, c.duration)
+	return false
+}
 
-	var total int
+// tableCounts are a row's counts, in the order of its columns.
+type tableCounts [5]uint64
+
+func (r *tableRun) counts() tableCounts {
 	var resent, needless, cuts uint64
-	for i, s := range senders {
+	for _, s := range r.senders {
 		stats := s.Stats()
-		total += completed[i]
 		resent += stats.Retransmits
 		needless += stats.NeedlessRetransmits
 		cuts += stats.CongestionEvents
 	}
-	goodput := fmt.Sprintf("%.1f", float64(total)*message*8/1e6/c.duration.Seconds())
-	least := 100 * slices.Min(completed) * len(senders) / max(total, 1)
-	return fmt.Sprintf(tableColumns, c.name, goodput, least, n.Stats.Congested, n.Stats.Marked, resent, needless, cuts)
+	return tableCounts{uint64(r.Stats.Congested), uint64(r.Stats.Marked), resent, needless, cuts}
+}
+
+// addFlow starts another sender.
+func (c tableCase) addFlow(r *tableRun) {
+	i, s := len(r.senders), r.openNode(c.wire)
+	r.senders, r.completed = append(r.senders, s), append(r.completed, 0)
+	*r.way(i) = c.faults
+	r.way(i).Delay, r.way(i).Shared = c.rtt/2, r.bottleneck
+	r.back(i).Loss, r.back(i).Limit = c.backLoss, c.backLimit
+	if i == 0 && c.first != nil {
+		c.first(r)
+	}
+	for range cmp.Or(c.depth, 48) {
+		s.send(r.receiver, simBytes()[:tableMessage])
+	}
+}
+
+// run returns the case's row of the table.
+func (c tableCase) run(t *testing.T) string {
+	r := &tableRun{simNet: newSimNet(t), bottleneck: &sim.Bottleneck{Limit: c.limit}}
+	r.Faults.Delay = c.rtt / 2
+	r.receiver, r.receive = r.openNode(c.wire), rxd.Op{Kind: rxd.OpRecv, Buf: make([]byte, tableMessage)}
+	defer r.receiver.Close()
+	for range 256 {
+		r.receiver.post(r.receive)
+	}
+	if c.disturb != nil {
+		c.disturb(r.simNet, r.bottleneck, r.receiver)
+	}
+	for i := range max(1, c.flows) {
+		if i > 0 && c.stagger > 0 {
+			r.run(c.stagger)
+		}
+		c.addFlow(r)
+		defer r.senders[i].Close()
+	}
+	var history tableCounts
+	if c.before != nil {
+		c.before(r)
+		history = r.counts()
+	}
+	clear(r.completed)
+	r.run(c.duration)
+
+	var total int
+	for _, n := range r.completed {
+		total += n
+	}
+	goodput := float64(total) * tableMessage * 8 / 1e6 / c.duration.Seconds()
+	if goodput < c.atLeast {
+		t.Errorf("%s: %.1f Mbit/s, want at least %v; the path is %+v", c.name, goodput, c.atLeast, r.senders[0].path(r.receiver))
+	}
+	row := []any{c.name, fmt.Sprintf("%.1f", goodput), 100 * slices.Min(r.completed) * len(r.senders) / max(total, 1)}
+	for i, n := range r.counts() {
+		row = append(row, n-history[i])
+	}
+	return fmt.Sprintf(tableColumns, row...)
 }
 
 // TestSimTable shows any change to congestion control or loss recovery as a diff.
@@ -165,10 +232,17 @@ func TestSimTable(t *testing.T) {
 		t.Skip("the simulator has one goroutine, so the race detector would only slow it down")
 	}
 	table := tableHeading + fmt.Sprintf(tableColumns, "case", "Mbit/s", "least%", "dropped", "marked", "resent", "needless", "cuts")
+	wanted := regexp.MustCompile(*onlyRows)
 	for _, c := range tableCases() {
-		table += c.run(t)
+		if wanted.MatchString(c.name) {
+			table += c.run(t)
+		}
 	}
-	if *rewriteTable {
+	if *onlyRows != "" {
+		fmt.Print(table)
+		return
+	}
+	if *rewriteTable && !t.Failed() {
 		if err := os.WriteFile(tableFile, []byte(table), 0o644); err != nil {
 			t.Fatal(err)
 		}

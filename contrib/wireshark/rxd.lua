@@ -49,6 +49,8 @@ local f = fields(rxd, "rxd", {
   { "challenge", "uint64", "Challenge", base.HEX },
   { "response", "uint64", "Response", base.HEX },
   { "goodbye", "uint64", "Goodbye, having taken requests up to" },
+  { "defer.packets", "uint8", "Ack may wait for (packets)" },
+  { "defer.wait", "uint16", "Ack may wait for (us)" },
   { "ack", "none", "Ack" },
   { "ack.hold", "uint64", "Held for (us)" },
   { "ack.window", "uint64", "Window (KiB)" },
@@ -205,6 +207,10 @@ local function frames(c, tree, words)
     elseif t == 5 then
       c:int(tree, f.goodbye)
       words[#words + 1] = "goodbye"
+    elseif t == 6 then
+      c:fixed(tree, f["defer.packets"], 1)
+      c:fixed(tree, f["defer.wait"], 2)
+      words[#words + 1] = "defer"
     elseif bits(t, 8, 32) == 2 then
       item = tree:add(f.chunk, first)
       chunk(c, item, first, words)

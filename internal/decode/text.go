@@ -113,7 +113,7 @@ func (n *NativePacket) plainFrames() []string {
 	for _, f := range [...]struct {
 		has  wire.Has
 		name string
-	}{{wire.HasPing, "ping"}, {wire.HasChallenge, "challenge"}, {wire.HasResponse, "response"}, {wire.HasGoodbye, "goodbye"}} {
+	}{{wire.HasPing, "ping"}, {wire.HasChallenge, "challenge"}, {wire.HasResponse, "response"}, {wire.HasGoodbye, "goodbye"}, {wire.HasDefer, "defer"}} {
 		if n.Frames.Has&f.has != 0 {
 			names = append(names, f.name)
 		}

@@ -10,6 +10,7 @@ const (
 	frameChallenge = 0x03
 	frameResponse  = 0x04
 	frameGoodbye   = 0x05
+	frameDefer     = 0x06
 	frameChunk     = 0x10 // plus a Stream, plus resendBit
 	resendBit      = 0x04
 )
@@ -27,6 +28,7 @@ const (
 	HasRequests
 	HasControl
 	HasBody
+	HasDefer
 )
 
 // WantsAck reports whether a packet with these frames must be acknowledged.
@@ -40,6 +42,7 @@ type Frames struct {
 	Challenge, Response     uint64
 	Goodbye                 uint64 // how much of the request lane the sender has taken
 	Requests, Control, Body Chunk
+	Defer                   Defer
 }
 
 // Parse decodes the plaintext body of a Data packet.
@@ -72,6 +75,9 @@ func (f *Frames) Parse(body []byte) error {
 			has, f.Response = HasResponse, r.u64()
 		case t == frameGoodbye:
 			has, f.Goodbye = HasGoodbye, r.int()
+		case t == frameDefer:
+			has = HasDefer
+			f.Defer.parse(&r)
 		default:
 			return ErrMalformed
 		}
@@ -94,6 +100,26 @@ func AppendResponse(b []byte, v uint64) []byte { return le.AppendUint64(append(b
 
 // AppendGoodbye appends the frame that ends a session.
 func AppendGoodbye(b []byte, taken uint64) []byte { return appendInt(append(b, frameGoodbye), taken) }
+
+// A Defer says that its sender can do without an ack until so many packets have
+// arrived, from this one on, or for so long.
+type Defer struct {
+	Packets int // up to 255
+	Wait    time.Duration
+}
+
+// MaxDeferWait is the longest wait. A frame that has more counts as having this.
+const MaxDeferWait = 25 * time.Millisecond
+
+// Append appends the frame.
+func (d Defer) Append(b []byte) []byte {
+	return le.AppendUint16(append(b, frameDefer, byte(d.Packets)), uint16(d.Wait.Microseconds()))
+}
+
+func (d *Defer) parse(r *reader) {
+	d.Packets = int(r.u8())
+	d.Wait = min(time.Duration(r.u16())*time.Microsecond, MaxDeferWait)
+}
 
 // Pad extends b with padding to n bytes, within its capacity.
 func Pad(b []byte, n int) []byte {

@@ -42,6 +42,8 @@ func (h *Hello) Parse(body []byte) error {
 const (
 	FeatureUnordered = 1 << 0 // records with the flag Unordered
 	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
+	FeatureECN       = 1 << 4 // congestion marks, which it counts in its acks
+	FeatureDefer     = 1 << 5 // Defer frames
 )
 
 // Params are what each side tells the other in Hello and Welcome.

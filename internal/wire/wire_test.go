@@ -33,7 +33,7 @@ func TestBadInput(t *testing.T) {
 		"MTU 1199":            {params, "00 00 00 00 af09 0000000000000000 00", ErrMalformed},
 		"nine rails":          {params, "00 00 00 00 b009 0000000000000000 09", ErrMalformed},
 		"later fields":        {params, "00 00 00 00 b009 0000000000000000 00 ffff", nil},
-		"unknown frame":       {frames, "06", ErrMalformed},
+		"unknown frame":       {frames, "0f", ErrMalformed},
 		"two pings":           {frames, "01 01", ErrMalformed},
 		"two bodies":          {frames, "12 00 00 0100 61  13 00 00 0100 61", ErrMalformed},
 		"junk after padding":  {frames, "01 00 06", nil},

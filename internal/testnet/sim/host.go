@@ -28,6 +28,8 @@ type Host struct {
 	// NoOffload makes links lend room for one datagram at a time and receive
 	// them singly. Otherwise trains leave and arrive in one piece.
 	NoOffload bool
+	// NoECN makes links blind to the ECN bits that arrive, as portable sockets are.
+	NoECN bool
 	// Rails makes a link that is bound to every address present each as a
 	// rail. Set it before opening.
 	Rails bool

@@ -126,7 +126,9 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 		pkt := udpx.Packet{
 			Route: udpx.Route{Peer: first.From, Local: first.To.Addr(), Port: first.spare},
 			Age:   l.host.net.now.Sub(first.arrived),
-			ECN:   first.ECN,
+		}
+		if !l.host.NoECN {
+			pkt.ECN = first.ECN
 		}
 		if l.hasRails() {
 			pkt.Route.Rail = uint8(slices.Index(l.host.addrs, pkt.Route.Local))
@@ -307,7 +309,7 @@ func (l *link) Info() udpx.LinkInfo {
 	info := udpx.LinkInfo{
 		Name:        "sim",
 		MaxDatagram: maxDatagram,
-		GSO:         !h.NoOffload, GRO: !h.NoOffload, ECN: true,
+		GSO:         !h.NoOffload, GRO: !h.NoOffload, ECN: !h.NoECN,
 		RecvBuffer: h.recvBuffer(), RecvBufferAsked: defaultRecvBuffer,
 	}
 	local := l.bound

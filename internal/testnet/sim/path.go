@@ -33,6 +33,7 @@ type Faults struct {
 type Limit struct {
 	Rate      float64 // bits a second; zero: no limit
 	Queue     int     // bytes that may wait; default 128 KiB
+	Burst     int     // bytes that pass at once after a lull, as through a token bucket
 	MarkAbove int     // with more bytes waiting, mark ECN-capable packets; zero: never
 	Police    bool    // delay nothing, and drop what exceeds Rate by a burst of Queue
 }
@@ -48,17 +49,19 @@ func (b *Bottleneck) admit(t clock.Instant, size int) (left clock.Instant, mark,
 	if b == nil || b.Rate == 0 {
 		return t, false, true
 	}
-	start := max(t, b.drained)
+	start := max(t.Add(-b.timeFor(b.Burst)), b.drained)
 	waiting := int(start.Sub(t).Seconds() * b.Rate / 8)
 	if waiting > 0 && waiting+size > cmp.Or(b.Queue, 128<<10) {
 		return t, false, false
 	}
-	b.drained = start.Add(time.Duration(float64(size) * 8e9 / b.Rate))
+	b.drained = start.Add(b.timeFor(size))
 	if !b.Police {
-		t = b.drained
+		t = max(t, b.drained)
 	}
 	return t, b.MarkAbove > 0 && waiting > b.MarkAbove, true
 }
+
+func (l *Limit) timeFor(bytes int) time.Duration { return time.Duration(float64(bytes) * 8e9 / l.Rate) }
 
 type direction struct{ from, to netip.Addr }
 

@@ -33,11 +33,12 @@ type conn struct {
 	active  bool // it is in ch.active
 	timer   container.HeapPlace
 
-	id, peerID uint64
-	addr       channel.Address // the peer's, as last proved on path 0
-	local      netip.Addr      // ours, as the peer used it
-	sibling    *conn           // the next with the same addr
-	kin        kinship
+	id, peerID   uint64
+	peerFeatures uint64          // the bits that the peer offered
+	addr         channel.Address // the peer's, as last proved on path 0
+	local        netip.Addr      // ours, as the peer used it
+	sibling      *conn           // the next with the same addr
+	kin          kinship
 
 	hello    *hello       // the handshake that we began, or a query
 	welcome  *sentWelcome // while tentative

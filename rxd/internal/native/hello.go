@@ -43,9 +43,18 @@ const (
 	minPeerLease = 10 * time.Millisecond
 )
 
+// features returns the feature bits that this endpoint offers.
+func (ch *Channel) features() uint64 {
+	bits := uint64(wire.FeatureVouch | wire.FeatureDefer)
+	if ch.info.ECN {
+		bits |= wire.FeatureECN
+	}
+	return bits
+}
+
 func (ch *Channel) params() wire.Params {
 	return wire.Params{
-		Features: wire.FeatureVouch,
+		Features: ch.features(),
 		Endpoint: endpointName(&ch.cookieKey),
 		Lease:    leaseFor(ch.PeerTimeout),
 		Credit:   baseCredit,
@@ -57,7 +66,7 @@ func (ch *Channel) params() wire.Params {
 
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
-	c.peerID, c.kin.endpoint = peerID, p.Endpoint
+	c.peerID, c.peerFeatures, c.kin.endpoint = peerID, p.Features, p.Endpoint
 	c.ch.sessions.addPeerID(c)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)

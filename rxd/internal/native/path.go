@@ -24,8 +24,9 @@ type path struct {
 	cc   congestion.Controller
 	mtu  mtuState
 
-	peerWindow unit.Bytes    // from the latest ack
-	resumeAt   clock.Instant // when the pacer allows more; zero: it holds nothing back
+	peerWindow unit.Bytes        // from the latest ack
+	resumeAt   clock.Instant     // when the pacer allows more; zero: it holds nothing back
+	groupEnd   unit.PacketNumber // of the packets that the last Defer frame covers
 	bytesSent  uint64
 }
 
@@ -43,6 +44,15 @@ func (p *path) reset(c *conn, id uint8, route udpx.Route) {
 }
 
 func (p *path) setPeerWindow(bytes uint64) { p.peerWindow = unit.Bytes(min(bytes, maxPeerWindow)) }
+
+// ecn returns the ECN field for large packets. They may ask a router for a mark
+// in place of a drop only if we would hear of the mark, and believe it.
+func (p *path) ecn() udpx.ECN {
+	if c := p.conn; c.peerFeatures&wire.FeatureECN != 0 && p.cc.UsesECN(c.ch.now) {
+		return udpx.ECT0
+	}
+	return udpx.NotECT
+}
 
 func (p *path) conditions() congestion.Conditions {
 	return congestion.Conditions{RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next()}
@@ -88,6 +98,7 @@ func (p *path) expire() {
 func (p *path) probeAt() clock.Instant { return p.sent.ProbeAt(p.conn.ch.maxBackoff(), p.isPatient()) }
 
 func (p *path) stats(now clock.Instant) channel.PathStats {
+	p.cc.Decay(now, p.conditions())
 	return channel.PathStats{
 		Rail: int(p.route.Rail), Remote: p.route.Peer, Up: p.up,
 		RTT: p.sent.RTT.Smoothed(), MinRTT: p.sent.RTT.Min(),

@@ -27,17 +27,14 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	}
 	report.Clear()
 
-	if report.AfterOutage {
-		p.cc.OnOutage()
-	}
-	if report.Bytes > 0 {
-		c.liveness.onAcked(now, c.paths.anyInFlight())
-		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
-	}
 	if report.NewMarks > 0 {
 		c.stats.count(func(t *traffic) { t.ECNMarks += report.NewMarks })
 		cut := p.cc.OnECN(now, p.conditions(), unit.PacketNumber(ack.Ranges[0].Hi-1))
 		p.countCut(cut)
+	}
+	if report.Bytes > 0 {
+		c.liveness.onAcked(now, c.paths.anyInFlight())
+		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
 	}
 	p.detectLoss()
 }
@@ -94,11 +91,14 @@ func (p *path) countCut(cut bool) {
 	}
 }
 
-// handleProbeTimeout answers a silence. It leaves the window alone, since the
-// peer may only be pausing; the probe's ack will show what was lost.
+// handleProbeTimeout answers a silence. At first it leaves the window alone,
+// since the peer may only be pausing; the probe's ack will show what was lost.
 func (p *path) handleProbeTimeout() {
 	c := p.conn
 	p.sent.OnTimeout()
+	if p.sent.InOutage() {
+		p.cc.OnTimeout(p.conditions())
+	}
 	c.paths.pingOthers(p)
 	if c.paths.canSpare(p) {
 		p.failOver()

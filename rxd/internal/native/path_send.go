@@ -100,7 +100,7 @@ func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
 	// Only packets above the base size are ECN-capable. A path that drops such
 	// packets then looks like one with a small MTU, and still works.
 	if t.anyFull && mtu > wire.BaseMTU {
-		built.ECN = udpx.ECT0
+		built.ECN = p.ecn()
 	}
 	p.commit(built, t.packets)
 	p.cc.OnSent(ch.now, unit.Bytes(t.used))
@@ -137,6 +137,9 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 		p.acks.Fill(ch.now, &ch.ack)
 		ch.ack.Window = ch.linkWindow()
 		b = ch.ack.Append(b, wire.BaseMTU/2)
+	}
+	if !plan.isEmpty() && !plan.resend { // A resend needs all the room that its bytes had.
+		b = p.appendDefer(b)
 	}
 	b, hasData := c.out.appendChunks(b, plan, k)
 	if hasData {
@@ -238,5 +241,5 @@ func (p *path) sendMTUProbe() {
 	p.mtu.probing = size
 	p.awaitStamp()
 	p.finishPacket(buf[:size], p.sent.Begin(), recovery.MTUProbe)
-	p.commit(udpx.Train{Len: size, ECN: udpx.ECT0}, 1) // It has no token, because its failure is no news.
+	p.commit(udpx.Train{Len: size, ECN: p.ecn()}, 1) // It has no token, because its failure is no news.
 }

@@ -179,6 +179,9 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	if bulk {
 		ch.senders.count(ch.now, &c.countedAt)
 	}
+	if has&wire.HasDefer != 0 {
+		p.acks.OnDefer(ch.now, number, f.Defer)
+	}
 	p.acks.OnPacket(ch.now, arrived, number, len(b), has, bulk && c.in.expectsMore())
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMarks(1)

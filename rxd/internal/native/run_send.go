@@ -66,7 +66,7 @@ const minRun = 2
 
 // appendRun adds a run to the train if the plan allows one, and reports whether it did.
 func (p *path) appendRun(t *train, plan *packetPlan) bool {
-	c, ch, limit := p.conn, p.conn.ch, min(t.packetsLeft(), recovery.MaxRun)
+	c, ch, limit := p.conn, p.conn.ch, p.beforeDefer(min(t.packetsLeft(), recovery.MaxRun))
 	if limit < minRun || p.acks.Owed() {
 		return false
 	}

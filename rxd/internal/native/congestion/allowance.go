@@ -37,6 +37,7 @@ const (
 // ack. Bulk data waits until there is room for a train, or each ack would
 // release a packet or two at a system call each.
 func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow unit.Bytes, bulk bool) Allowance {
+	c.Decay(now, path)
 	var a Allowance
 	window := c.Window()
 	if peerWindow < window {
@@ -56,7 +57,7 @@ func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow un
 		}
 	}
 	if rate := c.pacingRate(now, path); rate > 0 && a.Bytes > 0 {
-		if tokens := c.pacer.refill(now, rate, path); tokens < a.Bytes {
+		if tokens := c.pacer.refill(now, rate, c.burstTime(path), path.MTU); tokens < a.Bytes {
 			return Allowance{Bytes: tokens}
 		}
 	}
@@ -82,4 +83,29 @@ func (c *Controller) OnBlocked(now clock.Instant) (resumeAt clock.Instant) {
 		return c.pacer.resumeAt()
 	}
 	return 0
+}
+
+const (
+	// On a long path one ack covers a quarter of the packets in flight, so that one
+	// that is lost stalls nothing, and at most maxAckGroup, since each releases a
+	// burst as large. Cases: asymmetric/*.
+	ackGroupDivisor = 4
+	maxAckGroup     = 16
+	// Packets that are closer than denseSpacing share their acks without being asked.
+	denseSpacing = 20 * time.Microsecond
+)
+
+// AckGroup returns how many packets the peer should answer with one ack, and for
+// how long it may wait for them. With fewer than two, the choice is the peer's.
+// Prompt acks serve a window best, so it asks only where they may be what queues.
+func (c *Controller) AckGroup(path Conditions) (packets int, wait time.Duration) {
+	if r := path.RTT; !r.Slow() && (!r.Long() || r.PeakQueue() < minStartQueue) {
+		return 0, 0
+	}
+	inFlight, trip := int(path.InFlight/unit.Bytes(path.MTU)), path.RTT.Network()
+	if trip < time.Duration(inFlight)*denseSpacing {
+		return 0, 0
+	}
+	// The wait is twice what a group takes if the packets are evenly spread.
+	return min(inFlight/ackGroupDivisor, maxAckGroup), min(2*trip/ackGroupDivisor, wire.MaxDeferWait)
 }

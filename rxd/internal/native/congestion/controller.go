@@ -30,9 +30,10 @@ type Conditions struct {
 
 // A Controller is one path's congestion window and pacer. Call Reset first.
 type Controller struct {
-	mode      Mode
-	window    float64 // in bytes
-	threshold float64 // the window at which slow start ends
+	mode       Mode
+	window     float64 // in bytes
+	threshold  float64 // the window at which slow start ends
+	formerRate float64 // bytes a second before the route grew longer, until slow start ends
 
 	// A window grows only while it is in use (RFC 9002, section 7.8). These
 	// say whether it held data back in this round and in the one before.
@@ -41,19 +42,23 @@ type Controller struct {
 	recoverTo unit.PacketNumber // packets below it were sent before the last cut
 	undo      undo
 	paceUntil clock.Instant // a short path is paced until then
+	decayAt   clock.Instant // when the window will have gone unused for too long
 
 	cubic    cubic
 	delay    delayState
 	pacer    pacer
 	delivery deliveryMeter
 	policer  policer
+	base     baseWatch
+	marks    markTrust
+	outage   outage
 }
 
 // An undo is the state before a cut, kept in case its losses were only late
 // packets (RFC 9438, section 4.9).
 type undo struct {
 	window, threshold, peak float64           // window is zero if there is nothing to undo
-	from                    unit.PacketNumber // the first loss
+	from                    unit.PacketNumber // the first loss; those it covers end at recoverTo
 	losses                  int64             // that have not turned up
 }
 
@@ -86,14 +91,31 @@ func (c *Controller) Reset() {
 	*c = Controller{mode: SlowStart, window: initialWindow, threshold: maxWindow}
 }
 
+// startOver drops the limits that were learnt from signals now known to be false.
+func (c *Controller) startOver() {
+	c.window, c.threshold = max(c.window, initialWindow), maxWindow
+	c.cubic, c.undo, c.policer = cubic{}, undo{}, policer{}
+	c.delay.queuedRounds, c.delay.competeUntil = 0, 0
+}
+
 // Window returns the congestion window.
 func (c *Controller) Window() unit.Bytes { return unit.Bytes(c.window) }
 
 // OnAck takes an ack that newly covers some bytes. ackedTo is one more than the
 // highest packet number acked so far.
 func (c *Controller) OnAck(now clock.Instant, path Conditions, bytes unit.Bytes, ackedTo unit.PacketNumber) {
+	if c.outage.window > 0 {
+		c.endOutage(path)
+	}
+	if c.blocked || c.wasBlocked || float64(path.InFlight+bytes) >= c.window/2 {
+		c.markUsed(now, path)
+	}
 	c.delivery.onAck(bytes, path.MTU)
-	c.delay.roundQueue = min(c.delay.roundQueue, path.RTT.LatestQueue())
+	if path.InFlight == 0 && !c.blocked {
+		c.delivery.spoiled = true // The sender has run dry, so the rate is its own and not the path's.
+	}
+	c.delay.round.queue = min(c.delay.round.queue, path.RTT.LatestQueue())
+	c.delay.round.acked += bytes
 	if ackedTo > c.delay.roundTo {
 		c.endRound(now, path)
 	}
@@ -111,7 +133,7 @@ func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
 	case CautiousStart:
 		c.window += acked / cautiousDivisor
 	case Filling:
-		c.window += acked / fillingDivisor
+		c.window += min(acked, c.window) / fillingDivisor
 		c.cubic.restart()
 	case Cubic, Competing, Steady:
 		c.window = c.cubic.grow(now, path, c.window, acked)
@@ -122,18 +144,34 @@ func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
 // OnLoss takes a lost packet and reports whether it cut the window.
 func (c *Controller) OnLoss(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
 	c.delivery.onLoss()
-	if !c.lossMeansCongestion(path.RTT) {
-		return false
+	c.delay.round.signals++
+	if c.lossMeansCongestion(path.RTT) {
+		cut = c.cutForLoss(now, path, number)
 	}
-	before := undo{window: c.window, threshold: c.threshold, peak: c.cubic.peak, from: number}
-	cut = c.cut(now, path, number)
-	if cut {
-		c.undo = before
-	}
-	if c.undo.window > 0 {
+	cut = c.onOutageLoss(now, path, number) || cut
+	if c.undoCovers(number) {
 		c.undo.losses++
 	}
 	return cut
+}
+
+// cutForLoss is a cut that can be undone.
+func (c *Controller) cutForLoss(now clock.Instant, path Conditions, number unit.PacketNumber) bool {
+	before := undo{window: c.window, threshold: c.threshold, peak: c.cubic.peak, from: number}
+	if !c.cut(now, path, number, c.leastAfterLoss(path)) {
+		return false
+	}
+	c.undo = before
+	return true
+}
+
+func (c *Controller) leastAfterLoss(path Conditions) float64 {
+	return min(c.window, minPackets*float64(path.MTU))
+}
+
+// undoCovers reports whether a packet's loss is among those that the last cut answered.
+func (c *Controller) undoCovers(number unit.PacketNumber) bool {
+	return c.undo.window > 0 && c.undo.from <= number && number < c.recoverTo
 }
 
 // lossMeansCongestion tells a full buffer from a faulty link. A fast port's
@@ -144,46 +182,39 @@ func (c *Controller) lossMeansCongestion(r *rtt.Estimator) bool {
 	return r.Long() || queue >= emptyQueue || queue >= traceOfQueue && c.delivery.lossExceeds(c.policer.toleratedLoss())
 }
 
-// OnECN takes news of congestion marks, in an ack whose highest packet is
-// number, and reports whether it cut the window. A mark is never undone.
-func (c *Controller) OnECN(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
-	return c.cut(now, path, number)
-}
-
 // cut answers the congestion that a packet met, once for each window
 // (RFC 9002, section 7.3.2), and reports whether it did.
-func (c *Controller) cut(now clock.Instant, path Conditions, number unit.PacketNumber) bool {
+func (c *Controller) cut(now clock.Instant, path Conditions, number unit.PacketNumber, floor float64) bool {
 	if number < c.recoverTo {
 		return false
 	}
 	peak := c.cubic.peakAfterCut(c.window)
-	c.resize(path, max(c.window*cubicBeta, min(c.window, minPackets*float64(path.MTU))))
+	c.resize(path, max(c.window*cubicBeta, floor))
 	c.cubic.peak = peak
 	c.mode, c.recoverTo = Recovering, path.Next
 	c.paceUntil = now.Add(paceTime)
-	c.undo = undo{}
 	return true
 }
 
-// resize sets the window and leaves slow start.
+// resize sets the window and leaves slow start. What came before can no longer be undone.
 func (c *Controller) resize(path Conditions, window float64) {
-	floor := minShortPackets * float64(path.MTU)
+	c.window = window
 	if path.RTT.Long() {
-		floor = minPackets * float64(path.MTU)
+		c.window = max(window, minPackets*float64(path.MTU))
 	}
-	c.window = max(window, floor)
-	c.threshold, c.cubic.peak = c.window, c.window
+	c.threshold, c.cubic.peak, c.formerRate = c.window, c.window, 0
 	c.cubic.restart()
+	c.undo = undo{}
 }
 
 // OnLatePacket takes a packet that was reported lost and has arrived after all.
 // Once all the losses behind a cut have, the cut is taken back.
 func (c *Controller) OnLatePacket(number unit.PacketNumber) {
 	c.delivery.onLatePacket()
-	u := &c.undo
-	if u.losses == 0 || number < u.from {
+	if !c.undoCovers(number) {
 		return
 	}
+	u := &c.undo
 	u.losses--
 	if u.losses == 0 {
 		c.window, c.threshold, c.cubic.peak = max(c.window, u.window), u.threshold, u.peak
@@ -191,10 +222,6 @@ func (c *Controller) OnLatePacket(number unit.PacketNumber) {
 		c.undo = undo{}
 	}
 }
-
-// OnOutage says that the path was silent for a while, so that what it has
-// lately delivered says nothing of its rate.
-func (c *Controller) OnOutage() { c.delivery.spoiled = true }
 
 // OnLossExplained says that the recent losses came from the size of packets or
 // trains. The policer may have taken them for a rate limit, and starts afresh.

@@ -89,7 +89,9 @@ func TestLongPathLeavesSlowStartOnDelay(t *testing.T) {
 	f := newFlow(t, longRTT)
 	f.run(3, longRTT/4)
 	f.wantMode("a queue is forming", CautiousStart)
-	f.run(cautiousRounds, longRTT/4)
+	for i := range time.Duration(cautiousRounds) {
+		f.run(1, longRTT/4+i*longRTT/8) // A queue grows with the window, unlike a longer route.
+	}
 	f.wantMode("it has stayed", Cubic)
 }
 
@@ -149,8 +151,11 @@ func TestShortPathYieldsToAQueueAndThenCompetes(t *testing.T) {
 		t.Errorf("behind a standing queue the window went from %v to %v and then %v", before, least, later)
 	}
 	f.wantMode("backing off did not drain it", Competing)
-	f.now = f.now.Add(2 * time.Second)
-	f.run(1, queue)
+	for until := f.now.Add(competeTime); f.now < until && f.Mode(f.now) != Draining; {
+		f.lose(1) // The other flow overflows the buffer, and starts again.
+		f.run(1, 2*queue)
+		f.run(1, queue)
+	}
 	f.wantMode("it is time to try again", Draining)
 	f.run(2, targetQueue/2)
 	f.wantMode("the queue is within the target", Steady)
@@ -225,6 +230,7 @@ func (f *flow) epoch(lost int) float64 {
 	for range lost {
 		f.lose(1)
 	}
+	f.path.InFlight = mtu // The sender never runs dry.
 	f.OnAck(f.now, f.path, unit.Bytes(1000-lost)*mtu, f.path.Next)
 	return f.pacingRate(f.now, f.path)
 }

@@ -12,7 +12,7 @@ import (
 // that was sent after its start is acked.
 type delayState struct {
 	roundTo      unit.PacketNumber // the first packet sent in this round
-	roundQueue   time.Duration     // the least queue seen in it
+	round        round             // so far
 	queuedRounds int               // rounds in a row that had too long a queue
 	windowBefore float64           // the window at the first of them
 	surges       surges
@@ -51,23 +51,28 @@ const (
 )
 
 func (c *Controller) endRound(now clock.Instant, path Conditions) {
-	queue := c.delay.roundQueue
-	c.delay.roundTo, c.delay.roundQueue = path.Next, math.MaxInt64
+	r := c.delay.round
+	r.blocked = c.blocked
+	c.delay.roundTo, c.delay.round = path.Next, round{queue: math.MaxInt64}
 	c.wasBlocked, c.blocked = c.blocked, false
 	if !c.wasBlocked {
 		c.cubic.restart() // Time spent with nothing to send earns no growth (RFC 9438, section 5.8).
 	}
+	if rise := c.base.onRound(now, path, r); rise > 0 {
+		c.onLongerRoute(path, rise)
+		return
+	}
 	if path.RTT.Long() {
-		c.endLongRound(path, queue)
+		c.endLongRound(path, r.queue)
 		return
 	}
 	if c.delivery.hasEnoughPackets() {
 		c.policer.lapse(now)
-		if epoch, valid := c.delivery.endEpoch(now); valid {
+		if epoch, valid := c.delivery.endEpoch(now, path.MTU); valid {
 			c.policer.judge(now, epoch)
 		}
 	}
-	c.endShortRound(now, path, queue)
+	c.endShortRound(now, path, r.queue)
 }
 
 // endLongRound uses delay only to leave slow start before the buffer overflows.
@@ -108,7 +113,8 @@ func (c *Controller) endShortRound(now clock.Instant, path Conditions, queue tim
 	// of that, little of the window is in the network, so the floor is scaled up
 	// by the ratio of the two times.
 	network := float64(queue + path.RTT.Min())
-	floor := min(c.window, initialWindow, float64(path.MTU)*minNetworkPackets*float64(path.RTT.Smoothed())/network)
+	packets := max(minShortPackets, minNetworkPackets*float64(path.RTT.Smoothed())/network)
+	floor := min(c.window, initialWindow, packets*float64(path.MTU))
 	// This part of what is in the network stands in the queue beyond the target.
 	excess := float64(queue-targetQueue) / network
 	c.resize(path, max(floor, c.window*max(cubicBeta, gentlestBackOff-excess)))

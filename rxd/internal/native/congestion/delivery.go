@@ -1,6 +1,8 @@
 package congestion
 
 import (
+	"cmp"
+
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
@@ -15,10 +17,13 @@ type deliveryMeter struct {
 	start            clock.Instant // zero in the first epoch, whose start is unknown
 	delivered        unit.Bytes
 	arrivals, losses int64 // packets
-	spoiled          bool  // an outage fell in this epoch
+	spoiled          bool  // an outage or a pause in sending fell in this epoch
 
-	rate float64 // bytes a second in the last valid epoch
+	rate    float64 // bytes a second in the last valid epoch
+	typical float64 // the same, averaged over about typicalEpochs
 }
+
+const typicalEpochs = 16
 
 // An epoch is what a deliveryMeter found.
 type epoch struct {
@@ -43,12 +48,15 @@ func (m *deliveryMeter) lossExceeds(part float64) bool {
 }
 
 // endEpoch returns the epoch so far, if it can be trusted, and starts the next.
-func (m *deliveryMeter) endEpoch(now clock.Instant) (e epoch, valid bool) {
-	valid = m.start != 0 && !m.spoiled && now > m.start
+// The rate of small packets says nothing of what the path could carry.
+func (m *deliveryMeter) endEpoch(now clock.Instant, mtu int) (e epoch, valid bool) {
+	valid = m.start != 0 && !m.spoiled && now > m.start && int64(m.delivered) >= m.arrivals*int64(mtu)/2
 	if valid {
 		m.rate = float64(m.delivered) / now.Sub(m.start).Seconds()
+		m.typical = cmp.Or(m.typical, m.rate)
+		m.typical += (m.rate - m.typical) / typicalEpochs
 		e = epoch{rate: m.rate, loss: float64(m.losses) / float64(m.arrivals+m.losses)}
 	}
-	*m = deliveryMeter{start: now, rate: m.rate}
+	*m = deliveryMeter{start: now, rate: m.rate, typical: m.typical}
 	return e, valid
 }

@@ -43,7 +43,7 @@ func (c *Controller) chooseMode(now clock.Instant, r *rtt.Estimator, ackedTo uni
 	switch {
 	case ackedTo <= c.recoverTo:
 		return Recovering
-	case c.window < c.threshold && c.delay.queuedRounds > 0:
+	case c.window < c.threshold && (c.delay.queuedRounds > 0 || c.pastFormerRate(r)):
 		return CautiousStart
 	case c.window < c.threshold:
 		return SlowStart

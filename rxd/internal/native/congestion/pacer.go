@@ -1,6 +1,7 @@
 package congestion
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -13,6 +14,9 @@ const (
 	// window doubles within the round.
 	pacingGain    = 1.25
 	slowStartGain = 2
+	// A cut leaves a hole in a long path's acks, after which the pacer alone sets
+	// the rate. Running far ahead would overflow a small buffer again. Case: shallow/20ms.
+	longGain = 1.1
 
 	// The bucket holds this much time. On a short path that is little enough to
 	// fit a switch's buffer, and on a long one enough to ride out a late timer.
@@ -33,14 +37,29 @@ func (c *Controller) pacingRate(now clock.Instant, path Conditions) float64 {
 		return limit
 	}
 	gain := pacingGain
-	if c.window < c.threshold {
+	if path.RTT.Long() {
+		gain = longGain
+	}
+	if c.window < c.threshold && !c.pastFormerRate(path.RTT) {
 		gain = slowStartGain
+		limit = cmp.Or(limit, c.formerRate)
 	}
 	rate := gain * c.window / max(path.RTT.Network(), time.Microsecond).Seconds()
 	if limit > 0 {
 		return min(rate, limit)
 	}
 	return rate
+}
+
+// burstTime returns how much time the pacer's bucket holds.
+func (c *Controller) burstTime(path Conditions) time.Duration {
+	switch {
+	case !path.RTT.Long():
+		return shortBurst
+	case c.formerRate > 0:
+		return longBurst / 2 // At the bottleneck's own rate, the whole burst stays in its buffer.
+	}
+	return longBurst
 }
 
 // A pacer is a token bucket, in bytes. It may go into debt by one packet. It
@@ -51,12 +70,8 @@ type pacer struct {
 }
 
 // refill returns how many bytes may be sent now at the given rate.
-func (p *pacer) refill(now clock.Instant, rate float64, path Conditions) unit.Bytes {
-	burst := shortBurst
-	if path.RTT.Long() {
-		burst = longBurst
-	}
-	p.rate, p.depth = rate, max(float64(path.MTU), rate*burst.Seconds())
+func (p *pacer) refill(now clock.Instant, rate float64, burst time.Duration, mtu int) unit.Bytes {
+	p.rate, p.depth = rate, max(float64(mtu), rate*burst.Seconds())
 	p.tokens = min(p.depth, p.tokens+rate*now.Sub(p.filledAt).Seconds())
 	p.filledAt = now
 	return unit.Bytes(p.tokens)

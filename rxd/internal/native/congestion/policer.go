@@ -13,7 +13,8 @@ import (
 type policer struct {
 	rate      float64       // bytes a second; zero: no limit
 	growth    float64       // the part by which a good epoch raises rate
-	strikes   int           // epochs of heavy loss in a row
+	cause     float64       // the loss that the limit was set for, until an epoch shows it cured
+	strikes   int           // limits in a row that have been set for it
 	tolerance float64       // a level of loss that no limit cured
 	until     clock.Instant // when rate and tolerance lapse
 }
@@ -28,6 +29,10 @@ const (
 	// then holds nothing back. Case: policer/100us.
 	minGrowth = 0.03
 	liftRatio = 4
+
+	// A limit has cured the loss if it leaves less than one part in cureDivisor.
+	// Chance alone can take a loss just below heavyLoss. Cases: small-first/*.
+	cureDivisor = 3
 
 	// After maxStrikes limits in a row have not helped, toleranceMargin times
 	// the loss is tolerated, up to maxTolerance. A limit or a tolerance lasts for
@@ -52,20 +57,23 @@ func (p *policer) toleratedLoss() float64 { return max(heavyLoss, p.tolerance) }
 // lapse forgets a verdict whose time is up.
 func (p *policer) lapse(now clock.Instant) {
 	if now >= p.until {
-		p.rate, p.tolerance, p.strikes = 0, 0, 0
+		*p = policer{}
 	}
 }
 
 // judge sets, raises or lifts the limit after an epoch.
 func (p *policer) judge(now clock.Instant, e epoch) {
 	switch {
-	case e.loss < p.toleratedLoss():
+	case p.strikes == 0 && e.loss < p.toleratedLoss(), p.strikes > 0 && e.loss < p.cause/cureDivisor:
 		p.relax(e)
 	case p.strikes == maxStrikes:
 		p.rate, p.strikes = 0, 0
-		p.tolerance = min(maxTolerance, toleranceMargin*e.loss)
+		p.tolerance = min(maxTolerance, toleranceMargin*max(e.loss, p.cause))
 		p.until = now.Add(policeTime)
 	default:
+		if p.strikes == 0 {
+			p.cause = e.loss
+		}
 		p.strikes++
 		p.rate, p.growth = e.rate, minGrowth/2 // The first good epoch doubles it.
 		p.until = now.Add(policeTime)

@@ -48,6 +48,10 @@ type Acks struct {
 	twoWay      bool // replies have been coming within AckDelay
 	heldForTurn bool // the ack that is owed waits for TurnTime
 	turns       turns
+
+	// The peer needs no ack until the packets below deferTo have come, or until deferUntil.
+	deferTo    unit.PacketNumber
+	deferUntil clock.Instant
 }
 
 // Next returns one more than the highest number received.
@@ -101,6 +105,8 @@ func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count,
 	switch {
 	case n != next || has&wire.HasPing != 0 || a.owed >= maxOwedBytes || a.IsDue(now):
 		a.dueAt = now
+	case more && a.Next() < a.deferTo:
+		a.dueAt = a.deferUntil
 	case more:
 		a.dueAt = min(now.Add(AckDelay), a.owedSince.Add(maxAckHold))
 	case a.owed > bulkBytes:
@@ -109,9 +115,14 @@ func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count,
 		a.dueAt, a.heldForTurn = a.owedSince.Add(TurnTime), true
 	case !a.twoWay:
 		a.dueAt = now
-	case a.dueAt == 0:
+	case a.dueAt == 0 || a.dueAt == a.deferUntil:
 		a.dueAt = now.Add(AckDelay)
 	}
+}
+
+// OnDefer takes the Defer frame of packet n, before the packet itself.
+func (a *Acks) OnDefer(now clock.Instant, n unit.PacketNumber, d wire.Defer) {
+	a.deferTo, a.deferUntil = n+unit.PacketNumber(d.Packets), now.Add(d.Wait)
 }
 
 // InConversation reports whether the two sides have been taking turns, so that

@@ -14,10 +14,9 @@ type Report[C any] struct {
 	Acked []Packets[C] // newly, in the order sent
 	Late  []LatePacket // given up as lost, and now acked
 
-	Bytes       unit.Bytes // by which InFlight has fallen
-	NewMarks    uint64     // packets newly reported with ECN's congestion mark
-	Newest      bool       // no earlier ack named a higher packet
-	AfterOutage bool       // it ends a silence too long to be chance
+	Bytes    unit.Bytes // by which InFlight has fallen
+	NewMarks uint64     // packets newly reported with ECN's congestion mark
+	Newest   bool       // no earlier ack named a higher packet
 }
 
 // Clear empties the lists, so that a Report keeps no Tracker's memory alive.
@@ -52,10 +51,15 @@ func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[
 	t.ackedTo = max(t.ackedTo, ackedTo)
 	r.NewMarks = max(ack.Marked, t.marks) - t.marks
 	t.marks += r.NewMarks
-	r.AfterOutage = r.Bytes > 0 && t.InOutage()
 	if r.Bytes > 0 {
 		t.quietSince, t.timeouts, t.probeDue = now, 0, false
 	}
+}
+
+// A sample is a packet that has been timed.
+type sample struct {
+	number          unit.PacketNumber
+	sentAt, arrived clock.Instant
 }
 
 // sampleRTT times packet n, if this is its first ack. Had the peer not held that
@@ -73,6 +77,10 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, n unit.PacketNumber) 
 	t.RTT.AddTotal(t.latestRTT)
 	flush := time.Duration(rec.flushTime)
 	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
+	if last := &t.lastSample; rec.sentAt == last.sentAt && rec.Size() >= wire.BaseMTU {
+		t.RTT.AddSpacing(rec.sentAt, arrived.Sub(last.arrived)/time.Duration(n-last.number))
+	}
+	t.lastSample = sample{number: n, sentAt: rec.sentAt, arrived: arrived}
 }
 
 func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, r *Report[C]) {

@@ -27,9 +27,10 @@ type Tracker[C any] struct {
 	stampedTo unit.PacketNumber // packets below it have their final sentAt
 	inFlight  unit.Bytes
 
-	ackedTo   unit.PacketNumber // one more than the highest number acked
-	latestRTT time.Duration     // of the newest packet acked
-	marks     uint64            // the peer's count of ECN marks
+	ackedTo    unit.PacketNumber // one more than the highest number acked
+	latestRTT  time.Duration     // of the newest packet acked
+	lastSample sample
+	marks      uint64 // the peer's count of ECN marks
 
 	lossCheckAt clock.Instant // when the oldest overtaken packet will count as lost
 	reorder     reorderState

@@ -122,8 +122,10 @@ func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 		}
 		s.send(Ping)
 	}
-	if r := s.ack(5, 6); !r.AfterOutage || s.Timeouts() != 0 {
-		t.Errorf("an ack left %d timeouts and reported %+v, want the end of an outage", s.Timeouts(), r)
+	wasOutage := s.InOutage()
+	s.ack(5, 6)
+	if !wasOutage || s.Timeouts() != 0 {
+		t.Errorf("an ack left %d timeouts, and an outage before it is %v; want the end of one", s.Timeouts(), wasOutage)
 	}
 }
 

@@ -1,12 +1,27 @@
 // Package rtt estimates a path's round trip, for loss recovery and congestion control.
 package rtt
 
-import "time"
+import (
+	"time"
 
-// longPath is the least round trip of a long path. From there on the 400 µs of
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+// LongPath is the least round trip of a long path. From there on the 400 µs of
 // queue that a short path allows itself is lost in the jitter. The simulator's
 // table has the cases 1ms/* and 10ms/* on either side.
-const longPath = 2 * time.Millisecond
+const LongPath = 2 * time.Millisecond
+
+const (
+	// A path is slow once packets that left together are acked slowSpacing apart,
+	// as below 30 Mbit/s or behind a thin return link, and until that is under
+	// quickSpacing. Its queue cannot be kept short without starving it, so it counts
+	// as long. The verdict changes after spacingBursts in a row, since a crowd's
+	// packets may come between those of one burst. Cases: asymmetric/*.
+	slowSpacing   = 400 * time.Microsecond
+	quickSpacing  = slowSpacing / 4
+	spacingBursts = 6
+)
 
 // An Estimator keeps two views of a path. The total time until an ack is in
 // hand, with every wait in both hosts, sets the timers. The time in the network
@@ -17,6 +32,10 @@ type Estimator struct {
 
 	least         time.Duration // in the network; zero until measured
 	queue, latest time.Duration // network time above least: smoothed, and as last sampled
+
+	slow       bool          // a single packet takes longer than a short path may queue
+	contrary   uint8         // bursts in a row whose spacing has said otherwise
+	contraryAt clock.Instant // when the last of them was sent
 }
 
 // Guess sets the total time until the next sample, which replaces it outright.
@@ -49,8 +68,28 @@ func (e *Estimator) AddNetwork(d, slack time.Duration) {
 	e.queue += (e.latest - e.queue) / 4
 }
 
+// AddSpacing takes the time, for each packet, between two acks of one burst.
+func (e *Estimator) AddSpacing(sentAt clock.Instant, d time.Duration) {
+	switch {
+	case e.slow && d >= quickSpacing, !e.slow && d < slowSpacing:
+		e.contrary = 0
+	case sentAt != e.contraryAt:
+		e.contrary++
+		e.contraryAt = sentAt
+	}
+	if e.contrary == spacingBursts {
+		e.slow, e.contrary = !e.slow, 0
+	}
+}
+
+// RaiseMin moves some of what has counted as queue into the minimum.
+func (e *Estimator) RaiseMin(by time.Duration) {
+	e.least += by
+	e.queue, e.latest = max(0, e.queue-by), max(0, e.latest-by)
+}
+
 // ForgetMin starts the minimum afresh, for a path that now takes another route.
-func (e *Estimator) ForgetMin() { e.least = 0 }
+func (e *Estimator) ForgetMin() { e.least, e.slow = 0, false }
 
 // Smoothed returns the average total time.
 func (e *Estimator) Smoothed() time.Duration { return e.smoothed }
@@ -73,5 +112,8 @@ func (e *Estimator) StandingQueue() time.Duration { return min(e.queue, e.latest
 // PeakQueue returns a high estimate of the queue, which one quick sample cannot lower.
 func (e *Estimator) PeakQueue() time.Duration { return max(e.queue, e.latest) }
 
-// Long reports whether the path reaches beyond a local network.
-func (e *Estimator) Long() bool { return e.least >= longPath }
+// Slow reports whether single packets, or their acks, take long to pass.
+func (e *Estimator) Slow() bool { return e.slow }
+
+// Long reports whether the path reaches beyond a local network, or is too slow to pass for one.
+func (e *Estimator) Long() bool { return e.least >= LongPath || e.slow }

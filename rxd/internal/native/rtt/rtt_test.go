@@ -3,6 +3,8 @@ package rtt
 import (
 	"testing"
 	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
 )
 
 const us = time.Microsecond
@@ -36,8 +38,30 @@ func TestForgetMinLetsAPathBecomeLong(t *testing.T) {
 	var e Estimator
 	e.AddNetwork(20*us, 0)
 	e.ForgetMin()
-	e.AddNetwork(longPath, 0)
-	if !e.Long() || e.Network() != longPath {
-		t.Errorf("got %v in the network, want a long path of %v", e.Network(), longPath)
+	e.AddNetwork(LongPath, 0)
+	if !e.Long() || e.Network() != LongPath {
+		t.Errorf("got %v in the network, want a long path of %v", e.Network(), LongPath)
+	}
+}
+
+func TestOnlySeveralSlowBurstsMakeAPathSlow(t *testing.T) {
+	var e Estimator
+	for range 2 * spacingBursts {
+		e.AddSpacing(1, slowSpacing)
+	}
+	if e.Slow() {
+		t.Error("one burst made it slow")
+	}
+	for i := range clock.Instant(spacingBursts) {
+		e.AddSpacing(2+i, slowSpacing)
+	}
+	if !e.Slow() || !e.Long() {
+		t.Error("several bursts did not make it slow, and so long")
+	}
+	for i := range clock.Instant(spacingBursts) {
+		e.AddSpacing(100+i, quickSpacing/2)
+	}
+	if e.Slow() {
+		t.Error("it stayed slow after quick bursts")
 	}
 }
