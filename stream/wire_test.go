@@ -321,7 +321,7 @@ func FuzzMessage(f *testing.F) {
 			t.Fatalf("parsed as %x", again)
 		}
 
-		k := &trunk{transport: new(Transport), conns: make(map[uint32]*Conn)}
+		k := &trunk{transport: &Transport{endpoint: new(rxd.Endpoint)}, conns: make(map[uint32]*Conn)}
 		k.transport.listener.Store(&listener{queue: make(chan *Conn, 2)})
 		c := newConn(k, 1)
 		k.conns[1] = c

@@ -79,6 +79,9 @@ func overtook(m, earlier *op) bool {
 	if earlier.taker == nil || earlier.taker.by != r.by || earlier.from != m.from || earlier.place < m.place || !r.matches(earlier) {
 		return false
 	}
+	if r.toStranger() && earlier.sender != m.sender {
+		return false // The receive names one session, and the earlier message came in another.
+	}
 	if earlier.place == m.place { // in one MultiRecv buffer
 		at := func(b []byte) uintptr { return reflect.ValueOf(b).Pointer() }
 		if len(m.received) == 0 || len(earlier.received) == 0 || at(earlier.received) < at(m.received) {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -18,6 +19,7 @@ type message struct {
 	claimer  *op            // the Peek that has reserved it
 	place    int            // the stamp of the receive that matched it
 	from     netip.AddrPort // as the receiver saw it
+	sender   av.Addr        // likewise
 	received []byte         // its part of a MultiRecv buffer
 }
 
@@ -260,7 +262,7 @@ func (w *world) matched(r, m *op, e *cq.Entry) {
 		w.failf("%v got %v, which %v had reserved", r, m, m.claimer)
 	}
 	if r.claimed == nil {
-		m.place, m.from = r.posted, e.From
+		m.place, m.from, m.sender = r.posted, e.From, e.Peer
 	}
 	if r.Flags&(rxd.Peek|rxd.Discard) == rxd.Peek {
 		if r.Flags&rxd.Claim != 0 {

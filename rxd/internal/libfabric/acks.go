@@ -29,13 +29,14 @@ type recovery struct {
 	delivered uint64 // extended: the highest order known to have arrived
 
 	// The rest is for plain peers.
-	duplicates int         // acks that repeated acked
-	probed     bool        // a retry has asked since the last progress
-	rewound    bool        // the peer was sent everything again since the last progress
-	rewoundTo  uint64      // the number after the last packet that was sent again
-	refusals   int         // of the first flight
-	refused    bool        // its latest transmission among them
-	failed     wire.Status // a read that we serve has failed
+	carriedFull bool        // a packet of full size has arrived
+	duplicates  int         // acks that repeated acked
+	probed      bool        // a retry has asked since the last progress
+	rewound     bool        // the peer was sent everything again since the last progress
+	rewoundTo   uint64      // the number after the last packet that was sent again
+	refusals    int         // of the first flight
+	refused     bool        // its latest transmission among them
+	failed      wire.Status // a read that we serve has failed
 }
 
 func (t *sender) setState(f *flight, s flightState) {
@@ -60,13 +61,24 @@ func (t *sender) markLost(i int) {
 }
 
 func (c *conn) congested(seq uint64) {
-	if seq == c.tx.acked {
+	if seq == c.tx.acked && !c.mayBeHeldBack() {
 		c.sending.OnSetback(c.e.now, seq, c.e.PeerTimeout/8)
 	}
 	if c.tx.cc.lost(seq, c.tx.next()) {
 		c.traffic.CongestionEvents++
 		c.e.Stats.CongestionEvents++
 	}
+}
+
+// mayBeHeldBack reports whether the peer may be dropping the first flight for want
+// of a receive. A plain peer does not say, so only a packet of a size that has
+// never arrived is blamed on the path.
+func (c *conn) mayBeHeldBack() bool {
+	if c.extended || c.tx.flights.Len() == 0 {
+		return false
+	}
+	f := c.tx.flights.At(0)
+	return f.op != nil && f.op.Kind == wire.Message && (f.segs == 1 || c.tx.carriedFull)
 }
 
 func (c *conn) receiveAck(p *fiwire.Packet) {
@@ -165,6 +177,7 @@ func (c *conn) advance(seq uint64) {
 func (c *conn) arrived(f *flight) {
 	t := &c.tx
 	t.setState(f, held)
+	t.carriedFull = t.carriedFull || f.seg < f.segs-1
 	if !f.resent {
 		t.delivered = max(t.delivered, f.order)
 	} else if c.e.now.Sub(f.sentAt) < t.rtt.least/2 {

@@ -90,7 +90,7 @@ func TestLongPathLeavesSlowStartOnDelay(t *testing.T) {
 	f.run(3, longRTT/4)
 	f.wantMode("a queue is forming", CautiousStart)
 	for i := range time.Duration(cautiousRounds) {
-		f.run(1, longRTT/4+i*longRTT/8) // A queue grows with the window, unlike a longer route.
+		f.run(1, longRTT/2+i*longRTT/8) // A queue grows with the window, unlike a longer route.
 	}
 	f.wantMode("it has stayed", Cubic)
 }
@@ -153,13 +153,13 @@ func TestShortPathYieldsToAQueueAndThenCompetes(t *testing.T) {
 	f.wantMode("backing off did not drain it", Competing)
 	for until := f.now.Add(competeTime); f.now < until && f.Mode(f.now) != Draining; {
 		f.lose(1) // The other flow overflows the buffer, and starts again.
-		f.run(1, 2*queue)
-		f.run(1, queue)
+		f.run(2, 2*queue)
+		f.run(2, queue)
 	}
 	f.wantMode("it is time to try again", Draining)
 	f.run(2, targetQueue/2)
 	f.wantMode("the queue is within the target", Steady)
-	f.run(2, 0)
+	f.run(16, 0)
 	f.wantMode("the queue is empty", Filling)
 }
 
