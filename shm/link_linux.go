@@ -28,6 +28,8 @@ type link struct {
 	closed bool
 	host   *hostnet.Network
 
+	context, contextOffset int
+
 	epoll      int // has the listener and every connection
 	listener   int
 	mustAccept bool // the listener is edge-triggered, and may have more
@@ -38,15 +40,17 @@ type link struct {
 	rx receiving
 	tx sending
 
-	bulk    bulkMeter
-	stats   udpx.LinkStats // of shared memory alone
-	wakeups uint64
-	refused uint64 // connections of other users, or past the limit
-	damaged uint64 // queues and hellos that made no sense
+	bulk        bulkMeter
+	stats       udpx.LinkStats // of shared memory alone
+	wakeups     uint64
+	probesTaken uint64
+	refused     uint64 // connections of other users, or past the limit
+	damaged     uint64 // queues and hellos that made no sense
 }
 
-func open(network udpx.Link, context int, only bool) (udpx.Link, error) {
-	l := &link{wrapped: wrapped{network}, only: only}
+func open(network udpx.Link, cfg udpx.LinkConfig, only bool) (udpx.Link, error) {
+	l := &link{wrapped: wrapped{network}, only: only, context: cfg.Context, contextOffset: cfg.ContextOffset}
+	l.rx.probed = make(map[probe]*inbound)
 	l.rx.byFD = make(map[int]*inbound)
 	l.tx.byFD = make(map[int]*outbound)
 	l.tx.routes = make(map[udpx.Route]choice)
@@ -54,7 +58,7 @@ func open(network udpx.Link, context int, only bool) (udpx.Link, error) {
 	l.tx.maxNetwork = network.Info().MaxDatagram
 
 	var err error
-	if l.listener, err = listen(l.tx.local, context); err != nil {
+	if l.listener, err = listen(l.tx.local, cfg.Context); err != nil {
 		return nil, err
 	}
 	if l.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
@@ -153,8 +157,9 @@ func (l *link) Info() udpx.LinkInfo {
 
 func (l *link) Stats() udpx.LinkStats {
 	s := l.Link.Stats()
-	s.RxPackets += l.stats.RxPackets
-	s.RxBytes += l.stats.RxBytes
+	s.RxPackets += l.stats.RxPackets - l.probesTaken
+	s.RxBytes += l.stats.RxBytes - l.probesTaken*uint64(len(probe{}))
+	s.RxCalls -= min(s.RxCalls, l.probesTaken)
 	s.TxPackets += l.stats.TxPackets
 	s.TxBytes += l.stats.TxBytes
 	s.TxErrors += l.stats.TxErrors
@@ -181,7 +186,7 @@ func (l *link) Close() error {
 	for _, in := range l.rx.byFD {
 		l.remove(in)
 	}
-	l.rx.active = nil
+	l.rx.active, l.rx.probed = nil, nil
 	for _, out := range l.tx.byFD {
 		l.drop(out)
 	}

@@ -9,6 +9,6 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-func open(udpx.Link, int, bool) (udpx.Link, error) {
+func open(udpx.Link, udpx.LinkConfig, bool) (udpx.Link, error) {
 	return nil, fmt.Errorf("it needs Linux: %w", errors.ErrUnsupported)
 }

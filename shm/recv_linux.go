@@ -29,19 +29,22 @@ const (
 
 // An inbound is a queue that a peer writes to.
 type inbound struct {
-	reader // its mem is nil until the hello
-	fd     int
-	route  udpx.Route
-	active bool   // it is in receiving.active
-	ended  bool   // the writer has gone; what it wrote is still delivered
-	broken bool   // nothing more is delivered
-	seen   uint64 // reader.read at the last sweep
+	reader   // its mem is nil until the hello
+	fd       int
+	route    udpx.Route
+	probedAt clock.Instant
+	attached bool   // the queue has proved to be meant for this link
+	active   bool   // it is in receiving.active
+	ended    bool   // the writer has gone; what it wrote is still delivered
+	broken   bool   // nothing more is delivered
+	seen     uint64 // reader.read at the last sweep
 }
 
 // receiving is the state of Recv. Only active queues are polled; the others
 // have been told to ring, so an idle peer costs nothing.
 type receiving struct {
 	byFD   map[int]*inbound
+	probed map[probe]*inbound // those that are not attached
 	active []*inbound
 	turn   int // who goes first
 	streak int
@@ -68,11 +71,16 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 	l.control()
 	if l.now >= rx.sweepDue {
 		rx.sweep()
+		l.abandonProbes()
 		rx.sweepDue = l.now.Add(idleAfter)
 	}
 	if !l.only && (len(rx.active) == 0 || l.now >= rx.networkDue || l.now < rx.networkUntil) {
 		rx.networkDue = l.now.Add(networkEvery)
-		if n, err := l.Link.Recv(pkts); n > 0 || err != nil {
+		n, err := l.Link.Recv(pkts)
+		if len(rx.probed) > 0 {
+			n = l.takeProbes(pkts[:n])
+		}
+		if n > 0 || err != nil {
 			rx.networkUntil = l.now.Add(networkBusyFor)
 			rx.streak = maxStreak - 1 // take turns
 			return n, err
@@ -147,12 +155,7 @@ func (rx *receiving) sleep(w *udpx.Waker) bool {
 
 // hear handles a hello, a ring or a hang-up.
 func (l *link) hear(in *inbound, gone bool) {
-	// The queue will not ring again until it is told to, and a sleeper may
-	// have missed what is consumed here.
-	if w := l.rx.waker; w != nil {
-		l.rx.waker = nil
-		w.Wake()
-	}
+	l.rx.wakeSleeper()
 	if in.mem == nil && !l.greet(in) {
 		return
 	}
@@ -164,26 +167,58 @@ func (l *link) hear(in *inbound, gone bool) {
 			in.ended = true
 		}
 	}
+	switch {
+	case in.attached:
+		l.rx.activate(in)
+	case in.ended:
+		_ = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_DEL, in.fd, nil) // It would report the hang-up without end.
+	}
+}
+
+// wakeSleeper is for news that a sleeper may have missed, since it is consumed
+// here, and a queue does not ring again until it is told to.
+func (rx *receiving) wakeSleeper() {
+	if w := rx.waker; w != nil {
+		rx.waker = nil
+		w.Wake()
+	}
+}
+
+func (rx *receiving) activate(in *inbound) {
 	if !in.active {
 		in.active, in.seen = true, in.read-1 // it survives the next sweep
 		in.wake()
-		l.rx.active = append(l.rx.active, in)
+		rx.active = append(rx.active, in)
 	}
 }
 
 // greet reports whether in now has its queue.
 func (l *link) greet(in *inbound) bool {
 	var err error
-	if in.mem, in.route, err = take(in.fd); err != nil {
-		if !errors.Is(err, unix.EAGAIN) {
-			l.damaged++
-			l.remove(in)
-		}
+	in.mem, in.route, err = take(in.fd)
+	switch {
+	case errors.Is(err, unix.EAGAIN):
 		return false
+	case err != nil:
+		l.damaged++
+	case l.only:
+		l.attach(in) // It never reads the network, where a probe would arrive.
+	default:
+		err = l.sendProbe(in)
 	}
+	if err != nil {
+		l.remove(in)
+	}
+	return err == nil
+}
+
+// attach begins to read in's queue, and lets its writer know.
+func (l *link) attach(in *inbound) {
+	in.attached = true
 	in.mem.header().attached.Store(1)
 	l.reconsider(in.route.Peer)
-	return true
+	l.rx.wakeSleeper()
+	l.rx.activate(in)
 }
 
 func (l *link) remove(in *inbound) {

@@ -17,6 +17,9 @@ const (
 	// retryAfter is how long a peer on this host that had no shared memory is
 	// left to the network, and how long the host's addresses are remembered.
 	retryAfter = time.Second
+	// attachWait is how long a queue is used before its reader has taken it on.
+	// After that the network serves, until the reader does.
+	attachWait = 100 * time.Millisecond
 	// maxRoutes bounds the remembered choices of the network.
 	maxRoutes   = 1 << 14
 	maxFailures = 256
@@ -32,7 +35,11 @@ type outbound struct {
 	writer // its mem is nil once dropped
 	fd     int
 	dirty  bool // it is in sending.dirty
+
+	offeredAt clock.Instant
 }
+
+func (out *outbound) isAttached() bool { return out.mem.header().attached.Load() != 0 }
 
 // A choice is how a route is served: by a queue, or else by the network.
 type choice struct {
@@ -155,8 +162,22 @@ func (l *link) MaxPayload(r udpx.Route) int {
 	return l.Link.MaxPayload(r)
 }
 
-// choose returns how r is served, and connects if that is new.
+// choose returns how r is served now. A peer that has no descriptor to spare, or
+// that the address does not lead to, leaves its queue unread.
 func (l *link) choose(r udpx.Route) choice {
+	c := l.lookUp(r)
+	if c.out == nil || l.only || c.out.isAttached() {
+		return c
+	}
+	c.until = c.out.offeredAt.Add(attachWait)
+	if l.now >= c.until {
+		return choice{err: ErrNoPeer, until: l.now.Add(controlEvery)}
+	}
+	return c
+}
+
+// lookUp returns r's queue or why it has none, and connects if r is new.
+func (l *link) lookUp(r udpx.Route) choice {
 	tx := &l.tx
 	r.Rail, r.Port = 0, 0
 	c := tx.routes[r]
@@ -212,7 +233,7 @@ func (l *link) queueFor(r udpx.Route) (*outbound, error) {
 	if len(tx.byFD) >= maxQueues {
 		return nil, errTooMany
 	}
-	out := new(outbound)
+	out := &outbound{offeredAt: l.now}
 	err := l.host.Do(func() (err error) {
 		out.fd, err = connect(r.Peer, int(r.Context))
 		return err
@@ -237,7 +258,7 @@ func (l *link) queueFor(r udpx.Route) (*outbound, error) {
 // took this queue on and so would only lose the next.
 func (l *link) drop(out *outbound) {
 	tx := &l.tx
-	spurned := out.mem.header().attached.Load() == 0 && !l.only
+	spurned := !out.isAttached() && !l.only
 	for r, c := range tx.routes {
 		if c.out == out && spurned {
 			tx.routes[r] = choice{err: ErrNoPeer, until: l.now.Add(retryAfter)}

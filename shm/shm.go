@@ -50,7 +50,7 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	l, err := open(network, cfg.Context, d.Only)
+	l, err := open(network, cfg, d.Only)
 	switch {
 	case err == nil:
 		return l, nil

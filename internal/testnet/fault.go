@@ -61,6 +61,9 @@ func (h *Host) NAT(private, public uint16) *Fault {
 	return &Fault{[]*table{translatePort(h, private, public)}}
 }
 
+// Redirect has what the host itself sends to one UDP port go to another.
+func (h *Host) Redirect(from, to uint16) *Fault { return &Fault{[]*table{redirectPort(h, from, to)}} }
+
 // Hits returns how many packets the fault has dropped.
 func (f *Fault) Hits() int {
 	hits := 0

@@ -101,6 +101,14 @@ func translatePort(h *Host, private, public uint16) *table {
 	return t.commit()
 }
 
+func redirectPort(h *Host, from, to uint16) *table {
+	t := newTable(h, nftables.TableFamilyINet)
+	t.nat = true
+	t.add(&nftables.Chain{Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityNATDest},
+		portIs(dstPort, from), setPort(expr.NATTypeDestNAT, to))
+	return t.commit()
+}
+
 func protocol(op expr.CmpOp, number byte) []expr.Any {
 	return []expr.Any{
 		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},

@@ -40,6 +40,7 @@ type table struct{}
 
 func dropOnArrival(*NIC, float64, int) *table    { return nil }
 func dropOnOutput(*Host, float64) *table         { return nil }
+func redirectPort(*Host, uint16, uint16) *table  { return nil }
 func translatePort(*Host, uint16, uint16) *table { return nil }
 func (*table) hits() int                         { return 0 }
 func (*table) remove()                           {}
