@@ -3,6 +3,7 @@ package rxd
 import (
 	"bytes"
 	"cmp"
+	"crypto/fips140"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -154,6 +155,8 @@ func (c *Config) complete() error {
 		return errors.New("Config.TLS is set, and the Libfabric wire cannot be encrypted")
 	case c.TLS != nil && c.Secret != nil:
 		return errors.New("Config has both Secret and TLS, and can have only one")
+	case c.Secret != nil && fips140.Enforced():
+		return errors.New("Config.Secret is set, and GODEBUG=fips140=only forbids its handshake and the way in which packets are encrypted")
 	case c.Secret == nil && len(c.OtherSecrets) > 0:
 		return errors.New("Config.OtherSecrets is set without Config.Secret")
 	}

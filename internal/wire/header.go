@@ -35,7 +35,9 @@ const (
 	TagLen        = 16 // the authentication tag that ends a sealed Data packet
 	MaxPaths      = 8
 
-	// BaseMTU is the packet size that every path must carry.
+	// MinMTU is the packet size that every path must carry: an IPv4 MTU of 576.
+	MinMTU = 548
+	// BaseMTU is the packet size that a path starts with, and that every endpoint takes.
 	BaseMTU = 1200
 	// MaxMTU is the largest UDP payload over IPv4.
 	MaxMTU = 65507

@@ -112,12 +112,14 @@ func (c *conn) closeForgotten() {
 	c.fail(channel.ErrPeerRestarted, "it no longer has this session")
 }
 
-func (c *conn) fail(kind error, reason string) {
+func (c *conn) fail(kind error, reason string) { c.close(c.peerError(kind, reason)) }
+
+func (c *conn) peerError(kind error, reason string) *channel.PeerError {
 	err := &channel.PeerError{Err: kind, Peer: c.addr, Reason: reason}
 	if heardAt := c.liveness.heardAt; heardAt != 0 {
 		err.Heard, err.Silent = true, c.ch.now.Sub(heardAt)
 	}
-	c.close(err)
+	return err
 }
 
 // close is where every session ends.

@@ -45,6 +45,7 @@ type conn struct {
 	keys     *keys        // nil unless sealed
 	identity *identity    // nil without TLS
 	liveness liveness
+	watchdog watchdog
 	farewell farewell
 
 	paths      pathSet

@@ -41,6 +41,8 @@ type flow struct {
 
 func (f *flow) hasLost() bool { return len(f.lost) > 0 }
 
+func (f *flow) awaitsAck() bool { return f.acked.base < f.next }
+
 func (f *flow) markAcked(lo, hi unit.Offset) {
 	f.acked.add(lo, hi)
 	if f.hasLost() {

@@ -8,7 +8,6 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
-	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // An mtuState finds the largest packet that a path carries, by padded probes
@@ -25,6 +24,7 @@ type mtuState struct {
 	limited  bool          // the last search ended below the ceiling
 
 	large, trains suspicion
+	struckSize    int           // of the latest large packet that was lost
 	trainsOffAt   clock.Instant // zero: trains are in use
 }
 
@@ -35,28 +35,34 @@ const (
 	// take more, so that a smaller size gets its chance first.
 	sizeStrikes  = 3
 	trainStrikes = 5
+	// Packets of the base size take more than one outage can give: a packet and its probes.
+	baseStrikes = 6
 	// The search ends when it is this close.
 	mtuPrecision = 16
 	// A size or a train that failed is tried again after this long.
 	retryTime = 10 * time.Second
 )
 
-// commonMTUs are tried before bisecting: jumbo frames and Ethernet, under IPv4 and IPv6.
-var commonMTUs = [...]int{8972, 8952, 1472, 1452, 1252, 1232}
+// commonMTUs are tried before bisecting: jumbo frames, Ethernet and the least of
+// IPv6, under both families.
+var commonMTUs = [...]int{8972, 8952, 1472, 1452, 1252, 1232, wire.BaseMTU}
 
 // A suspicion counts the round trips in which packets of some class were lost
 // while none arrived.
 type suspicion struct {
 	strikes int
-	from    unit.PacketNumber // only later packets can add a strike
+	from    clock.Instant // only packets sent after it can add a strike
 }
 
 // strike counts a lost packet, once a round trip.
-func (s *suspicion) strike(number, next unit.PacketNumber) {
-	if number >= s.from {
-		s.strikes, s.from = s.strikes+1, next
+func (s *suspicion) strike(sentAt clock.Instant, roundTrip time.Duration) {
+	if sentAt > s.from {
+		s.strikes, s.from = s.strikes+1, sentAt.Add(roundTrip)
 	}
 }
+
+// acquit takes a packet that has arrived, which outweighs all losses before it.
+func (s *suspicion) acquit(sentAt clock.Instant) { s.strikes, s.from = 0, max(s.from, sentAt) }
 
 // wantsProbe holds only ahead of a burst. At its end a probe would meet the
 // fullest queue, and its loss would be blamed on its size.
@@ -89,10 +95,10 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 
 func (m *mtuState) onAck(s *sentRecord) {
 	if s.Cargo.inTrain {
-		m.trains.strikes = 0
+		m.trains.acquit(s.SentAt())
 	}
-	if s.Size() >= m.size {
-		m.large.strikes = 0
+	if s.Size() >= m.size || s.Size() > m.safeSize() && s.Size() >= m.struckSize {
+		m.large.acquit(s.SentAt())
 	}
 	if s.Kind() == recovery.MTUProbe && s.Size() == m.probing {
 		m.size, m.probing, m.failures = m.probing, 0, 0
@@ -100,8 +106,8 @@ func (m *mtuState) onAck(s *sentRecord) {
 }
 
 // onLoss takes a lost packet, and reports whether the losses are now explained by
-// something that the path does not carry. next is the path's next packet number.
-func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, number, next unit.PacketNumber) (explained bool) {
+// something that the path does not carry.
+func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Duration) (explained bool) {
 	if s.Kind() == recovery.MTUProbe {
 		if s.Size() == m.probing {
 			m.failures++
@@ -112,15 +118,16 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, number, next unit.Pa
 		}
 		return false
 	}
-	if s.Size() > wire.BaseMTU && s.Size() <= m.size {
-		m.large.strike(number, next)
-		if m.large.strikes == sizeStrikes {
-			m.fallBack()
+	if s.Size() > m.safeSize() && s.Size() <= m.size {
+		m.large.strike(s.SentAt(), roundTrip)
+		m.struckSize = s.Size()
+		if m.large.strikes == baseStrikes || m.large.strikes == sizeStrikes && m.size > wire.BaseMTU {
+			m.startFrom(m.safeSize())
 			explained = true
 		}
 	}
 	if s.Cargo.inTrain {
-		m.trains.strike(number, next)
+		m.trains.strike(s.SentAt(), roundTrip)
 		if m.trains.strikes == trainStrikes {
 			m.trainsOffAt, m.trains.strikes = now, 0
 			explained = true
@@ -129,11 +136,29 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, number, next unit.Pa
 	return explained
 }
 
-// fallBack returns to the size that always works, and searches again. If the
-// alarm was false, that costs one round trip.
+// safeSize returns the size to turn to if the present one fails.
+func (m *mtuState) safeSize() int {
+	if m.size > wire.BaseMTU {
+		return wire.BaseMTU
+	}
+	return wire.MinMTU
+}
+
+// fallBack returns to the base size, if the path has been using more.
 func (m *mtuState) fallBack() {
-	m.size, m.ceiling, m.probing, m.failures, m.searchAt = wire.BaseMTU, 0, 0, 0, 0
+	if m.size > wire.BaseMTU {
+		m.startFrom(wire.BaseMTU)
+	}
+}
+
+// startFrom turns to a smaller size, and searches again. If the alarm was false,
+// that costs one round trip.
+func (m *mtuState) startFrom(size int) {
+	m.size, m.ceiling, m.probing, m.failures, m.searchAt = size, 0, 0, 0, 0
 	m.large.strikes, m.limited = 0, false
+	if size < wire.BaseMTU {
+		m.trains.strikes, m.trainsOffAt = 0, 0 // The trains that vanished were of packets too large.
+	}
 }
 
 func (m *mtuState) useTrains(now clock.Instant) bool {
@@ -149,7 +174,7 @@ func (m *mtuState) describeFallback() string {
 	if m.trainsOffAt != 0 {
 		notes = append(notes, "GSO trains vanish on this path, so packets go singly")
 	}
-	if m.limited {
+	if m.limited || m.size < wire.BaseMTU {
 		notes = append(notes, fmt.Sprintf("packets over %d bytes do not arrive", m.size))
 	}
 	return strings.Join(notes, "; ")

@@ -1,6 +1,10 @@
 package native
 
 import (
+	"errors"
+	"net/netip"
+	"syscall"
+
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -12,12 +16,13 @@ import (
 
 // A path is one way to the peer. Acks return on the path that they report on.
 type path struct {
-	conn  *conn
-	id    uint8
-	route udpx.Route
-	up    bool // proved, and not found dead since
-	ping  bool // the next packet must draw an ack
-	proof *proof
+	conn       *conn
+	id         uint8
+	route      udpx.Route
+	lostSource netip.Addr // the route's own address, while the link refuses that
+	up         bool       // proved, and not found dead since
+	ping       bool       // the next packet must draw an ack
+	proof      *proof
 
 	sent recovery.Tracker[cargo]
 	acks recovery.Acks
@@ -92,6 +97,30 @@ func (p *path) expire() {
 	}
 	if p.proof != nil && due(p.challengeAt(), now) {
 		p.proof.retryAt, p.proof.due = 0, true
+	}
+}
+
+// onSendFailure takes a train that the link has refused.
+func (p *path) onSendFailure(f udpx.Failure) {
+	switch ch := p.conn.ch; {
+	case errors.Is(f.Err, syscall.EMSGSIZE):
+		p.mtu.startFrom(max(wire.MinMTU, min(p.mtu.size, wire.BaseMTU, ch.Link.MaxPayload(p.route))))
+	case p.route.Local.IsValid() && f.Route.Local == p.route.Local && len(ch.info.Rails) < 2 && meansSourceIsGone(f.Err):
+		// The host then chooses another address, and the peer follows us there.
+		p.lostSource, p.route.Local = p.route.Local, netip.Addr{}
+	}
+}
+
+// meansSourceIsGone knows the answers to a source address that the host no longer has.
+func meansSourceIsGone(err error) bool {
+	return errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.EADDRNOTAVAIL) || errors.Is(err, syscall.ENETUNREACH)
+}
+
+// retryLostSource follows a silence. The address may be back, and the only one
+// that the peer's firewall lets in.
+func (p *path) retryLostSource() {
+	if p.lostSource.IsValid() && p.sent.Timeouts()%2 == 0 {
+		p.route.Local, p.lostSource = p.lostSource, netip.Addr{}
 	}
 }
 

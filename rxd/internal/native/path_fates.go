@@ -61,7 +61,7 @@ func (p *path) detectLoss() {
 	now := c.ch.now
 	for s, ok := p.sent.NextLost(now); ok; s, ok = p.sent.NextLost(now) {
 		number := s.Number()
-		explained := p.mtu.onLoss(now, s.Record, number, p.sent.Next())
+		explained := p.mtu.onLoss(now, s.Record, p.sent.RTT.Smoothed())
 		if explained {
 			p.cc.OnLossExplained()
 		}
@@ -98,6 +98,7 @@ func (p *path) handleProbeTimeout() {
 	p.sent.OnTimeout()
 	if p.sent.InOutage() {
 		p.cc.OnTimeout(p.conditions())
+		p.retryLostSource()
 	}
 	c.paths.pingOthers(p)
 	if c.paths.canSpare(p) {

@@ -12,6 +12,9 @@ import (
 // must all have one size.
 const maxPadding = 128
 
+// maxAckLen lets an ack cross any path. Its loss would show nothing of the path's MTU.
+const maxAckLen = wire.MinMTU - wire.HeaderLen - wire.TagLen - 1
+
 // send sends trains until the streams run out or the path may not go on, and
 // returns what stopped it. Only the best path takes what is urgent.
 func (p *path) send(best bool) channel.Limit {
@@ -136,7 +139,7 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 	if p.acks.Owed() {
 		p.acks.Fill(ch.now, &ch.ack)
 		ch.ack.Window = ch.linkWindow()
-		b = ch.ack.Append(b, wire.BaseMTU/2)
+		b = ch.ack.Append(b, min(p.mtu.size/2, maxAckLen))
 	}
 	if !plan.isEmpty() && !plan.resend { // A resend needs all the room that its bytes had.
 		b = p.appendDefer(b)

@@ -2,11 +2,9 @@ package native
 
 import (
 	"cmp"
-	"errors"
 	"math/bits"
 	"net/netip"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -117,8 +115,8 @@ func (s *pathSet) canSpare(silent *path) bool {
 
 func (s *pathSet) onSendFailure(f udpx.Failure) {
 	for _, p := range s.all {
-		if p.route.Rail == f.Route.Rail && errors.Is(f.Err, syscall.EMSGSIZE) {
-			p.mtu.fallBack()
+		if p.route.Rail == f.Route.Rail {
+			p.onSendFailure(f)
 		}
 	}
 }

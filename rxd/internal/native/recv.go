@@ -159,6 +159,12 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		c.handleGoodbye(unit.Offset(f.Goodbye))
 		return ""
 	}
+	if ch.now >= c.watchdog.lookAt {
+		if err := c.findStall(); err != nil {
+			c.abandon(err)
+			return ""
+		}
+	}
 	if !c.in.hasRoom(f) {
 		c.activate()
 		return dropNoRoom

@@ -221,7 +221,9 @@ func (w *streamWriter) endBodyRun(run *ackedRun) {
 	if b == nil {
 		return
 	}
+	before := b.acked.base
 	b.markAcked(run.bodyLo, run.bodyHi)
+	w.conn.watchdog.bodyBytesAcked += b.acked.base - before
 	// A message's body stays until its Reply, because the receiver may start it over.
 	if b.stream == wire.ReadBody && b.acked.base == b.end {
 		w.conn.target.endRead(b, wire.OK)

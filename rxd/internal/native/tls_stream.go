@@ -30,8 +30,6 @@ const (
 	maxRewinds = 64
 	// maxTLSGaps keeps fragments of a byte each from costing more than they carry.
 	maxTLSGaps = 64
-	// maxTLSPacket passes an IPv4 path with an MTU of 576.
-	maxTLSPacket = 548
 )
 
 // write queues bytes, and reports false if the peer would refuse so many.
@@ -97,7 +95,7 @@ func (s *tlsStream) retry() {
 func (s *tlsStream) next() (f wire.Fragment, ok bool) {
 	n := 0
 	if s.sent-s.acked < tlsWindow {
-		n = min(len(s.out)-s.sent, maxTLSPacket-wire.MaxFragmentOverhead)
+		n = min(len(s.out)-s.sent, wire.MinMTU-wire.MaxFragmentOverhead)
 	}
 	f = wire.Fragment{Again: s.asksAgain, Ack: uint64(s.inOrder()), Offset: uint64(s.sent), Data: s.out[s.sent:][:n]}
 	ok = n > 0 || s.owesAck || s.asksAgain

@@ -41,6 +41,9 @@ type Record[C any] struct {
 // Size returns the length of each packet.
 func (r *Record[C]) Size() int { return int(r.size) }
 
+// SentAt returns when the packets left.
+func (r *Record[C]) SentAt() clock.Instant { return r.sentAt }
+
 // Kind returns what OnSent was told.
 func (r *Record[C]) Kind() Kind { return r.kind }
 
