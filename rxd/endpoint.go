@@ -33,6 +33,7 @@ type Endpoint struct {
 	context    uint8
 	local      netip.AddrPort
 	hasSecret  bool
+	simulated  bool
 	expressOff bool // see expressSwitch
 	engines    [1]*progress.Engine
 	inbox      inbox
@@ -63,12 +64,6 @@ type Endpoint struct {
 	changes atomic.Uint64 // moves whenever something that await looks at may have changed
 	changed progress.Signal
 	awaited atomic.Int32
-}
-
-// A group is what the contexts of a scalable endpoint share.
-type group struct {
-	regions  regionTable
-	contexts []atomic.Pointer[Endpoint]
 }
 
 // Listen returns an endpoint at addr with the default settings.
@@ -149,8 +144,9 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	e.link.init(udp)
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)
-	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e: e, simulated: sim != nil}
+	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e}
 	if sim != nil {
+		e.simulated = true
 		e.random, opts.KeyLifetime = rand.NewChaCha8(sim.Seed()), simulatedKeyLifetime
 	}
 	if s, ok := cfg.Driver.(expressSwitch); ok {
@@ -174,7 +170,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	}
 	e.completions.tx.batch.Queue.Bind(&e.engine)
 	e.completions.rx.batch.Queue.Bind(&e.engine)
-	g.contexts[context].Store(e)
+	g.add(e)
 	if why := e.Info().Link.Fallback; why != "" {
 		cfg.Logger.Info("rxd: link fell back", "local", e.local, "reason", why)
 	}

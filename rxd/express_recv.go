@@ -111,6 +111,10 @@ func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
 		ring.PopFront(done)
 		n += done
 	}
+	for i := 0; i < n && !s.e.inbound.holds.sessions.Empty(); i++ {
+		newest := s.e.inbound.nextSeq()
+		s.noteTaker(taker{match.Pattern{Label: match.Label{Tag: run.Tag(i), Tagged: run.Tagged}}, newest, newest})
+	}
 	return n
 }
 

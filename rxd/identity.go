@@ -24,6 +24,7 @@ type peer struct {
 	source       match.Source[receive, message]
 	named        container.List[receive] // the posted receives that name it
 	namedExpress int                     // the express receives that name it
+	takers       takers
 }
 
 // unwatchIfUnnamed lets the peer's sessions idle once no receive waits on it.

@@ -10,7 +10,7 @@ import (
 )
 
 // An inbox takes work from those who may not take the endpoint's lock: counters,
-// queues, other contexts and TLS handshakes.
+// queues, other contexts and offloaded jobs.
 type inbox struct {
 	pending atomic.Bool
 
@@ -50,6 +50,19 @@ func (e *Endpoint) callInPoll(f func(now clock.Instant)) {
 	e.inbox.calls = append(e.inbox.calls, f)
 	e.inbox.mu.Unlock()
 	e.poke()
+}
+
+// offload runs job on another goroutine, and afterwards done in the poll.
+func (e *Endpoint) offload(job func(), done func(now clock.Instant)) {
+	run := func() {
+		job()
+		e.callInPoll(done)
+	}
+	if e.simulated {
+		run() // Simulated time would not wait for a goroutine.
+		return
+	}
+	go run()
 }
 
 func (e *Endpoint) drainInbox(now clock.Instant) {

@@ -38,7 +38,9 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 	e.engine.Lock()
 	e.life.advance(draining, net.ErrClosed)
 	e.unlock()
-	err := e.await(ctx, func() bool { return e.completions.submitted == 0 && !e.inbox.pending.Load() })
+	err := e.await(ctx, func() bool {
+		return e.completions.submitted == 0 && e.inbound.allocator.unasked == 0 && !e.inbox.pending.Load()
+	})
 	if err == nil {
 		e.engine.Lock()
 		if e.life.phase != closed {
@@ -63,7 +65,7 @@ func (e *Endpoint) Close() error {
 	e.closeOnce.Do(func() {
 		e.engine.Lock()
 		e.stop(net.ErrClosed)
-		err = e.link.Close()
+		err = e.group.retireLink(e.link.Endpoint)
 		e.engine.Unlock()
 		e.engine.Join()
 	})

@@ -15,9 +15,10 @@ type inbound struct {
 	expressTagged   container.Ring[expressReceive]
 	claimed         container.Map[uint64, *message] // by the ID of the Peek that reserved it
 
-	seq      uint64
-	spilled  uint64 // bytes in the buffers of large messages that outlived their receive
-	messages container.Pool[message]
+	seq       uint64
+	holds     holdTable
+	allocator allocator
+	messages  container.Pool[message]
 }
 
 // nextSeq returns the age of a new receive or message.
@@ -30,11 +31,13 @@ func (in *inbound) nextSeq() uint64 {
 type messageState uint8
 
 const (
-	buffered  messageState = iota // all in buf
-	buffering                     // arriving in buf
-	announced                     // at the sender
-	landing                       // arriving in the receive's buffer
-	lost                          // they will never reach a receive
+	buffered     messageState = iota // all in buf
+	buffering                        // arriving in buf
+	announced                        // at the sender
+	awaitingRoom                     // likewise, until its Alloc receive may have a buffer
+	allocating                       // likewise, until that has been made
+	landing                          // arriving in the receive's buffer
+	lost                             // they will never reach a receive
 )
 
 // A message is an inbound message that has not been delivered. It waits in the
@@ -48,13 +51,18 @@ type message struct {
 	eager   bool // its bytes come unasked
 	claimed bool
 
-	buf     []byte
-	receive *receive
-	at      int    // where in a MultiRecv buffer it goes
-	reached uint64 // the end of the furthest bytes landed
+	buf        []byte // from the pool if it is eager
+	charge     charge // for buf otherwise
+	allocation *allocation
+	receive    *receive
+	at         int    // where in a MultiRecv buffer it goes
+	reached    uint64 // the end of the furthest bytes that have arrived
 
-	match   match.Message[message]
-	inParts container.Node[message]
+	heldSince uint64 // the first review at which it held a receive; zero: it has held none
+	gaveWay   bool
+
+	match                      match.Message[message]
+	inParts, inHeld, inWaiting container.Node[message]
 }
 
 func (v *envelope) label() match.Label { return match.Label{Tag: v.tag, Tagged: v.flags&Tagged != 0} }
@@ -63,24 +71,23 @@ func (s *session) newMessage(v envelope, t channel.Ticket, state messageState) *
 	in := &s.e.inbound
 	m := in.messages.Get()
 	if m.inParts.Owner == nil {
-		m.inParts.Owner = m
+		m.inParts.Owner, m.inHeld.Owner, m.inWaiting.Owner = m, m, m
 		m.match.Init(m)
 	}
 	s.refs++
 	m.envelope, m.match.Label, m.session, m.ticket, m.seq = v, v.label(), s, t, in.nextSeq()
-	m.state, m.eager, m.claimed, m.at, m.reached = state, state != announced, false, 0, 0
+	m.state, m.eager, m.claimed, m.at, m.reached, m.heldSince = state, state != announced, false, 0, 0, 0
 	return m
 }
 
 // recycle takes back a message whose ticket has been settled.
 func (m *message) recycle() {
 	e := m.session.e
-	if m.buf != nil {
-		if !m.eager {
-			e.inbound.spilled -= m.size
-		}
+	if m.eager {
 		e.bytes.Put(m.buf)
 		m.buf = nil
+	} else {
+		m.dropBuffer()
 	}
 	m.session = nil
 	e.inbound.messages.Put(m)
@@ -96,8 +103,11 @@ func (m *message) describe(entry *cq.Entry) {
 	m.session.describeInbound(entry, &m.envelope)
 }
 
+// enqueue has m wait. It may be matched, and so have ended, before that returns.
 func (m *message) enqueue() {
-	m.session.e.inbound.matcher.Enqueue(&m.match, &m.session.peer.source, m.seq)
+	in := &m.session.e.inbound
+	in.matcher.Enqueue(&m.match, &m.session.peer.source, m.seq)
+	in.holds.makeWayFor(m)
 }
 
 func (m *message) dequeue() { m.session.e.inbound.matcher.Dequeue(&m.match) }
@@ -183,10 +193,10 @@ func (m *message) Put(b []byte, offset uint64) {
 	switch m.state {
 	case landing:
 		m.receive.buffers.Put(b, uint64(m.at)+offset)
-		m.reached = max(m.reached, offset+uint64(len(b)))
 	case buffering:
 		copy(m.buf[offset:], b)
 	}
+	m.reached = max(m.reached, offset+uint64(len(b)))
 }
 
 // Finish implements channel.Sink.
@@ -194,6 +204,10 @@ func (m *message) Finish(whole bool) wire.Status {
 	r := m.receive
 	if r != nil {
 		r.detach(m)
+	}
+	if m.gaveWay {
+		m.gaveWay = false
+		m.session.holder.gaveWay--
 	}
 	switch {
 	case m.state == lost && !m.claimed:
@@ -221,24 +235,12 @@ func (m *message) Finish(whole bool) wire.Status {
 // deadlines get a large message in the end. Past the limit on such buffers, it
 // stops and will start over.
 func (m *message) takeBack() {
-	e, r := m.session.e, m.receive
-	r.detach(m)
-	if m.state == landing {
-		conn, whole := m.session.conn, r.room(m) == m.size
-		spare := uint64(max(e.cfg.MaxMessage, e.cfg.MaxUnexpected)) - e.inbound.spilled
-		switch {
-		case m.eager || m.size <= spare && (whole || conn.RequestBody(m.ticket.ID, m.size)):
-			m.state, m.buf = buffering, e.bytes.Get(int(m.size))
-			r.buffers.Get(m.buf[:m.reached], uint64(m.at))
-			if !m.eager {
-				e.inbound.spilled += m.size
-			}
-		case conn.RequestBody(m.ticket.ID, 0):
-			m.state = announced
-		default:
-			m.state, m.claimed = lost, false // this wire cannot start over
-			return
-		}
+	kept := m.spill() || m.stop()
+	m.receive.detach(m)
+	if kept {
+		m.matchOrQueue()
+		return
 	}
-	m.matchOrQueue()
+	m.dropBuffer()
+	m.state, m.claimed = lost, false // This wire cannot start over.
 }

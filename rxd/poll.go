@@ -43,6 +43,10 @@ func (p *poller) Poll(now clock.Instant) bool {
 		e.skipped = 0
 		busy = e.channels.wire.Expire(now) || busy
 	}
+	if now >= e.inbound.holds.deadline() {
+		e.reviewHolds(now)
+		busy = true
+	}
 	busy = e.transmit(now, false) || busy
 	if busy {
 		e.publish()
@@ -59,7 +63,7 @@ func (p *poller) Arm(now clock.Instant, parker *progress.Parker) clock.Instant {
 	if e.inbox.pending.Load() || e.link.Arm((*udpx.Waker)(parker)) {
 		return now
 	}
-	return e.channels.deadline()
+	return e.deadline()
 }
 
 // Due implements progress.Poller.
@@ -68,7 +72,11 @@ func (p *poller) Due() clock.Instant {
 	if e.dirty || e.link.unsent {
 		return 0
 	}
-	return e.channels.deadline()
+	return e.deadline()
+}
+
+func (e *Endpoint) deadline() clock.Instant {
+	return min(e.channels.deadline(), e.inbound.holds.deadline())
 }
 
 // transmit sends what the channels have, and reports whether there was anything.

@@ -43,8 +43,10 @@ func (r *receive) start() {
 	case r.bound != nil && r.bound.err != nil:
 		r.completeEmpty(r.bound.err)
 	case r.flags&Peek != 0:
+		r.seq = r.e.inbound.nextSeq()
 		r.peek()
 	case r.flags&Claim != 0:
+		r.seq = 0 // Its Peek did the matching.
 		r.takeClaimed()
 	default:
 		r.e.promoteReceives(r.match.Tagged) // they are older
@@ -143,14 +145,23 @@ func (r *receive) makeRoom(m *message) (more bool) {
 	case r.flags&MultiRecv != 0:
 		r.used += int(r.room(m))
 		return r.used < len(r.buffers.One)
-	case r.flags&Alloc != 0 && m.size <= uint64(r.e.cfg.MaxMessage):
+	case r.allocatesFor(m) && m.eager:
 		r.buffers.One = make([]byte, m.size)
 	}
 	return false
 }
 
+func (r *receive) allocatesFor(m *message) bool {
+	return r.flags&Alloc != 0 && m.size <= uint64(r.e.cfg.MaxMessage)
+}
+
 // room returns how many bytes of m fit at its place in r.
-func (r *receive) room(m *message) uint64 { return min(m.size, r.buffers.Len()-uint64(m.at)) }
+func (r *receive) room(m *message) uint64 {
+	if r.allocatesFor(m) {
+		return m.size
+	}
+	return min(m.size, r.buffers.Len()-uint64(m.at))
+}
 
 // assign has r, which has made room for m, take it now or once it has arrived.
 func (r *receive) assign(m *message) {
@@ -160,7 +171,11 @@ func (r *receive) assign(m *message) {
 		return
 	}
 	r.attach(m)
-	if m.state == announced {
+	switch {
+	case m.state != announced:
+	case r.allocatesFor(m):
+		m.reserve()
+	default:
 		m.state, m.reached = landing, 0
 		m.session.conn.RequestBody(m.ticket.ID, n)
 	}
@@ -169,17 +184,37 @@ func (r *receive) assign(m *message) {
 func (r *receive) attach(m *message) {
 	m.receive = r
 	r.parts.Insert(&m.inParts, m.seq)
+	if r.address == nil && r.flags&(Peek|Claim) == 0 {
+		m.session.hold(m)
+	} else {
+		r.noteTaken(m)
+	}
+}
+
+// noteTaken notes that r has m for good.
+func (r *receive) noteTaken(m *message) {
+	m.session.noteTaker(taker{pattern: r.match.Pattern, receive: r.seq, message: m.seq})
 }
 
 func (r *receive) detach(m *message) {
 	m.receive = nil
 	r.parts.Remove(&m.inParts)
+	if m.inHeld.Listed() {
+		m.session.holder.held.Remove(&m.inHeld)
+	}
 }
 
 // deliver ends a message. Its bytes are in payload, unless they have landed.
 func (r *receive) deliver(m *message, payload []byte) {
 	n := r.room(m)
-	if len(payload) > 0 {
+	r.noteTaken(m)
+	switch {
+	case r.allocatesFor(m) && !m.eager:
+		r.buffers.One = payload // It was made for this message alone.
+		if n == 0 {
+			r.buffers.One = []byte{}
+		}
+	case len(payload) > 0:
 		r.buffers.Put(payload, uint64(m.at))
 	}
 	var err error
@@ -237,6 +272,7 @@ func (r *receive) peek() {
 	default:
 		m.dequeue()
 		m.claimed = true
+		r.noteTaken(m)
 		in.claimed.Set(r.id, m)
 		r.completePeek(m)
 	}

@@ -39,8 +39,10 @@ type session struct {
 	// superseded holds operations that start again in the next session.
 	superseded []*outbound
 
-	express expressSender
-	inTable container.Node[session]
+	express  expressSender
+	holder   holder
+	reserver reserver
+	inTable  container.Node[session]
 }
 
 // newSession returns a session with no conn yet. It takes over a hold on a.

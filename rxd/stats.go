@@ -80,6 +80,7 @@ type Stats struct {
 	Drops      map[string]uint64 // packets, by reason; docs/guarantees.md lists them
 	Peers      int               // sessions now
 	Unexpected int               // bytes of the budget that waiting messages hold now
+	Allocated  uint64            // bytes in the endpoint's own buffers for messages above EagerLimit, now
 	Link       udpx.LinkStats
 	// AccessRefused counts the peers' writes, reads and atomics that failed with ErrAccess.
 	AccessRefused uint64
@@ -93,6 +94,7 @@ func (e *Endpoint) Stats() Stats {
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited), Drops: maps.Clone(s.Drops),
 		Peers: e.peers.live, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
+		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}
 }
 

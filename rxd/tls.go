@@ -115,22 +115,9 @@ func (s *session) hasProved(name string) bool {
 }
 
 // tlsHost is the Endpoint as its TLS handshakes see it.
-type tlsHost struct {
-	e         *Endpoint
-	simulated bool
-}
+type tlsHost struct{ e *Endpoint }
 
-func (h tlsHost) Offload(job func(), done func(now clock.Instant)) {
-	run := func() {
-		job()
-		h.e.callInPoll(done)
-	}
-	if h.simulated {
-		run() // Simulated time would not wait for a goroutine.
-		return
-	}
-	go run()
-}
+func (h tlsHost) Offload(job func(), done func(now clock.Instant)) { h.e.offload(job, done) }
 
 func (h tlsHost) ExpectedName(addr channel.Address) string { return h.e.peers.expectedAt(addr) }
 

@@ -23,7 +23,8 @@ type LinkConfig struct {
 	// share Addr. They are opened in order, the later ones with the port that
 	// the first was given. Each gets the datagrams whose byte at ContextOffset
 	// is its number, and link 0 gets the rest. A train goes whole to where its
-	// first datagram belongs. A driver that cannot do this fails with
+	// first datagram belongs. Close them together, since closing one may send
+	// the others' datagrams astray. A driver that cannot do this fails with
 	// errors.ErrUnsupported.
 	Contexts, Context, ContextOffset int
 }

@@ -32,6 +32,14 @@ func (l List[T]) First() *T {
 	return l.head.Owner
 }
 
+// Last returns the newest element, or nil.
+func (l List[T]) Last() *T {
+	if l.head == nil {
+		return nil
+	}
+	return l.head.prev.Owner
+}
+
 // After returns the node that follows n, or nil.
 func (l List[T]) After(n *Node[T]) *Node[T] {
 	if n.next == l.head {
@@ -69,6 +77,25 @@ func (l *List[T]) Insert(n *Node[T], seq uint64) {
 	}
 	n.next, n.prev = next, next.prev
 	n.prev.next, next.prev = n, n
+}
+
+// Merge moves the nodes of another list to their places in l. It passes only over
+// those of l that are newer than the other's oldest.
+func (l *List[T]) Merge(other *List[T]) {
+	var newer List[T]
+	for !other.Empty() {
+		from := other
+		if !l.Empty() && l.head.prev.seq > other.head.prev.seq {
+			from = l
+		}
+		n := from.head.prev
+		from.Remove(n)
+		newer.Insert(n, n.seq)
+	}
+	for n := newer.head; n != nil; n = newer.head {
+		newer.Remove(n)
+		l.Insert(n, n.seq)
+	}
 }
 
 // Remove takes n out.

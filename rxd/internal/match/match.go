@@ -26,6 +26,11 @@ type Pattern struct {
 // Matches reports whether p takes a message with the label l.
 func (p Pattern) Matches(l Label) bool { return p.Tagged == l.Tagged && (p.Tag^l.Tag)&^p.Ignore == 0 }
 
+// Overlaps reports whether some label matches both p and q.
+func (p Pattern) Overlaps(q Pattern) bool {
+	return Pattern{p.Label, p.Ignore | q.Ignore}.Matches(q.Label)
+}
+
 // key returns what all the tags that p takes have in common.
 func (p Pattern) key() uint64 { return p.Tag &^ p.Ignore }
 
@@ -34,6 +39,7 @@ func (p Pattern) key() uint64 { return p.Tag &^ p.Ignore }
 type Source[R, M any] struct {
 	receives receiveSet[R]
 	messages messageSet[M]
+	lags     bool
 }
 
 // Trim gives up the memory of whatever is empty.
@@ -44,7 +50,8 @@ func (s *Source[R, M]) Trim() {
 
 // A Matcher holds what waits at one endpoint. The zero value is ready.
 type Matcher[R, M any] struct {
-	anyone  Source[R, M] // every message, and the receives that name no source
+	anyone  Source[R, M]  // the receives that name no source, and the messages that they see first
+	lagging messageSet[M] // those that they see last; see SetLagging
 	posted  int
 	classes container.Pool[maskClass[R]]
 	filings container.Pool[filing[M]]

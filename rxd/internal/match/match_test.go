@@ -43,6 +43,13 @@ func (r *receive) takes(m *message) bool {
 	return (r.from == nil || r.from == m.from) && r.Tagged == m.Tagged && r.Tag|r.Ignore == m.Tag|r.Ignore
 }
 
+func (m *message) goesBefore(other *message) bool {
+	if m.from.Lags() != other.from.Lags() {
+		return other.from.Lags()
+	}
+	return m.seq < other.seq
+}
+
 func TestAgreesWithALinearSearch(t *testing.T) {
 	for seed := range uint64(60) {
 		random := rand.New(rand.NewPCG(seed, 0))
@@ -60,6 +67,9 @@ func TestAgreesWithALinearSearch(t *testing.T) {
 		var queued, dequeued []*message
 		for seq := range uint64(3000) {
 			from := sources[random.IntN(len(sources))]
+			if random.IntN(50) == 0 {
+				x.SetLagging(from, !from.Lags())
+			}
 			switch random.IntN(7) {
 			case 0, 1, 2:
 				m := newMessage(from, label(), seq)
@@ -87,7 +97,7 @@ func TestAgreesWithALinearSearch(t *testing.T) {
 				}
 				var want *message
 				for _, m := range queued {
-					if r.takes(m) && (want == nil || m.seq < want.seq) {
+					if r.takes(m) && (want == nil || m.goesBefore(want)) {
 						want = m
 					}
 				}

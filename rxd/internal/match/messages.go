@@ -12,6 +12,7 @@ type Message[M any] struct {
 
 	owner           *M
 	source          *messageSet[M] // nil unless it is queued
+	all             *messageSet[M] // where receives that name no source find it
 	inAll, inSource container.Node[Message[M]]
 	filings         *filing[M]
 }
@@ -23,7 +24,7 @@ func (m *Message[M]) Init(owner *M) { m.owner, m.inAll.Owner, m.inSource.Owner =
 func (m *Message[M]) Queued() bool { return m.source != nil }
 
 // A messageSet holds waiting messages in order of arrival: those of one source,
-// or all of them.
+// or of many.
 type messageSet[M any] struct {
 	untagged, tagged container.List[Message[M]]
 	views            []*view[M]
@@ -75,13 +76,13 @@ func (s *messageSet[M]) trim() {
 
 // HasMessages reports whether any tagged, or any untagged, message waits.
 func (x *Matcher[R, M]) HasMessages(tagged bool) bool {
-	return !x.anyone.messages.list(tagged).Empty()
+	return !x.anyone.messages.list(tagged).Empty() || !x.lagging.list(tagged).Empty()
 }
 
 // Enqueue has m wait for a receive. Messages with a lower seq go first.
 func (x *Matcher[R, M]) Enqueue(m *Message[M], from *Source[R, M], seq uint64) {
-	m.source = &from.messages
-	x.insert(&x.anyone.messages, &m.inAll, seq)
+	m.source, m.all = &from.messages, x.setFor(from)
+	x.insert(m.all, &m.inAll, seq)
 	x.insert(m.source, &m.inSource, seq)
 }
 
@@ -104,15 +105,34 @@ func (x *Matcher[R, M]) Dequeue(m *Message[M]) {
 	for m.filings != nil {
 		x.unfile(&m.filings)
 	}
-	x.anyone.messages.list(m.Tagged).Remove(&m.inAll)
+	m.all.list(m.Tagged).Remove(&m.inAll)
 	m.source.list(m.Tagged).Remove(&m.inSource)
-	m.source = nil
+	m.source, m.all = nil, nil
+}
+
+// leave takes m out of one of its sets, in which it has the place n.
+func (x *Matcher[R, M]) leave(s *messageSet[M], m *Message[M], n *container.Node[Message[M]]) {
+	for link := &m.filings; *link != nil; {
+		if (*link).view.set == s {
+			x.unfile(link)
+		} else {
+			link = &(*link).next
+		}
+	}
+	s.list(m.Tagged).Remove(n)
 }
 
 // MessageFor returns the oldest waiting message that p takes from a source, or
 // from any if that is nil. It returns nil if there is none. The message stays queued.
 func (x *Matcher[R, M]) MessageFor(from *Source[R, M], p Pattern) *M {
-	s := &x.scope(from).messages
+	m := x.oldestIn(&x.scope(from).messages, p)
+	if m == nil && from == nil {
+		return x.oldestIn(&x.lagging, p)
+	}
+	return m
+}
+
+func (x *Matcher[R, M]) oldestIn(s *messageSet[M], p Pattern) *M {
 	m := s.list(p.Tagged).First()
 	if m != nil && !p.Matches(m.Label) {
 		m = x.search(s, p)

@@ -11,8 +11,10 @@ func (s *Source[R, M]) HasMessages() bool {
 }
 
 // Move gives the waiting messages of one source that moves selects to another.
-// They keep their age. The cost grows with the messages of those two alone.
+// They keep their age, and neither source lags afterwards.
 func (x *Matcher[R, M]) Move(from, to *Source[R, M], moves func(*M) bool) {
+	x.SetLagging(from, false)
+	x.SetLagging(to, false)
 	var all []*Message[M]
 	for _, tagged := range [...]bool{false, true} {
 		all = slices.AppendSeq(all, to.messages.list(tagged).All)
@@ -25,21 +27,10 @@ func (x *Matcher[R, M]) Move(from, to *Source[R, M], moves func(*M) bool) {
 	// In this order each goes to the end of its list.
 	slices.SortFunc(all, func(a, b *Message[M]) int { return cmp.Compare(a.inAll.Seq(), b.inAll.Seq()) })
 	for _, m := range all {
-		x.leaveSource(m)
+		x.leave(m.source, m, &m.inSource)
 	}
 	for _, m := range all {
 		m.source = &to.messages
 		x.insert(m.source, &m.inSource, m.inAll.Seq())
 	}
-}
-
-func (x *Matcher[R, M]) leaveSource(m *Message[M]) {
-	for link := &m.filings; *link != nil; {
-		if (*link).view.set == m.source {
-			x.unfile(link)
-		} else {
-			link = &(*link).next
-		}
-	}
-	m.source.list(m.Tagged).Remove(&m.inSource)
 }
