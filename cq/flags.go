@@ -31,12 +31,13 @@ const (
 	Peek
 	Claim
 	Discard
+	Unordered
 )
 
 var flagNames = [...]string{
 	"Send", "Recv", "Read", "Write", "Atomic", "Remote",
 	8: "Tagged", "HasData", "More", "Inject", "Silent", "DeliveryComplete",
-	"Alloc", "MultiRecv", "Peek", "Claim", "Discard",
+	"Alloc", "MultiRecv", "Peek", "Claim", "Discard", "Unordered",
 }
 
 // String returns the names of the flags, joined by "|".

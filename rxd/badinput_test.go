@@ -124,7 +124,7 @@ func TestUnusedFieldsAndFlagsAreNamed(t *testing.T) {
 			}
 		}
 		for flag := rxd.Flags(1); flag != 0; flag <<= 1 {
-			if flag&(uses.flags|rxd.More|rxd.Silent) == 0 {
+			if flag&(uses.flags|rxd.More|rxd.Silent) == 0 && (flag != rxd.Unordered || kind == rxd.OpRecv) {
 				wantRefusal(t, p.A, rxd.Op{Kind: kind, Flags: flag}, nil, "flag "+flag.String())
 			}
 		}

@@ -13,13 +13,13 @@ import (
 const maxInject = 8 << 10
 
 var allowedFlags = [...]Flags{
-	OpSend:    More | Silent | Inject | DeliveryComplete | HasData | Tagged,
+	OpSend:    More | Silent | Unordered | Inject | DeliveryComplete | HasData | Tagged,
 	OpRecv:    More | Silent | Tagged | Alloc | MultiRecv | Peek | Claim | Discard,
-	OpWrite:   More | Silent | Inject | DeliveryComplete | HasData,
-	OpRead:    More | Silent,
-	OpAtomic:  More | Silent | Inject | DeliveryComplete,
-	OpFetch:   More | Silent | Inject,
-	OpCompare: More | Silent | Inject,
+	OpWrite:   More | Silent | Unordered | Inject | DeliveryComplete | HasData,
+	OpRead:    More | Silent | Unordered,
+	OpAtomic:  More | Silent | Unordered | Inject | DeliveryComplete,
+	OpFetch:   More | Silent | Unordered | Inject,
+	OpCompare: More | Silent | Unordered | Inject,
 }
 
 // fields is a set of those fields of an Op that only some kinds use.
@@ -82,7 +82,8 @@ func (op *Op) fields() fields {
 // simple reports whether op is a send or a receive of one buffer, with at most a
 // tag. Those are the commonest operations, and need no more checks.
 func (op *Op) simple() bool {
-	return (op.Kind == OpSend || op.Kind == OpRecv) && op.Flags&^(More|Tagged) == 0 && (op.Tag == 0 || op.Flags&Tagged != 0) &&
+	flags := op.Flags &^ (More | Tagged)
+	return (op.Kind == OpSend && flags&^Unordered == 0 || op.Kind == OpRecv && flags == 0) && (op.Tag == 0 || op.Flags&Tagged != 0) &&
 		op.Ignore|op.Data|op.Key|op.Offset|op.Operand|op.Compare|uint64(op.AtomicOp)|uint64(op.Datatype) == 0 &&
 		len(op.Bufs)|len(op.Spans)|len(op.CompareBuf)|len(op.Result) == 0
 }

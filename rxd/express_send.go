@@ -45,9 +45,10 @@ func (x *expressSender) trim() {
 }
 
 // The express path takes only what it is known to carry, so a new flag or field
-// goes by the general path until it is added here.
+// goes by the general path until it is added here. A session takes an express send
+// only while nothing waits before it, so one that is Unordered has nothing to pass.
 const (
-	expressSendFlags  = More | Silent | Inject | Tagged | HasData
+	expressSendFlags  = More | Silent | Inject | Tagged | HasData | Unordered
 	expressSendFields = fieldBuf | fieldTag | fieldData
 )
 

@@ -37,6 +37,8 @@ const (
 	patientRounds = 2
 	// A message loses what has arrived of it only after so many reviews with no byte.
 	silentRounds = 20
+	// Only so many of a session's latest messages are considered, which bounds the work.
+	maxCandidates = 8
 )
 
 // hold notes that m has begun to hold a receive that names no peer.
@@ -73,7 +75,7 @@ func (e *Endpoint) reviewHolds(now clock.Instant) {
 	}
 	for _, s := range sessions {
 		for gave := true; gave; {
-			gave = s.giveWay()
+			gave = s.giveWay(nil)
 		}
 	}
 	t.reviewAt = 0
@@ -97,14 +99,24 @@ func (h *holder) review() {
 	}
 }
 
-// overdue returns the message of s that should give way next, or nil. That is the
-// youngest, since the rest are then still matched before it.
-func (s *session) overdue() *message {
-	m := s.holder.held.Last()
-	if m == nil || !s.peer.source.Lags() || s.peer.takers.havePassed(m) || s.e.inbound.holds.round+1 < m.heldSince+patientRounds {
-		return nil
+// overdue yields the messages of s that have held their receive for too long, and
+// that can be matched anew without falling behind a later one. The loop must end
+// once one of them has given way.
+func (s *session) overdue(yield func(*message) bool) {
+	held, round := s.holder.held, s.e.inbound.holds.round
+	if held.Empty() || !s.peer.source.Lags() {
+		return
 	}
-	return m
+	later := make([]*message, 0, maxCandidates)
+	for node := &held.Last().inHeld; node != nil && len(later) < maxCandidates; node = held.Before(node) {
+		m := node.Owner
+		passed := s.peer.takers.havePassed(m) ||
+			slices.ContainsFunc(later, func(l *message) bool { return l.receive.match.Matches(m.match.Label) })
+		if !passed && round+1 >= m.heldSince+patientRounds && !yield(m) {
+			return
+		}
+		later = append(later, m)
+	}
 }
 
 // makeWayFor frees a receive for a message that has just begun to wait, if an overdue one holds it.
@@ -112,43 +124,47 @@ func (t *holdTable) makeWayFor(waiting *message) {
 	if t.sessions.Empty() || waiting.session.peer.source.Lags() {
 		return
 	}
-	label := waiting.match.Label
 	for s := range t.sessions.All {
-		if m := s.overdue(); m != nil && m.receive.match.Matches(label) {
-			gave := s.giveWay()
-			if gave {
-				return
-			}
+		gave := s.giveWay(waiting)
+		if gave {
+			return
 		}
 	}
 }
 
-// giveWay passes the receive of an overdue message to another peer's that waits,
-// and reports whether there were such, and the first could do without it.
-func (s *session) giveWay() bool {
-	m, h := s.overdue(), &s.holder
-	if m == nil {
-		return false
+// giveWay passes one overdue message's receive to another peer's message, and
+// reports whether it could. Unless hint is nil, that receive must match it.
+func (s *session) giveWay(hint *message) bool {
+	for m := range s.overdue {
+		r := m.receive
+		if hint != nil && !r.match.Matches(hint.match.Label) {
+			continue
+		}
+		waiting := s.e.inbound.matcher.PromptMessageFor(r.match.Pattern)
+		if waiting == nil || waiting.session.peer.takers.followed(r) {
+			continue
+		}
+		released := m.releaseReceive()
+		if released {
+			r.detach(m)
+			m.matchOrQueue()
+			r.resume()
+			s.e.dirty = true
+			return true
+		}
 	}
-	r := m.receive
-	waiting := s.e.inbound.matcher.PromptMessageFor(r.match.Pattern)
-	if waiting == nil || waiting.session.peer.takers.followed(r) {
-		return false
+	return false
+}
+
+// releaseReceive lets m do without its receive, unless it would then never arrive.
+func (m *message) releaseReceive() bool {
+	h, spilled := &m.session.holder, m.spill()
+	if !spilled {
+		return (m.reached == 0 || h.quietRounds >= silentRounds) && m.stop()
 	}
-	gave := m.spill()
-	switch {
-	case gave && !m.gaveWay:
+	if !m.gaveWay {
 		m.gaveWay = true
 		h.gaveWay++
-	case !gave && (m.reached == 0 || h.quietRounds >= silentRounds):
-		gave = m.stop()
 	}
-	if !gave {
-		return false
-	}
-	r.detach(m)
-	m.matchOrQueue()
-	r.resume()
-	r.e.dirty = true
 	return true
 }

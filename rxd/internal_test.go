@@ -67,7 +67,7 @@ func TestNoFlagIsIgnoredByExpress(t *testing.T) {
 	e := openSimulated(t, Config{})
 	for flag := Flags(1); flag != 0; flag <<= 1 {
 		// A Silent send with nothing else is not well formed.
-		if got, want := e.isExpressSend(&Op{Kind: OpSend, Flags: flag}), flag&(More|Inject|Tagged|HasData) != 0; got != want {
+		if got, want := e.isExpressSend(&Op{Kind: OpSend, Flags: flag}), flag&(More|Inject|Tagged|HasData|Unordered) != 0; got != want {
 			t.Errorf("a send with %v goes by express: got %v, want %v", flag, got, want)
 		}
 		if got, want := isExpressReceive(&Op{Kind: OpRecv, Flags: flag}), flag&(More|Tagged) != 0; got != want {

@@ -82,6 +82,10 @@ const (
 	// Discard drops the message matched. Without Peek or Claim it waits for
 	// one, and so can swallow a late reply.
 	Discard = cq.Discard
+	// Unordered lets a send, write, read or atomic pass other operations to its
+	// peer, and be passed by them. Large ones share the path, and small ones go
+	// first. A peer or wire that lacks it keeps the order.
+	Unordered = cq.Unordered
 )
 
 // An Op is one operation. A field or flag that its Kind does not use must be zero.

@@ -47,6 +47,9 @@ func (o *outbound) describe(op *Op, size int) {
 	} else if op.Flags&DeliveryComplete != 0 {
 		c.Flags |= wire.Confirm
 	}
+	if op.Flags&Unordered != 0 {
+		c.Flags |= wire.Unordered
+	}
 	switch {
 	case op.Kind == OpRead:
 		setBuffers(&c.Dst, op)

@@ -23,7 +23,7 @@ func (w *world) checkNoneWaits(r *op) {
 }
 
 // reservedShare is what each session may hold beyond MaxUnexpected.
-const reservedShare = 192 << 10
+const reservedShare = 208 << 10
 
 // checkBudget bounds the messages that wait at n, by the model's own count and by Stats.
 func (w *world) checkBudget(n *node) {
@@ -59,11 +59,11 @@ func (w *world) checkMessages(n *node) {
 		if m.succeeded() && m.taker == nil && !slices.ContainsFunc(n.past, mayBeDropped) {
 			w.failf("guarantee 2: %v succeeded and never arrived", m)
 		}
-		if m.taker == nil || m.threshold > 0 {
+		if m.taker == nil || !m.keepsOrder() {
 			continue
 		}
 		for _, earlier := range n.inbound[:i] {
-			if earlier.by == m.by && earlier.threshold == 0 && overtook(m, earlier) {
+			if earlier.by == m.by && earlier.keepsOrder() && overtook(m, earlier) {
 				w.failf("guarantee 3: %v in %v overtook %v in %v", m, m.taker, earlier, earlier.taker)
 			}
 		}

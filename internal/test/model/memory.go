@@ -15,13 +15,15 @@ import (
 // order, so a shadow copy predicts what each of them finds.
 type region struct {
 	*rxd.Region
-	owner   *process
-	rights  rxd.Access
-	fenced  []byte // mem, with poison on both sides
-	mem     []byte
-	closed  bool
-	final   []byte // mem when it was closed
-	counter cq.Counter
+	owner  *process
+	rights rxd.Access
+	fenced []byte // mem, with poison on both sides
+	mem    []byte
+	// isDisjoint means that it serves one operation, whose order cannot matter.
+	isDisjoint bool
+	closed     bool
+	final      []byte // mem when it was closed
+	counter    cq.Counter
 
 	shadow []byte
 	doubts []doubt // by byte; nil while there are none
@@ -52,24 +54,36 @@ type access struct {
 	announced bool   // the target has had the entry of this write
 }
 
-func (w *world) regionFor(n, target *node) *region {
+// regionFor returns one of target's for an operation of n's, or nil.
+func (w *world) regionFor(n, target *node, size int) *region {
 	slot := &target.regions[n.index]
-	if *slot == nil && !target.leaving {
-		const both = rxd.RemoteRead | rxd.RemoteWrite
-		size := (w.largest + 4096) &^ 7
-		r := &region{owner: target.process, fenced: poisoned(size + 2*fence), shadow: bytes.Clone(content(w.stamp(), size))}
-		r.mem, r.rights = r.fenced[fence:][:size], both
-		if w.chance(0.1) {
-			r.rights = pick(w, rxd.RemoteRead, rxd.RemoteWrite)
-		}
-		copy(r.mem, r.shadow)
-		var err error
-		r.Region, err = target.ep.Register(r.mem, r.rights)
-		w.must(err)
-		r.SetCounter(&r.counter, both)
-		*slot, w.regions = r, append(w.regions, r)
+	switch {
+	case target.leaving:
+	case w.chance(w.unordered):
+		r := w.newRegion(target, size)
+		r.isDisjoint, target.disjoint = true, append(target.disjoint, r)
+		return r
+	case *slot == nil:
+		*slot = w.newRegion(target, w.largest)
 	}
 	return *slot
+}
+
+func (w *world) newRegion(target *node, largest int) *region {
+	const both = rxd.RemoteRead | rxd.RemoteWrite
+	size := (largest + 4096) &^ 7
+	r := &region{owner: target.process, fenced: poisoned(size + 2*fence), shadow: bytes.Clone(content(w.stamp(), size))}
+	r.mem, r.rights = r.fenced[fence:][:size], both
+	if w.chance(0.1) {
+		r.rights = pick(w, rxd.RemoteRead, rxd.RemoteWrite)
+	}
+	copy(r.mem, r.shadow)
+	var err error
+	r.Region, err = target.ep.Register(r.mem, r.rights)
+	w.must(err)
+	r.SetCounter(&r.counter, both)
+	w.regions = append(w.regions, r)
+	return r
 }
 
 func (w *world) replaceRegion(n *node) {
@@ -88,7 +102,7 @@ func (w *world) closeRegion(r *region) {
 // newAccess returns an operation on size bytes in multiples of unit, or nil.
 func (w *world) newAccess(n *node, kind rxd.Kind, size, unit int) *op {
 	o := w.newOp(n, kind, w.peerOf(n))
-	o.region, o.size = w.regionFor(n, o.peer), size
+	o.region, o.size = w.regionFor(n, o.peer, size), size
 	if o.region == nil {
 		return nil
 	}
@@ -297,7 +311,7 @@ func (w *world) remoteEntry(n *node, e *cq.Entry) {
 // last write. That is too soon to tell whether the write will succeed.
 func (w *world) checkWriteBefore(n *node, later *op) {
 	r := n.regions[later.node.index]
-	if r == nil || r.closed || later.threshold > 0 {
+	if r == nil || r.closed || !later.keepsOrder() {
 		return
 	}
 	for _, o := range slices.Backward(r.ops) {

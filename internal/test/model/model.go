@@ -69,10 +69,11 @@ type world struct {
 	delay     time.Duration // one way
 	secret    []byte
 	rails     bool
-	noExpress bool // every operation takes the general path, which small ones otherwise seldom do
-	twins     bool // messages may be alike, so every receive must show their bytes
-	largest   int  // bytes in an operation
-	bytesLeft int  // for large operations, which keeps a run short
+	noExpress bool    // every operation takes the general path, which small ones otherwise seldom do
+	twins     bool    // messages may be alike, so every receive must show their bytes
+	unordered float64 // the share of operations that may have that flag
+	largest   int     // bytes in an operation
+	bytesLeft int     // for large operations, which keeps a run short
 
 	nodes   []*node
 	ops     []*op
@@ -120,6 +121,7 @@ var actions = []action{
 	{"spoofed packets", 4, 0.3, (*world).spoof},
 	{"partition", 3, 0.3, (*world).partition},
 	{"pause", 3, 0.25, (*world).pause},
+	{"pings only", 2, 0.2, (*world).passOnlyPings},
 	{"send errors", 2, 0.2, (*world).refuseSends},
 	{"full link", 2, 0.2, (*world).stall},
 	{"rebind", 4, 0.8, (*world).rebind},
@@ -148,6 +150,7 @@ func (w *world) play() {
 			a.do(w, n)
 			w.observe()
 			w.checkBudget(n)
+			w.checkIsolation(n)
 		}
 		switch {
 		case w.faults > 0 && w.chance(0.05):

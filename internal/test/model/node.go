@@ -56,9 +56,10 @@ type process struct {
 	claims    []*op // messages that it has reserved
 	confirmed []*op // messages whose senders have been told that a receive has them
 
-	regions [maxNodes]*region // each for one peer alone
-	shared  *sharedWords
-	gate    gate
+	regions  [maxNodes]*region // each for one peer alone
+	disjoint []*region         // each for one operation alone
+	shared   *sharedWords
+	gate     gate
 }
 
 type queue struct {
@@ -79,6 +80,7 @@ func (w *world) build() {
 	w.largest = pick(w, 2000, 20_000, 80_000, 80_000, 300_000, 600_000)
 	w.bytesLeft = 1_500_000
 	w.rails, w.twins = w.chance(0.15), w.chance(0.25)
+	w.unordered = pick(w, 0, 0, 0.3, 0.8)
 	if w.chance(0.35) {
 		w.secret = content(w.rand.IntN(1000), rxd.SecretLen)
 		w.counts["sealed"]++

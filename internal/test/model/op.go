@@ -23,12 +23,12 @@ type op struct {
 	buf  []byte
 	size int
 
-	posted, ended int // stamps; ended is zero while it is pending
-	postedAt      clock.Instant
-	err           error
-	canceled      bool
-	threshold     uint64 // of the gate, if it is triggered
-	untracked     bool   // sent by Endpoint.Inject, so only a failure shows
+	posted, ended     int // stamps; ended is zero while it is pending
+	postedAt, endedAt clock.Instant
+	err               error
+	canceled          bool
+	threshold         uint64 // of the gate, if it is triggered
+	untracked         bool   // sent by Endpoint.Inject, so only a failure shows
 
 	message
 	receive
@@ -44,6 +44,9 @@ func (o *op) String() string {
 }
 
 func (o *op) succeeded() bool { return o.ended != 0 && o.err == nil }
+
+// keepsOrder reports whether o has its place in the order of posting.
+func (o *op) keepsOrder() bool { return o.threshold == 0 && o.Flags&rxd.Unordered == 0 }
 
 func (o *op) notSent() bool { return errors.Is(o.err, rxd.ErrNotSent) }
 
@@ -72,6 +75,9 @@ func (w *world) vary(o *op) {
 	}
 	if w.chance(0.1) {
 		o.Flags |= rxd.More
+	}
+	if w.chance(w.unordered) && (o.region == nil || o.forbidden || o.region.isDisjoint) {
+		o.Flags |= rxd.Unordered
 	}
 	switch {
 	case o.Kind <= rxd.OpAtomic && w.chance(0.1):
@@ -214,7 +220,7 @@ func (w *world) observeSilent() {
 // end is where the model sees each operation end.
 func (w *world) end(o *op, err error) {
 	p := o.by
-	o.ended, o.err = w.stamp(), err
+	o.ended, o.endedAt, o.err = w.stamp(), w.now(), err
 	p.pending = slices.DeleteFunc(p.pending, func(other *op) bool { return other == o })
 	if o.Counter == &p.gate.Counter {
 		if err == nil {

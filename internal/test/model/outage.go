@@ -18,11 +18,12 @@ import (
 // failures are excused until an operation posted after the outage has ended,
 // one way or the other. Whatever is posted after that must succeed.
 type direction struct {
-	broken   bool          // ever
-	calmAt   clock.Instant // when both sides have got over the last outage that could break it
-	provedAt int           // the stamp of that operation's end, or zero
-	quietAt  clock.Instant // the end of the last outage of any length
-	cut      bool          // by a partition
+	broken    bool          // ever
+	calmAt    clock.Instant // when both sides have got over the last outage that could break it
+	provedAt  int           // the stamp of that operation's end, or zero
+	quietAt   clock.Instant // the end of the last outage of any length
+	cut       bool          // by a partition
+	pingsOnly bool          // larger packets vanish
 }
 
 func (d *direction) tried(o *op) {
@@ -175,6 +176,10 @@ func (w *world) sweep(n *node) bool {
 
 func (w *world) shutdown(n *node) {
 	ep, patience := n.ep, pick(w, w.between(w.delay, w.timeout), 3*w.timeout)
+	mustFinish := w.chance(0.3) && w.cancelWaitsForApplications(n)
+	if mustFinish {
+		patience = shutdownTimeouts * w.timeout
+	}
 	n.leaving = true
 	w.isolate(n, 2*patience+2*sim.DefaultDelay, true)
 	w.faults++
@@ -184,6 +189,8 @@ func (w *world) shutdown(n *node) {
 		n.drained = err == nil
 		if n.drained {
 			w.counts["clean shutdown"]++
+		} else if mustFinish {
+			w.failf("guarantee 1: %v has not shut down in %v, and waits for no application", n, patience)
 		} else if !errors.Is(err, context.DeadlineExceeded) {
 			w.must(err)
 		}
@@ -208,7 +215,7 @@ func (w *world) closed(n *node) {
 // bury takes the last entries of an endpoint that has closed.
 func (w *world) bury(n *node) {
 	n.closed = w.stamp()
-	for _, r := range n.regions {
+	for _, r := range append(n.disjoint, n.regions[:]...) {
 		if r != nil {
 			w.closeRegion(r)
 		}

@@ -56,7 +56,7 @@ func (w *world) checkShared(s *sharedWords) {
 			if o.fetched&a.Operand == 0 {
 				first, second = o, a
 			}
-			inOrder := a.ended < o.posted || a.by == o.by && a.threshold == 0 && o.threshold == 0
+			inOrder := a.ended < o.posted || a.by == o.by && a.keepsOrder() && o.keepsOrder()
 			if (first.fetched|first.Operand)&^second.fetched != 0 || inOrder && first != a {
 				w.failf("guarantee 3: %v fetched %#x and %v fetched %#x", a, a.fetched, o, o.fetched)
 			}

@@ -45,7 +45,7 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 			w.failf("guarantee 8: %v has sent %v %d bytes more than it got from there", from, d.To, -w.credit[d.To])
 		}
 		return false
-	case from.muted:
+	case from.muted, len(d.Data) > pingSize && from.to[to.index].pingsOnly:
 		return false
 	case h.Type == wire.TypeWelcome:
 		from.sessions[h.Number], to.sessions[h.Number] = true, true

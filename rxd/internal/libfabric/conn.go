@@ -89,6 +89,7 @@ func (c *conn) visitAt(t clock.Instant) {
 }
 
 func (c *conn) Submit(op *channel.Op) {
+	op.Flags &^= wire.Unordered // This wire has one order.
 	c.tx.queue.Push(op)
 	c.activate()
 }

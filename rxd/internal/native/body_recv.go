@@ -7,15 +7,16 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// An inBody is an announced message, or the answer to a large read. Its chunks
-// go straight to their place, in any order.
+// An inBody is an announced message, a large unordered write or the answer to a
+// large read. Its chunks go straight to their place, in any order.
 type inBody struct {
 	bodyKey
 	end unit.Offset // zero while it is not expected
 	got coverage
 
-	announceID unit.Offset  // of a message
-	sink       channel.Sink // of a message
+	announceID unit.Offset  // of a message or write
+	sink       channel.Sink // likewise
+	isWrite    bool
 	read       *channel.Op
 }
 
@@ -61,7 +62,7 @@ func (e *expectedBodies) remove(b *inBody) {
 // recycle removes b and returns it to the pool.
 func (e *expectedBodies) recycle(pool *container.Pool[inBody], b *inBody) {
 	e.remove(b)
-	b.sink, b.read = nil, nil
+	b.sink, b.read, b.isWrite = nil, nil, false
 	pool.Put(b)
 }
 

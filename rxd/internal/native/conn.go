@@ -99,7 +99,7 @@ func (c *conn) needsPeer() bool {
 
 // Submit implements channel.Conn.
 func (c *conn) Submit(op *channel.Op) {
-	c.initiator.queue.Push(op)
+	c.initiator.queue.push(op)
 	c.activate()
 }
 

@@ -14,6 +14,9 @@ const (
 	announceReserve = 64 << 10
 	// baseCredit is what every peer has, whatever the others hold.
 	baseCredit = channel.Share + announceReserve
+	// overdraft is how far unordered operations may pass the limit, so that ordered
+	// messages which have used it up do not hold them back.
+	overdraft = 16 << 10
 	// eagerRoom is the credit with which any eager message can be sent.
 	eagerRoom = announceReserve + wire.MaxEager + channel.Overhead
 )
@@ -28,6 +31,14 @@ type sendCredit struct {
 func (s *sendCredit) left() unit.Bytes        { return s.limit - s.used }
 func (s *sendCredit) forMessages() unit.Bytes { return s.left() - announceReserve }
 func (s *sendCredit) spend(n unit.Bytes)      { s.used += n }
+
+// overdraftFor returns how far past the limit a record with op's flags may go.
+func overdraftFor(op *wire.Op) unit.Bytes {
+	if op.IsUnordered() {
+		return overdraft
+	}
+	return 0
+}
 
 func (s *sendCredit) raise(limit unit.Bytes, tight bool) {
 	s.limit, s.tight, s.asked = max(s.limit, limit), tight, false
@@ -111,8 +122,8 @@ func (r *recvCredit) takeNews() bool {
 var errBeyondCredit = errors.New("more messages than its credit allows")
 
 // charge takes n bytes of the peer's credit for something that has arrived.
-func (c *conn) charge(n unit.Bytes) error {
-	if !c.recvCredit.allows(n) {
+func (c *conn) charge(n, overdraft unit.Bytes) error {
+	if !c.recvCredit.allows(n - overdraft) {
 		return errBeyondCredit
 	}
 	c.recvCredit.used += n

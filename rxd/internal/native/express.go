@@ -64,7 +64,7 @@ func (t *target) deliverRuns(b []byte) (taken int) {
 		delivered := c.handler.DeliverRun(run)
 		if delivered > 0 {
 			charge := unit.Bytes(delivered) * cost
-			_ = c.charge(charge) // It is within the credit.
+			_ = c.charge(charge, 0) // It is within the credit.
 			c.refund(charge)
 			taken += delivered * run.Stride
 		}

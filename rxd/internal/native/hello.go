@@ -45,7 +45,7 @@ const (
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
-	bits := uint64(wire.FeatureVouch | wire.FeatureDefer)
+	bits := uint64(wire.FeatureUnordered | wire.FeatureVouch | wire.FeatureDefer)
 	if ch.info.ECN {
 		bits |= wire.FeatureECN
 	}
@@ -68,6 +68,7 @@ func (ch *Channel) params() wire.Params {
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
 	c.peerID, c.peerFeatures, c.kin.endpoint = peerID, p.Features, p.Endpoint
 	c.ch.sessions.addPeerID(c)
+	c.initiator.queue.setMayPass(p.Features&wire.FeatureUnordered != 0)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)
 	c.paths.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))

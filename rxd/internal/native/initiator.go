@@ -11,7 +11,7 @@ import (
 // An initiator is the side of a conn that starts operations and ends them.
 type initiator struct {
 	conn    *conn
-	queue   channel.List // not yet in the request lane
+	queue   backlog
 	started channel.List
 	awaited map[unit.Offset]awaited // by record id
 	writing *channel.Op             // a write that is only partly in the lane
@@ -20,13 +20,13 @@ type initiator struct {
 	expressEnd unit.Offset // of the latest express message in the request lane
 
 	replyCost  unit.Bytes // of the operations in awaited
-	largeReads int        // whose bytes have not all arrived
+	largeReads int        // the ordered ones whose bytes have not all arrived
 }
 
 // awaited is an operation that the peer owes a Reply.
 type awaited struct {
 	op        *channel.Op // nil if it has ended before its Reply
-	body      *outBody    // of a message that has been granted
+	body      *outBody    // of a message or write that has been granted
 	replyCost unit.Bytes
 }
 
@@ -35,13 +35,9 @@ const (
 	// unanswered, and so the memory that their replies take at the target.
 	replyWindow   = 512 << 10
 	replyOverhead = 128
-
-	// writeRecord is the most payload in one record of a write. A write can
-	// be cut short only between records.
-	writeRecord = 256 << 10
 )
 
-// announced is the Op.State of a message whose bytes wait for a Grant.
+// announced is the Op.State of a message or write whose bytes wait for a Grant.
 const announced = 1
 
 var (
@@ -69,10 +65,10 @@ func replyCostOf(op *wire.Op) unit.Bytes { return unit.Bytes(replyOverhead + res
 
 func (in *initiator) lane() *sendLane { return in.conn.out.requests() }
 
-func (in *initiator) hasOps() bool { return in.queue.Len()+in.started.Len() > 0 }
+func (in *initiator) hasOps() bool { return !in.queue.isEmpty() || in.started.Len() > 0 }
 
 // hasUnwritten reports whether any operation is not yet wholly in the lane.
-func (in *initiator) hasUnwritten() bool { return in.queue.Len() > 0 || in.writing != nil }
+func (in *initiator) hasUnwritten() bool { return !in.queue.isEmpty() || in.writing != nil }
 
 // hasStarted reports whether an operation is under way that the peer may have heard of.
 func (in *initiator) hasStarted() bool {
@@ -82,119 +78,7 @@ func (in *initiator) hasStarted() bool {
 // waitsForCredit reports whether a message is queued, or was only announced, for want of credit.
 func (in *initiator) waitsForCredit() bool {
 	credit := &in.conn.sendCredit
-	return credit.asked && in.queue.Len() > 0 || credit.tight && len(in.awaited) > 0
-}
-
-// fillLane moves operations into the request lane until it has want bytes to
-// send. The rest stay queued, where they can still be cancelled without a trace.
-func (in *initiator) fillLane(want unit.Bytes) {
-	l := in.lane()
-	for l.unsent() < want && l.backlog() < laneWindow {
-		if in.writing != nil {
-			in.pushWrite(&wire.Op{Kind: wire.More})
-			continue
-		}
-		op := in.queue.Front()
-		// A large read takes effect as it is sent, so nothing but another
-		// one may reach the target until it is over.
-		if op == nil || in.largeReads > 0 && !isLargeRead(&op.Op) || in.conn.identity.inDoubt() {
-			return
-		}
-		op.Pos = uint64(l.end)
-		if op.Kind == wire.Message {
-			op.Started = in.startMessage(op)
-		} else {
-			op.Started = in.startRemote(op)
-		}
-		if !op.Started {
-			return
-		}
-		op.End = uint64(l.end)
-		in.queue.Remove(op)
-		in.started.Push(op)
-	}
-}
-
-// startMessage sends a message or announces it, and reports false if it must wait for credit.
-func (in *initiator) startMessage(op *channel.Op) bool {
-	c, credit := in.conn, &in.conn.sendCredit
-	small := op.Len <= uint64(c.ch.EagerLimit)
-	if cost := unit.Bytes(op.Len) + channel.Overhead; small && cost <= credit.forMessages() {
-		credit.spend(cost)
-		p := in.push(&op.Op, op, 0, op.Len)
-		p.completes = op.Flags&wire.Confirm == 0
-		if !p.completes {
-			in.await(op, 0)
-		}
-		return true
-	}
-	if small && !credit.tight || credit.left() < channel.Overhead {
-		in.askForCredit()
-		return false
-	}
-	credit.spend(channel.Overhead)
-	announce := op.Op
-	announce.Kind, announce.Flags = wire.Announce, op.Flags&^wire.Confirm
-	c.out.pushRecord(&announce, 0)
-	op.State = announced
-	in.await(op, 0)
-	return true
-}
-
-// startRemote starts an operation on the peer's memory, and reports false if it must wait.
-func (in *initiator) startRemote(op *channel.Op) bool {
-	c, cost := in.conn, replyCostOf(&op.Op)
-	if in.replyCost+cost > replyWindow {
-		return false
-	}
-	if op.Flags&wire.HasData != 0 {
-		if c.sendCredit.left() < channel.Overhead {
-			in.askForCredit()
-			return false
-		}
-		c.sendCredit.spend(channel.Overhead)
-	}
-	in.await(op, cost)
-	if op.Kind == wire.Write {
-		in.writing, in.written = op, 0
-		in.pushWrite(&op.Op)
-		return true
-	}
-	if isLargeRead(&op.Op) {
-		in.largeReads++
-		b := c.ch.inBodies.Get()
-		b.read = op
-		c.in.bodies.add(b, bodyKey{wire.ReadBody, startOf(op)}, op.Len)
-	}
-	in.push(&op.Op, op, 0, op.Src.Len())
-	return true
-}
-
-// push adds a record whose payload is n bytes of op.Src, from an offset.
-func (in *initiator) push(header *wire.Op, op *channel.Op, from, n uint64) *piece {
-	ch, l := in.conn.ch, in.lane()
-	p := l.push(&ch.bytes, header.Append(ch.scratch, 0, 0, n), 0)
-	l.borrow(p, op, from, n)
-	return p
-}
-
-// pushWrite adds the next record of the write in progress.
-func (in *initiator) pushWrite(header *wire.Op) {
-	op := in.writing
-	n := min(op.Len-in.written, writeRecord)
-	in.push(header, op, in.written, n)
-	op.End = uint64(in.lane().end)
-	in.written += n
-	if in.written == op.Len {
-		in.writing = nil
-	}
-}
-
-func (in *initiator) askForCredit() {
-	if c := in.conn; !c.sendCredit.asked {
-		c.sendCredit.asked = true
-		c.out.pushRecord(&wire.Op{Kind: wire.Blocked}, 0)
-	}
+	return credit.asked && !in.queue.isEmpty() || credit.tight && len(in.awaited) > 0
 }
 
 func (in *initiator) await(op *channel.Op, replyCost unit.Bytes) {
@@ -230,7 +114,7 @@ func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 
 func (in *initiator) cancel(op *channel.Op) {
 	if !op.Started {
-		in.queue.Remove(op)
+		in.queue.remove(op)
 		in.conn.handler.OpDone(op, channel.ErrCanceled)
 		return
 	}
@@ -253,7 +137,9 @@ func (in *initiator) finish(op *channel.Op, err error) {
 		l.detach(&c.ch.bytes, op)
 	}
 	if isLargeRead(&op.Op) {
-		in.largeReads--
+		if !op.IsUnordered() {
+			in.largeReads--
+		}
 		if b := c.in.bodies.byKey[bodyKey{wire.ReadBody, id}]; b != nil {
 			c.in.bodies.recycle(&c.ch.inBodies, b)
 		}
@@ -295,14 +181,14 @@ func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
 	return nil
 }
 
-// handleGrant starts the body of an announced message, starts it over, or stops it.
+// handleGrant starts the body of an announced operation, starts it over, or stops it.
 func (in *initiator) handleGrant(rec *wire.Record, grantID unit.Offset) error {
 	out, id := &in.conn.out, unit.Offset(rec.ID)
 	a, ok := in.awaited[id]
-	if !ok {
-		return nil // The message was cancelled.
+	if !ok || a.op == nil {
+		return nil // It was cancelled.
 	}
-	if a.op == nil || a.op.State != announced || rec.Len > a.op.Len {
+	if a.op.State != announced || rec.Len > a.op.Len {
 		return errBadGrant
 	}
 	if a.body != nil {
@@ -310,7 +196,7 @@ func (in *initiator) handleGrant(rec *wire.Record, grantID unit.Offset) error {
 		a.body = nil
 	}
 	if rec.Len > 0 {
-		a.body = out.startBody(bodyKey{wire.MessageBody, grantID}, rec.Len)
+		a.body = out.startBody(bodyKey{wire.MessageBody, grantID}, rec.Len, a.op.IsUnordered())
 		a.body.buffers = &a.op.Src
 	}
 	in.awaited[id] = a
@@ -340,13 +226,14 @@ func (in *initiator) failAll(err error) {
 		handler.OpDone(op, err)
 	}
 	in.failExpress(in.expressEnd, err)
-	for op := in.queue.Front(); op != nil; op = in.queue.Front() {
-		in.queue.Remove(op)
+	for op := in.queue.front(); op != nil; op = in.queue.front() {
+		in.queue.remove(op)
 		handler.OpDone(op, err)
 	}
 }
 
 func (in *initiator) trim() {
+	in.queue.trim()
 	if len(in.awaited) == 0 {
 		in.awaited = nil
 	}

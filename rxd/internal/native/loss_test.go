@@ -98,7 +98,7 @@ func TestEachRecordIsResent(t *testing.T) {
 
 func TestLongWriteResendsOnlyItsHole(t *testing.T) {
 	s := openScript(t, shortTrip)
-	op := s.submit(wire.Op{Kind: wire.Write, Len: writeRecord + 1})
+	op := s.submit(wire.Op{Kind: wire.Write, Len: minWriteRecord + 1})
 	for lines := s.take(); !slices.Contains(lines, "more"); lines = s.take() {
 		if len(lines) == 0 {
 			t.Fatal("it stopped before the second record")

@@ -54,9 +54,11 @@ func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
 		k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, s.lo, uint16(each)
 		b.markSent(s.lo, hi)
 		w.bodies.advance(b, unit.Bytes(each*count))
+		w.addLead(-each * count)
 	} else {
 		k.laneAt[wire.Requests], k.laneLen[wire.Requests] = s.lo, uint16(each)
 		w.requests().markSent(s.lo, hi)
+		w.addLead(each * count)
 	}
 	return k
 }

@@ -189,7 +189,7 @@ func TestClosingCrossedWithEachCancel(t *testing.T) {
 		"granted":    {message(largeMessage), func(s *script) { s.record(wire.Grant, 0, largeMessage, 0) }, true},
 		"queued":     {message(8), nil, false},
 		"write":      {wire.Op{Kind: wire.Write, Len: 8}, nil, false},
-		"long write": {wire.Op{Kind: wire.Write, Len: 2 * writeRecord}, nil, true},
+		"long write": {wire.Op{Kind: wire.Write, Len: 2 * maxWriteRecord}, nil, true},
 		"read":       {wire.Op{Kind: wire.Read, Len: 8}, nil, false},
 		"large read": {wire.Op{Kind: wire.Read, Len: largeRead}, nil, true},
 		"atomic":     {wire.Op{Kind: wire.Fetch, Len: 8}, nil, false},

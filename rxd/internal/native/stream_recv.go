@@ -122,7 +122,7 @@ func (r *streamReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
 	if b.read != nil {
 		r.conn.initiator.finish(b.read, nil)
 	} else {
-		r.conn.target.forgetAnnounce(b.announceID).Finish(true)
+		r.conn.target.endBody(b, true)
 	}
 }
 
@@ -199,10 +199,7 @@ func (r *streamReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte
 	case wire.Announce:
 		return c.target.handleAnnounce(rec, id)
 	case wire.Write, wire.More:
-		if err := c.target.beginWriteRecord(rec, id); err != nil {
-			return err
-		}
-		c.target.putWrite(payload)
+		return c.target.handleWriteRecord(rec, id, payload)
 	case wire.Read, wire.Atomic, wire.Fetch, wire.Compare:
 		return c.target.handleReadOrAtomic(rec, id, payload)
 	case wire.Abort:
@@ -251,7 +248,7 @@ func (r *streamReader) putPayload(p *partial, b []byte) {
 	case p.sink != nil:
 		p.sink.Put(b, p.got)
 	default:
-		r.conn.target.putWrite(b)
+		r.conn.target.putWrite(&p.Op, b)
 	}
 	p.got += uint64(len(b))
 }

@@ -14,6 +14,8 @@ type streamWriter struct {
 	conn   *conn
 	lanes  [laneCount]sendLane
 	bodies bodySchedule
+	// laneLead is how many more bytes the request lane has lately sent than the bodies.
+	laneLead unit.Bytes
 }
 
 // A cargo is our note of what a sent packet had. The further packets of a run
@@ -46,6 +48,8 @@ const (
 	// stripeBytes is the backlog at which the request lane also uses the
 	// slower paths. Below it, they would only delay what is behind.
 	stripeBytes = 32 << 10
+	// maxLead is the most that the request lane or the bodies can save up while idle.
+	maxLead = 64 << 10
 	// minChunkRoom is the least room in which a chunk is started.
 	minChunkRoom = wire.MaxChunkHeader + 16
 )
@@ -88,23 +92,43 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 		p.body = w.nextBody()
 		p.lanes[wire.Control] = bestPath && control.unsent() > 0
 		p.lanes[wire.Requests] = requests.unsent() > 0 && (bestPath || requests.unsent() >= stripeBytes)
-		if p.body != nil && p.body.hasLost() {
-			if p.hasLane() {
-				p.body = nil
-			} else {
-				p.resend = true
-			}
+		if p.body != nil {
+			w.shareWithBody(p, mtu)
 		}
 	}
 }
 
+// shareWithBody settles a plan that has a body. Where the request lane alone
+// would fill the packet, the two take turns.
+func (w *streamWriter) shareWithBody(p *packetPlan, mtu int) {
+	if p.lanes[wire.Requests] && w.requests().unsent() >= unit.Bytes(mtu) {
+		if w.laneLead <= 0 {
+			p.body = nil
+			return
+		}
+		p.lanes[wire.Requests] = false
+	}
+	switch {
+	case !p.body.hasLost():
+	case p.hasLane():
+		p.body = nil
+	default:
+		p.resend = true
+	}
+}
+
+// addLead counts bytes of the request lane, or if n is negative, of a body.
+func (w *streamWriter) addLead(n int) {
+	w.laneLead = min(max(w.laneLead+unit.Bytes(n), -maxLead), maxLead)
+}
+
 // nextBody returns the body that has bytes to send now, or nil.
 func (w *streamWriter) nextBody() *outBody {
-	b := w.bodies.next()
-	if b != nil && b.stream == wire.ReadBody && b.next == 0 {
+	b := w.bodies.next(false)
+	if b != nil && b.isOrderedRead() && b.next == 0 {
 		frozen := w.conn.target.freezeLastRead()
 		if !frozen {
-			return w.bodies.messages.front()
+			return w.bodies.next(true)
 		}
 	}
 	return b
@@ -148,6 +172,7 @@ func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []by
 	if p.body != nil && cap(b)-len(b) >= minChunkRoom {
 		b = w.appendBody(b, p.body, k)
 	}
+	w.addLead(int(k.laneLen[wire.Requests]) - int(k.bodyLen))
 	return b, len(b) > start
 }
 
@@ -245,10 +270,10 @@ func (w *streamWriter) resend(s sentPackets) {
 }
 
 // startBody queues a body of the given size, whose bytes the caller supplies.
-func (w *streamWriter) startBody(key bodyKey, size uint64) *outBody {
+func (w *streamWriter) startBody(key bodyKey, size uint64, unordered bool) *outBody {
 	c := w.conn
 	b := c.ch.outBodies.Get()
-	b.bodyKey, b.end = key, unit.Offset(size)
+	b.bodyKey, b.end, b.unordered = key, unit.Offset(size), unordered
 	w.bodies.add(b, len(c.initiator.awaited)+len(c.target.reads))
 	return b
 }

@@ -17,7 +17,8 @@ type target struct {
 	announced map[unit.Offset]*inBody  // by record id
 	reads     map[unit.Offset]*outBody // the large ones being served, by record id
 	write     inboundWrite
-	replyCost unit.Bytes // of the remote memory operations whose Reply is not yet acked
+	passing   inboundWrite // an unordered one, whose only record may lie between those of write
+	replyCost unit.Bytes   // of the remote memory operations whose Reply is not yet acked
 }
 
 const (
@@ -43,7 +44,7 @@ func (t *target) takesRequests() bool {
 // operations are pending, since the peer may not finish those until it has been served.
 func (t *target) takesNewWork() bool {
 	c := t.conn
-	return !c.ch.draining || c.initiator.queue.Len() > 0 || c.initiator.hasStarted()
+	return !c.ch.draining || !c.initiator.queue.isEmpty() || c.initiator.hasStarted()
 }
 
 // admitMessage charges a Message or an Announce to the peer's credit.
@@ -53,10 +54,10 @@ func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (channel.Ticket,
 		Charge: uint32(rec.Payload) + channel.Overhead,
 		Reply:  rec.Kind == wire.Announce || rec.Flags&wire.Confirm != 0,
 	}
-	if t.write.inProgress() {
+	if t.write.inProgress() && !rec.IsUnordered() {
 		return ticket, errInsideWrite
 	}
-	return ticket, t.conn.charge(unit.Bytes(ticket.Charge))
+	return ticket, t.conn.charge(unit.Bytes(ticket.Charge), overdraftFor(&rec.Op))
 }
 
 func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte) error {
@@ -64,7 +65,7 @@ func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte)
 	if err != nil {
 		return err
 	}
-	delivered := rec.Flags == 0 && t.deliverOne(payload)
+	delivered := rec.Flags&^wire.Unordered == 0 && t.deliverOne(payload)
 	if delivered {
 		t.conn.refund(unit.Bytes(ticket.Charge))
 	} else {
@@ -87,18 +88,34 @@ func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {
 	if err != nil {
 		return err
 	}
-	if t.announced == nil {
-		t.announced = make(map[unit.Offset]*inBody)
-	}
-	b := t.conn.ch.inBodies.Get()
-	b.announceID = id
-	t.announced[id] = b
+	b := t.addAnnounce(id)
 	rec.Kind = wire.Message
 	sink := t.conn.handler.Announce(&rec.Op, ticket)
 	if t.announced[id] == b { // The handler may have settled it already.
 		b.sink = sink
 	}
 	return nil
+}
+
+func (t *target) addAnnounce(id unit.Offset) *inBody {
+	if t.announced == nil {
+		t.announced = make(map[unit.Offset]*inBody)
+	}
+	b := t.conn.ch.inBodies.Get()
+	b.announceID = id
+	t.announced[id] = b
+	return b
+}
+
+// endBody ends an announced message or write, which has arrived or never will.
+func (t *target) endBody(b *inBody, whole bool) {
+	id, sink, isWrite := b.announceID, b.sink, b.isWrite
+	t.forgetAnnounce(id)
+	if isWrite {
+		t.finishWrite(id, sink, whole)
+	} else {
+		sink.Finish(whole)
+	}
 }
 
 // requestBody is channel.Conn.RequestBody. Each Grant names a new body, so
@@ -116,16 +133,11 @@ func (t *target) requestBody(id unit.Offset, n uint64) bool {
 	return true
 }
 
-// forgetAnnounce drops an announced message and returns its sink, if it had one.
-func (t *target) forgetAnnounce(id unit.Offset) channel.Sink {
-	b := t.announced[id]
-	if b == nil {
-		return nil
+func (t *target) forgetAnnounce(id unit.Offset) {
+	if b := t.announced[id]; b != nil {
+		delete(t.announced, id)
+		t.conn.in.bodies.recycle(&t.conn.ch.inBodies, b)
 	}
-	sink := b.sink
-	delete(t.announced, id)
-	t.conn.in.bodies.recycle(&t.conn.ch.inBodies, b)
-	return sink
 }
 
 // settle tells the peer how a message has ended.
@@ -154,11 +166,11 @@ func (t *target) onControlAcked(lo, hi unit.Offset) {
 
 func (t *target) handleAbort(id unit.Offset) {
 	if t.write.inProgress() && t.write.id == id {
-		t.endWrite(false)
+		t.endWrite(&t.write, false)
 	} else if b := t.reads[id]; b != nil {
 		t.endRead(b, wire.Aborted)
-	} else if sink := t.forgetAnnounce(id); sink != nil {
-		sink.Finish(false)
+	} else if b := t.announced[id]; b != nil {
+		t.endBody(b, false)
 	}
 }
 

@@ -21,12 +21,13 @@ func (w *inboundWrite) inProgress() bool { return w.got < w.size }
 
 var (
 	errTooManyRemote = errors.New("more unanswered operations than the protocol allows")
+	errPartialWrite  = errors.New("an unordered write that has only some of its bytes")
 	errBeyondWrite   = errors.New("bytes beyond the end of a write")
 )
 
 // admitRemote charges a remote memory operation to the peer's replyWindow.
 func (t *target) admitRemote(op *wire.Op) error {
-	if t.write.inProgress() {
+	if t.write.inProgress() && !op.IsUnordered() {
 		return errInsideWrite
 	}
 	t.replyCost += replyCostOf(op)
@@ -34,6 +35,40 @@ func (t *target) admitRemote(op *wire.Op) error {
 		return errTooManyRemote
 	}
 	return nil
+}
+
+// handleWriteRecord takes a Write or a More that has arrived whole.
+func (t *target) handleWriteRecord(rec *wire.Record, id unit.Offset, payload []byte) error {
+	if rec.IsUnordered() && rec.Payload == 0 && rec.Len > 0 {
+		return t.handleWriteByBody(rec, id)
+	}
+	if err := t.beginWriteRecord(rec, id); err != nil {
+		return err
+	}
+	t.putWrite(&rec.Op, payload)
+	return nil
+}
+
+// handleWriteByBody asks for the bytes of a large unordered write.
+func (t *target) handleWriteByBody(rec *wire.Record, id unit.Offset) error {
+	if !t.takesNewWork() {
+		return t.admitRemote(&rec.Op) // It is left for the Goodbye to end, as in beginLargeRead.
+	}
+	sink, err := t.admitWrite(rec, id)
+	if sink != nil {
+		b := t.addAnnounce(id)
+		b.sink, b.isWrite = sink, true
+		t.requestBody(id, rec.Len)
+	}
+	return err
+}
+
+// writeFor returns the write that a Write or a More belongs to.
+func (t *target) writeFor(op *wire.Op) *inboundWrite {
+	if op.IsUnordered() {
+		return &t.passing
+	}
+	return &t.write
 }
 
 // beginWriteRecord checks the header of a Write or a More, before its payload.
@@ -44,46 +79,60 @@ func (t *target) beginWriteRecord(rec *wire.Record, id unit.Offset) error {
 		}
 		return nil
 	}
+	if rec.IsUnordered() && rec.Payload != rec.Len {
+		return errPartialWrite
+	}
+	sink, err := t.admitWrite(rec, id)
+	if err == nil {
+		*t.writeFor(&rec.Op) = inboundWrite{id: id, size: rec.Len, sink: sink}
+	}
+	return err
+}
+
+// admitWrite returns the place for a write's bytes, or nil if it has been refused.
+func (t *target) admitWrite(rec *wire.Record, id unit.Offset) (channel.Sink, error) {
 	if err := t.admitRemote(&rec.Op); err != nil {
-		return err
+		return nil, err
 	}
 	ticket := channel.Ticket{ID: uint64(id)}
 	if rec.Flags&wire.HasData != 0 {
 		ticket.Charge = channel.Overhead
-		if err := t.conn.charge(channel.Overhead); err != nil {
-			return err
+		if err := t.conn.charge(channel.Overhead, overdraftFor(&rec.Op)); err != nil {
+			return nil, err
 		}
 	}
 	sink, status := t.conn.handler.Write(&rec.Op, ticket)
-	t.write = inboundWrite{id: id, size: rec.Len, sink: sink}
 	if status != wire.OK {
 		t.reply(id, status, nil, replyOverhead) // It goes now, so that the sender can stop.
 	}
-	return nil
+	return sink, nil
 }
 
-func (t *target) putWrite(b []byte) {
-	w := &t.write
+func (t *target) putWrite(op *wire.Op, b []byte) {
+	w := t.writeFor(op)
 	if w.sink != nil {
 		w.sink.Put(b, w.got)
 	}
 	w.got += uint64(len(b))
 	if w.got == w.size {
-		t.endWrite(true)
+		t.endWrite(w, true)
 	}
 }
 
-func (t *target) endWrite(whole bool) {
-	w := t.write
-	t.write = inboundWrite{}
-	if w.sink == nil {
-		return
+func (t *target) endWrite(w *inboundWrite, whole bool) {
+	id, sink := w.id, w.sink
+	*w = inboundWrite{}
+	if sink != nil {
+		t.finishWrite(id, sink, whole)
 	}
-	status := w.sink.Finish(whole)
+}
+
+func (t *target) finishWrite(id unit.Offset, sink channel.Sink, whole bool) {
+	status := sink.Finish(whole)
 	if !whole {
 		status = wire.Aborted
 	}
-	t.reply(w.id, status, nil, replyOverhead)
+	t.reply(id, status, nil, replyOverhead)
 }
 
 func (t *target) handleReadOrAtomic(rec *wire.Record, id unit.Offset, operands []byte) error {
@@ -132,7 +181,7 @@ func (t *target) beginLargeRead(op *wire.Op, id unit.Offset) {
 	if t.reads == nil {
 		t.reads = make(map[unit.Offset]*outBody)
 	}
-	b := t.conn.out.startBody(bodyKey{wire.ReadBody, id}, op.Len)
+	b := t.conn.out.startBody(bodyKey{wire.ReadBody, id}, op.Len, op.IsUnordered())
 	b.source, t.reads[id] = source, b
 }
 
@@ -146,9 +195,10 @@ func (t *target) endRead(b *outBody, s wire.Status) {
 	t.reply(id, s, nil, replyOverhead)
 }
 
-// failRemote ends the write and the reads that are being served.
+// failRemote ends the writes and the reads that are being served.
 func (t *target) failRemote() {
-	t.endWrite(false)
+	t.endWrite(&t.write, false)
+	t.endWrite(&t.passing, false)
 	for _, id := range slices.Sorted(maps.Keys(t.reads)) {
 		t.reads[id].source.Finish(false)
 	}

@@ -1,0 +1,163 @@
+package native
+
+import (
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
+
+// This file moves operations from the backlog into the request lane.
+
+const (
+	// A write's records hold a quarter of the congestion window, within these bounds.
+	// Only between them can it be cut short, or be passed by an unordered operation.
+	minWriteRecord = 16 << 10
+	maxWriteRecord = 256 << 10
+)
+
+// fillLane moves operations into the request lane until it has want bytes to
+// send. The rest stay queued, where they can still be cancelled without a trace.
+func (in *initiator) fillLane(want unit.Bytes) {
+	l := in.lane()
+	for more := !in.conn.identity.inDoubt(); more && l.unsent() < want && l.backlog() < laneWindow; {
+		if in.queue.unordered == nil {
+			more = in.advance(orderedQueue)
+		} else {
+			more = in.advanceAny()
+		}
+	}
+}
+
+// advanceAny advances the first queue in turn that can, and reports whether there was one.
+func (in *initiator) advanceAny() bool {
+	turns, ready, end := &in.queue.unordered.turns, in.queue.occupied(), in.lane().end
+	ready[orderedQueue] = ready[orderedQueue] || in.writing != nil
+	for queue, ok := turns.next(&ready); ok; queue, ok = turns.next(&ready) {
+		ready[queue] = in.advance(queue)
+		if ready[queue] {
+			turns.beginTurn(queue)
+			turns.charge(queue, unit.Bytes(in.lane().end-end))
+			return true
+		}
+	}
+	return false
+}
+
+// advance adds a queue's next record to the lane, and reports false if it has none or must wait.
+func (in *initiator) advance(queue int) bool {
+	op := in.queue.list(queue).Front()
+	switch {
+	case queue != orderedQueue:
+	case in.writing != nil:
+		in.pushWrite(&wire.Op{Kind: wire.More})
+		return true
+	case op == nil:
+		return false
+	case in.largeReads > 0 && !isLargeRead(&op.Op):
+		// A large read takes effect as it is sent, so nothing but another
+		// one may reach the target until it is over.
+		return false
+	default:
+		op.Flags &^= wire.Unordered // The peer does not take it.
+	}
+	op.Pos = uint64(in.lane().end)
+	if op.Kind == wire.Message {
+		op.Started = in.startMessage(op)
+	} else {
+		op.Started = in.startRemote(op)
+	}
+	if op.Started {
+		op.End = uint64(in.lane().end)
+		in.queue.remove(op)
+		in.started.Push(op)
+	}
+	return op.Started
+}
+
+// startMessage sends a message or announces it, and reports false if it must wait for credit.
+func (in *initiator) startMessage(op *channel.Op) bool {
+	c, credit := in.conn, &in.conn.sendCredit
+	small := op.Len <= uint64(c.ch.EagerLimit)
+	if cost := unit.Bytes(op.Len) + channel.Overhead; small && cost <= credit.forMessages() {
+		credit.spend(cost)
+		p := in.push(&op.Op, op, 0, op.Len)
+		p.completes = op.Flags&wire.Confirm == 0
+		if !p.completes {
+			in.await(op, 0)
+		}
+		return true
+	}
+	if small && !credit.tight || credit.left()+overdraftFor(&op.Op) < channel.Overhead {
+		in.askForCredit()
+		return false
+	}
+	credit.spend(channel.Overhead)
+	announce := op.Op
+	announce.Kind, announce.Flags = wire.Announce, op.Flags&^wire.Confirm
+	c.out.pushRecord(&announce, 0)
+	op.State = announced
+	in.await(op, 0)
+	return true
+}
+
+// startRemote starts an operation on the peer's memory, and reports false if it must wait.
+func (in *initiator) startRemote(op *channel.Op) bool {
+	c, cost := in.conn, replyCostOf(&op.Op)
+	if in.replyCost+cost > replyWindow {
+		return false
+	}
+	if op.Flags&wire.HasData != 0 {
+		if c.sendCredit.left()+overdraftFor(&op.Op) < channel.Overhead {
+			in.askForCredit()
+			return false
+		}
+		c.sendCredit.spend(channel.Overhead)
+	}
+	in.await(op, cost)
+	switch {
+	case op.Kind == wire.Write && !op.IsUnordered():
+		in.writing, in.written = op, 0
+		in.pushWrite(&op.Op)
+		return true
+	case op.Kind == wire.Write && op.Len > wire.MaxEager:
+		op.State = announced
+		c.out.pushRecord(&op.Op, 0)
+		return true
+	case isLargeRead(&op.Op):
+		if !op.IsUnordered() {
+			in.largeReads++
+		}
+		b := c.ch.inBodies.Get()
+		b.read = op
+		c.in.bodies.add(b, bodyKey{wire.ReadBody, startOf(op)}, op.Len)
+	}
+	in.push(&op.Op, op, 0, op.Src.Len())
+	return true
+}
+
+// push adds a record whose payload is n bytes of op.Src, from an offset.
+func (in *initiator) push(header *wire.Op, op *channel.Op, from, n uint64) *piece {
+	ch, l := in.conn.ch, in.lane()
+	p := l.push(&ch.bytes, header.Append(ch.scratch, 0, 0, n), 0)
+	l.borrow(p, op, from, n)
+	return p
+}
+
+// pushWrite adds the next record of the write in progress.
+func (in *initiator) pushWrite(header *wire.Op) {
+	op := in.writing
+	n := min(op.Len-in.written, uint64(min(max(in.conn.paths.window()/4, minWriteRecord), maxWriteRecord)))
+	in.push(header, op, in.written, n)
+	op.End = uint64(in.lane().end)
+	in.written += n
+	if in.written == op.Len {
+		in.writing = nil
+	}
+}
+
+func (in *initiator) askForCredit() {
+	if c := in.conn; !c.sendCredit.asked {
+		c.sendCredit.asked = true
+		c.out.pushRecord(&wire.Op{Kind: wire.Blocked}, 0)
+	}
+}
