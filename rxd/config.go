@@ -83,7 +83,14 @@ type Config struct {
 	// lapse, keep their place in a NAT or firewall, and end if the peer dies.
 	// One side is enough. The least is 1 ms.
 	KeepAlive time.Duration
-	Logger    *slog.Logger // nil: silent
+	// FailFast ends an opening 100 ms after an ICMP error, such as that the port is
+	// closed. Otherwise it waits for PeerTimeout, since the peer may start late.
+	FailFast bool
+	// Paths is how many flows, from different source ports, carry each session. A
+	// network with several equal routes then spreads them. It is enough that one side
+	// sets it. The default is 1, and the most 8. A link with rails uses those instead.
+	Paths  int
+	Logger *slog.Logger // nil: silent
 
 	// TxDepth bounds the operations pending to any one peer, together with the
 	// endpoint's unread entries for that direction. A stuck peer thus takes no
@@ -147,6 +154,10 @@ func (c *Config) complete() error {
 		return fmt.Errorf("Config.PeerTimeout is %v, and must be at least 1ms", c.PeerTimeout)
 	case c.KeepAlive != 0 && c.KeepAlive < time.Millisecond:
 		return fmt.Errorf("Config.KeepAlive is %v, and must be zero or at least 1ms", c.KeepAlive)
+	case c.Paths < 0 || c.Paths > wire.MaxPaths:
+		return fmt.Errorf("Config.Paths is %d, and must be from 0 to %d", c.Paths, wire.MaxPaths)
+	case c.Paths > 1 && c.Wire == Libfabric:
+		return errors.New("Config.Paths is set, and the Libfabric wire has only one path")
 	case c.Wire > Libfabric:
 		return fmt.Errorf("Config.Wire is %v, neither Native nor Libfabric", c.Wire)
 	case c.Secret != nil && c.Wire != Native:

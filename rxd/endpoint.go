@@ -114,7 +114,7 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 }
 
 func open(cfg Config, g *group, context int) (*Endpoint, error) {
-	opts := native.Options{KeyLog: cfg.KeyLog, Context: uint8(context), Contexts: len(g.contexts), Forward: g.forward}
+	opts := native.Options{KeyLog: cfg.KeyLog, Context: uint8(context), Contexts: len(g.contexts), Forward: g.forward, Paths: cfg.Paths}
 	if cfg.Secret != nil {
 		var err error
 		opts.Secrets, err = copySecrets(cfg.Secret, cfg.OtherSecrets)
@@ -142,6 +142,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	e.link.init(udp)
+	udp.WatchICMP(e.onICMP)
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)
 	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e}
@@ -154,7 +155,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	}
 	err = e.channels.open(cfg.Wire, channel.Config{
 		Host: (*host)(e), Link: &e.link, Rand: e.random, Stats: &e.stats,
-		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive,
+		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive, FailFast: cfg.FailFast,
 		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
 	}, opts, sim != nil)
 	if host := e.channels.host; host != nil {

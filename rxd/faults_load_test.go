@@ -136,6 +136,7 @@ func (e *simNode) visits(clients int, leave func(*simNode)) {
 func TestSimIdlePeersAreSmallAndLeaveNoTrace(t *testing.T) {
 	n := newSimNet(t)
 	server := n.open(rxd.Config{})
+	simBytes() // They are made once, and stay.
 	before := simHeap()
 	server.visits(simCrowd, (*simNode).crash) // which leaves only the server's side in the heap
 	n.Run(2 * time.Second)

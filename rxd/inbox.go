@@ -23,6 +23,13 @@ type inbox struct {
 // maxForwarded bounds the packets in an inbox. More are dropped, like any loss.
 const maxForwarded = 1024
 
+// backlog returns how many calls wait for a poll.
+func (in *inbox) backlog() int {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return len(in.calls)
+}
+
 // poke has the endpoint look at its inbox and its tallies.
 func (e *Endpoint) poke() {
 	e.inbox.pending.Store(true)

@@ -44,6 +44,7 @@ type tableCase struct {
 	backLimit sim.Limit
 	limit     sim.Limit
 	wire      rxd.Wire
+	paths     int           // of the first flow
 	depth     int           // messages that each flow keeps posted; default 48
 	flows     int           // default 1
 	stagger   time.Duration // from the start of one flow to that of the next
@@ -81,6 +82,8 @@ func tableCases() (cases []tableCase) {
 		tableCase{name: "incast/64", rtt: 100 * us, limit: gigabit, flows: 64, duration: 400 * ms},
 		tableCase{name: "two-flows/100us", rtt: 100 * us, limit: gigabit, flows: 2, stagger: 20 * ms, duration: 200 * ms},
 		tableCase{name: "two-flows/10ms", rtt: 10 * ms, limit: slow, flows: 2, stagger: 300 * ms, duration: 2 * time.Second},
+		tableCase{name: "stripes/100us", rtt: 100 * us, limit: gigabit, flows: 2, paths: 4, duration: 400 * ms},
+		tableCase{name: "stripes/10ms", rtt: 10 * ms, limit: slow, flows: 2, paths: 8, duration: 8 * time.Second},
 		tableCase{name: "surges/100us", rtt: 100 * us, limit: gigabit, duration: 300 * ms, disturb: sendBursts},
 	)
 	return append(cases, recoveryCases()...)
@@ -130,9 +133,10 @@ func (r *tableRun) back(sender int) *sim.Faults {
 	return r.Path(r.receiver.host.Addr(), r.senders[sender].host.Addr())
 }
 
-func (r *tableRun) openNode(wire rxd.Wire) *simNode {
+func (r *tableRun) openNode(cfg rxd.Config) *simNode {
 	host := r.NewHost()
-	return r.openOn(host, rxd.Config{Wire: wire, Addr: netip.AddrPortFrom(host.Addr(), 7000).String()})
+	cfg.Addr = netip.AddrPortFrom(host.Addr(), 7000).String()
+	return r.openOn(host, cfg)
 }
 
 // run keeps the flows busy for a while.
@@ -171,7 +175,11 @@ func (r *tableRun) counts() tableCounts {
 
 // addFlow starts another sender.
 func (c tableCase) addFlow(r *tableRun) {
-	i, s := len(r.senders), r.openNode(c.wire)
+	cfg := rxd.Config{Wire: c.wire}
+	if len(r.senders) == 0 {
+		cfg.Paths = c.paths
+	}
+	i, s := len(r.senders), r.openNode(cfg)
 	r.senders, r.completed = append(r.senders, s), append(r.completed, 0)
 	*r.way(i) = c.faults
 	r.way(i).Delay, r.way(i).Shared = c.rtt/2, r.bottleneck
@@ -188,7 +196,7 @@ func (c tableCase) addFlow(r *tableRun) {
 func (c tableCase) run(t *testing.T) string {
 	r := &tableRun{simNet: newSimNet(t), bottleneck: &sim.Bottleneck{Limit: c.limit}}
 	r.Faults.Delay = c.rtt / 2
-	r.receiver, r.receive = r.openNode(c.wire), rxd.Op{Kind: rxd.OpRecv, Buf: make([]byte, tableMessage)}
+	r.receiver, r.receive = r.openNode(rxd.Config{Wire: c.wire}), rxd.Op{Kind: rxd.OpRecv, Buf: make([]byte, tableMessage)}
 	defer r.receiver.Close()
 	for range 256 {
 		r.receiver.post(r.receive)

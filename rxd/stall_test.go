@@ -65,6 +65,9 @@ func TestSimOperationWithoutProgressFails(t *testing.T) {
 			if took := n.Elapsed(); took < simTimeout || took > simTimeout*3/2 {
 				t.Errorf("it failed after %v", took)
 			}
+			if sent := a.Stats().BytesSent; sent > 20<<20 {
+				t.Errorf("it sent %d bytes in vain", sent)
+			}
 		})
 	}
 }

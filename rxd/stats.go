@@ -47,6 +47,7 @@ type Traffic struct {
 	Probes                       uint64 // times that acks were overdue
 	CongestionEvents             uint64 // cuts of a window for loss or ECN
 	ECNMarks                     uint64 // on the packets sent, as peers report them
+	RouteChanges                 uint64 // times that a path left a silent or congested route for a new source port
 }
 
 // A Limit is what keeps a session from sending what it has.
@@ -104,7 +105,7 @@ type PeerStats struct {
 	Limit      Limit // now
 	Limited    Limited
 	Unexpected int         // bytes of the budget that its waiting messages hold
-	Paths      []PathStats // one for each rail in use; none for the endpoint itself
+	Paths      []PathStats // one for each rail or stripe; none for the endpoint itself
 }
 
 // PathStats describe one way to a peer.
@@ -123,6 +124,8 @@ type PathStats struct {
 	// Mode names the rule of congestion control that now applies, such as
 	// "slow-start"; docs/architecture.md lists them. It is empty on the Libfabric wire.
 	Mode string
+	// LocalPort is the spare port that the path sends from, or zero for the endpoint's own.
+	LocalPort uint16
 }
 
 // PeerStats describes the session with a peer, and reports whether there is one.

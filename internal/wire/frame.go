@@ -11,6 +11,7 @@ const (
 	frameResponse  = 0x04
 	frameGoodbye   = 0x05
 	frameDefer     = 0x06
+	frameDetour    = 0x07
 	frameChunk     = 0x10 // plus a Stream, plus resendBit
 	resendBit      = 0x04
 )
@@ -29,10 +30,11 @@ const (
 	HasControl
 	HasBody
 	HasDefer
+	HasDetour
 )
 
 // WantsAck reports whether a packet with these frames must be acknowledged.
-func (h Has) WantsAck() bool { return h&^(HasAck|HasChallenge|HasResponse) != 0 }
+func (h Has) WantsAck() bool { return h&^(HasAck|HasChallenge|HasResponse|HasDetour) != 0 }
 
 // Frames is the decoded body of a Data packet. Only the fields that Has names
 // are meaningful.
@@ -43,6 +45,7 @@ type Frames struct {
 	Goodbye                 uint64 // how much of the request lane the sender has taken
 	Requests, Control, Body Chunk
 	Defer                   Defer
+	Detour                  Detour
 }
 
 // Parse decodes the plaintext body of a Data packet.
@@ -78,6 +81,9 @@ func (f *Frames) Parse(body []byte) error {
 		case t == frameDefer:
 			has = HasDefer
 			f.Defer.parse(&r)
+		case t == frameDetour:
+			has = HasDetour
+			f.Detour.parse(&r)
 		default:
 			return ErrMalformed
 		}

@@ -16,6 +16,7 @@ const (
 type Hello struct {
 	Cookie  [CookieLen]byte // from a Retry; zero at first
 	Message []byte          // the Params, inside a Noise message if sealed
+	Claim   Claim
 }
 
 // Append appends the body, with its padding.
@@ -23,7 +24,7 @@ func (h *Hello) Append(b []byte) []byte {
 	start := len(b)
 	b = append(b, h.Cookie[:]...)
 	b = le.AppendUint16(b, uint16(len(h.Message)))
-	b = append(b, h.Message...)
+	b = h.Claim.append(append(b, h.Message...))
 	return append(b, make([]byte, max(0, MinHelloLen-HeaderLen-(len(b)-start)))...)
 }
 
@@ -32,6 +33,7 @@ func (h *Hello) Parse(body []byte) error {
 	r := reader{b: body}
 	copy(h.Cookie[:], r.bytes(CookieLen))
 	h.Message = r.bytes(r.u16())
+	h.Claim.parse(r.b)
 	if len(body) < MinHelloLen-HeaderLen {
 		r.fail(ErrShort)
 	}
@@ -41,6 +43,7 @@ func (h *Hello) Parse(body []byte) error {
 // The bits of Params.Features. Each says what its sender can receive.
 const (
 	FeatureUnordered = 1 << 0 // records with the flag Unordered
+	FeatureRoutes    = 1 << 1 // Detour frames and stripes; Params.Paths and Port are then present
 	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
 	FeatureECN       = 1 << 4 // congestion marks, which it counts in its acks
 	FeatureDefer     = 1 << 5 // Defer frames
@@ -59,6 +62,8 @@ type Params struct {
 	Rails []netip.AddrPort // of a sender that has several
 	// Endpoint is the same in every handshake of one run of one endpoint.
 	Endpoint uint64
+	Paths    uint8  // how many stripes the sender would like; zero: it does not mind
+	Port     uint16 // the sender's own, before any NAT
 }
 
 // Append appends the encoding of p.
@@ -74,6 +79,9 @@ func (p *Params) Append(b []byte) []byte {
 	}
 	if p.Features&FeatureVouch != 0 {
 		b = le.AppendUint64(b, p.Endpoint)
+	}
+	if p.Features&FeatureRoutes != 0 {
+		b = le.AppendUint16(append(b, p.Paths), p.Port)
 	}
 	return b
 }
@@ -97,9 +105,12 @@ func (p *Params) Parse(b []byte) error {
 		ip, _ := netip.AddrFromSlice(r.bytes(16))
 		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.u16())))
 	}
-	p.Endpoint = 0
+	p.Endpoint, p.Paths, p.Port = 0, 0, 0
 	if p.Features&FeatureVouch != 0 {
 		p.Endpoint = r.u64()
+	}
+	if p.Features&FeatureRoutes != 0 {
+		p.Paths, p.Port = uint8(r.u8()), uint16(r.u16())
 	}
 	return r.err
 }

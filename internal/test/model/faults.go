@@ -2,6 +2,7 @@ package model
 
 import (
 	"errors"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -78,6 +79,23 @@ func (w *world) killRail(n *node) {
 		w.during(w.while(), func() { f.Loss = w.net.Faults.Loss })
 	}
 }
+
+// A route is one direction of a flow.
+type route struct{ from, to netip.AddrPort }
+
+// killRoute drops one flow, as a broken switch would. Other ports take other routes.
+func (w *world) killRoute(n *node) {
+	if w.deadRoute == (route{}) && !w.rails && w.timeout >= 2*time.Second && w.delay < time.Millisecond {
+		w.deadRoute = w.latest[n.index]
+		w.logf("dead route: %v", w.deadRoute)
+		if peer := w.nodeAt(w.deadRoute.to.Addr()); peer != nil && (n.nat || peer.nat) {
+			w.outage(n, peer, 3*w.timeout, false) // Only the side behind a NAT can find a new way.
+		}
+		w.during(w.while(), func() { w.deadRoute = route{} })
+	}
+}
+
+func (w *world) isOnDeadRoute(d *sim.Datagram) bool { return w.deadRoute == route{d.From, d.To} }
 
 func (w *world) neglectQueue(n *node) {
 	p := n.process

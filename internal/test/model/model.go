@@ -117,6 +117,7 @@ var actions = []action{
 	{"mtu change", 4, 0.3, (*world).changeMTU},
 	{"trains fail", 2, 0.15, (*world).failTrains},
 	{"rail dies", 3, 0.7, (*world).killRail},
+	{"route dies", 3, 0.4, (*world).killRoute},
 	{"old packets", 6, 0.5, (*world).replay},
 	{"spoofed packets", 4, 0.3, (*world).spoof},
 	{"partition", 3, 0.3, (*world).partition},

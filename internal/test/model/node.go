@@ -98,11 +98,13 @@ func (w *world) build() {
 		}
 		n.host = w.net.NewHost(n.addrs...)
 		n.host.Rails, n.host.NoOffload = w.rails, w.chance(0.2)
+		n.host.ICMP = w.chance(0.5)
 		n.host.MTU = pick(w, 1500, 1500, 1280, 9000)
 		n.host.RecvBuffer = pick(w, 0, 0, 200<<10, 16<<10)
 		n.cfg = rxd.Config{
 			Addr: fmt.Sprint(":", port), Driver: rxdtest.SimHost{Host: n.host, NoExpress: w.noExpress}, Secret: w.secret,
 			PeerTimeout:   w.timeout * pick[time.Duration](w, 1, 1, 2),
+			Paths:         pick(w, 0, 0, 0, 2, 4),
 			TxDepth:       pick(w, 4096, 4096, 32, 4),
 			RxDepth:       pick(w, 4096, 4096, 32, 4),
 			MaxUnexpected: pick(w, 64<<20, 256<<10, 1),

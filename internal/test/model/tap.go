@@ -15,6 +15,8 @@ type tap struct {
 	corruption float64
 	recorded   []sim.Datagram
 	replayedAt clock.Instant
+	latest     [maxNodes]route // of each node's last packet to another
+	deadRoute  route
 	// credit is what each spoofed address has sent, less what it has been sent.
 	credit map[netip.AddrPort]int
 }
@@ -45,12 +47,17 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 			w.failf("guarantee 8: %v has sent %v %d bytes more than it got from there", from, d.To, -w.credit[d.To])
 		}
 		return false
+	case w.isOnDeadRoute(d):
+		return false
 	case from.muted, len(d.Data) > pingSize && from.to[to.index].pingsOnly:
 		return false
 	case h.Type == wire.TypeWelcome:
 		from.sessions[h.Number], to.sessions[h.Number] = true, true
 	}
 
+	if to != from {
+		w.latest[from.index] = route{d.From, d.To}
+	}
 	lost := false
 	if h.Type != wire.TypeData || h.Number < 3 || w.chance(0.03) {
 		old := sim.Datagram{From: d.From, To: d.To, Data: bytes.Clone(d.Data)}

@@ -28,6 +28,7 @@ type Config struct {
 	Stats         *Stats
 	PeerTimeout   time.Duration
 	KeepAlive     time.Duration // the longest silence of an idle session; zero: it may lapse
+	FailFast      bool          // an opening ends soon after an ICMP error
 	MaxUnexpected int           // bytes that all peers together may hold beyond their Share
 	EagerLimit    int
 
@@ -93,6 +94,8 @@ type Channel interface {
 	Flushed(now clock.Instant)
 	// Failed reports a train that the link refused.
 	Failed(udpx.Failure)
+	// Complained reports an ICMP error, with as much of our packet as it quoted.
+	Complained(now clock.Instant, e *udpx.ICMPError, quote []byte)
 }
 
 // Limits are the sizes that a wire can carry.

@@ -14,6 +14,7 @@ type Traffic struct {
 	Probes                       uint64
 	CongestionEvents             uint64
 	ECNMarks                     uint64
+	RouteChanges                 uint64
 }
 
 // Stats are a channel's totals.
@@ -68,4 +69,5 @@ type PathStats struct {
 	BytesSent   uint64
 	Fallback    string
 	Mode        string
+	LocalPort   uint16
 }

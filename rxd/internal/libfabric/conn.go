@@ -140,7 +140,7 @@ func (c *conn) Stats() channel.PeerStats {
 func (c *conn) setLimit(l channel.Limit) { c.meter.Set(c.e.now, l, c.e.Stats) }
 
 // peerError describes the end of the session.
-func (c *conn) peerError(err error, reason string) error {
+func (c *conn) peerError(err error, reason string) *channel.PeerError {
 	pe := &channel.PeerError{Err: err, Peer: c.address(), Reason: reason}
 	if c.heardAt != 0 {
 		pe.Heard, pe.Silent = true, c.e.now.Sub(c.heardAt)

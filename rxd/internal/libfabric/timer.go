@@ -1,6 +1,7 @@
 package libfabric
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 const (
@@ -40,13 +42,15 @@ type liveness struct {
 
 	sending, receiving channel.Stall // see stallReason
 
+	complaints channel.Complaints // since heardAt
+
 	timer container.HeapPlace // its key is no later than the next deadline
 }
 
 // hear notes proof that the peer is alive and has this session.
 func (c *conn) hear() {
 	c.heardAt, c.silentAt = c.e.now, 0
-	c.askedAt, c.suspectAt, c.sendErr = 0, 0, nil
+	c.askedAt, c.suspectAt, c.sendErr, c.complaints = 0, 0, nil, channel.Complaints{}
 }
 
 // busy reports whether the session has unfinished work.
@@ -111,6 +115,7 @@ func (c *conn) schedule() {
 			}
 			at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout))
 		}
+		at = min(at, c.goneAt())
 	} else {
 		c.silentAt, c.retryAt = 0, 0
 		if c.idle() {
@@ -185,9 +190,11 @@ func (c *conn) expire() {
 		silence = e.now.Sub(c.silentAt)
 	}
 	switch {
-	case silence >= e.PeerTimeout:
+	case silence >= e.PeerTimeout || c.goneAt() <= e.now:
+		err := c.peerError(channel.ErrUnreachable, c.silenceReason(min(silence, e.PeerTimeout)))
+		c.complaints.Explain(err)
 		c.remember(true)
-		c.close(c.peerError(channel.ErrUnreachable, c.silenceReason()))
+		c.close(err)
 	case c.retries():
 		if c.retryAt != 0 && c.retryAt <= e.now {
 			c.retry()
@@ -196,6 +203,33 @@ func (c *conn) expire() {
 		c.noteMissingData()
 		c.greet()
 	}
+}
+
+// Complained takes an ICMP error as a reason to ask the peer. This wire's packets
+// have nothing that a forger could not guess, so the quote is no help.
+func (e *endpoint) Complained(now clock.Instant, said *udpx.ICMPError, _ []byte) {
+	e.now = now
+	c := e.find(said.To)
+	if c == nil || said.Kind == udpx.TooBig || !c.waits() {
+		return
+	}
+	first := c.complaints.Add(now, said)
+	if first && c.phase == open {
+		c.greet()
+	}
+	c.activate()
+}
+
+// goneAt returns when the ICMP errors that the peer has left unanswered end the session.
+func (c *conn) goneAt() clock.Instant {
+	var at clock.Instant
+	switch {
+	case c.phase == open:
+		at = c.complaints.PeerGoneAt(c.tx.rtt.timeout())
+	case c.e.FailFast:
+		at = c.complaints.FailFastAt()
+	}
+	return cmp.Or(at, clock.Never)
 }
 
 // noteMissingData is called after a silence with nothing of ours in flight. The
@@ -219,8 +253,8 @@ func (c *conn) stallReason() string {
 	return ""
 }
 
-func (c *conn) silenceReason() string {
-	reason := fmt.Sprintf("no answer in %v", c.e.PeerTimeout)
+func (c *conn) silenceReason(silence time.Duration) string {
+	reason := fmt.Sprintf("no answer in %v", silence.Round(time.Millisecond))
 	switch {
 	case c.sendErr != nil:
 		return fmt.Sprintf("%s; sending failed: %v", reason, c.sendErr)

@@ -72,7 +72,7 @@ func (c *conn) abandon(err error) {
 func (c *conn) Abort(now clock.Instant, err error) {
 	ch := c.ch
 	ch.now = now
-	ch.acceptors.removeIf(func(a *tlsAcceptor) bool { return a.key.from == c.addr })
+	ch.acceptors.removeIf(func(a *tlsAcceptor) bool { return a.peer == c.addr })
 	for _, s := range ch.sessions.siblings(c) {
 		if s.state == tentative {
 			s.close(channel.ErrSuperseded)
@@ -100,7 +100,7 @@ func (c *conn) timeOut() {
 		c.hello.tls.timeOut()
 		return
 	}
-	c.fail(channel.ErrUnreachable, c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))
+	c.failSilent(c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))
 }
 
 // closeForgotten ends a session that the peer no longer has.
@@ -128,6 +128,7 @@ func (c *conn) close(err error) {
 	c.stats.setLimit(ch.now, channel.NoLimit)
 	c.state = closed
 	c.endHello()
+	c.paths.releasePorts()
 	ch.sessions.remove(c)
 	ch.timers.Remove(&c.timer)
 	c.recvCredit.refundClosed(&ch.credit, 0)

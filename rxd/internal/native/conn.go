@@ -44,6 +44,7 @@ type conn struct {
 	welcome  *sentWelcome // while tentative
 	keys     *keys        // nil unless sealed
 	identity *identity    // nil without TLS
+	doubt    *doubt       // nil without an ICMP error
 	liveness liveness
 	watchdog watchdog
 	farewell farewell
@@ -96,6 +97,10 @@ func (c *conn) busy() bool {
 func (c *conn) needsPeer() bool {
 	return c.liveness.watched || c.busy() || c.in.insideRequest() || c.target.write.inProgress()
 }
+
+// isInUse reports whether the session is worth packets that may draw further ones.
+// Under heavy loss, those of an idle session could keep each other going for ever.
+func (c *conn) isInUse() bool { return c.needsPeer() || c.state != open || c.ch.KeepAlive > 0 }
 
 // Submit implements channel.Conn.
 func (c *conn) Submit(op *channel.Op) {

@@ -20,6 +20,7 @@ type hello struct {
 	body  wire.Hello
 	noise noiseInitiator
 	tls   *tlsDialer // once it has begun
+	scout scout
 
 	due       bool
 	sentAt    clock.Instant // when it was first sent with this cookie
@@ -45,7 +46,7 @@ const (
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
-	bits := uint64(wire.FeatureUnordered | wire.FeatureVouch | wire.FeatureDefer)
+	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch | wire.FeatureDefer)
 	if ch.info.ECN {
 		bits |= wire.FeatureECN
 	}
@@ -56,6 +57,8 @@ func (ch *Channel) params() wire.Params {
 	return wire.Params{
 		Features: ch.features(),
 		Endpoint: endpointName(&ch.cookieKey),
+		Paths:    uint8(ch.opts.Paths),
+		Port:     ch.info.LocalAddr.Port(),
 		Lease:    leaseFor(ch.PeerTimeout),
 		Credit:   baseCredit,
 		Window:   ch.linkWindow(),
@@ -73,6 +76,7 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
 	c.sendCredit.limit = unit.Bytes(p.Credit)
 	c.paths.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))
 	c.paths.first.setPeerWindow(p.Window)
+	c.paths.agreeOnRoutes(p)
 	if k != nil {
 		c.keys = c.ch.newKeys(k, c.id, c.peerID)
 	}
@@ -92,6 +96,8 @@ func (c *conn) startHello(query uint64) {
 	} else {
 		c.hello.giveUpAt = ch.now.Add(ch.PeerTimeout)
 	}
+	c.hello.scoutIn(scoutAfter)
+	c.hello.claimOwnPort()
 	c.hello.compose(0)
 }
 
@@ -129,18 +135,22 @@ func (h *hello) compose(secret int) {
 	c.activate()
 }
 
+func (h *hello) header() wire.Header {
+	ch := h.conn.ch
+	return wire.Header{
+		Type: wire.TypeHello, Sealed: ch.sealed(), KeyPhase: ch.opts.TLS != nil,
+		To: h.conn.addr.Context, From: ch.opts.Context, Number: h.id,
+	}
+}
+
 func (h *hello) send() {
 	c, ch := h.conn, h.conn.ch
-	header := wire.Header{
-		Type: wire.TypeHello, Sealed: ch.sealed(), KeyPhase: ch.opts.TLS != nil,
-		To: c.addr.Context, From: ch.opts.Context, Number: h.id,
-	}
-	route := &c.paths.best().route
+	header, route := h.header(), c.routeToName()
 	if !h.tls.answered() {
-		ch.sendStateless(route, header.Append(nil, h.body.Append(nil)), c.id)
+		ch.sendStateless(&route, header.Append(nil, h.body.Append(nil)), c.id)
 	}
 	if h.tls != nil {
-		h.tls.retry(*route)
+		h.tls.retry(route)
 	}
 	ch.budget -= wire.BaseMTU
 	if h.sentAt == 0 {
@@ -160,6 +170,9 @@ func (h *hello) resetBackoff() {
 }
 
 func (h *hello) expire() {
+	if due(h.scout.at, h.conn.ch.now) {
+		h.sendScout()
+	}
 	switch ch := h.conn.ch; {
 	case due(h.giveUpAt, ch.now):
 		h.conn.endHello()
@@ -187,7 +200,7 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 	}
 	switch h.Type {
 	case wire.TypeRetry:
-		return c.hello.handleRetry(body)
+		return c.hello.handleRetry(route, wire.RetryKind(h.Number), body)
 	case wire.TypeRefuse:
 		c.hello.handleRefuse(wire.Refusal(min(h.Number, 255)))
 	case wire.TypeWelcome:
@@ -196,12 +209,29 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 	return ""
 }
 
-// handleRetry answers only the first cookie at once. Later ones come from
-// repeated Hellos, or from a peer that cannot recognise its own.
-func (h *hello) handleRetry(cookie []byte) drop {
-	if len(cookie) != wire.CookieLen {
+func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) drop {
+	if len(body) != wire.CookieLen {
 		return dropMalformed
 	}
+	switch cookie := [wire.CookieLen]byte(body); {
+	case kind == wire.RetryForClaim:
+		h.onClaimCookie(cookie)
+	case h.query == 0 && route.Port != h.conn.paths.first.route.Port:
+		h.onScoutAnswered(route.Port, kind)
+	case kind == wire.RetryClaimUnproved:
+		h.onClaimUnproved()
+		h.onRouteWorks()
+	default:
+		h.takeCookie(cookie)
+		h.onRouteWorks()
+	}
+	h.conn.wakeBy(h.conn.deadline())
+	return ""
+}
+
+// takeCookie answers only the first at once. Later ones come from repeated
+// Hellos, or from a peer that cannot recognise its own.
+func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
 		h.wait = min(max(firstHelloWait, 2*ch.now.Sub(h.sentAt)), ch.maxBackoff())
 		h.firstWait, h.due, h.sentAt = h.wait, true, 0
@@ -210,8 +240,7 @@ func (h *hello) handleRetry(cookie []byte) drop {
 			h.startTLS()
 		}
 	}
-	h.body.Cookie = [wire.CookieLen]byte(cookie)
-	return ""
+	h.body.Cookie = cookie
 }
 
 func refusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }
@@ -221,7 +250,7 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 	if ch.opts.TLS != nil {
 		r = refusalOfTLS(r)
 	}
-	h.refusal = r
+	h.refusal, h.scout.at, c.doubt = r, 0, nil // The peer is there.
 	switch {
 	case ch.sealed():
 		h.noise.refused = r == wire.RefusedWrongSecret
@@ -271,7 +300,7 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 	}
 
 	c.adoptHandshake(peerID, params, agreed)
-	c.state, c.local, c.liveness.heardAt = confirming, route.Local, ch.now
+	c.state, c.local, c.liveness.heardAt, c.doubt = confirming, route.Local, ch.now, nil
 	first := &c.paths.first
 	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
@@ -291,6 +320,7 @@ func (c *conn) becomeOpen() {
 		}
 	}
 	if was == confirming {
+		c.paths.addStripes()
 		c.ch.sessions.kin.add(c)
 		c.handler.Opened()
 	}

@@ -11,6 +11,7 @@
 //   - sendCredit and recvCredit bound the messages that wait for a receive.
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
+//     A detour takes it off a route that fails, and a spread keeps stripes apart.
 //   - A hello opens the session, and liveness notices when the peer has gone.
 //     Its watchdog notices when the peer is there, and yet nothing moves.
 //   - With certificates, an identity holds operations back from the wrong peer.
@@ -41,6 +42,8 @@ type Options struct {
 	KeyLog io.Writer
 	// KeyLifetime is how many packets a key seals. Zero means the default.
 	KeyLifetime uint64
+	// Paths is how many stripes a session should have. Zero leaves that to the peer.
+	Paths int
 
 	// Context is this endpoint's number among Contexts behind one address.
 	// Forward takes a datagram that is for one of the others.
@@ -77,6 +80,8 @@ type Channel struct {
 	credit     creditPool
 	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
 	focus      focus
+	ports      portPool
+	scouts     scoutBudget
 	senders    senderCount
 
 	// Scratch space and free lists, which keep the steady state from allocating.
@@ -102,6 +107,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info()}
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
+	ch.ports.link, _ = cfg.Link.(udpx.PortOpener)
 	ch.random(ch.cookieKey[:])
 	return ch
 }
@@ -122,7 +128,7 @@ func (ch *Channel) Check(channel.Address, *wire.Op) error { return nil }
 // Dial implements channel.Channel.
 func (ch *Channel) Dial(to channel.Address, h channel.Handler) channel.Conn {
 	c := ch.newConn(to, udpx.Route{Peer: to.AddrPort, Context: to.Context}, ch.newID())
-	c.handler = h
+	c.handler, c.paths.initiator = h, true
 	c.activate()
 	return c
 }
@@ -169,6 +175,7 @@ func (ch *Channel) firstTimer() clock.Instant {
 // Expire implements channel.Channel.
 func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.beginRun(now)
+	ch.ports.expire(now)
 	fired := ch.acceptors.expire(now)
 	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
 		at, c := ch.timers.Min()
@@ -191,16 +198,17 @@ func (ch *Channel) Deadline() clock.Instant {
 	if ch.active.Len() > 0 && !ch.linkFull {
 		return ch.now
 	}
+	others := earliest(ch.acceptors.deadline(), ch.ports.closeAt)
 	// Timers are moved later only lazily, so bring the first up to date.
 	for ch.timers.Len() > 0 {
 		at, c := ch.timers.Min()
 		deadline := c.deadline()
 		if deadline == at {
-			return min(at, ch.acceptors.deadline())
+			return min(at, others)
 		}
 		ch.timers.Set(&c.timer, deadline, c)
 	}
-	return ch.acceptors.deadline()
+	return others
 }
 
 // transmitBudget is how much one poll sends before it looks for acks and

@@ -16,13 +16,17 @@ import (
 
 // A path is one way to the peer. Acks return on the path that they report on.
 type path struct {
-	conn       *conn
-	id         uint8
-	route      udpx.Route
-	lostSource netip.Addr // the route's own address, while the link refuses that
-	up         bool       // proved, and not found dead since
-	ping       bool       // the next packet must draw an ack
-	proof      *proof
+	conn        *conn
+	id          uint8
+	route       udpx.Route
+	lostSource  netip.Addr // the route's own address, while the link refuses that
+	up          bool       // proved, and not found dead since
+	ping        bool       // the next packet must draw an ack
+	lostInARow  uint16     // packets, since one with data was acked
+	proof       *proof
+	silentSince clock.Instant // the first probe timeout in a row
+	detour      detour
+	tooBig      *udpx.ICMPError // the latest such
 
 	sent recovery.Tracker[cargo]
 	acks recovery.Acks
@@ -44,7 +48,8 @@ type (
 const maxPeerWindow = 1 << 30
 
 func (p *path) reset(c *conn, id uint8, route udpx.Route) {
-	*p = path{conn: c, id: id, route: route, mtu: mtuState{size: wire.BaseMTU}}
+	*p = path{conn: c, id: id, mtu: mtuState{size: wire.BaseMTU}}
+	p.setRoute(route)
 	p.cc.Reset()
 }
 
@@ -60,7 +65,7 @@ func (p *path) ecn() udpx.ECN {
 }
 
 func (p *path) conditions() congestion.Conditions {
-	return congestion.Conditions{RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next()}
+	return congestion.Conditions{RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next(), Siblings: p.conn.paths.sharers() - 1}
 }
 
 // hasWork reports whether the path needs a visit even if the streams have
@@ -80,7 +85,7 @@ func (p *path) deadline(at clock.Instant) clock.Instant {
 	if p.proof != nil {
 		at = earliest(at, p.challengeAt())
 	}
-	return at
+	return earliest(at, p.detourAt())
 }
 
 // expire runs the timers that are due. An ack that is due needs only the transmit that follows.
@@ -91,6 +96,9 @@ func (p *path) expire() {
 	}
 	if due(p.probeAt(), now) {
 		p.handleProbeTimeout()
+	}
+	if due(p.detourAt(), now) {
+		p.advanceDetour()
 	}
 	if due(p.resumeAt, now) {
 		p.resumeAt = 0
@@ -129,7 +137,7 @@ func (p *path) probeAt() clock.Instant { return p.sent.ProbeAt(p.conn.ch.maxBack
 func (p *path) stats(now clock.Instant) channel.PathStats {
 	p.cc.Decay(now, p.conditions())
 	return channel.PathStats{
-		Rail: int(p.route.Rail), Remote: p.route.Peer, Up: p.up,
+		Rail: int(p.route.Rail), Remote: p.route.Peer, Up: p.up, LocalPort: p.route.Port,
 		RTT: p.sent.RTT.Smoothed(), MinRTT: p.sent.RTT.Min(),
 		Window: int(p.cc.Window()), InFlight: int(p.sent.InFlight()), Mode: p.cc.Mode(now).String(),
 		MaxPayload: p.mtu.size, BytesSent: p.bytesSent, Fallback: p.mtu.describeFallback(),

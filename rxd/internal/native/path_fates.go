@@ -44,6 +44,9 @@ func (p *path) onAcked(packets []sentPackets) {
 	var run ackedRun
 	for _, s := range packets {
 		p.mtu.onAck(s.Record)
+		if s.Kind() == recovery.Data {
+			p.lostInARow = 0
+		}
 		if c.keys != nil {
 			c.keys.onAck(s.Cargo.keyPhase)
 		}
@@ -69,12 +72,25 @@ func (p *path) detectLoss() {
 			cut := p.cc.OnLoss(now, p.conditions(), number)
 			p.countCut(cut)
 		}
+		p.countLoss()
 		p.onLost(s)
 		// Another copy may have delivered its data. Then nothing more is
 		// sent, and no ack would ever stop the timeout.
 		if p.sent.InFlight() == 0 {
 			c.liveness.onAcked(now, c.paths.anyInFlight())
 		}
+	}
+}
+
+// blackHoleLosses is far more than chance loses in a row.
+const blackHoleLosses = 256
+
+// countLoss keeps us from flooding a path that answers pings and drops all data.
+// It builds no queue, so nothing else would slow us down.
+func (p *path) countLoss() {
+	p.lostInARow = min(p.lostInARow+1, blackHoleLosses)
+	if p.lostInARow == blackHoleLosses && p.mtu.size == wire.MinMTU {
+		p.cc.OnBlackHole(p.conditions())
 	}
 }
 
@@ -96,12 +112,18 @@ func (p *path) countCut(cut bool) {
 func (p *path) handleProbeTimeout() {
 	c := p.conn
 	p.sent.OnTimeout()
+	if p.sent.Timeouts() == 1 {
+		p.silentSince = c.ch.now
+		p.onSilence()
+	}
 	if p.sent.InOutage() {
 		p.cc.OnTimeout(p.conditions())
 		p.retryLostSource()
 	}
-	c.paths.pingOthers(p)
-	if c.paths.canSpare(p) {
+	if c.isInUse() && p.isSuspect() {
+		c.paths.pingOthers(p)
+	}
+	if p.isSuspect() && c.paths.canSpare(p) {
 		p.failOver()
 		return
 	}

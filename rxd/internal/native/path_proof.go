@@ -35,8 +35,13 @@ const (
 
 // takeDown takes p out of use until its address answers a challenge.
 func (p *path) takeDown() {
-	ch := p.conn.ch
 	p.up = false
+	p.challenge()
+}
+
+// challenge begins a proof of the path's own route.
+func (p *path) challenge() {
+	ch := p.conn.ch
 	p.proof = &proof{route: p.route, value: ch.random64(), since: ch.now, due: true, chosen: true, wait: minProofWait}
 }
 
@@ -73,8 +78,15 @@ func (p *path) sendChallenge() {
 func (p *path) checkRoute(from udpx.Route, h *wire.Header, f *wire.Frames) {
 	ch := p.conn.ch
 	from.Context = p.conn.addr.Context
+	if f.Has&wire.HasResponse != 0 && f.Response == p.detour.value && from.Peer == p.route.Peer {
+		p.onDrawAnswered(from.Port)
+		return
+	}
+	if p.hasLeft(from) {
+		return // Answering a challenge there would move the peer's end before we have chosen.
+	}
 	if pr := p.proof; pr != nil && f.Has&wire.HasResponse != 0 && f.Response == pr.value && from.Peer == pr.route.Peer {
-		p.acceptProof()
+		p.acceptProof(f.Has&wire.HasDetour != 0)
 	}
 
 	if !p.up && from.Peer == p.route.Peer {
@@ -104,9 +116,9 @@ func (p *path) peerIsMoving() bool {
 	return p.proof != nil && !p.proof.chosen && p.conn.ch.now.Sub(p.proof.since) < maxProofWait
 }
 
-// acceptProof moves the path to the address that has answered.
-func (p *path) acceptProof() {
-	pr := p.proof
+// acceptProof moves the path to the address that has answered, which may be a spare port.
+func (p *path) acceptProof(isSpare bool) {
+	c, pr := p.conn, p.proof
 	if !p.up {
 		// It may be far slower than its timers assume, and would then be given
 		// up again before any ack could correct them.
@@ -117,10 +129,11 @@ func (p *path) acceptProof() {
 		p.sent.RTT.ForgetMin()
 		p.mtu.fallBack()
 	}
-	p.route, p.up, p.proof, p.ping = pr.route, true, nil, true
+	p.setRoute(pr.route)
+	p.up, p.proof, p.ping = true, nil, true
 	p.sent.OnPathProved()
-	if p.id == 0 {
-		p.conn.moveTo(p.route.Peer)
+	if p.id == 0 && (!isSpare || p.route.Peer.Addr() != c.addr.Addr()) {
+		c.moveTo(p.route.Peer)
 	}
 }
 
@@ -133,6 +146,9 @@ func (p *path) respond(to *udpx.Route, f *wire.Frames, limit unit.Bytes) unit.By
 	size := unit.Bytes(wire.HeaderLen + len(frames) + p.conn.keys.tagLen())
 	if size > limit {
 		return 0
+	}
+	if s := &p.conn.paths; s.initiator && s.peerDetours && p.route.Port != 0 && to.Peer == p.route.Peer {
+		frames = wire.Detour{Kind: wire.DetourSpare, Path: p.id}.Append(frames)
 	}
 	p.sendUntracked(to, frames)
 	return size

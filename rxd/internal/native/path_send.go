@@ -48,7 +48,7 @@ func (p *path) send(best bool) channel.Limit {
 func (p *path) allowance(bulk bool) (unit.Bytes, channel.Limit) {
 	now := p.conn.ch.now
 	p.resumeAt = 0
-	a, limit := p.cc.Allowance(now, p.conditions(), p.peerWindow, bulk), channel.LimitWindow
+	a, limit := p.cc.Allowance(now, p.conditions(), p.peerWindow/unit.Bytes(p.conn.paths.sharers()), bulk), channel.LimitWindow
 	if a.ByReceiver {
 		limit = channel.LimitReceiver
 	}

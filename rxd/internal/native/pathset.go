@@ -19,6 +19,12 @@ type pathSet struct {
 	all     []*path // in the order of their ids
 	peerMTU int     // the largest packet that the peer can receive
 
+	initiator   bool    // we opened the session, so it is we who change ports
+	peerDetours bool    // the peer has FeatureRoutes
+	peerPort    uint16  // its own, as it says
+	spread      *spread // nil without stripes
+	lull        lull
+
 	// Most sessions have one path, and these spare it two allocations.
 	first     path
 	firstOnly [1]*path
@@ -26,6 +32,7 @@ type pathSet struct {
 
 // reset leaves only path 0, as new.
 func (s *pathSet) reset(c *conn, route udpx.Route) {
+	s.releasePorts()
 	s.first.reset(c, 0, route)
 	s.first.up = true
 	s.firstOnly[0] = &s.first
@@ -48,6 +55,9 @@ func (s *pathSet) add(id uint8, route udpx.Route) *path {
 	p.reset(s.first.conn, id, route)
 	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
 	p.peerWindow = s.first.peerWindow
+	if s.spread != nil {
+		p.cc.StartAsStripe(s.spread.stripes - 1)
+	}
 	s.all = append(s.all, p)
 	slices.SortFunc(s.all, func(a, b *path) int { return cmp.Compare(a.id, b.id) })
 	return p

@@ -144,11 +144,13 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	if c.hello != nil {
 		c.endHello() // The peer has the session, so there is no need to ask.
 	}
-	if pkt.Route.Peer != p.route.Peer || !p.up || f.Has&(wire.HasChallenge|wire.HasResponse) != 0 {
+	if f.Has&wire.HasDetour != 0 && f.Detour.Kind != wire.DetourSpare {
+		c.paths.handleDetour(f.Detour) // It may come from any port, which says nothing of the path.
+	} else if pkt.Route.Peer != p.route.Peer || !p.up || f.Has&(wire.HasChallenge|wire.HasResponse) != 0 {
 		p.checkRoute(pkt.Route, h, f)
 	}
 	arrived := ch.now.Add(-pkt.Age)
-	if f.Has&wire.HasAck != 0 {
+	if f.Has&wire.HasAck != 0 && !p.hasLeft(pkt.Route) {
 		p.handleAck(&f.Ack, arrived)
 		if c.state == rechecking && c.liveness.ackedAt == ch.now {
 			c.becomeOpen()
@@ -176,6 +178,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	}
 	if has&(wire.HasRequests|wire.HasControl|wire.HasBody) != 0 {
 		ch.focus.onData(ch.now, c)
+		c.paths.lull.onData()
 	}
 	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())

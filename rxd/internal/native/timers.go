@@ -24,11 +24,12 @@ func (c *conn) deadline() clock.Instant {
 		_, at = c.liveness.nextAlarm(&c.ch.Config, c.needsPeer())
 	}
 	if c.hello != nil {
-		at = earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt)
+		at = earliest(earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt), c.hello.scout.at)
 	}
 	if c.identity != nil {
 		at = earliest(at, c.identity.giveUpAt)
 	}
+	at = earliest(earliest(at, c.doubt.endsAt()), c.lullAt())
 	for _, p := range c.paths.all {
 		at = p.deadline(at)
 	}
@@ -51,8 +52,14 @@ func (c *conn) expire() {
 	if c.identity != nil && c.state != closed {
 		c.identity.expire()
 	}
+	if c.doubt != nil {
+		c.expireDoubt()
+	}
 	if c.state == closed {
 		return
+	}
+	if due(c.lullAt(), c.ch.now) {
+		c.paths.pingAfterLull()
 	}
 	for _, p := range c.paths.all {
 		p.expire()
@@ -79,6 +86,7 @@ func (c *conn) trim() {
 	if c.handler != nil {
 		c.handler.Idle()
 	}
+	c.watchdog.stalls = nil
 	c.out.trim()
 	c.in.trim()
 	c.initiator.trim()

@@ -31,8 +31,9 @@ const (
 type tlsAcceptor struct {
 	tlsExchange
 	key       acceptorKey
-	admission wire.Refusal // an opening is refused for this, but a query is answered
-	settled   bool         // the outcome has been counted or acted on
+	peer      channel.Address // key.from, unless the Hello has claimed another port
+	admission wire.Refusal    // an opening is refused for this, but a query is answered
+	settled   bool            // the outcome has been counted or acted on
 
 	startedAt, advancedAt clock.Instant
 }
@@ -129,21 +130,21 @@ func (t *acceptorTable) expire(now clock.Instant) (fired bool) {
 }
 
 // acceptTLS takes a Hello that has proved its address and asks for TLS.
-func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header) drop {
+func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Address) drop {
 	key := keyOf(route, h)
 	if a := ch.acceptors.byKey.Get(key); a != nil {
 		return dropDuplicate
 	}
 	// A peer with a session may only be asking about it, which TLS will tell.
-	admission := ch.admit(key.from)
-	if admission != wire.NotRefused && ch.sessions.byAddr.Get(key.from) == nil {
+	admission := ch.admit(peer)
+	if admission != wire.NotRefused && ch.sessions.byAddr.Get(peer) == nil {
 		ch.refuse(route, h, admission)
 		return dropRefused
 	}
 	if !ch.acceptors.makeRoom(ch.now, key.from.Addr()) {
 		return dropTooManyHandshakes
 	}
-	a := &tlsAcceptor{key: key, admission: admission, startedAt: ch.now, advancedAt: ch.now}
+	a := &tlsAcceptor{key: key, peer: peer, admission: admission, startedAt: ch.now, advancedAt: ch.now}
 	a.tlsExchange = tlsExchange{
 		ch: ch, role: a, route: route,
 		header:    wire.Header{To: h.From, From: h.To, Session: h.Number, Number: ch.newID()},
@@ -174,7 +175,7 @@ func (a *tlsAcceptor) onJobEnded() {
 func (a *tlsAcceptor) onFailure(f *tlsauth.Failure) {
 	a.settled = true
 	a.ch.Stats.Drop(string(f.Kind))
-	a.ch.opts.OnRejected(a.key.from, f)
+	a.ch.opts.OnRejected(a.peer, f)
 	if a.stream.allAcked() || a.closed { // There is no alert to deliver.
 		a.ch.acceptors.remove(a)
 	}
@@ -203,7 +204,7 @@ func (a *tlsAcceptor) onMessage(message []byte) {
 		return
 	}
 	state := a.handshake.State()
-	name := ch.opts.ExpectedName(a.key.from)
+	name := ch.opts.ExpectedName(a.peer)
 	if name == "" {
 		a.open(&theirs, &state, "")
 		return
@@ -233,7 +234,7 @@ func (a *tlsAcceptor) open(theirs *wire.Params, state *tls.ConnectionState, name
 	}
 	keys := exportKeys(state, a.key.id, a.header.Number)
 	keys.send, keys.recv = keys.recv, keys.send
-	c := ch.newTentative(a.key.from, a.route, a.header.Number)
+	c := ch.newTentative(a.peer, a.route, a.header.Number)
 	c.adoptHandshake(a.key.id, theirs, &keys)
 	c.identity.adopt(state, name)
 }

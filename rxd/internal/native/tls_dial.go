@@ -22,7 +22,7 @@ type tlsDialer struct {
 func (h *hello) startTLS() {
 	c, ch := h.conn, h.conn.ch
 	d := &tlsDialer{hello: h, name: c.identity.nameToDial()}
-	route, params := c.paths.best().route, h.params()
+	route, params := c.routeToName(), h.params()
 	request := params.Append(prologue(h.id, ch.opts.Context, c.addr.Context))
 	d.tlsExchange = tlsExchange{
 		ch: ch, role: d, route: route,
@@ -61,6 +61,7 @@ func (d *tlsDialer) receive(route udpx.Route, h *wire.Header, f *wire.Fragment) 
 	advanced, why := d.tlsExchange.receive(f)
 	if advanced {
 		d.hello.resetBackoff()
+		d.hello.onRouteWorks()
 	}
 	return why
 }

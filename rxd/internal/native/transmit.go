@@ -46,6 +46,9 @@ func (c *conn) transmit() {
 	if limit != c.stats.limit {
 		c.stats.setLimit(c.ch.now, limit)
 	}
+	if c.paths.spread != nil {
+		c.paths.spread.review(c)
+	}
 }
 
 // hasWork reports whether transmit may have anything to do. It lets a received

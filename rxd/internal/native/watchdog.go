@@ -19,9 +19,12 @@ type watchdog struct {
 	// These grow when a body's first missing byte does.
 	bodyBytesAcked, bodyBytesTaken unit.Offset
 
-	lanes   [laneCount]channel.Stall
-	bodies  channel.Stall
-	inbound channel.Stall
+	stalls *stalls // nil while the session is idle
+}
+
+type stalls struct {
+	lanes           [laneCount]channel.Stall
+	bodies, inbound channel.Stall
 }
 
 const (
@@ -36,6 +39,12 @@ const (
 func (c *conn) findStall() error {
 	w, now, timeout := &c.watchdog, c.ch.now, c.ch.PeerTimeout
 	w.lookAt = now.Add(timeout / looksPerTimeout)
+	if w.stalls == nil {
+		if !c.needsPeer() && c.in.earlyBytes == 0 {
+			return nil
+		}
+		w.stalls = new(stalls)
+	}
 	isStuck := func(s *channel.Stall, waiting bool, position unit.Offset) bool {
 		if !waiting {
 			*s = channel.Stall{}
@@ -44,14 +53,14 @@ func (c *conn) findStall() error {
 		s.OnSetback(now, uint64(position), timeout/gapDivisor)
 		return s.Length() >= timeout
 	}
-	sending := isStuck(&w.bodies, c.hasUnackedBody(), w.bodyBytesAcked)
+	sending := isStuck(&w.stalls.bodies, c.hasUnackedBody(), w.bodyBytesAcked)
 	for i := range c.out.lanes {
 		l := &c.out.lanes[i]
-		sending = isStuck(&w.lanes[i], l.awaitsAck(), l.acked.base) || sending
+		sending = isStuck(&w.stalls.lanes[i], l.awaitsAck(), l.acked.base) || sending
 	}
 	// What the peer owes may be waiting for its turn behind anything else.
 	moved := c.in.lanes[wire.Requests].next + c.in.lanes[wire.Control].next + w.bodyBytesTaken + w.bodyBytesAcked
-	receiving := isStuck(&w.inbound, c.isOwedBytes(), moved)
+	receiving := isStuck(&w.stalls.inbound, c.isOwedBytes(), moved)
 	switch {
 	case sending:
 		return c.stallError(fmt.Sprintf("it answers pings, but has taken none of the data resent to it in %v", timeout))
@@ -63,7 +72,13 @@ func (c *conn) findStall() error {
 }
 
 func (c *conn) stallError(reason string) error {
-	if c.paths.best().mtu.size == wire.MinMTU {
+	p := c.paths.best()
+	if p.tooBig != nil {
+		err := c.peerError(channel.ErrUnreachable, reason+"; "+p.tooBig.Error())
+		err.Cause = p.tooBig
+		return err
+	}
+	if p.mtu.size == wire.MinMTU {
 		reason += fmt.Sprintf("; even packets of %d bytes do not arrive, so the path's MTU may be below 576", wire.MinMTU)
 	}
 	return c.peerError(channel.ErrUnreachable, reason)

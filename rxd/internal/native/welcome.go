@@ -39,8 +39,11 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return refuse(r, why)
 	}
 	if !ch.validCookie(hello.Cookie, from, h.Number) {
-		cookie := ch.cookie(ch.now, from, h.Number)
-		ch.sendBack(route, h, wire.Header{Type: wire.TypeRetry, Session: h.Number}, cookie[:])
+		ch.sendRetry(route, h, wire.RetryTakesClaims, ch.cookie(ch.now, from, h.Number))
+		return ""
+	}
+	from, proved := ch.checkClaim(route, h, &hello)
+	if !proved {
 		return ""
 	}
 
@@ -54,7 +57,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		}
 	}
 	if h.AsksForTLS() {
-		return ch.acceptTLS(route, h)
+		return ch.acceptTLS(route, h, from)
 	}
 
 	message := hello.Message
@@ -171,7 +174,13 @@ func (ch *Channel) newTentative(from channel.Address, route udpx.Route, id uint6
 // confirm opens a tentative session on its first packet. That packet cannot be
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
-	c.ch.acceptors.remove(c.ch.acceptors.byKey.Get(acceptorKey{c.addr, c.peerID}))
+	c.ch.acceptors.remove(c.ch.acceptors.byKey.Get(acceptorKey{channel.Address{AddrPort: c.paths.first.route.Peer, Context: c.addr.Context}, c.peerID}))
+	for _, s := range c.ch.sessions.siblings(c) {
+		// A NAT has given the port of a peer on a detour to another of its hosts' endpoints.
+		if s.state == open && s.isAway() && s.paths.peerPort != c.paths.peerPort {
+			s.moveTo(s.paths.first.route.Peer)
+		}
+	}
 	siblings := c.ch.sessions.siblings(c)
 	for _, s := range siblings {
 		// Both sides opened at once. The session with the higher initiator's id wins.

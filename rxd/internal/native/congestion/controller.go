@@ -26,6 +26,7 @@ type Conditions struct {
 	MTU      int               // the size of a full packet
 	InFlight unit.Bytes        // sent, and neither acked nor lost
 	Next     unit.PacketNumber // of the next packet to be sent
+	Siblings int               // further paths of the same flow, which may share a bottleneck with this one
 }
 
 // A Controller is one path's congestion window and pacer. Call Reset first.
@@ -91,6 +92,9 @@ func (c *Controller) Reset() {
 	*c = Controller{mode: SlowStart, window: initialWindow, threshold: maxWindow}
 }
 
+// StartAsStripe shrinks a new window to its part of a flow that has so many further paths.
+func (c *Controller) StartAsStripe(siblings int) { c.window = initialWindow * share(siblings) }
+
 // startOver drops the limits that were learnt from signals now known to be false.
 func (c *Controller) startOver() {
 	c.window, c.threshold = max(c.window, initialWindow), maxWindow
@@ -136,7 +140,7 @@ func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
 		c.window += min(acked, c.window) / fillingDivisor
 		c.cubic.restart()
 	case Cubic, Competing, Steady:
-		c.window = c.cubic.grow(now, path, c.window, acked)
+		c.window = c.cubic.grow(now, path, c.window, acked, c.mode != Steady)
 	}
 	c.window = min(c.window, maxWindow)
 }

@@ -30,22 +30,34 @@ type cubic struct {
 // restart has the curve begin anew from whatever the window then is.
 func (c *cubic) restart() { c.start = 0 }
 
-// grow returns the window after an ack.
-func (c *cubic) grow(now clock.Instant, path Conditions, window, acked float64) float64 {
+// grow returns the window after an ack. byLoss says that delay does not hold it back.
+func (c *cubic) grow(now clock.Instant, path Conditions, window, acked float64, byLoss bool) float64 {
 	mtu := float64(path.MTU)
+	// A window goes with the square root of alpha, and the fourth root of the scale.
+	weight := share(path.Siblings)
+	scale := cubicC * weight * weight * weight * weight
 	if c.start == 0 {
 		c.start, c.reno, c.peak = now, window, max(c.peak, window)
-		c.timeToPeak = math.Cbrt((c.peak - window) / mtu / cubicC)
+		c.timeToPeak = math.Cbrt((c.peak - window) / mtu / scale)
 	}
-	alpha := renoAlpha
+	alpha := renoAlpha * weight
+	if byLoss {
+		alpha *= weight // Delay shrinks all stripes together, but a loss only one.
+	}
 	if !path.RTT.Long() {
-		alpha *= min(1, window/mtu/smallWindow)
+		alpha *= min(1, window/weight/mtu/smallWindow)
 	}
 	c.reno += alpha * mtu * acked / window
 	t := (now.Sub(c.start) + path.RTT.Smoothed()).Seconds() - c.timeToPeak
-	target := min(c.peak+cubicC*t*t*t*mtu, maxGrowth*window)
+	target := min(c.peak+scale*t*t*t*mtu, maxGrowth*window)
 	return max(c.reno, window+max(0, target-window)*min(1, acked/window))
 }
+
+// stripesWeight is how many flows the stripes of one count as. Case: stripes/*.
+const stripesWeight = 1.2
+
+// share returns how much of an ordinary flow's window a path should have.
+func share(siblings int) float64 { return min(1, stripesWeight/float64(siblings+1)) }
 
 // peakAfterCut returns what to aim for after congestion at the given window. A
 // flow that fell short of its last peak aims lower still, to make way for a

@@ -114,7 +114,7 @@ func (c *Controller) endShortRound(now clock.Instant, path Conditions, queue tim
 	// by the ratio of the two times.
 	network := float64(queue + path.RTT.Min())
 	packets := max(minShortPackets, minNetworkPackets*float64(path.RTT.Smoothed())/network)
-	floor := min(c.window, initialWindow, packets*float64(path.MTU))
+	floor := min(c.window, initialWindow, packets*float64(path.MTU)*share(path.Siblings))
 	// This part of what is in the network stands in the queue beyond the target.
 	excess := float64(queue-targetQueue) / network
 	c.resize(path, max(floor, c.window*max(cubicBeta, gentlestBackOff-excess)))

@@ -61,6 +61,12 @@ func (c *Controller) onOutageLoss(now clock.Instant, path Conditions, number uni
 	return cut
 }
 
+// OnBlackHole says that no data has arrived for many rounds. Slow start leads back from there.
+func (c *Controller) OnBlackHole(path Conditions) {
+	c.threshold = max(c.threshold, c.window)
+	c.window = c.leastAfterLoss(path)
+}
+
 // markUsed notes that the window has just been needed.
 func (c *Controller) markUsed(now clock.Instant, path Conditions) {
 	c.decayAt = now.Add(idlePeriod(path))

@@ -1,0 +1,19 @@
+package main
+
+import (
+	"testing"
+	"time"
+)
+
+func TestSmallClusterStaysNearTheIdeal(t *testing.T) {
+	n := network{leaves: 2, hostsPerLeaf: 4, spines: 4, seed: 1}
+	for _, p := range patterns {
+		p.size = min(p.size, 2<<20)
+		for _, failing := range []bool{false, true} {
+			r, err := n.run(p, 4, failing)
+			if err != nil || r.last < r.ideal || r.last > 3*r.ideal+100*time.Millisecond {
+				t.Errorf("%s, a spine failing %v: %+v, %v", p.name, failing, r, err)
+			}
+		}
+	}
+}

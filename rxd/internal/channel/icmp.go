@@ -1,0 +1,78 @@
+package channel
+
+import (
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// Complaints are the ICMP errors that a session has drawn since its peer last
+// answered. The zero value has none.
+//
+// Anybody on the way can forge one, so they end a session only if the peer is
+// then asked and stays silent.
+type Complaints struct {
+	latest *udpx.ICMPError
+	since  clock.Instant
+	closed int // how many came from the peer's own host, and say that its port is closed
+}
+
+const (
+	// failFastWait lets a peer that is there, or another route, prove an error wrong.
+	failFastWait = 100 * time.Millisecond
+	// closedPortWait leaves time for many probes. It is a wait, and not a count of
+	// errors, because Linux sends six and then only one a second.
+	closedPortWait = 500 * time.Millisecond
+	// closedPortErrors includes the error that asking draws, so that a single one
+	// cannot end the session of a peer that is only pausing.
+	closedPortErrors = 2
+)
+
+// Add takes an error, and reports whether it is the first.
+func (c *Complaints) Add(now clock.Instant, e *udpx.ICMPError) (first bool) {
+	first = c.latest == nil
+	if first {
+		c.since = now
+	}
+	c.latest = e
+	if e.Kind == udpx.PortClosed && e.From == e.To.Addr() {
+		c.closed++
+	}
+	return first
+}
+
+// Latest returns the latest error, or nil.
+func (c *Complaints) Latest() *udpx.ICMPError { return c.latest }
+
+// Since returns when the first error came.
+func (c *Complaints) Since() clock.Instant { return c.since }
+
+// ReachedHost reports whether the peer's host has spoken, so that the route works.
+func (c *Complaints) ReachedHost() bool { return c.closed > 0 }
+
+// FailFastAt returns when an opening with Config.FailFast ends, or zero.
+func (c *Complaints) FailFastAt() clock.Instant {
+	if c.latest == nil {
+		return 0
+	}
+	return c.since.Add(failFastWait)
+}
+
+// PeerGoneAt returns when an open session's peer counts as gone, or zero. An
+// answer takes up to answerTime. Other errors than a closed port may pass, as
+// routes mend, so they leave it to the timeout (RFC 1122, section 4.2.3.9).
+func (c *Complaints) PeerGoneAt(answerTime time.Duration) clock.Instant {
+	if c.closed < closedPortErrors {
+		return 0
+	}
+	return c.since.Add(max(closedPortWait, 3*answerTime))
+}
+
+// Explain adds the latest error, if there is one, to why a session ended.
+func (c *Complaints) Explain(e *PeerError) {
+	if c.latest != nil && e.Cause == nil {
+		e.Reason += "; " + c.latest.Error()
+		e.Cause = c.latest
+	}
+}

@@ -1,0 +1,124 @@
+package native
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// A doubt is what ICMP errors have said against a session, until the peer answers.
+type doubt struct {
+	channel.Complaints
+	conn *conn
+	// asked has each path's next packet at the first error. Acks of earlier ones
+	// settle nothing: the peer may have sent them before it died.
+	asked  [wire.MaxPaths]unit.PacketNumber
+	quoted wire.Header // by the latest error
+}
+
+// Complained implements channel.Channel. It believes only an error that quotes a
+// session's random id, and a packet whose fate is still open.
+func (ch *Channel) Complained(now clock.Instant, e *udpx.ICMPError, quote []byte) {
+	ch.now = now
+	var h wire.Header
+	if h.Parse(quote) != nil {
+		return
+	}
+	switch h.Type {
+	case wire.TypeHello, wire.TypeTLS:
+		if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && e.To == c.addr.AddrPort {
+			c.takeComplaint(e, &h)
+		}
+	case wire.TypeData:
+		if c := ch.sessions.byPeerID.Get(h.Session); c != nil && c.state > tentative && c.state < closing {
+			c.paths.takeComplaint(e, &h)
+		}
+	}
+}
+
+func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
+	p, number := s.find(h.Path), unit.PacketNumber(h.Number)
+	if p == nil || e.To != p.route.Peer || number >= p.sent.Next() {
+		return
+	}
+	if e.Kind == udpx.TooBig {
+		p.tooBig = e
+		if h.Len > p.mtu.size {
+			return // The search for the MTU expects that.
+		}
+	}
+	// A further path's spare port may close while the peer lives on.
+	if number >= p.sent.AckedTo() && (p.id == 0 || e.To.Port() == p.conn.addr.Port()) {
+		p.conn.takeComplaint(e, h)
+	}
+}
+
+// takeComplaint takes an error as a reason to ask the peer.
+func (c *conn) takeComplaint(e *udpx.ICMPError, quoted *wire.Header) {
+	c.dropAnsweredDoubt()
+	if c.doubt == nil {
+		c.doubt = &doubt{conn: c}
+		for _, p := range c.paths.all {
+			c.doubt.asked[p.id] = p.sent.Next()
+			p.ping = p.ping || p.up && c.state != opening
+		}
+	} else if c.state != opening && *quoted == c.doubt.quoted {
+		return // A copy is no second witness.
+	}
+	c.doubt.quoted = *quoted
+	c.doubt.Add(c.ch.now, e)
+	c.activate()
+}
+
+// dropAnsweredDoubt looks for an answer only when that matters, which keeps
+// doubts off the way of an ack. The handshake drops its own.
+func (c *conn) dropAnsweredDoubt() {
+	if c.doubt == nil {
+		return
+	}
+	for _, p := range c.paths.all {
+		spokeLater := c.liveness.heardAt > c.doubt.Since().Add(2*recovery.ProbeTimeout(&p.sent.RTT))
+		if spokeLater || p.sent.AckedTo() > c.doubt.asked[p.id] {
+			c.doubt = nil
+			return
+		}
+	}
+}
+
+// endsAt returns when the session ends if the peer has not answered, or zero. d may be nil.
+func (d *doubt) endsAt() clock.Instant {
+	switch {
+	case d == nil:
+		return 0
+	case d.conn.state >= rechecking:
+		return d.PeerGoneAt(recovery.ProbeTimeout(&d.conn.paths.best().sent.RTT))
+	case d.conn.ch.FailFast:
+		return d.FailFastAt()
+	}
+	return 0
+}
+
+// expireDoubt ends a session whose peer has left the errors unanswered.
+func (c *conn) expireDoubt() {
+	c.dropAnsweredDoubt()
+	if due(c.doubt.endsAt(), c.ch.now) {
+		silence := c.ch.now.Sub(c.liveness.askedAt).Round(time.Millisecond)
+		c.failSilent(fmt.Sprintf("no answer in %v", silence))
+	}
+}
+
+// failSilent ends a session whose peer has not answered, with what the network said.
+func (c *conn) failSilent(reason string) {
+	err := c.peerError(channel.ErrUnreachable, reason)
+	c.dropAnsweredDoubt()
+	if c.doubt != nil {
+		c.doubt.Explain(err)
+	}
+	c.close(err)
+}
