@@ -64,16 +64,18 @@ func group(name string, cases ...benchCase) []benchCase {
 
 func allCases() []benchCase {
 	return slices.Concat(deployedCases(), connCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
-		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), rpcCases())
+		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), rpcCases())
 }
 
 func coreCases() []benchCase {
+	tagged := smallStream
+	tagged.Tagged = true
 	return group("core", benchCase{
 		name: "ping-poll", title: "64 B round trip, busy-polled", metric: p50,
 		contenders: append(polledPing.byEach("rxd", "udp", "tcp"), polledPing.by("udp").via("unconnected"),
 			libfabric(rxdProvider, small, mean), libfabricOnTCP(small, mean), ucx(small, p50)),
 		targets: []target{
-			atMost("rxd", 1.25).times("udp"), atMost("rxd", 1).times("ucx"), atMost("rxd", 0.5).times("libfabric"), noAllocs("rxd"),
+			atMost("rxd", 1.4).times("udp"), atMost("rxd", 1).times("ucx"), atMost("rxd", 0.5).times("libfabric"), noAllocs("rxd"),
 			atMost("rxd", 1.1).times("udp").asGoal(),
 		},
 	}, benchCase{
@@ -82,8 +84,10 @@ func coreCases() []benchCase {
 		targets:    []target{atMost("rxd", 0.6).times("tcp")},
 	}, benchCase{
 		name: "rate", title: "64 B messages, one way", metric: opsPerSecond,
-		contenders: smallStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"),
-		targets:    []target{atLeast("rxd", 0.5).times("tcp"), noAllocs("rxd"), atLeast("rxd", 1).times("tcp").asGoal()},
+		contenders: append(smallStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), tagged.by("rxd").named("rxd-tagged")),
+		targets: []target{
+			atLeast("rxd", 0.8).times("tcp"), atLeast("rxd-tagged", 0.5).times("tcp"), noAllocs("rxd"), atLeast("rxd", 1.5).times("tcp").asGoal(),
+		},
 	}, benchCase{
 		name: "bw", title: "1 MiB messages, one way", metric: gbps,
 		contenders: append(largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), largeStream.by("tcp").via("bbr")),

@@ -132,11 +132,11 @@ func shmCases() []benchCase {
 	return group("shm", benchCase{
 		name: "shm-ping", title: "64 B round trip within a host", metric: p50, network: network{oneHost: true},
 		contenders: []contender{polledPing.by("rxd").via("shm"), polledPing.by("rxd"), libfabric("shm", small, mean)},
-		targets:    []target{atMost("rxd-shm", 0.25).times("rxd")},
+		targets:    []target{atMost("rxd-shm", 0.25).times("rxd"), atMost("rxd-shm", 2).times("libfabric")},
 	}, benchCase{
 		name: "shm-bw", title: "1 MiB messages within a host", metric: gbps, network: network{oneHost: true},
 		contenders: []contender{largeStream.by("rxd").via("shm"), largeStream.by("rxd"), libfabric("shm", large, gbps)},
-		targets:    []target{atLeast("rxd-shm", 1.5).times("rxd")},
+		targets:    []target{atLeast("rxd-shm", 1.5).times("rxd"), atLeast("rxd-shm", 1).times("libfabric")},
 	})
 }
 

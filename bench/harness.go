@@ -32,6 +32,9 @@ type network struct {
 	oneHost bool                // both sides in one host, on loopback
 	prepare func(*testnet.Pair) // before the processes start
 	midway  func(*testnet.Pair) // halfway through the measured time
+
+	spineRate      float64 // if not zero, Rails counts equal routes of this rate
+	midwayOnSpines func(*testnet.Spines)
 }
 
 // A contender is one way to do a case's job.
@@ -164,15 +167,7 @@ func (t *trial) measure() metrics {
 	if k.job.Variant == "xdp" {
 		testnet.NeedRoot(t)
 	}
-	nw.StaticNeighbours = true
-	pair := testnet.NewPair(t, nw.Config)
-	t.client, t.server = pair.A, pair.B
-	if nw.oneHost {
-		t.server = pair.A
-	}
-	if nw.prepare != nil {
-		nw.prepare(pair)
-	}
+	midway := t.build(nw)
 	switch k.job.Transport {
 	case "fi_pingpong":
 		return t.fiPingpong()
@@ -191,8 +186,8 @@ func (t *trial) measure() metrics {
 	time.Sleep(t.duration / 3) // to warm up
 	tell()
 	time.Sleep(t.duration / 2)
-	if nw.midway != nil {
-		nw.midway(pair)
+	if midway != nil {
+		midway()
 	}
 	time.Sleep(t.duration / 2)
 	tell()
@@ -207,6 +202,32 @@ func (t *trial) measure() metrics {
 		byRole[role] = merge(all)
 	}
 	return combine(byRole)
+}
+
+// build makes the trial's hosts, and returns what to do to them midway, or nil.
+func (t *trial) build(nw network) (midway func()) {
+	if nw.spineRate > 0 {
+		s := testnet.NewSpines(t, nw.Config)
+		s.LimitEach(nw.spineRate, 256<<10)
+		t.client, t.server = s.A, s.B
+		if nw.midwayOnSpines == nil {
+			return nil
+		}
+		return func() { nw.midwayOnSpines(s) }
+	}
+	nw.StaticNeighbours = true
+	pair := testnet.NewPair(t, nw.Config)
+	t.client, t.server = pair.A, pair.B
+	if nw.oneHost {
+		t.server = pair.A
+	}
+	if nw.prepare != nil {
+		nw.prepare(pair)
+	}
+	if nw.midway == nil {
+		return nil
+	}
+	return func() { nw.midway(pair) }
 }
 
 // A side is one process of a trial.

@@ -130,7 +130,7 @@ func chunkHandler(ep *rxd.Endpoint) rpc.Handler {
 			return nil, err
 		}
 		return nil, store.serve(r, func(chunk []byte) error {
-			op := rxd.Op{Kind: rxd.OpWrite, Peer: call.Peer, Key: r.Key, Buf: chunk}
+			op := rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Unordered, Peer: call.Peer, Key: r.Key, Buf: chunk}
 			if r.Put {
 				op.Kind = rxd.OpRead
 			}

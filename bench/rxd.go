@@ -32,7 +32,7 @@ type endpoint struct {
 
 // config is the default one, but for what the job is about.
 func (j job) config() rxd.Config {
-	cfg := rxd.Config{Addr: j.bindAddr(), Driver: j.driver()}
+	cfg := rxd.Config{Addr: j.bindAddr(), Driver: j.driver(), Paths: j.Paths}
 	if j.Sealed {
 		cfg.Secret = bytes.Repeat([]byte{7}, 32)
 	}

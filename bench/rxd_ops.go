@@ -43,6 +43,11 @@ func (e *endpoint) accessMemory() error {
 			return err
 		})
 	}
+	return e.keepInFlight(ops)
+}
+
+// keepInFlight posts each operation again when it ends. Their IDs are their indexes.
+func (e *endpoint) keepInFlight(ops []rxd.Op) error {
 	for again := append([]rxd.Op(nil), ops...); ; {
 		if err := e.post(again...); err != nil {
 			return err

@@ -10,10 +10,22 @@ import (
 // pingTag marks the pings among bulk messages.
 const pingTag = 1
 
+// streamLabel returns the flags and the tag of a stream's messages.
+func (j job) streamLabel() (rxd.Flags, uint64) {
+	if j.Tagged {
+		return rxd.Tagged, pingTag + 1
+	}
+	return 0, 0
+}
+
 // receiveStream keeps receives posted for every sender's window, and answers the
 // pings that come among them.
 func (e *endpoint) receiveStream() error {
 	recvs := receives(e.Window*max(e.Flows, 1), e.Size)
+	flags, tag := e.streamLabel()
+	for i := range recvs {
+		recvs[i].Flags, recvs[i].Tag = flags, tag
+	}
 	if e.Pattern == pingInBulk {
 		recvs = append(recvs, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small), ID: uint64(len(recvs))})
 	}
@@ -29,12 +41,12 @@ func (e *endpoint) receiveStream() error {
 		for i := range entries {
 			switch c := &entries[i]; {
 			case c.Flags&cq.Recv == 0:
-			case c.Flags&cq.Tagged != 0:
+			case c.Tag == pingTag:
 				err = e.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject, Tag: pingTag, Peer: c.Peer, Buf: c.Buf}, recvs[c.ID])
 			case c.Len != e.Size:
 				err = e.checkLen(c.Len)
 			default:
-				again[messages].Kind, again[messages].Buf = rxd.OpRecv, c.Buf
+				again[messages].Kind, again[messages].Flags, again[messages].Tag, again[messages].Buf = rxd.OpRecv, flags, tag, c.Buf
 				messages++
 			}
 			if err != nil {
@@ -45,7 +57,7 @@ func (e *endpoint) receiveStream() error {
 			return err
 		}
 		e.m.count(messages, messages*e.Size)
-		if e.Variant == "rails" && messages > 0 {
+		if (e.Variant == "rails" || e.Variant == "watched") && messages > 0 {
 			e.m.progress()
 		}
 	}
@@ -66,6 +78,7 @@ func sendStreams(j job, m *meter) error {
 		flow *atomic.Int64
 	}
 	senders, endpoints, msg := make([]sender, flows), make([]*endpoint, flows), payload(j.Size)
+	flags, tag := j.streamLabel()
 	for i := range senders {
 		e, err := openEndpoint(j, m, cfg)
 		if err != nil {
@@ -73,7 +86,7 @@ func sendStreams(j job, m *meter) error {
 		}
 		endpoints[i], senders[i] = e, sender{endpoint: e, done: j.Window, flow: m.newFlow()}
 		for range j.Window {
-			senders[i].ops = append(senders[i].ops, rxd.Op{Kind: rxd.OpSend, Peer: e.peer, Buf: msg, ID: uint64(i)})
+			senders[i].ops = append(senders[i].ops, rxd.Op{Kind: rxd.OpSend, Flags: flags, Tag: tag, Peer: e.peer, Buf: msg, ID: uint64(i)})
 		}
 	}
 	m.counters = func() metrics { return countersOf(endpoints...) }

@@ -32,6 +32,8 @@ type job struct {
 	Gap       time.Duration // between a caller's calls
 	Garbage   bool          // the process keeps the collector busy
 	Deadline  time.Duration // of each call, unless zero
+	Paths     int           // our side's Config.Paths
+	Tagged    bool          // our side's stream has tags
 	Sealed    bool
 	Certified bool // our side uses Config.TLS
 	Libfabric bool // our side speaks libfabric's wire
@@ -73,28 +75,30 @@ type greeting struct {
 type transport func(j job, m *meter) error
 
 var transports = map[string]transport{
-	"udp":          runRawUDP,
-	"tcp":          tcp.run,
-	"quic-go":      quicGo.run,
-	"kcp-go":       kcpGo.run,
-	"net/rpc":      runNetRPC,
-	"udpx":         runUDPX,
-	"rxd":          runRXD,
-	"rxd-open":     runRXDOpenings,
-	"tls-open":     runTLSOpenings,
-	"rxd-conns":    runStreamConns,
-	"tcp-conns":    runTCPConns,
-	"rxd-match":    runMatching,
-	"rxd-crowd":    runCrowd,
-	"rxd-sim":      runSimulated,
-	"rxd-contexts": runContexts,
-	"rxd-requests": runRXDRequests,
-	"tcp-requests": runTCPRequests,
-	"busy-loop":    runBusyLoop,
-	"rxd-rpc":      runRPCEcho,
-	"grpc-echo":    runGRPCEcho,
-	"rxd-chunks":   runRPCChunks,
-	"tcp-chunks":   runTCPChunks,
+	"udp":           runRawUDP,
+	"tcp":           tcp.run,
+	"quic-go":       quicGo.run,
+	"kcp-go":        kcpGo.run,
+	"net/rpc":       runNetRPC,
+	"udpx":          runUDPX,
+	"rxd":           runRXD,
+	"rxd-open":      runRXDOpenings,
+	"tls-open":      runTLSOpenings,
+	"rxd-conns":     runStreamConns,
+	"tcp-conns":     runTCPConns,
+	"rxd-match":     runMatching,
+	"rxd-crowd":     runCrowd,
+	"rxd-sim":       runSimulated,
+	"rxd-contexts":  runContexts,
+	"rxd-requests":  runRXDRequests,
+	"tcp-requests":  runTCPRequests,
+	"busy-loop":     runBusyLoop,
+	"rxd-heartbeat": besideMemory((*endpoint).sendHeartbeats),
+	"rxd-mix":       besideMemory((*endpoint).mixAccesses),
+	"rxd-rpc":       runRPCEcho,
+	"grpc-echo":     runGRPCEcho,
+	"rxd-chunks":    runRPCChunks,
+	"tcp-chunks":    runTCPChunks,
 }
 
 var worker = testnet.Register("worker", func(args []string) error {

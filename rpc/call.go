@@ -219,7 +219,7 @@ func endStatus(cause error) status {
 func (n *Node) fetchReply(ctx context.Context, c *call) ([]byte, error) {
 	had, size := len(c.reply), int(c.loan.size)
 	reply := slices.Grow(c.reply, size)[:had+size]
-	_, err := n.ep.Do(ctx, rxd.Op{Kind: rxd.OpRead, Peer: c.peer.handle, Key: c.loan.key, Buf: reply[had:]})
+	_, err := n.ep.Do(ctx, rxd.Op{Kind: rxd.OpRead, Flags: rxd.Unordered, Peer: c.peer.handle, Key: c.loan.key, Buf: reply[had:]})
 	n.mu.Lock()
 	n.retireWithEnd(c)
 	n.unlockAndFlush()

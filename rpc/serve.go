@@ -217,7 +217,7 @@ func (n *Node) fetchRequest(s *servedCall) (status, string) {
 	p, share := s.peer, int64(min(s.loan.size, fetchWindow))
 	err := p.fetching.Acquire(&s.ctx, share)
 	if err == nil {
-		_, err = n.ep.Do(&s.ctx, rxd.Op{Kind: rxd.OpRead, Peer: p.handle, Key: s.loan.key, Buf: s.allocateBody(int(s.loan.size))})
+		_, err = n.ep.Do(&s.ctx, rxd.Op{Kind: rxd.OpRead, Flags: rxd.Unordered, Peer: p.handle, Key: s.loan.key, Buf: s.allocateBody(int(s.loan.size))})
 		p.fetching.Release(share)
 	}
 	switch {

@@ -22,6 +22,7 @@ type completions struct {
 	remote    remoteEntries
 	submitted int // outbound operations that have gone to a session, which Shutdown waits for
 	receives  int // pending receives that count against RxDepth
+	ended     tally
 }
 
 // An entryStream is the entries of one direction.
@@ -200,6 +201,7 @@ func (o *outbound) complete(err error) {
 		submitted = 0
 	}
 	c.outboundsEnded(o.address, o.depth(), submitted)
+	c.ended.add(o.kind, 1, err)
 	err = sendError(err, o.op.Started)
 	if entry := o.lastEntry(&c.tx, err); entry != nil {
 		describeOutbound(entry, o.kind, o.flags, o.handle, int(o.op.Len), o.op.Tag)
@@ -219,6 +221,7 @@ func (o *outbound) complete(err error) {
 func (s *session) completeSends(sends []expressSend, err error) {
 	c := &s.e.completions
 	c.outboundsEnded(s.address, len(sends), len(sends))
+	c.ended.add(OpSend, len(sends), err)
 	wanted := 0
 	for i := range sends {
 		if makesEntry(sends[i].flags, err) {
@@ -266,6 +269,7 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 		}
 	}
 	m.recycle()
+	c.ended.add(OpRecv, 1, err)
 	r.count(err)
 	if last {
 		r.finishReceive()
@@ -284,6 +288,7 @@ func (r *receive) describeMessage(entry *cq.Entry, m *message) {
 // completePeek ends a Peek that found m, and that leaves m undelivered.
 func (r *receive) completePeek(m *message) {
 	r.describeMessage(r.lastEntry(&r.e.completions.rx, nil), m) // a Peek cannot be Silent
+	r.e.completions.ended.add(OpRecv, 1, nil)
 	r.count(nil)
 	r.finishReceive()
 }
@@ -296,7 +301,8 @@ func (r *receive) completeEmpty(err error) {
 			entry.Flags |= Recv
 		}
 	}
-	if err != nil { // a counter's successes are messages
+	if err != nil { // A success is a message.
+		r.e.completions.ended.add(OpRecv, 1, err)
 		r.count(err)
 	}
 	r.finishReceive()
@@ -330,6 +336,7 @@ func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *cha
 		}
 	}
 	c.receivesEnded(len(entries))
+	c.ended.add(OpRecv, len(entries), nil)
 	return len(entries)
 }
 

@@ -42,7 +42,7 @@ func (e *Endpoint) Disconnect(peer av.Addr) error {
 func (s *session) disconnect() {
 	e := s.e
 	s.conn.Abort(e.callTime(), &channel.PeerError{
-		Err: ErrUnreachable, Peer: s.location(), Reason: "this endpoint has disconnected it", Heard: s.opened,
+		Err: ErrUnreachable, Peer: s.location(), Reason: "this endpoint has disconnected it", Heard: s.opened, Orderly: true,
 	})
 	e.dirty = true
 	if s.refs == 0 {

@@ -67,7 +67,7 @@ func TestSimKilledPeerIsNoticed(t *testing.T) {
 		},
 		"receiving": func(a, b *simNode) {
 			a.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc, Peer: a.handle(b)})
-			a.net.Run(5 * time.Second)
+			a.net.Run(5*time.Second + 10*time.Millisecond) // It has just answered a ping.
 		},
 	} {
 		for _, paths := range []int{1, 4} {

@@ -163,7 +163,7 @@ func (s *session) Closed(err error) {
 	if s.opened {
 		s.emitPeerEvent(err)
 	}
-	e.cfg.Logger.Debug("rxd: session ended", "peer", s.address.Address, "reason", err)
+	s.logEnd(err)
 	addresses := s.addresses()
 	var lost []*address // those whose peer has gone, as far as we can tell
 	for _, a := range addresses {
@@ -189,6 +189,14 @@ func (s *session) Closed(err error) {
 		e.peers.passToHeir(a)
 	}
 	s.unref()
+}
+
+func (s *session) logEnd(err error) {
+	if cause, ok := errors.AsType[*channel.PeerError](err); ok && s.opened && !cause.Orderly {
+		s.e.cfg.Logger.Warn("rxd: peer lost", "peer", s.address.Address, "reason", err)
+	} else {
+		s.e.cfg.Logger.Debug("rxd: session ended", "peer", s.address.Address, "reason", err)
+	}
 }
 
 // releaseReceives deals with the receives that name an address of s, which has

@@ -77,6 +77,8 @@ func limited(l channel.Limited) Limited {
 // Stats are an endpoint's totals since it opened.
 type Stats struct {
 	Traffic
+	Operations Operations
+	Errors     Errors
 	Limited    Limited           // summed over sessions
 	Drops      map[string]uint64 // packets, by reason; docs/guarantees.md lists them
 	Peers      int               // sessions now
@@ -95,6 +97,7 @@ func (e *Endpoint) Stats() Stats {
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited), Drops: maps.Clone(s.Drops),
 		Peers: e.peers.live, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
+		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -14,6 +15,7 @@ import (
 	"github.com/udpfab/udpfab/afxdp"
 	"github.com/udpfab/udpfab/capture"
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/mrail"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/shm"
@@ -30,7 +32,7 @@ type endpointFlags struct {
 	family
 	wire, link, iface string
 	rails             []string
-	dscp              int
+	dscp, paths       int
 	secretFiles       []string
 	certificate       certificateFlags
 	keyLog, pcap      string
@@ -45,8 +47,17 @@ func (f *endpointFlags) register(flags *pflag.FlagSet) {
 	flags.Var(choiceValue(&f.wire, "native", "libfabric"), "wire", "the wire format, the same at both ends: native or libfabric")
 	flags.Var(choiceValue(&f.link, linkNames...), "link", "force a link, or fail: "+oneOf(linkNames))
 	flags.Var(value[int]{&f.dscp, "CODE", parseDSCP}, "dscp", "mark this end's packets with a code point: 0 to 63, or a name such as af31 or ef")
+	flags.Var(value[int]{&f.paths, "N", parsePaths}, "paths", "stripe over N source ports, which a network may route apart: 1 to 8")
 	f.registerSecrets(flags)
 	f.registerCapture(flags)
+}
+
+func parsePaths(s string) (int, error) {
+	n, err := strconv.Atoi(strings.TrimSpace(s))
+	if err != nil || n < 1 || n > wire.MaxPaths {
+		return 0, fmt.Errorf("want a number of paths from 1 to %d", wire.MaxPaths)
+	}
+	return n, nil
 }
 
 func (f *endpointFlags) registerSecrets(flags *pflag.FlagSet) {
@@ -88,6 +99,8 @@ func (f *endpointFlags) check() error {
 		return errors.New("--wire libfabric cannot carry --secret-file or --cert: that wire has no encryption")
 	case f.wire == "libfabric" && f.rails != nil:
 		return errors.New("--wire libfabric cannot use --rails: its sessions have one path")
+	case f.paths > 1 && (f.wire == "libfabric" || f.rails != nil || f.link == "shm"):
+		return errors.New("--paths needs spare UDP ports, so it goes with none of --wire libfabric, --rails and --link shm")
 	case f.keyLog != "" && !f.encrypted():
 		return errors.New("--key-log needs --secret-file or --cert: without them there are no keys")
 	case f.pcap == "-":
@@ -164,6 +177,7 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	if err != nil {
 		return cfg, err
 	}
+	cfg.Paths = f.paths
 	if f.wire == "libfabric" {
 		cfg.Wire = rxd.Libfabric
 	}

@@ -105,7 +105,11 @@ func describeLink(l udpx.LinkInfo) string {
 func describePath(p rxd.PathStats, ofSeveral bool) string {
 	text := fmt.Sprintf("the client sends packets of up to %d bytes", p.MaxPayload)
 	if ofSeveral {
-		text = fmt.Sprintf("rail %d to %v carried %s; %s", p.Rail, p.Remote, decode.Bytes(p.BytesSent), text)
+		from := fmt.Sprint("rail ", p.Rail)
+		if p.LocalPort != 0 {
+			from += fmt.Sprint(", port ", p.LocalPort)
+		}
+		text = fmt.Sprintf("%s to %v carried %s; %s", from, p.Remote, decode.Bytes(p.BytesSent), text)
 	}
 	if !p.Up {
 		text += ", down"

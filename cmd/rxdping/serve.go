@@ -13,8 +13,9 @@ import (
 
 type serveFlags struct {
 	endpointFlags
-	memory int64
-	quiet  bool
+	memory  int64
+	quiet   bool
+	metrics string
 }
 
 func serveCommand(out *printer) *cobra.Command {
@@ -38,6 +39,7 @@ only holders of the secret or of a certificate. They can also ask for a mesh.`,
 	f.registerInterfaces(flags)
 	flags.Var(value[int64]{&f.memory, "SIZE", func(s string) (int64, error) { return parseSize(s, 1<<20, 1<<40) }},
 		"max-memory", "what all tests together may take (default 1GiB)")
+	flags.Var(textValue(&f.metrics, "ADDR", "a TCP address, such as :9471"), "metrics", "serve Prometheus metrics over HTTP, at ADDR/metrics")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print no line for each test; refused clients still get one")
 	out.register(flags)
 	return cmd
@@ -50,6 +52,7 @@ type listeningJSON struct {
 	Wire      string `json:"wire"`
 	Encrypted bool   `json:"encrypted"`
 	Version   string `json:"version"`
+	Metrics   string `json:"metrics,omitempty"`
 }
 
 func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error {
@@ -85,9 +88,20 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 	if !f.quiet {
 		serverCfg.OnMesh = log.addMesh
 	}
+	scrapes, err := listenForMetrics(f.metrics)
+	if err != nil {
+		return err
+	}
+	if scrapes != nil {
+		defer scrapes.Close()
+	}
 	server, err := diag.Listen(serverCfg)
 	if err != nil {
 		return err
+	}
+	if scrapes != nil {
+		f.metrics = scrapes.Addr().String()
+		go serveMetrics(scrapes, server.Endpoint())
 	}
 	log.print(f.listening(server))
 
@@ -120,10 +134,13 @@ func (f *serveFlags) listening(server *diag.Server) logEntry {
 	if f.encrypted() {
 		text += ", encrypted"
 	}
+	if f.metrics != "" {
+		text += "; metrics at http://" + f.metrics + "/metrics"
+	}
 	if link.Fallback != "" {
 		text += "; fallback: " + diag.Printable(link.Fallback)
 	}
 	return logEntry{time.Now(), text, "listening", listeningJSON{
-		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(),
+		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(), f.metrics,
 	}}
 }

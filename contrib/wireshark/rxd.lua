@@ -51,6 +51,7 @@ local f = fields(rxd, "rxd", {
   { "goodbye", "uint64", "Goodbye, having taken requests up to" },
   { "defer.packets", "uint8", "Ack may wait for (packets)" },
   { "defer.wait", "uint16", "Ack may wait for (us)" },
+  { "detour", "uint8", "Detour (8 times its kind, plus its path)" },
   { "ack", "none", "Ack" },
   { "ack.hold", "uint64", "Held for (us)" },
   { "ack.window", "uint64", "Window (KiB)" },
@@ -211,6 +212,9 @@ local function frames(c, tree, words)
       c:fixed(tree, f["defer.packets"], 1)
       c:fixed(tree, f["defer.wait"], 2)
       words[#words + 1] = "defer"
+    elseif t == 7 then
+      c:fixed(tree, f.detour, 1)
+      words[#words + 1] = "detour"
     elseif bits(t, 8, 32) == 2 then
       item = tree:add(f.chunk, first)
       chunk(c, item, first, words)

@@ -19,7 +19,7 @@ func serveBlob(n *rpc.Node, blob []byte) {
 			return nil, errors.New("the request is not a key")
 		}
 		key := binary.LittleEndian.Uint64(r.Body)
-		if _, err := n.Endpoint().Do(ctx, rxd.Op{Kind: rxd.OpWrite, Peer: r.Peer, Key: key, Buf: blob}); err != nil {
+		if _, err := n.Endpoint().Do(ctx, rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Unordered, Peer: r.Peer, Key: key, Buf: blob}); err != nil {
 			return nil, err
 		}
 		return binary.LittleEndian.AppendUint64(nil, uint64(len(blob))), nil

@@ -118,6 +118,9 @@ func (n *NativePacket) plainFrames() []string {
 			names = append(names, f.name)
 		}
 	}
+	if d := n.Frames.Detour; n.Frames.Has&wire.HasDetour != 0 {
+		names = append(names, "detour-"+d.Kind.String())
+	}
 	if n.Probe() {
 		names[0] = "mtu-probe"
 	}

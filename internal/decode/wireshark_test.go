@@ -61,6 +61,7 @@ func (f fields) native(n *decode.NativePacket) {
 	f.addIf(fr.Has&wire.HasChallenge != 0, "rxd", "challenge", fr.Challenge)
 	f.addIf(fr.Has&wire.HasResponse != 0, "rxd", "response", fr.Response)
 	f.addIf(fr.Has&wire.HasGoodbye != 0, "rxd", "goodbye", fr.Goodbye)
+	f.addIf(fr.Has&wire.HasDetour != 0, "rxd", "detour", 8*uint8(fr.Detour.Kind)+fr.Detour.Path)
 	f.addIf(fr.Has&wire.HasDefer != 0, "rxd.defer", "packets", fr.Defer.Packets, "wait", fr.Defer.Wait.Microseconds())
 	if a := &fr.Ack; fr.Has&wire.HasAck != 0 {
 		f.add("rxd.ack", "hold", a.Hold.Microseconds(), "window", a.Window/1024, "marked", a.Marked)

@@ -12,6 +12,8 @@ type Spines struct {
 	A, B         *Host
 	LeafA, LeafB *Host
 	Path
+
+	seen map[*NIC]uint64 // by Busiest
 }
 
 // NewSpines makes such a network with cfg.Rails spines, or skips the test if it
@@ -19,7 +21,7 @@ type Spines struct {
 func NewSpines(t TB, cfg Config) *Spines {
 	t.Helper()
 	cfg.MTU, cfg.Queues = cmp.Or(cfg.MTU, 1500), cmp.Or(cfg.Queues, 1)
-	s := &Spines{A: NewHost(t), B: NewHost(t)}
+	s := &Spines{A: NewHost(t), B: NewHost(t), seen: make(map[*NIC]uint64)}
 	s.LeafA, s.LeafB = newLeaf(s.A, cfg, 1, hostA), newLeaf(s.B, cfg, 2, hostB)
 	const spineSubnet = 3
 	for rail := range cfg.Rails {
@@ -53,6 +55,19 @@ func (s *Spines) LimitEach(rate float64, queue int) {
 	for _, n := range s.senders {
 		n.host.must("limit the rate", func() error { return n.limitRate(rate, queue) })
 	}
+}
+
+// Busiest returns the spine on which a leaf has sent most since the last call.
+func (s *Spines) Busiest(leaf *Host) (rail int) {
+	var most uint64
+	for _, n := range leaf.NICs[1:] {
+		total := n.sentBytes()
+		if sent := total - s.seen[n]; sent > most {
+			rail, most = n.rail, sent
+		}
+		s.seen[n] = total
+	}
+	return rail
 }
 
 // Masquerade makes A's leaf a NAT: A's flows leave with the leaf's address and a

@@ -46,3 +46,14 @@ func addRejectingRoute(addr netip.Addr, prohibited bool) error {
 	}
 	return netlink.RouteAdd(&route)
 }
+
+func (n *NIC) sentBytes() (sent uint64) {
+	n.host.must("read the counters of "+n.Name, func() error {
+		link, err := netlink.LinkByName(n.Name)
+		if err == nil {
+			sent = link.Attrs().Statistics.TxBytes
+		}
+		return err
+	})
+	return sent
+}

@@ -53,3 +53,5 @@ func (*relay) setShape(int, Shape) {}
 func routeOver([]*NIC, *NIC) error             { return errNotLinux }
 func masquerade(*Host) *table                  { return nil }
 func addRejectingRoute(netip.Addr, bool) error { return errNotLinux }
+
+func (*NIC) sentBytes() uint64 { return 0 }

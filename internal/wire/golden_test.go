@@ -69,12 +69,13 @@ func TestGoldenPackets(t *testing.T) {
 	cookie := counting(0xa0, CookieLen)
 	hello := Hello{Cookie: [CookieLen]byte(cookie), Message: abc}
 	golden(t, map[string]packet{
-		"hello":   {Header{Type: TypeHello, To: 3, From: 2, Number: first}, hello.Append(nil)},
-		"retry":   {Header{Type: TypeRetry, To: 2, From: 3, Session: first}, cookie},
-		"welcome": {Header{Type: TypeWelcome, Sealed: true, To: 2, From: 3, Session: first, Number: second}, abc},
-		"refuse":  {Header{Type: TypeRefuse, Session: first, Number: uint64(RefusedWrongSecret)}, nil},
-		"reset":   {Header{Type: TypeReset, Number: second}, nil},
-		"data":    {Header{Type: TypeData, Session: second, Number: 0x102}, AppendPing(nil)},
+		"hello":       {Header{Type: TypeHello, To: 3, From: 2, Number: first}, hello.Append(nil)},
+		"hello-claim": {Header{Type: TypeHello, Number: first}, (&Hello{Claim: Claim{Port: 7000, Draw: 2, Cookie: hello.Cookie}}).Append(nil)},
+		"retry":       {Header{Type: TypeRetry, To: 2, From: 3, Session: first}, cookie},
+		"welcome":     {Header{Type: TypeWelcome, Sealed: true, To: 2, From: 3, Session: first, Number: second}, abc},
+		"refuse":      {Header{Type: TypeRefuse, Session: first, Number: uint64(RefusedWrongSecret)}, nil},
+		"reset":       {Header{Type: TypeReset, Number: second}, nil},
+		"data":        {Header{Type: TypeData, Session: second, Number: 0x102}, AppendPing(nil)},
 
 		"data-flags": {Header{Sealed: true, KeyPhase: true, Path: 5, To: 255, From: 1, Session: second, Number: MaxInt}, nil},
 	}, func(p *packet) []byte {
@@ -95,6 +96,7 @@ func TestGoldenParams(t *testing.T) {
 	golden(t, map[string]Params{
 		"params":          {Lease: time.Minute, Credit: 192 << 10, Window: 1 << 20, MaxMTU: MaxMTU},
 		"params-endpoint": {Features: FeatureVouch, Lease: time.Millisecond, MaxMTU: BaseMTU, Endpoint: second},
+		"params-routes":   {Features: FeatureRoutes, Lease: time.Millisecond, MaxMTU: BaseMTU, Paths: 4, Port: 7000},
 		"params-rails": {Features: 5, Lease: time.Millisecond, MaxMTU: BaseMTU, Query: second, Rails: []netip.AddrPort{
 			netip.MustParseAddrPort("192.0.2.1:7000"), netip.MustParseAddrPort("[2001:db8::1]:7001"),
 		}},
@@ -117,6 +119,7 @@ func encodeFrames(f *Frames) (b []byte) {
 		{HasResponse, func() []byte { return AppendResponse(nil, f.Response) }},
 		{HasGoodbye, func() []byte { return AppendGoodbye(nil, f.Goodbye) }},
 		{HasDefer, func() []byte { return f.Defer.Append(nil) }},
+		{HasDetour, func() []byte { return f.Detour.Append(nil) }},
 		{HasControl, func() []byte { return chunk(&f.Control) }},
 		{HasRequests, func() []byte { return chunk(&f.Requests) }},
 		{HasBody, func() []byte { return chunk(&f.Body) }},
@@ -143,6 +146,7 @@ func TestGoldenFrames(t *testing.T) {
 		"response":     {Has: HasResponse, Response: first},
 		"goodbye":      {Has: HasGoodbye, Goodbye: MaxInt},
 		"defer":        {Has: HasDefer, Defer: Defer{Packets: 16, Wait: MaxDeferWait}},
+		"detour":       {Has: HasDetour, Detour: Detour{Kind: DetourCheck, Path: 3}},
 		"requests":     {Has: HasRequests, Requests: requests},
 		"control":      {Has: HasControl, Control: control},
 		"message-body": {Has: HasBody, Body: body},

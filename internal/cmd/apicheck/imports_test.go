@@ -11,12 +11,14 @@ import (
 func TestImportsRunOneWay(t *testing.T) {
 	const link = "av cq udpx golang.org/x/sys golang.org/x/net "
 	allowed := map[string]string{
-		"av":      "",
-		"cq":      "av golang.org/x/sys",
-		"udpx":    link,
-		"rxd":     link + "github.com/flynn/noise golang.org/x/crypto",
-		"stream":  link + "rxd github.com/flynn/noise golang.org/x/crypto",
-		"rpc":     link + "rxd github.com/flynn/noise golang.org/x/crypto golang.org/x/sync",
+		"av":     "",
+		"cq":     "av golang.org/x/sys",
+		"udpx":   link,
+		"rxd":    link + "github.com/flynn/noise golang.org/x/crypto",
+		"stream": link + "rxd github.com/flynn/noise golang.org/x/crypto",
+		"rpc":    link + "rxd github.com/flynn/noise golang.org/x/crypto golang.org/x/sync",
+		"metrics": link + "rxd github.com/flynn/noise golang.org/x/crypto github.com/prometheus github.com/beorn7 github.com/cespare " +
+			"github.com/munnerz google.golang.org/protobuf go.yaml.in",
 		"shm":     link,
 		"mrail":   link,
 		"afxdp":   link + "github.com/cilium/ebpf github.com/vishvananda",

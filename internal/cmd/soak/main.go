@@ -1,7 +1,7 @@
-// Soak runs every kind of operation among three processes in two namespaces,
+// Soak runs every kind of operation, connections and calls among three processes in two namespaces,
 // under loss, partitions, stops and restarts, and checks all data as it goes.
 //
-//	go run ./internal/cmd/soak [-for 20m] [-seed N] [-sealed | -tls]
+//	go run ./internal/cmd/soak [-for 20m] [-seed N] [-paths N] [-sealed | -tls]
 //
 // It fails on a wrong byte, on a message that was repeated or that succeeded
 // and never arrived, on an error that no fault explains, on an operation that
@@ -26,6 +26,7 @@ func main() {
 	flag.Uint64Var(&opts.seed, "seed", rand.Uint64(), "the seed for the order of faults and for the operations")
 	flag.BoolVar(&opts.sealed, "sealed", false, "encrypt the traffic with a secret")
 	flag.BoolVar(&opts.tls, "tls", false, "encrypt it with certificates")
+	flag.IntVar(&opts.paths, "paths", 1, "stripe each session over so many paths")
 	flag.Parse()
 	if flag.NArg() > 0 || opts.sealed && opts.tls {
 		flag.Usage()

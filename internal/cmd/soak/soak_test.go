@@ -50,7 +50,7 @@ func TestFlat(t *testing.T) {
 		{"warming up", func(i int) report { return report{Heap: min(i, 20) << 20} }, true},
 		{"spikes", func(i int) report { return report{Heap: i % 7 / 6 * i << 20} }, true},
 		{"a heap that grows", func(i int) report { return report{Heap: i << 17} }, false},
-		{"a leak of goroutines", func(i int) report { return report{Goroutines: i / 10} }, false},
+		{"a leak of goroutines", func(i int) report { return report{Goroutines: i / 4} }, false},
 		{"a leak of descriptors", func(i int) report { return report{Descriptors: i / 60} }, false},
 		{"a leak of sessions", func(i int) report { return report{Peers: i / 10} }, false},
 	} {

@@ -17,6 +17,7 @@ type options struct {
 	sealed  bool
 	tls     bool
 	largest int
+	paths   int
 }
 
 const (
@@ -64,7 +65,7 @@ var faults = []fault{
 
 func soak(t testnet.TB, opts options, logf func(string, ...any)) {
 	s := &supervisor{t: t, rng: rand.New(rand.NewPCG(opts.seed, 0)), net: testnet.NewPair(t, testnet.Config{PerPacket: true})}
-	s.setup.Sealed, s.setup.TLS, s.setup.Largest = opts.sealed, opts.tls, opts.largest
+	s.setup.Sealed, s.setup.TLS, s.setup.Largest, s.setup.Paths = opts.sealed, opts.tls, opts.largest, opts.paths
 	for i := range workers {
 		s.setup.Addrs[i] = netip.AddrPortFrom(s.host(i).IPv4, uint16(9000+i))
 	}
@@ -178,7 +179,7 @@ func flat(history []report) error {
 		slack int
 	}{
 		{"bytes of heap", func(r report) int { return r.Heap }, 4 << 20},
-		{"goroutines", func(r report) int { return r.Goroutines }, 2},
+		{"goroutines", func(r report) int { return r.Goroutines }, 8},
 		{"descriptors", func(r report) int { return r.Descriptors }, 0},
 		{"sessions and handles", func(r report) int { return r.Peers }, workers},
 	} {

@@ -33,6 +33,7 @@ type setup struct {
 	Seed    uint64 // also tells the lives of a worker apart
 	Sealed  bool
 	TLS     bool
+	Paths   int
 	Largest int // bytes in an operation, up to maxSize
 }
 
@@ -79,7 +80,7 @@ var workerProgram = testnet.Register("soak-worker", func(args []string) (err err
 	if err := json.Unmarshal([]byte(args[0]), &w.setup); err != nil {
 		return err
 	}
-	cfg := rxd.Config{Addr: w.Addrs[w.Self].String(), PeerTimeout: peerTimeout}
+	cfg := rxd.Config{Addr: w.Addrs[w.Self].String(), PeerTimeout: peerTimeout, Paths: w.Paths}
 	if w.Sealed {
 		cfg.Secret = noise[:rxd.SecretLen]
 	}
@@ -102,6 +103,9 @@ var workerProgram = testnet.Register("soak-worker", func(args []string) (err err
 		w.repeat("remote memory", i, peer, new(borrower).round)
 		go w.newStream("receives", i, peer).receiveSingly(anySizeTag | uint64(i))
 		go w.newStream("multiple receives", i, peer).receiveMany(injectedTag | uint64(i))
+	}
+	if err := w.runLayers(cfg); err != nil {
+		return err
 	}
 	fmt.Println("ready")
 	for in := bufio.NewScanner(os.Stdin); in.Scan(); {
@@ -146,6 +150,9 @@ func (s *stream) fatalf(format string, args ...any) {
 	s.worker.fatalf("%s: %s", s.name, fmt.Sprintf(format, args...))
 }
 
+// ordinaryDescriptors covers three endpoints with all their spare ports, which come and go.
+const ordinaryDescriptors = 300
+
 // report waits until each stream has done a clean round that began after the call.
 func (w *worker) report() report {
 	var wanted []int64
@@ -172,7 +179,7 @@ func (w *worker) report() report {
 	if err != nil {
 		w.fatalf("%v", err)
 	}
-	r.Heap, r.Goroutines, r.Descriptors = int(m.HeapAlloc), runtime.NumGoroutine(), len(open)
+	r.Heap, r.Goroutines, r.Descriptors = int(m.HeapAlloc), runtime.NumGoroutine(), max(len(open), ordinaryDescriptors)
 	r.Peers = w.ep.Stats().Peers + w.ep.AV().Len()
 	return r
 }
@@ -190,11 +197,15 @@ func (s *stream) succeeded(err error) bool {
 	case err == nil:
 		s.count(report{Operations: 1})
 	case errors.Is(err, rxd.ErrUnreachable), errors.Is(err, rxd.ErrPeerRestarted), errors.Is(err, rxd.ErrAccess):
-		s.count(report{Operations: 1, Failed: 1, Failure: fmt.Sprintf("worker %d, %s: %v", s.Self, s.name, err)})
+		s.countFailure(err)
 	default:
 		s.fatalf("%v", err)
 	}
 	return err == nil
+}
+
+func (s *stream) countFailure(err error) {
+	s.count(report{Operations: 1, Failed: 1, Failure: fmt.Sprintf("worker %d, %s: %v", s.Self, s.name, err)})
 }
 
 // dispatch hands each entry to the stream that posted its operation.

@@ -40,7 +40,7 @@ func nativeSample() *Script {
 	step()
 	b.Send(Ack(7, 8, 5, 6, 0, 4))
 	step()
-	a.Send(Body(true, 0, 1200, 1000))
+	a.Send(wire.Detour{Kind: wire.DetourMove, Path: 1}.Append(nil), Body(true, 0, 1200, 1000))
 	a.Send(wire.Defer{Packets: 4, Wait: wire.MaxDeferWait}.Append(nil), Body(true, 0, 3200, 1000))
 	step()
 	a.Send(Probe(1472))

@@ -32,12 +32,13 @@ var ErrOwnAddress = fmt.Errorf("%w: the address is our own", ErrSuperseded)
 
 // A PeerError says why a session ended.
 type PeerError struct {
-	Err    error // ErrUnreachable or ErrPeerRestarted
-	Cause  error // from below, such as crypto/tls; may be nil
-	Peer   Address
-	Reason string
-	Heard  bool          // whether the peer was ever heard
-	Silent time.Duration // since it was last heard
+	Err     error // ErrUnreachable or ErrPeerRestarted
+	Cause   error // from below, such as crypto/tls; may be nil
+	Peer    Address
+	Reason  string
+	Orderly bool          // nobody has died: one side has left, or the session was idle
+	Heard   bool          // whether the peer was ever heard
+	Silent  time.Duration // since it was last heard
 }
 
 func (e *PeerError) Error() string {

@@ -23,7 +23,7 @@ const (
 	failFastWait = 100 * time.Millisecond
 	// closedPortWait leaves time for many probes. It is a wait, and not a count of
 	// errors, because Linux sends six and then only one a second.
-	closedPortWait = 500 * time.Millisecond
+	closedPortWait = 300 * time.Millisecond
 	// closedPortErrors includes the error that asking draws, so that a single one
 	// cannot end the session of a peer that is only pausing.
 	closedPortErrors = 2

@@ -104,7 +104,9 @@ func (c *conn) receiveAck(p *fiwire.Packet) {
 	switch {
 	case report.State == fiwire.Closed:
 		c.hear()
-		c.close(c.peerError(channel.ErrUnreachable, "it closed its endpoint"))
+		err := c.peerError(channel.ErrUnreachable, "it closed its endpoint")
+		err.Orderly = true
+		c.close(err)
 		return
 	case report.State == fiwire.Unknown:
 		c.forgotten("it no longer has this session")

@@ -88,7 +88,7 @@ func (c *conn) handleGoodbye(taken unit.Offset) {
 		return
 	}
 	c.initiator.handleGoodbye(taken)
-	c.fail(channel.ErrUnreachable, "it has closed its endpoint, or disconnected this one")
+	c.endInOrder("it has closed its endpoint, or disconnected this one")
 }
 
 func (c *conn) timeOut() {
@@ -113,6 +113,12 @@ func (c *conn) closeForgotten() {
 }
 
 func (c *conn) fail(kind error, reason string) { c.close(c.peerError(kind, reason)) }
+
+func (c *conn) endInOrder(reason string) {
+	err := c.peerError(channel.ErrUnreachable, reason)
+	err.Orderly = true
+	c.close(err)
+}
 
 func (c *conn) peerError(kind error, reason string) *channel.PeerError {
 	err := &channel.PeerError{Err: kind, Peer: c.addr, Reason: reason}

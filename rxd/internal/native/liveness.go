@@ -96,7 +96,7 @@ const never = time.Duration(math.MaxInt64)
 func (l *liveness) pingInterval(cfg *channel.Config, needsPeer bool) time.Duration {
 	interval := never
 	if needsPeer {
-		interval = min(cfg.PeerTimeout/8, l.peerLease/4)
+		interval = min(cfg.PeerTimeout/16, l.peerLease/4)
 	}
 	if cfg.KeepAlive > 0 {
 		interval = min(interval, cfg.KeepAlive, l.peerLease/4)

@@ -2,7 +2,6 @@ package native
 
 import (
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // wakeBy makes sure that Expire looks at c no later than the given time.
@@ -76,7 +75,7 @@ func (c *conn) handleAlarm(a alarm) {
 	case trimAlarm:
 		c.trim()
 	case lapseAlarm:
-		c.fail(channel.ErrUnreachable, "the session lapsed while idle")
+		c.endInOrder("the session lapsed while idle")
 	}
 }
 

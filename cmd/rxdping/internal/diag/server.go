@@ -119,6 +119,9 @@ func Listen(cfg ServerConfig) (*Server, error) {
 	return &Server{loop: l, cfg: cfg, tests: make(map[av.Addr]*serving), replies: make(map[av.Addr]int)}, nil
 }
 
+// Endpoint returns the server's, for its statistics.
+func (s *Server) Endpoint() *rxd.Endpoint { return s.ep }
+
 // Link describes the server's link, and has its address.
 func (s *Server) Link() udpx.LinkInfo { return s.ep.Info().Link }
 

@@ -1,0 +1,35 @@
+package main
+
+import "github.com/udpfab/udpfab/internal/testnet"
+
+// spines has so many equal routes between the hosts, each of the given rate.
+func spines(count int, rate float64) network {
+	return network{Config: testnet.Config{Rails: count}, spineRate: rate}
+}
+
+func routeCases() []benchCase {
+	bulk := job{Pattern: stream, Size: 256 << 10, Window: 16}
+	striped := bulk
+	striped.Paths = 4
+	besideCubic := striped.by("rxd").named("rxd-paths")
+	besideCubic.beside = new(bulk.by("tcp").job)
+	watched := job{Pattern: stream, Size: 64 << 10, Window: 4}.by("rxd").via("watched")
+	hole := func(name, title string, leaf func(*testnet.Spines) *testnet.Host) benchCase {
+		n := spines(4, 500e6)
+		n.midwayOnSpines = func(s *testnet.Spines) { s.From(leaf(s)).Rail(s.Busiest(leaf(s))).Partition() }
+		return benchCase{name: name, title: title, metric: stall, network: n, contenders: []contender{watched}, targets: []target{atMost(watched.name, 100)}}
+	}
+	return group("routes", benchCase{
+		name: "spines", title: "One transfer over four routes of 500 Mbit/s", metric: gbps, network: spines(4, 500e6), stretch: 2,
+		contenders: []contender{striped.by("rxd").named("rxd-paths"), bulk.by("rxd"), bulk.by("tcp")},
+		targets:    []target{atLeast("rxd-paths", 3).times("tcp")},
+	}, benchCase{
+		name: "fair-paths", title: "Four paths beside one CUBIC flow: 1 Gbit/s, 128 KB queue", metric: gbps,
+		network: bottleneck(1e9, 128_000, 0), stretch: 2,
+		contenders: []contender{besideCubic},
+		targets:    []target{atMost("rxd-paths", 2).in(imbalance)},
+	},
+		hole("hole-out", "The data's route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafA }),
+		hole("hole-back", "The acks' route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafB }),
+	)
+}

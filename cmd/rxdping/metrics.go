@@ -1,0 +1,42 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/udpfab/udpfab/metrics"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// listenForMetrics takes a host and port, or a port alone. It returns nil for an empty address.
+func listenForMetrics(addr string) (net.Listener, error) {
+	if addr == "" {
+		return nil, nil
+	}
+	if _, err := strconv.ParseUint(addr, 10, 16); err == nil {
+		addr = ":" + addr
+	}
+	l, err := net.Listen("tcp", addr)
+	if err != nil {
+		return nil, fmt.Errorf("--metrics: %w", err)
+	}
+	return l, nil
+}
+
+// serveMetrics answers Prometheus at /metrics until l is closed.
+func serveMetrics(l net.Listener, ep *rxd.Endpoint) {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics.NewCollector(ep))
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	const patience = 10 * time.Second
+	server := http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience}
+	_ = server.Serve(l) // It fails only once l has closed.
+	_ = server.Close()
+}
