@@ -19,6 +19,7 @@ type holdTable struct {
 	sessions container.List[session] // those that hold one, or lag
 	reviewAt clock.Instant           // zero: there are none
 	round    uint64                  // counts the reviews
+	scratch  []*session
 }
 
 // A holder is one session's part of that.
@@ -64,7 +65,7 @@ func (t *holdTable) deadline() clock.Instant { return cmp.Or(t.reviewAt, clock.N
 func (e *Endpoint) reviewHolds(now clock.Instant) {
 	t, matcher := &e.inbound.holds, &e.inbound.matcher
 	t.round++
-	sessions := slices.Collect(t.sessions.All)
+	sessions := slices.AppendSeq(t.scratch, t.sessions.All)
 	for _, s := range sessions {
 		h := &s.holder
 		h.review()
@@ -78,7 +79,8 @@ func (e *Endpoint) reviewHolds(now clock.Instant) {
 			gave = s.giveWay(nil)
 		}
 	}
-	t.reviewAt = 0
+	clear(sessions)
+	t.scratch, t.reviewAt = sessions[:0], 0
 	if !t.sessions.Empty() {
 		t.reviewAt = now.Add(reviewEvery)
 	}

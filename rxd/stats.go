@@ -107,7 +107,10 @@ type PeerStats struct {
 	Traffic
 	Limit      Limit // now
 	Limited    Limited
-	Unexpected int         // bytes of the budget that its waiting messages hold
+	Unexpected int // bytes of the budget that its waiting messages hold
+	// Unanswered is how long the peer has owed an ack, as of the last poll. It
+	// shows an outage in either direction, and is zero on the Libfabric wire.
+	Unanswered time.Duration
 	Paths      []PathStats // one for each rail or stripe; none for the endpoint itself
 }
 
@@ -147,6 +150,7 @@ func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
 	from := s.conn.Stats()
 	stats := PeerStats{
 		Traffic: Traffic(from.Traffic), Limit: limits[from.Limit], Limited: limited(from.Limited), Unexpected: from.Unexpected,
+		Unanswered: from.Unanswered,
 	}
 	for _, path := range from.Paths {
 		stats.Paths = append(stats.Paths, PathStats(path))

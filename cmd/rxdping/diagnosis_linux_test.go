@@ -71,7 +71,7 @@ func TestAnOutageIsNamed(t *testing.T) {
 			client.until("outage")
 		}
 		cut.Remove()
-		client.interrupt().want(0, "nothing came from the server for", "limited by    outage").fits()
+		client.interrupt().want(0, "no answer came from the server for", "limited by    outage").fits()
 	}
 }
 

@@ -166,6 +166,6 @@ func (s *session) printStream(t diag.Test, whole diag.Span, result spanJSON) {
 		out.field("round trip", "%s under load; the shortest was %s", decode.Duration(whole.LoadedRTT), decode.Duration(whole.LeastRTT))
 	}
 	if whole.Outage > 0 {
-		out.field("outage", "%s", out.paint(red, "nothing came from the server for "+decode.Duration(whole.Outage)))
+		out.field("outage", "%s", out.paint(red, "no answer came from the server for "+decode.Duration(whole.Outage)))
 	}
 }

@@ -22,7 +22,7 @@ func TestLines(t *testing.T) {
 		"credit limit=36028797018963969 tight",
 		"reply id=400 (no open region has that key)\n",
 		"#2 | ack 7 5 0-3 hold=0us\n",
-		"#8 | RESEND message-body id=0 @1200+1000\n",
+		"#8 | detour-move | RESEND message-body id=0 @1200+1000\n",
 		"1472 B data 111100009c400002 #10 | mtu-probe\n",
 		"[fd00::1]:40001 > [fd00::2]:40002 libfabric 88 B rts id=1 source=[fd00::1]:40001\n",
 		"msg peer=1 #3 len=6000 tx=0 segments=5",

@@ -123,7 +123,8 @@ func (n *NativePacket) Parse(b []byte) error {
 		var h wire.Hello
 		err = h.Parse(body)
 		n.Cookie = h.Cookie != [wire.CookieLen]byte{}
-		if !n.Sealed && (err == nil || cut) {
+		isScout := err == nil && len(h.Message) == 0 // It only tries a route.
+		if !n.Sealed && !isScout && (err == nil || cut) {
 			err = n.parseParams(h.Message)
 		}
 	case n.Type == wire.TypeWelcome && !n.Sealed:

@@ -383,9 +383,14 @@ func TestFaultsAreFound(t *testing.T) {
 		l.DropAbove(1000)
 		l.start(rxd.Config{PeerTimeout: time.Minute})
 		l.transfer(1, 500)
-		l.send(1, 20_000)
-		l.until(func(s rxd.Stats) bool { return s.Retransmits >= 100 && s.PacketsReceived >= 12 })
-		l.want(flow.MTU, "no packet of 1200 bytes")
+		l.transfer(20, 100_000)
+		l.want(flow.MTU, "of them had data")
+	})
+	fault("MTU below the least size", perPacket, func(l *lab) {
+		l.DropAbove(500)
+		l.start(rxd.Config{PeerTimeout: patience})
+		l.sendFails(20_000)
+		l.want(flow.MTU, "no packet of 548 bytes")
 	})
 	fault("replies blocked", perPacket, func(l *lab) {
 		l.From(l.B).Loss(1)

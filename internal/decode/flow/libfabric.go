@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
@@ -219,7 +220,7 @@ func (s *side) stuck() *sent {
 	if f == nil || len(f.flight) == 0 || f.window.active || f.busy.active {
 		return nil
 	}
-	if p := &f.flight[0]; p.number == f.acked && p.tries > minOversize && int(p.size) > max(s.sizes.largest, minPathMTU) {
+	if p := &f.flight[0]; p.number == f.acked && p.tries > minOversize && int(p.size) > max(s.sizes.largest, wire.MinMTU) {
 		return p
 	}
 	return nil

@@ -13,8 +13,6 @@ const (
 	minOversize = 3
 	// This many rounds of loss show that even the base size does not fit.
 	minRounds = 4
-	// minPathMTU is a UDP payload that any IP path carries.
-	minPathMTU = 548
 )
 
 // sizes looks for a size above which nothing arrives. It is told the fate of
@@ -72,7 +70,8 @@ func (z *sizes) limit() (sum lostSize, ok bool) {
 	// Few paths drop packets of the base size, so that takes stronger evidence.
 	least := wire.BaseMTU + 1
 	for _, l := range z.lost {
-		if l.size > minPathMTU && l.rounds >= minRounds && l.packets >= 2*minRounds {
+		senderWentLower := l.carried >= wire.MinMTU && l.packets >= 2*minRounds
+		if l.size >= wire.MinMTU && (l.rounds >= minRounds && l.packets >= 2*minRounds || senderWentLower && l.size == wire.BaseMTU && z.largest < l.size) {
 			least = min(least, l.size)
 		}
 	}

@@ -54,6 +54,7 @@ type PeerStats struct {
 	Limit      Limit
 	Limited    Limited
 	Unexpected int
+	Unanswered time.Duration
 	Paths      []PathStats
 }
 

@@ -149,6 +149,7 @@ func (c *conn) Stats() channel.PeerStats {
 	s.setLimit(c.ch.now, s.limit)
 	return channel.PeerStats{
 		Traffic: s.traffic, Limit: s.limit, Limited: s.limited,
-		Unexpected: int(c.recvCredit.unsettled()), Paths: c.paths.stats(c.ch.now),
+		Unexpected: int(c.recvCredit.unsettled()), Unanswered: c.liveness.unanswered(c.ch.now),
+		Paths: c.paths.stats(c.ch.now),
 	}
 }

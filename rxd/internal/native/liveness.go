@@ -45,6 +45,13 @@ func (l *liveness) leaseFresh(now clock.Instant) bool { return now.Sub(l.ackedAt
 
 func (l *liveness) awaitsAck() bool { return l.askedAt != 0 }
 
+func (l *liveness) unanswered(now clock.Instant) time.Duration {
+	if !l.awaitsAck() {
+		return 0
+	}
+	return now.Sub(l.askedAt)
+}
+
 func (l *liveness) onPacket(now clock.Instant) { l.heardAt, l.excused, l.trimmed = now, 0, false }
 
 // excuse keeps a pause of ours, which has just ended, from counting as the peer's silence.

@@ -10,7 +10,7 @@ import (
 const (
 	LimitSender    rxd.Limit = "sender"     // its CPU, or the test's window
 	LimitRoundTrip rxd.Limit = "round_trip" // the test waits for the server's answers
-	LimitOutage    rxd.Limit = "outage"     // nothing came from the server
+	LimitOutage    rxd.Limit = "outage"     // no answer came from the server
 	LimitBitRate   rxd.Limit = "bitrate"    // the test asked for no more
 	LimitNetwork   rxd.Limit = "network"    // bare datagrams queued or were lost on the way
 )

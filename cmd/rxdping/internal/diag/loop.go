@@ -100,7 +100,7 @@ func (l *loop) wait(ctx context.Context) (int, error) {
 // round trip. It is safe on any goroutine.
 func (l *loop) pulseOf(peer av.Addr) pulse {
 	stats, _ := l.ep.PeerStats(peer)
-	p := pulse{heard: stats.PacketsReceived}
+	p := pulse{heard: stats.PacketsReceived, unanswered: stats.Unanswered}
 	for _, path := range stats.Paths {
 		if path.Up && path.RTT > p.rtt {
 			p.rtt, p.leastRTT = path.RTT, path.MinRTT

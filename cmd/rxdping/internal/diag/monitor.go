@@ -20,6 +20,7 @@ const (
 type pulse struct {
 	heard         uint64        // packets received so far
 	rtt, leastRTT time.Duration // zero if unknown
+	unanswered    time.Duration // how long the server has owed an ack
 }
 
 // rttSamples sum up the round trips that were seen during a stream.
@@ -58,7 +59,8 @@ type outageClock struct {
 
 // advance takes note of a pulse, read the given time after the one before.
 func (c *outageClock) advance(elapsed time.Duration, p pulse) {
-	heard := p.heard != c.last.heard
+	// A server that cannot hear us may still be heard.
+	heard := p.heard != c.last.heard && p.unanswered < max(minOutage/2, 2*p.rtt)
 	// The packet that ends a silence may show that the round trip was that long.
 	c.last = p
 	if heard {

@@ -85,7 +85,7 @@ type Span struct {
 	// SendersSent is their packets, or zero unless every sender has told its count.
 	SendersSent uint64
 
-	Outage              time.Duration // for which nothing came from the server
+	Outage              time.Duration // for which no answer came from the server
 	LoadedRTT, LeastRTT time.Duration // the mean and the shortest; zero if unknown
 
 	Limit      rxd.Limit // what set the rate; empty if that is unknown

@@ -70,7 +70,7 @@ func (c *unreliable) report() Report {
 }
 
 func (c *unreliable) pulse() pulse {
-	return pulse{c.ep.Stats().Received, time.Duration(c.rtt.Load()), time.Duration(c.leastRTT.Load())}
+	return pulse{heard: c.ep.Stats().Received, rtt: time.Duration(c.rtt.Load()), leastRTT: time.Duration(c.leastRTT.Load())}
 }
 
 // A datagramRun is the client's side of a datagram test. Its stream has a
