@@ -243,6 +243,6 @@ func (b binding) covers(a netip.Addr) bool {
 // link. Every interface has a link-local address, so that counts only by name.
 func (b binding) hasAddress(addrs []netip.Addr) bool {
 	return slices.ContainsFunc(addrs, func(a netip.Addr) bool {
-		return b.covers(a) && !(b.wildcard() && a.IsLinkLocalUnicast())
+		return b.covers(a) && (!b.wildcard() || !a.IsLinkLocalUnicast())
 	})
 }

@@ -42,7 +42,7 @@ func TestClosingAContextSendsNothingAstray(t *testing.T) {
 	servers := openScalable(t, rxd.Config{ManualProgress: true}, 4)
 	rxdtest.Must(t, servers[1].Close())
 	ctx := rxdtest.Context(t)
-	go servers[3].Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged})
+	go func() { _, _ = servers[3].Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged}) }()
 	for range 12 {
 		client := rxdtest.Open(t, rxd.Config{Addr: anyLoopbackPort})
 		rxdtest.Must(t, client.Send(ctx, rxdtest.Handle(t, client, servers[3]).WithContext(3), nil))

@@ -30,6 +30,7 @@
 // arrived, whole and once; after an error a message arrived once or not at
 // all. Messages to one peer are matched in the order posted, and writes, reads
 // and atomics take effect in that order, before any later message completes.
+// The [Unordered] flag gives that up, so that an operation can pass others.
 // A slow receiver holds its senders back and fails none, and a dead peer fails
 // only its own operations. docs/guarantees.md has the details and the limits.
 package rxd

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -46,7 +47,7 @@ func TestSimOnlyADeathIsLoggedAtWarn(t *testing.T) {
 		for name, end := range map[string]func(a, b *simNode){
 			"lapse":      func(a, b *simNode) {},
 			"close":      func(a, b *simNode) { b.Close() },
-			"disconnect": func(a, b *simNode) { a.Disconnect(a.handle(b)) },
+			"disconnect": func(a, b *simNode) { rxdtest.Must(t, a.Disconnect(a.handle(b))) },
 			"death":      func(a, b *simNode) { b.crash(); a.send(b, nil) },
 		} {
 			var log strings.Builder

@@ -39,7 +39,13 @@ func commonName(e *rxd.Endpoint, peer av.Addr) string {
 }
 
 // isRefused checks that the next entry is of an operation that never left, for a reason.
-func (e *simNode) isRefused(reason string) error {
+func (e *simNode) isRefused(reason string) {
+	e.net.t.Helper()
+	_ = e.refusal(reason)
+}
+
+// refusal is isRefused for a test that looks further into the error.
+func (e *simNode) refusal(reason string) error {
 	e.net.t.Helper()
 	err := e.next().Err
 	if !errors.Is(err, rxd.ErrUnreachable) || !errors.Is(err, rxd.ErrNotSent) || !strings.Contains(err.Error(), reason) {
@@ -159,7 +165,7 @@ func TestTLSErrorsKeepTheirCause(t *testing.T) {
 	n := newSimNet(t)
 	client := n.open(groupConfig(nil))
 	client.send(n.open(showing(authority, "other", nil)), nil)
-	if _, ok := errors.AsType[x509.HostnameError](client.isRefused("another name")); !ok {
+	if _, ok := errors.AsType[x509.HostnameError](client.refusal("another name")); !ok {
 		t.Error("the error does not wrap that of crypto/x509")
 	}
 }

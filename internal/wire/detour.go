@@ -28,7 +28,7 @@ func (d Detour) Append(b []byte) []byte {
 }
 
 func (d *Detour) parse(r *reader) {
-	bits := uint8(r.u8())
+	bits := r.u8()
 	d.Kind, d.Path = DetourKind(bits>>detourKindShift), bits%MaxPaths
 	if d.Kind > DetourMove {
 		r.fail(ErrMalformed)

@@ -110,7 +110,7 @@ func (p *Params) Parse(b []byte) error {
 		p.Endpoint = r.u64()
 	}
 	if p.Features&FeatureRoutes != 0 {
-		p.Paths, p.Port = uint8(r.u8()), uint16(r.u16())
+		p.Paths, p.Port = r.u8(), uint16(r.u16())
 	}
 	return r.err
 }
