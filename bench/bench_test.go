@@ -127,8 +127,8 @@ func TestOutputs(t *testing.T) {
 	if profiles, _ := filepath.Glob("prof/ping.rxd.1.*.pprof"); len(profiles) != 2 {
 		t.Errorf("profiles: %q, want the client's and the server's", profiles)
 	}
-	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`\| rxd: [\d.]+ µs, p50<br>tcp: .* \| rxd at most 0.6x tcp: [\d.]+x, (met|\*\*missed\*\*) \|`).Match(table) {
-		t.Errorf("no verdict in\n%s", table)
+	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`\| udpfab \| tcp \|\n.*\n.*\(ping\) \| [\d.]+ .s p50 \| [\d.]+ .s \([\d.]+x\) \|`).Match(table) {
+		t.Errorf("no row with a column for tcp in\n%s", table)
 	}
 	chart, _ := os.ReadFile("r.svg")
 	if err := xml.Unmarshal(chart, new(struct{})); err != nil || !bytes.Contains(chart, []byte(">tcp<")) {

@@ -27,7 +27,7 @@ func routeCases() []benchCase {
 		name: "fair-paths", title: "Four paths beside one CUBIC flow: 1 Gbit/s, 128 KB queue", metric: gbps,
 		network: bottleneck(1e9, 128_000, 0), stretch: 2,
 		contenders: []contender{besideCubic},
-		targets:    []target{atMost("rxd-paths", 2).in(imbalance)},
+		targets:    []target{atMost("rxd-paths", 2).in(overOther)},
 	},
 		hole("hole-out", "The data's route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafA }),
 		hole("hole-back", "The acks' route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafB }),

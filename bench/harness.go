@@ -64,7 +64,7 @@ const patience = 30 * time.Second
 // runCase takes the contenders in turn, so that a change in the machine's speed
 // falls on all alike. One that fails or is skipped is not tried again.
 func runCase(c benchCase, opts options) caseResult {
-	res := caseResult{Name: c.name, Title: c.title, Metric: c.metric}
+	res := caseResult{Group: c.group, Name: c.name, Title: c.title, Metric: c.metric}
 	chosen := slices.DeleteFunc(slices.Clone(c.contenders), func(k contender) bool { return !opts.contenders.MatchString(k.name) })
 	for _, k := range chosen {
 		res.Contenders = append(res.Contenders, contenderResult{Name: k.name, Ours: k.ours(), Metric: cmp.Or(k.metric, c.metric)})

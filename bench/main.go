@@ -49,7 +49,7 @@ func run(args []string, stdout io.Writer) error {
 	flags.StringVar(&opts.profiles, "cpuprofile", "", "write CPU profiles of udpfab's processes to this `directory`")
 	list := flags.Bool("list", false, "list the cases and their contenders")
 	jsonPath := flags.String("json", "", "write every measurement to this `file`")
-	markdownPath := flags.String("markdown", "", "write a table to this `file`")
+	markdownPath := flags.String("markdown", "", "write tables to this `file`")
 	svgPath := flags.String("svg", "", "draw a chart in this `file`")
 	if err := flags.Parse(args); err != nil {
 		return err
@@ -144,6 +144,7 @@ func loadResults(paths []string, chosen []benchCase) (*results, error) {
 	}
 	for _, c := range chosen {
 		if res, ok := byName[c.name]; ok {
+			res.Group = c.group
 			merged.Cases = append(merged.Cases, res)
 		}
 	}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"fmt"
 	"io"
 	"maps"
@@ -48,8 +47,12 @@ func number(v float64) string {
 	if v >= 1e6 {
 		return number(v/1e6) + " M"
 	}
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'e', 2, 64), 64)
-	return strconv.FormatFloat(rounded, 'f', -1, 64)
+	return rounded(v, 3)
+}
+
+func rounded(v float64, digits int) string {
+	v, _ = strconv.ParseFloat(strconv.FormatFloat(v, 'e', digits-1, 64), 64)
+	return strconv.FormatFloat(v, 'f', -1, 64)
 }
 
 // headline returns the contender's median with its unit, and the range of its rounds.
@@ -135,34 +138,4 @@ func printCase(w io.Writer, c caseResult) {
 		fmt.Fprintf(tw, "  > %s\t%s\t%s\n", v.Target, v.measured(), v.Outcome)
 	}
 	tw.Flush()
-}
-
-// writeMarkdown writes one table, with a row for each case.
-func writeMarkdown(w io.Writer, res *results) error {
-	b := bufio.NewWriter(w)
-	text := strings.NewReplacer("|", `\|`, "<", "&lt;", "\n", " ").Replace
-	fmt.Fprintf(b, "Measured on %s, in `bench/` with:\n\n", text(res.Machine))
-	for _, command := range res.Commands {
-		fmt.Fprintf(b, "    %s\n", strings.ReplaceAll(command, "\n", " "))
-	}
-	fmt.Fprintln(b, "\n| Case | Median (range) | Targets |\n|---|---|---|")
-	for _, c := range res.Cases {
-		var figures, verdicts []string
-		for _, r := range c.Contenders {
-			figure, spread := r.headline()
-			if spread != "" {
-				figure += " (" + spread + ")"
-			}
-			figures = append(figures, text(r.Name+": "+figure))
-		}
-		for _, v := range c.Targets {
-			outcome := text(v.Outcome)
-			if v.Outcome == missed {
-				outcome = "**missed**"
-			}
-			verdicts = append(verdicts, text(v.Target+": "+v.measured())+", "+outcome)
-		}
-		fmt.Fprintf(b, "| %s (%s) | %s | %s |\n", text(c.Title), text(c.Name), strings.Join(figures, "<br>"), strings.Join(verdicts, "<br>"))
-	}
-	return b.Flush()
 }

@@ -23,6 +23,7 @@ const (
 	gbps         = "gbit_per_second"
 	otherGbps    = "other_gbit_per_second" // of the competing traffic
 	imbalance    = "imbalance"             // the faster of two flows over the slower
+	overOther    = "over_other"            // our flow over the competing one
 	jain         = "jain_index"
 	stall        = "longest_stall_ms"
 	allocs       = "allocs_per_op"
@@ -47,7 +48,7 @@ const (
 
 var labels = map[string]string{
 	p50: "µs, p50", p99: "µs, p99", mean: "µs, mean", opsPerSecond: "per second", nsPerOp: "ns each",
-	gbps: "Gbit/s", imbalance: "faster flow over slower", jain: "Jain's index", stall: "ms, longest stall",
+	gbps: "Gbit/s", imbalance: "faster flow over slower", overOther: "times the other flow", jain: "Jain's index", stall: "ms, longest stall",
 	allocs: "allocations an operation", resent: "% resent", peers: "peers held", peerBytes: "bytes a peer",
 	cpuPerOp: "CPU for each call",
 }
@@ -113,6 +114,7 @@ func combine(reports map[string]metrics) metrics {
 	if other, ok := reports["other server"]; ok {
 		m[otherGbps] = other[gbps]
 		if a, b := m[gbps], other[gbps]; a > 0 {
+			m[overOther] = a / max(b, 1e-6)
 			m[imbalance] = max(a, b) / max(min(a, b), 1e-6) // finite even if one starves
 		}
 	}
@@ -127,6 +129,7 @@ type results struct {
 }
 
 type caseResult struct {
+	Group      string            `json:"group"`
 	Name       string            `json:"name"`
 	Title      string            `json:"title"`
 	Metric     string            `json:"metric"`

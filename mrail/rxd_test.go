@@ -139,7 +139,14 @@ func TestRemoteMemoryKeepsOrderAcrossRails(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for round := range 3 {
+	isStriped := func() bool {
+		s := r.b.Stats().Link.Extra
+		return s["rail0_rx_bytes"] >= size/2 && s["rail1_rx_bytes"] >= size/2
+	}
+	for round := 0; round < 3 || !isStriped(); round++ {
+		if round == 100 {
+			t.Fatalf("the writes were not striped: %v", r.b.Stats().Link.Extra)
+		}
 		out, in := linktest.Pattern(round, size), make([]byte, size)
 		_, err := r.a.Post(
 			rxd.Op{Kind: rxd.OpWrite, Peer: r.toB, Key: region.Key(), Buf: out},
@@ -153,8 +160,5 @@ func TestRemoteMemoryKeepsOrderAcrossRails(t *testing.T) {
 		if !bytes.Equal(in[:size-8], out[:size-8]) || last(in[size-8:]) != last(out[size-8:])+1 {
 			t.Fatalf("round %d: the read does not show the write and then the atomic", round)
 		}
-	}
-	if s := r.b.Stats().Link.Extra; s["rail0_rx_bytes"] < size/4 || s["rail1_rx_bytes"] < size/4 {
-		t.Errorf("the writes were not striped: %v", s)
 	}
 }

@@ -1,6 +1,7 @@
 package rxd_test
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -274,7 +275,10 @@ func TestNATGivesANewPort(t *testing.T) {
 				w.net.A.NAT(private, 1002)
 			})
 			w.exchange()
-			if s, _ := w.B.PeerStats(w.B.Peer); ended.Load() || s.Paths[0].Remote.Port() != 1002 {
+			// If the change took long, A has moved to a spare port, which is not translated.
+			moved, _ := w.A.PeerStats(w.A.Peer)
+			want := cmp.Or(moved.Paths[0].LocalPort, 1002)
+			if s, _ := w.B.PeerStats(w.B.Peer); ended.Load() || s.Paths[0].Remote.Port() != want {
 				t.Errorf("the session did not follow (ended: %v): %+v", ended.Load(), s)
 			}
 		})

@@ -61,12 +61,16 @@ func TestSimOperationWithoutProgressFails(t *testing.T) {
 			op.Peer = a.handle(b)
 			b.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc})
 			a.post(op)
+			n.Run(simTimeout / 2)
+			if s, _ := a.PeerStats(op.Peer); op.Kind != rxd.OpRead && !strings.HasPrefix(s.Paths[0].Fallback, "no data arrives") {
+				t.Errorf("the path's fallback is %q", s.Paths[0].Fallback)
+			}
 			wantErrorSaying(t, a.next().Err, rxd.ErrUnreachable, "answers pings", "packets")
 			if took := n.Elapsed(); took < simTimeout || took > simTimeout*3/2 {
 				t.Errorf("it failed after %v", took)
 			}
-			if sent := a.Stats().BytesSent; sent > 20<<20 {
-				t.Errorf("it sent %d bytes in vain", sent)
+			if sent := a.Stats().PacketsSent; sent > 3000 {
+				t.Errorf("it sent %d packets in vain", sent)
 			}
 		})
 	}

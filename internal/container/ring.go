@@ -33,6 +33,13 @@ func (r *Ring[T]) Pop() {
 	r.n--
 }
 
+// PopBack removes the element that was added last.
+func (r *Ring[T]) PopBack() {
+	var zero T
+	r.n--
+	*r.At(r.n) = zero
+}
+
 // PushSome adds between one and n zero elements at the back, as many as lie
 // side by side, and returns them.
 func (r *Ring[T]) PushSome(n int) []T {

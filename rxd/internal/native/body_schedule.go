@@ -1,7 +1,6 @@
 package native
 
 import (
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
@@ -9,8 +8,8 @@ import (
 // A bodySchedule says whose bytes go next. Lost ones go first. Then the ordered
 // bodies, taken together, share the path with each size class of unordered ones.
 //
-// Ordered messages and reads take turns. The reads go strictly in order. Every
-// other queue does too, except that a very long body gives way after each turn.
+// Ordered messages and reads take turns. The reads go strictly in order. The
+// messages do too, except that a very long one gives way after each turn.
 type bodySchedule struct {
 	resends, messages, reads bodyQueue
 	readsFirst               bool
@@ -19,17 +18,17 @@ type bodySchedule struct {
 }
 
 type unorderedBodies struct {
-	bySize [len(sizeClasses) + 1]bodyQueue
+	bySize [len(classLimits) + 1]sizeClass
 	turns  fairShare
 }
 
-// sizeClasses has the greatest size of each class but the last. A body waits
+// classLimits has the greatest size of each class but the last. A body waits
 // only for those of its own class, so at most sixteen times its size for each.
-var sizeClasses = [...]unit.Offset{64 << 10, 1 << 20}
+var classLimits = [...]unit.Offset{64 << 10, 1 << 20}
 
 const (
 	// orderedClass stands for all ordered bodies in unorderedBodies.turns.
-	orderedClass = len(sizeClasses) + 1
+	orderedClass = len(classLimits) + 1
 
 	bodyTurn = 4 << 20
 )
@@ -38,22 +37,12 @@ func classOf(b *outBody) int {
 	if !b.unordered {
 		return orderedClass
 	}
-	for class, limit := range sizeClasses {
+	for class, limit := range classLimits {
 		if b.end <= limit {
 			return class
 		}
 	}
-	return len(sizeClasses)
-}
-
-func (s *bodySchedule) queueOf(b *outBody) *bodyQueue {
-	switch {
-	case b.unordered:
-		return &s.unordered.bySize[classOf(b)]
-	case b.stream == wire.ReadBody:
-		return &s.reads
-	}
-	return &s.messages
+	return len(classLimits)
 }
 
 // add queues b. The session has at most maxLive bodies that have not been dropped.
@@ -61,12 +50,14 @@ func (s *bodySchedule) add(b *outBody, maxLive int) {
 	if b.unordered && s.unordered == nil {
 		s.unordered = new(unorderedBodies)
 	}
-	q := s.queueOf(b)
-	// A peer that starts and stops bodies behind one that is stuck must not grow the queue.
-	if q.Len() >= 64 && q.Len() > 2*maxLive {
-		q.compact()
+	switch {
+	case b.unordered:
+		s.unordered.bySize[classOf(b)].waiting.add(b, maxLive)
+	case b.isOrderedRead():
+		s.reads.add(b, maxLive)
+	default:
+		s.messages.add(b, maxLive)
 	}
-	q.push(b)
 }
 
 // next returns the body whose turn it is, or nil. With holdReads set, it passes
@@ -93,7 +84,7 @@ func (s *bodySchedule) next(holdReads bool) *outBody {
 func (u *unorderedBodies) next(ordered *outBody) *outBody {
 	ready := queueSet{orderedClass: ordered != nil}
 	for class := range u.bySize {
-		ready[class] = u.bySize[class].front() != nil
+		ready[class] = u.bySize[class].next() != nil
 	}
 	class, ok := u.turns.next(&ready)
 	if !ok {
@@ -103,10 +94,10 @@ func (u *unorderedBodies) next(ordered *outBody) *outBody {
 	if class == orderedClass {
 		return ordered
 	}
-	return u.bySize[class].front()
+	return u.bySize[class].next()
 }
 
-// advance accounts for n new bytes of b, which is at the front of its queue.
+// advance accounts for n new bytes of b, whose turn it is.
 func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 	if s.unordered != nil {
 		s.unordered.turns.charge(classOf(b), n)
@@ -119,14 +110,16 @@ func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 	if !b.unordered {
 		s.readsFirst = b.stream == wire.MessageBody
 	}
-	switch q := s.queueOf(b); {
-	case !b.isOrderedRead():
-		q.Pop()
+	switch {
+	case b.unordered:
+		s.unordered.bySize[classOf(b)].endTurn(b)
+	case b.stream == wire.MessageBody:
+		s.messages.Pop()
 		if b.next < b.end {
-			q.push(b)
+			s.messages.push(b)
 		}
 	case b.next == b.end:
-		q.Pop()
+		s.reads.Pop()
 		s.lastRead = bodyRef{b, b.serial}
 	}
 }
@@ -136,29 +129,5 @@ func (s *bodySchedule) markLost(b *outBody, lo, hi unit.Offset) {
 	if b.hasLost() && !b.inResends {
 		b.inResends = true
 		s.resends.push(b)
-	}
-}
-
-type bodyQueue struct{ container.Ring[bodyRef] }
-
-func (q *bodyQueue) push(b *outBody) { *q.Push() = bodyRef{b, b.serial} }
-
-// front returns the first body that has not been dropped, or nil.
-func (q *bodyQueue) front() *outBody {
-	for ; q.Len() > 0; q.Pop() {
-		if b := q.At(0).get(); b != nil {
-			return b
-		}
-	}
-	return nil
-}
-
-// compact removes the entries of dropped bodies.
-func (q *bodyQueue) compact() {
-	for range q.Len() {
-		if live := q.At(0).get(); live != nil {
-			q.push(live)
-		}
-		q.Pop()
 	}
 }

@@ -140,6 +140,6 @@ func (p *path) stats(now clock.Instant) channel.PathStats {
 		Rail: int(p.route.Rail), Remote: p.route.Peer, Up: p.up, LocalPort: p.route.Port,
 		RTT: p.sent.RTT.Smoothed(), MinRTT: p.sent.RTT.Min(),
 		Window: int(p.cc.Window()), InFlight: int(p.sent.InFlight()), Mode: p.cc.Mode(now).String(),
-		MaxPayload: p.mtu.size, BytesSent: p.bytesSent, Fallback: p.mtu.describeFallback(),
+		MaxPayload: p.mtu.size, BytesSent: p.bytesSent, Fallback: p.describeFallback(),
 	}
 }

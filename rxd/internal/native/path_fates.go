@@ -1,6 +1,8 @@
 package native
 
 import (
+	"fmt"
+
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
@@ -89,9 +91,21 @@ const blackHoleLosses = 256
 // It builds no queue, so nothing else would slow us down.
 func (p *path) countLoss() {
 	p.lostInARow = min(p.lostInARow+1, blackHoleLosses)
-	if p.lostInARow == blackHoleLosses && p.mtu.size == wire.MinMTU {
-		p.cc.OnBlackHole(p.conditions())
+	if ch := p.conn.ch; p.isBlackHole() {
+		p.cc.OnBlackHole(p.conditions(), ch.now.Add(ch.maxBackoff()/8))
 	}
+}
+
+func (p *path) isBlackHole() bool {
+	return p.lostInARow == blackHoleLosses && p.mtu.size == wire.MinMTU
+}
+
+// describeFallback says what the path has been found not to carry.
+func (p *path) describeFallback() string {
+	if p.isBlackHole() {
+		return fmt.Sprintf("no data arrives, even in packets of %d bytes", wire.MinMTU)
+	}
+	return p.mtu.describeFallback()
 }
 
 func (p *path) onLost(s sentPackets) {

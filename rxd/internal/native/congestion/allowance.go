@@ -39,6 +39,9 @@ const (
 func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow unit.Bytes, bulk bool) Allowance {
 	c.Decay(now, path)
 	var a Allowance
+	if now < c.restUntil {
+		return a
+	}
 	window := c.Window()
 	if peerWindow < window {
 		inNetwork := peerWindow * unit.Bytes(path.RTT.Min()/time.Microsecond) / unit.Bytes(peerWindowTime/time.Microsecond)
@@ -76,9 +79,12 @@ func (c *Controller) MaxTrain(path Conditions) unit.Bytes {
 func (c *Controller) OnSent(now clock.Instant, bytes unit.Bytes) { c.pacer.spend(now, bytes) }
 
 // OnBlocked says that the Allowance just given held data back, and not ByReceiver.
-// It returns when the pacer will allow more, or zero if that takes an ack.
+// It returns when time alone will allow more, or zero if that takes an ack.
 func (c *Controller) OnBlocked(now clock.Instant) (resumeAt clock.Instant) {
 	c.blocked = true
+	if now < c.restUntil {
+		return c.restUntil
+	}
 	if c.pacer.isEmpty(now) {
 		return c.pacer.resumeAt()
 	}

@@ -43,6 +43,7 @@ type Controller struct {
 	recoverTo unit.PacketNumber // packets below it were sent before the last cut
 	undo      undo
 	paceUntil clock.Instant // a short path is paced until then
+	restUntil clock.Instant // no data is sent until then
 	decayAt   clock.Instant // when the window will have gone unused for too long
 
 	cubic    cubic

@@ -61,8 +61,10 @@ func (c *Controller) onOutageLoss(now clock.Instant, path Conditions, number uni
 	return cut
 }
 
-// OnBlackHole says that no data has arrived for many rounds. Slow start leads back from there.
-func (c *Controller) OnBlackHole(path Conditions) {
+// OnBlackHole says that no data has arrived for many rounds. None is sent until
+// retryAt, and slow start leads back from there.
+func (c *Controller) OnBlackHole(path Conditions, retryAt clock.Instant) {
+	c.restUntil = retryAt
 	c.threshold = max(c.threshold, c.window)
 	c.window = c.leastAfterLoss(path)
 }
