@@ -32,11 +32,14 @@ func (l *lifecycle) advance(p phase, cause error) {
 // goodbye to each peer and closes the endpoint. Receives that have not matched
 // by then, and triggered operations that have not started, fail with
 // net.ErrClosed. So does a receive whose message of up to EagerLimit has only
-// partly arrived, and its sender fails too. If ctx ends first, Shutdown closes
-// at once and returns ctx's error.
+// partly arrived, and its sender fails too. A peer's send that waits for a receive
+// fails at once with ErrUnreachable. If ctx ends first, Shutdown closes at once
+// and returns ctx's error.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
 	e.engine.Lock()
 	e.life.advance(draining, net.ErrClosed)
+	e.refuseStranded()
+	e.dirty = true
 	e.unlock()
 	err := e.await(ctx, func() bool {
 		return e.completions.submitted == 0 && e.inbound.allocator.unasked == 0 && !e.inbox.pending.Load()

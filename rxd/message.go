@@ -103,8 +103,12 @@ func (m *message) describe(entry *cq.Entry) {
 	m.session.describeInbound(entry, &m.envelope)
 }
 
-// enqueue has m wait. It may be matched, and so have ended, before that returns.
+// enqueue has m wait. It may be matched or refused, and so have ended, before that returns.
 func (m *message) enqueue() {
+	refused := m.refuseIfStranded()
+	if refused {
+		return
+	}
 	in := &m.session.e.inbound
 	in.matcher.Enqueue(&m.match, &m.session.peer.source, m.seq)
 	in.holds.makeWayFor(m)
@@ -216,6 +220,9 @@ func (m *message) Finish(whole bool) wire.Status {
 		r.deliver(m, m.buf)
 	case whole:
 		m.state = buffered
+		if m.match.Queued() {
+			m.refuseIfStranded()
+		}
 	case r != nil:
 		m.drop()
 		r.resume()

@@ -3,6 +3,7 @@ package rxd_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -89,4 +90,53 @@ func TestSimEndlessReadsDoNotHoldShutdownUp(t *testing.T) {
 	again()
 	n.Run(50 * time.Millisecond)
 	b.beginShutdown()(time.Second)
+}
+
+func TestSimPeersThatWaitForEachOthersReceivesShutDown(t *testing.T) {
+	for name, op := range map[string]rxd.Op{
+		"large":     {Kind: rxd.OpSend, Buf: make([]byte, 1<<20)},
+		"confirmed": {Kind: rxd.OpSend, Flags: rxd.DeliveryComplete, Buf: make([]byte, 60_000)},
+	} {
+		for _, arrived := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, "/arrived=", arrived), func(t *testing.T) {
+				const count = 400 // This is more than the credit lets a peer announce.
+				n := newSimNet(t)
+				a, b := n.open(rxd.Config{MaxUnexpected: 1}), n.open(rxd.Config{MaxUnexpected: 1})
+				a.delivers(b, 1)
+				toA, toB := op, op
+				toA.Peer, toB.Peer = b.handle(a), a.handle(b)
+				for range count {
+					a.post(toB)
+					b.post(toA)
+				}
+				if arrived {
+					n.Run(time.Second)
+				}
+				aEndsWithin, bEndsWithin := a.beginShutdown(), b.beginShutdown()
+				aEndsWithin(time.Second)
+				bEndsWithin(time.Second)
+				wantErrorSaying(t, a.next().Err, rxd.ErrUnreachable, "is shutting down")
+			})
+		}
+	}
+}
+
+func TestSimShutdownDoesNotWaitForAMessageWithoutAReceive(t *testing.T) {
+	for name, receive := range map[string]rxd.Op{
+		"cancelled": {Kind: rxd.OpRecv, ID: 1, Buf: make([]byte, 8<<20)},
+		"claimed":   {Kind: rxd.OpRecv, ID: 1, Flags: rxd.Peek | rxd.Claim},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newSimNet(t)
+			n.Faults.Limit.Rate = 1e7
+			a, b := n.pair()
+			a.send(b, make([]byte, 8<<20))
+			n.Run(20 * time.Millisecond)
+			b.post(receive)
+			n.Run(20 * time.Millisecond)
+			b.Cancel(1)
+			b.beginShutdown()(100 * time.Millisecond)
+			wantErrorSaying(t, a.next().Err, rxd.ErrUnreachable, "is shutting down")
+		})
+	}
 }

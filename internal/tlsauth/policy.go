@@ -26,7 +26,7 @@ func NewPolicy(cfg *tls.Config) (*Policy, error) {
 	case cfg.InsecureSkipVerify && !hasVerifier(cfg):
 		return nil, errors.New("it has InsecureSkipVerify and neither VerifyConnection nor VerifyPeerCertificate, so anyone would pass")
 	case fips140.Enforced():
-		return nil, errors.New("GODEBUG=fips140=only forbids the way in which packets are sealed")
+		return nil, errors.New("GODEBUG=fips140=only forbids the way in which packets are encrypted")
 	}
 	cfg = cfg.Clone()
 	// The server's settings are made for each peer, so that a Config which can

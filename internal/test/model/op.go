@@ -273,7 +273,8 @@ func (w *world) checkError(o *op) {
 	case is(rxd.ErrCanceled):
 		allowed = o.canceled
 	case is(net.ErrClosed):
-		allowed = o.by.leaving && (!o.by.drained || o.Kind == rxd.OpRecv || o.threshold > 0)
+		toItself := o.Kind == rxd.OpSend && o.peer == o.node // Shutdown refuses one that waits for a receive.
+		allowed = o.by.leaving && (!o.by.drained || o.Kind == rxd.OpRecv || o.threshold > 0 || toItself)
 	case is(rxd.ErrUnreachable), is(rxd.ErrPeerRestarted):
 		allowed = o.peer != nil && o.peer != o.node && w.mayFail(o)
 		if allowed && !strings.Contains(o.err.Error(), o.peer.addrs[0].String()) {

@@ -79,6 +79,18 @@ func (x *Matcher[R, M]) HasMessages(tagged bool) bool {
 	return !x.anyone.messages.list(tagged).Empty() || !x.lagging.list(tagged).Empty()
 }
 
+// Messages yields every waiting message. None may come or go meanwhile.
+func (x *Matcher[R, M]) Messages(yield func(*M) bool) {
+	prompt := &x.anyone.messages
+	for _, list := range [...]container.List[Message[M]]{prompt.untagged, prompt.tagged, x.lagging.untagged, x.lagging.tagged} {
+		for m := range list.All {
+			if !yield(m.owner) {
+				return
+			}
+		}
+	}
+}
+
 // Enqueue has m wait for a receive. Messages with a lower seq go first.
 func (x *Matcher[R, M]) Enqueue(m *Message[M], from *Source[R, M], seq uint64) {
 	m.source, m.all = &from.messages, x.setFor(from)

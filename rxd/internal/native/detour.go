@@ -31,7 +31,7 @@ type detour struct {
 
 const (
 	// detourAfter is the silence, beyond two round trips, that starts a search.
-	// It is longer than most pauses of a busy peer, and leaves time for ten draws.
+	// It is longer than most pauses of a busy peer, and leaves time for twelve draws.
 	detourAfter = 10 * time.Millisecond
 	// An answer at a new port may only mean that the peer has woken. So the old
 	// route gets about one probe timeout, within these bounds, to answer too.

@@ -176,9 +176,17 @@ func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
 		in.conn.out.dropBody(a.body)
 	}
 	if a.op != nil {
-		in.finish(a.op, channel.StatusError(rec.Status))
+		in.finish(a.op, in.errorOf(a.op, rec.Status))
 	}
 	return nil
+}
+
+// errorOf returns what a Reply means for an operation that we have not cancelled.
+func (in *initiator) errorOf(op *channel.Op, s wire.Status) error {
+	if op.Kind == wire.Message && s == wire.Aborted {
+		return in.conn.peerError(channel.ErrUnreachable, "it is shutting down, and has no receive for the message")
+	}
+	return channel.StatusError(s)
 }
 
 // handleGrant starts the body of an announced operation, starts it over, or stops it.
