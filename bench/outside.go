@@ -16,7 +16,8 @@ import (
 func (t *trial) secondLine(p *testnet.Process, name string) (line string) {
 	for range 2 {
 		var err error
-		if line, err = p.ReadLineWithin(patience + t.duration); err != nil {
+		line, err = p.ReadLineWithin(patience + t.duration)
+		if err != nil {
 			t.Fatalf("no result from %s: %v", name, err)
 		}
 	}

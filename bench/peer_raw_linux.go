@@ -91,7 +91,8 @@ func congestionControl(name string) func(_, _ string, c syscall.RawConn) error {
 	}
 	return func(_, _ string, c syscall.RawConn) (err error) {
 		return errors.Join(c.Control(func(fd uintptr) {
-			if err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name); err != nil {
+			err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
+			if err != nil {
 				err = fmt.Errorf("choose %s: %w", name, err)
 			}
 		}), err)

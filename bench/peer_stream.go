@@ -222,7 +222,8 @@ func (Echo) Echo(request []byte, reply *[]byte) error {
 func runNetRPC(j job, m *meter) error {
 	if j.Server {
 		l, err := net.Listen("tcp", j.bindAddr())
-		if err = errors.Join(err, rpc.Register(Echo{})); err != nil {
+		err = errors.Join(err, rpc.Register(Echo{}))
+		if err != nil {
 			return err
 		}
 		m.ready(greeting{Addr: l.Addr().(*net.TCPAddr).AddrPort()})

@@ -155,7 +155,8 @@ func pump(sender, receiver *endpoint) error {
 		for i := range entries {
 			again = append(again, recvs[entries[i].ID])
 		}
-		if entries, err = sender.succeeded(sender.TxCQ().Read(sender.entries)); err != nil {
+		entries, err = sender.succeeded(sender.TxCQ().Read(sender.entries))
+		if err != nil {
 			return err
 		}
 		if err := errors.Join(receiver.post(again...), sender.post(sends[:len(entries)]...)); err != nil {

@@ -85,7 +85,8 @@ func (l *link) plan(rails []Rail, bind netip.Addr) error {
 		l.rails = append(l.rails, next)
 	}
 	if bind.IsValid() && !bind.IsUnspecified() {
-		if l.primary = l.railAt(bind); l.primary < 0 {
+		l.primary = l.railAt(bind)
+		if l.primary < 0 {
 			return fmt.Errorf("the endpoint's address %v is not that of a rail", bind)
 		}
 	}
@@ -108,7 +109,8 @@ func (l *link) resolve(r Rail) (*rail, error) {
 		return nil, fmt.Errorf("interface %q: %w", r.Interface, err)
 	}
 	if !out.addr.IsValid() {
-		if out.addr = firstAddr(prefixes); !out.addr.IsValid() {
+		out.addr = firstAddr(prefixes)
+		if !out.addr.IsValid() {
 			return nil, fmt.Errorf("interface %q has no address, or only link-local IPv6 ones", r.Interface)
 		}
 	}
@@ -136,7 +138,8 @@ func (l *link) open(cfg udpx.LinkConfig) (err error) {
 	l.port = cfg.Addr.Port()
 	for i, r := range l.rails {
 		cfg.Addr = netip.AddrPortFrom(r.addr, l.port)
-		if r.Link, err = r.driver.Open(cfg); err != nil {
+		r.Link, err = r.driver.Open(cfg)
+		if err != nil {
 			for _, opened := range l.rails[:i] {
 				_ = opened.Close()
 			}

@@ -58,10 +58,12 @@ func open(network udpx.Link, cfg udpx.LinkConfig, only bool) (udpx.Link, error) 
 	l.tx.maxNetwork = network.Info().MaxDatagram
 
 	var err error
-	if l.listener, err = listen(l.tx.local, cfg.Context); err != nil {
+	l.listener, err = listen(l.tx.local, cfg.Context)
+	if err != nil {
 		return nil, err
 	}
-	if l.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	l.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		_ = unix.Close(l.listener)
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
@@ -88,7 +90,8 @@ func (l *link) hangUp(fd int) {
 // control reads the clock and, if it is time, deals with peers that have come,
 // rung or gone. It unmaps nothing that Recv has lent.
 func (l *link) control() {
-	if l.now = clock.Now(); l.now < l.controlDue {
+	l.now = clock.Now()
+	if l.now < l.controlDue {
 		return
 	}
 	l.controlDue = l.now.Add(controlEvery)

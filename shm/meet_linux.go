@@ -37,7 +37,8 @@ func listen(addr netip.AddrPort, context int) (int, error) {
 		return -1, os.NewSyscallError("socket", err)
 	}
 	name := socketName(addr, context)
-	if err = unix.Bind(fd, name); err == nil {
+	err = unix.Bind(fd, name)
+	if err == nil {
 		err = unix.Listen(fd, maxQueues)
 	}
 	if err != nil {
@@ -124,7 +125,8 @@ func take(fd int) (mem memory, route udpx.Route, err error) {
 	if len(files) != 1 {
 		return nil, route, errors.New("the hello does not have one descriptor")
 	}
-	if route, err = parseHello(hello[:n]); err != nil {
+	route, err = parseHello(hello[:n])
+	if err != nil {
 		return nil, route, err
 	}
 	mem, err = mapQueue(files[0])
@@ -149,10 +151,12 @@ func formatHello(r udpx.Route) []byte { return fmt.Appendf(nil, "%v %v", r.Peer,
 
 func parseHello(hello []byte) (r udpx.Route, err error) {
 	from, to, _ := strings.Cut(string(hello), " ")
-	if r.Peer, err = netip.ParseAddrPort(from); err != nil {
+	r.Peer, err = netip.ParseAddrPort(from)
+	if err != nil {
 		return r, err
 	}
-	if r.Local, err = netip.ParseAddr(to); err != nil {
+	r.Local, err = netip.ParseAddr(to)
+	if err != nil {
 		return r, err
 	}
 	if r.Peer.Port() == 0 || !isHostAddr(r.Peer.Addr()) || !isHostAddr(r.Local) {

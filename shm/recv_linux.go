@@ -108,7 +108,8 @@ func (l *link) scan(pkts []udpx.Packet) (n int) {
 		if n == len(pkts) || budget <= 0 {
 			break
 		}
-		if rx.turn++; rx.turn >= len(rx.active) {
+		rx.turn++
+		if rx.turn >= len(rx.active) {
 			rx.turn = 0
 		}
 		in := rx.active[rx.turn]

@@ -88,7 +88,8 @@ func (l *link) Reserve(r *udpx.Route, size int) []byte {
 		if room != nil {
 			return room
 		}
-		if tx.err = errFull; err != nil {
+		tx.err = errFull
+		if err != nil {
 			tx.err = err
 			l.damaged++
 			l.drop(out)
@@ -133,7 +134,8 @@ func (l *link) Flush(failed func(udpx.Failure)) bool {
 	tx := &l.tx
 	tx.unpolled = true
 	for _, out := range tx.dirty {
-		if out.dirty = false; out.mem != nil && out.mustRing() {
+		out.dirty = false
+		if out.mem != nil && out.mustRing() {
 			l.wakeups++
 			if !ring(out.fd) {
 				l.drop(out)
@@ -187,7 +189,8 @@ func (l *link) lookUp(r udpx.Route) choice {
 	l.now = clock.Now()
 	c = choice{err: ErrNoPeer, until: clock.Never}
 	if l.onThisHost(r.Peer.Addr()) {
-		if c.out, c.err = l.queueFor(r); c.err != nil {
+		c.out, c.err = l.queueFor(r)
+		if c.err != nil {
 			c.until = l.now.Add(retryAfter)
 		}
 	}
@@ -242,7 +245,8 @@ func (l *link) queueFor(r udpx.Route) (*outbound, error) {
 		return nil, err
 	}
 	var mem memory
-	if err = l.watch(out.fd, 0); err == nil {
+	err = l.watch(out.fd, 0)
+	if err == nil {
 		mem, err = offer(out.fd, udpx.Route{Peer: netip.AddrPortFrom(r.Local, tx.local.Port()), Local: r.Peer.Addr()})
 	}
 	if err != nil {

@@ -29,7 +29,8 @@ func (l *socketLink) judgeAges(lone bool, age time.Duration) {
 	if !lone || age > freshAge {
 		l.needAges()
 	} else if !l.ages.off {
-		if l.ages.fresh++; l.ages.fresh == freshRun {
+		l.ages.fresh++
+		if l.ages.fresh == freshRun {
 			l.ages.off = l.set(unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 0) == nil
 		}
 	}

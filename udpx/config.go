@@ -68,7 +68,8 @@ func (c *Config) linkConfig() (lc LinkConfig, err error) {
 	case c.Burst != nil && (c.TxCQ != nil || c.RxCQ != nil || c.TxDepth != 0 || c.RxDepth != 0 || c.Spin != 0):
 		return lc, errors.New("Config.Burst excludes TxCQ, RxCQ, TxDepth, RxDepth and Spin")
 	}
-	if lc.Addr, err = parseAddr(c.Addr); err != nil {
+	lc.Addr, err = parseAddr(c.Addr)
+	if err != nil {
 		return lc, fmt.Errorf("Config.Addr %q: %w", c.Addr, err)
 	}
 	if b := c.Burst; b != nil {

@@ -24,7 +24,8 @@ type mtuProbe struct {
 const mtuCacheTime = 20 * time.Millisecond
 
 func (l *socketLink) openProbe(iface string) (err error) {
-	if l.mtu.fd, err = newSocket(l.v6, iface); err != nil {
+	l.mtu.fd, err = newSocket(l.v6, iface)
+	if err != nil {
 		return err
 	}
 	_ = unix.SetsockoptInt(l.mtu.fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1) // see ages

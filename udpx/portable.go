@@ -164,7 +164,8 @@ func (l *portableLink) destination(control []byte) netip.Addr {
 	if !ok {
 		ip, _ = netip.AddrFromSlice(cm6.Dst)
 	}
-	if ip = ip.Unmap(); ip.IsMulticast() || l.interfaces.isBroadcast(ip) {
+	ip = ip.Unmap()
+	if ip.IsMulticast() || l.interfaces.isBroadcast(ip) {
 		return netip.Addr{}
 	}
 	return ip
@@ -274,7 +275,8 @@ func (l *portableLink) membership(group netip.Addr, iface string, join bool) (er
 	}
 	var ifi *net.Interface
 	if iface != "" {
-		if ifi, err = net.InterfaceByName(iface); err != nil {
+		ifi, err = net.InterfaceByName(iface)
+		if err != nil {
 			return fmt.Errorf("interface %q: %w", iface, err)
 		}
 	}

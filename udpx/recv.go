@@ -103,7 +103,8 @@ func (p *posts) receive() bool {
 			size = min(size, pkt.Segment)
 		}
 		p.deliver(pkt.Data[:size], pkt.Route.Peer)
-		if pkt.Data = pkt.Data[size:]; len(pkt.Data) == 0 {
+		pkt.Data = pkt.Data[size:]
+		if len(pkt.Data) == 0 {
 			rx.next++
 		}
 	}

@@ -75,7 +75,8 @@ func (e *Endpoint) PostSend(msgs ...Msg) (n int, err error) {
 			err = ErrAgain
 		default:
 			var room []byte
-			if room, err = p.place(send{id: m.ID, context: m.Context, peer: m.Peer, size: m.size()}); err == nil {
+			room, err = p.place(send{id: m.ID, context: m.Context, peer: m.Peer, size: m.size()})
+			if err == nil {
 				room = room[copy(room, m.Buf):]
 				for _, b := range m.Bufs {
 					room = room[copy(room, b):]
@@ -147,9 +148,11 @@ func (p *posts) place(s send) ([]byte, error) {
 	if !joins || len(tx.room)-tx.used < s.size {
 		p.commit()
 		tx.route, tx.size = Route{Peer: to}, s.size
-		if tx.room = p.link.Reserve(&tx.route, max(s.size, 1)); tx.room == nil {
+		tx.room = p.link.Reserve(&tx.route, max(s.size, 1))
+		if tx.room == nil {
 			p.flush()
-			if tx.room = p.link.Reserve(&tx.route, max(s.size, 1)); tx.room == nil {
+			tx.room = p.link.Reserve(&tx.route, max(s.size, 1))
+			if tx.room == nil {
 				return nil, ErrAgain
 			}
 		}

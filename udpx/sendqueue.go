@@ -62,7 +62,8 @@ func (q *sendQueue) sent(n int) {
 	t := &q.trains[q.head]
 	q.stats.TxPackets += segments(n, t.size)
 	q.stats.TxBytes += uint64(n)
-	if t.data = t.data[n:]; len(t.data) == 0 {
+	t.data = t.data[n:]
+	if len(t.data) == 0 {
 		q.pop()
 	}
 }
@@ -78,7 +79,8 @@ func (q *sendQueue) fail(err error, failed func(Failure)) {
 }
 
 func (q *sendQueue) pop() {
-	if q.head++; q.head == len(q.trains) {
+	q.head++
+	if q.head == len(q.trains) {
 		q.trains, q.head, q.used = q.trains[:0], 0, 0
 	}
 }

@@ -149,13 +149,15 @@ func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
 
 	if !s.NoGSO {
 		err := l.set(unix.SOL_UDP, unix.UDP_SEGMENT, 0)
-		if l.info.GSO = err == nil; err != nil {
+		l.info.GSO = err == nil
+		if err != nil {
 			l.fallBack(fmt.Sprintf("no GSO, which needs Linux 4.18: %v", err))
 		}
 	}
 	if !s.NoGRO {
 		err := l.set(unix.SOL_UDP, unix.UDP_GRO, 1)
-		if l.info.GRO = err == nil; err != nil {
+		l.info.GRO = err == nil
+		if err != nil {
 			l.fallBack(fmt.Sprintf("no GRO, which needs Linux 5.0: %v", err))
 		}
 	}

@@ -35,7 +35,8 @@ type followed struct {
 
 func (v *events) open(epoll int) (err error) {
 	v.epoll = epoll
-	if v.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK); err != nil {
+	v.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
+	if err != nil {
 		return err
 	}
 	// It is edge-triggered, so that an expired timer needs no reading.

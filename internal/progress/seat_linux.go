@@ -24,10 +24,12 @@ type seat struct {
 }
 
 func (s *seat) open() (err error) {
-	if s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	s.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return err
 	}
-	if err = unix.SetNonblock(s.epoll, true); err != nil {
+	err = unix.SetNonblock(s.epoll, true)
+	if err != nil {
 		_ = unix.Close(s.epoll)
 		return err
 	}

@@ -91,10 +91,11 @@ func packetSocket(n *NIC, protocol uint16) (int, error) {
 		err = errors.Join(set(unix.SO_RCVBUF), set(unix.SO_SNDBUF))
 	}
 	protocol = binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, protocol))
-	if err = errors.Join(err,
+	err = errors.Join(err,
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
 		unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: n.Index, Protocol: protocol}),
-	); err != nil {
+	)
+	if err != nil {
 		unix.Close(fd)
 		return -1, err
 	}

@@ -79,7 +79,8 @@ func runSeeds(first, seeds uint64, maxFailures int, printCounts bool) error {
 				counts, err := model.Run(seed, nil)
 				watchdog.Stop()
 				mu.Lock()
-				if total.Add(counts); err != nil {
+				total.Add(counts)
+				if err != nil {
 					failed++
 					fmt.Println(err)
 				}

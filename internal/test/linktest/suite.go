@@ -313,7 +313,8 @@ func (p Pair) testSleep(t *testing.T) {
 	for _, l := range []udpx.Link{p.A, p.B} {
 		s, rounds := NewSleeper(t), 0
 		for ; s.Arm(l) || s.Park(20*time.Millisecond); rounds++ {
-			if Poll(t, l); rounds == 20 {
+			Poll(t, l)
+			if rounds == 20 {
 				t.Fatal("an idle link keeps reporting work")
 			}
 		}

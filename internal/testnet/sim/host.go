@@ -74,7 +74,8 @@ type hostPort struct {
 func (n *Network) NewHost(addrs ...netip.Addr) *Host {
 	h := &Host{net: n, addrs: slices.Clone(addrs), spares: make(map[uint16]*link), flows: make(map[flow]bool)}
 	for len(h.addrs) == 0 {
-		if n.lastAddr = n.lastAddr.Next(); n.hosts.Get(n.lastAddr) == nil {
+		n.lastAddr = n.lastAddr.Next()
+		if n.hosts.Get(n.lastAddr) == nil {
 			h.addrs = []netip.Addr{n.lastAddr}
 		}
 	}
@@ -187,7 +188,8 @@ func (h *Host) unbind(l *link) {
 	for *at != l {
 		at = &(*at).sibling
 	}
-	if *at = l.sibling; first == nil {
+	*at = l.sibling
+	if first == nil {
 		h.net.ports.Delete(key)
 	} else {
 		h.net.ports.Set(key, first)

@@ -93,7 +93,8 @@ func (l *packetList) push(p *packet) {
 
 func (l *packetList) pop() *packet {
 	p := l.head
-	if l.head, p.next = p.next, nil; l.head == nil {
+	l.head, p.next = p.next, nil
+	if l.head == nil {
 		l.tail = nil
 	}
 	l.len--

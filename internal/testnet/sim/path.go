@@ -121,7 +121,8 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 	if n.Hook != nil {
 		n.seen = d
 		keep := n.Hook(&n.seen)
-		if d = n.seen; !keep {
+		d = n.seen
+		if !keep {
 			n.Stats.Lost++
 			return
 		}

@@ -32,7 +32,8 @@ func (p *Packet) Parse(b []byte) error {
 	if len(b) < 2 {
 		return ErrShort
 	}
-	if p.Type = Type(b[1]); !p.Type.known() {
+	p.Type = Type(b[1])
+	if !p.Type.known() {
 		return ErrMalformed
 	}
 	r := reader{b: b}
@@ -44,7 +45,8 @@ func (p *Packet) Parse(b []byte) error {
 	switch p.Type {
 	case TypeRTS:
 		p.RTSAddr = r.u64()
-		if p.Source, err = ParseName(r.b); len(b) < RTSLen {
+		p.Source, err = ParseName(r.b)
+		if len(b) < RTSLen {
 			r.short = true
 		} else {
 			r.b = b[RTSLen:]

@@ -21,7 +21,10 @@ func Vectors(t testing.TB, path string) map[string][]byte {
 		for _, field := range strings.Fields(line) {
 			if next, ok := strings.CutSuffix(field, ":"); ok {
 				name = next
-			} else if vectors[name], err = hex.AppendDecode(vectors[name], []byte(field)); err != nil {
+				continue
+			}
+			vectors[name], err = hex.AppendDecode(vectors[name], []byte(field))
+			if err != nil {
 				t.Fatalf("%s: %s: %v", path, name, err)
 			}
 		}

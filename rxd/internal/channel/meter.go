@@ -21,6 +21,9 @@ func (m *LimitMeter) Set(now clock.Instant, l Limit, total *Stats) {
 	m.limit, m.since = l, now
 }
 
+// Current returns what holds the session back now.
+func (m *LimitMeter) Current() Limit { return m.limit }
+
 // Read returns the present limit, and the time under each until now.
 func (m *LimitMeter) Read(now clock.Instant, total *Stats) (Limit, Limited) {
 	m.Set(now, m.limit, total)

@@ -131,7 +131,7 @@ func (c *conn) peerError(kind error, reason string) *channel.PeerError {
 // close is where every session ends.
 func (c *conn) close(err error) {
 	ch := c.ch
-	c.stats.setLimit(ch.now, channel.NoLimit)
+	c.stats.limit.Set(ch.now, channel.NoLimit, c.stats.total)
 	c.state = closed
 	c.endHello()
 	c.paths.releasePorts()

@@ -38,6 +38,6 @@ func (f *focus) onData(now clock.Instant, c *conn) {
 // holding. While we hold one too, each side may be waiting for the other.
 func (p *path) isPatient() bool {
 	c := p.conn
-	return p.acks.InConversation() && !p.acks.Owed() && c.stats.limit == channel.NoLimit &&
+	return p.acks.InConversation() && !p.acks.Owed() && c.stats.limit.Current() == channel.NoLimit &&
 		p.sent.QuietSince() >= c.ch.focus.sharedUntil
 }

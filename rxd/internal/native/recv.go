@@ -14,18 +14,18 @@ import (
 type drop string
 
 const (
-	dropMalformed      drop = "malformed"
+	dropMalformed      drop = channel.DropMalformed
 	dropVersion        drop = "unknown_version"
-	dropWire           drop = "other_wire"
-	dropUnknownSession drop = "unknown_session"
+	dropWire           drop = channel.DropOtherWire
+	dropUnknownSession drop = channel.DropUnknownSession
 	dropUnknownContext drop = "unknown_context"
-	dropDuplicate      drop = "duplicate"
+	dropDuplicate      drop = channel.DropDuplicate
 	dropForged         drop = "not_authentic"
 	dropBadAck         drop = "ack_beyond_sent"
-	dropNoRoom         drop = "no_room"
+	dropNoRoom         drop = channel.DropNoRoom
 	dropViolation      drop = "protocol_violation"
 	dropCrossed        drop = "crossed_opening"
-	dropRefused        drop = "refused"
+	dropRefused        drop = channel.DropRefused
 	dropWrongSecret    drop = "wrong_secret"
 )
 

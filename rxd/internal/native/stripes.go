@@ -112,8 +112,8 @@ func (s *spread) review(c *conn) {
 			slowest, least = p, sent
 		}
 	}
-	c.stats.setLimit(now, c.stats.limit)
-	limited := c.stats.limited[channel.LimitWindow]
+	_, spent := c.stats.limit.Read(now, c.stats.total)
+	limited := spent[channel.LimitWindow]
 	heldBack := limited-s.limited > length/2
 	s.since, s.limited = now, limited
 	if !heldBack {

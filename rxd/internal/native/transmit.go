@@ -43,8 +43,8 @@ func (c *conn) transmit() {
 	if limit == channel.NoLimit && c.initiator.waitsForCredit() {
 		limit = channel.LimitCredit
 	}
-	if limit != c.stats.limit {
-		c.stats.setLimit(c.ch.now, limit)
+	if limit != c.stats.limit.Current() {
+		c.stats.limit.Set(c.ch.now, limit, c.stats.total)
 	}
 	if c.paths.spread != nil {
 		c.paths.spread.review(c)
@@ -57,7 +57,7 @@ func (c *conn) transmit() {
 // session once in a while.
 func (c *conn) hasWork() bool {
 	return c.busy() || c.paths.hasWork(c.ch.now) || c.state != open || c.ch.draining || c.hello != nil ||
-		c.recvCredit.mayHaveNews() || c.initiator.waitsForCredit() || c.stats.limit != channel.NoLimit
+		c.recvCredit.mayHaveNews() || c.initiator.waitsForCredit() || c.stats.limit.Current() != channel.NoLimit
 }
 
 // recheckIfStale holds new operations back until the peer has shown that it
