@@ -22,6 +22,7 @@ const (
 	RepliesLost      Kind = "replies_lost"
 	OneWay           Kind = "one_way"
 	Refused          Kind = "refused"
+	TLSUnfinished    Kind = "tls_unfinished"
 	Restarted        Kind = "restarted"
 	Silence          Kind = "silence"
 	StoppedAnswering Kind = "stopped_answering"
@@ -75,11 +76,33 @@ func (f *flow) findings(end time.Duration) []Finding {
 		j.network(j.mtu())
 		all = append(all, j.found...)
 	}
+	all = append(all, f.unfinishedTLS()...)
 	if mixed, ok := f.mixedUp(); ok {
 		all = append(slices.DeleteFunc(all, func(f Finding) bool { return f.Kind.needsOrder() }), mixed)
 	}
 	slices.SortStableFunc(all, func(a, b Finding) int { return cmp.Compare(a.At, b.At) })
 	return all
+}
+
+// unfinishedTLS finds a TLS handshake that no session followed. The alert that
+// ends one is encrypted, so the capture cannot tell why.
+func (f *flow) unfinishedTLS() []Finding {
+	var first *side
+	for _, s := range f.sides {
+		if len(s.streams) > 0 {
+			return nil
+		}
+		if s.tlsPackets > 0 && (first == nil || s.tlsAt < first.tlsAt) {
+			first = s
+		}
+	}
+	if first == nil {
+		return nil
+	}
+	j := judge{side: first}
+	j.add(TLSUnfinished, first.tlsAt, 0, "the session never opened: the TLS handshake began at %s and did not finish. Unless packets were lost or the capture ended first, one end turned down the other's certificate, and its error or log says why",
+		clock(first.tlsAt))
+	return j.found
 }
 
 func (j *judge) add(kind Kind, at, d time.Duration, format string, args ...any) {

@@ -151,6 +151,14 @@ func TestFindingsAtOpening(t *testing.T) {
 		"refusal": {func(s talk) {
 			s.B.Packet(wire.Header{Type: wire.TypeRefuse, Session: s.A.Hello(0), Number: uint64(wire.RefusedWrongSecret)}, nil)
 		}, Refused, "secrets most likely differ"},
+		"unfinished TLS": {func(s talk) {
+			s.A.Raw(new(wire.Fragment).AppendPacket(nil, wire.Header{Number: s.A.Hello(0)}))
+			s.B.Raw(new(wire.Fragment).AppendPacket(nil, wire.Header{Session: 1, Number: 2}))
+		}, TLSUnfinished, "the session never opened: the TLS handshake began"},
+		"finished TLS": {func(s talk) {
+			s.A.Raw(new(wire.Fragment).AppendPacket(nil, wire.Header{Number: s.A.Hello(0)}))
+			s.A.Open(true)
+		}, "", ""},
 		"one direction": {func(s talk) {
 			s.A.Open(false)
 			s.exchange(5)

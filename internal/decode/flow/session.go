@@ -106,6 +106,11 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 	case wire.TypeRefuse:
 		s.peer.greeted(now)
 		s.note(Refused, now, 0, wire.Refusal(n.Number).String())
+	case wire.TypeTLS:
+		if s.tlsPackets == 0 {
+			s.tlsAt = now
+		}
+		s.tlsPackets++
 	case wire.TypeReset:
 		s.peer.answered(now)
 		if st := a.streams[n.Number]; st != nil && !st.reset {

@@ -18,7 +18,9 @@ type side struct {
 	helloAt              time.Duration
 	hellos               int // since the peer last answered one
 	opening              opening
-	needless             repeats // resends of what the peer had acknowledged
+	tlsPackets           uint64
+	tlsAt                time.Duration // when it sent the first of those
+	needless             repeats       // resends of what the peer had acknowledged
 	handshakeRTT         time.Duration
 	lostBefore, lostPast uint64     // Lost, by which side of the capture point
 	gaps                 uint64     // packet numbers not seen, whose fate no ack tells
