@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 
@@ -111,12 +112,27 @@ func checkHost(arg string) error {
 	return err
 }
 
+// canonicalHost gives all spellings of a checked host and its port the same text.
+func canonicalHost(arg string) string {
+	host, port, _ := splitAddress(arg)
+	ip, err := netip.ParseAddr(host)
+	if err == nil {
+		return netip.AddrPortFrom(ip.Unmap(), port).String()
+	}
+	return net.JoinHostPort(strings.ToLower(host), strconv.Itoa(int(port)))
+}
+
+// minLookUpTime keeps a timeout that suits a fast network from failing a healthy resolver.
+const minLookUpTime = time.Second
+
 // lookUp returns the address of the server that a client's argument names.
-func (f family) lookUp(ctx context.Context, arg, iface string) (netip.AddrPort, error) {
+func (f family) lookUp(ctx context.Context, arg, iface string, timeout time.Duration) (netip.AddrPort, error) {
 	if err := checkHost(arg); err != nil {
 		return netip.AddrPort{}, err
 	}
 	host, port, _ := splitAddress(arg) // it has just been checked
+	ctx, cancel := context.WithTimeout(ctx, max(timeout, minLookUpTime))
+	defer cancel()
 	ip, err := f.resolve(ctx, host)
 	switch {
 	case err != nil:

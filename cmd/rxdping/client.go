@@ -65,7 +65,7 @@ func (f *clientFlags) registerAll(flags *pflag.FlagSet, out *printer, sizeHelp s
 
 // run runs test against one host.
 func (f *clientFlags) run(ctx context.Context, out *printer, host string, test func(context.Context, *session) error) error {
-	server, err := f.lookUp(ctx, host, f.iface)
+	server, err := f.lookUp(ctx, host, f.iface, f.timeout)
 	if err != nil {
 		return fmt.Errorf("host %q: %w", host, err)
 	}
@@ -101,6 +101,8 @@ func (f *clientFlags) check() error {
 		return errors.New("--dgram has no wire format: leave out --wire")
 	case f.rails != nil:
 		return errors.New("--dgram cannot use --rails: the reliable layer does the striping")
+	case f.paths > 1:
+		return errors.New("--dgram cannot use --paths: the reliable layer does the striping")
 	case outside(diag.MinDatagram, diag.MaxDatagram):
 		return fmt.Errorf("-s/--size: with --dgram, want %d to %d bytes, such as 1400", diag.MinDatagram, diag.MaxDatagram)
 	}

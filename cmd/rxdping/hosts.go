@@ -50,8 +50,9 @@ func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, er
 	}
 	seen := make(map[string]bool)
 	for _, host := range slices.Concat(args, inFile) {
-		if !seen[host] {
-			seen[host] = true
+		key := canonicalHost(host)
+		if !seen[key] {
+			seen[key] = true
 			hosts = append(hosts, host)
 		}
 	}
@@ -157,7 +158,7 @@ func (f *clientFlags) pingHost(ctx context.Context, cfg rxd.Config, host string,
 	if ctx.Err() != nil {
 		return hostResult{err: errInterrupted}
 	}
-	r.server, r.err = f.lookUp(ctx, host, f.iface)
+	r.server, r.err = f.lookUp(ctx, host, f.iface, f.timeout)
 	if r.err != nil {
 		return r
 	}

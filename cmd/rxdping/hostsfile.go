@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -55,7 +56,7 @@ func parseHosts(file []byte) (hosts []string, err error) {
 	if len(file) > maxHostsFile {
 		return nil, fmt.Errorf("it is over the limit of %s", sizeText(maxHostsFile))
 	}
-	lines := hostsLines(file)
+	lines := withoutAnsibleSettings(hostsLines(file))
 	read := func(text string) ([]string, error) { return hostsInList(text, len(lines) == 1) }
 	if len(lines) > 0 {
 		if table, ok := parseHeading(lines[0].text); ok {
@@ -89,6 +90,27 @@ func hostsLines(file []byte) (lines []hostsLine) {
 	return lines
 }
 
+// withoutAnsibleSettings drops an inventory's [group:vars] and [group:children]
+// sections, because their lines name variables and groups, and not hosts.
+func withoutAnsibleSettings(lines []hostsLine) (kept []hostsLine) {
+	inSettings := false
+	for _, line := range lines {
+		text, _, _ := strings.Cut(line.text, "#")
+		text = strings.TrimSpace(text)
+		if isAnsibleSection(text) {
+			inSettings = strings.HasSuffix(text, ":vars]") || strings.HasSuffix(text, ":children]")
+		}
+		if !inSettings {
+			kept = append(kept, line)
+		}
+	}
+	return kept
+}
+
+func isAnsibleSection(word string) bool {
+	return strings.HasPrefix(word, "[") && strings.HasSuffix(word, "]") && !isAddress(word)
+}
+
 func isHostSeparator(r rune) bool {
 	return unicode.IsSpace(r) || r == '"' || r == '\'' || strings.ContainsRune(hostSeparators, r)
 }
@@ -101,15 +123,21 @@ func hostsInList(text string, onlyLine bool) ([]string, error) {
 	if i := slices.IndexFunc(words, func(w string) bool { return strings.Contains(w, "=") }); i > 0 {
 		words = words[:i]
 	}
-	addresses := 0
 	for i, word := range words {
 		words[i] = word[strings.LastIndex(word, "@")+1:] // ssh's lists have user@host
-		if isAddress(words[i]) {
+	}
+	words, err := attachPorts(words)
+	if err != nil {
+		return nil, err
+	}
+	addresses := 0
+	for _, word := range words {
+		if isAddress(word) {
 			addresses++
 		}
 	}
 	switch {
-	case len(words) == 1 && addresses == 0 && strings.HasPrefix(words[0], "[") && strings.HasSuffix(words[0], "]"):
+	case len(words) == 1 && isAnsibleSection(words[0]):
 		return nil, nil // it is the name of one of Ansible's groups
 	case addresses == 1 && isAddress(words[0]):
 		return words[:1], nil // the rest are its names, as in /etc/hosts
@@ -118,6 +146,29 @@ func hostsInList(text string, onlyLine bool) ([]string, error) {
 	}
 	return nil, errors.New(`it is not clear which word is the host: put one host on each line, or head its column "host"`)
 }
+
+// attachPorts makes each number the port of the host before it. A number that
+// cannot be one is an error, since ignoring it would test the wrong port.
+func attachPorts(words []string) (hosts []string, err error) {
+	for i, word := range words {
+		if i == 0 || strings.Trim(word, "0123456789") != "" {
+			hosts = append(hosts, word)
+			continue
+		}
+		last := len(hosts) - 1
+		if isAddress(hosts[0]) && !isAddress(hosts[last]) {
+			return nil, fmt.Errorf("it is not clear whose port %s is: put it right after the address", word)
+		}
+		hosts[last] = withPort(hosts[last], word)
+		err = checkHost(hosts[last])
+		if err != nil {
+			return nil, err
+		}
+	}
+	return hosts, nil
+}
+
+func withPort(host, port string) string { return net.JoinHostPort(strings.Trim(host, "[]"), port) }
 
 // isAddress reports whether a word is an IP address, with or without a port.
 func isAddress(word string) bool {
@@ -169,8 +220,6 @@ func (t hostsTable) hostInRow(text string) ([]string, error) {
 		return nil, fmt.Errorf("column %d has no host", t.host+1)
 	case t.port < 0 || t.port >= len(cells) || cells[t.port] == "":
 		return []string{cells[t.host]}, nil
-	case strings.Contains(cells[t.host], ":"):
-		return []string{"[" + strings.Trim(cells[t.host], "[]") + "]:" + cells[t.port]}, nil
 	}
-	return []string{cells[t.host] + ":" + cells[t.port]}, nil
+	return []string{withPort(cells[t.host], cells[t.port])}, nil
 }

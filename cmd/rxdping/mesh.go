@@ -101,7 +101,7 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 func (f *meshFlags) lookUpAll(ctx context.Context, names []string) []meshHost {
 	hosts := make([]meshHost, len(names))
 	forEachHost(len(names), func(i int) {
-		server, err := f.lookUp(ctx, names[i], "")
+		server, err := f.lookUp(ctx, names[i], "", f.pings.Timeout)
 		hosts[i] = meshHost{name: names[i], server: server, err: err}
 	})
 	return hosts
