@@ -86,6 +86,15 @@ type refusedJSON struct {
 }
 
 func (l *serveLog) addRefusal(r diag.Refusal) {
-	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, "refused: "+r.Reason))
+	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, describeRefusal(r.Reason)))
 	l.add(text, "refused", refusedJSON{r.Client.String(), r.Reason})
+}
+
+// describeRefusal keeps "refused" for what the server decided. Package tls calls
+// an alert from the other end a remote error, and exports no value for it.
+func describeRefusal(reason string) string {
+	if strings.Contains(reason, "(remote error: ") {
+		return "the client gave up: " + strings.Replace(reason, "this endpoint's", "the server's", 1)
+	}
+	return "refused: " + reason
 }

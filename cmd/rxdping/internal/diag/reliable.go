@@ -89,8 +89,11 @@ func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (*run, er
 	}
 
 	var started *reply
-	r.receiveReply(tagStarted, func(reply *reply) { started = reply })
-	r.control(rxd.OpSend, tagStart, encodeRequest(request{Test: t, Key: p.key(), Duration: d}), nil)
+	// The receive waits for the send, so that a session that fails to open is always
+	// reported by the send, whose error alone can say that nothing was sent.
+	r.control(rxd.OpSend, tagStart, encodeRequest(request{Test: t, Key: p.key(), Duration: d}), func(*cq.Entry) {
+		r.receiveReply(tagStarted, func(reply *reply) { started = reply })
+	})
 	if err := r.await(ctx, func() bool { return started != nil }); err != nil {
 		p.close()
 		if errors.Is(err, errStalled) {

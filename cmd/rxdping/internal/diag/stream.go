@@ -141,8 +141,7 @@ func (c *Client) Stream(ctx context.Context, o StreamOptions) (Span, error) {
 	}
 	whole := s.whole(before)
 	if errors.As(err, new(PeerError)) {
-		// Whatever held data back earlier, the loss of the server ended the test.
-		whole.Limit, whole.LimitShare = LimitOutage, shareOf(whole.Outage, time.Since(s.start))
+		whole.Limit, whole.LimitShare = limitOfFailure(err, whole.Outage, time.Since(s.start))
 	}
 	return whole, cmp.Or(err, verified(whole.Corrupt))
 }

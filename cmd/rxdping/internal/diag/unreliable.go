@@ -36,14 +36,17 @@ type unreliable struct {
 	entries       [4 * datagramBatch]cq.Entry
 	inboxes       [datagramBatch][]byte
 	repost        []udpx.Msg
+	// complaint is the latest ICMP error since the server last answered.
+	complaint atomic.Pointer[udpx.ICMPError]
 }
 
 func dialDatagram(cfg ClientConfig) (*unreliable, error) {
-	ep, err := udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, Driver: cfg.Endpoint.Driver})
+	c := &unreliable{cfg: cfg, pattern: newDatagramPattern(), test: uint16(rand.Uint32())}
+	ep, err := udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, Driver: wrapper{cfg.Endpoint.Driver, c.watchICMP}})
 	if err != nil {
 		return nil, err
 	}
-	c := &unreliable{cfg: cfg, ep: ep, pattern: newDatagramPattern(), test: uint16(rand.Uint32())}
+	c.ep = ep
 	c.peer, err = ep.AV().Insert(cfg.Server)
 	if err != nil {
 		c.close()
@@ -54,6 +57,20 @@ func dialDatagram(cfg ClientConfig) (*unreliable, error) {
 		c.repost = append(c.repost, udpx.Msg{Buf: c.inboxes[i], ID: uint64(i)})
 	}
 	return c, nil
+}
+
+// watchICMP keeps the network's complaints, since they can explain a silence.
+func (c *unreliable) watchICMP(link udpx.Link) udpx.Link {
+	watcher, ok := udpx.As[udpx.ICMPWatcher](link)
+	if !ok {
+		return link
+	}
+	watcher.WatchICMP(func(e udpx.ICMPError, _ []byte) {
+		if e.To.Port() == c.cfg.Server.Port() {
+			c.complaint.Store(&e)
+		}
+	})
+	return link
 }
 
 func (c *unreliable) close() { _ = c.ep.Close() } // nothing is left to send
@@ -115,6 +132,7 @@ func (c *unreliable) begin(ctx context.Context, t Test) (*datagramRun, error) {
 		return nil, fmt.Errorf("a datagram on this link has %d to %d bytes, not %d", MinDatagram, most, t.Size)
 	}
 	c.test++
+	c.complaint.Store(nil)
 	r := &datagramRun{Test: t, unreliable: c, openedAt: time.Now(), leastOneWay: Forever, outbox: make([]byte, datagramBatch*t.Size)}
 	for i := range datagramBatch {
 		c.pattern.fill(uint64(i), r.outbox[i*t.Size:][:t.Size])
@@ -161,7 +179,9 @@ func (r *datagramRun) query() error {
 
 func (r *datagramRun) silenceError() error {
 	why := ""
-	switch {
+	switch complaint := r.complaint.Load(); {
+	case complaint != nil:
+		why = " (" + complaint.Error() + ")"
 	case r.sendErr != nil:
 		why = " (sending failed: " + r.sendErr.Error() + ")"
 	case r.startedAt.IsZero():
@@ -208,6 +228,7 @@ func (r *datagramRun) heard(h header, e *cq.Entry) {
 	if s, ok := parseStatus(e.Buf); ok && h.kind == kindStatus && h.seq >= r.passed {
 		now := time.Now()
 		r.silence = 0
+		r.complaint.Store(nil) // An answer shows that the complaint no longer holds.
 		if s.received > r.status.received {
 			r.grewAt = now
 		}
