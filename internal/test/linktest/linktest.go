@@ -4,6 +4,8 @@ package linktest
 
 import (
 	"bytes"
+	"encoding/binary"
+	"math/rand/v2"
 	"net/netip"
 	"testing"
 	"time"
@@ -52,13 +54,12 @@ func To(l udpx.Link) udpx.Route { return udpx.Route{Peer: l.Info().LocalAddr} }
 
 // Pattern returns size bytes that depend on their position and on seed.
 func Pattern(seed, size int) []byte {
-	b := make([]byte, size)
-	x := uint32(seed)*2654435761 + 1
-	for i := range b {
-		x = x*1664525 + 1013904223
-		b[i] = byte(x >> 24)
+	rng := rand.NewPCG(uint64(seed), 0)
+	b := make([]byte, 0, size+8)
+	for len(b) < size {
+		b = binary.LittleEndian.AppendUint64(b, rng.Uint64())
 	}
-	return b
+	return b[:size:size]
 }
 
 // Queue commits data as datagrams of size bytes, in as few trains as the link

@@ -12,6 +12,7 @@
 package model
 
 import (
+	"crypto/tls"
 	"fmt"
 	"io"
 	"math"
@@ -68,6 +69,7 @@ type world struct {
 	timeout   time.Duration // the least PeerTimeout; the greatest is twice that
 	delay     time.Duration // one way
 	secret    []byte
+	tls       *tls.Config
 	rails     bool
 	noExpress bool    // every operation takes the general path, which small ones otherwise seldom do
 	twins     bool    // messages may be alike, so every receive must show their bytes

@@ -17,7 +17,7 @@ func TestGuaranteesHold(t *testing.T) {
 
 	// A scenario that no longer reaches something would pass all the same.
 	reached := []string{
-		"sealed", "corruption", "new port", "clean shutdown", "refused",
+		"secret", "certificates", "corruption", "new port", "clean shutdown", "refused",
 		"OpSend ok", "OpRecv ok", "OpWrite ok", "OpRead ok", "OpAtomic ok", "OpFetch ok", "OpCompare ok",
 		"error: peer unreachable", "error: peer restarted", "error: not sent", "error: operation canceled",
 		"error: remote access refused", "error: message truncated", "error: no matching message",

@@ -3,12 +3,14 @@ package model
 import (
 	"fmt"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -73,6 +75,12 @@ func (n *node) addr() netip.AddrPort { return netip.AddrPortFrom(n.addrs[0], por
 
 func (n *node) running() bool { return !n.paused && !n.leaving }
 
+// groupTLS serves every run. TLS draws its own random bytes, but its messages have
+// fixed sizes, so a seed still decides all that happens.
+var groupTLS = sync.OnceValue(testca.Group)
+
+func (w *world) isEncrypted() bool { return w.secret != nil || w.tls != nil }
+
 // build chooses the network and the nodes.
 func (w *world) build() {
 	w.timeout = pick(w, 500*time.Millisecond, 2*time.Second, 10*time.Second)
@@ -81,13 +89,17 @@ func (w *world) build() {
 	w.bytesLeft = 1_500_000
 	w.rails, w.twins = w.chance(0.15), w.chance(0.25)
 	w.unordered = pick(w, 0, 0, 0.3, 0.8)
-	if w.chance(0.35) {
+	switch protection := w.rand.Float64(); {
+	case protection < 0.3:
 		w.secret = content(w.rand.IntN(1000), rxd.SecretLen)
-		w.counts["sealed"]++
+		w.counts["secret"]++
+	case protection < 0.4:
+		w.tls = groupTLS()
+		w.counts["certificates"]++
 	}
 	w.net.Faults = w.randomFaults()
 	w.startTap()
-	w.logf("timeout %v, sealed %v, rails %v, express %v, %+v", w.timeout, w.secret != nil, w.rails, !w.noExpress, w.net.Faults)
+	w.logf("timeout %v, secret %v, TLS %v, rails %v, express %v, %+v", w.timeout, w.secret != nil, w.tls != nil, w.rails, !w.noExpress, w.net.Faults)
 
 	format := pick(w, "10.%d.0.%d", "10.%d.0.%d", "fd00:%d::%d")
 	for i := range 2 + w.rand.IntN(maxNodes-1) {
@@ -102,7 +114,7 @@ func (w *world) build() {
 		n.host.MTU = pick(w, 1500, 1500, 1280, 9000)
 		n.host.RecvBuffer = pick(w, 0, 0, 200<<10, 16<<10)
 		n.cfg = rxd.Config{
-			Addr: fmt.Sprint(":", port), Driver: rxdtest.SimHost{Host: n.host, NoExpress: w.noExpress}, Secret: w.secret,
+			Addr: fmt.Sprint(":", port), Driver: rxdtest.SimHost{Host: n.host, NoExpress: w.noExpress}, Secret: w.secret, TLS: w.tls,
 			PeerTimeout:   w.timeout * pick[time.Duration](w, 1, 1, 2),
 			Paths:         pick(w, 0, 0, 0, 2, 4),
 			TxDepth:       pick(w, 4096, 4096, 32, 4),

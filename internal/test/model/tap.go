@@ -39,7 +39,7 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 		w.logf("    %v > %v %s", d.From, d.To, describe(&h, d.Data))
 	}
 	switch {
-	case h.Type == wire.TypeData && h.Sealed != (w.secret != nil):
+	case h.Type == wire.TypeData && h.Sealed != w.isEncrypted():
 		w.failf("%v sent a packet with the wrong protection", from)
 	case to == nil:
 		w.credit[d.To] -= len(d.Data)
@@ -51,7 +51,7 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 		return false
 	case from.muted, len(d.Data) > pingSize && from.to[to.index].pingsOnly:
 		return false
-	case h.Type == wire.TypeWelcome:
+	case h.Type == wire.TypeWelcome, h.Type == wire.TypeTLS && h.Session != 0 && !from.sessions[h.Session]:
 		from.sessions[h.Number], to.sessions[h.Number] = true, true
 	}
 
@@ -74,12 +74,12 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 	return !lost
 }
 
-// corrupt damages a packet. Without a secret it is the UDP checksum that catches
+// corrupt damages a packet. Without encryption it is the UDP checksum that catches
 // a flipped bit, so only the kinds of damage that the protocol itself sees apply.
 func (w *world) corrupt(d *sim.Datagram) {
 	w.counts["corruption"]++
 	switch {
-	case w.secret != nil && w.chance(0.8):
+	case w.isEncrypted() && w.chance(0.8):
 		d.Data[w.rand.IntN(len(d.Data))] ^= 1 << w.rand.IntN(8)
 	case w.chance(0.5):
 		d.Data = d.Data[:w.rand.IntN(len(d.Data))]

@@ -2,15 +2,14 @@ package rxdtest
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
-	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -43,14 +42,7 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 }
 
 // Pattern returns n bytes that depend on seed and do not repeat.
-func Pattern(seed, n int) []byte {
-	rng := rand.NewPCG(uint64(seed), 0)
-	b := make([]byte, 0, n+8)
-	for len(b) < n {
-		b = binary.LittleEndian.AppendUint64(b, rng.Uint64())
-	}
-	return b[:n:n]
-}
+func Pattern(seed, n int) []byte { return linktest.Pattern(seed, n) }
 
 // Same ends the test unless got has the bytes of want.
 func Same(t testing.TB, got, want []byte) {

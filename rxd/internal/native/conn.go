@@ -146,9 +146,9 @@ func (c *conn) Append(op *wire.Op, n int) (run channel.Run, pos uint64) {
 // Stats implements channel.Conn.
 func (c *conn) Stats() channel.PeerStats {
 	s := &c.stats
-	s.setLimit(c.ch.now, s.limit)
+	limit, limited := s.limit.Read(c.ch.now, s.total)
 	return channel.PeerStats{
-		Traffic: s.traffic, Limit: s.limit, Limited: s.limited,
+		Traffic: s.traffic, Limit: limit, Limited: limited,
 		Unexpected: int(c.recvCredit.unsettled()), Unanswered: c.liveness.unanswered(c.ch.now),
 		Paths: c.paths.stats(c.ch.now),
 	}

@@ -2,8 +2,11 @@ package native
 
 import (
 	"fmt"
+	"time"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 )
 
 // defaultKeyLifetime is half of what RFC 9001, section 6.6, allows AES-GCM for
@@ -22,6 +25,7 @@ type keys struct {
 
 	previous, current, next *wire.Key
 	recvPhase               bool
+	forgetAt                clock.Instant // when previous is dropped; zero until that has been timed
 }
 
 // newKeys returns the keys of the session with these ids, and logs them if that was asked for.
@@ -76,6 +80,30 @@ func (k *keys) open(dst []byte, h *wire.Header, packet []byte) ([]byte, bool) {
 	body, ok := k.next.Open(dst, h, packet)
 	if ok {
 		k.previous, k.current, k.next, k.recvPhase = k.current, k.next, nil, h.KeyPhase
+		k.forgetAt = 0
 	}
 	return body, ok
 }
+
+// minKeyOverlap is the least time for which late packets under the previous key are taken.
+const minKeyOverlap = 100 * time.Millisecond
+
+// timePreviousKey follows a packet that may have changed the key. The previous
+// one is kept for three probe timeouts (RFC 9001, section 6.5), and no longer,
+// so that whoever reads our memory later cannot open the packets that it sealed.
+func (c *conn) timePreviousKey() {
+	if k := c.keys; k.previous != nil && k.forgetAt == 0 {
+		k.forgetAt = c.ch.now.Add(max(minKeyOverlap, 3*recovery.ProbeTimeout(&c.paths.best().sent.RTT)))
+		c.wakeBy(k.forgetAt)
+	}
+}
+
+// deadline returns when the previous key is dropped, or zero. k may be nil.
+func (k *keys) deadline() clock.Instant {
+	if k == nil {
+		return 0
+	}
+	return k.forgetAt
+}
+
+func (k *keys) forgetPrevious() { k.previous, k.forgetAt = nil, 0 }

@@ -3,9 +3,11 @@ package native
 import (
 	"bytes"
 	"testing"
+	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/wiretest"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 func TestKeyUpdate(t *testing.T) {
@@ -83,5 +85,27 @@ func TestGoldenHandshake(t *testing.T) {
 		if !bytes.Equal(got, want[name]) {
 			t.Errorf("%s is\n%x, want\n%x", name, got, want[name])
 		}
+	}
+}
+
+func TestPreviousKeyIsDroppedSoonAfterAChange(t *testing.T) {
+	s := openScript(t, time.Millisecond)
+	c, first := s.conn, wire.NewKey([wire.KeyLen]byte{1})
+	c.keys = &keys{send: first, current: first, lifetime: defaultKeyLifetime}
+	arrives := func(key *wire.Key, phase bool, number uint64) drop {
+		h := wire.Header{Sealed: true, KeyPhase: phase, Session: c.id, Number: number}
+		ack := wire.Ack{Ranges: []wire.Range{{Lo: 0, Hi: 1}}} // It draws no answer.
+		packet := h.Append(nil, append(ack.Append(nil, wire.MinMTU), make([]byte, wire.TagLen)...))
+		key.Seal(&h, packet)
+		return c.receive(&udpx.Packet{Route: c.paths.first.route}, &h, packet)
+	}
+	if arrives(first.Next(), true, 100) != "" || arrives(first, false, 99) != "" {
+		t.Fatal("the new key or a late packet under the old one is refused")
+	}
+	s.poll(false)
+	changedAt := s.now
+	s.runTimers()
+	if waited := s.now.Sub(changedAt); waited != minKeyOverlap || c.keys.previous != nil || arrives(first, false, 98) != dropForged {
+		t.Errorf("the old key is still held after %v", waited)
 	}
 }

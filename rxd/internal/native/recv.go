@@ -117,6 +117,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		if !authentic {
 			return dropForged
 		}
+		c.timePreviousKey()
 	}
 	if f.Parse(body) != nil || f.Has == 0 {
 		return dropMalformed

@@ -28,7 +28,7 @@ func (c *conn) deadline() clock.Instant {
 	if c.identity != nil {
 		at = earliest(at, c.identity.giveUpAt)
 	}
-	at = earliest(earliest(at, c.doubt.endsAt()), c.lullAt())
+	at = earliest(earliest(earliest(at, c.doubt.endsAt()), c.lullAt()), c.keys.deadline())
 	for _, p := range c.paths.all {
 		at = p.deadline(at)
 	}
@@ -56,6 +56,9 @@ func (c *conn) expire() {
 	}
 	if c.state == closed {
 		return
+	}
+	if due(c.keys.deadline(), c.ch.now) {
+		c.keys.forgetPrevious()
 	}
 	if due(c.lullAt(), c.ch.now) {
 		c.paths.pingAfterLull()
