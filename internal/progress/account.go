@@ -19,6 +19,9 @@ import (
 type account struct {
 	profit   atomic.Int64 // a time.Duration, since spinning last resumed
 	resumeAt atomic.Int64 // a clock.Instant
+
+	timelySpins atomic.Int32 // since then, counted up to usefulSpins
+	futileTries atomic.Int32 // in a row
 }
 
 const (
@@ -34,20 +37,38 @@ const (
 	maxProfit = 10 * time.Millisecond
 	// restFactor times a loss passes before the next try, so tries take 1%.
 	restFactor = 100
+	// Many processes may share a contended core, and their tries would add up to all
+	// of it. So there the rest doubles with each futile try, up to about a second.
+	// A try is futile if fewer than usefulSpins find work in time. Case: "fetch-60".
+	maxRestDoublings = 4
+	usefulSpins      = 16
 )
 
 func (a *account) allowsSpin(now clock.Instant) bool { return now >= clock.Instant(a.resumeAt.Load()) }
 
 // settle records a spin that took the given time, and perhaps ended with work.
 // Time beyond maxSpin went to another thread, and is not charged.
-func (a *account) settle(now clock.Instant, took time.Duration, foundWork bool) {
+func (a *account) settle(now clock.Instant, took time.Duration, foundWork, contended bool) {
 	profit := time.Duration(a.profit.Load()) - min(took, maxSpin)
 	if foundWork {
 		profit += wakeUpsCost
 	}
+	if foundWork && took < maxSpin && a.timelySpins.Load() < usefulSpins {
+		a.timelySpins.Add(1)
+	}
 	if profit < -overdraft {
-		a.resumeAt.Store(int64(now.Add(restFactor * -profit)))
+		a.endTry(now, -profit, contended)
 		profit = 0
 	}
 	a.profit.Store(int64(min(profit, maxProfit)))
+}
+
+func (a *account) endTry(now clock.Instant, loss time.Duration, contended bool) {
+	var doublings int32
+	if contended && a.timelySpins.Load() < usefulSpins {
+		doublings = min(a.futileTries.Load()+1, maxRestDoublings)
+	}
+	a.futileTries.Store(doublings)
+	a.timelySpins.Store(0)
+	a.resumeAt.Store(int64(now.Add(restFactor * loss << doublings)))
 }

@@ -44,7 +44,7 @@ func (e *Engine) spinLimit() time.Duration {
 // foundWork follows a busy poll, which began at the given time.
 func (s *spin) foundWork(now clock.Instant) {
 	if s.idleSince != 0 && s.e.adapts() {
-		s.e.account.settle(now, now.Sub(s.idleSince), true)
+		s.e.account.settle(now, now.Sub(s.idleSince), true, s.e.core.isContended(now))
 		s.e.core.noteSpin(s.handedOver)
 	}
 	s.idleSince = 0
@@ -62,7 +62,7 @@ func (s *spin) foundNothing(now clock.Instant) bool {
 	}
 	if idle := now.Sub(s.idleSince); idle >= e.spinLimit() {
 		if e.adapts() {
-			e.account.settle(now, idle, false)
+			e.account.settle(now, idle, false, e.core.isContended(now))
 		}
 		s.idleSince = 0
 		return false
