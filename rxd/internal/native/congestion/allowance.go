@@ -67,9 +67,10 @@ func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow un
 	return a
 }
 
-// MaxTrain returns how many bytes may leave in one burst.
+// MaxTrain returns how many bytes may leave in one burst. Time that the peer spends
+// waiting for a core does not count: short trains would only cost it more.
 func (c *Controller) MaxTrain(path Conditions) unit.Bytes {
-	if path.RTT.Smoothed() < trainTime || path.RTT.Long() {
+	if path.RTT.Network() < trainTime || path.RTT.Long() {
 		return wire.MaxMTU
 	}
 	return max(minTrain, unit.Bytes(c.delivery.rate*trainTime.Seconds()))

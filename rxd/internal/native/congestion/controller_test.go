@@ -183,6 +183,17 @@ func TestBusyHostsKeepTheirWindow(t *testing.T) {
 	}
 }
 
+func TestOnlyAQueueInTheNetworkShortensTrains(t *testing.T) {
+	busy, queued := newFlow(t, shortRTT), newFlow(t, shortRTT)
+	for range 100 {
+		busy.path.RTT.AddTotal(10 * time.Millisecond)
+		queued.path.RTT.AddNetwork(shortRTT+2*trainTime, 0)
+	}
+	if b, q := busy.MaxTrain(busy.path), queued.MaxTrain(queued.path); b != wire.MaxMTU || q != minTrain {
+		t.Errorf("trains hold %d bytes to a busy host and %d through a queue, want %d and %d", b, q, wire.MaxMTU, minTrain)
+	}
+}
+
 func TestLongPathUsesNearlyAllOfItsWindow(t *testing.T) {
 	for base, want := range map[time.Duration]bool{longRTT: true, shortRTT: false} {
 		f := newFlow(t, base)
