@@ -92,7 +92,7 @@ func coreCases() []benchCase {
 		name: "bw", title: "1 MiB messages, one way", metric: gbps,
 		contenders: append(largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), largeStream.by("tcp").via("bbr")),
 		targets: []target{
-			atLeast("rxd", 0.8).times("tcp"), atLeast("rxd", 6).times("quic-go"), atLeast("rxd", 1).times("tcp").asGoal(),
+			atLeast("rxd", 0.8).times("tcp-bbr"), atLeast("rxd", 6).times("quic-go"), atLeast("rxd", 1).times("tcp-bbr").asGoal(),
 		},
 	}, benchCase{
 		name: "bw-packet", title: "1 MiB messages, offloads off", metric: gbps,

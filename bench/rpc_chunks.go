@@ -101,7 +101,7 @@ func runRPCChunks(j job, m *meter) error {
 		return err
 	}
 	if j.Server {
-		node.Handle("chunk", chunkHandler(node.Endpoint()))
+		node.Handle("chunk", chunkHandler(node.Endpoint(), j.Window))
 	}
 	do := func(ctx context.Context, r chunkRequest, chunk []byte) error {
 		access := rxd.RemoteWrite
@@ -115,6 +115,9 @@ func runRPCChunks(j job, m *meter) error {
 		defer region.Close()
 		r.Key = region.Key()
 		_, err = node.Call(ctx, server, "chunk", r.encode(), nil)
+		if failure, ok := errors.AsType[*rpc.HandlerError](err); ok && failure.Message == errNoTurn.Error() {
+			return context.DeadlineExceeded
+		}
 		return err
 	}
 	j.startChunkCallers(m, func() chunkCaller { return do })
@@ -122,12 +125,46 @@ func runRPCChunks(j job, m *meter) error {
 	select {}
 }
 
-func chunkHandler(ep *rxd.Endpoint) rpc.Handler {
-	store := newChunkStore()
+// errNoTurn refuses a request that has spent half of its time waiting.
+var errNoTurn = errors.New("no turn came in time")
+
+// A turnstile lets a few large transfers run at once. Each then ends sooner, and
+// the bytes of those that start are seldom wasted.
+type turnstile chan struct{}
+
+// freeChunk is the largest chunk that needs no turn.
+const freeChunk = 64 << 10
+
+func (t turnstile) enter(ctx context.Context) error {
+	var tooLate <-chan time.Time
+	if deadline, ok := ctx.Deadline(); ok {
+		tooLate = time.After(time.Until(deadline) / 2)
+	}
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-tooLate:
+		return errNoTurn
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (t turnstile) leave() { <-t }
+
+// chunkHandler moves at most atOnce large chunks at a time, unless that is zero.
+func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
+	store, turns := newChunkStore(), make(turnstile, atOnce)
 	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
 		var r chunkRequest
 		if _, err := binary.Decode(call.Body, binary.LittleEndian, &r); err != nil {
 			return nil, err
+		}
+		if atOnce > 0 && r.Size > freeChunk {
+			if err := turns.enter(ctx); err != nil {
+				return nil, err
+			}
+			defer turns.leave()
 		}
 		return nil, store.serve(r, func(chunk []byte) error {
 			op := rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Unordered, Peer: call.Peer, Key: r.Key, Buf: chunk}

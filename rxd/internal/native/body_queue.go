@@ -49,25 +49,33 @@ func (q *bodyQueue) compact() {
 // A sizeClass sends unordered bodies one at a time, normally the oldest first.
 //
 // Under overload with deadlines, the oldest has no time left, and its bytes would
-// be wasted. So if the oldest that waited has been cancelled, the newest goes next.
-// None starves, since each cancelled body lets only one pass. Case: chunks-deadline.
+// be wasted. So if the oldest that waited has been cancelled, the newest go first
+// for some turns. None starves: while it is the oldest, no cancel renews those.
 type sizeClass struct {
 	waiting bodyQueue
 	current bodyRef // zero between turns
+	passes  int     // how many more turns go to the newest
 }
+
+// passesAfterCancel outlasts the time between two cancels under overload. Case: chunks-deadline.
+const passesAfterCancel = 16
 
 // next returns the body whose turn it is, or nil.
 func (c *sizeClass) next() *outBody {
 	if b := c.current.get(); b != nil {
 		return b
 	}
-	oldestWasCancelled := c.waiting.Len() > 0 && c.waiting.At(0).get() == nil
+	if c.waiting.Len() > 0 && c.waiting.At(0).get() == nil {
+		c.passes = passesAfterCancel
+	}
 	c.current = bodyRef{}
 	b := c.waiting.front()
 	switch {
 	case b == nil:
+		c.passes = 0
 		return nil
-	case oldestWasCancelled:
+	case c.passes > 0:
+		c.passes--
 		b = c.waiting.back()
 		c.waiting.PopBack()
 	default:

@@ -11,9 +11,9 @@ func TestSizeClassServesTheNewestOnlyAfterTheOldestIsCancelled(t *testing.T) {
 		cancelled, want []int
 	}{
 		{"none", nil, []int{0, 1, 2, 3, 4}},
-		{"the oldest two", []int{0, 1}, []int{4, 2, 3}},
-		{"the oldest and the newest", []int{0, 4}, []int{3, 1, 2}},
-		{"one behind a patient body", []int{1}, []int{0, 4, 2, 3}},
+		{"the oldest two", []int{0, 1}, []int{4, 3, 2}},
+		{"the oldest and the newest", []int{0, 4}, []int{3, 2, 1}},
+		{"one behind a patient body", []int{1}, []int{0, 4, 3, 2}},
 	} {
 		var class sizeClass
 		bodies := make([]*outBody, 5)
@@ -33,4 +33,24 @@ func TestSizeClassServesTheNewestOnlyAfterTheOldestIsCancelled(t *testing.T) {
 			t.Errorf("with %s cancelled, the bodies went in the order %v, want %v", c.name, got, c.want)
 		}
 	}
+}
+
+func TestSizeClassDoesNotStarveAPatientBody(t *testing.T) {
+	var class sizeClass
+	cancelled, patient := new(outBody), new(outBody)
+	class.waiting.push(cancelled)
+	class.waiting.push(patient)
+	cancelled.recycle()
+	for range passesAfterCancel + 1 {
+		hurried := new(outBody)
+		class.waiting.push(hurried)
+		class.waiting.push(new(outBody))
+		hurried.recycle()
+		b := class.next()
+		if b == patient {
+			return
+		}
+		class.endTurn(b)
+	}
+	t.Error("newer bodies keep passing it")
 }
