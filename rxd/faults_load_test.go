@@ -140,7 +140,8 @@ func TestSimIdlePeersAreSmallAndLeaveNoTrace(t *testing.T) {
 	before := simHeap()
 	server.visits(simCrowd, (*simNode).crash) // which leaves only the server's side in the heap
 	n.Run(2 * time.Second)
-	each := (simHeap() - before) / simCrowd
+	const sharedByAll = 512 << 10 // the server's own pools, which a small crowd would not hide
+	each := (simHeap() - before - sharedByAll) / simCrowd
 	t.Logf("%d bytes for each of %d idle peers", each, simCrowd)
 	if peers := server.Stats().Peers; peers != simCrowd || each > 4<<10 {
 		t.Errorf("%d peers take %d bytes each", peers, each)

@@ -65,7 +65,10 @@ func (t *holdTable) deadline() clock.Instant { return cmp.Or(t.reviewAt, clock.N
 func (e *Endpoint) reviewHolds(now clock.Instant) {
 	t, matcher := &e.inbound.holds, &e.inbound.matcher
 	t.round++
-	sessions := slices.AppendSeq(t.scratch, t.sessions.All)
+	sessions := t.scratch
+	for s := range t.sessions.All {
+		sessions = append(sessions, s)
+	}
 	for _, s := range sessions {
 		h := &s.holder
 		h.review()

@@ -132,6 +132,7 @@ func TestSimAnnouncementsAllocateWithinABound(t *testing.T) {
 }
 
 func TestSimPollingWithAllocFinishesAndAllocatesOnce(t *testing.T) {
+	skipUnlessPoolsKeep(t)
 	const size = 8 << 20
 	n := newSimNet(t)
 	server := n.open(rxd.Config{})

@@ -23,6 +23,14 @@ func builtWithRace() bool {
 	return info != nil && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
+// skipUnlessPoolsKeep is for tests that count allocations.
+func skipUnlessPoolsKeep(t *testing.T) {
+	t.Helper()
+	if builtWithRace() {
+		t.Skip("the race detector makes sync.Pool drop what it is given")
+	}
+}
+
 func TestOpenAndCloseLeakNothing(t *testing.T) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	testnet.CheckDescriptors(t)
@@ -92,9 +100,7 @@ func wantNoAllocations(t *testing.T, name string, f func()) {
 }
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
-	if builtWithRace() {
-		t.Skip("the race detector makes sync.Pool drop what it is given")
-	}
+	skipUnlessPoolsKeep(t)
 	for _, mode := range rxdtest.Modes {
 		t.Run(mode.Name, func(t *testing.T) {
 			p := rxdtest.Loopback(t, mode.Config())

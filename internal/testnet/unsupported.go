@@ -55,3 +55,6 @@ func masquerade(*Host) *table                  { return nil }
 func addRejectingRoute(netip.Addr, bool) error { return errNotLinux }
 
 func (*NIC) sentBytes() uint64 { return 0 }
+
+// Renumber needs Linux.
+func (*NIC) Renumber() {}

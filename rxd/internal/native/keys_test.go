@@ -104,7 +104,10 @@ func TestPreviousKeyIsDroppedSoonAfterAChange(t *testing.T) {
 	}
 	s.poll(false)
 	changedAt := s.now
-	s.runTimers()
+	for c.keys.previous != nil && s.now.Sub(changedAt) < time.Second {
+		s.now = s.ch.Deadline()
+		s.poll(true)
+	}
 	if waited := s.now.Sub(changedAt); waited != minKeyOverlap || c.keys.previous != nil || arrives(first, false, 98) != dropForged {
 		t.Errorf("the old key is still held after %v", waited)
 	}
