@@ -168,6 +168,7 @@ func TestBadSettingsAreRefused(t *testing.T) {
 		"MaxCallsPerPeer is 16385": {options: []Option{MaxCallsPerPeer(mostCallsPerPeer + 1)}},
 		"MaxRequest is -1":         {options: []Option{MaxRequest(-1)}},
 		"MaxReply is -1":           {options: []Option{MaxReply(-1)}},
+		"an option is nil":         {options: []Option{nil}},
 		"must be nil":              {cfg: rxd.Config{RxCQ: cq.New(0)}},
 		"Wire is libfabric":        {cfg: rxd.Config{Wire: rxd.Libfabric}},
 		"Secret has 1 bytes":       {cfg: rxd.Config{Secret: []byte{1}}},

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"errors"
 	"fmt"
 	"math"
 )
@@ -42,6 +43,9 @@ func MaxReply(n int) Option { return func(l *limits) { l.reply = n } }
 func newLimits(options []Option) (limits, error) {
 	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20, unacked: 4 * mostCallsPerPeer}
 	for _, apply := range options {
+		if apply == nil {
+			return l, errors.New("an option is nil")
+		}
 		apply(&l)
 	}
 	for _, f := range []struct {
