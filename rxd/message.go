@@ -220,9 +220,7 @@ func (m *message) Finish(whole bool) wire.Status {
 		r.deliver(m, m.buf)
 	case whole:
 		m.state = buffered
-		if m.match.Queued() {
-			m.refuseIfStranded()
-		}
+		m.refuseOnArrival()
 	case r != nil:
 		m.drop()
 		r.resume()

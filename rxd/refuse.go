@@ -31,6 +31,16 @@ func (m *message) refuseIfStranded() (refused bool) {
 	return true
 }
 
+// refuseOnArrival takes an eager message that is now whole, and has no receive.
+func (m *message) refuseOnArrival() {
+	switch {
+	case m.match.Queued():
+		m.refuseIfStranded()
+	case m.claimed && m.isStranded():
+		m.session.e.refuseStranded() // Only the table of claims knows the ID to give up.
+	}
+}
+
 // refuseStranded looks at every message that waits, or that a Peek has reserved.
 func (e *Endpoint) refuseStranded() {
 	in := &e.inbound

@@ -140,3 +140,23 @@ func TestSimShutdownDoesNotWaitForAMessageWithoutAReceive(t *testing.T) {
 		})
 	}
 }
+
+func TestSimShutdownRefusesAClaimedMessageThatIsStillArriving(t *testing.T) {
+	n := newSimNet(t)
+	n.Faults.Limit.Rate = 1e7
+	a, b := n.pair()
+	a.delivers(b, 1)
+	a.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete, Peer: a.handle(b), Buf: make([]byte, 60_000)})
+	b.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete, Peer: b.handle(a), Buf: make([]byte, 60_000)})
+	n.Run(20 * time.Millisecond)
+	for _, e := range []*simNode{a, b} {
+		e.post(rxd.Op{Kind: rxd.OpRecv, ID: 1, Flags: rxd.Peek | rxd.Claim})
+		if err := e.next().Err; err != nil {
+			t.Fatal(err)
+		}
+	}
+	aEndsWithin, bEndsWithin := a.beginShutdown(), b.beginShutdown()
+	aEndsWithin(time.Second)
+	bEndsWithin(time.Second)
+	wantErrorSaying(t, a.next().Err, rxd.ErrUnreachable, b.LocalAddr().String())
+}
