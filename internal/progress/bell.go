@@ -122,7 +122,7 @@ func (e *Engine) beginParking() bool {
 // wake unless there is work.
 func (e *Engine) endParking() {
 	e.parker.handBack()
-	asleep := e.arm((*Parker).hasten)
+	asleep := e.arm(func(p *Parker, deadline clock.Instant) { p.hasten(clock.Now(), deadline) })
 	e.giveUpLead()
 	if !asleep {
 		e.parker.Wake()

@@ -158,10 +158,14 @@ func (e *Engine) moveTimer() bool {
 		return false
 	}
 	due := e.poller.Due()
-	if due <= clock.Now() {
+	if due == clock.Never {
+		return true
+	}
+	now := clock.Now()
+	if due <= now {
 		return false
 	}
-	e.parker.hasten(due)
+	e.parker.hasten(now, due)
 	return true
 }
 

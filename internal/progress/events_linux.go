@@ -148,8 +148,8 @@ func (v *events) dropLapsed() {
 }
 
 // hasten sets the timer, unless it is yet to fire and will do so in time.
-func (v *events) hasten(deadline clock.Instant) {
-	if now := clock.Now(); v.timerAt <= now || deadline < v.timerAt {
+func (v *events) hasten(now, deadline clock.Instant) {
+	if v.timerAt <= now || deadline < v.timerAt {
 		v.setTimer(now, deadline)
 	}
 }

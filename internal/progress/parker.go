@@ -76,11 +76,11 @@ func (p *Parker) prepare(deadline clock.Instant) {
 }
 
 // hasten ends the current sleep by the deadline at the latest.
-func (p *Parker) hasten(deadline clock.Instant) {
+func (p *Parker) hasten(now, deadline clock.Instant) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.closed {
-		p.events.hasten(deadline)
+		p.events.hasten(now, deadline)
 	}
 }
 

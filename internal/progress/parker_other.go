@@ -41,8 +41,8 @@ func (v *events) prepare(deadline clock.Instant) {
 	v.timer.Reset(deadline.Sub(clock.Now()))
 }
 
-func (v *events) hasten(deadline clock.Instant) {
-	if v.timerAt <= clock.Now() || deadline < v.timerAt {
+func (v *events) hasten(now, deadline clock.Instant) {
+	if v.timerAt <= now || deadline < v.timerAt {
 		v.prepare(deadline)
 	}
 }

@@ -105,7 +105,7 @@ func TestSleepEndsThoughAnEarlierTimerHasFired(t *testing.T) {
 	}
 	defer p.Close()
 	p.Park(clock.Now()) // The sleep takes the timer's event.
-	p.hasten(clock.Now().Add(time.Millisecond))
+	p.hasten(clock.Now(), clock.Now().Add(time.Millisecond))
 	rescue := time.AfterFunc(20*time.Second, p.Wake)
 	p.sleep(&p.front)
 	if !rescue.Stop() {
