@@ -29,9 +29,8 @@ type session struct {
 	watched  bool
 	err      error // why it ended
 
-	certified channel.Certified    // conn, if its peer proves a certificate
-	tls       *tls.ConnectionState // of such a session, once it has opened
-	expected  string               // the name that handle stands for
+	tls      *tls.ConnectionState // once it has opened, if its peer proves a certificate
+	expected string               // the name that handle stands for
 
 	// refs counts the tickets that are not yet settled, and one more until the
 	// session has ended. The session counts against MaxPeers until it is zero.
@@ -60,7 +59,6 @@ func (e *Endpoint) newSession(a *address) *session {
 func (s *session) setConn(c channel.Conn) {
 	s.conn = c
 	if s.e.peers.policy != nil {
-		s.certified, _ = c.(channel.Certified)
 		s.expect(s.expected)
 	}
 }
@@ -135,8 +133,8 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 // Opened implements channel.SessionHandler.
 func (s *session) Opened() {
 	s.opened = true
-	if s.certified != nil {
-		s.tls = s.certified.TLS()
+	if c := s.certified(); c != nil {
+		s.tls = c.TLS()
 	}
 	s.express.conn, _ = s.conn.(channel.Express)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)

@@ -104,14 +104,14 @@ func (t *peerTable) expectedAt(addr channel.Address) string {
 
 // expect holds s's operations back until its peer has proved a name, which may be empty.
 func (s *session) expect(name string) {
-	if name != "" && s.certified != nil && s.err == nil {
-		s.certified.Expect(name)
+	if c := s.certified(); c != nil && name != "" && s.err == nil {
+		c.Expect(name)
 	}
 }
 
 // hasProved reports whether s's peer is known to have a name, which may be empty.
 func (s *session) hasProved(name string) bool {
-	return name == "" || s.certified == nil || s.certified.HasProved(name)
+	return name == "" || s.certified() == nil || s.certified().HasProved(name)
 }
 
 // tlsHost is the Endpoint as its TLS handshakes see it.
@@ -126,3 +126,12 @@ func (h tlsHost) OnRejected(from channel.Address, err error) {
 }
 
 func (h tlsHost) Now() clock.Instant { return h.e.engine.Now() }
+
+// certified returns the session's conn if its peer proves a certificate, or else nil.
+func (s *session) certified() channel.Certified {
+	if s.e.peers.policy == nil {
+		return nil
+	}
+	c, _ := s.conn.(channel.Certified)
+	return c
+}

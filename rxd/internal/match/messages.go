@@ -10,6 +10,7 @@ import (
 type Message[M any] struct {
 	Label // must not change while it is queued
 
+	ownFiling       filing[M] // serves the first view, which saves a search a cache miss
 	owner           *M
 	source          *messageSet[M] // nil unless it is queued
 	all             *messageSet[M] // where receives that name no source find it
@@ -219,7 +220,11 @@ func (x *Matcher[R, M]) empty(v *view[M]) {
 }
 
 func (x *Matcher[R, M]) file(v *view[M], n *container.Node[Message[M]]) {
-	m, f := n.Owner, x.filings.Get()
+	m := n.Owner
+	f := &m.ownFiling
+	if f.view != nil {
+		f = x.filings.Get()
+	}
 	f.node.Owner, f.view, f.next = m, v, m.filings
 	m.filings = f
 	v.index.Insert(m.Tag&^v.ignore, &f.node, n.Seq())
@@ -235,5 +240,7 @@ func (x *Matcher[R, M]) unfile(link **filing[M]) {
 	}
 	*link = f.next
 	*f = filing[M]{}
-	x.filings.Put(f)
+	if f != &m.ownFiling {
+		x.filings.Put(f)
+	}
 }
