@@ -66,7 +66,7 @@ func (t *Transport) dial(ctx context.Context, peer av.Addr, to netip.AddrPort) (
 	limited, cancel := context.WithTimeout(ctx, t.peerTimeout)
 	defer cancel()
 	var last error // why the last attempt failed
-	for pause := minRedialPause; limited.Err() == nil; {
+	for pause := minRedialPause; !hasEnded(limited); {
 		k, err := t.trunkTo(peer, to)
 		if err != nil {
 			return nil, err
@@ -77,7 +77,7 @@ func (t *Transport) dial(ctx context.Context, peer av.Addr, to netip.AddrPort) (
 			return c, nil
 		case errors.Is(err, net.ErrClosed):
 			return nil, net.ErrClosed
-		case errors.Is(err, errRedial) || limited.Err() != nil:
+		case errors.Is(err, errRedial) || hasEnded(limited):
 		case errors.Is(err, refusedBacklog):
 			last = err
 			sleep(limited, pause)
@@ -91,12 +91,19 @@ func (t *Transport) dial(ctx context.Context, peer av.Addr, to netip.AddrPort) (
 		}
 	}
 	switch {
-	case ctx.Err() != nil:
+	case hasEnded(ctx):
 		return nil, contextError(ctx)
 	case last != nil:
 		return nil, &failure{syscall.ETIMEDOUT, last}
 	}
 	return nil, &failure{syscall.ETIMEDOUT, errNoAnswer}
+}
+
+// hasEnded asks the clock too. The endpoint's timer may fire before the context's,
+// and its silence would then pass for a refusal.
+func hasEnded(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
 }
 
 func sleep(ctx context.Context, d time.Duration) {

@@ -86,6 +86,22 @@ func TestDialTimesOut(t *testing.T) {
 	}
 }
 
+// A lateContext has a deadline whose timer has yet to fire, as on a busy host.
+type lateContext struct {
+	context.Context
+	deadline time.Time
+}
+
+func (c lateContext) Deadline() (time.Time, bool) { return c.deadline, true }
+
+func TestSilenceIsNoRefusalWhenATimerIsLate(t *testing.T) {
+	silent := must(net.ListenPacket("udp", "127.0.0.1:0"))
+	defer silent.Close()
+	client := open(t, rxd.Config{PeerTimeout: 100 * time.Millisecond})
+	ctx := lateContext{t.Context(), time.Now().Add(50 * time.Millisecond)}
+	wantOpError(t, dialError(ctx, client, silent.LocalAddr().String()), "dial", true, syscall.ETIMEDOUT)
+}
+
 func TestAcceptQueueIsBounded(t *testing.T) {
 	r := newRig(t, rxd.Config{PeerTimeout: never})
 	ctx := patient(t)

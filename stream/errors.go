@@ -43,8 +43,8 @@ func connError(cause error) error {
 
 // contextError returns what a dial reports when its context ends.
 func contextError(ctx context.Context) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return &failure{syscall.ETIMEDOUT, ctx.Err()}
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return ctx.Err()
 	}
-	return ctx.Err()
+	return &failure{syscall.ETIMEDOUT, context.DeadlineExceeded}
 }
