@@ -15,16 +15,20 @@ func libfabricOnTCP(size int, metric string) contender {
 	return libfabric(tcpProvider, size, metric).named("libfabric-tcp")
 }
 
-// fiPingpong runs libfabric's own benchmark. It takes a count, not a time, so a
-// short run first finds the count that fills the trial's duration.
+// fiPingpong runs libfabric's own benchmark. It takes a count, not a time, so the
+// count grows until a run fills most of the trial's duration. A shorter one would
+// mostly time the provider's opening of its connection.
 func (t *trial) fiPingpong() metrics {
 	size := t.contender.job.Size
 	if t.contender.job.Variant == tcpProvider {
 		t.routeWithCubic()
 	}
-	trip := t.fiPingpongOnce(max(4, min(2000, 4<<20/size)))
-	count := max(4, int(t.duration/trip))
-	trip = t.fiPingpongOnce(count)
+	count := max(4, min(2000, 4<<20/size))
+	trip := t.fiPingpongOnce(count)
+	for time.Duration(count)*trip < t.duration*2/3 {
+		count = max(count+1, int(t.duration/trip))
+		trip = t.fiPingpongOnce(count)
+	}
 	return metrics{
 		trips: float64(count),
 		mean:  trip.Seconds() * 1e6,
