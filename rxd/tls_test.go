@@ -455,3 +455,14 @@ func TestTLSHidesCertificatesAndCannotBeReplayed(t *testing.T) {
 		t.Error("the replay opened a session")
 	}
 }
+
+// The insert is first noticed as the session ends, when it is too late to check the name.
+func TestTLSSessionEndsJustAfterItsPeerIsInserted(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.open(groupConfig(nil)), n.open(groupConfig(nil))
+	client.delivers(server, 1)
+	n.Run(time.Second)
+	server.handle(client)
+	n.Run(7 * simTimeout)
+	server.delivers(client, 1)
+}

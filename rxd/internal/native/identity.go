@@ -71,7 +71,7 @@ func (id *identity) pass(name string) {
 }
 
 func (id *identity) checkIfNeeded() {
-	if !id.inDoubt() || id.state == nil || id.giveUpAt != 0 {
+	if !id.inDoubt() || id.state == nil || id.giveUpAt != 0 || id.conn.state == closed {
 		return
 	}
 	c, ch, state, name := id.conn, id.conn.ch, id.state, id.unproved[0]

@@ -4,9 +4,10 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 )
 
-// wakeBy makes sure that Expire looks at c no later than the given time.
+// wakeBy makes sure that Expire looks at c no later than the given time. A closed
+// session has no timer.
 func (c *conn) wakeBy(at clock.Instant) {
-	if at < c.ch.timers.Key(&c.timer) {
+	if c.timer.Queued() && at < c.ch.timers.Key(&c.timer) {
 		c.ch.timers.Set(&c.timer, at, c)
 	}
 }
