@@ -90,6 +90,35 @@ func TestSimKilledPeerIsNoticed(t *testing.T) {
 	}
 }
 
+func TestSimClosedSparePortIsNoDeath(t *testing.T) {
+	for _, killed := range []bool{false, true} {
+		n := newSimNet(t)
+		client, server := n.open(rxd.Config{}), n.open(rxd.Config{PeerTimeout: 4 * simTimeout})
+		client.host.ICMP = true
+		server.handle(client)
+		name := client.delivers(server, 1).From
+		n.Hook = func(d *sim.Datagram) bool { return d.From != name }
+		client.delivers(server, 1)
+		n.Run(time.Second)
+		if killed {
+			n.Hook = nil
+			client.crash()
+			killedAt := n.Now()
+			server.send(client, []byte("x"))
+			wantICMP(t, server.next().Err, udpx.PortClosed, client.host.Addr())
+			if took := n.Now().Sub(killedAt); took > time.Second {
+				t.Errorf("a death at a spare port was noticed after %v", took)
+			}
+			continue
+		}
+		// The session lapses at the client, whose goodbye is lost.
+		n.Hook = func(*sim.Datagram) bool { return false }
+		n.Run(8 * simTimeout)
+		n.Hook = nil
+		server.delivers(client, 1)
+	}
+}
+
 // A router's errors may pass, so they only explain the timeout.
 func TestSimTimeoutNamesWhatRouterSaid(t *testing.T) {
 	for _, kind := range []udpx.ICMPKind{udpx.PortClosed, udpx.Prohibited, udpx.HostUnreachable, udpx.TooBig} {

@@ -44,7 +44,11 @@ func (ch *Channel) Complained(now clock.Instant, e *udpx.ICMPError, quote []byte
 
 func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
 	p, number := s.find(h.Path), unit.PacketNumber(h.Number)
-	if p == nil || e.To != p.route.Peer || number >= p.sent.Next() {
+	if p == nil || number >= p.sent.Next() {
+		return
+	}
+	c := p.conn
+	if toName := p == &s.first && e.To == c.addr.AddrPort; !toName && e.To != p.route.Peer {
 		return
 	}
 	if e.Kind == udpx.TooBig {
@@ -53,9 +57,16 @@ func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
 			return // The search for the MTU expects that.
 		}
 	}
-	// A further path's spare port may close while the peer lives on.
-	if number >= p.sent.AckedTo() && (p.id == 0 || e.To.Port() == p.conn.addr.Port()) {
-		p.conn.takeComplaint(e, h)
+	// A spare port may close while the peer lives on. Only its own port can tell.
+	toSpare := e.To.Port() != c.addr.Port()
+	switch {
+	case number < p.sent.AckedTo(), toSpare && p != &s.first:
+	case toSpare && e.Kind == udpx.PortClosed && s.peerDetours && !s.initiator:
+		route := p.route
+		route.Peer = c.addr.AddrPort
+		p.sendDetour(&route, wire.DetourCheck, p.id)
+	default:
+		c.takeComplaint(e, h)
 	}
 }
 
