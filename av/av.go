@@ -119,7 +119,9 @@ func (v *Vector) Lookup(a Addr) (netip.AddrPort, bool) {
 }
 
 // Remove takes a out of the vector. Operations already accepted for it run to
-// their end; new ones are refused.
+// their end; new ones are refused. Messages from that peer that are still waiting
+// stay for receives from [Any]. A later handle for the same address is sure to
+// name them only if their session has lasted until then.
 func (v *Vector) Remove(a Addr) error {
 	if !v.table().Remove(uint64(a.WithContext(0))) {
 		return fmt.Errorf("av: remove %d: %w", a, ErrUnknown)

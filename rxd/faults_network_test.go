@@ -115,6 +115,19 @@ func TestSimPathMTUIsFound(t *testing.T) {
 	}
 }
 
+func TestSimMTUDropsUnderMessagesThatFillNoPacket(t *testing.T) {
+	plainAndSealed(t, func(t *testing.T, n *simNet) {
+		n.Faults.Delay = 25 * time.Millisecond
+		a, b := n.pair()
+		a.delivers(b, 1<<20)
+		if p := a.path(b); p.MaxPayload != 1472 {
+			t.Fatalf("before the drop the path is %+v", p)
+		}
+		n.Faults.MTU = 576
+		a.delivers(b, 800)
+	})
+}
+
 func TestSimMTUDropsMidMessage(t *testing.T) {
 	for name, drop := range map[string]func(*simNode){
 		"of the interface":  func(e *simNode) { e.host.MTU = 1280 },

@@ -169,6 +169,47 @@ func TestSimOpensWhenRouteDiesAfterCookie(t *testing.T) {
 	})
 }
 
+// Few of the search's exchanges get through, so it must not need several in a row.
+func TestSimOpensRoundDeadRouteUnderLoss(t *testing.T) {
+	for seed := range uint64(100) {
+		n := newSpineNet(t, seed, spineSetting{}, rxd.Config{}, rxd.Config{})
+		n.Hook = func(*sim.Datagram) bool { return n.Rand.Float64() >= 0.3 }
+		n.blackHole(n.server)
+		n.client.delivers(n.server, 1)
+	}
+}
+
+// A damaged Hello can draw a refusal, which a sealed opening must outlast.
+func TestSimOpensRoundDeadRouteAfterRefusal(t *testing.T) {
+	n := newSpineNet(t, 1, spineSetting{sealed: true}, rxd.Config{}, rxd.Config{})
+	refused := false
+	n.Hook = func(d *sim.Datagram) bool {
+		if h := simHeader(d); h.Type == wire.TypeRetry && !refused {
+			refused = true
+			h.Type, h.Number = wire.TypeRefuse, uint64(wire.RefusedVersion)
+			d.Data = h.Append(nil, nil)
+			return true
+		}
+		return d.To != n.client.LocalAddr() || d.From != n.server.LocalAddr()
+	}
+	n.client.delivers(n.server, 1)
+}
+
+// The client's estimate is then far too short, and only an ack can correct it.
+func TestSimLeavesDeadRouteAsRoundTripGrows(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.pair()
+	client.delivers(server, 1)
+	n.Faults.Delay = 20 * time.Millisecond
+	n.Hook = func(d *sim.Datagram) bool { return d.From != server.LocalAddr() || d.To != client.LocalAddr() }
+	for range 3 {
+		client.delivers(server, 1)
+	}
+	if moves := client.Stats().RouteChanges; moves == 0 || moves > 4 {
+		t.Errorf("the client moved %d times", moves)
+	}
+}
+
 // A claim without its cookie must not take the place of the endpoint at that port.
 func TestSimClaimNeedsProof(t *testing.T) {
 	n := newSimNet(t)

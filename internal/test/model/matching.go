@@ -13,10 +13,13 @@ func (p *process) held(m *op) bool {
 	return m.succeeded() && m.posted > p.born && m.taker == nil && m.claimer == nil
 }
 
+// mustMatch is matches, without the messages that o is also allowed to pass over.
+func (o *op) mustMatch(m *op) bool { return o.matches(m) && (o.peer == nil || !m.mayBeUnnamed) }
+
 // checkNoneWaits is for a receive that has found nothing.
 func (w *world) checkNoneWaits(r *op) {
 	for _, m := range r.node.inbound {
-		if r.by.held(m) && r.matches(m) && !r.toStranger() && (m.ended < r.posted || r.Flags&rxd.Peek == 0) {
+		if r.by.held(m) && r.mustMatch(m) && !r.toStranger() && (m.ended < r.posted || r.Flags&rxd.Peek == 0) {
 			w.failf("guarantee 2: %v has not found %v, which succeeded", r, m)
 		}
 	}
@@ -76,7 +79,7 @@ func overtook(m, earlier *op) bool {
 	if r.claimed != nil {
 		r = m.claimer
 	}
-	if earlier.taker == nil || earlier.taker.by != r.by || earlier.from != m.from || earlier.place < m.place || !r.matches(earlier) {
+	if earlier.taker == nil || earlier.taker.by != r.by || earlier.from != m.from || earlier.place < m.place || !r.mustMatch(earlier) {
 		return false
 	}
 	if r.toStranger() && earlier.sender != m.sender {

@@ -21,6 +21,8 @@ type message struct {
 	from     netip.AddrPort // as the receiver saw it
 	sender   av.Addr        // likewise
 	received []byte         // its part of a MultiRecv buffer
+
+	mayBeUnnamed bool // only a receive from any peer is sure to find it
 }
 
 // receive is the part of an op that only a receive uses.

@@ -33,11 +33,16 @@ func (d *direction) tried(o *op) {
 }
 
 func (w *world) mayFail(o *op) bool {
-	d := &o.node.to[o.peer.index]
-	if o.toStranger() { // its session may also have lapsed
-		return d.broken || w.net.Elapsed() > 3*w.timeout
+	if o.toStranger() {
+		return w.sessionMayHaveEnded(o)
 	}
+	d := &o.node.to[o.peer.index]
 	return d.broken && (d.provedAt == 0 || o.posted < d.provedAt)
+}
+
+// sessionMayHaveEnded reports whether a session with o's peer can have broken or lapsed.
+func (w *world) sessionMayHaveEnded(o *op) bool {
+	return o.node.to[o.peer.index].broken || w.net.Elapsed() > 3*w.timeout
 }
 
 // outage notes that a and b cannot talk for the given time. One that is short,

@@ -33,6 +33,8 @@ const (
 	// detourAfter is the silence, beyond two round trips, that starts a search.
 	// It is longer than most pauses of a busy peer, and leaves time for twelve draws.
 	detourAfter = 10 * time.Millisecond
+	// So many doublings take that to the longest backoff.
+	maxFutileMoves = 7
 	// An answer at a new port may only mean that the peer has woken. So the old
 	// route gets about one probe timeout, within these bounds, to answer too.
 	minSecondChance = 2 * time.Millisecond
@@ -57,11 +59,17 @@ func (c *conn) canDetour() bool {
 // roundTrip returns the path's round trip without queues, or the best guess at it.
 func (p *path) roundTrip() time.Duration { return cmp.Or(p.sent.RTT.Min(), p.sent.RTT.Smoothed()) }
 
-// onSilence prepares a search, which begins if the path stays silent.
+// onSilence prepares a search, which begins if the path stays silent. Each move
+// that has brought no ack doubles the wait: the round trip may have grown, and
+// we would otherwise always have left a port before its ack arrived.
 func (p *path) onSilence() {
-	if now := p.conn.ch.now; p.conn.canDetour() {
-		p.detour = detour{since: now, at: now.Add(detourAfter + 2*p.roundTrip())}
+	ch := p.conn.ch
+	if !p.conn.canDetour() {
+		return
 	}
+	wait := detourAfter + 2*p.roundTrip()
+	wait = max(wait, min(wait<<p.futileMoves, ch.maxBackoff()))
+	p.detour = detour{since: ch.now, at: ch.now.Add(wait)}
 }
 
 // leaveCongestion has a path that works move to a route with less of a queue, if it finds one.
@@ -217,6 +225,7 @@ func (p *path) moveToPort(port uint16) {
 	p.challenge()
 	p.detour = detour{}
 	if wasDead {
+		p.futileMoves = min(p.futileMoves+1, maxFutileMoves)
 		p.onSilence()
 	}
 	c.paths.countRouteChange()

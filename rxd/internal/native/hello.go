@@ -250,7 +250,8 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 	if ch.opts.TLS != nil {
 		r = refusalOfTLS(r)
 	}
-	h.refusal, h.scout.at, c.doubt = r, 0, nil // The peer is there.
+	h.refusal = r
+	h.onRouteWorks()
 	switch {
 	case ch.sealed():
 		h.noise.refused = r == wire.RefusedWrongSecret

@@ -18,7 +18,7 @@ const defaultKeyLifetime = 1 << 22
 // receiver is never more than one phase behind.
 type keys struct {
 	send      *wire.Key
-	sendPhase bool
+	sendEpoch keyEpoch
 	confirmed bool
 	sealed    uint64 // packets under send
 	lifetime  uint64
@@ -27,6 +27,10 @@ type keys struct {
 	recvPhase               bool
 	forgetAt                clock.Instant // when previous is dropped; zero until that has been timed
 }
+
+// A keyEpoch counts a sender's keys. A header has only its lowest bit, by which
+// a very late ack could not be told from one for the key after the next.
+type keyEpoch uint8
 
 // newKeys returns the keys of the session with these ids, and logs them if that was asked for.
 func (ch *Channel) newKeys(k *trafficKeys, id, peerID uint64) *keys {
@@ -48,14 +52,22 @@ func (k *keys) tagLen() int {
 // needsAck reports whether the key is half used up, and cannot be replaced until the peer acks it.
 func (k *keys) needsAck() bool { return !k.confirmed && k.sealed >= k.lifetime/2 }
 
-func (k *keys) onAck(phase bool) { k.confirmed = k.confirmed || phase == k.sendPhase }
+// epoch returns that of the key last chosen. k may be nil.
+func (k *keys) epoch() keyEpoch {
+	if k == nil {
+		return 0
+	}
+	return k.sendEpoch
+}
+
+func (k *keys) onAck(epoch keyEpoch) { k.confirmed = k.confirmed || epoch == k.sendEpoch }
 
 // chooseKey marks h as sealed, and moves to the next key if that is due.
 func (k *keys) chooseKey(h *wire.Header) {
 	if k.sealed >= k.lifetime && k.confirmed {
-		k.send, k.sendPhase, k.sealed, k.confirmed = k.send.Next(), !k.sendPhase, 0, false
+		k.send, k.sendEpoch, k.sealed, k.confirmed = k.send.Next(), k.sendEpoch+1, 0, false
 	}
-	h.Sealed, h.KeyPhase = true, k.sendPhase
+	h.Sealed, h.KeyPhase = true, k.sendEpoch&1 == 1
 }
 
 // encrypt seals a packet, whose header is written, under the key last chosen.

@@ -38,7 +38,7 @@ func TestKeyUpdate(t *testing.T) {
 	if first.KeyPhase || !sender.needsAck() || !opens(first) {
 		t.Fatal("the key changed before the peer had acked it, or no ack is asked for")
 	}
-	sender.onAck(false)
+	sender.onAck(0)
 	second := seal(1)
 	forged := packet{second.Header, make([]byte, len(second.data))}
 	if opens(forged) || receiver.recvPhase {
@@ -47,13 +47,17 @@ func TestKeyUpdate(t *testing.T) {
 	if !second.KeyPhase || !opens(second) || !opens(first) {
 		t.Fatal("the key did not change, or a late packet under the old one is lost")
 	}
-	sender.onAck(false)
+	sender.onAck(0)
 	if !seal(2 * lifetime).KeyPhase {
 		t.Fatal("a late ack for the old key confirmed the new one")
 	}
-	sender.onAck(true)
+	sender.onAck(1)
 	if third := seal(1); third.KeyPhase || !opens(third) || !opens(second) || opens(first) {
 		t.Fatal("after two updates the receiver does not hold exactly the last two keys")
+	}
+	sender.onAck(0)
+	if seal(2 * lifetime).KeyPhase {
+		t.Fatal("a late ack for the first key confirmed the third")
 	}
 }
 

@@ -23,9 +23,9 @@ type mtuState struct {
 	filledAt clock.Instant // when a packet was last full
 	limited  bool          // the last search ended below the ceiling
 
-	large, trains suspicion
-	struckSize    int           // of the latest large packet that was lost
-	trainsOffAt   clock.Instant // zero: trains are in use
+	overBase, overMin sizeSuspicion // of packets above the base size, and of the rest above the least
+	trains            suspicion
+	trainsOffAt       clock.Instant // zero: trains are in use
 }
 
 const (
@@ -64,6 +64,24 @@ func (s *suspicion) strike(sentAt clock.Instant, roundTrip time.Duration) {
 // acquit takes a packet that has arrived, which outweighs all losses before it.
 func (s *suspicion) acquit(sentAt clock.Instant) { s.strikes, s.from = 0, max(s.from, sentAt) }
 
+// A sizeSuspicion is a suspicion of the packets in a range of sizes.
+type sizeSuspicion struct {
+	suspicion
+	lostSize int // the latest
+}
+
+func (s *sizeSuspicion) onLoss(lost *sentRecord, roundTrip time.Duration) {
+	s.strike(lost.SentAt(), roundTrip)
+	s.lostSize = lost.Size()
+}
+
+// onAck takes a packet that is in the range or above it.
+func (s *sizeSuspicion) onAck(acked *sentRecord, pathSize int) {
+	if acked.Size() >= min(s.lostSize, pathSize) {
+		s.acquit(acked.SentAt())
+	}
+}
+
 // wantsProbe holds only ahead of a burst. At its end a probe would meet the
 // fullest queue, and its loss would be blamed on its size.
 func (m *mtuState) wantsProbe(now clock.Instant) bool {
@@ -97,8 +115,11 @@ func (m *mtuState) onAck(s *sentRecord) {
 	if s.Cargo.inTrain {
 		m.trains.acquit(s.SentAt())
 	}
-	if s.Size() >= m.size || s.Size() > m.safeSize() && s.Size() >= m.struckSize {
-		m.large.acquit(s.SentAt())
+	if s.Size() > wire.MinMTU {
+		m.overMin.onAck(s, m.size)
+	}
+	if s.Size() > wire.BaseMTU {
+		m.overBase.onAck(s, m.size)
 	}
 	if s.Kind() == recovery.MTUProbe && s.Size() == m.probing {
 		m.size, m.probing, m.failures = m.probing, 0, 0
@@ -118,14 +139,7 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Durat
 		}
 		return false
 	}
-	if s.Size() > m.safeSize() && s.Size() <= m.size {
-		m.large.strike(s.SentAt(), roundTrip)
-		m.struckSize = s.Size()
-		if m.large.strikes == baseStrikes || m.large.strikes == sizeStrikes && m.size > wire.BaseMTU {
-			m.startFrom(m.safeSize())
-			explained = true
-		}
-	}
+	explained = m.suspectSize(s, roundTrip)
 	if s.Cargo.inTrain {
 		m.trains.strike(s.SentAt(), roundTrip)
 		if m.trains.strikes == trainStrikes {
@@ -136,12 +150,22 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Durat
 	return explained
 }
 
-// safeSize returns the size to turn to if the present one fails.
-func (m *mtuState) safeSize() int {
-	if m.size > wire.BaseMTU {
-		return wire.BaseMTU
+// suspectSize takes a lost packet, and reports whether the path has now turned to
+// a smaller size. Messages may never fill a packet, so every size counts.
+func (m *mtuState) suspectSize(s *sentRecord, roundTrip time.Duration) (shrunk bool) {
+	if s.Size() <= wire.MinMTU || s.Size() > m.size {
+		return false
 	}
-	return wire.MinMTU
+	suspect, strikes, safeSize := &m.overMin, baseStrikes, wire.MinMTU
+	if s.Size() > wire.BaseMTU {
+		suspect, strikes, safeSize = &m.overBase, sizeStrikes, wire.BaseMTU
+	}
+	suspect.onLoss(s, roundTrip)
+	if suspect.strikes < strikes {
+		return false
+	}
+	m.startFrom(safeSize)
+	return true
 }
 
 // fallBack returns to the base size, if the path has been using more.
@@ -155,7 +179,7 @@ func (m *mtuState) fallBack() {
 // that costs one round trip.
 func (m *mtuState) startFrom(size int) {
 	m.size, m.ceiling, m.probing, m.failures, m.searchAt = size, 0, 0, 0, 0
-	m.large.strikes, m.limited = 0, false
+	m.overBase.strikes, m.overMin.strikes, m.limited = 0, 0, false
 	if size < wire.BaseMTU {
 		m.trains.strikes, m.trainsOffAt = 0, 0 // The trains that vanished were of packets too large.
 	}

@@ -22,6 +22,7 @@ type path struct {
 	lostSource  netip.Addr // the route's own address, while the link refuses that
 	up          bool       // proved, and not found dead since
 	ping        bool       // the next packet must draw an ack
+	futileMoves uint8      // to another port, since the last ack
 	lostInARow  uint16     // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row

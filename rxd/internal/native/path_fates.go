@@ -35,6 +35,7 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 		p.countCut(cut)
 	}
 	if report.Bytes > 0 {
+		p.futileMoves = 0
 		c.liveness.onAcked(now, c.paths.anyInFlight())
 		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
 	}
@@ -50,7 +51,7 @@ func (p *path) onAcked(packets []sentPackets) {
 			p.lostInARow = 0
 		}
 		if c.keys != nil {
-			c.keys.onAck(s.Cargo.keyPhase)
+			c.keys.onAck(s.Cargo.keyEpoch)
 		}
 		if probed := s.Probed(); probed > 0 {
 			c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })

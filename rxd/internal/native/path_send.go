@@ -196,7 +196,7 @@ func (p *path) finishPacket(packet []byte, s *sentRecord, kind recovery.Kind) {
 	h.Put(packet)
 	if h.Sealed {
 		c.keys.encrypt(&h, packet)
-		s.Cargo.keyPhase = h.KeyPhase
+		s.Cargo.keyEpoch = c.keys.epoch()
 	}
 	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)
 	if kind == recovery.Ping || kind == recovery.Data {

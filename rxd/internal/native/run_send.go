@@ -96,7 +96,7 @@ func (p *path) appendRun(t *train, plan *packetPlan) bool {
 
 	r := p.sent.Begin()
 	r.Cargo = c.out.onRunSent(&s, stencil.DataLen, count)
-	r.Cargo.inTrain, r.Cargo.keyPhase = true, h.KeyPhase
+	r.Cargo.inTrain, r.Cargo.keyEpoch = true, c.keys.epoch()
 	p.sent.OnSent(ch.now, r, recovery.Data, t.mtu, count)
 	p.onDataSent()
 	c.liveness.onAsked(ch.now)

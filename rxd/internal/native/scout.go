@@ -21,8 +21,8 @@ type scout struct {
 	at    clock.Instant // of the next draw; zero: there is none
 	draws int
 
-	port    uint16 // the first to be answered
-	answers int    // there, in a row
+	port    uint16 // the first to be answered since the last draw, or zero
+	answers int    // at such ports, since the last at the port in use
 
 	claims  int // that the responder has answered, while its cookie did not arrive
 	retries int // counts the answers at the port in use, for the backoff
@@ -83,7 +83,7 @@ func (h *hello) onRouteWorks() {
 
 func (h *hello) sendScout() {
 	c, ch, s := h.conn, h.conn.ch, &h.scout
-	s.at, s.answers = ch.now.Add(drawWait(s.draws, 2*ch.maxBackoff())), 0
+	s.at, s.port = ch.now.Add(drawWait(s.draws, 2*ch.maxBackoff())), 0
 	routeWorks := c.doubt != nil && c.doubt.ReachedHost()
 	if !routeWorks && ch.scouts.spend(ch.now, s.draws) {
 		if port := ch.ports.draw(ch.now); port != 0 {
@@ -107,7 +107,7 @@ func (h *hello) onScoutAnswered(port uint16, kind wire.RetryKind) {
 	case kind == wire.RetryPlain:
 		s.at = 0 // This responder takes no claims, and would not know us there.
 		return
-	case s.at == 0 || s.draws == 0 || s.answers > 0 && port != s.port:
+	case s.at == 0 || s.draws == 0 || s.port != 0 && port != s.port:
 		return
 	}
 	s.port = port
@@ -124,9 +124,8 @@ func (h *hello) onScoutAnswered(port uint16, kind wire.RetryKind) {
 	// The port in use goes first, so that a slow responder answers it first.
 	h.sendBareFrom(c.paths.first.route.Port)
 	h.sendBareFrom(port)
-	if s.answers == 1 {
-		s.at = c.ch.now.Add(scoutAnswers * c.ch.now.Sub(s.since)) // A round trip takes no longer than all of that did.
-	}
+	// The next draw waits for these. A round trip takes no longer than the search has so far.
+	s.at = c.ch.now.Add(min(c.ch.now.Sub(s.since), c.ch.maxBackoff()))
 }
 
 // claimOwnPort has an opening from a spare port ask to be known by the link's own.

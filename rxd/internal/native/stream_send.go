@@ -28,7 +28,7 @@ type cargo struct {
 	laneLen  [laneCount]uint16
 	bodyLen  uint16
 	inTrain  bool
-	keyPhase bool
+	keyEpoch keyEpoch
 }
 
 // extent returns the bytes of a stream that s had, given those in the first packet of its record.
