@@ -64,8 +64,8 @@ func TestProtocolsHaveNoSockets(t *testing.T) {
 				t.Errorf("%s imports %s", p.ImportPath, banned)
 			}
 		}
-		// These two use package net only for its errors.
-		namesErrors := p.ImportPath == module+"rxd/internal/channel" || p.ImportPath == module+"rxd/internal/native"
+		// This one uses package net only for its errors.
+		namesErrors := p.ImportPath == module+"rxd/internal/channel"
 		if slices.Contains(p.Imports, "net") && !namesErrors {
 			t.Errorf("%s imports net, with which it could open a socket", p.ImportPath)
 		}

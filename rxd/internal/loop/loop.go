@@ -4,7 +4,6 @@ package loop
 
 import (
 	"maps"
-	"net"
 	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -181,7 +180,7 @@ func (c *conn) step(id uint64) {
 	switch m := c.waiting[id]; {
 	case m == nil:
 	case m.settled && m.status == wire.Aborted:
-		c.end(id, net.ErrClosed) // The endpoint is shutting down, and has no receive for it.
+		c.end(id, channel.ErrClosed) // The endpoint is shutting down, and has no receive for it.
 	case m.settled:
 		c.end(id, channel.StatusError(m.status))
 	case m.wanted > 0 && m.sink != nil:

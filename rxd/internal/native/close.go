@@ -1,7 +1,6 @@
 package native
 
 import (
-	"net"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
@@ -24,7 +23,7 @@ func (c *conn) closeIfIdle() {
 	switch {
 	case c.busy():
 	case c.state <= tentative:
-		c.close(net.ErrClosed)
+		c.close(channel.ErrClosed)
 	default:
 		c.state = closing
 		c.endHello()
@@ -35,7 +34,7 @@ func (c *conn) closeIfIdle() {
 func (c *conn) repeatGoodbye() {
 	f := &c.farewell
 	if f.tries == goodbyeTries {
-		c.close(net.ErrClosed)
+		c.close(channel.ErrClosed)
 		return
 	}
 	c.sendGoodbye()

@@ -1,7 +1,6 @@
 package native
 
 import (
-	"net"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -338,7 +337,7 @@ func (ch *Channel) handleReset(h *wire.Header) drop {
 	}
 	switch {
 	case c.state == closing:
-		c.close(net.ErrClosed)
+		c.close(channel.ErrClosed)
 	case c.state == confirming:
 		c.restartOpening()
 	case c.paths.first.peerIsMoving():
