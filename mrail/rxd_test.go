@@ -19,9 +19,10 @@ import (
 )
 
 // The rails differ in delay and both lose packets, so that much arrives out of order.
+// The quicker one is narrow, or its window would hold nearly every message whole.
 func TestSuite(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{Rails: 2, Middle: true, PerPacket: true, StaticNeighbours: true})
-	p.Shape(testnet.Shape{Rate: 500e6})
+	p.Shape(testnet.Shape{Rate: 100e6, Queue: 32 << 10})
 	p.Rail(1).Shape(testnet.Shape{Rate: 500e6, Delay: 200 * time.Microsecond})
 	p.Loss(0.01)
 	rxdtest.Run(t, func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoint) {
