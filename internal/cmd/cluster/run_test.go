@@ -5,6 +5,16 @@ import (
 	"time"
 )
 
+func TestFailedSpineCostsLittleMoreThanTheStall(t *testing.T) {
+	n := network{leaves: 4, hostsPerLeaf: 4, spines: 4, seed: 5}
+	for _, paths := range []int{1, 4} {
+		r, err := n.run(patterns[0], paths, true)
+		if err != nil || r.last > 70*time.Millisecond {
+			t.Errorf("with %d paths: %+v, %v", paths, r, err)
+		}
+	}
+}
+
 func TestSmallClusterStaysNearTheIdeal(t *testing.T) {
 	n := network{leaves: 2, hostsPerLeaf: 4, spines: 4, seed: 1}
 	for _, p := range patterns {

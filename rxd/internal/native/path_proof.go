@@ -132,6 +132,7 @@ func (p *path) acceptProof(isSpare bool) {
 	p.setRoute(pr.route)
 	p.up, p.proof, p.ping = true, nil, true
 	p.sent.OnPathProved()
+	p.cc.OnRouteMended(p.conditions())
 	if p.id == 0 && (!isSpare || p.route.Peer.Addr() != c.addr.Addr()) {
 		c.moveTo(p.route.Peer)
 	}

@@ -41,6 +41,7 @@ type Controller struct {
 	blocked, wasBlocked bool
 
 	recoverTo unit.PacketNumber // packets below it were sent before the last cut
+	meterFrom unit.PacketNumber // losses below it say nothing of what the path delivers now
 	undo      undo
 	paceUntil clock.Instant // a short path is paced until then
 	restUntil clock.Instant // no data is sent until then
@@ -148,7 +149,9 @@ func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
 
 // OnLoss takes a lost packet and reports whether it cut the window.
 func (c *Controller) OnLoss(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
-	c.delivery.onLoss()
+	if number >= c.meterFrom {
+		c.delivery.onLoss()
+	}
 	c.delay.round.signals++
 	if c.lossMeansCongestion(path.RTT) {
 		cut = c.cutForLoss(now, path, number)

@@ -112,3 +112,21 @@ func TestLeastRoundTripRisesOnlyForADelayThatIgnoresTheLoad(t *testing.T) {
 		t.Errorf("behind another flow's sawtooth it is %v", got)
 	}
 }
+
+func TestLossesOfADeadRouteAreNoRateLimit(t *testing.T) {
+	for _, mended := range []bool{false, true} {
+		f := newFlow(t, shortRTT)
+		f.run(4, 0)
+		if mended {
+			f.OnRouteMended(f.path)
+		}
+		f.run(1, 0)
+		for range 4 * epochPackets {
+			f.OnLoss(f.now, f.path, 0)
+		}
+		f.run(1, 0)
+		if policed := f.Mode(f.now) == Policed; policed == mended {
+			t.Errorf("with the route mended %v, the mode is %v", mended, f.Mode(f.now))
+		}
+	}
+}

@@ -42,7 +42,14 @@ func (c *Controller) OnTimeout(path Conditions) {
 func (c *Controller) endOutage(path Conditions) {
 	c.window = c.outage.window
 	c.outage.window, c.outage.to = 0, path.Next
-	c.delivery.spoiled = true
+	c.OnRouteMended(path)
+}
+
+// OnRouteMended says that the path works again, perhaps by another route. What it
+// lost meanwhile is reported only later, and the policer must not take that for
+// a rate limit.
+func (c *Controller) OnRouteMended(path Conditions) {
+	c.meterFrom, c.delivery.spoiled = path.Next, true
 }
 
 // onOutageLoss takes any lost packet. Once the probes of an outage prove lost, the
