@@ -128,6 +128,25 @@ func TestSimMTUDropsUnderMessagesThatFillNoPacket(t *testing.T) {
 	})
 }
 
+// Stripes hand such data to each other before any ack shows that it was lost.
+func TestSimMTUDropsUnderStripes(t *testing.T) {
+	const roundTrip = 10 * time.Millisecond
+	for seed := range uint64(10) {
+		n := &simNet{Network: sim.New(seed), t: t}
+		n.Faults.Delay = roundTrip / 2
+		a, b := n.openOn(n.NewHost(), rxd.Config{Paths: 4}), n.openOn(n.NewHost(), rxd.Config{Paths: 4})
+		b.delivers(a, 1<<20)
+		a.delivers(b, 1<<20)
+		n.Run(time.Second)
+		n.Faults.MTU = 576
+		start := n.Now()
+		a.delivers(b, 60_000)
+		if took := n.Now().Sub(start); took > 50*roundTrip {
+			t.Errorf("seed %d: the message took %v", seed, took)
+		}
+	}
+}
+
 func TestSimMTUDropsMidMessage(t *testing.T) {
 	for name, drop := range map[string]func(*simNode){
 		"of the interface":  func(e *simNode) { e.host.MTU = 1280 },

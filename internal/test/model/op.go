@@ -277,6 +277,9 @@ func (w *world) checkError(o *op) {
 		allowed = o.by.leaving && (!o.by.drained || o.Kind == rxd.OpRecv || o.threshold > 0 || toItself)
 	case is(rxd.ErrUnreachable), is(rxd.ErrPeerRestarted):
 		allowed = o.peer != nil && o.peer != o.node && w.mayFail(o)
+		if allowed && strings.Contains(o.err.Error(), "it answers pings") {
+			allowed = w.mayStall(o)
+		}
 		if allowed && !strings.Contains(o.err.Error(), o.peer.addrs[0].String()) {
 			w.failf("guarantee 5: the error of %v does not name the peer: %v", o, o.err)
 		}

@@ -22,6 +22,7 @@ type direction struct {
 	calmAt    clock.Instant // when both sides have got over the last outage that could break it
 	provedAt  int           // the stamp of that operation's end, or zero
 	quietAt   clock.Instant // the end of the last outage of any length
+	hindered  bool          // ever, by an outage of the network or a pause
 	cut       bool          // by a partition
 	pingsOnly bool          // larger packets vanish
 }
@@ -40,6 +41,10 @@ func (w *world) mayFail(o *op) bool {
 	return d.broken && (d.provedAt == 0 || o.posted < d.provedAt)
 }
 
+// mayStall reports whether o's session can have stopped moving although the peer
+// answers. A peer that shuts down or restarts gives no cause for that.
+func (w *world) mayStall(o *op) bool { return o.node.to[o.peer.index].hindered }
+
 // sessionMayHaveEnded reports whether a session with o's peer can have broken or lapsed.
 func (w *world) sessionMayHaveEnded(o *op) bool {
 	return o.node.to[o.peer.index].broken || w.net.Elapsed() > 3*w.timeout
@@ -54,7 +59,7 @@ func (w *world) outage(a, b *node, length time.Duration, breaks bool) {
 		if breaks || length > w.timeout/4 || w.now() < d.quietAt.Add(w.timeout) {
 			d.broken, d.provedAt, d.calmAt = true, 0, max(d.calmAt, d.quietAt.Add(w.timeout), end.Add(w.timeout))
 		}
-		d.quietAt = max(d.quietAt, end)
+		d.quietAt, d.hindered = max(d.quietAt, end), d.hindered || !breaks
 	}
 }
 

@@ -156,6 +156,9 @@ func (p *path) handleProbeTimeout() {
 // failOver hands the path's data to the others, and takes it out of use until it answers.
 func (p *path) failOver() {
 	for s, ok := p.sent.NextAbandoned(); ok; s, ok = p.sent.NextAbandoned() {
+		// Paths may hand too large a packet to each other for ever, so this counts
+		// against its size: once, since the route may well be dead instead.
+		p.mtu.suspectSize(s.Record, p.conn.ch.now.Sub(s.SentAt()))
 		p.onLost(s)
 	}
 	p.mtu.probing = 0
