@@ -55,7 +55,8 @@ func (w *world) changePath(n *node) {
 // swallows larger packets without a word.
 func (w *world) changeMTU(n *node) {
 	mtu := pick(w, 1280, 1400, 1500, 4000, 9000)
-	if n.addrs[0].Is4() && w.chance(0.4) {
+	// Under heavy loss, finding an MTU below the base size can outlast the shortest timeout.
+	if n.addrs[0].Is4() && w.chance(0.4) && w.timeout >= 2*time.Second {
 		mtu = pick(w, 576, 1124)
 	}
 	if w.chance(0.3) {
