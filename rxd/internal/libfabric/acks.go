@@ -64,7 +64,7 @@ func (c *conn) congested(seq uint64) {
 	if seq == c.tx.acked && !c.mayBeHeldBack() {
 		c.sending.OnSetback(c.e.now, seq, c.e.PeerTimeout/8)
 	}
-	if c.tx.cc.lost(seq, c.tx.next()) {
+	if c.tx.cc.lost(seq, c.tx.next(), c.leastWindow()) {
 		c.traffic.CongestionEvents++
 		c.e.Stats.CongestionEvents++
 	}

@@ -34,12 +34,12 @@ func (cc *congestion) acked(n, limit int) {
 }
 
 // lost answers the loss of packet seq when next is the first one not yet sent,
-// and reports whether the window fell. It falls once a round trip at most.
-func (cc *congestion) lost(seq, next uint64) bool {
+// and reports whether the window fell. It falls once a round trip at most, and not below least.
+func (cc *congestion) lost(seq, next uint64, least int) bool {
 	if seq < cc.recovery {
 		return false
 	}
-	cc.window = max(cc.window*7/10, minWindow)
+	cc.window = max(cc.window*7/10, min(cc.window, least))
 	cc.threshold, cc.credit, cc.recovery = cc.window, 0, next
 	return true
 }
@@ -85,6 +85,19 @@ func (r *rtt) update(sample time.Duration) {
 	r.least = min(r.least, sample)
 	r.variation += ((r.smoothed - sample).Abs() - r.variation) / 4
 	r.smoothed += (sample - r.smoothed) / 8
+}
+
+// queuelessTrip is a round trip too short to hold a queue worth backing off from.
+const queuelessTrip = 400 * time.Microsecond
+
+// leastWindow returns what losses may leave of the window. Without a queue they
+// are likely the link's fault, and in a small window most would cost a timeout.
+// A plain peer needs the whole window again after each, so it gains nothing.
+func (c *conn) leastWindow() int {
+	if c.extended && c.tx.rtt.smoothed < queuelessTrip {
+		return initialWindow
+	}
+	return minWindow
 }
 
 func (r *rtt) timeout() time.Duration {
