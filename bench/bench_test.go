@@ -71,7 +71,7 @@ func TestCombine(t *testing.T) {
 	maps.DeleteFunc(got, func(name string, _ float64) bool {
 		return strings.HasPrefix(name, "client_") || strings.HasPrefix(name, "server_")
 	})
-	want := metrics{gbps: 1, otherGbps: 4, imbalance: 4, allocs: 3, resent: 5, needless: 0, limitedBy + "window": 50}
+	want := metrics{gbps: 1, otherGbps: 4, imbalance: 4, overOther: 0.25, allocs: 3, resent: 5, needless: 0, limitedBy + "window": 50}
 	if !maps.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
