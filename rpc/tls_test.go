@@ -39,11 +39,13 @@ func TestHandlerKnowsItsCaller(t *testing.T) {
 	}
 	bob := clientOf(t, openNode(t, rxd.Config{TLS: cfg}), server.ep)
 	rxdtest.Handle(t, server.ep, bob.ep)
-	for _, name := range []string{"bob", "robert"} {
-		current.Store(new(ca.Issue(testca.Template(name, "127.0.0.1"))))
-		bob.wantToBe(name)
-		rxdtest.Must(t, bob.ep.Disconnect(bob.server))
-	}
+	current.Store(new(ca.Issue(testca.Template("bob", "127.0.0.1"))))
+	bob.wantToBe("bob")
+	// The certificate changes first, since a frame that the node has yet to
+	// send may open the next session at once.
+	current.Store(new(ca.Issue(testca.Template("robert", "127.0.0.1"))))
+	rxdtest.Must(t, bob.ep.Disconnect(bob.server))
+	bob.wantToBe("robert")
 
 	plain := openServer(t)
 	plain.Handle("who", whoAmI)
