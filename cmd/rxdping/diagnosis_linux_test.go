@@ -113,6 +113,7 @@ func markCongestion(t *testing.T, h *testnet.Host) {
 }
 
 func TestECNIsNamed(t *testing.T) {
+	testnet.NeedRoot(t) // A user namespace may not add the rule that rewrites headers.
 	t.Parallel()
 	p, _ := bottleneck(t, 0)
 	markCongestion(t, p.A)

@@ -20,8 +20,8 @@
 // that [Host.Start] runs as a process.
 //
 // Without root the binary runs again in a user namespace, where everything
-// works but loading XDP programs. Where namespaces cannot be had at all, as on
-// other systems than Linux, [NewPair] skips the test.
+// works but loading XDP programs and rules that rewrite headers. Where namespaces
+// cannot be had at all, as on other systems than Linux, [NewPair] skips the test.
 //
 // Methods report failure through the TB that made the pair, so call them from
 // that test's goroutine.
