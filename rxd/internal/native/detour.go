@@ -33,7 +33,7 @@ const (
 	// detourAfter is the silence, beyond two round trips, that starts a search.
 	// It is longer than most pauses of a busy peer, and leaves time for twelve draws.
 	detourAfter = 10 * time.Millisecond
-	// So many doublings take that to the longest backoff.
+	// maxFutileMoves is enough doublings to take detourAfter to the longest backoff.
 	maxFutileMoves = 7
 	// An answer at a new port may only mean that the peer has woken. So the old
 	// route gets about one probe timeout, within these bounds, to answer too.
@@ -67,8 +67,7 @@ func (p *path) onSilence() {
 	if !p.conn.canDetour() {
 		return
 	}
-	wait := detourAfter + 2*p.roundTrip()
-	wait = max(wait, min(wait<<p.futileMoves, ch.maxBackoff()))
+	wait := backOff(detourAfter+2*p.roundTrip(), int(p.futileMoves), ch.maxBackoff())
 	p.detour = detour{since: ch.now, at: ch.now.Add(wait)}
 }
 

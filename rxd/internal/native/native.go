@@ -154,6 +154,11 @@ func (ch *Channel) newID() uint64 {
 // short of the timeout goes unnoticed.
 func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, time.Second) }
 
+// backOff doubles a wait so many times. It stops at longest, and never shortens the wait.
+func backOff(wait time.Duration, doublings int, longest time.Duration) time.Duration {
+	return max(wait, min(wait<<doublings, longest))
+}
+
 // beginRun takes the time, and excuses the peers if we have been paused.
 func (ch *Channel) beginRun(now clock.Instant) {
 	ch.now = now

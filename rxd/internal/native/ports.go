@@ -114,5 +114,5 @@ func (s *portPool) expire(now clock.Instant) {
 func drawWait(draws int, longest time.Duration) time.Duration {
 	const first, perDoubling, quick = 4 * time.Millisecond, 4, 12
 	doublings := min(draws, quick)/perDoubling + max(draws-quick, 0)
-	return min(first<<min(doublings, 16), max(longest, first))
+	return backOff(first, min(doublings, 16), longest)
 }

@@ -11,8 +11,8 @@ import (
 )
 
 // A scout is an opening's search for a route that works. It sends Hellos without
-// a cookie from spare ports, which cost the responder no state. If one is
-// answered, again and again while the port in use is not, the opening starts over there.
+// a cookie from spare ports, which cost the responder no state. If several
+// are answered while the port in use is not, the opening starts over at the last of them.
 //
 // The responder would then know us by the spare port. So such a Hello claims the
 // link's own port, and proves it with a cookie that the responder sends there.
