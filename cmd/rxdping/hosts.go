@@ -79,7 +79,7 @@ func forEachHost(n int, do func(i int)) {
 func hostWidth(hosts []string, most int) int {
 	width := len("host")
 	for _, host := range hosts {
-		width = max(width, visibleWidth(diag.Printable(host)))
+		width = max(width, decode.VisibleWidth(diag.Printable(host)))
 	}
 	return min(width, most)
 }

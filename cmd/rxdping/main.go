@@ -20,6 +20,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/decode"
 )
 
 // Exit codes.
@@ -79,7 +80,7 @@ rxdping pings them.`
   rxdping bw -t 10 192.0.2.1`
 	root.SilenceErrors, root.SilenceUsage, root.SuggestionsMinimumDistance = true, true, 2
 	root.SetFlagErrorFunc(flagError)
-	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages ", fmt.Sprintf(".FlagUsagesWrapped %d ", lineWidth)))
+	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages ", fmt.Sprintf(".FlagUsagesWrapped %d ", decode.Columns)))
 	root.Version = diag.Version()
 	root.Flags().Bool("version", false, "print the version") // cobra's own flag would take -v too
 	root.SetVersionTemplate(fmt.Sprintf("rxdping {{.Version}} (%s %s/%s)\n", runtime.Version(), runtime.GOOS, runtime.GOARCH))

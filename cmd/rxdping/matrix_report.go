@@ -77,7 +77,7 @@ func stateIf(bad bool, state linkState) linkState {
 // printFigures prints one figure for each link, with a star if it stands out.
 func (p *printer) printFigures(m *matrix, title string, figureOf func(*diag.MeshLink) (string, linkState)) {
 	labels := m.labels()
-	line := strings.Repeat(" ", visibleWidth(labels[0]))
+	line := strings.Repeat(" ", decode.VisibleWidth(labels[0]))
 	for to := range m.hosts {
 		line += fmt.Sprintf("%*d ", figureWidth-1, to+1)
 	}
@@ -104,8 +104,8 @@ func (p *printer) printFigures(m *matrix, title string, figureOf func(*diag.Mesh
 func (p *printer) printMap(m *matrix) {
 	const numberEvery = 10 // columns
 	labels := m.labels()
-	indent := visibleWidth(labels[0])
-	perMark := int(divideUp(int64(len(m.hosts)), int64(max(p.columns, lineWidth)-indent)))
+	indent := decode.VisibleWidth(labels[0])
+	perMark := int(divideUp(int64(len(m.hosts)), int64(max(p.columns, decode.Columns)-indent)))
 	marks := int(divideUp(int64(len(m.hosts)), int64(perMark)))
 	p.printf("\nFrom row to column:  . good   s slow   L lossy   X down   ? untested\n")
 	if perMark > 1 {
@@ -113,7 +113,7 @@ func (p *printer) printMap(m *matrix) {
 	}
 	line := strings.Repeat(" ", indent)
 	for mark := 0; mark < marks; mark += numberEvery {
-		if number := strconv.Itoa(mark*perMark + 1); indent+mark+len(number) <= max(p.columns, lineWidth) {
+		if number := strconv.Itoa(mark*perMark + 1); indent+mark+len(number) <= max(p.columns, decode.Columns) {
 			line += fmt.Sprintf("%-*s", numberEvery, number)
 		}
 	}

@@ -1,21 +1,29 @@
 package decode
 
 import (
+	"regexp"
 	"strings"
 	"unicode/utf8"
 )
 
-// Columns is the width that summaries and warnings keep within.
+// Columns is the width that tables and wrapped text keep within.
 const Columns = 80
+
+var styleCode = regexp.MustCompile("\x1b\\[[0-9]+m")
+
+// VisibleWidth returns the columns that text takes on a terminal.
+func VisibleWidth(text string) int {
+	return utf8.RuneCountInString(styleCode.ReplaceAllString(text, ""))
+}
 
 // Wrap returns label and then the pieces, with a space between each two, on as
 // many lines as they need. Later lines are indented, and every line has its end.
 func Wrap(label string, indent int, pieces ...string) string {
 	var b strings.Builder
 	b.WriteString(label)
-	column := utf8.RuneCountInString(label)
+	column := VisibleWidth(label)
 	for i, piece := range pieces {
-		width := utf8.RuneCountInString(piece)
+		width := VisibleWidth(piece)
 		switch {
 		case i == 0:
 		case column+1+width > Columns:
