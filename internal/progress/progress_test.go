@@ -3,6 +3,8 @@ package progress
 import (
 	"context"
 	"errors"
+	"math/bits"
+	"math/rand/v2"
 	"net"
 	"runtime"
 	"slices"
@@ -190,6 +192,36 @@ func TestTriggersFireInOrderOnce(t *testing.T) {
 	c.Add(1)
 	if !slices.Equal(fired, []int{1, 2, 3, 4}) {
 		t.Errorf("fired: %v", fired)
+	}
+}
+
+func TestSettingOrUnsettingATriggerMovesFewOthers(t *testing.T) {
+	const many = 2000
+	var c Counter
+	triggers := make([]Trigger, many)
+	positions := make([]int, many)
+	wantFewMoved := func(step string) {
+		t.Helper()
+		moved := 0
+		for i := range triggers {
+			if triggers[i].position != positions[i] {
+				positions[i] = triggers[i].position
+				moved++
+			}
+		}
+		if limit := bits.Len(many) + 1; moved == 0 || moved > limit {
+			t.Fatalf("%s moved %d triggers, want 1 to %d", step, moved, limit)
+		}
+	}
+	rng := rand.New(rand.NewPCG(1, 0))
+	for _, i := range rng.Perm(many) {
+		triggers[i].Threshold = uint64(i) + 1
+		c.Set(&triggers[i])
+		wantFewMoved("Set")
+	}
+	for _, i := range rng.Perm(many) {
+		c.Unset(&triggers[i])
+		wantFewMoved("Unset")
 	}
 }
 
