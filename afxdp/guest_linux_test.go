@@ -86,7 +86,7 @@ func TestGuest(t *testing.T) {
 		"-icount", "shift=1,sleep=off",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(dir, "vmlinuz"), "-initrd", makeInitramfs(t, dir),
-		"-append", "console=ttyS0 quiet panic=-1 mitigations=off " + inGuestEnv + "=1 -- -test.v -test.timeout=5m -test.run=^TestGuest$/" + os.Getenv(guestRunEnv),
+		"-append", kernelCommandLine(),
 	}
 	for i, c := range cards {
 		// Without a header on the tap, igb gets finished checksums, as from a wire.
@@ -110,6 +110,16 @@ func TestGuest(t *testing.T) {
 	if err != nil || !strings.Contains(console.String(), guestPassed) {
 		t.Fatalf("the guest failed; QEMU ended with error %v", err)
 	}
+}
+
+// kernelCommandLine returns the options of the guest's kernel and of its tests.
+//
+// As a module, virtio_net takes its zero-copy header from a wrong physical address;
+// see docs/afxdp.md. With nokaslr that lies past the guest's memory, and reads as
+// zero. The word goes last, since the tests get it too and read no flag after it.
+func kernelCommandLine() string {
+	return "console=ttyS0 quiet panic=-1 mitigations=off " + inGuestEnv + "=1" +
+		" -- -test.v -test.timeout=5m -test.run=^TestGuest$/" + os.Getenv(guestRunEnv) + " nokaslr"
 }
 
 // prefixed marks the guest's verdicts, so that they are not read as this run's.
