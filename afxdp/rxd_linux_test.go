@@ -3,6 +3,7 @@ package afxdp
 import (
 	"bytes"
 	"context"
+	"errors"
 	"net/netip"
 	"sync"
 	"testing"
@@ -25,6 +26,24 @@ func (s *spy) Open(cfg udpx.LinkConfig) (_ udpx.Link, err error) {
 	s.link, err = s.Driver.Open(cfg)
 	return s.link, err
 }
+
+// onePort is a driver whose links have no spare ports. Random loss can make a
+// route look dead, and a session that moved would go on by the socket.
+type onePort struct{ udpx.Driver }
+
+func (d onePort) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
+	l, err := d.Driver.Open(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return onePortLink{l}, nil
+}
+
+type onePortLink struct{ udpx.Link }
+
+func (l onePortLink) Unwrap() udpx.Link       { return l.Link }
+func (onePortLink) OpenPort() (uint16, error) { return 0, errors.ErrUnsupported }
+func (onePortLink) ClosePort(uint16)          {}
 
 func openRxd(t *testing.T, h host, cfg rxd.Config, d udpx.Driver, addr netip.AddrPort) (ep *rxd.Endpoint) {
 	t.Helper()
@@ -118,7 +137,7 @@ func TestRxdWithSocketPeer(t *testing.T) {
 }
 
 // suite runs rxd's suite between two hosts, and checks that it went by XDP.
-func suite(t *testing.T, p *testnet.Pair, v variant) {
+func suite(t *testing.T, p *testnet.Pair, v variant, lossy bool) {
 	d := v.driver()
 	d.Frames = 1024
 	// Under a generic program, what the peer's socket sends would arrive by ours.
@@ -126,7 +145,11 @@ func suite(t *testing.T, p *testnet.Pair, v variant) {
 	rxdtest.Run(t, func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoint) {
 		open := func(h *testnet.Host) *rxd.Endpoint {
 			s := &spy{Driver: d}
-			ep := openRxd(t, h, cfg, s, netip.AddrPortFrom(v.addr(h), 0))
+			var driver udpx.Driver = s
+			if lossy {
+				driver = onePort{s}
+			}
+			ep := openRxd(t, h, cfg, driver, netip.AddrPortFrom(v.addr(h), 0))
 			t.Cleanup(func() {
 				must(t, ep.Close())
 				wantMostlyFramed(t, s.link.Stats())
@@ -139,7 +162,7 @@ func suite(t *testing.T, p *testnet.Pair, v variant) {
 
 func TestRxdSuite(t *testing.T) {
 	eachVariant(t, []int{1, 4}, func(t *testing.T, v variant) {
-		suite(t, newPair(t, testnet.Config{Queues: v.queues}), v)
+		suite(t, newPair(t, testnet.Config{Queues: v.queues}), v, false)
 	})
 }
 
@@ -149,7 +172,8 @@ func TestRxdSuiteWithLoss(t *testing.T) {
 		t.Run(v.String(), func(t *testing.T) {
 			p := newPair(t, testnet.Config{Queues: v.queues, Middle: true, PerPacket: true})
 			loss := p.Loss(0.05)
-			if suite(t, p, v); loss.Hits() == 0 {
+			suite(t, p, v, true)
+			if loss.Hits() == 0 {
 				t.Error("no packet was lost")
 			}
 		})
