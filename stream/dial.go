@@ -36,6 +36,9 @@ func (t *Transport) Dial(ctx context.Context, addr string) (net.Conn, error) {
 		return nil, opErr
 	}
 	c, err := t.dial(ctx, peer, to)
+	if err == nil {
+		err = t.checkName(c, addr, to.Addr())
+	}
 	if err != nil {
 		opErr.Addr, opErr.Err = net.UDPAddrFromAddrPort(to), err
 		return nil, opErr

@@ -39,3 +39,15 @@ func TestPeerTLS(t *testing.T) {
 		t.Error("a plain connection has a certificate")
 	}
 }
+
+func TestDialKeepsItsOwnName(t *testing.T) {
+	ca := testca.New("ours")
+	r := rigOf(open(t, rxd.Config{TLS: ca.Config("client")}), open(t, rxd.Config{TLS: ca.Config("localhost")}))
+	_, port, _ := net.SplitHostPort(r.addr())
+	_, err := r.client.Dial(patient(t), net.JoinHostPort("localhost", port))
+	check(t, err)
+	_, err = r.client.Dial(patient(t), r.addr())
+	if _, ok := errors.AsType[x509.HostnameError](err); !ok {
+		t.Errorf("a dial by an address that the certificate lacks, after one by its name, gave %v", err)
+	}
+}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -21,6 +22,7 @@ import (
 type Transport struct {
 	endpoint    *rxd.Endpoint
 	peerTimeout time.Duration
+	policy      *tlsauth.Policy // nil without TLS
 	host        host
 	listener    atomic.Pointer[listener] // the latest, which may have closed
 	grown       atomic.Int64             // the part of windowBudget that is in use
@@ -76,6 +78,9 @@ func Open(cfg rxd.Config) (*Transport, error) {
 	t.endpoint, err = rxd.Open(cfg)
 	if err != nil {
 		return nil, fmt.Errorf("stream: %w", err)
+	}
+	if cfg.TLS != nil {
+		t.policy, _ = tlsauth.NewPolicy(cfg.TLS) // rxd.Open has checked it.
 	}
 	t.host.network = hostnet.Current()
 	t.dispatcher.ops = slices.Repeat([]rxd.Op{t.helloReceive()}, helloReceives)
