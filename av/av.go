@@ -71,8 +71,9 @@ func (v *Vector) insert(addr netip.AddrPort, name string) (Addr, error) {
 // Resolve looks up "host:port" and inserts the result. Of several addresses it
 // takes the first that this host has a route to, and IPv4 before IPv6.
 //
-// An endpoint with certificates expects the host's name of whoever is at that
-// address. If several names resolve to one address, it expects the latest.
+// An endpoint with certificates expects the host's name of whoever the handle
+// reaches. A handle keeps its name for life, so once such an endpoint uses the
+// vector, each name of an address has a handle of its own, and so has the bare address.
 func (v *Vector) Resolve(ctx context.Context, hostport string) (Addr, error) {
 	addr, err := resolve(ctx, hostport)
 	if err != nil {

@@ -91,14 +91,15 @@ func TestContexts(t *testing.T) {
 func TestStrangers(t *testing.T) {
 	v := av.New()
 	table := (*addrtab.Table)(v)
-	first, second := table.Meet(peer(0)), table.Meet(peer(0))
+	anyName := func(addrtab.Entry) bool { return true }
+	first, second := table.Meet(peer(0), anyName), table.Meet(peer(0), anyName)
 	if first == second || table.Inserted(peer(0)) != 0 {
 		t.Fatalf("two sessions have handles %d and %d", first, second)
 	}
 	table.Forget(first)
 	kept, _ := v.Insert(peer(0))
 	table.Forget(second)
-	if _, ok := v.Lookup(kept); !ok || uint64(kept) != second || table.Meet(peer(0)) != second || v.Len() != 1 {
+	if _, ok := v.Lookup(kept); !ok || uint64(kept) != second || table.Meet(peer(0), anyName) != second || v.Len() != 1 {
 		t.Errorf("inserting a stranger gave %d, want its handle %d for good; Len = %d", kept, second, v.Len())
 	}
 }

@@ -23,6 +23,7 @@ type Entry struct {
 	Buf     []byte         // the bytes received; nil if they were scattered over Bufs
 	Len     int            // the message's full length, even when truncated
 	Peer    av.Addr        // the other side; av.Any for a datagram from an unknown address
+	Session av.Addr        // with TLS, the session that brought the message; only rxd's PeerTLS takes it
 	From    netip.AddrPort // the sender, on receives
 	Tag     uint64         // the message's tag, if Flags has Tagged
 	Data    uint64         // the sender's Data, if Flags has HasData; or the old value of an atomic without buffers

@@ -29,7 +29,7 @@ func wantErrorSaying(t *testing.T, err, kind error, words ...string) {
 }
 
 func TestOpenNamesTheWrongSetting(t *testing.T) {
-	secret := make([]byte, rxd.SecretLen)
+	secret := []byte(strings.Repeat("s", rxd.SecretLen))
 	taken := rxdtest.Open(t, rxd.Config{Addr: anyLoopbackPort}).LocalAddr().String()
 	for _, c := range []struct {
 		cfg  rxd.Config

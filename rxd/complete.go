@@ -141,6 +141,7 @@ func (s *session) describeInbound(entry *cq.Entry, v *envelope) {
 	entry.Flags |= v.flags
 	entry.Len, entry.Tag, entry.Data = int(v.size), v.tag, v.data
 	entry.Peer, entry.From = s.handle, s.from
+	entry.Session = s.id
 }
 
 // sendError returns the error of an outbound operation that ended with err.
@@ -283,6 +284,7 @@ func (r *receive) describeMessage(entry *cq.Entry, m *message) {
 	if r.address != nil {
 		entry.Peer = r.handle
 	}
+	m.session.disownEntry(entry)
 }
 
 // completePeek ends a Peek that found m, and that leaves m undelivered.

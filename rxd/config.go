@@ -188,12 +188,15 @@ const maxPeerTimeout = 5 * 365 * 24 * time.Hour
 func copySecrets(secret []byte, others [][]byte) ([][]byte, error) {
 	all := append([][]byte{secret}, others...)
 	for i, s := range all {
-		if len(s) != SecretLen {
-			name := "Secret"
-			if i > 0 {
-				name = fmt.Sprintf("OtherSecrets[%d]", i-1)
-			}
+		name := "Secret"
+		if i > 0 {
+			name = fmt.Sprintf("OtherSecrets[%d]", i-1)
+		}
+		switch {
+		case len(s) != SecretLen:
 			return nil, fmt.Errorf("%s has %d bytes, and must have %d", name, len(s), SecretLen)
+		case [SecretLen]byte(s) == [SecretLen]byte{}:
+			return nil, fmt.Errorf("%s is all zeros, which anyone can guess: fill it from crypto/rand", name)
 		}
 		all[i] = bytes.Clone(s)
 	}

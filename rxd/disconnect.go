@@ -46,6 +46,6 @@ func (s *session) disconnect() {
 	})
 	e.dirty = true
 	if s.refs == 0 {
-		e.peers.departed.remove(departure{s.handle, s.tls})
+		e.peers.certificates.remove(departure{s.cert.handles, s.cert.state})
 	}
 }

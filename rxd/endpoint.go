@@ -146,6 +146,9 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)
 	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e}
+	if opts.TLS != nil && !opts.TLS.HasOneName() {
+		e.peers.vector.SeparateNames()
+	}
 	if sim != nil {
 		e.simulated = true
 		e.random, opts.KeyLifetime = rand.NewChaCha8(sim.Seed()), simulatedKeyLifetime

@@ -44,6 +44,7 @@ type address struct {
 	channel.Address
 	peer     *peer
 	sessions []*session      // the live ones that have proved it; the first carries what we send
+	ended    []*session      // with certificates, those that have left messages
 	pending  int             // posted operations that count against TxDepth
 	via      channel.Carrier // the channel that it has been found to need, or nil
 	refs     int
@@ -112,7 +113,7 @@ func (s *session) Moved(to netip.AddrPort) {
 func (t *peerTable) occupy(s *session) {
 	a := t.byAddr.Get(s.location())
 	switch {
-	case !s.hasProved(t.expectedAt(s.location())):
+	case !s.isExpectedAt(s.location()):
 		return // The application expects another certificate there.
 	case a == nil:
 	case slices.Contains(a.sessions, s):
@@ -166,7 +167,13 @@ func (t *peerTable) retire(a *address) {
 			// An endpoint that shares the vector may have moved the handle already.
 			h = uint64(s.currentHandle().WithContext(0))
 		}
-		t.vector.Follow(h, t.spelledByVector(a.AddrPort), s.from)
+		left := t.spelledByVector(a.AddrPort)
+		t.vector.Follow(h, left, s.from)
+		for other, name := range t.namesAt(a.Address) {
+			if s.hasProved(name) {
+				t.vector.Follow(uint64(other.WithContext(0)), left, s.from)
+			}
+		}
 	}
 	a.retired = true
 	t.byAddr.Delete(a.Address)

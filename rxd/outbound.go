@@ -121,6 +121,10 @@ func (o *outbound) start() {
 		o.state = submitted
 		e.completions.submitted++
 	}
+	if !s.hasProved(o.name) {
+		s.awaitName(&o.operation, o.start)
+		return
+	}
 	o.session, e.dirty = s, true
 	s.conn.Submit(&o.op)
 }

@@ -23,8 +23,8 @@ type destination struct {
 
 // A peerTable finds peers by address, and sessions by handle.
 type peerTable struct {
-	policy   *tlsauth.Policy // nil without TLS
-	departed departedPeers
+	policy       *tlsauth.Policy // nil without TLS
+	certificates certificateTable
 
 	vector   *addrtab.Table
 	zones    *hostnet.Zones // nil if the link has no link-local peers
@@ -121,6 +121,8 @@ func (e *Endpoint) resolve(h av.Addr) (destination, error) {
 		return destination{}, fmt.Errorf("peer %d: %w", h, av.ErrUnknown)
 	case entry.Stranger:
 		return destination{}, fmt.Errorf("peer %d names the session of another endpoint or context with %v: insert the address", h, entry.Addr)
+	case e.peers.expectedName(entry) == addrtab.Ambiguous:
+		return destination{}, fmt.Errorf("peer %d was inserted under several names before an endpoint with TLS used the vector: resolve it again", h)
 	case ip.IsMulticast():
 		return destination{}, fmt.Errorf("peer %v is a multicast group, which only udpx can send to", entry.Addr)
 	case !e.link.hasFamilyOf(ip):
@@ -158,7 +160,7 @@ func (t *peerTable) sessionNamed(h av.Addr) *session {
 // carrierNamed returns the session that carries operations for a handle, if it
 // is the one that has that handle. Otherwise it returns nil.
 func (t *peerTable) carrierNamed(h av.Addr) *session {
-	if s := t.sessionNamed(h); s != nil && (s.stranger || s.address.sessions[0] == s) {
+	if s := t.sessionNamed(h); s != nil && (s.stranger || s.address.sessions[0] == s && s.address.unproved(s.expected) == nil) {
 		return s
 	}
 	return nil
@@ -182,7 +184,7 @@ func (t *peerTable) refreshHandle(s *session) {
 	addr := s.name()
 	s.version = t.vector.Version()
 	if s.err != nil {
-		if s.tls != nil {
+		if s.cert.state != nil {
 			return // It can no longer prove the name that a new handle would stand for.
 		}
 		// The address may have passed to another peer since.
@@ -191,16 +193,17 @@ func (t *peerTable) refreshHandle(s *session) {
 		}
 		return
 	}
+	fits := func(entry addrtab.Entry) bool { return s.mayProve(t.expectedName(entry)) }
 	entry, ok := t.vector.Lookup(uint64(s.handle.WithContext(0)))
-	if !ok {
+	if !ok || !fits(entry) {
 		t.unlistHandle(s)
-		h := t.vector.Meet(t.spelledByVector(addr.AddrPort))
+		h := t.vector.Meet(t.spelledByVector(addr.AddrPort), fits)
 		entry, _ = t.vector.Lookup(h)
 		s.handle = av.Addr(h).WithContext(addr.Context)
 	}
 	s.stranger, s.expected = entry.Stranger, t.expectedName(entry)
-	s.expect(s.expected)
 	t.byHandle.Set(s.handle, s)
+	s.checkInsertedNames()
 }
 
 func (t *peerTable) unlistHandle(s *session) {

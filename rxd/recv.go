@@ -83,6 +83,10 @@ func (r *receive) waitingMessage() *message {
 // matchOrPost gives r the waiting messages that it can take, and posts it if it
 // can take more.
 func (r *receive) matchOrPost() {
+	if s := r.address.unproved(r.name); s != nil {
+		s.awaitName(&r.operation, r.matchOrPost)
+		return
+	}
 	for m := r.waitingMessage(); m != nil; m = r.waitingMessage() {
 		if !r.fits(m) {
 			r.retire()
@@ -127,6 +131,11 @@ func (r *receive) watchPeer() {
 	s, err := r.e.sessionFor(&r.destination)
 	if err != nil {
 		r.cancel(err)
+		return
+	}
+	if !s.hasProved(r.name) {
+		r.unpost()
+		s.awaitName(&r.operation, r.matchOrPost)
 		return
 	}
 	s.watch(true)
@@ -257,6 +266,10 @@ func (r *receive) resume() {
 var errClaimLost = fmt.Errorf("%w: the sender of the claimed message cancelled it or went away", ErrNoMessage)
 
 func (r *receive) peek() {
+	if s := r.address.unproved(r.name); s != nil {
+		s.awaitName(&r.operation, r.peek)
+		return
+	}
 	in, m := &r.e.inbound, r.waitingMessage()
 	switch {
 	case m == nil:

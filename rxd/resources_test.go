@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"testing"
 	"weak"
 
@@ -38,7 +39,7 @@ func TestOpenAndCloseLeakNothing(t *testing.T) {
 	for _, cfg := range []rxd.Config{
 		{},
 		{Driver: udpx.Sockets{Portable: true}},
-		{Secret: make([]byte, rxd.SecretLen), OnPeer: func(rxd.PeerEvent) {}},
+		{Secret: []byte(strings.Repeat("s", rxd.SecretLen)), OnPeer: func(rxd.PeerEvent) {}},
 		{AV: vector, RxCQ: queue, TxCQ: queue},
 	} {
 		cfg.Addr = anyLoopbackPort

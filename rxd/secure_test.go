@@ -425,6 +425,7 @@ func TestSecretMustBeWellFormed(t *testing.T) {
 		"Secret has 31 bytes":          {Secret: simSecret(0)[1:]},
 		"Secret has 0 bytes":           {Secret: []byte{}},
 		"OtherSecrets[1] has 0 bytes":  {Secret: simSecret(0), OtherSecrets: [][]byte{simSecret(1), nil}},
+		"Secret is all zeros":          {Secret: make([]byte, rxd.SecretLen)},
 		"without Config.Secret":        {OtherSecrets: [][]byte{simSecret(1)}},
 		"Libfabric wire cannot be enc": {Secret: simSecret(0), Wire: rxd.Libfabric},
 	} {

@@ -1,7 +1,6 @@
 package rxd
 
 import (
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -29,8 +28,9 @@ type session struct {
 	watched  bool
 	err      error // why it ended
 
-	tls      *tls.ConnectionState // once it has opened, if its peer proves a certificate
-	expected string               // the name that handle stands for
+	cert     certification
+	id       av.Addr // for Entry.Session; av.Any without certificates
+	expected string  // the name that handle stands for
 
 	// refs counts the tickets that are not yet settled, and one more until the
 	// session has ended. The session counts against MaxPeers until it is zero.
@@ -44,7 +44,7 @@ type session struct {
 	inTable  container.Node[session]
 }
 
-// newSession returns a session with no conn yet. It takes over a hold on a.
+// newSession returns a session with no conn and no handle yet. It takes over a hold on a.
 func (e *Endpoint) newSession(a *address) *session {
 	s := &session{e: e, peer: a.peer, address: a, from: a.AddrPort, refs: 1}
 	s.inTable.Owner = s
@@ -52,14 +52,13 @@ func (e *Endpoint) newSession(a *address) *session {
 	e.peers.sessions.Insert(&s.inTable, 0)
 	e.peers.live++
 	e.peers.counted++
-	e.peers.refreshHandle(s)
 	return s
 }
 
 func (s *session) setConn(c channel.Conn) {
 	s.conn = c
 	if s.e.peers.policy != nil {
-		s.expect(s.expected)
+		s.cert.conn, _ = c.(channel.Certified)
 	}
 }
 
@@ -71,9 +70,7 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	case d.bound != nil:
 		return d.bound, d.bound.err
 	case len(d.address.sessions) > 0:
-		s := d.address.sessions[0]
-		s.expect(d.name)
-		return s, nil
+		return d.address.sessions[0], nil
 	case d.address.retired:
 		return nil, fmt.Errorf("%w: %v: the session has ended, and the address is no longer that peer's", ErrUnreachable, d.address.Address)
 	}
@@ -87,7 +84,8 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	d.address.refs++
 	s := e.newSession(d.address)
 	s.setConn(via.Dial(d.address.Address, s))
-	s.expect(d.name)
+	s.certifyDialled(d.name)
+	e.peers.refreshHandle(s)
 	e.dirty = true
 	e.separate(s.address)
 	return s, nil
@@ -125,17 +123,23 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 	e := (*Endpoint)(h)
 	s := e.newSession(e.holdForNewcomer(from))
 	s.setConn(c)
+	s.certifyOpened()
+	e.peers.refreshHandle(s)
 	e.separate(s.address)
-	s.Opened()
+	s.open()
+	s.recheckReceives()
 	return s
 }
 
 // Opened implements channel.SessionHandler.
 func (s *session) Opened() {
+	s.certifyOpened()
+	s.checkInsertedNames()
+	s.open()
+}
+
+func (s *session) open() {
 	s.opened = true
-	if c := s.certified(); c != nil {
-		s.tls = c.TLS()
-	}
 	s.express.conn, _ = s.conn.(channel.Express)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)
 	s.emitPeerEvent(nil)
@@ -186,6 +190,7 @@ func (s *session) Closed(err error) {
 		s.releaseReceives(a, slices.Contains(lost, a))
 		e.peers.passToHeir(a)
 	}
+	s.releaseChecks(superseded)
 	s.unref()
 }
 
@@ -224,7 +229,10 @@ func (t *peerTable) remove(s *session) {
 		}
 	}
 	t.sessions.Remove(&s.inTable)
-	t.departed.add(s)
+	t.certificates.onEnded(s)
+	if s.cert.state != nil && s.refs > 1 {
+		s.address.ended = append(s.address.ended, s)
+	}
 	t.live--
 }
 
@@ -251,7 +259,8 @@ func (s *session) unref() {
 	s.refs--
 	if s.refs == 0 {
 		s.e.peers.counted--
-		s.e.peers.departed.onDrained(s)
+		s.e.peers.certificates.onDrained(s)
+		s.address.removeEnded(s)
 		for _, a := range s.addresses() {
 			s.e.peers.releaseAddress(a)
 		}

@@ -4,6 +4,7 @@ package addrtab
 
 import (
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -13,12 +14,15 @@ import (
 // A Table maps handles to addresses. Handles count up from 1 and are never
 // reused. The zero value is empty.
 type Table struct {
-	version atomic.Uint64
+	version  atomic.Uint64
+	sessions atomic.Uint64 // how many handles NewSessionHandle has made
 
-	mu      sync.RWMutex
-	last    uint64
-	entries container.Map[uint64, Entry]
-	handles container.Map[netip.AddrPort, uint64] // the inserted handle, or else the newest stranger's
+	mu        sync.RWMutex
+	byName    bool // see SeparateNames
+	last      uint64
+	entries   container.Map[uint64, Entry]
+	lasting   container.Map[netip.AddrPort, []uint64] // oldest first; a list is replaced, and never changed
+	strangers container.Map[netip.AddrPort, uint64]   // the newest
 }
 
 // An Entry is what a handle stands for.
@@ -27,6 +31,10 @@ type Entry struct {
 	Name     string // what the peer's certificate must have, if that is not Addr
 	Stranger bool   // an endpoint made it, and it ends with that session
 }
+
+// Ambiguous is the Name of a handle that was given out for several names. No
+// certificate can have it.
+const Ambiguous = "several names"
 
 // Canonical returns the one spelling of addr that tables and links use.
 // Links report no zone for an address that needs none.
@@ -42,30 +50,61 @@ func Canonical(addr netip.AddrPort) netip.AddrPort {
 // that endpoints can cache lookups without a lock.
 func (t *Table) Version() uint64 { return t.version.Load() }
 
+// SeparateNames has each name of an address get a handle of its own from now on.
+// An endpoint that checks names calls it. Without one, names make no difference,
+// and an address has one handle.
+func (t *Table) SeparateNames() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.byName = true
+}
+
 // Insert returns the lasting handle of addr. A stranger's handle for the same
 // address becomes that handle.
 func (t *Table) Insert(addr netip.AddrPort) uint64 { return t.InsertNamed(addr, "") }
 
-// InsertNamed is Insert for the result of looking up a name. An empty name
-// leaves an earlier one in place.
+// InsertNamed is Insert for the result of looking up a name. It never gives an
+// existing handle another name that a certificate could have.
 func (t *Table) InsertNamed(addr netip.AddrPort, name string) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	h := t.handles.Get(addr)
-	if h == 0 {
-		h = t.add(addr)
-	} else if e := t.entries.Get(h); !e.Stranger && (name == "" || name == e.Name) {
-		return h
+	for _, h := range t.lasting.Get(addr) {
+		switch e := t.entries.Get(h); {
+		case e.Name == name:
+			return h
+		case !t.byName:
+			t.entries.Set(h, Entry{Addr: addr, Name: Ambiguous})
+			return h
+		}
 	}
-	t.entries.Set(h, Entry{Addr: addr, Name: name})
+	h := t.strangers.Get(addr)
+	t.strangers.Delete(addr)
+	if h == 0 {
+		h = t.next()
+	}
+	t.add(h, Entry{Addr: addr, Name: name})
 	t.version.Add(1)
 	return h
 }
 
-func (t *Table) add(addr netip.AddrPort) uint64 {
+func (t *Table) next() uint64 {
 	t.last++
-	t.handles.Set(addr, t.last)
 	return t.last
+}
+
+func (t *Table) add(h uint64, e Entry) {
+	t.entries.Set(h, e)
+	if e.Stranger {
+		t.strangers.Set(e.Addr, h)
+	} else {
+		t.lasting.Set(e.Addr, append(slices.Clip(t.lasting.Get(e.Addr)), h))
+	}
+}
+
+// NewSessionHandle returns a handle that stands for no address, and differs from all others.
+func (t *Table) NewSessionHandle() uint64 {
+	const beyondEntries = 1 << 55
+	return beyondEntries | t.sessions.Add(1)
 }
 
 // Lookup returns what h stands for.
@@ -76,30 +115,33 @@ func (t *Table) Lookup(h uint64) (Entry, bool) {
 	return e, e.Addr.IsValid()
 }
 
-// Inserted returns the lasting handle of addr, or 0.
+// Inserted returns the oldest lasting handle of addr, or 0.
 func (t *Table) Inserted(addr netip.AddrPort) uint64 {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.inserted(addr)
-}
-
-func (t *Table) inserted(addr netip.AddrPort) uint64 {
-	if h := t.handles.Get(addr); !t.entries.Get(h).Stranger {
-		return h
+	if all := t.AllInserted(addr); len(all) > 0 {
+		return all[0]
 	}
 	return 0
 }
 
-// Meet returns a handle for a session with addr: the lasting one if there is
-// one, and otherwise a new stranger's handle, which the caller must Forget.
-func (t *Table) Meet(addr netip.AddrPort) uint64 {
+// AllInserted returns the lasting handles of addr, oldest first. The result must not be changed.
+func (t *Table) AllInserted(addr netip.AddrPort) []uint64 {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.lasting.Get(addr)
+}
+
+// Meet returns a handle for a session with addr: the oldest lasting one that
+// fits, or else a new stranger's handle, which the caller must Forget.
+func (t *Table) Meet(addr netip.AddrPort, fits func(Entry) bool) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	h := t.inserted(addr)
-	if h == 0 {
-		h = t.add(addr)
-		t.entries.Set(h, Entry{Addr: addr, Stranger: true})
+	for _, h := range t.lasting.Get(addr) {
+		if fits(t.entries.Get(h)) {
+			return h
+		}
 	}
+	h := t.next()
+	t.add(h, Entry{Addr: addr, Stranger: true})
 	return h
 }
 
@@ -116,10 +158,7 @@ func (t *Table) Follow(h uint64, from, to netip.AddrPort) {
 		e.Name = from.Addr().WithZone("").String() // Its certificate has not changed.
 	}
 	e.Addr = to
-	t.entries.Set(h, e)
-	if t.inserted(to) == 0 {
-		t.handles.Set(to, h)
-	}
+	t.add(h, e)
 	if !e.Stranger {
 		t.version.Add(1)
 	}
@@ -147,8 +186,15 @@ func (t *Table) Remove(h uint64) bool {
 }
 
 func (t *Table) remove(h uint64) {
-	if addr := t.entries.Get(h).Addr; t.handles.Get(addr) == h {
-		t.handles.Delete(addr)
+	addr := t.entries.Get(h).Addr
+	if t.strangers.Get(addr) == h {
+		t.strangers.Delete(addr)
+	}
+	rest := slices.DeleteFunc(slices.Clone(t.lasting.Get(addr)), func(other uint64) bool { return other == h })
+	if len(rest) > 0 {
+		t.lasting.Set(addr, rest)
+	} else {
+		t.lasting.Delete(addr)
 	}
 	t.entries.Delete(h)
 }

@@ -12,7 +12,7 @@ import (
 // A Kind is a class of failure. Its value is the key under which rxd counts it.
 type Kind string
 
-// The kinds. All but the last two are about the peer's certificate.
+// The kinds. All but the last three are about the peer's certificate.
 const (
 	UnknownAuthority Kind = "unknown_authority"
 	Expired          Kind = "expired_certificate"
@@ -20,6 +20,7 @@ const (
 	NoCertificate    Kind = "no_certificate"
 	BadCertificate   Kind = "bad_certificate"
 	OursRefused      Kind = "certificate_refused"
+	TimedOut         Kind = "handshake_timeout"
 	Other            Kind = "tls_failed"
 )
 
@@ -64,6 +65,9 @@ func explain(err error) *Failure {
 func classify(err error) (Kind, string) {
 	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
 		return UnknownAuthority, "its certificate is from an authority that this endpoint does not trust"
+	}
+	if errors.Is(err, errSystemAuthority) {
+		return UnknownAuthority, "its certificate is from an authority that this endpoint does not trust for clients"
 	}
 	if _, ok := errors.AsType[x509.HostnameError](err); ok {
 		return WrongName, "its certificate is for another name"

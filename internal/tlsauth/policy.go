@@ -4,10 +4,12 @@
 package tlsauth
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/fips140"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/asn1"
 	"errors"
 	"net/netip"
 )
@@ -45,6 +47,14 @@ func (p *Policy) Name(resolved string, addr netip.Addr) string {
 	return cmp.Or(p.client.ServerName, resolved, addr.WithZone("").String())
 }
 
+// HasOneName reports whether all peers must have the same name.
+func (p *Policy) HasOneName() bool { return p.client.ServerName != "" }
+
+// RulesOut reports whether CheckAsDialled is sure to fail. It is quick, and runs no callback.
+func (p *Policy) RulesOut(state *tls.ConnectionState, name string) bool {
+	return !p.client.InsecureSkipVerify && state.PeerCertificates[0].VerifyHostname(name) != nil
+}
+
 func hasVerifier(cfg *tls.Config) bool {
 	return cfg.VerifyConnection != nil || cfg.VerifyPeerCertificate != nil
 }
@@ -73,17 +83,15 @@ func clientConfig(cfg *tls.Config) *tls.Config {
 	// crypto/tls would show nothing to a peer that names other authorities, which
 	// would then report a missing certificate in place of a wrong one.
 	c.GetClientCertificate = func(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
-		for i := range c.Certificates {
-			if request.SupportsCertificate(&c.Certificates[i]) == nil {
-				return &c.Certificates[i], nil
-			}
-		}
-		return &c.Certificates[0], nil
+		return choose(c.Certificates, request.SupportsCertificate), nil
 	}
 	return c
 }
 
-var errNoAuthority = errors.New("Config.TLS has no ClientCAs or RootCAs by which to check a peer that opens a session")
+var (
+	errNoAuthority     = errors.New("Config.TLS has no ClientCAs or RootCAs by which to check a peer that opens a session")
+	errSystemAuthority = errors.New("it is from one of the system's authorities, which admit no client unless you set ClientCAs")
+)
 
 func serverConfig(cfg *tls.Config, hello *tls.ClientHelloInfo) (*tls.Config, error) {
 	if cfg.GetConfigForClient != nil {
@@ -94,14 +102,18 @@ func serverConfig(cfg *tls.Config, hello *tls.ClientHelloInfo) (*tls.Config, err
 		cfg = cmp.Or(chosen, cfg)
 	}
 	c := commonConfig(cfg)
+	preferGetCertificate(c)
 	asksForAny := c.ClientAuth == tls.RequestClientCert || c.ClientAuth == tls.RequireAnyClientCert
 	asksForChain := c.ClientAuth >= tls.VerifyClientCertIfGiven
 	switch {
 	case hasVerifier(c) && asksForAny:
 		c.ClientAuth = tls.RequireAnyClientCert
-	case c.ClientCAs != nil || asksForChain:
+	case c.ClientCAs != nil:
 		c.ClientAuth = tls.RequireAndVerifyClientCert
-	case hasVerifier(c) && c.InsecureSkipVerify:
+		if cfg.ClientCAs == nil {
+			refuseSystemAuthorities(c)
+		}
+	case hasVerifier(c) && c.InsecureSkipVerify && !asksForChain:
 		c.ClientAuth = tls.RequireAnyClientCert
 	default:
 		// The system's authorities would let in anyone who owns a domain.
@@ -110,13 +122,66 @@ func serverConfig(cfg *tls.Config, hello *tls.ClientHelloInfo) (*tls.Config, err
 	return c, nil
 }
 
+// preferGetCertificate has c ask its callback first. crypto/tls would not for a
+// peer that dials an address, and would go on showing a certificate that has been replaced.
+func preferGetCertificate(c *tls.Config) {
+	get, fixed := c.GetCertificate, c.Certificates
+	if get == nil || len(fixed) == 0 {
+		return
+	}
+	c.Certificates = nil
+	c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		if cert, err := get(hello); cert != nil || err != nil {
+			return cert, err
+		}
+		return choose(fixed, hello.SupportsCertificate), nil
+	}
+}
+
+// choose returns the first certificate that the peer supports, or else the first of all.
+func choose(certs []tls.Certificate, supports func(*tls.Certificate) error) *tls.Certificate {
+	for i := range certs {
+		if supports(&certs[i]) == nil {
+			return &certs[i]
+		}
+	}
+	return &certs[0]
+}
+
+// refuseSystemAuthorities is for a Config whose RootCAs stand in for ClientCAs.
+// Those are often the system's pool with a private authority added.
+func refuseSystemAuthorities(c *tls.Config) {
+	next := c.VerifyConnection
+	c.VerifyConnection = func(state tls.ConnectionState) error {
+		opts := verifyOptions(c, state.PeerCertificates)
+		opts.KeyUsages = []x509.ExtKeyUsage{x509.ExtKeyUsageAny}
+		if _, err := state.PeerCertificates[0].Verify(opts); err == nil {
+			return errSystemAuthority
+		}
+		if next != nil {
+			return next(state)
+		}
+		return nil
+	}
+}
+
+// verifyOptions returns those that check a peer's chain against the system's authorities.
+func verifyOptions(c *tls.Config, chain []*x509.Certificate) x509.VerifyOptions {
+	opts := x509.VerifyOptions{Intermediates: x509.NewCertPool()}
+	if c.Time != nil {
+		opts.CurrentTime = c.Time()
+	}
+	for _, cert := range chain[1:] {
+		opts.Intermediates.AddCert(cert)
+	}
+	return opts
+}
+
 // CheckAsDialled reports whether a peer's certificate would have passed had we
 // dialled it by this name. It runs the Config's callbacks, and so may block.
 func (p *Policy) CheckAsDialled(state tls.ConnectionState, name string) *Failure {
 	if err := p.verifyAsServer(state, name); err != nil {
-		failure := explain(err)
-		failure.Text += ", and this endpoint has inserted its address"
-		return failure
+		return explain(err)
 	}
 	return nil
 }
@@ -129,13 +194,8 @@ func (p *Policy) verifyAsServer(state tls.ConnectionState, name string) error {
 		state.ServerName = "" // TLS does not send an address as a name.
 	}
 	if !c.InsecureSkipVerify {
-		opts := x509.VerifyOptions{Roots: c.RootCAs, DNSName: name, Intermediates: x509.NewCertPool()}
-		if c.Time != nil {
-			opts.CurrentTime = c.Time()
-		}
-		for _, cert := range certs[1:] {
-			opts.Intermediates.AddCert(cert)
-		}
+		opts := verifyOptions(c, certs)
+		opts.Roots, opts.DNSName = c.RootCAs, name
 		chains, err := certs[0].Verify(opts)
 		if err != nil {
 			return &tls.CertificateVerificationError{UnverifiedCertificates: certs, Err: err}
@@ -153,6 +213,23 @@ func (p *Policy) verifyAsServer(state tls.ConnectionState, name string) error {
 	}
 	if c.VerifyConnection != nil {
 		return c.VerifyConnection(state)
+	}
+	return nil
+}
+
+// SameHolder reports whether two peers' certificates have the same subject, issuer
+// and names, as one has after it has been renewed.
+func SameHolder(a, b *tls.ConnectionState) bool {
+	x, y := a.PeerCertificates[0], b.PeerCertificates[0]
+	return bytes.Equal(x.RawSubject, y.RawSubject) && bytes.Equal(x.RawIssuer, y.RawIssuer) && bytes.Equal(altNames(x), altNames(y))
+}
+
+// altNames returns the encoded subjectAltName of a certificate, or nil.
+func altNames(cert *x509.Certificate) []byte {
+	for _, extension := range cert.Extensions {
+		if extension.Id.Equal(asn1.ObjectIdentifier{2, 5, 29, 17}) {
+			return extension.Value
+		}
 	}
 	return nil
 }

@@ -34,6 +34,9 @@ func boundaries() (sizes []int) {
 
 func (p *Pair) wantEntry(got, want cq.Entry) {
 	p.t.Helper()
+	if _, certified := p.B.PeerTLS(got.Session); certified {
+		want.Session = got.Session
+	}
 	Same(p.t, got.Buf, want.Buf)
 	got.Buf, want.Buf = nil, nil
 	if !reflect.DeepEqual(got, want) {

@@ -4,12 +4,10 @@ import "crypto/tls"
 
 // A Certified is a Conn whose peer proves a certificate, if the endpoint has TLS.
 type Certified interface {
-	// TLS describes the handshake. It is nil until that has passed, and without TLS.
-	TLS() *tls.ConnectionState
-	// Expect says that operations are meant for a peer with this name. Until it has
-	// proved that, no operation starts, and if it cannot, the session ends. Only an
-	// endpoint with TLS may call Expect, and it makes no upcall.
+	// Expect sets the name that the peer must prove in the handshakes that we begin.
+	// If it cannot, a session that Dial has just returned does not open.
 	Expect(name string)
-	// HasProved reports whether the peer of a live session has passed under a name.
-	HasProved(name string) bool
+	// TLS describes the handshake, and lists the names that the peer has passed
+	// under in it. Both are nil until it has passed, and without TLS.
+	TLS() (state *tls.ConnectionState, names []string)
 }

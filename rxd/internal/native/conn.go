@@ -64,7 +64,7 @@ type conn struct {
 func (ch *Channel) newConn(addr channel.Address, route udpx.Route, id uint64) *conn {
 	c := &conn{ch: ch, id: id, addr: addr}
 	if ch.opts.TLS != nil {
-		c.identity = &identity{conn: c}
+		c.identity = new(identity)
 	}
 	c.joinParts()
 	c.recvCredit.limit = baseCredit

@@ -17,9 +17,6 @@ func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uin
 	if in.hasUnwritten() || in.largeReads != 0 || l.backlog() >= laneWindow || op.Len > uint64(c.ch.EagerLimit) || cost > credit {
 		return run, 0
 	}
-	if c.identity.inDoubt() {
-		return run, 0
-	}
 	header := op.Append(c.ch.scratch, 0, 0, 0)
 	stride := len(header) + int(op.Len)
 	p, isNew := l.openRun(&c.ch.bytes, stride)

@@ -19,7 +19,7 @@ const (
 // send. The rest stay queued, where they can still be cancelled without a trace.
 func (in *initiator) fillLane(want unit.Bytes) {
 	l := in.lane()
-	for more := !in.conn.identity.inDoubt(); more && l.unsent() < want && l.backlog() < laneWindow; {
+	for more := true; more && l.unsent() < want && l.backlog() < laneWindow; {
 		if in.queue.unordered == nil {
 			more = in.advance(orderedQueue)
 		} else {

@@ -14,7 +14,6 @@
 //     A detour takes it off a route that fails, and a spread keeps stripes apart.
 //   - A hello opens the session, and liveness notices when the peer has gone.
 //     Its watchdog notices when the peer is there, and yet nothing moves.
-//   - With certificates, an identity holds operations back from the wrong peer.
 package native
 
 import (

@@ -26,9 +26,6 @@ func (c *conn) deadline() clock.Instant {
 	if c.hello != nil {
 		at = earliest(earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt), c.hello.scout.at)
 	}
-	if c.identity != nil {
-		at = earliest(at, c.identity.giveUpAt)
-	}
 	at = earliest(earliest(earliest(at, c.doubt.endsAt()), c.lullAt()), c.keys.deadline())
 	for _, p := range c.paths.all {
 		at = p.deadline(at)
@@ -48,9 +45,6 @@ func (c *conn) expire() {
 	}
 	if c.hello != nil {
 		c.hello.expire()
-	}
-	if c.identity != nil && c.state != closed {
-		c.identity.expire()
 	}
 	if c.doubt != nil {
 		c.expireDoubt()

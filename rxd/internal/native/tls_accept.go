@@ -184,7 +184,7 @@ func (a *tlsAcceptor) onFailure(f *tlsauth.Failure) {
 func (a *tlsAcceptor) giveUp() {
 	if !a.settled {
 		a.onFailure(&tlsauth.Failure{
-			Kind: tlsauth.Kind(dropHandshakeTimeout),
+			Kind: tlsauth.TimedOut,
 			Text: fmt.Sprintf("its TLS handshake had not finished after %v", a.ch.now.Sub(a.startedAt).Round(time.Millisecond)),
 		})
 	}
@@ -204,25 +204,31 @@ func (a *tlsAcceptor) onMessage(message []byte) {
 		return
 	}
 	state := a.handshake.State()
-	name := ch.opts.ExpectedName(a.peer)
-	if name == "" {
-		a.open(&theirs, &state, "")
+	names := ch.opts.ExpectedNames(a.peer)
+	if len(names) == 0 {
+		a.open(&theirs, &state, nil)
 		return
 	}
-	// Its messages would arrive under the inserted handle, so it must be who that names.
+	// It would replace the session of an inserted peer, so it must be one.
 	var failure *tlsauth.Failure
-	a.offload(func() { failure = ch.opts.TLS.CheckAsDialled(state, name) }, func() {
-		if failure != nil {
+	a.offload(func() {
+		names = slices.DeleteFunc(names, func(name string) bool {
+			failure = ch.opts.TLS.CheckAsDialled(state, name)
+			return failure != nil
+		})
+	}, func() {
+		if len(names) == 0 {
+			failure.Text += ", and this endpoint has inserted its address"
 			a.answer(wire.RefusedUnexpectedPeer, &theirs)
 			a.onFailure(failure)
 			return
 		}
-		a.open(&theirs, &state, name)
+		a.open(&theirs, &state, names)
 	})
 }
 
-// open makes the session tentative. The peer has passed under name too, unless that is empty.
-func (a *tlsAcceptor) open(theirs *wire.Params, state *tls.ConnectionState, name string) {
+// open makes the session tentative. The peer has passed as a client, and under the names.
+func (a *tlsAcceptor) open(theirs *wire.Params, state *tls.ConnectionState, names []string) {
 	ch, refusal := a.ch, a.admission
 	if ch.draining {
 		refusal = wire.RefusedClosing
@@ -236,7 +242,7 @@ func (a *tlsAcceptor) open(theirs *wire.Params, state *tls.ConnectionState, name
 	keys.send, keys.recv = keys.recv, keys.send
 	c := ch.newTentative(a.peer, a.route, a.header.Number)
 	c.adoptHandshake(a.key.id, theirs, &keys)
-	c.identity.adopt(state, name)
+	c.identity.state, c.identity.proved = state, names
 }
 
 func (a *tlsAcceptor) answer(refusal wire.Refusal, theirs *wire.Params) {

@@ -21,7 +21,7 @@ type tlsDialer struct {
 // where nothing answers costs no key pair and no goroutine.
 func (h *hello) startTLS() {
 	c, ch := h.conn, h.conn.ch
-	d := &tlsDialer{hello: h, name: c.identity.nameToDial()}
+	d := &tlsDialer{hello: h, name: c.nameToDial()}
 	route, params := c.routeToName(), h.params()
 	request := params.Append(prologue(h.id, ch.opts.Context, c.addr.Context))
 	d.tlsExchange = tlsExchange{
@@ -87,7 +87,7 @@ func (d *tlsDialer) onMessage(message []byte) {
 		state := d.handshake.State()
 		keys := exportKeys(&state, h.id, d.header.Session)
 		if h.query == 0 {
-			h.conn.identity.adopt(&state, d.name)
+			h.conn.identity.state, h.conn.identity.proved = &state, []string{d.name}
 		}
 		h.finish(d.back, d.header.Session, &params, &keys)
 	}
@@ -120,7 +120,7 @@ func (d *tlsDialer) timeOut() {
 	if d.working {
 		text += "; a callback of Config.TLS has not returned"
 	}
-	d.onFailure(&tlsauth.Failure{Kind: tlsauth.Kind(dropHandshakeTimeout), Text: text})
+	d.onFailure(&tlsauth.Failure{Kind: tlsauth.TimedOut, Text: text})
 }
 
 // refusalOfTLS rewords what a responder that knows nothing of TLS says to its Hello.

@@ -21,9 +21,9 @@ import (
 type TLSHost interface {
 	// Offload runs job on another goroutine, and afterwards done in the poll.
 	Offload(job func(), done func(now clock.Instant))
-	// ExpectedName returns the name that a peer at an address must prove, or ""
-	// if the application has not inserted the address.
-	ExpectedName(channel.Address) string
+	// ExpectedNames returns the names under which the application has inserted an
+	// address. If there are any, a peer that dials from there must prove one.
+	ExpectedNames(channel.Address) []string
 	// OnRejected reports why a peer's handshake opened no session.
 	OnRejected(from channel.Address, err error)
 	Now() clock.Instant
@@ -33,7 +33,6 @@ type TLSHost interface {
 const (
 	dropNoCertificate              = drop(tlsauth.NoCertificate)
 	dropUnexpectedCertificate drop = "unexpected_certificate"
-	dropHandshakeTimeout      drop = "handshake_timeout"
 	dropTooManyHandshakes     drop = "too_many_handshakes"
 )
 

@@ -12,7 +12,7 @@ import (
 )
 
 var (
-	encrypted = rxd.Config{Addr: loopback, Secret: make([]byte, rxd.SecretLen)}
+	encrypted = rxd.Config{Addr: loopback, Secret: []byte(strings.Repeat("s", rxd.SecretLen))}
 	fewPings  = MeshPings{Count: 2, Interval: MinMeshInterval, Timeout: patience}
 )
 

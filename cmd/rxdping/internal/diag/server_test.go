@@ -189,7 +189,7 @@ func TestDatagramAnswersAreNoLonger(t *testing.T) {
 
 func TestAnEncryptedServerIgnoresDatagrams(t *testing.T) {
 	t.Parallel()
-	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: make([]byte, rxd.SecretLen)}})
+	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: []byte(strings.Repeat("s", rxd.SecretLen))}})
 	_, err := s.dial(t, ClientConfig{Datagram: true, Timeout: 200 * time.Millisecond}).Ping(t.Context(), flood(Send, 64, 1))
 	wantPeerError(t, err, "secret")
 }

@@ -28,11 +28,10 @@ func demandsProof(cfg rxd.Config) bool { return cfg.Secret != nil || cfg.TLS != 
 
 // insertServer returns the handle of a server, whose certificate must have the name if there is one.
 func insertServer(ep *rxd.Endpoint, server netip.AddrPort, name string) (av.Addr, error) {
-	handle, err := ep.AV().Insert(server)
-	if err == nil {
-		(*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)
+	if name == "" || !server.IsValid() || server.Port() == 0 || server.Addr().IsUnspecified() {
+		return ep.AV().Insert(server) // It says what is wrong with the address, if anything is.
 	}
-	return handle, err
+	return av.Addr((*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)), nil
 }
 
 // CheckMeshEndpoint fails if no server would run a mesh for this endpoint.
