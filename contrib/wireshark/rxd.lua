@@ -234,7 +234,7 @@ local function nativePacket(c, tree, words)
   c:fixed(tree, f.to, 1)
   c:fixed(tree, f.from, 1)
   c:fixed(tree, f.session, 8)
-  if version ~= 1 or not kind then error(MALFORMED) end
+  if version < 1 or version > 2 or not kind then error(MALFORMED) end
   words[1] = kind
   if kind == "data" then
     words[2] = "#" .. tostring(c:fixed(tree, f.number, 8))

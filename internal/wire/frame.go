@@ -12,11 +12,12 @@ const (
 	frameGoodbye   = 0x05
 	frameDefer     = 0x06
 	frameDetour    = 0x07
+	frameUnseen    = 0x08
 	frameChunk     = 0x10 // plus a Stream, plus resendBit
 	resendBit      = 0x04
 )
 
-// Has says which frames a packet has. Each may appear once.
+// Has says which frames a packet has. Each but those of streams may appear once.
 type Has uint16
 
 // The frames.
@@ -31,6 +32,8 @@ const (
 	HasBody
 	HasDefer
 	HasDetour
+	HasUnseen
+	HasStreams // Segments or Statuses
 )
 
 // WantsAck reports whether a packet with these frames must be acknowledged.
@@ -46,11 +49,14 @@ type Frames struct {
 	Requests, Control, Body Chunk
 	Defer                   Defer
 	Detour                  Detour
+	Unseen                  uint64
+	Segments                []Segment
+	Statuses                []StreamStatus
 }
 
 // Parse decodes the plaintext body of a Data packet.
 func (f *Frames) Parse(body []byte) error {
-	f.Has = 0
+	f.Has, f.Segments, f.Statuses = 0, f.Segments[:0], f.Statuses[:0]
 	r := reader{b: body}
 	for len(r.b) > 0 {
 		var has Has
@@ -65,6 +71,12 @@ func (f *Frames) Parse(body []byte) error {
 				has, c = HasControl, &f.Control
 			}
 			c.parse(&r, t)
+		case t&^(finBit|pushBit|resendBit) == frameSegment:
+			f.Has, f.Segments = f.Has|HasStreams, append(f.Segments, Segment{})
+			f.Segments[len(f.Segments)-1].parse(&r, t)
+		case t&^(closedBit|blockedBit|labelBit) == frameStatus:
+			f.Has, f.Statuses = f.Has|HasStreams, append(f.Statuses, StreamStatus{})
+			f.Statuses[len(f.Statuses)-1].parse(&r, t)
 		case t == frameAck:
 			has = HasAck
 			f.Ack.parse(&r)
@@ -78,6 +90,8 @@ func (f *Frames) Parse(body []byte) error {
 			has, f.Response = HasResponse, r.u64()
 		case t == frameGoodbye:
 			has, f.Goodbye = HasGoodbye, r.int()
+		case t == frameUnseen:
+			has, f.Unseen = HasUnseen, r.int()
 		case t == frameDefer:
 			has = HasDefer
 			f.Defer.parse(&r)
@@ -142,6 +156,9 @@ const (
 	Control                   // what answers them, and credit
 	MessageBody               // its ID is the offset of the Grant in the receiver's control lane
 	ReadBody                  // its ID is the offset of the Read in the receiver's request lane
+
+	// StreamBytes stands for a Segment where one is built as a body's chunk is.
+	StreamBytes Stream = 8
 )
 
 var streamNames = [...]string{"requests", "control", "message-body", "read-body"}

@@ -77,9 +77,10 @@ func TestGoldenPackets(t *testing.T) {
 		"reset":       {Header{Type: TypeReset, Number: second}, nil},
 		"data":        {Header{Type: TypeData, Session: second, Number: 0x102}, AppendPing(nil)},
 
+		"data-2":     {Header{Version: 2, Session: second, Number: 0x102}, AppendPing(nil)},
 		"data-flags": {Header{Sealed: true, KeyPhase: true, Path: 5, To: 255, From: 1, Session: second, Number: MaxInt}, nil},
 	}, func(p *packet) []byte {
-		p.Version = Version
+		p.Version = max(p.Version, 1)
 		return p.Append(nil, p.Body)
 	}, func(p *packet, b []byte) error {
 		p.Body = b[min(len(b), HeaderLen):]
@@ -97,6 +98,7 @@ func TestGoldenParams(t *testing.T) {
 		"params":          {Lease: time.Minute, Credit: 192 << 10, Window: 1 << 20, MaxMTU: MaxMTU},
 		"params-endpoint": {Features: FeatureVouch, Lease: time.Millisecond, MaxMTU: BaseMTU, Endpoint: second},
 		"params-routes":   {Features: FeatureRoutes, Lease: time.Millisecond, MaxMTU: BaseMTU, Paths: 4, Port: 7000},
+		"params-streams":  {Features: FeatureStreams, Lease: time.Millisecond, MaxMTU: BaseMTU, Service: Calls, Private: true},
 		"params-rails": {Features: 5, Lease: time.Millisecond, MaxMTU: BaseMTU, Query: second, Rails: []netip.AddrPort{
 			netip.MustParseAddrPort("192.0.2.1:7000"), netip.MustParseAddrPort("[2001:db8::1]:7001"),
 		}},
@@ -118,6 +120,7 @@ func encodeFrames(f *Frames) (b []byte) {
 		{HasChallenge, func() []byte { return AppendChallenge(nil, f.Challenge) }},
 		{HasResponse, func() []byte { return AppendResponse(nil, f.Response) }},
 		{HasGoodbye, func() []byte { return AppendGoodbye(nil, f.Goodbye) }},
+		{HasUnseen, func() []byte { return AppendUnseen(nil, f.Unseen) }},
 		{HasDefer, func() []byte { return f.Defer.Append(nil) }},
 		{HasDetour, func() []byte { return f.Detour.Append(nil) }},
 		{HasControl, func() []byte { return chunk(&f.Control) }},
@@ -127,6 +130,14 @@ func encodeFrames(f *Frames) (b []byte) {
 		if f.Has&frame.has != 0 {
 			b = append(b, frame.encode()...)
 		}
+	}
+	for _, s := range f.Statuses {
+		b = s.Append(b)
+	}
+	for _, s := range f.Segments {
+		header := s.AppendHeader(nil)
+		s.Finish(header)
+		b = slices.Concat(b, header, s.Data)
 	}
 	return b
 }
@@ -142,15 +153,20 @@ func TestGoldenFrames(t *testing.T) {
 		"ack-ranges": {Has: HasAck, Ack: Ack{
 			Ranges: []Range{{290, 301}, {288, 289}, {0, 100}}, Hold: 20 * time.Microsecond, Window: 1 << 20, Marked: 7,
 		}},
-		"challenge":    {Has: HasChallenge, Challenge: first},
-		"response":     {Has: HasResponse, Response: first},
-		"goodbye":      {Has: HasGoodbye, Goodbye: MaxInt},
-		"defer":        {Has: HasDefer, Defer: Defer{Packets: 16, Wait: MaxDeferWait}},
-		"detour":       {Has: HasDetour, Detour: Detour{Kind: DetourCheck, Path: 3}},
-		"requests":     {Has: HasRequests, Requests: requests},
-		"control":      {Has: HasControl, Control: control},
-		"message-body": {Has: HasBody, Body: body},
-		"read-body":    {Has: HasBody, Body: Chunk{Stream: ReadBody, Resend: true, Offset: 127, ID: 300, Len: 1, Data: abc[:1]}},
+		"challenge":     {Has: HasChallenge, Challenge: first},
+		"response":      {Has: HasResponse, Response: first},
+		"goodbye":       {Has: HasGoodbye, Goodbye: MaxInt},
+		"defer":         {Has: HasDefer, Defer: Defer{Packets: 16, Wait: MaxDeferWait}},
+		"detour":        {Has: HasDetour, Detour: Detour{Kind: DetourCheck, Path: 3}},
+		"unseen":        {Has: HasUnseen, Unseen: 300},
+		"segment":       {Has: HasStreams, Segments: []Segment{{ID: 5, Offset: 128, Len: 3, Data: abc, Push: true}}},
+		"segment-fin":   {Has: HasStreams, Segments: []Segment{{ID: 4, Offset: 3, Fin: true, Resend: true}}},
+		"status":        {Has: HasStreams, Statuses: []StreamStatus{{ID: 5, Limit: 256 << 10, Blocked: true, Label: 7}}},
+		"status-closed": {Has: HasStreams, Statuses: []StreamStatus{{ID: 4, Limit: 3, Closed: true, Code: CloseReset, Size: 128}}},
+		"requests":      {Has: HasRequests, Requests: requests},
+		"control":       {Has: HasControl, Control: control},
+		"message-body":  {Has: HasBody, Body: body},
+		"read-body":     {Has: HasBody, Body: Chunk{Stream: ReadBody, Resend: true, Offset: 127, ID: 300, Len: 1, Data: abc[:1]}},
 	}, encodeFrames, (*Frames).Parse, anywhere)
 	golden(t, map[string]Frames{
 		"all-streams": {Has: HasAck | HasControl | HasRequests | HasBody, Ack: ack, Control: control, Requests: requests, Body: body},
@@ -216,7 +232,7 @@ func TestGoldenSealing(t *testing.T) {
 	key := NewKey([KeyLen]byte(counting(0, KeyLen)))
 	for i, name := range []string{"sealed", "sealed-next-key"} {
 		want := vectors(t)[name]
-		h := Header{Sealed: true, KeyPhase: i == 1, Path: 5, Session: second, Number: 0x102}
+		h := Header{Version: 1, Sealed: true, KeyPhase: i == 1, Path: 5, Session: second, Number: 0x102}
 		packet := h.Append(nil, append(AppendPing(nil), make([]byte, TagLen)...))
 		key.Seal(&h, packet)
 		if !bytes.Equal(packet, want) {

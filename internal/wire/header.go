@@ -8,6 +8,7 @@
 package wire
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 )
@@ -23,8 +24,9 @@ var (
 )
 
 const (
-	// Version is the protocol version that this package speaks.
-	Version = 1
+	// Version is the protocol version that endpoints speak. This package also
+	// reads the earlier ones, which are in captures.
+	Version = 2
 
 	// Every packet starts with these two bytes. To libfabric they read as an
 	// opening of an unknown version, the one thing that it drops unharmed.
@@ -93,7 +95,7 @@ const (
 	pathShift   = 5
 )
 
-// Put writes h, with the current version, to the start of b.
+// Put writes h to the start of b. A Version of zero stands for the current one.
 func (h *Header) Put(b []byte) {
 	_ = b[HeaderLen-1]
 	bits := uint8(h.Type) | h.Path<<pathShift
@@ -103,7 +105,7 @@ func (h *Header) Put(b []byte) {
 	if h.KeyPhase {
 		bits |= keyPhaseBit
 	}
-	b[0], b[1], b[2], b[3] = Magic0, Magic1, Version, bits
+	b[0], b[1], b[2], b[3] = Magic0, Magic1, cmp.Or(h.Version, Version), bits
 	le.PutUint16(b[4:], uint16(h.Len))
 	b[6], b[7] = h.To, h.From
 	le.PutUint64(b[8:], h.Session)
@@ -134,7 +136,7 @@ func (h *Header) Parse(b []byte) error {
 	h.Len, h.To, h.From = int(le.Uint16(b[4:])), b[6], b[7]
 	h.Session, h.Number = le.Uint64(b[8:]), le.Uint64(b[16:])
 	switch {
-	case h.Version != Version:
+	case h.Version == 0 || h.Version > Version:
 		return ErrVersion
 	case h.Type > TypeTLS || h.Len < HeaderLen || h.Type == TypeData && h.Number > MaxInt:
 		return ErrMalformed
@@ -164,7 +166,7 @@ const (
 )
 
 var refusalNames = [...]string{
-	RefusedVersion:     "it speaks another version of the protocol",
+	RefusedVersion:     "it speaks another version of the protocol, so one side needs an upgrade of udpfab",
 	RefusedWire:        "it speaks the other wire format (one side is Native, the other Libfabric)",
 	RefusedByPolicy:    "its Accept function turned this address down",
 	RefusedFull:        "it has reached its MaxPeers",

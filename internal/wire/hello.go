@@ -47,6 +47,7 @@ const (
 	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
 	FeatureECN       = 1 << 4 // congestion marks, which it counts in its acks
 	FeatureDefer     = 1 << 5 // Defer frames
+	FeatureStreams   = 1 << 6 // streams; Params.Service and Private are then present
 )
 
 // Params are what each side tells the other in Hello and Welcome.
@@ -64,6 +65,10 @@ type Params struct {
 	Endpoint uint64
 	Paths    uint8  // how many stripes the sender would like; zero: it does not mind
 	Port     uint16 // the sender's own, before any NAT
+	Service  Service
+	// Private, in a Hello, asks for a session that stands beside any others
+	// between the two addresses, and ends when its streams have.
+	Private bool
 }
 
 // Append appends the encoding of p.
@@ -82,6 +87,9 @@ func (p *Params) Append(b []byte) []byte {
 	}
 	if p.Features&FeatureRoutes != 0 {
 		b = le.AppendUint16(append(b, p.Paths), p.Port)
+	}
+	if p.Features&FeatureStreams != 0 {
+		b = append(b, byte(p.Service), bit(p.Private, 1))
 	}
 	return b
 }
@@ -111,6 +119,10 @@ func (p *Params) Parse(b []byte) error {
 	}
 	if p.Features&FeatureRoutes != 0 {
 		p.Paths, p.Port = r.u8(), uint16(r.u16())
+	}
+	p.Service, p.Private = NoService, false
+	if p.Features&FeatureStreams != 0 {
+		p.Service, p.Private = Service(r.u8()), r.u8()&1 != 0
 	}
 	return r.err
 }

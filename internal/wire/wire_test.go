@@ -25,7 +25,8 @@ func TestBadInput(t *testing.T) {
 	}{
 		"no bytes":            {header, "", ErrForeign},
 		"libfabric":           {header, "0209 01 00 1800 0000" + ids, ErrForeign},
-		"version 2":           {header, "fa09 02 01 1800 0000" + ids, ErrVersion},
+		"empty segment":       {frames, "18 00 00 0000", ErrMalformed},
+		"version 3":           {header, "fa09 03 01 1800 0000" + ids, ErrVersion},
 		"type 7":              {header, "fa09 01 07 1800 0000" + ids, ErrMalformed},
 		"length 23":           {header, "fa09 01 00 1700 0000" + ids, ErrMalformed},
 		"packet number 2^56":  {header, "fa09 01 00 1800 0000 0000000000000000 0000000000000001", ErrMalformed},

@@ -56,7 +56,7 @@ func (ch *Channel) Receive(now clock.Instant, p *udpx.Packet) {
 // receive takes the datagram b, which may be the last of p's train, and parses
 // its header into h. If it is a Data packet, receive returns its session.
 func (ch *Channel) receive(p *udpx.Packet, h *wire.Header, b []byte, last bool) (*conn, drop) {
-	if err := h.Parse(b); err != nil {
+	if err := h.Parse(b); err != nil || h.Version != wire.Version {
 		return nil, ch.receiveForeign(p, h, b, err)
 	}
 	if h.Len != len(b) {
@@ -88,7 +88,7 @@ func (ch *Channel) sendReset(route udpx.Route, to *wire.Header) {
 func (ch *Channel) receiveForeign(p *udpx.Packet, h *wire.Header, b []byte, err error) drop {
 	const libfabricVersion, libfabricOpening, libfabricOpeningLen = 2, 9, 88
 	switch {
-	case errors.Is(err, wire.ErrVersion):
+	case err == nil || errors.Is(err, wire.ErrVersion):
 		if h.Type == wire.TypeHello {
 			ch.refuse(p.Route, h, wire.RefusedVersion)
 		} else if c := ch.sessions.byID.Get(h.Session); h.Type == wire.TypeRefuse && c != nil && c.hello != nil {
