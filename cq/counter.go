@@ -20,7 +20,7 @@ func (c *Counter) Value() uint64 {
 }
 
 // Errors returns the number of failures.
-func (c *Counter) Errors() uint64 { return c.impl().Errors() }
+func (c *Counter) Errors() uint64 { return c.impl().Report() }
 
 // Add counts n successes of the caller's own, which may start triggered operations.
 func (c *Counter) Add(n uint64) { c.impl().Add(n) }

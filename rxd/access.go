@@ -152,7 +152,7 @@ func (w *writeSink) Finish(whole bool) wire.Status {
 	s, status := w.session, w.status
 	done := whole && status == wire.OK
 	if done && w.hasData {
-		entry := s.e.completions.addRemote(s, w.ticket)
+		entry := s.e.completions.addRemote(s, w.ticket, wire.OK)
 		s.checkHandle()
 		s.describeInbound(entry, &envelope{size: w.size, data: w.data, flags: Remote | Write | HasData})
 	} else {

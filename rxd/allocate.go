@@ -149,16 +149,23 @@ func (e *Endpoint) serveShort() {
 // spill makes a message that is still arriving independent of its receive, and
 // reports false if the budget or the wire does not allow that.
 func (m *message) spill() bool {
-	e, r := m.session.e, m.receive
+	e := m.session.e
 	switch {
 	case m.eager && m.state == landing:
 		m.moveInto(e.bytes.Get(int(m.size)))
 		return true
 	case m.eager || m.charge.size > 0 && m.charge.reserver == nil:
 		return true
-	case m.state == awaitingRoom || m.size > e.largestShare()-e.inbound.allocator.spilled:
+	case m.state == awaitingRoom || m.size > e.largestShare() || e.inbound.allocator.spilled > e.largestShare()-m.size:
 		return false
-	case m.state == landing:
+	}
+	return m.spillRegardless()
+}
+
+// spillRegardless is spill for an announced message that has been asked for, whatever the budget.
+func (m *message) spillRegardless() bool {
+	e, r := m.session.e, m.receive
+	if m.state == landing {
 		// A receive that was too short has asked for only a part.
 		coming := r.room(m) == m.size || m.session.conn.RequestBody(m.ticket.ID, m.size)
 		if !coming {

@@ -2,6 +2,7 @@ package rxd
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 
 	"github.com/udpfab/udpfab/av"
@@ -215,6 +216,10 @@ func (o *outbound) complete(err error) {
 		}
 	}
 	o.count(err)
+	// Do and Cancel hand the failure over as they return.
+	if err != nil && o.op.IsFence() && o.waiter == nil && !errors.Is(err, ErrCanceled) {
+		o.noteFailedFence()
+	}
 	o.finish()
 }
 
@@ -255,7 +260,7 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 		entry = r.lastEntry(&c.rx, err)
 		s.settle(m.ticket, status)
 	} else {
-		entry = c.addRemote(s, m.ticket)
+		entry = c.addRemote(s, m.ticket, status)
 		identify(entry, r.id, r.context, err)
 		entry.Flags = More
 	}
@@ -287,9 +292,11 @@ func (r *receive) describeMessage(entry *cq.Entry, m *message) {
 	m.session.disownEntry(entry)
 }
 
-// completePeek ends a Peek that found m, and that leaves m undelivered.
+// completePeek ends a Peek or a Discard that found m, and leaves m unsettled.
 func (r *receive) completePeek(m *message) {
-	r.describeMessage(r.lastEntry(&r.e.completions.rx, nil), m) // a Peek cannot be Silent
+	if entry := r.lastEntry(&r.e.completions.rx, nil); entry != nil {
+		r.describeMessage(entry, m)
+	}
 	r.e.completions.ended.add(OpRecv, 1, nil)
 	r.count(nil)
 	r.finishReceive()
@@ -357,11 +364,11 @@ type remoteEntry struct {
 }
 
 // addRemote settles all of t but its charge, and returns an entry to fill in.
-func (c *completions) addRemote(s *session, t channel.Ticket) *cq.Entry {
+func (c *completions) addRemote(s *session, t channel.Ticket, status wire.Status) *cq.Entry {
 	s.refs++
 	*c.remote.unread.Push() = remoteEntry{s, t.Charge}
 	t.Charge = 0
-	s.settle(t, wire.OK)
+	s.settle(t, status)
 	return c.rx.batch.Add(&c.remote.tally)
 }
 

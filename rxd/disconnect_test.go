@@ -117,7 +117,7 @@ func TestRegisterForServesOnePeer(t *testing.T) {
 		try := func(when string, client *simNode, key uint64, allowed bool) {
 			t.Helper()
 			to, buf := client.handle(server), make([]byte, 8)
-			client.post(rxd.Op{Kind: rxd.OpWrite, Peer: to, Key: key, Buf: buf}, rxd.Op{Kind: rxd.OpRead, Peer: to, Key: key, Buf: buf})
+			client.post(rxd.Op{Kind: rxd.OpRead, Peer: to, Key: key, Buf: buf}, rxd.Op{Kind: rxd.OpWrite, Peer: to, Key: key, Buf: buf})
 			for _, err := range []error{client.next().Err, client.next().Err, client.addOne(server, key)} {
 				if allowed && err != nil || !allowed && !errors.Is(err, rxd.ErrAccess) {
 					t.Errorf("%s: %v", when, err)

@@ -62,6 +62,7 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		e.engine.Lock()
 		if !w.Done() {
 			r.cancel(canceled(ctx))
+			e.failWithheld()
 		}
 		e.unlock()
 	}

@@ -54,6 +54,7 @@ type Endpoint struct {
 	peers       peerTable
 	operations  operationTable
 	completions completions
+	fences      fenceTable
 	inbound     inbound
 	memory      remoteMemory
 	bytes       container.Bytes

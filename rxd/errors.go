@@ -14,7 +14,8 @@ var (
 	// or call WaitRoom.
 	ErrAgain = udpx.ErrAgain
 	// ErrTruncated ends a receive whose buffer was too short. The buffer has
-	// the start of the message, and the entry its full length.
+	// the start of the message, and the entry its full length. It also ends the
+	// send, if that was waiting for the receive.
 	ErrTruncated = udpx.ErrTruncated
 	// ErrTooLarge reports an operation beyond a limit in Info.
 	ErrTooLarge = udpx.ErrTooLarge
@@ -30,7 +31,10 @@ var (
 	ErrCanceled = channel.ErrCanceled
 	// ErrNoMessage ends a Peek that matched nothing.
 	ErrNoMessage = errors.New("no matching message")
-	// ErrNotSent joins the error of an operation that the peer cannot have
-	// seen, and that is therefore safe to retry.
+	// ErrNotSent joins the error of an operation that has had no effect at the
+	// peer, and that is therefore safe to retry.
 	ErrNotSent = errors.New("not sent")
+	// ErrUnreceived is what Shutdown returns if the endpoint holds messages whose
+	// sends have succeeded. Receives still get them, until Close.
+	ErrUnreceived = errors.New("messages have not been received")
 )

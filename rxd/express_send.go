@@ -85,7 +85,7 @@ func (e *Endpoint) postExpress(ops []Op) (n int) {
 // there is one, and how many its depth has room for.
 func (e *Endpoint) expressSession(to av.Addr) (s *session, room int) {
 	s = e.peers.carrierNamed(to)
-	if s == nil || s.express.conn == nil {
+	if s == nil || s.express.conn == nil || e.fenceError(s.address, s.expected) != nil {
 		return nil, 0
 	}
 	room = e.txRoom(s.address)

@@ -173,3 +173,11 @@ func (m *message) releaseReceive() bool {
 	}
 	return true
 }
+
+// stopGivingWay is for a message that is no longer arriving, or no longer wanted.
+func (m *message) stopGivingWay() {
+	if m.gaveWay {
+		m.gaveWay = false
+		m.session.holder.gaveWay--
+	}
+}

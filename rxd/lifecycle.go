@@ -2,6 +2,8 @@ package rxd
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net"
 )
 
@@ -35,6 +37,10 @@ func (l *lifecycle) advance(p phase, cause error) {
 // partly arrived, and its sender fails too. A peer's send that waits for a receive
 // fails at once with ErrUnreachable. If ctx ends first, Shutdown closes at once
 // and returns ctx's error.
+//
+// Shutdown drops no message whose send has succeeded. A receive for one is still
+// accepted, during Shutdown and after it, and any other fails with net.ErrClosed.
+// If some are left at the end, the error matches ErrUnreceived.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
 	e.engine.Lock()
 	e.life.advance(draining, net.ErrClosed)
@@ -54,8 +60,13 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 		e.unlock()
 		err = e.await(ctx, func() bool { return e.peers.live == 0 })
 	}
-	if closeErr := e.Close(); err == nil {
+	if closeErr := e.closeKeepingMessages(); err == nil {
 		err = closeErr
+	}
+	e.engine.Lock()
+	defer e.engine.Unlock()
+	if n := e.inbound.countWhole(); n > 0 {
+		return errors.Join(err, fmt.Errorf("rxd: shutdown: %w: it holds %d, whose sends have succeeded", ErrUnreceived, n))
 	}
 	return err
 }
@@ -64,6 +75,14 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 // net.ErrClosed, and messages that no receive has taken are dropped. Entries
 // stay in their queues to be read.
 func (e *Endpoint) Close() error {
+	err := e.closeKeepingMessages()
+	e.engine.Lock()
+	defer e.engine.Unlock()
+	e.inbound = inbound{}
+	return err
+}
+
+func (e *Endpoint) closeKeepingMessages() error {
 	err := net.ErrClosed
 	e.closeOnce.Do(func() {
 		e.engine.Lock()
@@ -90,9 +109,9 @@ func (e *Endpoint) stop(err error) {
 			o.request.cancel(err)
 		}
 	}
-	e.inbound = inbound{}
 	e.publish()
 	e.engine.Stop()
 	e.completions.tx.batch.Queue.Unbind(&e.engine)
 	e.completions.rx.batch.Queue.Unbind(&e.engine)
+	e.completions.rx.batch.Source = nil // A receive may yet make an entry, but there is nothing to poll.
 }

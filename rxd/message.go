@@ -37,6 +37,7 @@ const (
 	awaitingRoom                     // likewise, until its Alloc receive may have a buffer
 	allocating                       // likewise, until that has been made
 	landing                          // arriving in the receive's buffer
+	discarded                        // arriving unasked, after a Discard has taken the message
 	lost                             // they will never reach a receive
 )
 
@@ -209,11 +210,11 @@ func (m *message) Finish(whole bool) wire.Status {
 	if r != nil {
 		r.detach(m)
 	}
-	if m.gaveWay {
-		m.gaveWay = false
-		m.session.holder.gaveWay--
-	}
+	m.stopGivingWay()
 	switch {
+	case m.state == discarded:
+		m.session.settle(m.ticket, wire.OK)
+		m.recycle()
 	case m.state == lost && !m.claimed:
 		m.drop()
 	case whole && r != nil:
@@ -238,14 +239,15 @@ func (m *message) Finish(whole bool) wire.Status {
 //
 // The transfer goes on into a buffer of our own, so that receives with short
 // deadlines get a large message in the end. Past the limit on such buffers, it
-// stops and will start over.
+// stops and will start over. On a wire that cannot do that, one message may pass
+// the limit. The next is refused, so that its send does not succeed.
 func (m *message) takeBack() {
-	kept := m.spill() || m.stop()
+	e := m.session.e
+	kept := m.spill() || m.stop() || e.inbound.allocator.spilled <= e.largestShare() && m.spillRegardless()
 	m.receive.detach(m)
 	if kept {
 		m.matchOrQueue()
 		return
 	}
-	m.dropBuffer()
-	m.state, m.claimed = lost, false // This wire cannot start over.
+	m.drop()
 }

@@ -112,6 +112,12 @@ func (o *outbound) describeAtomic(op *Op, size int) {
 
 func (o *outbound) start() {
 	e := o.e
+	if o.state == unstarted && !o.op.IsUnordered() {
+		if err := e.fenceError(o.address, o.name); err != nil {
+			o.cancel(err)
+			return
+		}
+	}
 	s, err := e.sessionFor(&o.destination)
 	if err != nil {
 		o.cancel(err)
@@ -129,13 +135,20 @@ func (o *outbound) start() {
 	s.conn.Submit(&o.op)
 }
 
+// cancel may leave operations withheld if the application asks for it, and
+// Endpoint.failWithheld must then follow.
 func (o *outbound) cancel(err error) {
 	o.disarm()
+	if o.session == nil && o.op.IsFence() {
+		o.withholdBehindName()
+	}
 	if o.session != nil && o.state == submitted {
 		// The channel decides only in this call whether the peer can have heard
 		// of the operation, so OpDone leaves the completion to us.
 		o.state, o.e.dirty = canceling, true
+		o.e.fences.withholding = true
 		o.session.conn.Cancel(&o.op)
+		o.e.fences.withholding = false
 	}
 	o.complete(err)
 	if o.session == nil {
@@ -151,6 +164,8 @@ func (s *session) OpDone(op *channel.Op, err error) {
 	case !o.pending:
 		o.recycle()
 	case o.state == canceling:
+	case s.e.fences.withholding:
+		s.e.fences.withheld = append(s.e.fences.withheld, o)
 	case err != nil && errors.Is(err, channel.ErrSuperseded):
 		s.superseded = append(s.superseded, o)
 	default:

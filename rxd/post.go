@@ -114,7 +114,8 @@ func (e *Endpoint) inject(to av.Addr, b []byte) error {
 // and returns how many there were. Their buffers are free when it returns.
 //
 // A cancelled receive consumes no message. A cancelled send arrives once or not
-// at all, and a write may be partial, unless the error has ErrNotSent.
+// at all, and a write may be partial, unless the error has ErrNotSent. Cancelling
+// an ordered write or atomic fails the ordered operations that wait behind it.
 func (e *Endpoint) Cancel(id uint64) (n int) {
 	e.engine.Lock()
 	defer e.unlock()
@@ -124,6 +125,7 @@ func (e *Endpoint) Cancel(id uint64) (n int) {
 		o.request.cancel(ErrCanceled)
 		n++
 	}
+	e.failWithheld()
 	return n
 }
 
@@ -138,7 +140,7 @@ func (e *Endpoint) accept(op *Op, w *waiter) (request, error) {
 }
 
 func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
-	if e.life.phase != running {
+	if e.life.phase != running && !e.holdsMessageFor(op) {
 		return nil, e.life.cause
 	}
 	size, err := e.check(op)

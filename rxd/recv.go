@@ -102,6 +102,10 @@ func (r *receive) matchOrPost() {
 		r.state = filling
 		r.assign(m)
 	}
+	if r.e.life.phase == closed && r.state == filling {
+		r.retire() // It has taken what Shutdown left, and nothing more will come.
+		return
+	}
 	r.post()
 	if r.address != nil {
 		r.watchPeer()
@@ -175,7 +179,11 @@ func (r *receive) room(m *message) uint64 {
 // assign has r, which has made room for m, take it now or once it has arrived.
 func (r *receive) assign(m *message) {
 	n := r.room(m)
-	if m.state == buffered || m.state == announced && n == 0 {
+	switch {
+	case r.flags&Discard != 0:
+		r.discard(m)
+		return
+	case m.state == buffered || m.state == announced && n == 0:
 		r.deliver(m, m.buf)
 		return
 	}
@@ -188,6 +196,19 @@ func (r *receive) assign(m *message) {
 		m.state, m.reached = landing, 0
 		m.session.conn.RequestBody(m.ticket.ID, n)
 	}
+}
+
+// discard ends r at once, however much of m has arrived. Were r to wait for the
+// rest and lose it, it would go on to drop another message.
+func (r *receive) discard(m *message) {
+	m.stopGivingWay()
+	if m.eager && m.state != buffered {
+		m.state = discarded // The channel cannot stop it.
+		r.noteTaken(m)
+		r.completePeek(m)
+		return
+	}
+	r.deliver(m, nil)
 }
 
 func (r *receive) attach(m *message) {
@@ -234,6 +255,7 @@ func (r *receive) deliver(m *message, payload []byte) {
 		status = wire.TooLarge
 		err = fmt.Errorf("%w: the message has %d bytes, and MaxMessage is %d", ErrTooLarge, m.size, r.e.cfg.MaxMessage)
 	default:
+		status = wire.Truncated
 		err = fmt.Errorf("%w: the message has %d bytes, and the buffer %d", ErrTruncated, m.size, n)
 	}
 	r.completeMessage(m, int(n), status, err)

@@ -2,13 +2,51 @@ package rxd
 
 import (
 	"cmp"
+	"iter"
 	"maps"
 	"slices"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
-// Once Shutdown has begun, no receive can be posted. A sender that waits for one
-// would wait for ever if it were shutting down too, so its message is refused.
-// A message whose sender has seen success stays, for a receive that comes free.
+// Once Shutdown has begun, a receive is accepted only for a message that is here
+// whole. A sender that waits for a receive might wait for ever, so its message is
+// refused. A message whose sender has seen success stays until Close.
+
+// holdsMessageFor reports whether op is a receive whose message is here whole.
+func (e *Endpoint) holdsMessageFor(op *Op) bool {
+	if op.Kind != OpRecv {
+		return false
+	}
+	if op.Flags&(Peek|Claim) == Claim {
+		m := e.inbound.claimed.Get(op.ID)
+		return m != nil && m.state == buffered
+	}
+	var source *match.Source[receive, message]
+	if op.Peer != av.Any {
+		d, err := e.resolve(op.Peer)
+		if err != nil {
+			return false
+		}
+		defer e.peers.releaseAddress(d.address)
+		source = &d.address.peer.source
+	}
+	m := e.inbound.matcher.MessageFor(source, patternOf(op))
+	return m != nil && m.state == buffered
+}
+
+// countWhole counts the messages that have arrived whole and have not been received.
+func (in *inbound) countWhole() (n int) {
+	for _, messages := range []iter.Seq[*message]{in.matcher.Messages, in.claimed.Values()} {
+		for m := range messages {
+			if m.state == buffered {
+				n++
+			}
+		}
+	}
+	return n
+}
 
 // isStranded reports whether m, which has no receive, should be refused now. An
 // eager message must first arrive whole, and libfabric's wire has no refusal.

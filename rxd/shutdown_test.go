@@ -63,8 +63,9 @@ func TestSimShutdownOutlastsTheTimeoutForATransferThatMoves(t *testing.T) {
 	a, b := n.pair()
 	a.post(largeTransfers(a, b, 1<<20)["send"])
 	n.Run(time.Second)
+	b.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged})
 	endsWithin := b.beginShutdown()
-	a.send(b, nil)
+	a.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Peer: a.handle(b)})
 	endsWithin(5 * simTimeout)
 	a.succeeds(2)
 	if n.Elapsed() < 2*simTimeout {

@@ -84,7 +84,8 @@ local datatypes = { [0] = "int8", "uint8", "int16", "uint16", "int32", "uint32",
   "float32", "float64", "complex64", "complex128" }
 local atomicOps = { [0] = "min", "max", "sum", "product", "logical-or", "logical-and", "or", "and", "logical-xor",
   "xor", "read", "write", "swap-eq", "swap-ne", "swap-le", "swap-lt", "swap-ge", "swap-gt", "swap-masked" }
-local statuses = { [0] = "ok", "bad key", "bad range", "bad rights", "misaligned", "unsupported", "too large", "aborted" }
+local statuses = { [0] = "ok", "bad key", "bad range", "bad rights", "misaligned", "unsupported", "too large", "aborted",
+  "truncated", "skipped" }
 
 return { bits = bits, has = has, fields = fields, cursor = cursor, guarded = guarded, describe = describe,
   MALFORMED = MALFORMED, datatypes = datatypes, atomicOps = atomicOps, statuses = statuses }

@@ -12,6 +12,7 @@ type Counter struct {
 	group  Group
 	ok     atomic.Uint64
 	failed atomic.Uint64
+	shown  atomic.Uint64 // failed, when the application last heard of it
 
 	mu       sync.Mutex
 	err      error // the first failure that no Wait has returned
@@ -38,6 +39,19 @@ func (c *Counter) Value() uint64 { return c.ok.Load() }
 
 // Errors returns the number of failures.
 func (c *Counter) Errors() uint64 { return c.failed.Load() }
+
+// Report is Errors for the application, which has thereby heard of those failures.
+func (c *Counter) Report() uint64 {
+	for {
+		shown, failed := c.shown.Load(), c.failed.Load()
+		if shown == failed || c.shown.CompareAndSwap(shown, failed) {
+			return failed
+		}
+	}
+}
+
+// Reported returns the number of failures that Report or Wait has told of.
+func (c *Counter) Reported() uint64 { return c.shown.Load() }
 
 // Add counts n successes.
 func (c *Counter) Add(n uint64) {
@@ -102,6 +116,7 @@ func (c *Counter) Wait(ctx context.Context, threshold uint64) error {
 			return nil
 		case c.err != nil:
 			c.last, c.err = c.err, nil
+			c.Report()
 			return c.last
 		case c.failed.Load() != failed:
 			return c.last // another waiter took it

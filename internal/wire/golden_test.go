@@ -198,6 +198,8 @@ func TestGoldenRecords(t *testing.T) {
 		"abort":           {Op: Op{Kind: Abort}, ID: 300},
 		"reply":           {Op: Op{Kind: Reply}, ID: 300, Payload: 8},
 		"reply-error":     {Op: Op{Kind: Reply}, ID: 300, Status: Aborted},
+		"reply-truncated": {Op: Op{Kind: Reply}, ID: 300, Status: Truncated},
+		"reply-skipped":   {Op: Op{Kind: Reply}, ID: 300, Status: Skipped},
 		"grant":           {Op: Op{Kind: Grant, Len: 1 << 20}, ID: 300},
 		"credit":          {Op: Op{Kind: Credit, Len: 192 << 10}},
 		"credit-tight":    {Op: Op{Kind: Credit, Flags: Tight, Len: 192 << 10}},
@@ -221,7 +223,7 @@ func TestGoldenNumbers(t *testing.T) {
 			t.Errorf("reason %d is %d: %v", i+1, uint8(r), r)
 		}
 	}
-	for i, s := range []Status{OK, BadKey, BadRange, BadRights, Misaligned, Unsupported, TooLarge, Aborted} {
+	for i, s := range []Status{OK, BadKey, BadRange, BadRights, Misaligned, Unsupported, TooLarge, Aborted, Truncated, Skipped} {
 		if int(s) != i || s.String() == "unknown" {
 			t.Errorf("status %d is %d: %v", i, uint8(s), s)
 		}

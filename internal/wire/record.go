@@ -17,7 +17,7 @@ const (
 const (
 	Announce Kind = 7 + iota // a message whose body waits for a Grant
 	More                     // the payload continues the Write before it
-	Abort                    // the sender gives up the Announce, Read or Write at ID
+	Abort                    // the sender gives up the operation at ID
 )
 
 // The records of the control lane.
@@ -83,12 +83,15 @@ const (
 	Unsupported
 	TooLarge
 	Aborted
+	Truncated
+	Skipped
 )
 
 var statusNames = [...]string{
 	"ok", "no open region has that key", "the range is outside the region",
 	"the region does not grant that right", "the address is not aligned for that type",
 	"the peer does not support that atomic operation", "larger than the peer's MaxMessage", "aborted",
+	"the peer's receive was too short for the message", "skipped behind a write or atomic that failed",
 }
 
 func (s Status) String() string { return name(statusNames[:], s) }
@@ -121,6 +124,12 @@ type Op struct {
 
 // IsUnordered reports whether op is an operation with the flag Unordered.
 func (op *Op) IsUnordered() bool { return op.Flags&Unordered != 0 && op.Kind != Credit }
+
+// IsFence reports whether op is an ordered write or atomic. The ordered operations
+// behind one take effect only if it does.
+func (op *Op) IsFence() bool {
+	return (op.Kind == Write || op.Kind >= Atomic && op.Kind <= Compare) && !op.IsUnordered()
+}
 
 // A Record is the header of one item in a lane. Its offset in the lane is the
 // ID by which other records name it.

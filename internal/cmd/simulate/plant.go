@@ -33,6 +33,12 @@ var bugs = []bug{
 	{"shutdown-ignores-abort", native + "target.go", "t.takesNewWork() || c.in.bodies.any() || t.servesReads()", "t.takesNewWork()"},
 	{"never-gives-way", "rxd/hold.go", "h.busyRounds >= patientRounds || h.gaveWay > 0", "false"},
 	{"gives-way-out-of-order", "rxd/hold.go", "waiting.session.peer.takers.followed(r)", "false"},
+	{"target-ignores-fence", native + "fence.go", "t.skipFrom = fence + 1", "_ = fence"},
+	{"ack-passes-fence", native + "initiator.go", "in.isFenced(op) && !op.IsUnordered()", "false"},
+	{"unread-failure-ignored", "rxd/fence.go", "return errUnreadFailure", "return nil"},
+	{"truncation-succeeds", "rxd/recv.go", "status = wire.Truncated", "_ = status"},
+	{"discard-waits", "rxd/recv.go", "case r.flags&Discard != 0:\n\t\tr.discard(m)", "case false:"},
+	{"shutdown-drops", "rxd/lifecycle.go", "closeErr := e.closeKeepingMessages()", "closeErr := e.Close()"},
 	{"rights-ignored", "rxd/access.go", "rights&^r.access != 0", "false"},
 	{"trigger-early", "internal/progress/counter.go", "c.triggers[0].Threshold <= v", "c.triggers[0].Threshold <= v+1"},
 }

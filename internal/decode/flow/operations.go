@@ -91,7 +91,7 @@ func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
 			st.credit.begin(now)
 		}
 	case wire.Reply:
-		if r.Status != wire.OK && r.Status != wire.Aborted {
+		if r.Status != wire.OK && r.Status != wire.Aborted && r.Status != wire.Skipped {
 			s.note(Rejected, now, 0, r.Status.String())
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-func TestBadKeyFailsOnlyItsOperation(t *testing.T) {
+func TestSessionOutlivesABadKey(t *testing.T) {
 	for name, s := range map[string]setup{"clean": {}, "lossy": {loss: 0.02}} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, s)
@@ -27,13 +27,19 @@ func TestBadKeyFailsOnlyItsOperation(t *testing.T) {
 				// was still 0 would crash it.
 				b := pattern(200_000, i)
 				entries := r.post(rxd.Op{Kind: rxd.OpWrite, Buf: b, Key: key}, bad, bad, rxd.Op{Kind: rxd.OpSend, Buf: b})
-				for j, want := range []error{nil, rxd.ErrAccess, rxd.ErrAccess, nil} {
+				wants := []error{nil, rxd.ErrAccess, rxd.ErrAccess, nil}
+				if bad.Kind != rxd.OpRead {
+					wants = []error{nil, rxd.ErrAccess, rxd.ErrNotSent, rxd.ErrNotSent, nil}
+					b = pattern(len(b), i+100)
+					entries = append(entries, r.post(rxd.Op{Kind: rxd.OpSend, Buf: b})...)
+				}
+				for j, want := range wants {
 					if !errors.Is(entries[j].Err, want) {
 						t.Fatalf("case %d, operation %d: got %v, want %v", i, j, entries[j].Err, want)
 					}
 				}
 				r.equal("message", r.c.do("recv", len(b), 0), len(b), hash(b), 0, 0)
-				r.equal("memory", r.c.do("hash", 0, len(b)), hash(b))
+				r.equal("memory", r.c.do("hash", 0, len(b)), hash(pattern(len(b), i)))
 			}
 		})
 	}

@@ -150,6 +150,7 @@ func (w *world) checkHistory() {
 			w.failf("guarantee 1: %v counted %d successes and %d failures", o, value(c), c.Errors())
 		}
 	}
+	w.checkFences()
 	for _, r := range w.regions {
 		w.checkRegion(r)
 	}

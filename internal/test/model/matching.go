@@ -1,6 +1,7 @@
 package model
 
 import (
+	"errors"
 	"reflect"
 	"slices"
 
@@ -62,6 +63,7 @@ func (w *world) checkMessages(n *node) {
 		if m.succeeded() && m.taker == nil && !slices.ContainsFunc(n.past, mayBeDropped) {
 			w.failf("guarantee 2: %v succeeded and never arrived", m)
 		}
+		w.checkTruncation(m)
 		if m.taker == nil || !m.keepsOrder() {
 			continue
 		}
@@ -70,6 +72,18 @@ func (w *world) checkMessages(n *node) {
 				w.failf("guarantee 3: %v in %v overtook %v in %v", m, m.taker, earlier, earlier.taker)
 			}
 		}
+	}
+}
+
+// checkTruncation checks that a send which waited for its receive has failed if
+// that cut it short, and that no other has failed so.
+func (w *world) checkTruncation(m *op) {
+	waited := m.size > m.node.cfg.EagerLimit || m.Flags&rxd.DeliveryComplete != 0
+	if errors.Is(m.err, rxd.ErrTruncated) {
+		w.counts["truncated send"]++
+	}
+	if m.cutShort && waited && m.err == nil && !m.untracked || !m.cutShort && errors.Is(m.err, rxd.ErrTruncated) {
+		w.failf("guarantee 2: %v ended with %v; cut short by its receive: %v", m, m.err, m.cutShort)
 	}
 }
 

@@ -22,6 +22,7 @@ type message struct {
 	sender   av.Addr        // likewise
 	received []byte         // its part of a MultiRecv buffer
 
+	cutShort     bool // its receive had no room for all of it
 	mayBeUnnamed bool // only a receive from any peer is sure to find it
 }
 
@@ -144,7 +145,14 @@ func (w *world) postReceive(r *op) bool {
 		}
 		w.lend(r, poisoned(r.size))
 	}
-	return w.post(r)
+	accepted := w.post(r)
+	if accepted && r.Flags&rxd.Peek != 0 && !r.by.neglected {
+		w.drain(r.node)
+		if r.ended == 0 {
+			w.failf("%v has not completed at once", r)
+		}
+	}
+	return accepted
 }
 
 func (w *world) receive(n *node) {
@@ -162,16 +170,21 @@ func (w *world) peek(n *node) {
 }
 
 // claim receives a message that a Peek has reserved.
-func (w *world) claim(n *node) {
+func (w *world) claim(n *node) { w.claimWith(n, rxd.Claim|pick(w, 0, rxd.Alloc, rxd.Discard)) }
+
+// claimWith reports whether it has posted a receive.
+func (w *world) claimWith(n *node, flags rxd.Flags) bool {
 	if len(n.claims) == 0 {
-		return
+		return false
 	}
 	r := w.newOp(n, rxd.OpRecv, nil)
 	r.claimed = n.claims[0]
-	r.ID, r.Flags = r.claimed.claimer.ID, rxd.Claim|pick(w, 0, rxd.Alloc, rxd.Discard)
-	if w.postReceive(r) {
+	r.ID, r.Flags = r.claimed.claimer.ID, flags
+	accepted := w.postReceive(r)
+	if accepted {
 		n.claims = n.claims[1:]
 	}
+	return accepted
 }
 
 func (o *op) matches(m *op) bool {
@@ -295,6 +308,7 @@ func (w *world) checkBytes(r, m *op, e *cq.Entry) {
 	case m.size > r.size:
 		want, wantErr = want[:r.size], rxd.ErrTruncated
 	}
+	m.cutShort = wantErr != nil
 	if r.Bufs != nil {
 		got = r.buf[:len(want)]
 	}

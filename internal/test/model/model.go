@@ -129,6 +129,7 @@ var actions = []action{
 	{"full link", 2, 0.2, (*world).stall},
 	{"rebind", 4, 0.8, (*world).rebind},
 	{"crash", 2, 0.25, (*world).crash},
+	{"die in mid-message", 4, 0.25, (*world).dieInMidMessage},
 	{"close", 2, 0.15, (*world).close},
 	{"shutdown", 2, 0.25, (*world).shutdown},
 	{"idle", 2, 0.3, (*world).idle},

@@ -21,6 +21,10 @@ func TestGuaranteesHold(t *testing.T) {
 		"OpSend ok", "OpRecv ok", "OpWrite ok", "OpRead ok", "OpAtomic ok", "OpFetch ok", "OpCompare ok",
 		"error: peer unreachable", "error: peer restarted", "error: not sent", "error: operation canceled",
 		"error: remote access refused", "error: message truncated", "error: no matching message",
+		"error: behind a fence", "truncated send", "received after Shutdown",
+	}
+	for _, mode := range receiveModes {
+		reached = append(reached, metDyingSender(mode))
 	}
 	for _, a := range actions {
 		reached = append(reached, a.name)

@@ -121,7 +121,7 @@ func (w *world) postAll(ops []*op) []*op {
 func (w *world) posted(o *op, err error) bool {
 	w.logf("post %v, threshold %d: %v", o, o.threshold, err)
 	w.checkDepth(o, err)
-	if errors.Is(err, rxd.ErrAgain) || errors.Is(err, av.ErrUnknown) && o.toStranger() {
+	if errors.Is(err, rxd.ErrAgain) || errors.Is(err, av.ErrUnknown) && o.toStranger() || errors.Is(err, net.ErrClosed) && o.by.leaving {
 		w.counts["refused"]++
 		return false
 	}
@@ -270,6 +270,9 @@ func (w *world) checkError(o *op) {
 	is(rxd.ErrNotSent)
 	allowed := false
 	switch {
+	case o.failedBehindFence():
+		w.counts["error: behind a fence"]++
+		allowed = w.mayFailBehindFence(o)
 	case is(rxd.ErrCanceled):
 		allowed = o.canceled
 	case is(net.ErrClosed):
@@ -284,11 +287,11 @@ func (w *world) checkError(o *op) {
 			w.failf("guarantee 5: the error of %v does not name the peer: %v", o, o.err)
 		}
 	case is(rxd.ErrAccess):
-		allowed = o.forbidden || o.region != nil && o.region.closed || o.words != nil && o.words.owner.leaving
+		allowed = o.mayBeRefused()
 	case is(rxd.ErrTooLarge):
 		allowed = o.Kind == rxd.OpRecv && o.took != nil || o.Kind == rxd.OpSend && o.size > o.peer.cfg.MaxMessage
 	case is(rxd.ErrTruncated):
-		allowed = o.took != nil
+		allowed = o.took != nil || o.Kind == rxd.OpSend // checkTruncation knows its receive
 	case is(rxd.ErrNoMessage):
 		allowed = o.Flags&(rxd.Peek|rxd.Claim) != 0
 	}

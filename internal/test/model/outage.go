@@ -196,7 +196,11 @@ func (w *world) shutdown(n *node) {
 	w.net.Go(patience, func() { _, _ = ep.Post() }, func(ctx context.Context) {
 		err := ep.Shutdown(ctx)
 		w.logf("%v: Shutdown returned %v", n, err)
-		n.drained = err == nil
+		if left := w.collect(n); left != errors.Is(err, rxd.ErrUnreceived) {
+			w.failf("guarantee 2: %v's Shutdown returned %v; it had left messages: %v", n, err, left)
+		}
+		n.swept = true
+		n.drained = err == nil || errors.Is(err, rxd.ErrUnreceived) && !errors.Is(err, context.DeadlineExceeded)
 		if n.drained {
 			w.counts["clean shutdown"]++
 		} else if mustFinish {
@@ -207,6 +211,27 @@ func (w *world) shutdown(n *node) {
 		w.faults--
 		w.closed(n)
 	})
+}
+
+// collect receives the messages that n's Shutdown has left, and reports whether there were any.
+func (w *world) collect(n *node) (left bool) {
+	w.drain(n)
+	for len(n.claims) > 0 {
+		if w.claimWith(n, rxd.Claim|rxd.Alloc) {
+			left = true
+		} else {
+			n.claims = n.claims[1:] // Shutdown has refused it.
+		}
+		w.drain(n)
+	}
+	for _, tagged := range [...]bool{false, true} {
+		for w.receiveAny(n, tagged) != nil {
+			w.drain(n)
+			w.counts["received after Shutdown"]++
+			left = true
+		}
+	}
+	return left
 }
 
 // closed follows the end of n's process, and starts the next after a while.

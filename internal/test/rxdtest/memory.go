@@ -207,19 +207,56 @@ func testBadAccess(p *Pair) {
 		op.AtomicOp, op.Datatype = rxd.AtomicWrite, rxd.Uint64
 		ops = append(ops, op)
 	}
-	// A good read follows each, and must not be taken down with it.
+	// A good read follows each. Only a write or an atomic takes it down.
+	good := rxd.Op{Kind: rxd.OpRead, ID: recvID, Key: readOnly, Buf: make([]byte, 16)}
 	for i, op := range ops {
-		op.ID = sendID + uint64(i)
-		p.A.Start(op, rxd.Op{Kind: rxd.OpRead, ID: recvID, Key: readOnly, Buf: make([]byte, 16)})
-	}
-	for i, op := range ops {
-		p.A.Want(sendID+uint64(i), rxd.ErrAccess)
-		if op.Kind == rxd.OpRead && bytes.Count(op.Buf, []byte{0}) != len(op.Buf) {
+		op.ID = sendID
+		p.A.Start(op, good)
+		p.A.Want(sendID, rxd.ErrAccess)
+		if op.Kind != rxd.OpRead {
+			p.A.Want(recvID, rxd.ErrNotSent)
+			p.A.Start(good)
+		} else if bytes.Count(op.Buf, []byte{0}) != len(op.Buf) {
 			p.t.Fatalf("refused read %d returned bytes", i)
 		}
 		Same(p.t, p.A.Want(recvID, nil).Buf, mem[:16])
 	}
 	Same(p.t, mem, Pattern(9, len(mem)))
+}
+
+// testBehindFailure posts every kind of operation behind a write that fails: in the
+// same call, and again once its failure is in the queue.
+func testBehindFailure(p *Pair) {
+	r := p.B.Expose(make([]byte, large), readWrite)
+	behind := []rxd.Op{{Kind: rxd.OpFetch, Key: r.Key(), AtomicOp: rxd.AtomicSum, Datatype: rxd.Uint64, Operand: 1}}
+	for _, n := range classes {
+		behind = append(behind,
+			rxd.Op{Kind: rxd.OpSend, Buf: Pattern(n, n)},
+			rxd.Op{Kind: rxd.OpWrite, Flags: rxd.HasData, Key: r.Key(), Buf: Pattern(n, n)},
+			rxd.Op{Kind: rxd.OpRead, Key: r.Key(), Buf: make([]byte, n)})
+	}
+	for _, n := range classes {
+		p.A.Start(append([]rxd.Op{{Kind: rxd.OpWrite, ID: sendID, Key: r.Key() + 1, Buf: make([]byte, n)}}, behind...)...)
+		<-p.A.TxCQ().Ready()
+		p.A.Start(behind...)
+		p.A.Fail(rxd.Op{Kind: rxd.OpSend}, rxd.ErrNotSent)
+		p.A.Want(sendID, rxd.ErrAccess)
+		for range 2 * len(behind) {
+			p.A.Want(0, rxd.ErrNotSent)
+		}
+		p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: []byte("after")})
+		Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, []byte("after"))
+	}
+	Same(p.t, Snapshot(r), make([]byte, large))
+
+	// A counter hands the failure over too.
+	var c cq.Counter
+	p.A.Start(rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Silent, ID: sendID, Key: r.Key() + 1, Counter: &c})
+	if err := c.Wait(p.A.Ctx, 1); !errors.Is(err, rxd.ErrAccess) {
+		p.t.Fatalf("the counter reports %v", err)
+	}
+	p.A.Run(rxd.Op{Kind: rxd.OpWrite, Key: r.Key()})
+	p.A.Want(sendID, rxd.ErrAccess)
 }
 
 // testTriggers has B forward what A writes, with no part taken by its application.

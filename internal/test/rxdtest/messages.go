@@ -68,8 +68,17 @@ func (p *Pair) eachOrder(send rxd.Op, recv func() rxd.Op, want error, check func
 			p.A.Start(send)
 		}
 		check(p.B.Want(recvID, want))
-		p.A.Want(sendID, nil)
+		p.A.Want(sendID, p.sendOutcome(&send, want))
 	}
+}
+
+// sendOutcome returns the error of a send whose receive has ended with received.
+// The two are the same if the send waited for the receive.
+func (p *Pair) sendOutcome(send *rxd.Op, received error) error {
+	if p.A.Info().Wire == rxd.Native && len(send.Buf) > eager || send.Flags&rxd.DeliveryComplete != 0 {
+		return received
+	}
+	return nil
 }
 
 func testEcho(p *Pair) {
@@ -302,5 +311,9 @@ func testDeliveryComplete(p *Pair) {
 			p.t.Fatalf("a send of %d bytes completed before its receive", n)
 		}
 		Same(p.t, p.B.Want(recvID, nil).Buf, data)
+	}
+	for _, n := range classes[1:] {
+		short := func() rxd.Op { return rxd.Op{Buf: make([]byte, n-1)} }
+		p.eachOrder(rxd.Op{Flags: rxd.DeliveryComplete, Buf: make([]byte, n)}, short, rxd.ErrTruncated, func(cq.Entry) {})
 	}
 }

@@ -93,6 +93,7 @@ var cases = []struct {
 	{"Atomics", testAtomics},
 	{"ConcurrentAtomics", testConcurrentAtomics},
 	{"BadAccess", testBadAccess},
+	{"BehindFailure", testBehindFailure},
 	{"Triggers", testTriggers},
 	{"CancelRecv", testCancelRecv},
 	{"CancelSend", testCancelSend},

@@ -107,10 +107,13 @@ type Limits struct {
 // A Conn is a session with one peer. After Handler.Closed only Settle may be called.
 type Conn interface {
 	// Submit queues op. The channel has it until Handler.OpDone, which comes exactly once.
+	// If op is a fence that the peer refuses, the ordered operations behind it fail
+	// next, unstarted, with ErrBehindFailure.
 	Submit(op *Op)
 	// Cancel makes the channel let go of the memory in op.Src and op.Dst now.
 	// OpDone follows at once if op has not started, and otherwise at any time.
-	// Operations submitted later are not disturbed.
+	// If op is a fence, the ordered operations behind it that have not started fail
+	// at once with ErrBehindFailure. No other operation is disturbed.
 	Cancel(op *Op)
 	// Watch says whether something waits on the peer, so that its death must
 	// be noticed even with no operation pending.

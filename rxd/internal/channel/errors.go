@@ -18,6 +18,10 @@ var (
 	ErrCanceled      = errors.New("operation canceled")
 )
 
+// ErrBehindFailure ends an ordered operation that has had no effect, because a fence
+// before it has failed. See wire.Op.IsFence.
+var ErrBehindFailure = errors.New("an earlier write or atomic to that peer failed")
+
 // ErrClosed ends the sessions of an endpoint that shuts down. It is here so that
 // a channel need not import package net, with which it could open a socket.
 var ErrClosed = net.ErrClosed
@@ -70,6 +74,8 @@ func StatusError(s wire.Status) error {
 		return nil
 	case wire.TooLarge:
 		return fmt.Errorf("%w: %v", udpx.ErrTooLarge, s)
+	case wire.Truncated:
+		return fmt.Errorf("%w: %v", udpx.ErrTruncated, s)
 	case wire.Aborted:
 		return ErrCanceled
 	}

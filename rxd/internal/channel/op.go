@@ -68,3 +68,16 @@ func (l *List) Remove(op *Op) {
 	op.next, op.prev = nil, nil
 	l.n--
 }
+
+// FailOrdered takes out the ordered operations from the given one on, which may be
+// nil, and ends them with ErrBehindFailure.
+func (l *List) FailOrdered(from *Op, h SessionHandler) {
+	for op := from; op != nil; {
+		next := op.next
+		if !op.IsUnordered() {
+			l.Remove(op)
+			h.OpDone(op, ErrBehindFailure)
+		}
+		op = next
+	}
+}

@@ -7,6 +7,7 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 const (
@@ -23,6 +24,14 @@ const (
 
 var errRefused = fmt.Errorf("%w: a bad key, range or right (libfabric does not say which), or the peer has no free slot",
 	channel.ErrAccess)
+
+// refusalError returns the error of an operation that an extended peer has refused.
+func refusalError(s wire.Status) error {
+	if s == wire.Aborted {
+		return fmt.Errorf("%w: the peer cancelled its receive, and had no room to keep the message", udpx.ErrTruncated)
+	}
+	return channel.StatusError(s)
+}
 
 // recovery is what a sender knows of losses and refusals.
 type recovery struct {
@@ -197,7 +206,7 @@ func (c *conn) receiveReport(r *fiwire.Report) {
 		}
 	}
 	if r.State == fiwire.Refused && t.flights.At(0).op != nil {
-		c.replace(channel.StatusError(r.Status))
+		c.replace(refusalError(r.Status))
 		return
 	}
 	if len(r.Held) == 0 && r.Echo == 0 {
@@ -256,23 +265,44 @@ func (c *conn) retryRefused() {
 // replace fails the operation of the first flight, and gives its sequence
 // numbers to a filler. The packets behind it keep theirs, so copies of them that
 // are still in the network stay valid.
+//
+// If it is a fence, the operations behind it fail too. One filler then takes every
+// number in use, since the peer starts no operation in the middle of a transfer.
+// The replies that had some of those numbers start over.
 func (c *conn) replace(err error) {
 	t := &c.tx
 	op := t.flights.At(0).op
+	isFence, behind := op.IsFence(), op.Next()
 	n := 1
-	for n < t.flights.Len() && t.flights.At(n).op == op {
+	for n < t.flights.Len() && (isFence || t.flights.At(n).op == op) {
 		n++
 	}
 	for i := range n {
 		f := t.flights.At(i)
-		f.op, f.seg, f.segs = nil, uint64(i), uint64(n)
+		f.op, f.reply = nil, nil
+		f.seg, f.segs, f.offset = uint64(i), uint64(n), 0
 	}
-	if t.current.op == op {
+	if isFence || t.current.op == op {
 		t.current = flight{}
 	}
 	t.markLost(0)
 	c.retryAt, c.backoff = 0, 0
 	c.done(op, err)
+	if isFence {
+		t.replying = 0
+		c.failBehindFence(behind)
+	}
+}
+
+// failBehindFence fails the started operations from the given one on, and those that wait.
+func (c *conn) failBehindFence(from *channel.Op) {
+	for op := from; op != nil; {
+		next := op.Next()
+		op.Started = false
+		c.done(op, channel.ErrBehindFailure)
+		op = next
+	}
+	c.tx.queue.FailOrdered(c.tx.queue.Front(), c.h)
 }
 
 // receiveReply takes a packet of the reply to a read, fetch or compare.

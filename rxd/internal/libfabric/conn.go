@@ -97,6 +97,13 @@ func (c *conn) Submit(op *channel.Op) {
 // Cancel lets a started operation run on without the caller's memory: its
 // packets are numbered, and the wire has no way to take them back.
 func (c *conn) Cancel(op *channel.Op) {
+	if op.IsFence() {
+		behind := c.tx.queue.Front()
+		if !op.Started {
+			behind = op.Next()
+		}
+		c.tx.queue.FailOrdered(behind, c.h)
+	}
 	switch {
 	case !op.Started:
 		c.tx.queue.Remove(op)

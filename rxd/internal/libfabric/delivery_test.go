@@ -19,6 +19,7 @@ var seeds = flag.Int("seeds", 2, "runs of TestMixedTraffic on each network")
 // A flow is what one node does to the other, and what must come of it.
 type flow struct {
 	from, to *node
+	back     *flow
 	shadow   []byte   // the other's region, once all that was posted has been applied
 	count    uint64   // fetch-adds so far, on the region's last word
 	messages [][]byte // sent, and without a receive so far
@@ -64,10 +65,29 @@ func (f *flow) step() {
 		})
 	case 11:
 		access.Kind, access.Key = []rxd.Kind{rxd.OpWrite, rxd.OpRead}[rng.IntN(2)], key+1
-		if f.badKeys {
+		switch {
+		case !f.badKeys:
+		case access.Kind == rxd.OpRead:
 			f.expect(f.from, access, rxd.ErrAccess, nil)
+		default:
+			f.failWrite(access)
 		}
 	}
+}
+
+// failWrite posts a bad write, and behind it operations that must have no effect.
+func (f *flow) failWrite(bad rxd.Op) {
+	for _, flow := range []*flow{f, f.back} {
+		for len(flow.messages) > 0 {
+			flow.receive() // The write, or a reply before it, would wait behind them.
+		}
+	}
+	f.expect(f.from, bad, rxd.ErrAccess, nil)
+	for _, op := range []rxd.Op{{Kind: rxd.OpSend}, {Kind: rxd.OpWrite, Key: key}, {Kind: rxd.OpRead, Key: key}} {
+		op.Buf = rxdtest.Pattern(1, 1+f.from.w.Rand.IntN(5000))
+		f.expect(f.from, op, rxd.ErrNotSent, nil)
+	}
+	f.from.await(f.from.posted)
 }
 
 func (f *flow) receive() {
@@ -112,6 +132,7 @@ func mixedTraffic(w *world, d dialect, odd bool) {
 	}
 	a, b := w.pair(cfg, addrs...)
 	flows := []*flow{{from: a, to: b, shadow: make([]byte, regionSize)}, {from: b, to: a, shadow: make([]byte, regionSize)}}
+	flows[0].back, flows[1].back = flows[1], flows[0]
 	// A plain refusal takes long enough to raise doubt, which only one side may have.
 	flows[0].badKeys, flows[1].badKeys = true, d == extended
 	for range 150 {

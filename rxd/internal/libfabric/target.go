@@ -71,6 +71,9 @@ func (c *conn) apply(p *fiwire.Packet, length int) verdict {
 	switch {
 	case r.standing && !p.IsFiller():
 		return refused
+	case x.filler && x.left > 0:
+		x.left-- // It may be a packet that the filler has replaced.
+		return taken
 	case p.Type == fiwire.TypeData:
 		return c.applyData(p)
 	case x.left > 0:
@@ -160,11 +163,7 @@ func (c *conn) applyMessage(p *fiwire.Packet, size uint64) verdict {
 // applyAnnounced starts the announced message, if it has been asked for or dropped.
 func (c *conn) applyAnnounced(p *fiwire.Packet) verdict {
 	x := &c.rx.transfer
-	switch {
-	case x.dropped && x.status != wire.OK && c.extended:
-		x.announced = 0
-		return c.refuse(x.status)
-	case x.dropped || x.wanted > 0:
+	if x.dropped || x.wanted > 0 {
 		return c.begin(p)
 	}
 	return postponed
@@ -198,9 +197,6 @@ func (c *conn) applyData(p *fiwire.Packet) verdict {
 	switch {
 	case x.left == 0:
 		return malformed
-	case x.filler:
-		x.left--
-		return taken
 	case p.SegNo != x.seg || uint64(len(p.Payload)) != min(x.size-x.offset, fiwire.SegmentSize):
 		return malformed
 	}
@@ -216,15 +212,19 @@ func (c *conn) put(b []byte) verdict {
 	}
 	x.offset += uint64(len(b))
 	x.left--
-	if x.left > 0 {
-		return taken
+	status := wire.OK
+	if x.left == 0 && x.sink != nil {
+		status = x.sink.Finish(true)
 	}
-	sink := x.sink
-	*x = transfer{}
-	if sink == nil {
-		return taken
+	// A plain peer cannot get past a refused message, which is too high a price
+	// for one whose receive has reported the error.
+	if x.dropped && (c.extended || x.status == wire.Aborted) {
+		status = x.status
 	}
-	if status := sink.Finish(true); status != wire.OK {
+	if x.left == 0 || status != wire.OK {
+		*x = transfer{}
+	}
+	if status != wire.OK {
 		// Acknowledging the last packet would report success.
 		c.rx.refusal, c.rx.standing = status, true
 		return refused

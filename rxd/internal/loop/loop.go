@@ -110,6 +110,9 @@ func (c *conn) Cancel(op *channel.Op) {
 		c.end(op.Pos, channel.ErrCanceled)
 		return
 	}
+	if op.IsFence() {
+		c.queue.FailOrdered(op.Next(), c.handler)
+	}
 	c.queue.Remove(op)
 	c.handler.OpDone(op, channel.ErrCanceled)
 }
@@ -170,10 +173,20 @@ func (c *conn) run() (busy bool) {
 		if op.Kind == wire.Message {
 			c.send(op)
 		} else {
-			c.handler.OpDone(op, channel.StatusError(c.access(op)))
+			c.perform(op)
 		}
 	}
 	return busy
+}
+
+// perform carries out a write, read or atomic.
+func (c *conn) perform(op *channel.Op) {
+	status := c.access(op)
+	failedFence := status != wire.OK && op.IsFence()
+	c.handler.OpDone(op, channel.StatusError(status))
+	if failedFence {
+		c.queue.FailOrdered(c.queue.Front(), c.handler)
+	}
 }
 
 func (c *conn) step(id uint64) {

@@ -10,11 +10,14 @@ import (
 // no Op at the initiator and no ticket at the target.
 
 // appendExpress is channel.Express.Append. It takes nothing that would overtake
-// an operation which has to wait.
+// an operation which has to wait, nor anything that a fence could yet fail.
 func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uint64) {
 	c, l := in.conn, in.lane()
 	cost, credit := unit.Bytes(op.Len)+channel.Overhead, c.sendCredit.forMessages()
 	if in.hasUnwritten() || in.largeReads != 0 || l.backlog() >= laneWindow || op.Len > uint64(c.ch.EagerLimit) || cost > credit {
+		return run, 0
+	}
+	if in.hasFences() {
 		return run, 0
 	}
 	header := op.Append(c.ch.scratch, 0, 0, 0)
@@ -50,7 +53,7 @@ func (in *initiator) failExpress(before unit.Offset, err error) {
 // at most a tag and receives are waiting, and returns how many bytes they took.
 func (t *target) deliverRuns(b []byte) (taken int) {
 	c := t.conn
-	for run := &c.ch.run; !t.write.inProgress(); {
+	for run := &c.ch.run; !t.write.inProgress() && !t.isSkipping(); {
 		header, size, n := wire.MessageRun(b[taken:])
 		cost := unit.Bytes(size + channel.Overhead)
 		if n == 0 || !c.recvCredit.allows(unit.Bytes(n)*cost) {

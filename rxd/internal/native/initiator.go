@@ -3,6 +3,7 @@ package native
 import (
 	"errors"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -16,6 +17,8 @@ type initiator struct {
 	awaited map[unit.Offset]awaited // by record id
 	writing *channel.Op             // a write that is only partly in the lane
 	written uint64                  // how much of it is
+
+	fences *container.Ring[unit.Offset] // the ids of those that are unanswered; see fence.go
 
 	expressEnd unit.Offset // of the latest express message in the request lane
 
@@ -37,8 +40,11 @@ const (
 	replyOverhead = 128
 )
 
-// announced is the Op.State of a message or write whose bytes wait for a Grant.
-const announced = 1
+// The values of Op.State.
+const (
+	announced = 1 + iota // a message or write whose bytes wait for a Grant
+	acked                // a message that waits only for the fences before it
+)
 
 var (
 	errBadReply = errors.New("a reply that does not fit its operation")
@@ -101,6 +107,10 @@ func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 		if !completes {
 			continue
 		}
+		if in.isFenced(op) && !op.IsUnordered() {
+			op.State = acked
+			continue
+		}
 		if anyExpress {
 			c.handler.ExpressDone(op.Pos, nil, true) // Those before op complete before it.
 		}
@@ -113,6 +123,16 @@ func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 }
 
 func (in *initiator) cancel(op *channel.Op) {
+	if op.IsFence() {
+		behind := in.queue.ordered.Front()
+		if !op.Started {
+			behind = op.Next()
+		}
+		in.failQueued(behind)
+		if in.writing == op {
+			in.fences.PopBack() // Nothing ordered is behind it, and its Abort ends any skipping.
+		}
+	}
 	if !op.Started {
 		in.queue.remove(op)
 		in.conn.handler.OpDone(op, channel.ErrCanceled)
@@ -124,8 +144,8 @@ func (in *initiator) cancel(op *channel.Op) {
 	in.finish(op, channel.ErrCanceled)
 }
 
-// finish ends a started operation, wherever it stands.
-func (in *initiator) finish(op *channel.Op, err error) {
+// finish ends a started operation, wherever it stands, and returns the one that started next.
+func (in *initiator) finish(op *channel.Op, err error) (next *channel.Op) {
 	c, l, id := in.conn, in.lane(), startOf(op)
 	if in.writing == op {
 		in.writing = nil
@@ -154,8 +174,10 @@ func (in *initiator) finish(op *channel.Op, err error) {
 			delete(in.awaited, id)
 		}
 	}
+	next = op.Next()
 	in.started.Remove(op)
 	c.handler.OpDone(op, err)
+	return next
 }
 
 func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
@@ -163,6 +185,9 @@ func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
 	a, ok := in.awaited[id]
 	if !ok {
 		return nil // The message was cancelled.
+	}
+	if op := a.op; op != nil && op.IsFence() && !in.isFirstFence(id) {
+		return errBadReply
 	}
 	if op := a.op; op != nil && rec.Status == wire.OK {
 		if len(result) != resultLen(&op.Op) || in.writing == op || isLargeRead(&op.Op) {
@@ -175,8 +200,16 @@ func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
 	if a.body != nil {
 		in.conn.out.dropBody(a.body)
 	}
+	behind := in.started.Front()
 	if a.op != nil {
-		in.finish(a.op, in.errorOf(a.op, rec.Status))
+		behind = in.finish(a.op, in.errorOf(a.op, rec.Status))
+	}
+	switch {
+	case !in.isFirstFence(id):
+	case rec.Status == wire.OK:
+		in.passFence(behind)
+	default:
+		in.failBehindFence()
 	}
 	return nil
 }
@@ -242,6 +275,9 @@ func (in *initiator) failAll(err error) {
 
 func (in *initiator) trim() {
 	in.queue.trim()
+	if !in.hasFences() {
+		in.fences = nil
+	}
 	if len(in.awaited) == 0 {
 		in.awaited = nil
 	}

@@ -114,6 +114,9 @@ func (in *initiator) startRemote(op *channel.Op) bool {
 		c.sendCredit.spend(channel.Overhead)
 	}
 	in.await(op, cost)
+	if op.IsFence() {
+		in.addFence(startOf(op))
+	}
 	switch {
 	case op.Kind == wire.Write && !op.IsUnordered():
 		in.writing, in.written = op, 0

@@ -17,8 +17,9 @@ type target struct {
 	announced map[unit.Offset]*inBody  // by record id
 	reads     map[unit.Offset]*outBody // the large ones being served, by record id
 	write     inboundWrite
-	passing   inboundWrite // an unordered one, whose only record may lie between those of write
-	replyCost unit.Bytes   // of the remote memory operations whose Reply is not yet acked
+	passing   *inboundWrite // an unordered one, whose only record may lie between those of write
+	skipFrom  unit.Offset   // just past the id of a fence that has been refused, or zero
+	replyCost unit.Bytes    // of the remote memory operations whose Reply is not yet acked
 }
 
 const (
@@ -65,8 +66,8 @@ func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte)
 	if err != nil {
 		return err
 	}
-	delivered := rec.Flags&^wire.Unordered == 0 && t.deliverOne(payload)
-	if delivered {
+	ended := t.skips(&rec.Op) || rec.Flags&^wire.Unordered == 0 && t.deliverOne(payload)
+	if ended {
 		t.conn.refund(unit.Bytes(ticket.Charge))
 	} else {
 		t.conn.handler.DeliverWhole(&rec.Op, ticket, payload)
@@ -80,6 +81,10 @@ func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, e
 	if err != nil {
 		return nil, err
 	}
+	if t.skips(&rec.Op) {
+		t.conn.refund(unit.Bytes(ticket.Charge))
+		return skippedMessage{}, nil
+	}
 	return t.conn.handler.BeginEager(&rec.Op, ticket), nil
 }
 
@@ -87,6 +92,10 @@ func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {
 	ticket, err := t.admitMessage(rec, id)
 	if err != nil {
 		return err
+	}
+	if t.skips(&rec.Op) {
+		t.conn.Settle(ticket, wire.Skipped)
+		return nil
 	}
 	b := t.addAnnounce(id)
 	rec.Kind = wire.Message
@@ -172,6 +181,7 @@ func (t *target) handleAbort(id unit.Offset) {
 	} else if b := t.announced[id]; b != nil {
 		t.endBody(b, false)
 	}
+	t.endSkipping(id)
 }
 
 // failAnnounced ends the announced messages. Those that no receive has taken go
@@ -193,6 +203,9 @@ func (t *target) failAnnounced() {
 
 func (t *target) trim() {
 	t.reads = nil
+	if t.passing != nil && !t.passing.inProgress() {
+		t.passing = nil
+	}
 	if len(t.announced) == 0 {
 		t.announced = nil
 	}

@@ -65,10 +65,13 @@ func (t *target) handleWriteByBody(rec *wire.Record, id unit.Offset) error {
 
 // writeFor returns the write that a Write or a More belongs to.
 func (t *target) writeFor(op *wire.Op) *inboundWrite {
-	if op.IsUnordered() {
-		return &t.passing
+	if !op.IsUnordered() {
+		return &t.write
 	}
-	return &t.write
+	if t.passing == nil {
+		t.passing = new(inboundWrite) // Most sessions never need one.
+	}
+	return t.passing
 }
 
 // beginWriteRecord checks the header of a Write or a More, before its payload.
@@ -101,9 +104,14 @@ func (t *target) admitWrite(rec *wire.Record, id unit.Offset) (channel.Sink, err
 			return nil, err
 		}
 	}
+	if t.skips(&rec.Op) {
+		t.conn.refund(unit.Bytes(ticket.Charge))
+		t.refuse(&rec.Op, id, wire.Skipped)
+		return nil, nil
+	}
 	sink, status := t.conn.handler.Write(&rec.Op, ticket)
 	if status != wire.OK {
-		t.reply(id, status, nil, replyOverhead) // It goes now, so that the sender can stop.
+		t.refuse(&rec.Op, id, status) // The Reply goes now, so that the sender can stop.
 	}
 	return sink, nil
 }
@@ -122,28 +130,37 @@ func (t *target) putWrite(op *wire.Op, b []byte) {
 func (t *target) endWrite(w *inboundWrite, whole bool) {
 	id, sink := w.id, w.sink
 	*w = inboundWrite{}
-	if sink != nil {
-		t.finishWrite(id, sink, whole)
+	if sink == nil {
+		return
+	}
+	status := t.finishWrite(id, sink, whole)
+	if status != wire.OK && w == &t.write {
+		t.skipBehind(id)
 	}
 }
 
-func (t *target) finishWrite(id unit.Offset, sink channel.Sink, whole bool) {
+func (t *target) finishWrite(id unit.Offset, sink channel.Sink, whole bool) wire.Status {
 	status := sink.Finish(whole)
 	if !whole {
 		status = wire.Aborted
 	}
 	t.reply(id, status, nil, replyOverhead)
+	return status
 }
 
 func (t *target) handleReadOrAtomic(rec *wire.Record, id unit.Offset, operands []byte) error {
 	if err := t.admitRemote(&rec.Op); err != nil {
 		return err
 	}
+	if t.skips(&rec.Op) {
+		t.refuse(&rec.Op, id, wire.Skipped)
+		return nil
+	}
 	if isLargeRead(&rec.Op) {
 		t.beginLargeRead(&rec.Op, id)
 		return nil
 	}
-	c, cost := t.conn, replyCostOf(&rec.Op)
+	c := t.conn
 	result := c.ch.bytes.Get(resultLen(&rec.Op))
 	var status wire.Status
 	if rec.Kind == wire.Read {
@@ -152,9 +169,9 @@ func (t *target) handleReadOrAtomic(rec *wire.Record, id unit.Offset, operands [
 		status = c.handler.Atomic(&rec.Op, operands, result)
 	}
 	if status == wire.OK {
-		t.reply(id, status, result, cost)
+		t.reply(id, status, result, replyCostOf(&rec.Op))
 	} else {
-		t.reply(id, status, nil, cost)
+		t.refuse(&rec.Op, id, status)
 	}
 	c.ch.bytes.Put(result)
 	return nil
@@ -198,7 +215,9 @@ func (t *target) endRead(b *outBody, s wire.Status) {
 // failRemote ends the writes and the reads that are being served.
 func (t *target) failRemote() {
 	t.endWrite(&t.write, false)
-	t.endWrite(&t.passing, false)
+	if t.passing != nil {
+		t.endWrite(t.passing, false)
+	}
 	for _, id := range slices.Sorted(maps.Keys(t.reads)) {
 		t.reads[id].source.Finish(false)
 	}

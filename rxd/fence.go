@@ -1,0 +1,126 @@
+package rxd
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+)
+
+// An ordered write or atomic is a fence: what is posted behind it may rely on its
+// effect. When one fails, its channel fails the ordered operations that it has
+// behind it. This file fails those that are posted later still, in this session or
+// the next, until the application has been handed the failure.
+
+// A fenceTable has the failed fences whose entries may be unread.
+type fenceTable struct {
+	byPeer container.Map[fencedPeer, []failedFence]
+	unread container.Ring[fenceEntry] // in the order of the queue
+
+	// While a fence is being cancelled, the operations that fail behind it wait
+	// in withheld. They end after it, and after any other that Cancel is for.
+	withholding bool
+	withheld    []*outbound
+}
+
+// A fencedPeer is what a handle stands for. It outlasts the sessions with that peer.
+type fencedPeer struct {
+	address channel.Address
+	name    string // see expectedName
+}
+
+type fenceEntry struct {
+	peer fencedPeer
+	nth  uint64 // counts the entries of TxCQ from 1
+}
+
+type failedFence struct {
+	nthEntry uint64
+	counter  *progress.Counter // may be nil
+	nthError uint64            // of the counter
+}
+
+// noteFailedFence is for a fence that has just made its entry and told its counter.
+func (o *outbound) noteFailedFence() {
+	e, peer := o.e, fencedPeer{o.address.Address, o.name}
+	t := &e.fences
+	e.forgetReadFences()
+	f := failedFence{nthEntry: e.completions.tx.made, counter: (*progress.Counter)(o.counter)}
+	if f.counter != nil {
+		f.nthError = f.counter.Errors()
+	}
+	t.byPeer.Set(peer, append(t.byPeer.Get(peer), f))
+	*t.unread.Push() = fenceEntry{peer, f.nthEntry}
+}
+
+// fenceError returns the error for an ordered operation that starts now, to an
+// address under a name, or nil.
+func (e *Endpoint) fenceError(a *address, name string) error {
+	if e.fences.unread.Len() == 0 {
+		return nil
+	}
+	e.forgetReadFences()
+	if e.unreportedFences(fencedPeer{a.Address, name}) == 0 {
+		return nil
+	}
+	return errUnreadFailure
+}
+
+var errUnreadFailure = fmt.Errorf("%w, and its entry has not been read", channel.ErrBehindFailure)
+
+func (e *Endpoint) forgetReadFences() {
+	unread := &e.fences.unread
+	for read := e.completions.tx.tally.Read(); unread.Len() > 0 && unread.At(0).nth <= read; unread.Pop() {
+		e.unreportedFences(unread.At(0).peer)
+	}
+}
+
+// unreportedFences forgets a peer's oldest failures for as long as the application
+// has been handed them, by the queue or by a counter, and returns how many are left.
+func (e *Endpoint) unreportedFences(peer fencedPeer) int {
+	failures, read := e.fences.byPeer.Get(peer), e.completions.tx.tally.Read()
+	first := slices.IndexFunc(failures, func(f failedFence) bool {
+		return f.nthEntry > read && (f.counter == nil || f.nthError > f.counter.Reported())
+	})
+	if first < 0 {
+		e.fences.byPeer.Delete(peer)
+		return 0
+	}
+	e.fences.byPeer.Set(peer, failures[first:])
+	return len(failures) - first
+}
+
+// withholdBehindName is for a fence that is cancelled while it may be waiting for
+// its peer to prove a name. No channel has the operations behind it yet.
+func (o *outbound) withholdBehindName() {
+	for _, s := range o.address.sessions {
+		check := s.cert.find(o.name)
+		if check == nil {
+			continue
+		}
+		behind := false
+		check.waiting = slices.DeleteFunc(check.waiting, func(w waitingOp) bool {
+			later, isOutbound := w.request.(*outbound)
+			fails := behind && isOutbound && w.isPending() && !later.op.IsUnordered()
+			if fails {
+				o.e.fences.withheld = append(o.e.fences.withheld, later)
+			}
+			behind = behind || later == o && w.isPending()
+			return fails
+		})
+	}
+}
+
+// failWithheld ends the operations that were behind a fence which has been cancelled.
+func (e *Endpoint) failWithheld() {
+	t := &e.fences
+	for _, o := range t.withheld {
+		if o.pending { // otherwise the same Cancel has ended it
+			o.complete(channel.ErrBehindFailure)
+			o.recycle()
+		}
+	}
+	t.withheld = nil
+}
