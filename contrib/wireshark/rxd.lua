@@ -31,6 +31,8 @@ local f = fields(rxd, "rxd", {
   { "from", "uint8", "Sending context" },
   { "session", "uint64", "Session", base.HEX },
   { "number", "uint64", "Packet number" },
+  { "ack_wait", "uint8", "Ack may wait (log2 of us; 0: none)", base.DEC, nil, 0x0f },
+  { "demand", "uint8", "Demand (1 + log2 of KiB; 0: none)", base.DEC, nil, 0xf0 },
   { "id", "uint64", "Id", base.HEX },
   { "refusal", "uint8", "Reason", base.DEC, refusals },
   { "cookie", "bytes", "Cookie" },
@@ -237,7 +239,11 @@ local function nativePacket(c, tree, words)
   if version < 1 or version > 2 or not kind then error(MALFORMED) end
   words[1] = kind
   if kind == "data" then
-    words[2] = "#" .. tostring(c:fixed(tree, f.number, 8))
+    local number, pace = c:take(7), c:take(1)
+    words[2] = "#" .. tostring(number:le_uint64())
+    tree:add_le(f.number, number)
+    tree:add(f.ack_wait, pace)
+    tree:add(f.demand, pace)
   elseif kind == "refuse" then
     words[2] = refusals[c:fixed(tree, f.refusal, 1)]
     c:take(7)

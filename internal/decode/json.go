@@ -60,6 +60,9 @@ func (n *NativePacket) object() object {
 	switch n.Type {
 	case wire.TypeData:
 		o["number"], o["path"], o["opaque"] = n.Number, n.Path, n.Opaque
+		if n.Version > 1 {
+			o["ack_wait_us"], o["demand_bytes"] = n.AckWait.Duration().Microseconds(), n.Demand.Bytes()
+		}
 		if n.Sealed {
 			o["key_phase"] = n.KeyPhase
 		}

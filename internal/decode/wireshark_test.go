@@ -49,7 +49,7 @@ func (f fields) native(n *decode.NativePacket) {
 	f.add("rxd", "type", n.Type, "sealed", n.Sealed, "key_phase", n.KeyPhase, "path", n.Path, "len", n.Len, "to", n.To, "from", n.From, "session", n.Session)
 	switch n.Type {
 	case wire.TypeData:
-		f.add("rxd", "number", n.Number)
+		f.add("rxd", "number", n.Number, "ack_wait", uint8(n.AckWait), "demand", uint8(n.Demand))
 	case wire.TypeRefuse:
 		f.add("rxd", "refusal", n.Number)
 	default:

@@ -39,6 +39,9 @@ const (
 // WantsAck reports whether a packet with these frames must be acknowledged.
 func (h Has) WantsAck() bool { return h&^(HasAck|HasChallenge|HasResponse|HasDetour) != 0 }
 
+// Chunks reports whether a packet with these frames has bytes of any stream.
+func (h Has) Chunks() bool { return h&(HasRequests|HasControl|HasBody) != 0 }
+
 // Frames is the decoded body of a Data packet. Only the fields that Has names
 // are meaningful.
 type Frames struct {
@@ -122,7 +125,7 @@ func AppendResponse(b []byte, v uint64) []byte { return le.AppendUint64(append(b
 func AppendGoodbye(b []byte, taken uint64) []byte { return appendInt(append(b, frameGoodbye), taken) }
 
 // A Defer says that its sender can do without an ack until so many packets have
-// arrived, from this one on, or for so long.
+// arrived, from this one on, or for so long. Only captures of version 1 have it.
 type Defer struct {
 	Packets int // up to 255
 	Wait    time.Duration
@@ -234,10 +237,10 @@ type Ack struct {
 // MaxAckRanges is the most that one frame holds.
 const MaxAckRanges = 255
 
-const (
-	windowUnit    = 1024
-	maxHoldMicros = 1 << 32
-)
+// WindowUnit is the step of an Ack's window, which is rounded down to it.
+const WindowUnit = 1024
+
+const maxHoldMicros = 1 << 32
 
 // Append appends the frame. It leaves out the lowest ranges, but never the
 // first, where the frame would pass limit bytes.
@@ -246,7 +249,7 @@ func (a *Ack) Append(b []byte, limit int) []byte {
 	first := a.Ranges[0]
 	b = appendInt(append(b, frameAck), first.Hi-1)
 	b = appendInt(b, uint64(max(a.Hold.Microseconds(), 0)))
-	b = appendInt(b, a.Window/windowUnit)
+	b = appendInt(b, a.Window/WindowUnit)
 	b = appendInt(b, a.Marked)
 	b = append(b, 1)
 	count := len(b) - 1
@@ -262,7 +265,7 @@ func (a *Ack) Append(b []byte, limit int) []byte {
 func (a *Ack) parse(r *reader) {
 	hi := r.int() + 1
 	a.Hold = time.Duration(min(r.int(), maxHoldMicros)) * time.Microsecond
-	a.Window = min(r.int(), MaxInt/windowUnit) * windowUnit
+	a.Window = min(r.int(), MaxInt/WindowUnit) * WindowUnit
 	a.Marked = r.int()
 	a.Ranges = a.Ranges[:0]
 	count := r.u8()

@@ -81,6 +81,10 @@ type Header struct {
 	Len      int    // of the whole packet
 	Session  uint64 // the id that the receiver chose; zero in Hello and Reset
 	Number   uint64 // in Data, counts up on each path and is never reused
+
+	// In Data, these take the top byte of the number.
+	AckWait AckWait
+	Demand  Demand
 }
 
 // AsksForTLS reports whether h is that of a Hello which a TLS handshake is to
@@ -93,6 +97,9 @@ const (
 	sealedBit   = 0x08
 	keyPhaseBit = 0x10
 	pathShift   = 5
+
+	ackWaitShift = 56
+	demandShift  = 60
 )
 
 // Put writes h to the start of b. A Version of zero stands for the current one.
@@ -109,7 +116,12 @@ func (h *Header) Put(b []byte) {
 	le.PutUint16(b[4:], uint16(h.Len))
 	b[6], b[7] = h.To, h.From
 	le.PutUint64(b[8:], h.Session)
-	le.PutUint64(b[16:], h.Number)
+	le.PutUint64(b[16:], h.lastWord())
+}
+
+// lastWord returns the number, with the fields that share its eight bytes.
+func (h *Header) lastWord() uint64 {
+	return h.Number | uint64(h.AckWait)<<ackWaitShift | uint64(h.Demand)<<demandShift
 }
 
 // Append appends a packet with this header and the given body, setting h.Len.
@@ -135,10 +147,15 @@ func (h *Header) Parse(b []byte) error {
 	h.Sealed, h.KeyPhase, h.Path = bits&sealedBit != 0, bits&keyPhaseBit != 0, bits>>pathShift
 	h.Len, h.To, h.From = int(le.Uint16(b[4:])), b[6], b[7]
 	h.Session, h.Number = le.Uint64(b[8:]), le.Uint64(b[16:])
+	h.AckWait, h.Demand = 0, 0
+	if h.Type == TypeData {
+		h.AckWait, h.Demand = AckWait(h.Number>>ackWaitShift&maxCode), Demand(h.Number>>demandShift)
+		h.Number &= MaxInt
+	}
 	switch {
 	case h.Version == 0 || h.Version > Version:
 		return ErrVersion
-	case h.Type > TypeTLS || h.Len < HeaderLen || h.Type == TypeData && h.Number > MaxInt:
+	case h.Type > TypeTLS || h.Len < HeaderLen:
 		return ErrMalformed
 	}
 	return nil

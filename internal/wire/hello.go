@@ -46,7 +46,7 @@ const (
 	FeatureRoutes    = 1 << 1 // Detour frames and stripes; Params.Paths and Port are then present
 	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
 	FeatureECN       = 1 << 4 // congestion marks, which it counts in its acks
-	FeatureDefer     = 1 << 5 // Defer frames
+	FeatureDefer     = 1 << 5 // Defer frames, in captures of version 1
 	FeatureStreams   = 1 << 6 // streams; Params.Service and Private are then present
 )
 

@@ -61,7 +61,7 @@ func (s *Stencil) Advance() {
 // Stamp writes all of the current packet but its data and tag, and returns the room for the data.
 func (s *Stencil) Stamp(packet []byte) (data []byte) {
 	*(*[numberOffset]byte)(packet) = s.head
-	le.PutUint64(packet[numberOffset:], s.Header.Number)
+	le.PutUint64(packet[numberOffset:], s.Header.lastWord())
 	frames := packet[HeaderLen:]
 	frames[0] = s.frameType
 	binary.PutUvarint(frames[1:], s.Offset)
@@ -72,7 +72,7 @@ func (s *Stencil) Stamp(packet []byte) (data []byte) {
 // MatchHeader reports whether a datagram has the current packet's size and header.
 func (s *Stencil) MatchHeader(packet []byte) bool {
 	return len(packet) == s.Header.Len && [numberOffset]byte(packet) == s.head &&
-		le.Uint64(packet[numberOffset:]) == s.Header.Number
+		le.Uint64(packet[numberOffset:]) == s.Header.lastWord()
 }
 
 // MatchFrames takes the plaintext body of a packet that MatchHeader has passed.

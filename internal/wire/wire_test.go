@@ -29,7 +29,6 @@ func TestBadInput(t *testing.T) {
 		"version 3":           {header, "fa09 03 01 1800 0000" + ids, ErrVersion},
 		"type 7":              {header, "fa09 01 07 1800 0000" + ids, ErrMalformed},
 		"length 23":           {header, "fa09 01 00 1700 0000" + ids, ErrMalformed},
-		"packet number 2^56":  {header, "fa09 01 00 1800 0000 0000000000000000 0000000000000001", ErrMalformed},
 		"unpadded hello":      {new(Hello).Parse, strings.Repeat("00", MinHelloLen-HeaderLen-1), ErrShort},
 		"MTU 1199":            {params, "00 00 00 00 af09 0000000000000000 00", ErrMalformed},
 		"nine rails":          {params, "00 00 00 00 b009 0000000000000000 09", ErrMalformed},

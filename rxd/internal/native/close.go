@@ -133,6 +133,7 @@ func (c *conn) close(err error) {
 	c.state = closed
 	c.endHello()
 	c.paths.releasePorts()
+	c.stopContending()
 	ch.sessions.remove(c)
 	ch.timers.Remove(&c.timer)
 	c.recvCredit.refundClosed(&ch.credit, 0)

@@ -57,7 +57,7 @@ type conn struct {
 	sendCredit sendCredit
 	recvCredit recvCredit
 
-	countedAt clock.Instant // for ch.senders
+	linkShare linkShare
 	stats     sessionStats
 }
 

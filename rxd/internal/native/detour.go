@@ -265,37 +265,6 @@ func (s *pathSet) releasePorts() {
 	}
 }
 
-// A lull is a silence of a peer that was sending. If its route to us has died,
-// and a NAT keeps out its requests for a check, only a ping of ours can tell.
-type lull struct {
-	packets int // with data, since the last such ping
-}
-
-const (
-	lullTime = 25 * time.Millisecond
-	// After so many packets more are likely to be on their way, and one ping is cheap.
-	lullPackets = 16
-)
-
-// lullAt returns when the initiator pings a peer that has stopped sending, or zero.
-func (c *conn) lullAt() clock.Instant {
-	s := &c.paths
-	if s.lull.packets == 0 || !s.initiator || !c.canDetour() || c.liveness.awaitsAck() {
-		return 0
-	}
-	if s.lull.packets < lullPackets && !c.in.bodies.any() && !c.in.insideRequest() {
-		return 0
-	}
-	return c.liveness.heardAt.Add(lullTime + 2*s.first.roundTrip())
-}
-
-func (s *pathSet) pingAfterLull() {
-	s.lull = lull{}
-	s.best().ping = true
-}
-
-func (l *lull) onData() { l.packets = min(l.packets+1, lullPackets) }
-
 func (s *pathSet) countRouteChange() {
 	s.first.conn.stats.count(func(t *traffic) { t.RouteChanges++ })
 }

@@ -45,7 +45,7 @@ const (
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
-	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch | wire.FeatureDefer)
+	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch)
 	if ch.info.ECN {
 		bits |= wire.FeatureECN
 	}
@@ -60,7 +60,7 @@ func (ch *Channel) params() wire.Params {
 		Port:     ch.info.LocalAddr.Port(),
 		Lease:    leaseFor(ch.PeerTimeout),
 		Credit:   baseCredit,
-		Window:   ch.linkWindow(),
+		Window:   uint64(ch.linkBuffer.share()),
 		MaxMTU:   uint64(max(wire.BaseMTU, min(wire.MaxMTU, ch.info.RecvBuffer/4))),
 		Rails:    ch.info.Rails[:min(len(ch.info.Rails), wire.MaxPaths)],
 	}

@@ -81,7 +81,7 @@ type Channel struct {
 	focus      focus
 	ports      portPool
 	scouts     scoutBudget
-	senders    senderCount
+	linkBuffer linkBuffer
 
 	// Scratch space and free lists, which keep the steady state from allocating.
 	frames    wire.Frames
@@ -105,6 +105,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 	}
 	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info()}
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
+	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
 	ch.ports.link, _ = cfg.Link.(udpx.PortOpener)
 	ch.random(ch.cookieKey[:])

@@ -29,14 +29,14 @@ type path struct {
 	detour      detour
 	tooBig      *udpx.ICMPError // the latest such
 
-	sent recovery.Tracker[cargo]
-	acks recovery.Acks
-	cc   congestion.Controller
-	mtu  mtuState
+	sent  recovery.Tracker[cargo]
+	waits ackWaits
+	acks  recovery.Acks
+	cc    congestion.Controller
+	mtu   mtuState
 
-	peerWindow unit.Bytes        // from the latest ack
-	resumeAt   clock.Instant     // when the pacer allows more; zero: it holds nothing back
-	groupEnd   unit.PacketNumber // of the packets that the last Defer frame covers
+	peerWindow unit.Bytes    // from the latest ack
+	resumeAt   clock.Instant // when time alone will allow more; zero: it will not
 	bytesSent  uint64
 }
 
@@ -73,40 +73,6 @@ func (p *path) conditions() congestion.Conditions {
 // nothing: to send an ack, a ping or a challenge, or to set its loss timer.
 func (p *path) hasWork(now clock.Instant) bool {
 	return p.acks.IsDue(now) || p.ping || p.proof != nil || p.sent.LossCheckAt() != 0
-}
-
-// deadline returns the earlier of at and the path's timers.
-func (p *path) deadline(at clock.Instant) clock.Instant {
-	at = earliest(at, p.acks.DueAt())
-	at = earliest(at, p.resumeAt)
-	at = earliest(at, p.sent.LossCheckAt())
-	if p.sent.InFlight() > 0 {
-		at = earliest(at, p.probeAt())
-	}
-	if p.proof != nil {
-		at = earliest(at, p.challengeAt())
-	}
-	return earliest(at, p.detourAt())
-}
-
-// expire runs the timers that are due. An ack that is due needs only the transmit that follows.
-func (p *path) expire() {
-	now := p.conn.ch.now
-	if due(p.sent.LossCheckAt(), now) {
-		p.detectLoss()
-	}
-	if due(p.probeAt(), now) {
-		p.handleProbeTimeout()
-	}
-	if due(p.detourAt(), now) {
-		p.advanceDetour()
-	}
-	if due(p.resumeAt, now) {
-		p.resumeAt = 0
-	}
-	if p.proof != nil && due(p.challengeAt(), now) {
-		p.proof.retryAt, p.proof.due = 0, true
-	}
 }
 
 // onSendFailure takes a train that the link has refused.

@@ -3,6 +3,7 @@ package native
 import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/congestion"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
@@ -20,13 +21,14 @@ const maxAckLen = wire.MinMTU - wire.HeaderLen - wire.TagLen - 1
 func (p *path) send(best bool) channel.Limit {
 	c, ch := p.conn, p.conn.ch
 	var plan packetPlan
+	c.out.plan(&plan, p.mtu.size, best)
 	for {
-		c.out.plan(&plan, p.mtu.size, best)
-		room, limit := unit.Bytes(0), channel.NoLimit
+		var allowed congestion.Allowance
+		limit := channel.NoLimit
 		if !plan.isEmpty() {
-			room, limit = p.allowance(c.out.isBulk(&plan, p.mtu.size))
+			allowed, limit = p.allowance(c.out.isBulk(&plan, p.mtu.size))
 		}
-		if room <= 0 && !p.ping && !p.acks.IsDue(ch.now) {
+		if allowed.Bytes <= 0 && !p.ping && !p.acks.IsDue(ch.now) {
 			if limit == channel.LimitWindow {
 				p.resumeAt = p.cc.OnBlocked(ch.now)
 			}
@@ -36,7 +38,7 @@ func (p *path) send(best bool) channel.Limit {
 			c.activate()
 			return channel.NoLimit
 		}
-		sent := p.sendTrain(&plan, min(room, ch.budget, p.cc.MaxTrain(p.conditions())), best)
+		sent := p.sendTrain(&plan, allowed, best)
 		if !sent {
 			p.waitForLink()
 			return channel.LimitSocket
@@ -44,21 +46,28 @@ func (p *path) send(best bool) channel.Limit {
 	}
 }
 
-// allowance returns how many bytes of the streams may be sent now, and what limits that.
-func (p *path) allowance(bulk bool) (unit.Bytes, channel.Limit) {
+// allowance returns how much of the streams may be sent now, and what limits that.
+func (p *path) allowance(bulk bool) (congestion.Allowance, channel.Limit) {
 	now := p.conn.ch.now
 	p.resumeAt = 0
 	a, limit := p.cc.Allowance(now, p.conditions(), p.peerWindow/unit.Bytes(p.conn.paths.sharers()), bulk), channel.LimitWindow
 	if a.ByReceiver {
 		limit = channel.LimitReceiver
 	}
-	switch {
-	case !p.sent.ProbeDue():
-		return a.Bytes, limit
-	case p.sent.ProbeCarriesData(now):
-		return 1, limit // That allows one packet, whatever the window.
+	switch until, waits := p.waitsForTurn(); {
+	case p.sent.ProbeDue() && p.sent.ProbeCarriesData(now):
+		a.Bytes = 1 // That allows one packet, whatever the window.
+	case p.sent.ProbeDue():
+		a.Bytes = 0
+	case waits && bulk:
+		a.Bytes, p.resumeAt, limit = 0, until, channel.LimitReceiver
 	}
-	return 0, limit
+	return a, limit
+}
+
+// demand returns the window that the path could fill with the plan and what lies behind it.
+func (p *path) demand(plan *packetPlan) wire.Demand {
+	return wire.DemandOf(uint64(p.cc.Demand(p.conditions(), p.conn.out.backlog(plan))))
 }
 
 // waitForLink leaves it to the link to wake us, because no timer can help until
@@ -72,10 +81,11 @@ func (p *path) waitForLink() {
 	c.activate()
 }
 
-// sendTrain builds packets in the link's buffer until they hold room bytes,
-// and at least one. It reports false if the link is full.
-func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
+// sendTrain builds packets in the link's buffer until they hold what is allowed,
+// and at least one. It brings the plan up to date, and reports false if the link is full.
+func (p *path) sendTrain(plan *packetPlan, allowed congestion.Allowance, best bool) bool {
 	c, ch, mtu := p.conn, p.conn.ch, p.mtu.size
+	room := min(allowed.Bytes, p.cc.MaxTrain(p.conditions()))
 	if room > 0 && p.mtu.wantsProbe(ch.now) {
 		p.sendMTUProbe()
 	}
@@ -90,11 +100,12 @@ func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
 		*plan = packetPlan{}
 	}
 	p.awaitStamp()
-	t := train{buf: buf, mtu: mtu, room: room}
+	t := train{buf: buf, mtu: mtu, room: room, stopAfter: allowed.Bytes - allowed.Least}
+	t.acks = p.cc.AckRate(p.conditions(), allowed.Window)
 	for more := true; more; {
 		added := p.appendRun(&t, plan)
 		if added {
-			more = t.takesPacketAt(t.used) && c.out.replan(plan, mtu, best)
+			more = c.out.replan(plan, mtu, best) && t.takesPacketAt(t.used)
 		} else {
 			more = p.appendPacket(&t, plan, best)
 		}
@@ -113,23 +124,37 @@ func (p *path) sendTrain(plan *packetPlan, room unit.Bytes, best bool) bool {
 	return true
 }
 
-// appendPacket adds one packet to the train, and reports whether another
-// follows, for which it has brought the plan up to date.
+// appendPacket adds one packet to the train, brings the plan up to date, and
+// reports whether another packet follows in the train.
 func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 	c := p.conn
 	tag := c.keys.tagLen()
 	end, packet, s := t.mtu-tag, t.buf[t.used:], p.sent.Begin()
+	awaited := !plan.hasOnlyControl()
 	b, kind := p.appendFrames(packet[:wire.HeaderLen:end], plan, &s.Cargo)
 	full := end-len(b) <= maxPadding
-	if full && t.takesPacketAt(t.used+t.mtu) {
-		more = c.out.replan(plan, t.mtu, best)
-	}
+	pending := c.out.replan(plan, t.mtu, best)
+	more = pending && full && t.takesPacketAt(t.used+t.mtu)
 	if more {
 		b = wire.Pad(b, end)
 	}
+	size := len(b) + tag
+	h := p.nextHeader(size)
+	if kind == recovery.Data {
+		next := runsDry
+		if pending {
+			next, h.Demand = goesOn, p.demand(plan)
+		}
+		// What is pending may leave on another path, and then no packet of this one would ask.
+		if pending && !more && (unit.Bytes(t.used+size) > t.stopAfter || len(c.paths.all) > 1) {
+			next = heldBack
+		}
+		h.AckWait = p.chooseAckWait(s, size, awaited, next, &t.acks)
+		p.ping = false
+	}
 	s.Cargo.inTrain = more || t.packets > 0
-	p.finishPacket(packet[:len(b)+tag], s, kind)
-	t.add(1, len(b)+tag, full)
+	p.finishPacket(&h, packet[:size], s, kind)
+	t.add(1, size, full)
 	return more
 }
 
@@ -138,21 +163,17 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 	c, ch := p.conn, p.conn.ch
 	if p.acks.Owed() {
 		p.acks.Fill(ch.now, &ch.ack)
-		ch.ack.Window = ch.linkWindow()
+		ch.ack.Window = c.linkWindow()
 		b = ch.ack.Append(b, min(p.mtu.size/2, maxAckLen))
-	}
-	if !plan.isEmpty() && !plan.resend { // A resend needs all the room that its bytes had.
-		b = p.appendDefer(b)
 	}
 	b, hasData := c.out.appendChunks(b, plan, k)
 	if hasData {
-		p.onDataSent()
+		ch.focus.onData(ch.now, c)
 		if plan.resend {
 			c.stats.count(func(t *traffic) { t.Retransmits++ })
 		}
 		return b, recovery.Data
 	}
-	p.acks.OnSent(ch.now, false)
 	// A packet with no frame at all would be wasted, and a key that only
 	// seals acks would never be confirmed.
 	if p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight() == 0 {
@@ -160,13 +181,6 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 		return wire.AppendPing(b), recovery.Ping
 	}
 	return b, recovery.Untracked
-}
-
-func (p *path) onDataSent() {
-	ch := p.conn.ch
-	p.acks.OnSent(ch.now, true)
-	ch.focus.onData(ch.now, p.conn)
-	p.ping = false
 }
 
 // awaitStamp has the next Flushed stamp the packets that are about to be sent.
@@ -189,13 +203,13 @@ func (p *path) nextHeader(size int) wire.Header {
 	return h
 }
 
-// finishPacket numbers and seals a packet, which has room for its header and
-// tag. s is the record that p.sent.Begin last returned.
-func (p *path) finishPacket(packet []byte, s *sentRecord, kind recovery.Kind) {
-	c, h := p.conn, p.nextHeader(len(packet))
+// finishPacket seals a packet, which has room for its header and tag. h is from
+// nextHeader, and s is the record that p.sent.Begin last returned.
+func (p *path) finishPacket(h *wire.Header, packet []byte, s *sentRecord, kind recovery.Kind) {
+	c := p.conn
 	h.Put(packet)
 	if h.Sealed {
-		c.keys.encrypt(&h, packet)
+		c.keys.encrypt(h, packet)
 		s.Cargo.keyEpoch = c.keys.epoch()
 	}
 	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)
@@ -223,7 +237,8 @@ func (p *path) sendUntracked(route *udpx.Route, frames []byte) {
 	if buf := c.ch.Link.Reserve(route, size); buf != nil {
 		p.awaitStamp()
 		copy(buf[wire.HeaderLen:], frames)
-		p.finishPacket(buf[:size], p.sent.Begin(), recovery.Untracked)
+		h := p.nextHeader(size)
+		p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.Untracked)
 		p.commit(udpx.Train{Len: size, Token: c.id}, 1)
 	}
 }
@@ -243,6 +258,7 @@ func (p *path) sendMTUProbe() {
 	wire.Pad(wire.AppendPing(buf[:wire.HeaderLen]), size)
 	p.mtu.probing = size
 	p.awaitStamp()
-	p.finishPacket(buf[:size], p.sent.Begin(), recovery.MTUProbe)
+	h := p.nextHeader(size)
+	p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.MTUProbe)
 	p.commit(udpx.Train{Len: size, ECN: p.ecn()}, 1) // It has no token, because its failure is no news.
 }

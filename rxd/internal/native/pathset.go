@@ -23,7 +23,7 @@ type pathSet struct {
 	peerDetours bool    // the peer has FeatureRoutes
 	peerPort    uint16  // its own, as it says
 	spread      *spread // nil without stripes
-	lull        lull
+	receiveIdle receiveIdle
 
 	// Most sessions have one path, and these spare it two allocations.
 	first     path

@@ -153,6 +153,9 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	arrived := ch.now.Add(-pkt.Age)
 	if f.Has&wire.HasAck != 0 && !p.hasLeft(pkt.Route) {
 		p.handleAck(&f.Ack, arrived)
+		if p.sent.InFlight() == 0 {
+			p.waits.onAllAcked(ch.now, !f.Has.Chunks())
+		}
 		if c.state == rechecking && c.liveness.ackedAt == ch.now {
 			c.becomeOpen()
 		}
@@ -173,26 +176,19 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		return dropNoRoom
 	}
 
-	has := f.Has
-	if c.in.repeatsBytes(f) {
-		has |= wire.HasPing // The peer is probing for our ack, which must wait no longer.
-	}
-	if has&(wire.HasRequests|wire.HasControl|wire.HasBody) != 0 {
+	if f.Has.Chunks() {
 		ch.focus.onData(ch.now, c)
-		c.paths.lull.onData()
+		c.paths.receiveIdle.onData()
+		c.onLinkBytes(unit.Bytes(len(b)), h.Demand)
+	}
+	if (f.Has &^ wire.HasControl).Chunks() {
+		p.waits.onAnswer(ch.now)
 	}
 	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())
 		return dropViolation
 	}
-	bulk := len(b) > wire.BaseMTU/2
-	if bulk {
-		ch.senders.count(ch.now, &c.countedAt)
-	}
-	if has&wire.HasDefer != 0 {
-		p.acks.OnDefer(ch.now, number, f.Defer)
-	}
-	p.acks.OnPacket(ch.now, arrived, number, len(b), has, bulk && c.in.expectsMore())
+	p.acks.OnPacket(ch.now, arrived, number, f.Has, h.AckWait)
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMarks(1)
 	}

@@ -72,7 +72,8 @@ func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count 
 	}
 	c.stats.traffic.PacketsReceived += uint64(count)
 	c.stats.traffic.BytesReceived += uint64(count * size)
-	p.acks.OnRun(ch.now, ch.now.Add(-pkt.Age), count, size, c.in.expectsMore())
+	c.onLinkBytes(unit.Bytes(count*size), h.Demand)
+	p.acks.OnRun(ch.now, ch.now.Add(-pkt.Age), count, h.AckWait)
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMarks(count)
 	}

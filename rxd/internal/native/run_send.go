@@ -68,17 +68,23 @@ const minRun = 2
 
 // appendRun adds a run to the train if the plan allows one, and reports whether it did.
 func (p *path) appendRun(t *train, plan *packetPlan) bool {
-	c, ch, limit := p.conn, p.conn.ch, p.beforeDefer(min(t.packetsLeft(), recovery.MaxRun))
-	if limit < minRun || p.acks.Owed() {
+	c, ch := p.conn, p.conn.ch
+	if p.acks.Owed() || p.ping {
 		return false
 	}
 	s := c.out.stretch(plan)
 	if s.hi-s.lo < unit.Offset(minRun*t.mtu) {
 		return false
 	}
+	// A packet that may have to ask for an ack is left to appendPacket. So is the stretch's last byte.
+	limit := min(t.packetsBeforeStop(), p.waits.packetsBeforeAsking(&t.acks, t.mtu), recovery.MaxRun)
+	if limit < minRun {
+		return false
+	}
 	h, stencil := p.nextHeader(t.mtu), &ch.stencil
+	h.AckWait, h.Demand = wire.AckWaitOf(t.acks.Wait), p.demand(plan)
 	stencil.Start(&h, s.stream, uint64(s.id), uint64(s.lo))
-	limit = int(min(uint64(limit), stencil.Fit(uint64(s.hi-s.lo))))
+	limit = int(min(uint64(limit), stencil.Fit(uint64(s.hi-s.lo-1))))
 	count := 0
 	for ; count < limit; count++ {
 		packet := t.buf[t.used+count*t.mtu:][:t.mtu]
@@ -98,7 +104,8 @@ func (p *path) appendRun(t *train, plan *packetPlan) bool {
 	r.Cargo = c.out.onRunSent(&s, stencil.DataLen, count)
 	r.Cargo.inTrain, r.Cargo.keyEpoch = true, c.keys.epoch()
 	p.sent.OnSent(ch.now, r, recovery.Data, t.mtu, count)
-	p.onDataSent()
+	p.waits.unasked += unit.Bytes(count * t.mtu)
+	ch.focus.onData(ch.now, c)
 	c.liveness.onAsked(ch.now)
 	t.add(count, count*t.mtu, true)
 	return true

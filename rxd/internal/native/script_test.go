@@ -57,6 +57,8 @@ type script struct {
 	received [wire.MaxPaths]uint64 // one more than the highest number that the channel sent
 	laneEnd  [laneCount]uint64
 	marks    uint64
+	ackWait  wire.AckWait
+	demand   wire.Demand
 
 	// The application.
 	receives int            // that wait for plain messages
@@ -165,7 +167,7 @@ func (s *script) packet(h wire.Header, body []byte) {
 }
 
 func (s *script) frames(b []byte) {
-	s.packet(wire.Header{Path: s.path, Session: s.session, Number: s.number}, b)
+	s.packet(wire.Header{Path: s.path, Session: s.session, Number: s.number, AckWait: s.ackWait, Demand: s.demand}, b)
 	s.number++
 }
 

@@ -50,15 +50,6 @@ var (
 // insideRequest reports whether a record of the request lane has arrived only in part.
 func (r *streamReader) insideRequest() bool { return r.lanes[wire.Requests].partial != nil }
 
-// expectsMore reports whether the peer has further bytes right behind those received.
-func (r *streamReader) expectsMore() bool { return r.insideRequest() || r.bodies.any() }
-
-// repeatsBytes reports whether a packet starts a lane with bytes that have been taken already.
-func (r *streamReader) repeatsBytes(f *wire.Frames) bool {
-	return f.Has&wire.HasControl != 0 && unit.Offset(f.Control.Offset) < r.lanes[wire.Control].next ||
-		f.Has&wire.HasRequests != 0 && unit.Offset(f.Requests.Offset) < r.lanes[wire.Requests].next
-}
-
 // hasRoom reports whether all of a packet's chunks can be taken. If not, the
 // packet is dropped unacked, and they come again.
 func (r *streamReader) hasRoom(f *wire.Frames) bool {

@@ -72,6 +72,21 @@ func (w *streamWriter) pushRecord(header *wire.Op, id unit.Offset) {
 func (p *packetPlan) hasLane() bool { return p.lanes != [laneCount]bool{} }
 func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil }
 
+// hasOnlyControl reports whether no operation of ours waits for the ack of p's packet.
+func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p.body == nil }
+
+// backlog estimates how many bytes wait to be sent, given a plan that is not empty.
+func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
+	n := max(1, w.requests().unsent())
+	if queue := &w.conn.initiator.queue; !queue.isEmpty() {
+		n += unit.Bytes(queue.n) * unit.Bytes(min(queue.front().Len, wire.MaxEager))
+	}
+	if b := p.body; b != nil {
+		n += unit.Bytes(b.end - b.next)
+	}
+	return n
+}
+
 // plan chooses the streams for the next packet on a path. Resent bytes travel
 // alone, so that a receiver which cannot take one stream does not hold up another.
 func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
@@ -81,7 +96,11 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 		return
 	}
 	if c.initiator.hasUnwritten() {
-		c.initiator.fillLane(unit.Bytes(mtu))
+		want := unit.Bytes(mtu)
+		if !bestPath {
+			want = stripeBytes
+		}
+		c.initiator.fillLane(want)
 	}
 	switch {
 	case control.hasLost():

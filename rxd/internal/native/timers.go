@@ -2,6 +2,7 @@ package native
 
 import (
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 )
 
 // wakeBy makes sure that Expire looks at c no later than the given time. A closed
@@ -12,23 +13,46 @@ func (c *conn) wakeBy(at clock.Instant) {
 	}
 }
 
+// A timer is one row of a table of timers. Its time is worked out from the state
+// of its owner, so nothing has to set or stop it.
+type timer[T any] struct {
+	at   func(*T) clock.Instant // zero: it is not running
+	fire func(*T)
+}
+
+// sessionTimers are those of a session that is not closing, in the order in which they fire.
+var sessionTimers = [...]timer[conn]{
+	{(*conn).alarmAt, (*conn).handleAlarm},
+	{(*conn).helloAt, func(c *conn) { c.hello.expire() }},
+	{func(c *conn) clock.Instant { return c.doubt.endsAt() }, (*conn).expireDoubt},
+	{func(c *conn) clock.Instant { return c.keys.deadline() }, func(c *conn) { c.keys.forgetPrevious() }},
+	{(*conn).receiveIdleAt, (*conn).pingIdleSender},
+	{(*conn).remindOfTurnAt, (*conn).remindOfTurn},
+}
+
+// pathTimers are those of each path. The ack needs only the transmit that follows every timer.
+var pathTimers = [...]timer[path]{
+	{func(p *path) clock.Instant { return p.acks.DueAt() }, func(*path) {}},
+	{func(p *path) clock.Instant { return p.sent.LossCheckAt() }, (*path).detectLoss},
+	{(*path).probeAt, (*path).handleProbeTimeout},
+	{(*path).detourAt, (*path).advanceDetour},
+	{func(p *path) clock.Instant { return p.resumeAt }, func(p *path) { p.resumeAt = 0 }},
+	{(*path).nextChallengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
+}
+
 // deadline returns the earliest of the session's timers.
 func (c *conn) deadline() clock.Instant {
 	if c.state == closing {
 		return c.farewell.retryAt
 	}
 	at := clock.Never
-	if c.liveness.awaitsAck() {
-		at = c.liveness.timeoutAt(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
-	} else if c.state != opening { // Before the first Hello there is nothing to time.
-		_, at = c.liveness.nextAlarm(&c.ch.Config, c.needsPeer())
+	for i := range sessionTimers {
+		at = earliest(at, sessionTimers[i].at(c))
 	}
-	if c.hello != nil {
-		at = earliest(earliest(earliest(at, c.hello.retryAt), c.hello.giveUpAt), c.hello.scout.at)
-	}
-	at = earliest(earliest(earliest(at, c.doubt.endsAt()), c.lullAt()), c.keys.deadline())
 	for _, p := range c.paths.all {
-		at = p.deadline(at)
+		for i := range pathTimers {
+			at = earliest(at, pathTimers[i].at(p))
+		}
 	}
 	return at
 }
@@ -40,31 +64,48 @@ func (c *conn) expire() {
 		c.repeatGoodbye()
 		return
 	}
-	if alarm, at := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer()); at <= c.ch.now {
-		c.handleAlarm(alarm)
-	}
-	if c.hello != nil {
-		c.hello.expire()
-	}
-	if c.doubt != nil {
-		c.expireDoubt()
-	}
-	if c.state == closed {
-		return
-	}
-	if due(c.keys.deadline(), c.ch.now) {
-		c.keys.forgetPrevious()
-	}
-	if due(c.lullAt(), c.ch.now) {
-		c.paths.pingAfterLull()
+	for _, t := range &sessionTimers {
+		if c.state != closed && due(t.at(c), c.ch.now) {
+			t.fire(c)
+		}
 	}
 	for _, p := range c.paths.all {
-		p.expire()
+		for _, t := range &pathTimers {
+			if c.state != closed && due(t.at(p), c.ch.now) {
+				t.fire(p)
+			}
+		}
 	}
 }
 
-func (c *conn) handleAlarm(a alarm) {
-	switch a {
+func (c *conn) helloAt() clock.Instant {
+	if c.hello == nil {
+		return 0
+	}
+	return earliest(earliest(earliest(clock.Never, c.hello.retryAt), c.hello.giveUpAt), c.hello.scout.at)
+}
+
+func (p *path) nextChallengeAt() clock.Instant {
+	if p.proof == nil {
+		return 0
+	}
+	return p.challengeAt()
+}
+
+// alarmAt returns when liveness next has something to do.
+func (c *conn) alarmAt() clock.Instant {
+	switch {
+	case c.liveness.awaitsAck():
+		return c.liveness.timeoutAt(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
+	case c.state == opening:
+		return 0 // Before the first Hello there is nothing to time.
+	}
+	_, at := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer())
+	return at
+}
+
+func (c *conn) handleAlarm() {
+	switch a, _ := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer()); a {
 	case timeOutAlarm:
 		c.timeOut()
 	case keepAliveAlarm:
@@ -94,11 +135,11 @@ func (c *conn) trim() {
 	}
 }
 
-// hurryAcks makes the acks that are owed due now.
+// hurryAcks sends the acks that would fall due before a sleep could end.
 func (c *conn) hurryAcks() {
 	for _, p := range c.paths.all {
-		if p.acks.Owed() {
-			p.acks.Hurry(c.ch.now)
+		if now := c.ch.now; p.acks.IsDue(now.Add(recovery.AckDelay)) {
+			p.acks.OweBy(now)
 			c.activate()
 		}
 	}

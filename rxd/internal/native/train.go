@@ -1,6 +1,9 @@
 package native
 
-import "github.com/udpfab/udpfab/rxd/internal/native/unit"
+import (
+	"github.com/udpfab/udpfab/rxd/internal/native/congestion"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+)
 
 // A train is the packets that are being built side by side in the link's
 // buffer. All but the last are mtu bytes long.
@@ -9,13 +12,20 @@ type train struct {
 	mtu  int
 	room unit.Bytes // what it may hold; its last packet may overshoot that
 
+	stopAfter unit.Bytes // if it holds more, the path can send no further train now
+	acks      congestion.AckRate
+
 	used, packets int
 	anyFull       bool
 }
 
-// packetsLeft returns how many more packets it takes, if none so far was short.
-func (t *train) packetsLeft() int {
-	return min(int(t.room)-t.used+t.mtu-1, len(t.buf)-t.used) / t.mtu
+// packetsBeforeStop returns how many more full packets it takes, without one at which the path stops.
+func (t *train) packetsBeforeStop() int {
+	packets := min(int(t.room)-t.used+t.mtu-1, len(t.buf)-t.used) / t.mtu
+	if unit.Bytes(t.used+packets*t.mtu) > t.stopAfter {
+		packets--
+	}
+	return packets
 }
 
 // takesPacketAt reports whether a packet may start at an offset of buf.

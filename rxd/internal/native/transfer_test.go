@@ -37,12 +37,8 @@ func TestRecordsSpanPackets(t *testing.T) {
 
 func TestAckWaitsForAReplyWithoutAVisit(t *testing.T) {
 	s := openScript(t, shortTrip)
-	s.receives = 2
-	s.record(wire.Message, 0, 8, 8)
-	s.submit(message(8))
-	s.want("a reply came in time", "-> run of 1", "message")
-	s.ack()
-	s.want("it is acked", "-> message: ok")
+	s.take()
+	s.receives, s.ackWait = 1, ackSoon
 	s.record(wire.Message, 0, 8, 8)
 	if wait := s.ch.Deadline().Sub(s.now); wait != recovery.AckDelay {
 		t.Fatalf("it next has work in %v, want %v", wait, recovery.AckDelay)
@@ -72,7 +68,7 @@ func TestLargeMessageIsReceived(t *testing.T) {
 	s.conn.RequestBody(0, 600)
 	s.want("a receive has matched", "grant")
 	s.frames(chunk(wire.MessageBody, 0, 300, make([]byte, 300)))
-	s.wantNext("the second half is first, and its ack waits for a reply", "ack")
+	s.want("the second half is first", "ack")
 	s.frames(chunk(wire.MessageBody, 0, 0, make([]byte, 300)))
 	s.conn.Settle(s.ticket, wire.OK)
 	s.want("it is whole", "-> arrived true", "reply")
@@ -98,7 +94,6 @@ func TestPeerAborts(t *testing.T) {
 	s.want("a read sends no bytes", "-> served false", "reply")
 	s.record(wire.Announce, 0, largeMessage, 0)
 	s.record(wire.Abort, s.ticket.ID, 0, 0)
-	s.now = s.now.Add(recovery.AckDelay)
 	s.want("a message is withdrawn, and gets no reply", "-> announced 501", "-> arrived false", "ack")
 }
 

@@ -101,7 +101,7 @@ func (c *conn) hasUnackedBody() bool {
 // isOwedBytes reports whether the peer has begun something, or been asked for
 // something, that it can finish without its application.
 func (c *conn) isOwedBytes() bool {
-	if c.in.expectsMore() || c.in.lanes[wire.Control].partial != nil || c.in.earlyBytes > 0 || c.target.write.inProgress() {
+	if (c.in.insideRequest() || c.in.bodies.any()) || c.in.lanes[wire.Control].partial != nil || c.in.earlyBytes > 0 || c.target.write.inProgress() {
 		return true
 	}
 	in := &c.initiator

@@ -10,7 +10,9 @@ import (
 
 // An Allowance is what a path may send now.
 type Allowance struct {
+	Window     unit.Bytes // the lesser of ours and the peer's
 	Bytes      unit.Bytes // none unless positive; the last packet may overshoot it
+	Least      unit.Bytes // once less than this is left of Bytes, the path stops
 	ByReceiver bool       // the peer's window sets it, and not ours or the pacer
 }
 
@@ -49,19 +51,20 @@ func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow un
 			window, a.ByReceiver = max(peerWindow+inNetwork, 1), true
 		}
 	}
-	a.Bytes = window - path.InFlight
+	a.Window, a.Bytes, a.Least = window, window-path.InFlight, 1
 	if bulk {
 		train := window / shortTrainDivisor
 		if path.RTT.Long() {
 			train = window / longTrainDivisor
 		}
-		if a.Bytes < min(train, wire.MaxMTU) {
+		a.Least = max(1, min(train, wire.MaxMTU))
+		if a.Bytes < a.Least {
 			a.Bytes = 0
 		}
 	}
 	if rate := c.pacingRate(now, path); rate > 0 && a.Bytes > 0 {
 		if tokens := c.pacer.refill(now, rate, c.burstTime(path), path.MTU); tokens < a.Bytes {
-			return Allowance{Bytes: tokens}
+			return Allowance{Window: window, Bytes: tokens, Least: 1}
 		}
 	}
 	return a
@@ -93,26 +96,54 @@ func (c *Controller) OnBlocked(now clock.Instant) (resumeAt clock.Instant) {
 }
 
 const (
-	// On a long path one ack covers a quarter of the packets in flight, so that one
-	// that is lost stalls nothing, and at most maxAckGroup, since each releases a
-	// burst as large. Cases: asymmetric/*.
-	ackGroupDivisor = 4
-	maxAckGroup     = 16
-	// Packets that are closer than denseSpacing share their acks without being asked.
-	denseSpacing = 20 * time.Microsecond
+	// One ack covers at most a quarter of the window, so that one that is lost stalls
+	// nothing, and at most maxAckBytes. An ack costs both hosts about as much as 16 KiB of data.
+	ackDivisor  = 4
+	maxAckBytes = 512 << 10
+	// On a path that is slow enough to queue, one covers what the window delivers in
+	// ackTime, or the queue of our own bursts would make a loss look like congestion.
+	// Case: 1ms/loss-1%. That ends nearTarget, where a flow that timed the start of its
+	// bursts would see less of the queue than smaller flows do. Case: stripes/100us.
+	ackTime    = 30 * time.Microsecond
+	nearTarget = targetQueue / 2
+	// minAckPackets does the same for the smallest windows. Case: incast/64.
+	minAckPackets = 2
+	// Where acks may be what queues, one covers up to maxAckGroup packets however long
+	// those take. Each releases a burst as large. Cases: asymmetric/*.
+	maxAckGroup = 16
+	// minAckWait is longer than a host takes between two trains.
+	minAckWait = 256 * time.Microsecond
 )
 
-// AckGroup returns how many packets the peer should answer with one ack, and for
-// how long it may wait for them. With fewer than two, the choice is the peer's.
-// Prompt acks serve a window best, so it asks only where they may be what queues.
-func (c *Controller) AckGroup(path Conditions) (packets int, wait time.Duration) {
-	if r := path.RTT; !r.Slow() && (!r.Long() || r.PeakQueue() < minStartQueue) {
-		return 0, 0
+// An AckRate says how often a path in the middle of a transfer asks for an ack.
+type AckRate struct {
+	Bytes  unit.Bytes    // after so many
+	AtStop bool          // and whenever the window or the pacer stops it
+	Wait   time.Duration // what the packets between allow, in case the one that asks is late
+}
+
+// AckRate returns the rate for the window of an Allowance.
+func (c *Controller) AckRate(path Conditions, window unit.Bytes) AckRate {
+	r, trip := path.RTT, path.RTT.Network()
+	rate := AckRate{Bytes: min(window/ackDivisor, maxAckBytes), AtStop: true, Wait: max(minAckWait, trip)}
+	if trip >= trainTime && (r.Long() || r.StandingQueue() < nearTarget) {
+		rate.Bytes = min(rate.Bytes, window*unit.Bytes(ackTime)/unit.Bytes(trip))
 	}
-	inFlight, trip := int(path.InFlight/unit.Bytes(path.MTU)), path.RTT.Network()
-	if trip < time.Duration(inFlight)*denseSpacing {
-		return 0, 0
+	switch {
+	case !r.Long():
+		rate.Bytes = max(rate.Bytes, unit.Bytes(minAckPackets*path.MTU))
+	case r.Slow() || r.PeakQueue() >= minStartQueue:
+		rate.Bytes = max(rate.Bytes, min(path.InFlight/ackDivisor, unit.Bytes(maxAckGroup*path.MTU)))
+		rate.AtStop = false
 	}
-	// The wait is twice what a group takes if the packets are evenly spread.
-	return min(inFlight/ackGroupDivisor, maxAckGroup), min(2*trip/ackGroupDivisor, wire.MaxDeferWait)
+	return rate
+}
+
+// Demand returns the peer's window that a backlog could fill. It is zero on a path
+// whose bytes are mostly in the network, which could not hand a turn on quickly.
+func (c *Controller) Demand(path Conditions, backlog unit.Bytes) unit.Bytes {
+	if path.RTT.Long() {
+		return 0
+	}
+	return min(backlog, c.Window())
 }

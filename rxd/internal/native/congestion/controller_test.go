@@ -211,7 +211,7 @@ func TestPeerWindowScalesWithTheRoundTrip(t *testing.T) {
 		f := newFlow(t, base)
 		f.OnBlocked(start)
 		f.OnAck(start, f.path, maxWindow, 1)
-		if got := f.Allowance(start, f.path, peerWindow, true); got != (Allowance{want, true}) {
+		if got := f.Allowance(start, f.path, peerWindow, true); got.Bytes != want || !got.ByReceiver {
 			t.Errorf("at %v the allowance is %+v, want %d by the receiver", base, got, want)
 		}
 	}

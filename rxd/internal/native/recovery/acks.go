@@ -10,17 +10,16 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// AckDelay is how long an ack waits for a reply to ride on, outside a conversation.
-const AckDelay = 20 * time.Microsecond
+// These are the waits that a sender allows an ack which may ride on an answer.
+const (
+	// AckDelay covers an answer from a peer that is polling.
+	AckDelay = 16 * time.Microsecond
+	// TurnTime covers a slow wake-up, a time slice of another process, and a
+	// caller that pauses for a millisecond or two.
+	TurnTime = 4096 * time.Microsecond
+)
 
 const (
-	// While more of a transfer is on its way, an ack waits as long as packets
-	// keep coming, up to these limits. An ack costs both hosts about as much
-	// as 16 KiB of data.
-	maxAckHold   = 3 * AckDelay
-	maxOwedBytes = 256 << 10
-	// bulkBytes is more than a request is likely to have, so no reply is awaited.
-	bulkBytes = 16 << 10
 	// maxSeenRanges bounds the record of packets received. Older packets than
 	// it covers count as duplicates, which makes it the replay window too.
 	maxSeenRanges = 512
@@ -29,8 +28,9 @@ const (
 	ackRepeats = 4
 )
 
-// Acks is what one path has received, and what it owes the peer for it. The
-// zero value is ready.
+// Acks is what one path has received, and what it owes the peer for it. An ack
+// is due when a packet that it reports can wait no longer, or at once after a gap.
+// The zero value is ready.
 type Acks struct {
 	seen      container.RangeSet[unit.PacketNumber]
 	floor     unit.PacketNumber // numbers below it count as seen
@@ -41,17 +41,7 @@ type Acks struct {
 	// interval between two acks, complemented so that zero means none.
 	lowest [ackRepeats]unit.PacketNumber
 
-	owed        unit.Bytes    // in packets that wait for an ack
-	owedSince   clock.Instant // when the first of them came
-	askedAt     clock.Instant // when the last of them came
-	dueAt       clock.Instant
-	twoWay      bool // replies have been coming within AckDelay
-	heldForTurn bool // the ack that is owed waits for TurnTime
-	turns       turns
-
-	// The peer needs no ack until the packets below deferTo have come, or until deferUntil.
-	deferTo    unit.PacketNumber
-	deferUntil clock.Instant
+	dueAt clock.Instant // zero: no ack is owed
 }
 
 // Next returns one more than the highest number received.
@@ -70,18 +60,17 @@ func (a *Acks) IsDuplicate(n unit.PacketNumber) bool {
 	return n < a.Next() && (n < a.floor || a.seen.Contains(n))
 }
 
-// OnPacket records a packet, which reached this host at the given time. With
-// more, the peer has further bytes to send right behind it.
-func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, size int, has wire.Has, more bool) {
-	a.onPackets(now, arrived, n, 1, size, has, more)
+// OnPacket records a packet, which reached this host at the given time.
+func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, has wire.Has, wait wire.AckWait) {
+	a.onPackets(now, arrived, n, 1, has, wait)
 }
 
 // OnRun is OnPacket for the count packets from Next on, which each have a chunk and nothing else.
-func (a *Acks) OnRun(now, arrived clock.Instant, count, size int, more bool) {
-	a.onPackets(now, arrived, a.Next(), count, size, wire.HasBody, more)
+func (a *Acks) OnRun(now, arrived clock.Instant, count int, wait wire.AckWait) {
+	a.onPackets(now, arrived, a.Next(), count, wire.HasBody, wait)
 }
 
-func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count, size int, has wire.Has, more bool) {
+func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count int, has wire.Has, wait wire.AckWait) {
 	next := a.Next()
 	if n >= next {
 		a.largestAt = arrived
@@ -94,40 +83,18 @@ func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count,
 		return
 	}
 	a.lowest[0] = max(a.lowest[0], ^n)
-	if has&wire.HasPing == 0 {
-		a.turns.onData(now, a.owed == 0)
+	if n != next {
+		wait = wire.AckNow
 	}
-	if a.owed == 0 {
-		a.owedSince = now
-	}
-	a.owed += unit.Bytes(count * size)
-	a.askedAt = now
-	switch {
-	case n != next || has&wire.HasPing != 0 || a.owed >= maxOwedBytes || a.IsDue(now):
-		a.dueAt = now
-	case more && a.Next() < a.deferTo:
-		a.dueAt = a.deferUntil
-	case more:
-		a.dueAt = min(now.Add(AckDelay), a.owedSince.Add(maxAckHold))
-	case a.owed > bulkBytes:
-		a.dueAt = now
-	case a.turns.steady(now):
-		a.dueAt, a.heldForTurn = a.owedSince.Add(TurnTime), true
-	case !a.twoWay:
-		a.dueAt = now
-	case a.dueAt == 0 || a.dueAt == a.deferUntil:
-		a.dueAt = now.Add(AckDelay)
-	}
+	a.OweBy(now.Add(wait.Duration()))
 }
 
-// OnDefer takes the Defer frame of packet n, before the packet itself.
-func (a *Acks) OnDefer(now clock.Instant, n unit.PacketNumber, d wire.Defer) {
-	a.deferTo, a.deferUntil = n+unit.PacketNumber(d.Packets), now.Add(d.Wait)
+// OweBy makes an ack due no later than the given time. A packet must have arrived.
+func (a *Acks) OweBy(at clock.Instant) {
+	if a.dueAt == 0 || at < a.dueAt {
+		a.dueAt = at
+	}
 }
-
-// InConversation reports whether the two sides have been taking turns, so that
-// the peer may be holding its ack for TurnTime.
-func (a *Acks) InConversation() bool { return a.turns.count >= expectedTurns }
 
 // OnMarks counts packets that arrived with ECN's congestion mark.
 func (a *Acks) OnMarks(count int) { a.marks += uint64(count) }
@@ -140,9 +107,6 @@ func (a *Acks) DueAt() clock.Instant { return a.dueAt }
 
 // IsDue reports whether an ack is owed and may wait no longer.
 func (a *Acks) IsDue(now clock.Instant) bool { return a.dueAt != 0 && a.dueAt <= now }
-
-// Hurry makes the ack that is owed due now.
-func (a *Acks) Hurry(now clock.Instant) { a.dueAt = now }
 
 // Postpone stops the timer of a path that cannot send. The next ack still
 // reports what is owed now.
@@ -157,24 +121,7 @@ func (a *Acks) Fill(now clock.Instant, ack *wire.Ack) {
 	}
 	ack.Hold, ack.Marked = now.Sub(a.largestAt), a.marks
 	copy(a.lowest[1:], a.lowest[:])
-	a.lowest[0], a.owed, a.dueAt = 0, 0, 0
-}
-
-// OnSent learns from each packet sent whether acks are worth delaying.
-func (a *Acks) OnSent(now clock.Instant, hasData bool) {
-	switch {
-	case hasData:
-		a.turns.onAnswer(now)
-	case a.heldForTurn:
-		a.turns.onMiss(now, now.Sub(a.owedSince))
-	}
-	a.heldForTurn = false
-	soon := now.Sub(a.askedAt) < AckDelay
-	if hasData && soon {
-		a.twoWay = true
-	} else if !hasData && !soon {
-		a.twoWay = false
-	}
+	a.lowest[0], a.dueAt = 0, 0
 }
 
 // Trim gives up the memory of an idle path, and keeps only the newest range.

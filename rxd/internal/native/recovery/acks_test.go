@@ -13,7 +13,7 @@ import (
 
 func (a *Acks) take(now clock.Instant, numbers ...uint64) {
 	for _, n := range numbers {
-		a.OnPacket(now, now, unit.PacketNumber(n), 100, wire.HasRequests, false)
+		a.OnPacket(now, now, unit.PacketNumber(n), wire.HasRequests, wire.AckWaitOf(AckDelay))
 	}
 }
 
@@ -65,13 +65,13 @@ func TestWhenAnAckIsDue(t *testing.T) {
 		arrive func(*Acks)
 		want   clock.Instant
 	}{
-		"a request waits for its reply": {func(a *Acks) { a.take(start, 0) }, start.Add(AckDelay)},
-		"a gap does not":                {func(a *Acks) { a.take(start, 0, 2) }, start},
-		"nor does a ping":               {func(a *Acks) { a.OnPacket(start, start, 0, 25, wire.HasPing, false) }, start},
-		"nor one-way traffic":           {func(a *Acks) { a.OnSent(start, false); a.take(start, 0) }, start},
-		"an ack gets none":              {func(a *Acks) { a.OnPacket(start, start, 5, 30, wire.HasAck, false) }, 0},
+		"a packet waits as it says": {func(a *Acks) { a.take(start, 0) }, start.Add(AckDelay)},
+		"a later one adds no time":  {func(a *Acks) { a.take(start, 0); a.take(start+1000, 1) }, start.Add(AckDelay)},
+		"but may take some away":    {func(a *Acks) { a.take(start, 0); a.OnRun(start, start, 9, wire.AckNow) }, start},
+		"a gap does not wait":       {func(a *Acks) { a.take(start, 0, 2) }, start},
+		"an ack gets none":          {func(a *Acks) { a.OnPacket(start, start, 5, wire.HasAck, wire.AckNow) }, 0},
 	} {
-		a := Acks{twoWay: true}
+		var a Acks
 		c.arrive(&a)
 		if a.DueAt() != c.want {
 			t.Errorf("%s: it is due at %d, want %d", name, a.DueAt(), c.want)

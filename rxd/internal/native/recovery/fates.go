@@ -35,7 +35,7 @@ func (t *Tracker[C]) HasSent(ack *wire.Ack) bool {
 func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[C]) {
 	ackedTo := unit.PacketNumber(ack.Ranges[0].Hi)
 	if ackedTo > t.ackedTo {
-		t.sampleRTT(now, arrived.Add(-ack.Hold), ackedTo-1)
+		t.sampleRTT(now, arrived, ack.Hold, ackedTo-1)
 	}
 
 	r.Bytes = 0
@@ -62,9 +62,10 @@ type sample struct {
 	sentAt, arrived clock.Instant
 }
 
-// sampleRTT times packet n, if this is its first ack. Had the peer not held that
-// ack, it would have arrived at the given time.
-func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, n unit.PacketNumber) {
+// sampleRTT times packet n, if this is its first ack. The peer held that ack for
+// a while, and it then arrived at the given time.
+func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n unit.PacketNumber) {
+	arrived = arrived.Add(-held)
 	i := t.find(n)
 	if i == t.records.Len() {
 		return
@@ -74,7 +75,11 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, n unit.PacketNumber) 
 		return
 	}
 	t.latestRTT = now.Sub(rec.sentAt)
-	t.RTT.AddTotal(t.latestRTT)
+	if rec.Patient && held < t.latestRTT {
+		t.RTT.AddTotal(t.latestRTT - held) // ProbeAt adds the time that such a packet allows.
+	} else {
+		t.RTT.AddTotal(t.latestRTT)
+	}
 	flush := time.Duration(rec.flushTime)
 	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
 	if last := &t.lastSample; rec.sentAt == last.sentAt && rec.Size() >= wire.BaseMTU {

@@ -30,14 +30,14 @@ func ProbeTimeout(r *rtt.Estimator) time.Duration {
 }
 
 // ProbeAt returns when the path will have been quiet for too long, or zero if
-// no ack is awaited or a probe is due already. A patient caller leaves the peer
-// time to hold its ack for an answer, unless the path has lately lost a packet.
+// no ack is awaited or a probe is due already. If only Patient packets await
+// one, and the caller is still patient, the peer gets the time that they allowed.
 func (t *Tracker[C]) ProbeAt(maxBackoff time.Duration, patient bool) clock.Instant {
 	if t.inFlight == 0 || t.probeDue {
 		return 0
 	}
 	wait := ProbeTimeout(&t.RTT) + t.reorder.window
-	if patient && t.timeouts == 0 && t.quietSince >= t.lossyUntil {
+	if patient && t.timeouts == 0 && t.ackedTo >= t.promptTo {
 		wait += TurnTime + timerLateness
 	}
 	// maxBackoff caps the wait, or one long pause of the peer would silence us.
@@ -81,8 +81,11 @@ func (t *Tracker[C]) ProbeDue() bool { return t.probeDue }
 // has lost nothing lately the peer is probably just pausing, so a ping will do.
 // If a packet was lost after all, that costs one short round trip.
 func (t *Tracker[C]) ProbeCarriesData(now clock.Instant) bool {
-	return t.timeouts <= dataProbes && (now < t.lossyUntil || t.RTT.Long())
+	return t.timeouts <= dataProbes && (t.IsLossy(now) || t.RTT.Long())
 }
+
+// IsLossy reports whether the path has lately lost a packet.
+func (t *Tracker[C]) IsLossy(now clock.Instant) bool { return now < t.lossyUntil }
 
 // IsLastDataProbe reports whether the probe has data, and those after it will not.
 func (t *Tracker[C]) IsLastDataProbe(now clock.Instant) bool {

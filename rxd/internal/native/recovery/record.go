@@ -26,6 +26,8 @@ const MaxRun = 64
 // Its Cargo is the caller's note of what to do when they are acked or lost.
 type Record[C any] struct {
 	Cargo C
+	// Patient packets let the peer hold their ack for TurnTime.
+	Patient bool
 
 	first       unit.PacketNumber
 	outstanding packetSet // they draw an ack, and are neither acked nor lost

@@ -35,10 +35,11 @@ type Tracker[C any] struct {
 	lossCheckAt clock.Instant // when the oldest overtaken packet will count as lost
 	reorder     reorderState
 
-	quietSince clock.Instant // the last send or ack
-	lossyUntil clock.Instant // until then a silence is likelier a loss than a pause
-	timeouts   int           // probe timeouts in a row
-	probeDue   bool          // one packet may be sent beyond the window
+	promptTo   unit.PacketNumber // the packets from it on that draw an ack are all Patient
+	quietSince clock.Instant     // the last send or ack
+	lossyUntil clock.Instant     // until then a silence is likelier a loss than a pause
+	timeouts   int               // probe timeouts in a row
+	probeDue   bool              // one packet may be sent beyond the window
 }
 
 // Next returns the number of the next packet.
@@ -59,7 +60,7 @@ func (t *Tracker[C]) find(n unit.PacketNumber) int {
 }
 
 // Begin returns the record of the next packets, for the caller to fill in its
-// Cargo. OnSent must follow.
+// Cargo and Patient. OnSent must follow.
 func (t *Tracker[C]) Begin() *Record[C] { return t.records.Push() }
 
 // OnSent completes the record that Begin returned, for up to MaxRun packets of the given size.
@@ -74,6 +75,9 @@ func (t *Tracker[C]) OnSent(now clock.Instant, r *Record[C], kind Kind, size, co
 	if kind != MTUProbe {
 		t.inFlight += unit.Bytes(size * count)
 		t.quietSince, t.probeDue = now, false
+		if !r.Patient {
+			t.promptTo = t.next
+		}
 	}
 }
 

@@ -24,6 +24,7 @@ func (s *script) request() {
 // to expect more, and has just answered the last.
 func openConversation(t *testing.T) *script {
 	s := openScript(t, shortTrip)
+	s.ackWait = ackLater
 	s.request()
 	s.submit(message(8))
 	s.take()
@@ -38,6 +39,13 @@ func openConversation(t *testing.T) *script {
 	return s
 }
 
+func (s *script) wantAckWait(why string, want wire.AckWait) {
+	s.t.Helper()
+	if got := s.header.AckWait; got != want {
+		s.t.Fatalf("%s: the ack may wait %v, want %v", why, got.Duration(), want.Duration())
+	}
+}
+
 func TestCallIsTwoPacketsHoweverSlowlyEitherSideWakes(t *testing.T) {
 	s := openConversation(t)
 	for range 3 {
@@ -49,6 +57,7 @@ func TestCallIsTwoPacketsHoweverSlowlyEitherSideWakes(t *testing.T) {
 		s.want("nor while the handler wakes")
 		s.submit(message(8))
 		s.want("the reply carries the ack", "message")
+		s.wantAckWait("and lets the next request carry its own", ackLater)
 	}
 }
 
@@ -61,27 +70,60 @@ func TestHeldAckGoesAloneInTheEnd(t *testing.T) {
 	if held := s.now.Sub(heldAt); held != recovery.TurnTime {
 		t.Errorf("the ack waited %v, want %v", held, recovery.TurnTime)
 	}
-	s.request()
-	s.want("the conversation is over", "-> run of 1", "ack")
 }
 
-func TestPeerThatAsksForItsAckIsNotKeptWaiting(t *testing.T) {
-	for name, ask := range map[string]func(*script){
-		"by a ping": func(s *script) { s.frames(wire.AppendPing(nil)) },
-		"by a copy": func(s *script) { s.frames(chunk(wire.Requests, 0, s.laneEnd[wire.Requests]-1, []byte{0})) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := openConversation(t)
-			s.request()
-			s.take()
-			s.now = s.now.Add(slowWake)
-			ask(s)
-			s.want("it gets the ack at once", "ack")
-			s.submit(message(8))
-			s.take()
-			s.request()
-			s.want("and the next too", "-> message: ok", "-> run of 1", "ack")
-		})
+func TestOneWayMessageAsksForItsAck(t *testing.T) {
+	s := openScript(t, shortTrip)
+	for range 2 * steadyAnswers {
+		s.submit(message(8))
+		s.take()
+		s.wantAckWait("nothing answers", wire.AckNow)
+		s.ack()
+	}
+}
+
+func TestSenderThatHadToAskStopsWaiting(t *testing.T) {
+	s := openConversation(t)
+	s.record(wire.Message, 0, 8, 8)
+	s.take()
+	s.wantNext("each side holds the other's ack", "ping")
+	s.wantAckWait("a probe", wire.AckNow)
+	s.ack()
+	s.submit(message(8))
+	s.take()
+	s.wantAckWait("the wait was in vain", ackSoon)
+}
+
+func TestNothingWaitsForTheAckOfAReply(t *testing.T) {
+	s := openScript(t, shortTrip)
+	s.record(wire.Write, 0, 8, 8)
+	s.want("a write is answered", "-> written 8", "-> arrived true", "reply")
+	s.wantAckWait("the peer's next operation can carry the ack", ackLater)
+	if wait := s.ch.Deadline().Sub(s.now); wait < recovery.TurnTime {
+		t.Errorf("it probes after %v, while the peer may still hold the ack", wait)
+	}
+}
+
+func TestTransferAsksForAnAckEachQuarterWindowAndWhenItStops(t *testing.T) {
+	s := openScript(t, shortTrip)
+	s.submit(wire.Op{Kind: wire.Write, Len: 1 << 20})
+	s.sent = nil
+	s.take()
+	quarter, unasked := int(s.conn.paths.window()/4), 0
+	for i, packet := range s.sent {
+		var h wire.Header
+		if err := h.Parse(packet); err != nil {
+			t.Fatal(err)
+		}
+		unasked += len(packet)
+		if want := unasked >= quarter || i == len(s.sent)-1; (h.AckWait == wire.AckNow) != want {
+			t.Fatalf("packet %d, after %d bytes, lets its ack wait %v", i, unasked, h.AckWait.Duration())
+		} else if want {
+			unasked = 0
+		}
+	}
+	if len(s.sent) < 20 {
+		t.Errorf("it sent %d packets, which is less than a window", len(s.sent))
 	}
 }
 
