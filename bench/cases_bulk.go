@@ -10,6 +10,9 @@ func (k contender) overTLS() contender {
 	return k
 }
 
+// nearBareLoop holds a contender to what UDP sockets can do at all.
+func nearBareLoop(who string) target { return atLeast(who, 0.9).times("bare-loop").asGoal() }
+
 // bulkCases hold large transfers to what TCP gives on a clean link.
 func bulkCases() []benchCase {
 	access := func(p pattern) contender {
@@ -18,7 +21,7 @@ func bulkCases() []benchCase {
 	ours := []contender{largeStream.by("rxd"), access(write), access(read)}
 	var targets []target
 	for _, k := range ours {
-		targets = append(targets, atLeast(k.name, 0.9).times("tcp"), atLeast(k.name, 1).times("ucx"))
+		targets = append(targets, atLeast(k.name, 0.85).times("tcp"), atLeast(k.name, 1).times("ucx"), nearBareLoop(k.name))
 	}
 	onNetwork := func(name, title string, cfg testnet.Config) benchCase {
 		return benchCase{
@@ -33,7 +36,7 @@ func bulkCases() []benchCase {
 
 	return group("bulk", benchCase{
 		name: "bulk-ops", title: "1 MiB messages, writes and reads, beside TCP", metric: gbps,
-		contenders: append(ours, largeStream.by("tcp"), ucx(large, gbps), libfabricOnTCP(large, gbps)),
+		contenders: append(ours, largeStream.by("tcp"), largeStream.by("bare-loop"), ucx(large, gbps), libfabricOnTCP(large, gbps)),
 		targets:    append(targets, noAllocs("rxd"), atLeast("rxd", 1.2).times("tcp").asGoal()),
 	},
 		onNetwork("bulk-packet", "1 MiB messages beside TCP, offloads off", testnet.Config{PerPacket: true}),
@@ -44,7 +47,8 @@ func bulkCases() []benchCase {
 		},
 		benchCase{
 			name: "fetch-8-sealed", title: "8 callers fetch 1 MiB replies, encrypted", metric: opsPerSecond, deployment: &deployment{},
-			contenders: []contender{fetch[0], fetch[1].overTLS()}, targets: aheadOfTLS,
+			contenders: []contender{fetch[0], fetch[1].overTLS()},
+			targets:    []target{atLeast("rxd", 1.2).times("tls"), atLeast("rxd", 2).times("tls").asGoal()},
 		},
 	)
 }

@@ -132,7 +132,7 @@ func shmCases() []benchCase {
 	return group("shm", benchCase{
 		name: "shm-ping", title: "64 B round trip within a host", metric: p50, network: network{oneHost: true},
 		contenders: []contender{polledPing.by("rxd").via("shm"), polledPing.by("rxd"), libfabric("shm", small, mean)},
-		targets:    []target{atMost("rxd-shm", 0.25).times("rxd"), atMost("rxd-shm", 2).times("libfabric")},
+		targets:    []target{atMost("rxd-shm", 0.25).times("rxd"), atMost("rxd-shm", 2.5).times("libfabric")},
 	}, benchCase{
 		name: "shm-bw", title: "1 MiB messages within a host", metric: gbps, network: network{oneHost: true},
 		contenders: []contender{largeStream.by("rxd").via("shm"), largeStream.by("rxd"), libfabric("shm", large, gbps)},

@@ -12,6 +12,8 @@ func (j job) driver() udpx.Driver {
 	switch j.Variant {
 	case "nogso":
 		return udpx.Sockets{NoGSO: true, NoGRO: true}
+	case "stock": // What Linux grants a user without privileges.
+		return udpx.Sockets{RecvBuffer: 208 << 10, SendBuffer: 208 << 10}
 	case "xdp":
 		return afxdp.Driver{Interface: j.NICs[0], Mode: afxdp.Copy}
 	case "shm":

@@ -124,10 +124,7 @@ func runRawUDP(j job, m *meter) error {
 	size, count := j.Size, 64
 	if size > maxPayload {
 		size, count = 44*maxPayload, 4
-		if err := errors.Join(
-			unix.SetsockoptInt(int(s), unix.IPPROTO_UDP, unix.UDP_SEGMENT, maxPayload),
-			unix.SetsockoptInt(int(s), unix.IPPROTO_UDP, unix.UDP_GRO, 1),
-		); err != nil {
+		if err := useTrains(int(s)); err != nil {
 			return err
 		}
 	}

@@ -76,6 +76,7 @@ type transport func(j job, m *meter) error
 
 var transports = map[string]transport{
 	"udp":           runRawUDP,
+	"bare-loop":     runBareLoop,
 	"tcp":           tcp.run,
 	"quic-go":       quicGo.run,
 	"kcp-go":        kcpGo.run,

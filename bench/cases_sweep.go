@@ -1,0 +1,24 @@
+package main
+
+import "fmt"
+
+// sweepSizes has a size on each side of every threshold: the express path, a
+// record that is gathered, and a message that is sent unasked.
+var sweepSizes = []int{small, 1 << 10, 1<<10 + 1, 8 << 10, 8<<10 + 1, 32 << 10, 64 << 10, 64<<10 + 1, 256 << 10, large, large + 1, 4 << 20, 16 << 20}
+
+// sweepCases show a cliff as a rate that falls from one size to the next.
+func sweepCases() []benchCase {
+	var fetches, streams []benchCase
+	for _, size := range sweepSizes {
+		fetches = append(fetches, benchCase{
+			name: fmt.Sprint("sweep-fetch-", size), title: fmt.Sprintf("One caller fetches replies of %d B", size),
+			metric: gbps, deployment: &deployment{}, contenders: job{Size: small, Reply: size}.requestsBy(),
+		})
+		window := min(smallStream.Window, max(largeStream.Window, largeStream.Window*large/size))
+		streams = append(streams, benchCase{
+			name: fmt.Sprint("sweep-send-", size), title: fmt.Sprintf("Messages of %d B, one way", size),
+			metric: gbps, contenders: job{Pattern: stream, Size: size, Window: window}.byEach("rxd", "tcp"),
+		})
+	}
+	return group("sweep", append(fetches, streams...)...)
+}
