@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -80,7 +81,36 @@ func connect(peer netip.AddrPort, context int) (int, error) {
 
 func sameUser(fd int) bool {
 	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	return err == nil && cred.Uid == uint32(os.Geteuid())
+	if err != nil || cred.Uid != uint32(os.Geteuid()) {
+		return false
+	}
+	return !isAmbiguous(cred.Uid) || mayInspectPeer(fd, cred.Pid)
+}
+
+// isAmbiguous reports whether a user ID stands for more than one user. A user
+// namespace shows all whom it does not map as the overflow ID, which is nobody's.
+func isAmbiguous(uid uint32) bool {
+	overflow := "65534" // the kernel's default
+	if text, err := os.ReadFile("/proc/sys/kernel/overflowuid"); err == nil {
+		overflow = strings.TrimSpace(string(text))
+	}
+	if fmt.Sprint(uid) != overflow {
+		return false
+	}
+	uidMap, _ := os.ReadFile("/proc/self/uid_map") // Without it, nothing says that all are mapped.
+	return !slices.Equal(strings.Fields(string(uidMap)), []string{"0", "0", "4294967295"})
+}
+
+// mayInspectPeer has the kernel compare the true IDs, as it does before it shows a
+// process's namespaces. The empty signal then proves that pid is still the peer's.
+func mayInspectPeer(fd int, pid int32) bool {
+	process, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEERPIDFD)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(process)
+	_, err = os.Readlink(fmt.Sprintf("/proc/%d/ns/user", pid))
+	return err == nil && unix.PidfdSendSignal(process, 0, nil, 0) == nil
 }
 
 // offer makes a queue and sends it over fd. The reader will see its datagrams
