@@ -13,11 +13,6 @@ type Instant int64
 // Never is later than any real deadline.
 const Never Instant = math.MaxInt64
 
-var epoch = time.Now().Add(-time.Hour)
-
-// Now reads the process's monotonic clock.
-func Now() Instant { return Instant(time.Since(epoch)) }
-
 // Add returns t+d.
 func (t Instant) Add(d time.Duration) Instant { return t + Instant(d) }
 
