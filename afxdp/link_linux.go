@@ -104,6 +104,13 @@ func (l *link) wake() {
 	}
 }
 
+// Vacate implements udpx.Vacater, so that the socket does not vacate alone.
+func (l *link) Vacate([]udpx.Route) error {
+	return unsupported("the XDP program would keep new flows from the successor")
+}
+
+func (l *link) ReleaseFlow(udpx.Route) {}
+
 func (l *link) Info() udpx.LinkInfo {
 	info := l.socket.Info()
 	info.Name = linkName(l.dev.nics[0].layout.ZeroCopy)

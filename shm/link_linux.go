@@ -2,6 +2,7 @@ package shm
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"time"
@@ -146,6 +147,13 @@ func (l *link) Unwrap() udpx.Link {
 	}
 	return l.Link
 }
+
+// Vacate implements udpx.Vacater, so that the network's link does not vacate alone.
+func (l *link) Vacate([]udpx.Route) error {
+	return fmt.Errorf("peers in shared memory would not find the successor: %w", errors.ErrUnsupported)
+}
+
+func (l *link) ReleaseFlow(udpx.Route) {}
 
 func (l *link) Info() udpx.LinkInfo {
 	info := l.Link.Info()

@@ -263,6 +263,51 @@ func TestOtherUserGetsTheNetwork(t *testing.T) {
 	}
 }
 
+// reach tries shared memory to its own address, and to the echo program's.
+var reach = testnet.Register("reach", func([]string) error {
+	l, err := shm.Driver{Only: true}.Open(loopback)
+	if err != nil {
+		return err
+	}
+	for _, r := range []udpx.Route{linktest.To(l), echoRoute} {
+		var failure error
+		linktest.Queue(l, r, []byte("hello"), 5, udpx.Train{})
+		l.Flush(func(f udpx.Failure) { failure = f.Err })
+		fmt.Println(failure)
+	}
+	return nil
+})
+
+func TestUsersWhoBothLookLikeNobodyShareNothing(t *testing.T) {
+	testnet.NeedRoot(t)
+	h := testnet.NewHost(t)
+	startAs := func(user int, p testnet.Program) *testnet.Process {
+		const nobody = 65534
+		cmd, ids := p.Command(), []syscall.SysProcIDMap{{ContainerID: nobody, HostID: user, Size: 1}}
+		cmd.Path = "/proc/self/exe" // The binary's directory is private.
+		cmd.SysProcAttr = &syscall.SysProcAttr{
+			Cloneflags: syscall.CLONE_NEWUSER, UidMappings: ids, GidMappings: ids,
+			Credential: &syscall.Credential{Uid: nobody, Gid: nobody, NoSetGroups: true},
+		}
+		return h.Start(cmd)
+	}
+	startAs(1001, echo).ReadLine()
+	other := startAs(1002, reach)
+	if got := other.ReadLine(); got != "<nil>" {
+		testnet.Skip(t, "nobody cannot reach itself, which takes Linux 6.5: %s", got)
+	}
+	if got := other.ReadLine(); !strings.Contains(got, shm.ErrNoPeer.Error()) {
+		t.Errorf("sending to the other user: %s", got)
+	}
+}
+
+func TestCannotVacate(t *testing.T) {
+	v, _ := udpx.As[udpx.Vacater](linktest.Open(t, shm.Driver{}, loopback))
+	if err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("Vacate: %v", err)
+	}
+}
+
 func BenchmarkExchange(b *testing.B) {
 	from, to := linktest.Open(b, shm.Driver{}, loopback), linktest.Open(b, shm.Driver{}, loopback)
 	route, data := linktest.To(to), make([]byte, 64)

@@ -84,6 +84,9 @@ type fallback struct {
 	reason string
 }
 
+// Unwrap implements udpx.Wrapper.
+func (f fallback) Unwrap() udpx.Link { return f.Link }
+
 func (f fallback) Info() udpx.LinkInfo {
 	info := f.Link.Info()
 	info.Fallback = strings.TrimSuffix(f.reason+"; "+info.Fallback, "; ")

@@ -14,13 +14,14 @@ import (
 // A binding keeps a socket on the interface of a name. The kernel binds by
 // index, so a socket goes deaf without a word when its interface is deleted and
 // made again, as a VPN's or a container's is. A binding hears of that on a
-// goroutine of its own, binds anew, and joins the socket's groups again.
+// goroutine of its own, moves the socket, and joins the socket's groups again.
 //
 // The nil binding is that of a socket which has no interface.
 type binding struct {
 	name    string
 	fd      int
 	index   uint32
+	move    func() error
 	news    *os.File // a routing socket that reports on interfaces
 	exited  chan struct{}
 	failure atomic.Pointer[error]
@@ -30,9 +31,10 @@ type binding struct {
 }
 
 // followInterface keeps fd, which is bound to the named interface, bound to it.
-// If that fails it calls wake, which must make the socket's reader look at err.
+// It calls move for each new interface of that name, or else binds fd again. If
+// that fails it calls wake, which must make the socket's reader look at err.
 // It returns nil if there is no name, or no way to hear of interfaces.
-func followInterface(fd uintptr, name string, wake func()) *binding {
+func followInterface(fd uintptr, name string, move func() error, wake func()) *binding {
 	if name == "" {
 		return nil
 	}
@@ -45,6 +47,10 @@ func followInterface(fd uintptr, name string, wake func()) *binding {
 		return nil
 	}
 	b := &binding{name: name, fd: int(fd), news: os.NewFile(uintptr(news), "netlink"), exited: make(chan struct{})}
+	b.move = move
+	if move == nil {
+		b.move = func() error { return bindAgain(b.fd, name) }
+	}
 	b.groups = make(map[netip.Addr]struct{})
 	b.index = b.currentIndex()
 	go b.follow(wake)
@@ -79,17 +85,24 @@ func (b *binding) follow(wake func()) {
 // rebind is a variable so that a test can lack the right to it.
 var rebind = unix.BindToDevice
 
+func bindAgain(fd int, name string) error {
+	if err := rebind(fd, name); err != nil {
+		return fmt.Errorf("binding again needs CAP_NET_RAW: %w", err)
+	}
+	return nil
+}
+
 func (b *binding) renew() error {
 	index := b.currentIndex()
 	if index == 0 || index == b.index {
 		return nil
 	}
-	err := rebind(b.fd, b.name)
+	err := b.move()
 	if errors.Is(err, unix.ENODEV) {
 		return nil // It has gone again.
 	}
 	if err != nil {
-		return fmt.Errorf("binding again needs CAP_NET_RAW: %w", err)
+		return err
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()

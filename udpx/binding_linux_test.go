@@ -55,3 +55,34 @@ func TestInterfaceThatCannotBeFollowedBreaksTheLink(t *testing.T) {
 		}
 	})
 }
+
+func TestContextsKeepTheirSteeringOnANewInterface(t *testing.T) {
+	p := testnet.NewPair(t, testnet.Config{})
+	a := openIn(t, p.A, udpx.Sockets{}, udpx.LinkConfig{})
+	for i, ip := range []netip.Addr{{}, p.B.IPv4} {
+		addr := netip.AddrPortFrom(ip, uint16(9000+i))
+		contexts := openContexts(t, p.B, udpx.Sockets{Interface: p.B.Name}, addr, 3)
+		to := routeTo(p.B.IPv4, contexts[0])
+		for range 2 {
+			p.B.Recreate()
+			for number, l := range contexts {
+				linktest.Until(t, "a datagram at its context", func() bool {
+					linktest.Queue(a, to, []byte{byte(number)}, 1, udpx.Train{})
+					a.Flush(func(udpx.Failure) {})
+					time.Sleep(time.Millisecond)
+					return len(linktest.Poll(t, l)) > 0
+				})
+				for len(linktest.Poll(t, l)) > 0 {
+				}
+			}
+			expectSteering(t, a, to, contexts)
+		}
+	}
+}
+
+func TestMaxPayloadOnANewInterface(t *testing.T) {
+	p := testnet.NewPair(t, testnet.Config{})
+	b := openIn(t, p.B, udpx.Sockets{Interface: p.B.Name}, udpx.LinkConfig{})
+	p.B.Recreate()
+	linktest.Until(t, "the interface's MTU", func() bool { return b.MaxPayload(routeTo(p.A.IPv4, b)) == 1472 })
+}

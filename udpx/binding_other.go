@@ -7,7 +7,7 @@ import "net/netip"
 // A binding follows an interface that is made anew, which only Linux reports.
 type binding struct{}
 
-func followInterface(uintptr, string, func()) *binding { return nil }
+func followInterface(uintptr, string, func() error, func()) *binding { return nil }
 
 func (*binding) noteGroup(netip.Addr, string, bool) {}
 func (*binding) err() error                         { return nil }

@@ -11,13 +11,14 @@ import (
 var winsockErrnos = map[syscall.Errno]syscall.Errno{
 	10022: syscall.EINVAL,
 	10040: syscall.EMSGSIZE,
+	10048: syscall.EADDRINUSE,
 	10049: syscall.EADDRNOTAVAIL,
 	10051: syscall.ENETUNREACH,
 	10055: syscall.ENOBUFS,
 	10065: syscall.EHOSTUNREACH,
 }
 
-// withPortableErrno makes the error of a send match the same constants on every system.
+// withPortableErrno makes the error of a bind or a send match the same constants on every system.
 func withPortableErrno(err error) error {
 	if runtime.GOOS != "windows" {
 		return err

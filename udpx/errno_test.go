@@ -17,6 +17,10 @@ func TestWinsockErrorsMatchTheUsualConstants(t *testing.T) {
 	if !errors.Is(err, syscall.EMSGSIZE) || !errors.Is(err, wsaEMSGSIZE) || err.Error() != sent(wsaEMSGSIZE).Error() {
 		t.Errorf("WSAEMSGSIZE became %#v", err)
 	}
+	const wsaEADDRINUSE = syscall.Errno(10048)
+	if err := translateWinsock(sent(wsaEADDRINUSE)); !errors.Is(err, syscall.EADDRINUSE) {
+		t.Errorf("WSAEADDRINUSE became %#v", err)
+	}
 	if err := translateWinsock(sent(wsaEACCES)); errors.Is(err, syscall.EMSGSIZE) {
 		t.Errorf("WSAEACCES became %#v", err)
 	}

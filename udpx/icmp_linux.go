@@ -33,14 +33,14 @@ const (
 // WatchICMP implements [ICMPWatcher].
 func (l *socketLink) WatchICMP(report func(ICMPError, []byte)) {
 	l.icmp = &errorQueue{report: report}
-	l.icmp.enable(l)
-}
-
-// enable ignores failure: the link then reports nothing, as behind a firewall.
-func (q *errorQueue) enable(l *socketLink) {
-	_ = l.set(unix.SOL_IP, unix.IP_RECVERR, 1)
+	enable := func(level, name int, lacking string) {
+		if l.want(level, name, lacking) {
+			l.kept.Load().each(func(fd int) { _ = unix.SetsockoptInt(fd, level, name, 1) })
+		}
+	}
+	enable(unix.SOL_IP, unix.IP_RECVERR, "no ICMP errors, for want of IP_RECVERR")
 	if l.v6 {
-		_ = l.set(unix.SOL_IPV6, unix.IPV6_RECVERR, 1)
+		enable(unix.SOL_IPV6, unix.IPV6_RECVERR, "no ICMP errors, for want of IPV6_RECVERR")
 	}
 }
 
@@ -59,7 +59,7 @@ func (l *socketLink) spoiledRecv(errno unix.Errno) bool {
 	if l.icmp == nil || !mayBeICMP(errno) {
 		return false
 	}
-	l.readErrors()
+	l.readErrors(l.fd)
 	return true
 }
 
@@ -70,7 +70,7 @@ func (l *socketLink) spoiledSend(errno unix.Errno) bool {
 	if q == nil || !mayBeICMP(errno) {
 		return false
 	}
-	found := l.readErrors()
+	found := l.readErrors(l.fd)
 	if q.retries == 0 || found && q.retries < maxSendRetries {
 		q.retries++
 		return true
@@ -87,7 +87,7 @@ func (l *socketLink) onSent(short bool) {
 	}
 	l.icmp.retries = 0
 	if short {
-		l.readErrors()
+		l.readErrors(l.fd)
 	}
 }
 
@@ -100,18 +100,18 @@ func (l *socketLink) readErrorsIfIdle() (found bool) {
 	}
 	idle := q.armedAt == l.stats.RxCalls
 	q.armedAt = l.stats.RxCalls
-	return idle && l.readErrors()
+	return idle && l.readErrors(l.fd)
 }
 
-// readErrors empties the queue, and reports whether the network had said anything.
-func (l *socketLink) readErrors() (found bool) {
+// readErrors empties a socket's queue, and reports whether the network had said anything.
+func (l *socketLink) readErrors(fd int) (found bool) {
 	q := l.icmp
 	setIovec(&q.iovec, q.quote[:])
 	m := &q.msg
 	for range errorBudget {
 		*m = unix.Msghdr{Name: &q.name[0], Namelen: uint32(len(q.name)), Iov: &q.iovec, Iovlen: 1, Control: &q.control.bytes[0]}
 		m.SetControllen(len(q.control.bytes))
-		size, errno := recvError(l.fd, m)
+		size, errno := recvError(fd, m)
 		if errno != 0 {
 			break
 		}

@@ -2,6 +2,7 @@ package udpx
 
 import (
 	"net/netip"
+	"strings"
 	"time"
 )
 
@@ -17,15 +18,16 @@ type LinkConfig struct {
 	// families, and port 0 means any port.
 	Addr netip.AddrPort
 	// DontFragment makes a datagram that exceeds the path's MTU vanish or
-	// fail, for a caller that discovers the MTU itself.
+	// fail, for a caller that discovers the MTU itself. Where the system does
+	// not allow that, MaxPayload stays small and LinkInfo.Fallback says why.
 	DontFragment bool
 	// Contexts, if above 1, makes the link number Context of that many that
 	// share Addr. They are opened in order, the later ones with the port that
 	// the first was given. Each gets the datagrams whose byte at ContextOffset
 	// is its number, and link 0 gets the rest. A train goes whole to where its
 	// first datagram belongs. Close them together, since closing one may send
-	// the others' datagrams astray. A driver that cannot do this fails with
-	// errors.ErrUnsupported.
+	// the others' datagrams astray. A driver that cannot share the port fails
+	// with errors.ErrUnsupported, and one that cannot steer says so in Fallback.
 	Contexts, Context, ContextOffset int
 }
 
@@ -33,7 +35,7 @@ type LinkConfig struct {
 // blocks, and the caller makes one call at a time.
 //
 // Further abilities are optional interfaces, such as [Multicaster],
-// [PortOpener] and [ICMPWatcher].
+// [PortOpener], [ICMPWatcher] and [Vacater].
 type Link interface {
 	// Recv fills pkts with what has arrived and returns how many. Their Data
 	// is lent until the next Recv or Close. An error means that the link is
@@ -138,6 +140,11 @@ type LinkInfo struct {
 	// RecvBuffer is about how many bytes of full-sized datagrams can wait
 	// for Recv without loss, and RecvBufferAsked how many the link asked for.
 	RecvBuffer, RecvBufferAsked int
+}
+
+// fallBack adds a reason to Fallback.
+func (i *LinkInfo) fallBack(reason string) {
+	i.Fallback = strings.TrimPrefix(i.Fallback+"; "+reason, "; ")
 }
 
 // LinkStats counts a link's work since it opened.

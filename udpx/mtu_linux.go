@@ -33,11 +33,8 @@ func (l *socketLink) openProbe(iface string) (err error) {
 		return nil
 	}
 	// Routes may depend on the source. Without one the answer is still close.
-	var sa sockaddr
-	if size, err := sa.set(netip.AddrPortFrom(l.info.LocalAddr.Addr(), 0), l.v6, &l.zones); err == nil {
-		_ = unix.SetsockoptInt(l.mtu.fd, unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-		_ = sa.call(unix.SYS_BIND, l.mtu.fd, size)
-	}
+	_ = unix.SetsockoptInt(l.mtu.fd, unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+	_ = l.callWith(unix.SYS_BIND, l.mtu.fd, netip.AddrPortFrom(l.info.LocalAddr.Addr(), 0))
 	return nil
 }
 
@@ -46,7 +43,7 @@ func (l *socketLink) MaxPayload(r Route) int {
 	if p.peer != r.Peer.Addr() || now >= p.expires {
 		p.peer, p.payload, p.expires = r.Peer.Addr(), l.routePayload(r.Peer), now.Add(mtuCacheTime)
 	}
-	return p.payload
+	return l.fragments.limit(p.peer, p.payload)
 }
 
 func (l *socketLink) routePayload(peer netip.AddrPort) int {
@@ -67,6 +64,11 @@ func (l *socketLink) routePayload(peer netip.AddrPort) int {
 	mtu, err := unix.GetsockoptInt(l.mtu.fd, level, option)
 	if err != nil {
 		return safePayload
+	}
+	// The answer may be what ICMP has claimed in the last ten minutes. A socket
+	// that forbids fragments is not held to that, and its user probes for itself.
+	if l.cfg.DontFragment && l.fragments == (fragmentRisk{}) {
+		mtu = max(mtu, l.neighbours.mtuBeforeICMP(peer.Addr()))
 	}
 	return payloadFor(peer.Addr(), mtu)
 }

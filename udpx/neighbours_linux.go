@@ -44,6 +44,18 @@ func (n *socketNeighbours) lookup(peer netip.Addr) hostnet.Resolution {
 	return n.table.Lookup(peer, n.link.info.LocalAddr.Addr(), iface)
 }
 
+// mtuBeforeICMP is [hostnet.Neighbours.MTUBeforeICMP] for the link's route to peer.
+// Every link asks it, but seldom, so it keeps no routing socket open.
+func (n *socketNeighbours) mtuBeforeICMP(peer netip.Addr) int {
+	table, err := n.network.Neighbours()
+	if err != nil {
+		return 0
+	}
+	defer table.Close()
+	iface, _ := n.link.zones.index(cmp.Or(peer.Zone(), n.iface)) // The caller has connected to peer.
+	return table.MTUBeforeICMP(peer, n.link.info.LocalAddr.Addr(), iface)
+}
+
 // solicit sends an empty datagram from a socket of its own, and closes that. If
 // it fails, the next train for the peer tries again.
 func (n *socketNeighbours) solicit(peer netip.Addr) {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -34,6 +35,7 @@ type portableLink struct {
 	info       LinkInfo
 	interfaces interfaces
 	binding    *binding
+	fragments  fragmentRisk
 	closed     bool
 
 	free, filled chan *Packet
@@ -83,16 +85,14 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 				err = bindToInterface(fd, v6, s.Interface)
 			}
 			if cfg.DontFragment {
-				if err := dontFragment(fd, v6); err != nil {
-					l.info.Fallback = "datagrams may be fragmented: " + err.Error()
-				}
+				l.fragments = forbidFragments(fd, v6, &l.info)
 			}
 		})
 		return errors.Join(controlErr, err)
 	}}
 	conn, err := lc.ListenPacket(context.Background(), network, bindName(cfg.Addr))
 	if err != nil {
-		return err
+		return withPortableErrno(err)
 	}
 	l.conn = conn.(*net.UDPConn)
 	l.info.LocalAddr = addrtab.Canonical(conn.LocalAddr().(*net.UDPAddr).AddrPort())
@@ -102,14 +102,14 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 	if raw, err := l.conn.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
 			l.info.RecvBuffer = grantedRecvBuffer(fd, l.info.RecvBuffer)
-			l.binding = followInterface(fd, s.Interface, func() { _ = l.conn.SetReadDeadline(time.Now()) })
+			l.binding = followInterface(fd, s.Interface, nil, func() { _ = l.conn.SetReadDeadline(time.Now()) })
 		})
 	}
 	if l.wildcard() {
 		err4 := ipv4.NewPacketConn(conn).SetControlMessage(ipv4.FlagDst, true)
 		err6 := ipv6.NewPacketConn(conn).SetControlMessage(ipv6.FlagDst, true)
 		if err4 != nil && err6 != nil {
-			l.info.Fallback = "the system chooses the source address of replies: " + err4.Error()
+			l.info.fallBack("the system chooses the source address of replies: " + err4.Error())
 		}
 	}
 	return nil
@@ -215,7 +215,7 @@ func (l *portableLink) Flush(failed func(Failure)) bool {
 	for renewed := false; l.pending(); {
 		t := &l.trains[l.head]
 		data := t.data[:min(t.size, len(t.data))]
-		_, _, err := l.conn.WriteMsgUDPAddrPort(data, l.controlFor(t.route.Local), t.route.Peer)
+		_, _, err := l.conn.WriteMsgUDPAddrPort(data, l.controlFor(t.route.Local, len(data)), t.route.Peer)
 		switch {
 		case err == nil:
 			l.stats.TxCalls++
@@ -232,8 +232,13 @@ func (l *portableLink) Flush(failed func(Failure)) bool {
 	return false
 }
 
-func (l *portableLink) controlFor(source netip.Addr) []byte {
-	if !source.IsValid() || !l.wildcard() {
+// padsEmpty says that package syscall adds a byte to an empty datagram that has a
+// control message.
+const padsEmpty = runtime.GOOS != "linux" && runtime.GOOS != "windows"
+
+// controlFor returns the control message that sends size bytes from source.
+func (l *portableLink) controlFor(source netip.Addr, size int) []byte {
+	if !source.IsValid() || !l.wildcard() || size == 0 && padsEmpty {
 		return nil
 	}
 	if source != l.source {
@@ -256,7 +261,9 @@ func (l *portableLink) Arm(w *Waker) bool {
 	return len(l.filled) > 0 || len(l.lent) == portableSlots || l.broken()
 }
 
-func (l *portableLink) MaxPayload(r Route) int { return l.interfaces.maxPayload(r.Peer.Addr()) }
+func (l *portableLink) MaxPayload(r Route) int {
+	return l.fragments.limit(r.Peer.Addr(), l.interfaces.maxPayload(r.Peer.Addr()))
+}
 
 func (l *portableLink) JoinGroup(group netip.Addr, iface string) error {
 	return l.membership(group, iface, true)

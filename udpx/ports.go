@@ -16,6 +16,9 @@ type socket interface {
 	Multicaster
 }
 
+// errReopened is how Recv fails on a socket that has a successor.
+var errReopened = errors.New("the socket has been opened again")
+
 // A portLink is what Sockets opens: the socket at the link's own port, and one
 // for each spare port. Each has its own queues, so one that is full holds up no other.
 type portLink struct {
@@ -29,7 +32,7 @@ type portLink struct {
 	watch    spareWatch
 	reserved *spare    // of the last reservation; nil: the link's own port
 	turn     int       // counts the calls of Recv, so that each port gets to go first
-	retired  LinkStats // of the spares that have closed
+	retired  LinkStats // of the sockets that have closed
 }
 
 type spare struct {
@@ -125,7 +128,7 @@ func (l *portLink) find(port uint16) *spare {
 
 func (l *portLink) Recv(pkts []Packet) (int, error) {
 	if len(l.spares) == 0 {
-		return l.socket.Recv(pkts)
+		return l.recvOwn(pkts)
 	}
 	ready := l.watch.ready(l.spares)
 	l.turn = (l.turn + 1) % maxTurn
@@ -136,13 +139,30 @@ func (l *portLink) Recv(pkts []Packet) (int, error) {
 			n += ready[i].recv(pkts[n:])
 			continue
 		}
-		got, err := l.socket.Recv(pkts[n:])
+		got, err := l.recvOwn(pkts[n:])
 		if err != nil {
 			return 0, err
 		}
 		n += got
 	}
 	return n, nil
+}
+
+// recvOwn reads the link's own port, and changes to a new socket if there is one.
+func (l *portLink) recvOwn(pkts []Packet) (int, error) {
+	n, err := l.socket.Recv(pkts)
+	if err == nil || !errors.Is(err, errReopened) {
+		return n, err
+	}
+	old := l.socket
+	next, err := old.(interface{ successor() (socket, error) }).successor()
+	if err != nil {
+		return 0, err
+	}
+	l.socket = next
+	watchICMP(next, l.report)
+	l.retired.add(old.Stats())
+	return 0, old.Close()
 }
 
 // maxTurn keeps the count of turns from overflowing.

@@ -1,19 +1,13 @@
 package udpx
 
-import (
-	"os"
+import "golang.org/x/sys/unix"
 
-	"golang.org/x/sys/unix"
-)
-
-// A spareWatch finds the spare ports that have something to read with one system
-// call, however many there are. The portable path has no need of it.
+// A spareWatch finds the spare ports that have something to read. The portable
+// path has no need of it.
 type spareWatch struct {
-	epoll  int
-	isOpen bool
-	byFD   map[int32]*spare
-	events [16]unix.EpollEvent
-	found  []*spare
+	sockets pollSet
+	byFD    map[int32]*spare
+	found   []*spare
 }
 
 func (v *spareWatch) add(s *spare) error {
@@ -21,39 +15,33 @@ func (v *spareWatch) add(s *spare) error {
 	if !ok {
 		return nil
 	}
-	if !v.isOpen {
-		fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-		if err != nil {
-			return os.NewSyscallError("epoll_create1", err)
-		}
-		v.epoll, v.isOpen, v.byFD = fd, true, make(map[int32]*spare)
+	if err := v.sockets.add(l.fd); err != nil {
+		return err
 	}
-	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(l.fd)}
-	if err := unix.EpollCtl(v.epoll, unix.EPOLL_CTL_ADD, l.fd, &event); err != nil {
-		return os.NewSyscallError("epoll_ctl", err)
+	if v.byFD == nil {
+		v.byFD = make(map[int32]*spare)
 	}
-	v.byFD[event.Fd] = s
+	v.byFD[int32(l.fd)] = s
 	return nil
 }
 
-// remove is needed because a child between fork and exec may keep the socket open.
 func (v *spareWatch) remove(s *spare) {
 	if l, ok := s.socket.(*socketLink); ok {
-		_ = unix.EpollCtl(v.epoll, unix.EPOLL_CTL_DEL, l.fd, nil) // add succeeded, so this does.
+		v.sockets.remove(l.fd)
 		delete(v.byFD, int32(l.fd))
 	}
 }
 
 // ready returns the spares that Recv should ask.
 func (v *spareWatch) ready(all []*spare) []*spare {
-	if !v.isOpen {
+	if v.byFD == nil {
 		return all
 	}
 	v.found = v.found[:0]
-	for _, event := range v.events[:pollEvents(v.epoll, v.events[:])] {
+	for _, event := range v.sockets.ready(len(all)) {
 		s := v.byFD[event.Fd]
 		if l := s.socket.(*socketLink); event.Events&unix.EPOLLERR != 0 && l.icmp != nil {
-			l.readErrors()
+			l.readErrors(l.fd)
 		}
 		v.found = append(v.found, s)
 	}
@@ -61,7 +49,7 @@ func (v *spareWatch) ready(all []*spare) []*spare {
 }
 
 func (v *spareWatch) arm(all []*spare, w *Waker) (ready bool) {
-	if !v.isOpen {
+	if v.byFD == nil {
 		return armEach(all, w)
 	}
 	for _, s := range all {
@@ -69,12 +57,10 @@ func (v *spareWatch) arm(all []*spare, w *Waker) (ready bool) {
 			return true
 		}
 	}
-	return w.Watch(v.epoll, false) != nil
+	return v.sockets.arm(w)
 }
 
 func (v *spareWatch) close() {
-	if v.isOpen {
-		_ = unix.Close(v.epoll)
-	}
+	v.sockets.close()
 	*v = spareWatch{}
 }

@@ -24,7 +24,8 @@ type receiver struct {
 	// batch is how many to ask for next. After an empty poll it is 1, since
 	// looking for a second datagram would only delay the first.
 	batch    int
-	largest  int // of recent packets, fading
+	single   bool // a sandbox refuses recvmmsg
+	largest  int  // of recent packets, fading
 	memory   []byte
 	msgs     [recvSlots]mmsghdr
 	iovecs   [recvSlots]unix.Iovec
@@ -57,36 +58,14 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 		return 0, nil
 	}
 	r := &l.rx
-	n, errno := transfer(unix.SYS_RECVMSG, unix.SYS_RECVMMSG, l.fd, r.msgs[:min(r.batch, len(pkts))])
-	switch errno {
-	case 0:
-	case unix.EAGAIN, unix.EINTR, unix.ENOMEM, unix.ENOBUFS:
-		r.batch = 1
-		return 0, l.binding.err()
-	default:
-		if l.spoiledRecv(errno) {
-			return 0, nil
-		}
-		return 0, os.NewSyscallError("recvmmsg", errno)
+	n, errno := l.receive(l.fd, pkts[:min(r.batch, len(pkts))], 0)
+	// What the link's own socket has is older than what the kept flows have.
+	if k := l.kept.Load(); k != nil && errno == unix.EAGAIN {
+		n = l.recvKept(k, pkts)
 	}
-	var now int64
-	if !l.ages.off {
-		now = time.Now().UnixNano()
+	if n == 0 {
+		return 0, l.recvFailure(errno)
 	}
-	r.largest -= r.largest / 8
-	for i := range n {
-		p, size := &pkts[i], int(r.msgs[i].len)
-		*p = Packet{Route: Route{Peer: r.names[i].get(&l.zones)}, Data: r.slot(i)[:size:size]}
-		if !l.wildcard {
-			p.Route.Local = l.info.LocalAddr.Addr()
-		}
-		l.parse(p, &r.controls[i], int(r.msgs[i].hdr.Controllen), now)
-		r.reset(i)
-		r.largest = max(r.largest, size)
-		l.stats.RxPackets += segments(size, p.Segment)
-		l.stats.RxBytes += uint64(size)
-	}
-	l.stats.RxCalls++
 	if l.stats.RxCalls-l.armedAt >= unwatchAfter {
 		l.unwatch()
 	}
@@ -99,6 +78,54 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 		r.batch = min(r.batch, recvBudget/r.largest)
 	}
 	return n, nil
+}
+
+// recvFailure returns an error only if errno means that the link is broken.
+func (l *socketLink) recvFailure(errno unix.Errno) error {
+	switch errno {
+	case unix.EAGAIN, unix.EINTR, unix.ENOMEM, unix.ENOBUFS:
+		l.rx.batch = 1
+		return l.binding.err()
+	}
+	if l.spoiledRecv(errno) {
+		return nil
+	}
+	return os.NewSyscallError("recvmmsg", errno)
+}
+
+// receive fills pkts[first:] from fd, through the slots of the same numbers.
+func (l *socketLink) receive(fd int, pkts []Packet, first int) (int, unix.Errno) {
+	r := &l.rx
+	msgs := r.msgs[first:len(pkts)]
+	if r.single {
+		msgs = msgs[:1]
+	}
+	n, errno := transfer(unix.SYS_RECVMSG, unix.SYS_RECVMMSG, fd, msgs)
+	if errno != 0 {
+		if len(msgs) > 1 && errno != unix.EAGAIN && isRefusal(errno) && l.dropRefusedBatches() {
+			return l.receive(fd, pkts, first)
+		}
+		return 0, errno
+	}
+	var now int64
+	if !l.ages.off {
+		now = time.Now().UnixNano()
+	}
+	r.largest -= r.largest / 8
+	for i := first; i < first+n; i++ {
+		p, size := &pkts[i], int(r.msgs[i].len)
+		*p = Packet{Route: Route{Peer: r.names[i].get(&l.zones)}, Data: r.slot(i)[:size:size]}
+		if !l.wildcard {
+			p.Route.Local = l.info.LocalAddr.Addr()
+		}
+		l.parse(p, &r.controls[i], int(r.msgs[i].hdr.Controllen), now)
+		r.reset(i)
+		r.largest = max(r.largest, size)
+		l.stats.RxPackets += segments(size, p.Segment)
+		l.stats.RxBytes += uint64(size)
+	}
+	l.stats.RxCalls++
+	return n, 0
 }
 
 // parse fills in what the first size bytes of c say about p.

@@ -12,6 +12,7 @@ const (
 // A sender has the arguments of sendmmsg.
 type sender struct {
 	dscp     int
+	single   bool // a sandbox refuses sendmmsg
 	noGSO    gsoRefusals
 	ecn      ECN // the socket's own
 	otherECN int // messages in a row that differed from it
@@ -53,7 +54,7 @@ func (l *socketLink) Flush(failed func(Failure)) bool {
 			return true
 		case unix.EINTR:
 		default:
-			innocent := l.spoiledSend(errno)
+			innocent := gathered > 1 && isRefusal(errno) && l.dropRefusedBatches() || l.spoiledSend(errno)
 			if !innocent {
 				l.refuse(errno, failed)
 			}
@@ -83,7 +84,7 @@ func (l *socketLink) gather() (n int, err error) {
 			step = len(t.data)
 		}
 		for rest, first := t.data, true; first || len(rest) > 0; first = false {
-			if n == sendSlots {
+			if n == sendSlots || n == 1 && l.tx.single {
 				return n, nil
 			}
 			k := min(step, len(rest))
@@ -109,7 +110,14 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 	}
 	c, size := &s.controls[i], 0
 	var b []byte
-	if local := t.route.Local; l.wildcard && local.IsValid() {
+	local := t.route.Local
+	if k := l.kept.Load(); k != nil && l.wildcard && !local.IsValid() {
+		local, err = k.source(t.route.Peer)
+		if err != nil {
+			return err
+		}
+	}
+	if l.wildcard && local.IsValid() {
 		bytes := local.As16()
 		if local.Is4() {
 			b, size = c.put(size, unix.SOL_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)

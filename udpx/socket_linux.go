@@ -1,11 +1,12 @@
 package udpx
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
-	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -32,25 +33,39 @@ type socketLink struct {
 	gate       neighbourGate
 	neighbours socketNeighbours
 	icmp       *errorQueue // nil unless WatchICMP was called
+
+	driver      Sockets
+	cfg         LinkConfig
+	freeBind    bool // the address need not exist yet
+	recvOptions []option
+	fragments   fragmentRisk
+	group       *contextGroup
+	kept        atomic.Pointer[keptFlows] // nil until Vacate
 }
 
 func openNative(s Sockets, cfg LinkConfig) (Link, error) {
-	l := &socketLink{fd: -1, mtu: mtuProbe{fd: -1}}
-	if err := l.open(s, cfg); err != nil {
-		_ = l.Close()
+	l := &socketLink{driver: s, cfg: cfg}
+	if err := l.open(); err != nil {
 		return nil, err
 	}
 	return l, nil
 }
 
-func (l *socketLink) open(s Sockets, cfg LinkConfig) (err error) {
+func (l *socketLink) open() (err error) {
+	l.fd, l.mtu.fd = -1, -1
+	defer func() {
+		if err != nil {
+			_ = l.Close()
+		}
+	}()
+	s, cfg := l.driver, l.cfg
 	ip := cfg.Addr.Addr()
 	l.info = LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: s.RecvBuffer}
 	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
 	l.fd, err = newSocket(l.v6, s.Interface)
 	if errors.Is(err, unix.EAFNOSUPPORT) && !ip.IsValid() {
 		l.v6 = false
-		l.fallBack("IPv4 only: this kernel has no IPv6")
+		l.info.fallBack("IPv4 only: this kernel has no IPv6")
 		l.fd, err = newSocket(false, s.Interface)
 	}
 	if err != nil {
@@ -60,14 +75,20 @@ func (l *socketLink) open(s Sockets, cfg LinkConfig) (err error) {
 	if err := l.configure(s, cfg); err != nil {
 		return err
 	}
-	if err := l.bind(cfg); err != nil {
+	if l.freeBind {
+		_ = l.set(unix.SOL_IP, unix.IP_FREEBIND, 1) // Without it, bind says what is wrong.
+	}
+	if err := l.bind(); err != nil {
 		return fmt.Errorf("bind %s: %w", bindName(cfg.Addr), err)
 	}
 	if err := l.openProbe(s.Interface); err != nil {
 		return err
 	}
 	l.openGate(s.Interface)
-	l.binding = followInterface(uintptr(l.fd), s.Interface, func() {
+	if cfg.Contexts > 1 && s.Interface != "" {
+		l.joinContexts()
+	}
+	l.binding = followInterface(uintptr(l.fd), s.Interface, l.moveToNewInterface, func() {
 		_ = unix.Shutdown(l.fd, unix.SHUT_RD) // It fails with ENOTCONN, and yet makes the socket readable.
 	})
 	l.memory, err = unix.Mmap(-1, 0, sendArena+recvSlots*recvStride, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
@@ -90,9 +111,10 @@ func newSocket(v6 bool, iface string) (int, error) {
 		return -1, os.NewSyscallError("socket", err)
 	}
 	if v6 {
-		err = os.NewSyscallError("set IPV6_V6ONLY", unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0))
+		// Zero is the default, unless net.ipv6.bindv6only is set. So a sandbox's refusal is harmless.
+		_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0)
 	}
-	if err == nil && iface != "" {
+	if iface != "" {
 		err = bindToInterface(uintptr(fd), v6, iface)
 	}
 	if err != nil {
@@ -102,114 +124,25 @@ func newSocket(v6 bool, iface string) (int, error) {
 	return fd, nil
 }
 
-func (l *socketLink) set(level, option, value int) error {
-	return unix.SetsockoptInt(l.fd, level, option, value)
-}
-
-func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
-	for _, o := range []struct {
-		wanted        bool
-		name          string
-		level, option int
-	}{
-		{true, "SO_TIMESTAMPNS", unix.SOL_SOCKET, unix.SO_TIMESTAMPNS},
-		{true, "SO_BROADCAST", unix.SOL_SOCKET, unix.SO_BROADCAST},
-		{true, "IP_RECVTOS", unix.SOL_IP, unix.IP_RECVTOS},
-		{l.v6, "IPV6_RECVTCLASS", unix.SOL_IPV6, unix.IPV6_RECVTCLASS},
-		{l.wildcard, "IP_PKTINFO", unix.SOL_IP, unix.IP_PKTINFO},
-		{l.wildcard && l.v6, "IPV6_RECVPKTINFO", unix.SOL_IPV6, unix.IPV6_RECVPKTINFO},
-	} {
-		if !o.wanted {
-			continue
-		}
-		if err := l.set(o.level, o.option, 1); err != nil {
-			l.fallBack(fmt.Sprintf("no %s: %v", o.name, err))
-		}
-	}
-	l.info.ECN = true // Every kernel that the link runs on has the two options for it.
-	if err := s.setOptions(uintptr(l.fd), l.v6, cfg); err != nil {
-		return err
-	}
-	l.tx.dscp = s.DSCP
-	ownGroupsOnly(uintptr(l.fd))
-	if cfg.DontFragment {
-		if err := dontFragment(uintptr(l.fd), l.v6); err != nil {
-			return err
-		}
-	}
-
-	// The forcing options pass net.core.rmem_max, given CAP_NET_ADMIN.
-	if l.set(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, s.RecvBuffer) != nil {
-		_ = l.set(unix.SOL_SOCKET, unix.SO_RCVBUF, s.RecvBuffer)
-	}
-	if l.set(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, s.SendBuffer) != nil {
-		_ = l.set(unix.SOL_SOCKET, unix.SO_SNDBUF, s.SendBuffer)
-	}
-	l.info.RecvBuffer = grantedRecvBuffer(uintptr(l.fd), s.RecvBuffer)
-
-	if !s.NoGSO {
-		err := l.set(unix.SOL_UDP, unix.UDP_SEGMENT, 0)
-		l.info.GSO = err == nil
-		if err != nil {
-			l.fallBack(fmt.Sprintf("no GSO, which needs Linux 4.18: %v", err))
-		}
-	}
-	if !s.NoGRO {
-		err := l.set(unix.SOL_UDP, unix.UDP_GRO, 1)
-		l.info.GRO = err == nil
-		if err != nil {
-			l.fallBack(fmt.Sprintf("no GRO, which needs Linux 5.0: %v", err))
-		}
-	}
-	return nil
-}
-
-func (l *socketLink) fallBack(reason string) {
-	l.info.Fallback = strings.TrimPrefix(l.info.Fallback+"; "+reason, "; ")
-}
-
-func (l *socketLink) bind(cfg LinkConfig) error {
+// callWith binds or connects fd, which is of the link's family.
+func (l *socketLink) callWith(trap uintptr, fd int, addr netip.AddrPort) error {
 	var sa sockaddr
-	size, err := sa.set(cfg.Addr, l.v6, &l.zones)
+	size, err := sa.set(addr, l.v6, &l.zones)
 	if err != nil {
 		return err
 	}
-	// Context 0 shares its port only once it has it. So it never joins the
-	// sockets of another endpoint, but fails like any second bind.
-	if cfg.Context > 0 {
-		if err := l.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1); err != nil {
-			return err
-		}
-	}
-	if err := sa.call(unix.SYS_BIND, l.fd, size); err != nil {
-		return err
-	}
-	if err := sa.ofSocket(l.fd); err != nil {
-		return err
-	}
-	l.info.LocalAddr = sa.get(&l.zones)
-	switch {
-	case cfg.Context > 0:
-		return l.steer(cfg)
-	case cfg.Contexts > 1:
-		return l.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
-	}
-	return nil
+	return sa.call(trap, fd, size)
 }
 
-// steer gives the port's sockets, which the kernel numbers in the order bound,
-// a program that picks one by a byte of the payload. A load past the end of a
-// datagram makes the program return 0.
-func (l *socketLink) steer(cfg LinkConfig) error {
-	code := []unix.SockFilter{
-		{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: uint32(cfg.ContextOffset)},
-		{Code: unix.BPF_JMP | unix.BPF_JGT | unix.BPF_K, K: uint32(cfg.Context), Jt: 1},
-		{Code: unix.BPF_RET | unix.BPF_A},
-		{Code: unix.BPF_RET | unix.BPF_K, K: 0},
+// moveToNewInterface runs on the binding's goroutine.
+func (l *socketLink) moveToNewInterface() error {
+	switch {
+	case l.kept.Load() != nil:
+		return errors.New("the link has vacated its port")
+	case l.cfg.Contexts > 1:
+		return cmp.Or(l.group.reopen(l), errReopened)
 	}
-	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
-	err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &program)
-	return os.NewSyscallError("set SO_ATTACH_REUSEPORT_CBPF", err)
+	return cmp.Or(bindAgain(l.fd, l.driver.Interface), bindAgain(l.mtu.fd, l.driver.Interface))
 }
 
 func (l *socketLink) Arm(w *Waker) bool {
@@ -221,6 +154,9 @@ func (l *socketLink) Arm(w *Waker) bool {
 		l.unwatch()
 	}
 	l.waker, l.armedAt = w, l.stats.RxCalls
+	if k := l.kept.Load(); k != nil && k.sockets.arm(w) {
+		return true
+	}
 	return l.fd < 0 || (*progress.Parker)(w).Follow(l.fd, l.pending()) != nil
 }
 
@@ -276,7 +212,7 @@ func setMembership(fd int, group netip.Addr, index uint32, join bool) error {
 func (l *socketLink) Info() LinkInfo {
 	info := l.info
 	if note := l.tx.noGSO.describe(); note != "" {
-		info.Fallback = strings.TrimPrefix(info.Fallback+"; "+note, "; ")
+		info.fallBack(note)
 	}
 	return info
 }
@@ -286,7 +222,11 @@ func (l *socketLink) Stats() LinkStats {
 		// The kernel's count has 32 bits, and takes a train for one.
 		l.stats.RxDropped += uint64(socketDrops(l.fd) - uint32(l.stats.RxDropped))
 	}
-	return l.stats
+	stats := l.stats
+	if k := l.kept.Load(); k != nil {
+		stats.RxDropped += k.drops()
+	}
+	return stats
 }
 
 func (l *socketLink) Close() error {
@@ -296,6 +236,12 @@ func (l *socketLink) Close() error {
 	l.Stats()
 	l.unwatch()
 	l.binding.close()
+	if next := l.group.leave(l.cfg.Context); next != nil {
+		_ = next.Close()
+	}
+	if k := l.kept.Load(); k != nil {
+		k.close()
+	}
 	l.neighbours.close()
 	err := unix.Close(l.fd)
 	if l.mtu.fd >= 0 {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,7 +15,27 @@ func dontFragment(fd uintptr, v6 bool) error {
 	if v6 {
 		level, option = unix.IPPROTO_IPV6, unix.IPV6_DONTFRAG
 	}
-	return os.NewSyscallError("forbid fragmentation", unix.SetsockoptInt(int(fd), level, option, 1))
+	if err := unix.SetsockoptInt(int(fd), level, option, 1); err != nil {
+		return os.NewSyscallError("forbid fragmentation", err)
+	}
+	if !v6 || darwinMajor() >= macOS15 {
+		return nil
+	}
+	if v6Only, _ := unix.GetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_V6ONLY); v6Only == 0 {
+		return errIPv4Fragments
+	}
+	return nil
+}
+
+// macOS15 is the first version of Darwin whose IPV6_DONTFRAG covers IPv4 too.
+const macOS15 = 24
+
+// darwinMajor returns zero if the system does not say.
+func darwinMajor() int {
+	release, _ := unix.Sysctl("kern.osrelease")
+	major, _, _ := strings.Cut(release, ".")
+	n, _ := strconv.Atoi(major)
+	return n
 }
 
 func bindToInterface(fd uintptr, v6 bool, name string) error {

@@ -127,6 +127,14 @@ func transfer(single, batch uintptr, fd int, msgs []mmsghdr) (int, unix.Errno) {
 	return int(n), errno
 }
 
+// emptyBatch makes a batch call that moves nothing.
+func emptyBatch(trap uintptr, fd int) error {
+	if _, _, errno := syscall.RawSyscall6(trap, uintptr(fd), 0, 0, 0, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
 func sendto(fd int, m *unix.Msghdr) unix.Errno {
 	_, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(m.Iov.Base)), uintptr(m.Iov.Len),
 		0, uintptr(unsafe.Pointer(m.Name)), uintptr(m.Namelen))

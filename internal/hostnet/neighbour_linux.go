@@ -25,7 +25,7 @@ const (
 	Unresolved
 )
 
-// Neighbours asks the kernel about its neighbour table (ARP and NDP).
+// Neighbours asks the kernel about its routes and its neighbour table (ARP and NDP).
 type Neighbours struct {
 	fd     int
 	buffer [1024]byte
@@ -69,11 +69,12 @@ func (t *Neighbours) Lookup(peer, source netip.Addr, iface uint32) Resolution {
 	return Resolved
 }
 
-// nextHop reports false unless the route leads to another single host.
-func (t *Neighbours) nextHop(peer, source netip.Addr, iface uint32) (hop netip.Addr, via uint32, ok bool) {
-	const typeOffset = 7 // of rtm_type
+// route asks for the route to peer, and returns its type and attributes.
+func (t *Neighbours) route(peer, source netip.Addr, iface, flags uint32) (kind uint8, attributes []syscall.NetlinkRouteAttr) {
+	const typeOffset, flagsOffset = 7, 8 // in struct rtmsg
 	request := make([]byte, unix.SizeofRtMsg)
 	request[0], request[1] = family(peer), byte(peer.BitLen())
+	native.PutUint32(request[flagsOffset:], flags)
 	request = appendAttribute(request, unix.RTA_DST, peer.AsSlice())
 	if source.BitLen() == peer.BitLen() && !source.IsUnspecified() {
 		request[2] = byte(source.BitLen())
@@ -83,10 +84,19 @@ func (t *Neighbours) nextHop(peer, source netip.Addr, iface uint32) (hop netip.A
 		request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, iface))
 	}
 	route, err := t.ask(unix.RTM_GETROUTE, request)
-	if err != nil || len(route.Data) < unix.SizeofRtMsg || route.Data[typeOffset] != unix.RTN_UNICAST {
+	if err != nil || len(route.Data) < unix.SizeofRtMsg {
+		return unix.RTN_UNSPEC, nil
+	}
+	attributes, _ = syscall.ParseNetlinkRouteAttr(route) // Without them there is no interface.
+	return route.Data[typeOffset], attributes
+}
+
+// nextHop reports false unless the route leads to another single host.
+func (t *Neighbours) nextHop(peer, source netip.Addr, iface uint32) (hop netip.Addr, via uint32, ok bool) {
+	kind, attributes := t.route(peer, source, iface, 0)
+	if kind != unix.RTN_UNICAST {
 		return hop, 0, false
 	}
-	attributes, _ := syscall.ParseNetlinkRouteAttr(route) // Without them there is no interface.
 	hop = peer
 	for _, a := range attributes {
 		switch a.Attr.Type {

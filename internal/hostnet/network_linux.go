@@ -26,6 +26,9 @@ func Current() *Network {
 	return &Network{fd: fd, inode: st.Ino}
 }
 
+// ID tells the namespace from all others that exist.
+func (n *Network) ID() uint64 { return n.inode }
+
 // Do runs f in the namespace.
 func (n *Network) Do(f func() error) error {
 	runtime.LockOSThread()

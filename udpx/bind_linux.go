@@ -1,0 +1,101 @@
+package udpx
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
+)
+
+func (l *socketLink) bind() error {
+	var sa sockaddr
+	size, err := sa.set(l.cfg.Addr, l.v6, &l.zones)
+	if err != nil {
+		return err
+	}
+	// Context 0 shares its port only once it has it. So it never joins the
+	// sockets of another endpoint, but fails like any second bind.
+	if l.cfg.Context > 0 {
+		if err := sharePort(l.fd, true); err != nil {
+			return err
+		}
+	}
+	err = sa.call(unix.SYS_BIND, l.fd, size)
+	if errors.Is(err, unix.EADDRINUSE) && l.cfg.Context == 0 && l.bindVacated(&sa, size) {
+		err = nil
+	}
+	if err != nil {
+		return err
+	}
+	if err := sa.ofSocket(l.fd); err != nil {
+		return err
+	}
+	l.info.LocalAddr = sa.get(&l.zones)
+	switch {
+	case l.cfg.Context > 0:
+		l.steer()
+	case l.cfg.Contexts > 1:
+		return sharePort(l.fd, true)
+	}
+	return nil
+}
+
+// sharePort sets whether other sockets of the same user may bind fd's port.
+func sharePort(fd int, share bool) error {
+	value := 0
+	if share {
+		value = 1
+	}
+	if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, value); err != nil {
+		return fmt.Errorf("%w: %w", os.NewSyscallError("set SO_REUSEPORT", err), errors.ErrUnsupported)
+	}
+	return nil
+}
+
+// bindVacated binds a port that has only the connected sockets of a [Vacater].
+//
+// The kernel would as gladly let us share it with a listener, so we count those:
+// first so as not to take any of its datagrams, and again in case one raced us.
+func (l *socketLink) bindVacated(sa *sockaddr, size uint32) (bound bool) {
+	listening, connected := hostnet.CountUDPSockets(l.cfg.Addr)
+	if listening > 0 || connected == 0 {
+		return false
+	}
+	if sharePort(l.fd, true) != nil || sa.call(unix.SYS_BIND, l.fd, size) != nil || sharePort(l.fd, false) != nil {
+		return false
+	}
+	// At a specific address we have joined the group of the connected sockets, in
+	// which contexts would have the wrong numbers. Binding to a device, even the
+	// same or none, takes a socket out of its group.
+	if !l.wildcard {
+		device, _ := unix.GetsockoptString(l.fd, unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
+		if unix.BindToDevice(l.fd, device) != nil && l.cfg.Contexts > 1 {
+			return false
+		}
+	}
+	// In IPv6 the later contexts join the oldest socket's group, and not ours.
+	if !l.wildcard && l.v6 && l.cfg.Contexts > 1 {
+		l.info.fallBack("every datagram may arrive at context 0, which took over a vacated port at one IPv6 address")
+	}
+	listening, _ = hostnet.CountUDPSockets(l.cfg.Addr)
+	return listening <= 1
+}
+
+// steer gives the port's sockets, which the kernel numbers in the order bound,
+// a program that picks one by a byte of the payload. A load past the end of a
+// datagram makes the program return 0.
+func (l *socketLink) steer() {
+	code := []unix.SockFilter{
+		{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: uint32(l.cfg.ContextOffset)},
+		{Code: unix.BPF_JMP | unix.BPF_JGT | unix.BPF_K, K: uint32(l.cfg.Context), Jt: 1},
+		{Code: unix.BPF_RET | unix.BPF_A},
+		{Code: unix.BPF_RET | unix.BPF_K, K: 0},
+	}
+	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
+	if err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &program); err != nil {
+		l.info.fallBack(fmt.Sprintf("a datagram may arrive at any context: no SO_ATTACH_REUSEPORT_CBPF: %v", err))
+	}
+}
