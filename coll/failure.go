@@ -1,0 +1,205 @@
+package coll
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// ErrMismatch reports ranks that made different calls, or a process that does not
+// fit the job that it tried to join.
+var ErrMismatch = errors.New("mismatch")
+
+// A RankError says which rank broke a group.
+//
+// It matches rxd.ErrUnreachable if the rank has died or cannot be reached, [ErrMismatch]
+// if it disagreed with another, and net.ErrClosed if it has closed the group. On a rank
+// that gave up itself it matches the reason, such as the error of its context.
+type RankError struct {
+	Rank int // in the group
+	Err  error
+}
+
+func (e *RankError) Error() string { return fmt.Sprintf("coll: rank %d: %v", e.Rank, e.Err) }
+
+func (e *RankError) Unwrap() error { return e.Err }
+
+// A cause is the way in which a rank breaks a group.
+type cause string
+
+const (
+	gaveUp    cause = "gave up"
+	disagreed cause = "disagreed"
+	lost      cause = "lost"
+	closed    cause = "closed"
+)
+
+var sentinels = map[cause]error{
+	gaveUp: errors.New("gave up"), disagreed: ErrMismatch, lost: rxd.ErrUnreachable, closed: net.ErrClosed,
+}
+
+// A fault is what breaks a group.
+type fault struct {
+	rank    int
+	cause   cause
+	err     error
+	call    uint64 // the first that fails; earlier ones can still finish
+	hearsay bool
+}
+
+// A causeError matches its cause's sentinel, and reads as its reason.
+type causeError struct {
+	cause  cause
+	reason error
+}
+
+func (e causeError) Error() string { return fmt.Sprintf("%s: %v", e.cause, e.reason) }
+
+func (e causeError) Unwrap() []error { return []error{sentinels[e.cause], e.reason} }
+
+// A notice tells another rank of a fault.
+type notice struct {
+	Group   uint64
+	JobRank int
+	Cause   cause
+	Reason  string
+	Call    uint64
+}
+
+var errClosedGroup = errors.New("it has closed the group")
+
+func (n *node) handleNotice(from av.Addr, m notice) {
+	switch g := n.groups[m.Group]; {
+	case sentinels[m.Cause] == nil:
+	case g != nil:
+		g.notices = append(g.notices, m)
+	case m.Cause != closed:
+		// A group is in the table before any other rank can use it, so it has been
+		// closed here. The sender may be about to wait for us in Shrink.
+		n.tellClosed(from, m.Group, 0)
+	}
+}
+
+func (n *node) tellClosed(to av.Addr, group, call uint64) {
+	n.tell(to, expendable, control{Notice: &notice{group, n.rank, closed, errClosedGroup.Error(), call}})
+}
+
+// peerText makes what a peer sent fit to print.
+func peerText(s string) error {
+	return errors.New(strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return unicode.ReplacementChar
+	}, s))
+}
+
+// complete ends a send to m. A small one has an entry only if it failed.
+func (m *member) complete(e *cq.Entry) {
+	if e.Err != nil {
+		m.lose(e.Err)
+	} else {
+		m.group.sending--
+	}
+}
+
+func (l *lane) complete(e *cq.Entry) {
+	if e.Err != nil && !errors.Is(e.Err, rxd.ErrTruncated) {
+		l.from.lose(e.Err)
+	} else {
+		l.pending, l.received = false, e.Len
+	}
+}
+
+func (m *member) lose(err error) {
+	if g := m.group; g.loss == nil && !errors.Is(err, rxd.ErrCanceled) {
+		g.loss = &fault{rank: m.rank, cause: lost, err: err}
+	}
+}
+
+// readNotices notes who has gone, and keeps the fault that fails the earliest call.
+// The caller holds node.mu.
+func (g *Group) readNotices() {
+	for _, m := range g.notices {
+		rank := slices.IndexFunc(g.members, func(other member) bool { return other.jobRank == m.JobRank })
+		if rank < 0 {
+			continue
+		}
+		if m.Cause == lost || m.Cause == closed {
+			g.members[rank].gone = true
+		}
+		if g.heard == nil || m.Call < g.heard.call {
+			g.heard = &fault{rank: rank, cause: m.Cause, err: peerText(m.Reason), call: m.Call, hearsay: true}
+		}
+	}
+	g.notices = nil
+}
+
+// dueFault returns what fails the current call, or nil. The caller holds node.mu.
+func (g *Group) dueFault() *fault {
+	g.readNotices()
+	switch {
+	case g.heard != nil && g.heard.call <= g.calls:
+		return g.heard
+	case g.closing:
+		return &fault{rank: g.rank, cause: closed, err: errClosedGroup, call: g.calls}
+	}
+	return g.loss
+}
+
+// wait reports true once done, which runs under node.mu, holds. It reports false if the
+// group is broken, or breaks first.
+func (g *Group) wait(done func() bool) bool {
+	if g.err != nil {
+		return false
+	}
+	var f *fault
+	err := g.node.await(g.ctx, g.wake, func() bool {
+		f = g.dueFault()
+		return f != nil || done()
+	})
+	if f != nil {
+		g.fail(*f)
+	} else if err != nil {
+		g.giveUp(err)
+	}
+	return g.err == nil
+}
+
+func (g *Group) giveUp(err error) { g.fail(fault{rank: g.rank, cause: gaveUp, err: err}) }
+
+// fail breaks the group, takes back the caller's slices, and tells the other ranks.
+//
+// The first to notice tells them all, since those between might be computing. The rest
+// tell only ranks that they have a session with. Any rank that waits for them is among
+// those, and so learns the cause even if the first has died, or they now leave.
+func (g *Group) fail(f fault) {
+	if g.err != nil {
+		return
+	}
+	n, culprit := g.node, &g.members[f.rank]
+	g.err = &RankError{Rank: f.rank, Err: causeError{f.cause, f.err}}
+	n.ep.Cancel(g.id)
+	if f.cause == lost {
+		culprit.gone = true
+	} else {
+		f.call = g.calls
+	}
+	c := control{Notice: &notice{Group: g.id, JobRank: culprit.jobRank, Cause: f.cause, Reason: f.err.Error(), Call: f.call}}
+	var sends []*outcome
+	for m := range g.others {
+		if _, open := n.ep.PeerStats(n.peers[m.jobRank]); !m.gone && (open || !f.hearsay) {
+			sends = append(sends, n.tell(n.peers[m.jobRank], essential, c))
+		}
+	}
+	if !f.hearsay {
+		n.linger(sends...) // The caller may well exit at once.
+	}
+}

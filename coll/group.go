@@ -1,0 +1,275 @@
+package coll
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/big"
+	"slices"
+	"sync"
+
+	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// A Group is ranks that make calls together. It takes one call at a time, but Rank,
+// Size and Close may be used during one.
+type Group struct {
+	node    *node
+	id      uint64 // of its notices and its operations
+	tag     uint64
+	rank    int
+	members []member
+	wake    chan struct{}
+
+	// These are guarded by node.mu.
+	notices     []notice
+	heard, loss *fault
+	sending     int // sends that use the caller's slices
+	closing     bool
+
+	// These belong to the call that holds calling.
+	calling     sync.Mutex
+	calls       uint64 // so far, with this one
+	ctx         context.Context
+	call        call
+	combine     combiner
+	err         error // not nil once the group is broken
+	lanes       [laneCount]lane
+	small, work buffer
+	ops         [2]rxd.Op
+}
+
+// A member is a rank as one group sees it.
+type member struct {
+	group          *Group
+	rank, jobRank  int
+	sent, received uint16 // messages, modulo what a tag holds
+	gone           bool   // it is lost, or has closed the group
+}
+
+// hash derives a number that every rank can work out for itself.
+func hash(parts ...any) uint64 {
+	sum := sha256.Sum256(fmt.Appendln(nil, parts...))
+	return binary.LittleEndian.Uint64(sum[:])
+}
+
+// newGroup starts to collect the notices for a group whose members are not yet known.
+func (n *node) newGroup(id uint64) *Group {
+	g := &Group{node: n, id: id, wake: make(chan struct{}, 1)}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.groups[id] = g
+	return g
+}
+
+// populate gives g its members. Ranks that differ on those get different tags.
+func (g *Group) populate(jobRanks []int) {
+	g.tag = hash(g.id, jobRanks) &^ tagMask
+	g.rank = slices.Index(jobRanks, g.node.rank)
+	for rank, jobRank := range jobRanks {
+		g.members = append(g.members, member{group: g, rank: rank, jobRank: jobRank})
+	}
+}
+
+// others yields every member but this rank.
+func (g *Group) others(yield func(*member) bool) {
+	for i := range g.members {
+		if i != g.rank && !yield(&g.members[i]) {
+			return
+		}
+	}
+}
+
+// Rank returns this process's number in the group, from 0 to Size-1.
+func (g *Group) Rank() int { return g.rank }
+
+// Size returns the number of ranks in the group.
+func (g *Group) Size() int { return len(g.members) }
+
+// Split returns a new group of the ranks that pass the same color. They are numbered in
+// the order of their keys, and then of their ranks in g. A rank with a negative color
+// joins none, and gets nil. Each group breaks, and is closed, on its own.
+func (g *Group) Split(ctx context.Context, color, key int) (*Group, error) {
+	g.begin(ctx, callOf[int64](split, 0, 0, 2))
+	if g.err != nil {
+		return nil, g.end()
+	}
+	child := g.node.newGroup(hash(g.id, g.calls, color))
+	all := make([]int64, 2*g.Size())
+	g.allGather(view[byte](all), view[byte]([]int64{int64(color), int64(key)}))
+	var ranks []int
+	for rank := range g.members {
+		if all[2*rank] == int64(color) {
+			ranks = append(ranks, rank)
+		}
+	}
+	slices.SortStableFunc(ranks, func(a, b int) int { return cmp.Compare(all[2*a+1], all[2*b+1]) })
+	for i, rank := range ranks {
+		ranks[i] = g.members[rank].jobRank
+	}
+	if err := g.end(); err != nil || color < 0 {
+		// Other ranks may have finished, and would wait for us in the new group.
+		child.retire(g, func(*member) bool { return err != nil })
+		return nil, err
+	}
+	child.populate(ranks)
+	return child, nil
+}
+
+// Shrink closes g, and returns a new group of the ranks that call it, in their old
+// order. It waits until every rank has called Shrink, closed g, or been lost. It breaks
+// g first if nothing has. A rank that dies meanwhile may be in the new group, whose first
+// call then fails.
+func (g *Group) Shrink(ctx context.Context) (*Group, error) {
+	g.begin(ctx, callOf[byte](barrier, 0, 0, 0))
+	defer g.calling.Unlock()
+	g.giveUp(errors.New("it called Shrink"))
+	if !g.isOpen() {
+		return nil, &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
+	}
+	child := g.node.newGroup(hash(g.id, "shrink"))
+	survivors, err := g.agreeOnSurvivors(ctx)
+	if err != nil {
+		child.retire(g, everyone)
+		g.retire(g, everyone)
+		return nil, fmt.Errorf("coll: shrink: %w", err)
+	}
+	var ranks []int
+	for _, m := range g.members {
+		if survivors.Bit(m.rank) == 1 {
+			ranks = append(ranks, m.jobRank)
+		} else {
+			// If it lives and counts on us, it must not wait for ever.
+			g.node.tellClosed(g.node.peers[m.jobRank], child.id, 0)
+		}
+	}
+	child.populate(ranks)
+	g.retire(g, func(*member) bool { return false })
+	return child, nil
+}
+
+// agreeOnSurvivors returns a set of ranks, which is the same on all that stay alive.
+//
+// Each rank reports to those below it, hears from all that are not gone, and then sends
+// a set to those above. That is the set of the highest rank below it that sent one, or
+// else the ranks that have reported. Whatever the lowest survivor sends thus reaches all
+// above it, and is all that they can pass on.
+func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
+	n, heard := g.node, make([]*outcome, g.Size())
+	for m := range g.others {
+		heard[m.rank] = n.post(g.op(rxd.OpRecv, m, shrinkBit, make([]byte, g.Size()/8+1), nil))
+		if m.rank < g.rank {
+			g.sendSet(m, nil)
+		}
+	}
+	set, adopted := new(big.Int).SetBit(new(big.Int), g.rank, 1), false
+	for m := range g.others {
+		o, closing := heard[m.rank], false
+		err := n.await(ctx, g.wake, func() bool {
+			g.readNotices()
+			closing = g.closing
+			if !o.ended || o.Err != nil {
+				return o.ended || m.gone || closing
+			}
+			if m.rank < g.rank {
+				set, adopted = set.SetBytes(o.Buf), true
+			} else if !adopted {
+				set.SetBit(set, m.rank, 1)
+			}
+			return true
+		})
+		if closing {
+			err = causeError{closed, errClosedGroup}
+		}
+		if err != nil {
+			return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)
+		}
+	}
+	for i := g.rank + 1; i < g.Size(); i++ {
+		g.sendSet(&g.members[i], set.Bytes())
+	}
+	if set.Bit(g.rank) == 0 {
+		return nil, fmt.Errorf("the others have gone on without rank %d: %w", g.rank, rxd.ErrUnreachable)
+	}
+	return set, nil
+}
+
+// sendSet sends what must outlast g, unless m has gone.
+func (g *Group) sendSet(m *member, set []byte) {
+	op := g.op(rxd.OpSend, m, shrinkBit, set, nil)
+	op.ID = essential
+	if m.gone {
+		op.ID = expendable
+	}
+	g.node.post(op)
+}
+
+// Close leaves the group, and ends a call that is under way. Other ranks can finish the
+// calls that this one has finished, and their later ones fail. Closing a process's last
+// group delivers what it has sent, and closes its endpoint. A second Close does nothing.
+// The error is always nil.
+func (g *Group) Close() error {
+	g.node.mu.Lock()
+	g.closing = true
+	g.node.mu.Unlock()
+	g.sweep() // Its entry wakes a call that is waiting.
+	g.calling.Lock()
+	defer g.calling.Unlock()
+	if g.isOpen() {
+		g.retire(g, everyone)
+	}
+	return nil
+}
+
+func (g *Group) isOpen() bool {
+	g.node.mu.Lock()
+	defer g.node.mu.Unlock()
+	return g.node.groups[g.id] == g
+}
+
+func everyone(*member) bool { return true }
+
+// retire forgets g, and tells those members of audience for which tell reports true.
+// The end of the last group closes the endpoint instead, which tells everyone.
+func (g *Group) retire(audience *Group, tell func(*member) bool) {
+	n := g.node
+	n.mu.Lock()
+	delete(n.groups, g.id)
+	last := len(n.groups) == 0
+	n.mu.Unlock()
+	limit := n.timeout
+	if g.err != nil {
+		limit = grace
+		n.ep.Cancel(g.id)
+	}
+	g.err = &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
+	if last {
+		n.close(limit)
+		return
+	}
+	for m := range audience.others {
+		if !m.gone && tell(m) {
+			n.tellClosed(n.peers[m.jobRank], g.id, g.calls+1)
+		}
+	}
+	g.sweep()
+}
+
+// A sweeper drops the messages of failed calls, which would otherwise wait for ever.
+type sweeper Group
+
+func (g *Group) sweep() {
+	_, _ = g.node.ep.Post(rxd.Op{ // Only a closed endpoint refuses.
+		Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Peek | rxd.Discard, Tag: g.tag, Ignore: tagMask, Context: (*sweeper)(g),
+	})
+}
+
+func (s *sweeper) complete(e *cq.Entry) {
+	if e.Err == nil {
+		(*Group)(s).sweep()
+	}
+}

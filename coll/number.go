@@ -1,0 +1,119 @@
+package coll
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"unsafe"
+)
+
+// Number is any type of element that the operations take.
+type Number interface {
+	~int | ~int8 | ~int16 | ~int32 | ~int64 | ~uint | ~uint8 | ~uint16 | ~uint32 | ~uint64 | ~uintptr |
+		~float32 | ~float64 | ~complex64 | ~complex128
+}
+
+// An Op says how a reduction combines elements. Zero is invalid.
+type Op uint8
+
+// These work as Go's +, *, min and max do. Complex numbers have no Min or Max.
+const (
+	Sum Op = 1 + iota
+	Prod
+	Min
+	Max
+)
+
+// String returns the constant's name.
+func (op Op) String() string {
+	if op < Sum || op > Max {
+		return fmt.Sprintf("Op(%d)", uint8(op))
+	}
+	return [...]string{Sum: "Sum", Prod: "Prod", Min: "Min", Max: "Max"}[op]
+}
+
+// A combiner sets each element of dst from those of a and b. The three are
+// equally long and aligned for their type, and dst may be one of the others.
+type combiner func(dst, a, b []byte)
+
+// combiners has nil where a type lacks an operation.
+var combiners = [...][Max + 1]combiner{
+	reflect.Int: ordered[int](), reflect.Uint: ordered[uint](), reflect.Uintptr: ordered[uintptr](),
+	reflect.Int8: ordered[int8](), reflect.Uint8: ordered[uint8](),
+	reflect.Int16: ordered[int16](), reflect.Uint16: ordered[uint16](),
+	reflect.Int32: ordered[int32](), reflect.Uint32: ordered[uint32](),
+	reflect.Int64: ordered[int64](), reflect.Uint64: ordered[uint64](),
+	reflect.Float32: ordered[float32](), reflect.Float64: ordered[float64](),
+	reflect.Complex64:  {Sum: onBytes(add[complex64]), Prod: onBytes(multiply[complex64])},
+	reflect.Complex128: {Sum: onBytes(add[complex128]), Prod: onBytes(multiply[complex128])},
+}
+
+type orderedNumber interface {
+	Number
+	cmp.Ordered
+}
+
+func ordered[T orderedNumber]() [Max + 1]combiner {
+	return [...]combiner{Sum: onBytes(add[T]), Prod: onBytes(multiply[T]), Min: onBytes(least[T]), Max: onBytes(greatest[T])}
+}
+
+func onBytes[T Number](f func(dst, a, b []T)) combiner {
+	return func(dst, a, b []byte) { f(view[T](dst), view[T](a), view[T](b)) }
+}
+
+func add[T Number](dst, a, b []T) {
+	a, b = a[:len(dst)], b[:len(dst)]
+	for i := range dst {
+		dst[i] = a[i] + b[i]
+	}
+}
+
+func multiply[T Number](dst, a, b []T) {
+	for i := range dst {
+		dst[i] = a[i] * b[i]
+	}
+}
+
+func least[T orderedNumber](dst, a, b []T) {
+	for i := range dst {
+		dst[i] = min(a[i], b[i])
+	}
+}
+
+func greatest[T orderedNumber](dst, a, b []T) {
+	for i := range dst {
+		dst[i] = max(a[i], b[i])
+	}
+}
+
+func sizeOf[T Number]() int { return int(unsafe.Sizeof(T(0))) }
+
+// view returns the memory of s as elements of another type.
+func view[To, From Number](s []From) []To {
+	if len(s) == 0 {
+		return nil
+	}
+	return unsafe.Slice((*To)(unsafe.Pointer(&s[0])), len(s)*sizeOf[From]()/sizeOf[To]())
+}
+
+func overlap(a, b []byte) bool {
+	start := func(s []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(s))) }
+	return start(a) < start(b)+uintptr(len(b)) && start(b) < start(a)+uintptr(len(a))
+}
+
+// A buffer is memory that is aligned for every Number, and kept from call to call.
+type buffer []uint64
+
+// sized returns n bytes, whose contents are undefined.
+func (b *buffer) sized(n int) []byte {
+	if words := (n + 7) / 8; words > len(*b) {
+		*b = make(buffer, words)
+	}
+	return view[byte](*b)[:n]
+}
+
+func (b *buffer) copyOf(src []byte) []byte {
+	dst := b.sized(len(src))
+	copy(dst, src)
+	return dst
+}
