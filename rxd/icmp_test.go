@@ -208,3 +208,28 @@ func TestSimErrorReachesItsContext(t *testing.T) {
 	a.send(b, []byte("x"))
 	wantICMP(t, a.next().Err, udpx.PortClosed, b.host.Addr())
 }
+
+// rejectSparePorts puts a firewall before b that admits only a's own port, and rejects the others.
+func (n *simNet) rejectSparePorts(a, b *simNode, paused *bool) {
+	n.Hook = func(d *sim.Datagram) bool {
+		if d.To == b.LocalAddr() && d.From != a.LocalAddr() {
+			n.Complain(*d, udpx.ICMPError{Kind: udpx.PortClosed, From: d.To.Addr()})
+			return false
+		}
+		return !*paused
+	}
+}
+
+func TestSimRejectedSparePortsEndNothing(t *testing.T) {
+	for _, paths := range []int{1, 4} {
+		n := newSimNet(t)
+		n.Faults.Delay = 100 * time.Millisecond // The opening tries spare ports too.
+		a, b := n.open(rxd.Config{Paths: paths, FailFast: true}), n.open(rxd.Config{})
+		paused := false
+		n.rejectSparePorts(a, b, &paused)
+		a.delivers(b, 1)
+		paused = true
+		n.After(3*time.Second, func() { paused = false })
+		a.delivers(b, 1)
+	}
+}

@@ -147,7 +147,11 @@ func TestSimOpensRoundDeadRoute(t *testing.T) {
 			eachSpineNet(t, 8, rxd.Config{}, func(t *testing.T, n *spineNet) {
 				n.blackHole(side(n))
 				from := n.client.delivers(n.server, 1).From
-				if took := n.Elapsed(); took > maxStall || took < 5*time.Millisecond {
+				limit := maxStall
+				if n.client.host.SparePorts() > 3 { // The early ports were unlucky, and the others wait for a long round trip.
+					limit += 250 * time.Millisecond
+				}
+				if took := n.Elapsed(); took > limit || took < 5*time.Millisecond {
 					t.Errorf("the first message took %v", took)
 				}
 				if !n.client.host.BehindNAT && from != n.client.LocalAddr() {
@@ -370,5 +374,40 @@ func TestSimOnePathWithoutPortsOrFeature(t *testing.T) {
 		if stats, _ := client.PeerStats(client.handle(server)); len(stats.Paths) != 1 {
 			t.Errorf("%s: %d paths", name, len(stats.Paths))
 		}
+	}
+}
+
+// countFlows counts the datagrams that go to an address, by their source.
+func (n *simNet) countFlows(to netip.AddrPort) map[netip.AddrPort]int {
+	flows := make(map[netip.AddrPort]int)
+	n.Hook = func(d *sim.Datagram) bool {
+		if d.To == to {
+			flows[d.From]++
+		}
+		return true
+	}
+	return flows
+}
+
+func TestSimOpeningOnLongPathMakesFewFlows(t *testing.T) {
+	n := newSimNet(t)
+	n.Faults.Delay = 100 * time.Millisecond
+	client, server := n.pair()
+	flows := n.countFlows(server.LocalAddr())
+	client.delivers(server, 1)
+	if len(flows) > 4 {
+		t.Errorf("the opening made %d flows", len(flows))
+	}
+}
+
+func TestSimSilentAddressGetsFewDatagrams(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.pair()
+	server.crash()
+	flows := n.countFlows(server.LocalAddr())
+	client.send(server, nil)
+	client.isRefused("no answer")
+	if own := flows[client.LocalAddr()]; own > 24 || len(flows) > 17 {
+		t.Errorf("it got %d datagrams from the own port, and %d flows", own, len(flows))
 	}
 }

@@ -24,6 +24,7 @@ type ICMPError struct {
 	Kind ICMPKind
 	From netip.Addr     // who said it
 	To   netip.AddrPort // where the datagram was going
+	Port uint16         // the spare port that it left from, as in Route; zero: the link's own
 	MTU  int            // with TooBig: the largest IP packet that passes
 }
 

@@ -82,7 +82,7 @@ func (l *portLink) OpenPort() (uint16, error) {
 	if err := l.watch.add(s); err != nil {
 		return 0, errors.Join(fmt.Errorf("watch a spare port: %w", err), s.Close())
 	}
-	watchICMP(s.socket, l.report)
+	s.watchICMP(l.report)
 	l.spares = append(l.spares, s)
 	return s.port, nil
 }
@@ -107,8 +107,18 @@ func (l *portLink) WatchICMP(report func(ICMPError, []byte)) {
 	l.report = report
 	watchICMP(l.socket, report)
 	for _, s := range l.spares {
-		watchICMP(s.socket, report)
+		s.watchICMP(report)
 	}
+}
+
+func (s *spare) watchICMP(report func(ICMPError, []byte)) {
+	if report == nil {
+		return
+	}
+	watchICMP(s.socket, func(e ICMPError, quote []byte) {
+		e.Port = s.port
+		report(e, quote)
+	})
 }
 
 func watchICMP(s socket, report func(ICMPError, []byte)) {

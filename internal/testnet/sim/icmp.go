@@ -35,7 +35,7 @@ func (l *link) reportComplaints() {
 }
 
 // Complain sends the sender of d an ICMP error about it, which arrives after
-// DefaultDelay. It fills in e.To. Of links that share a port the first gets it,
+// DefaultDelay. It fills in e.To and e.Port. Of links that share a port the first gets it,
 // whichever sent d.
 func (n *Network) Complain(d Datagram, e udpx.ICMPError) {
 	e.To = d.To
@@ -45,7 +45,9 @@ func (n *Network) Complain(d Datagram, e udpx.ICMPError) {
 		if h == nil {
 			return
 		}
-		if l := h.receiver(&packet{Datagram: Datagram{From: d.To, To: d.From}}); l != nil && l.report != nil {
+		back := packet{Datagram: Datagram{From: d.To, To: d.From}}
+		if l := h.receiver(&back); l != nil && l.report != nil {
+			c.err.Port = back.spare
 			l.complaints = append(l.complaints, c)
 			l.wakeAt(n.now)
 		}

@@ -6,6 +6,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -13,13 +14,13 @@ import (
 // A hello is our side of a handshake that we began. It opens its conn, or it is
 // a query: a Reset proves nothing, so we ask whether the peer has the session.
 type hello struct {
-	conn  *conn
-	id    uint64
-	query uint64 // the peer's id of the session asked about; zero in an opening
-	body  wire.Hello
-	noise noiseInitiator
-	tls   *tlsDialer // once it has begun
-	scout scout
+	conn   *conn
+	id     uint64
+	query  uint64 // the peer's id of the session asked about; zero in an opening
+	body   wire.Hello
+	noise  noiseInitiator
+	tls    *tlsDialer // once it has begun
+	search routes.OpeningSearch
 
 	due       bool
 	sentAt    clock.Instant // when it was first sent with this cookie
@@ -95,7 +96,9 @@ func (c *conn) startHello(query uint64) {
 	} else {
 		c.hello.giveUpAt = ch.now.Add(ch.PeerTimeout)
 	}
-	c.hello.scoutIn(scoutAfter)
+	if query == 0 && ch.ports.Available() {
+		c.hello.search.Start(ch.now)
+	}
 	c.hello.claimOwnPort()
 	c.hello.compose(0)
 }
@@ -158,7 +161,18 @@ func (h *hello) send() {
 	// The jitter keeps a crowd that started together from retrying together.
 	jitter := time.Duration(ch.random64() % uint64(h.wait/4+1))
 	h.due, h.retryAt = false, ch.now.Add(h.wait-jitter)
-	h.wait = min(2*h.wait, ch.maxBackoff())
+	h.wait = min(2*h.wait, h.longestWait())
+}
+
+// longestWait bounds the backoff. An address that has said nothing at all may not be
+// a peer's, so it gets few Hellos, though some come just before the opening fails.
+func (h *hello) longestWait() time.Duration {
+	c, ch := h.conn, h.conn.ch
+	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals > 0 || c.doubt != nil {
+		return ch.maxBackoff()
+	}
+	elapsed := ch.now.Sub(h.sentAt)
+	return max(ch.maxBackoff(), min(elapsed/2, (ch.PeerTimeout-elapsed-h.wait)/2))
 }
 
 // resetBackoff follows progress in a handshake of many packets.
@@ -169,8 +183,8 @@ func (h *hello) resetBackoff() {
 }
 
 func (h *hello) expire() {
-	if due(h.scout.at, h.conn.ch.now) {
-		h.sendScout()
+	if due(h.search.At(), h.conn.ch.now) {
+		h.tryNewPort()
 	}
 	switch ch := h.conn.ch; {
 	case due(h.giveUpAt, ch.now):
@@ -216,7 +230,7 @@ func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) 
 	case kind == wire.RetryForClaim:
 		h.onClaimCookie(cookie)
 	case h.query == 0 && route.Port != h.conn.paths.first.route.Port:
-		h.onScoutAnswered(route.Port, kind)
+		h.onSpareAnswer(route.Port)
 	case kind == wire.RetryClaimUnproved:
 		h.onClaimUnproved()
 		h.onRouteWorks()
@@ -305,7 +319,9 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
 		first.route.Rail, first.route.Local = route.Rail, route.Local
-		c.paths.addRails(ch.info.Rails, params.Rails)
+		for _, further := range routes.PairRails(first.route, ch.info.Rails, params.Rails) {
+			c.paths.add(uint8(len(c.paths.all)), further).takeDown()
+		}
 	}
 	c.activate()
 }

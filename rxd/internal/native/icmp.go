@@ -32,7 +32,7 @@ func (ch *Channel) Complained(now clock.Instant, e *udpx.ICMPError, quote []byte
 	}
 	switch h.Type {
 	case wire.TypeHello, wire.TypeTLS:
-		if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && e.To == c.addr.AddrPort {
+		if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && e.To == c.addr.AddrPort && e.Port == c.paths.first.route.Port {
 			c.takeComplaint(e, &h)
 		}
 	case wire.TypeData:
@@ -56,6 +56,10 @@ func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
 		if h.Len > p.mtu.size {
 			return // The search for the MTU expects that.
 		}
+	}
+	// An error is about one flow, and a firewall may reject those that we only try.
+	if !p.up || e.Port != p.route.Port {
+		return
 	}
 	// A spare port may close while the peer lives on. Only its own port can tell.
 	toSpare := e.To.Port() != c.addr.Port()

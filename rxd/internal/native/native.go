@@ -11,7 +11,7 @@
 //   - sendCredit and recvCredit bound the messages that wait for a receive.
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
-//     A detour takes it off a route that fails, and a spread keeps stripes apart.
+//     Package routes says when it should move to another source port.
 //   - A hello opens the session, and liveness notices when the peer has gone.
 //     Its watchdog notices when the peer is there, and yet nothing moves.
 package native
@@ -27,6 +27,7 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -79,8 +80,8 @@ type Channel struct {
 	credit     creditPool
 	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
 	focus      focus
-	ports      portPool
-	scouts     scoutBudget
+	ports      routes.Ports
+	draws      routes.DrawBudget
 	linkBuffer linkBuffer
 
 	// Scratch space and free lists, which keep the steady state from allocating.
@@ -107,7 +108,8 @@ func New(cfg channel.Config, opts Options) *Channel {
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
-	ch.ports.link, _ = cfg.Link.(udpx.PortOpener)
+	opener, _ := cfg.Link.(udpx.PortOpener)
+	ch.ports = routes.NewPorts(opener)
 	ch.random(ch.cookieKey[:])
 	return ch
 }
@@ -154,11 +156,6 @@ func (ch *Channel) newID() uint64 {
 // short of the timeout goes unnoticed.
 func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, time.Second) }
 
-// backOff doubles a wait so many times. It stops at longest, and never shortens the wait.
-func backOff(wait time.Duration, doublings int, longest time.Duration) time.Duration {
-	return max(wait, min(wait<<doublings, longest))
-}
-
 // beginRun takes the time, and excuses the peers if we have been paused.
 func (ch *Channel) beginRun(now clock.Instant) {
 	ch.now = now
@@ -180,7 +177,7 @@ func (ch *Channel) firstTimer() clock.Instant {
 // Expire implements channel.Channel.
 func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.beginRun(now)
-	ch.ports.expire(now)
+	ch.ports.Expire(now)
 	fired := ch.acceptors.expire(now)
 	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
 		at, c := ch.timers.Min()
@@ -203,7 +200,7 @@ func (ch *Channel) Deadline() clock.Instant {
 	if ch.active.Len() > 0 && !ch.linkFull {
 		return ch.now
 	}
-	others := earliest(ch.acceptors.deadline(), ch.ports.closeAt)
+	others := earliest(ch.acceptors.deadline(), ch.ports.Deadline())
 	// Timers are moved later only lazily, so bring the first up to date.
 	for ch.timers.Len() > 0 {
 		at, c := ch.timers.Min()

@@ -10,6 +10,7 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/congestion"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -22,11 +23,10 @@ type path struct {
 	lostSource  netip.Addr // the route's own address, while the link refuses that
 	up          bool       // proved, and not found dead since
 	ping        bool       // the next packet must draw an ack
-	futileMoves uint8      // to another port, since the last ack
 	lostInARow  uint16     // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
-	detour      detour
+	search      routes.Search
 	tooBig      *udpx.ICMPError // the latest such
 
 	sent  recovery.Tracker[cargo]

@@ -35,7 +35,7 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 		p.countCut(cut)
 	}
 	if report.Bytes > 0 {
-		p.futileMoves = 0
+		p.search.OnAck()
 		c.liveness.onAcked(now, c.paths.anyInFlight())
 		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
 	}

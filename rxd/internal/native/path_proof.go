@@ -78,7 +78,7 @@ func (p *path) sendChallenge() {
 func (p *path) checkRoute(from udpx.Route, h *wire.Header, f *wire.Frames) {
 	ch := p.conn.ch
 	from.Context = p.conn.addr.Context
-	if f.Has&wire.HasResponse != 0 && f.Response == p.detour.value && from.Peer == p.route.Peer {
+	if f.Has&wire.HasResponse != 0 && f.Response == p.search.Token && from.Peer == p.route.Peer {
 		p.onDrawAnswered(from.Port)
 		return
 	}

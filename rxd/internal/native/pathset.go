@@ -2,14 +2,12 @@ package native
 
 import (
 	"cmp"
-	"math/bits"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -19,10 +17,10 @@ type pathSet struct {
 	all     []*path // in the order of their ids
 	peerMTU int     // the largest packet that the peer can receive
 
-	initiator   bool    // we opened the session, so it is we who change ports
-	peerDetours bool    // the peer has FeatureRoutes
-	peerPort    uint16  // its own, as it says
-	spread      *spread // nil without stripes
+	initiator   bool             // we opened the session, so it is we who change ports
+	peerDetours bool             // the peer has FeatureRoutes
+	peerPort    uint16           // its own, as it says
+	balancer    *routes.Balancer // nil without stripes
 	receiveIdle receiveIdle
 
 	// Most sessions have one path, and these spare it two allocations.
@@ -55,8 +53,8 @@ func (s *pathSet) add(id uint8, route udpx.Route) *path {
 	p.reset(s.first.conn, id, route)
 	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
 	p.peerWindow = s.first.peerWindow
-	if s.spread != nil {
-		p.cc.StartAsStripe(s.spread.stripes - 1)
+	if s.balancer != nil {
+		p.cc.StartAsStripe(s.balancer.Stripes - 1)
 	}
 	s.all = append(s.all, p)
 	slices.SortFunc(s.all, func(a, b *path) int { return cmp.Compare(a.id, b.id) })
@@ -129,39 +127,6 @@ func (s *pathSet) onSendFailure(f udpx.Failure) {
 			p.onSendFailure(f)
 		}
 	}
-}
-
-// addRails pairs each of our other rails with the peer's nearest address.
-func (s *pathSet) addRails(ours, theirs []netip.AddrPort) {
-	theirs = slices.DeleteFunc(theirs, func(a netip.AddrPort) bool {
-		return a == s.first.route.Peer || a.Addr().IsUnspecified() || a.Addr().IsMulticast() || a.Port() == 0
-	})
-	for rail, local := range ours {
-		if rail == int(s.first.route.Rail) || len(theirs) == 0 || len(s.all) == wire.MaxPaths {
-			continue
-		}
-		peer := slices.MaxFunc(theirs, func(a, b netip.AddrPort) int {
-			return sharedBits(local.Addr(), a.Addr()) - sharedBits(local.Addr(), b.Addr())
-		})
-		if peer.Addr().Is4() != local.Addr().Is4() {
-			continue
-		}
-		theirs = slices.DeleteFunc(theirs, func(a netip.AddrPort) bool { return a == peer })
-		route := udpx.Route{Peer: peer, Local: local.Addr(), Rail: uint8(rail), Context: s.first.route.Context}
-		s.add(uint8(len(s.all)), route).takeDown()
-	}
-}
-
-// sharedBits returns the length of two addresses' common prefix.
-func sharedBits(a, b netip.Addr) (n int) {
-	x, y := a.As16(), b.As16()
-	for i := range x {
-		n += bits.LeadingZeros8(x[i] ^ y[i])
-		if x[i] != y[i] {
-			break
-		}
-	}
-	return n
 }
 
 func (s *pathSet) stats(now clock.Instant) (all []channel.PathStats) {

@@ -23,7 +23,7 @@ func (r *receiveIdle) onData() { r.packets = min(r.packets+1, receiveIdlePackets
 // receiveIdleAt returns when the initiator pings a peer that has stopped sending, or zero.
 func (c *conn) receiveIdleAt() clock.Instant {
 	s := &c.paths
-	if s.receiveIdle.packets == 0 || !s.initiator || c.liveness.awaitsAck() || !c.canDetour() {
+	if s.receiveIdle.packets == 0 || !s.initiator || c.liveness.awaitsAck() || !c.canSearch() {
 		return 0
 	}
 	if s.receiveIdle.packets < receiveIdlePackets && !c.in.bodies.any() && !c.in.insideRequest() {

@@ -2,11 +2,10 @@ package native
 
 import (
 	"cmp"
-	"time"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 )
 
 // Stripes are paths between the same two addresses, from different ports of the
@@ -16,7 +15,7 @@ import (
 // stripes counts, and the responder's if it has none. Rails take their place.
 func (s *pathSet) agreeOnRoutes(theirs *wire.Params) {
 	ch := s.first.conn.ch
-	s.peerDetours, s.peerPort, s.spread = theirs.Features&wire.FeatureRoutes != 0, theirs.Port, nil
+	s.peerDetours, s.peerPort, s.balancer = theirs.Features&wire.FeatureRoutes != 0, theirs.Port, nil
 	if !s.peerDetours || len(ch.info.Rails) > 1 || len(theirs.Rails) > 1 {
 		return
 	}
@@ -25,17 +24,17 @@ func (s *pathSet) agreeOnRoutes(theirs *wire.Params) {
 		wish = cmp.Or(ch.opts.Paths, int(theirs.Paths))
 	}
 	if wish > 1 {
-		s.spread = &spread{stripes: min(wish, wire.MaxPaths)}
-		s.first.cc.StartAsStripe(s.spread.stripes - 1)
+		s.balancer = &routes.Balancer{Stripes: min(wish, wire.MaxPaths)}
+		s.first.cc.StartAsStripe(s.balancer.Stripes - 1)
 	}
 }
 
 // addStripes gives the initiator of a session that has opened its further paths.
 func (s *pathSet) addStripes() {
 	ch := s.first.conn.ch
-	for s.spread != nil && len(s.all) < s.spread.stripes {
+	for s.balancer != nil && len(s.all) < s.balancer.Stripes {
 		id, route := uint8(len(s.all)), s.first.route
-		route.Port = ch.ports.draw(ch.now)
+		route.Port = ch.ports.Draw(ch.now)
 		if route.Port == 0 {
 			return
 		}
@@ -47,7 +46,7 @@ func (s *pathSet) addStripes() {
 
 // sharers returns how many paths count as one flow, and fill one buffer of the peer.
 func (s *pathSet) sharers() int {
-	if s.spread == nil {
+	if s.balancer == nil {
 		return 1
 	}
 	n := 0
@@ -62,79 +61,22 @@ func (s *pathSet) sharers() int {
 // isSuspect reports whether a silent path's siblings should be asked, and may take
 // over. Stripes cross the same queues, which can hold a packet for many timeouts.
 func (p *path) isSuspect() bool {
-	return p.conn.paths.spread == nil || p.conn.ch.now.Sub(p.silentSince) >= detourAfter
+	return p.conn.paths.balancer == nil || p.conn.ch.now.Sub(p.silentSince) >= routes.SearchAfter
 }
 
-// A spread moves a sender's stripes until no two share a congested route. Four
-// draws among four routes find all of them only one time in ten.
-//
-// Stripes that share a route are slower than those that do not, so the slowest
-// looks for a better one. Those looks become rare once they stop paying.
-type spread struct {
-	stripes int
-
-	// As the current epoch began:
-	since   clock.Instant
-	sent    [wire.MaxPaths]uint64
-	limited time.Duration
-
-	rest   int     // epochs since the last look
-	rate   float64 // of all stripes together, lately
-	futile int     // looks since that last changed
-}
-
-const (
-	// An epoch is long enough to measure a rate, and for windows to settle after a move.
-	minEpoch        = 20 * time.Millisecond
-	epochRoundTrips = 16
-	// One more route among seven adds this much.
-	worthwhileGain = 1.12
-	// With one free route among four, freeLooks all but surely find it.
-	freeLooks = 6
-	// The longest rest is 2^maxRestDoublings epochs, or about 10 s.
-	maxRestDoublings = 9
-)
-
-// review ends the epoch if it is time, and may move a path.
-func (s *spread) review(c *conn) {
-	now := c.ch.now
-	length := now.Sub(s.since)
-	if length < max(minEpoch, epochRoundTrips*c.paths.first.roundTrip()) {
+// balance has the slowest stripe look for a better route, if it is time.
+func (s *pathSet) balance() {
+	c, now := s.first.conn, s.first.conn.ch.now
+	if !s.balancer.IsDue(now, s.first.roundTrip()) {
 		return
 	}
-	var slowest *path
-	var least, total uint64
-	for _, p := range c.paths.all {
-		sent := p.bytesSent - s.sent[p.id]
-		s.sent[p.id] = p.bytesSent
-		total += sent
-		if p.up && (slowest == nil || sent <= least) {
-			slowest, least = p, sent
-		}
+	var loads [wire.MaxPaths]routes.Load
+	for _, p := range s.all {
+		loads[p.id] = routes.Load{Sent: p.bytesSent, Up: p.up}
 	}
-	_, spent := c.stats.limit.Read(now, c.stats.total)
-	limited := spent[channel.LimitWindow]
-	heldBack := limited-s.limited > length/2
-	s.since, s.limited = now, limited
-	if !heldBack {
-		return // The network is not what limits the session.
-	}
-	look := s.judge(float64(total) / length.Seconds())
+	_, limited := c.stats.limit.Read(now, c.stats.total)
+	slowest, look := s.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
 	if look {
-		slowest.leaveCongestion()
+		s.find(slowest).leaveCongestion()
 	}
-}
-
-// judge takes an epoch in which the network was the limit, and reports whether to look.
-func (s *spread) judge(rate float64) (look bool) {
-	if rate > worthwhileGain*s.rate || rate < s.rate/worthwhileGain {
-		s.rate, s.futile = rate, 0
-	}
-	s.rest++
-	if s.rest < 1<<min(max(s.futile-freeLooks, 0), maxRestDoublings) {
-		return false
-	}
-	s.rest = 0
-	s.futile++
-	return true
 }

@@ -35,7 +35,7 @@ var pathTimers = [...]timer[path]{
 	{func(p *path) clock.Instant { return p.acks.DueAt() }, func(*path) {}},
 	{func(p *path) clock.Instant { return p.sent.LossCheckAt() }, (*path).detectLoss},
 	{(*path).probeAt, (*path).handleProbeTimeout},
-	{(*path).detourAt, (*path).advanceDetour},
+	{(*path).searchAt, (*path).advanceSearch},
 	{func(p *path) clock.Instant { return p.resumeAt }, func(p *path) { p.resumeAt = 0 }},
 	{(*path).nextChallengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
 }
@@ -82,7 +82,7 @@ func (c *conn) helloAt() clock.Instant {
 	if c.hello == nil {
 		return 0
 	}
-	return earliest(earliest(earliest(clock.Never, c.hello.retryAt), c.hello.giveUpAt), c.hello.scout.at)
+	return earliest(earliest(earliest(clock.Never, c.hello.retryAt), c.hello.giveUpAt), c.hello.search.At())
 }
 
 func (p *path) nextChallengeAt() clock.Instant {

@@ -46,8 +46,8 @@ func (c *conn) transmit() {
 	if limit != c.stats.limit.Current() {
 		c.stats.limit.Set(c.ch.now, limit, c.stats.total)
 	}
-	if c.paths.spread != nil {
-		c.paths.spread.review(c)
+	if c.paths.balancer != nil {
+		c.paths.balance()
 	}
 }
 

@@ -1,4 +1,4 @@
-package native
+package routes
 
 import (
 	"errors"
@@ -19,8 +19,8 @@ const (
 	portLinger = time.Second
 )
 
-// A portPool holds the spare ports of all of a channel's sessions.
-type portPool struct {
+// Ports holds the spare ports of all of an endpoint's sessions.
+type Ports struct {
 	link    udpx.PortOpener // nil if there are no ports to be had
 	open    []sparePort
 	turn    int           // the last that was shared
@@ -33,12 +33,24 @@ type sparePort struct {
 	until   clock.Instant // it stays open this long in any case
 }
 
-func (s *portPool) isAvailable() bool { return s.link != nil }
+// NewPorts returns the spare ports of a link, which is nil if it can open none.
+func NewPorts(link udpx.PortOpener) Ports { return Ports{link: link} }
 
-// draw returns a new port, or at the bound each open one in turn, for
+// Available reports whether the link may be able to open ports.
+func (s *Ports) Available() bool { return s.link != nil }
+
+// Deadline returns when Expire has work, or zero.
+func (s *Ports) Deadline() clock.Instant { return s.closeAt }
+
+// Draw returns a new port, or at the bound each open one in turn, for
 // portLinger. It returns zero if there is none.
-func (s *portPool) draw(now clock.Instant) uint16 {
-	if s.link != nil && len(s.open) < maxSparePorts {
+func (s *Ports) Draw(now clock.Instant) uint16 { return s.draw(now, maxSparePorts) }
+
+// DrawForClaim is Draw with a lower bound, for a peer that has no session yet.
+func (s *Ports) DrawForClaim(now clock.Instant) uint16 { return s.draw(now, maxClaims) }
+
+func (s *Ports) draw(now clock.Instant, bound int) uint16 {
+	if s.link != nil && len(s.open) < bound {
 		number, err := s.link.OpenPort()
 		if err == nil {
 			s.open = append(s.open, sparePort{number: number})
@@ -57,14 +69,14 @@ func (s *portPool) draw(now clock.Instant) uint16 {
 	return s.open[s.turn].number
 }
 
-func (s *portPool) linger(now clock.Instant, p *sparePort) {
+func (s *Ports) linger(now clock.Instant, p *sparePort) {
 	p.until = now.Add(portLinger)
 	if s.closeAt == 0 {
 		s.closeAt = p.until
 	}
 }
 
-func (s *portPool) find(number uint16) *sparePort {
+func (s *Ports) find(number uint16) *sparePort {
 	for i := range s.open {
 		if s.open[i].number == number {
 			return &s.open[i]
@@ -73,9 +85,9 @@ func (s *portPool) find(number uint16) *sparePort {
 	return nil
 }
 
-// hold keeps a port open until release. It returns the port, or zero, which is
+// Hold keeps a port open until Release. It returns the port, or zero, which is
 // the link's own, if that has closed.
-func (s *portPool) hold(number uint16) uint16 {
+func (s *Ports) Hold(number uint16) uint16 {
 	p := s.find(number)
 	if p == nil {
 		return 0
@@ -84,16 +96,17 @@ func (s *portPool) hold(number uint16) uint16 {
 	return number
 }
 
-func (s *portPool) release(now clock.Instant, number uint16) {
+// Release undoes a Hold.
+func (s *Ports) Release(now clock.Instant, number uint16) {
 	if p := s.find(number); p != nil {
 		p.holders--
 		s.linger(now, p)
 	}
 }
 
-// expire closes the ports that have lapsed.
-func (s *portPool) expire(now clock.Instant) {
-	if !due(s.closeAt, now) {
+// Expire closes the ports that have lapsed.
+func (s *Ports) Expire(now clock.Instant) {
+	if s.closeAt == 0 || now < s.closeAt {
 		return
 	}
 	lapsed := func(p sparePort) bool { return p.holders == 0 && p.until <= now }
@@ -107,12 +120,4 @@ func (s *portPool) expire(now clock.Instant) {
 		}
 	}
 	s.open = slices.DeleteFunc(s.open, lapsed)
-}
-
-// drawWait returns the time between a search's draws, after so many. Twelve fit
-// in the first 100 ms. If none of those works, the peer is most likely not there.
-func drawWait(draws int, longest time.Duration) time.Duration {
-	const first, perDoubling, quick = 4 * time.Millisecond, 4, 12
-	doublings := min(draws, quick)/perDoubling + max(draws-quick, 0)
-	return backOff(first, min(doublings, 16), longest)
 }

@@ -1,0 +1,114 @@
+package native
+
+import (
+	"net/netip"
+
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// An opening whose route is dead starts over at a spare port, which a
+// routes.OpeningSearch finds. The responder would then know us by that port. So such a
+// Hello claims the link's own, and proves it with a cookie that the responder sends there.
+
+// onRouteWorks takes any answer at the port in use.
+func (h *hello) onRouteWorks() {
+	c := h.conn
+	c.doubt = nil
+	h.search.OnAnswer(c.ch.now, 2*h.firstWait, c.ch.PeerTimeout)
+}
+
+// tryNewPort takes the step of the search that is due.
+func (h *hello) tryNewPort() {
+	c, ch := h.conn, h.conn.ch
+	draws := h.search.Advance(ch.now, 2*ch.maxBackoff())
+	routeWorks := c.doubt != nil && c.doubt.ReachedHost()
+	if routeWorks || !ch.draws.Spend(ch.now, draws) {
+		return
+	}
+	if port := ch.ports.Draw(ch.now); port != 0 {
+		h.sendBareFrom(port)
+	}
+}
+
+// sendBareFrom sends a Hello that can draw nothing but a Retry or a Refuse.
+func (h *hello) sendBareFrom(port uint16) {
+	route, header := h.conn.paths.first.route, h.header()
+	route.Port = port
+	h.conn.ch.sendStateless(&route, header.Append(nil, new(wire.Hello).Append(nil)), 0)
+}
+
+// onSpareAnswer takes a Retry at a spare port that is not the one in use.
+func (h *hello) onSpareAnswer(port uint16) {
+	c, route := h.conn, h.conn.paths.first.route
+	switch h.search.OnSpareAnswer(c.ch.now, port, c.ch.maxBackoff()) {
+	case routes.Compare:
+		h.sendBareFrom(route.Port) // It goes first, so that a slow responder answers it first.
+		h.sendBareFrom(port)
+	case routes.Move:
+		route.Port = port
+		c.paths.first.setRoute(route)
+		c.paths.countRouteChange()
+		c.doubt = nil
+		c.startHello(0)
+	}
+}
+
+// claimOwnPort has an opening from a spare port ask to be known by the link's own.
+func (h *hello) claimOwnPort() {
+	if c := h.conn; h.query == 0 && c.paths.first.route.Port != 0 {
+		h.body.Claim.Port = c.ch.info.LocalAddr.Port()
+	}
+}
+
+// onClaimCookie takes the cookie that has reached our own port.
+func (h *hello) onClaimCookie(cookie [wire.CookieLen]byte) {
+	claim := &h.body.Claim
+	if claim.Port == 0 {
+		return
+	}
+	h.due = h.due || claim.Cookie == [wire.CookieLen]byte{}
+	claim.Cookie = cookie
+	h.conn.activate()
+}
+
+// onClaimUnproved takes the responder's word that it has sent a cookie to our own port.
+func (h *hello) onClaimUnproved() {
+	claim := &h.body.Claim
+	if claim.Port == 0 {
+		return
+	}
+	enough := h.search.OnClaimUnproved()
+	claim.Draw++
+	if enough && claim.Cookie == [wire.CookieLen]byte{} {
+		*claim = wire.Claim{}
+	}
+	h.resetBackoff()
+}
+
+// checkClaim returns who sent a Hello whose source is proved. If it claims another
+// port and lacks the cookie for that, checkClaim sends one there, and reports false.
+func (ch *Channel) checkClaim(route udpx.Route, h *wire.Header, hello *wire.Hello) (name channel.Address, proved bool) {
+	name = channel.Address{AddrPort: route.Peer, Context: h.From}
+	if hello.Claim.Port == 0 {
+		return name, true
+	}
+	name.AddrPort = netip.AddrPortFrom(route.Peer.Addr(), hello.Claim.Port)
+	if ch.validCookie(hello.Claim.Cookie, name, h.Number) {
+		return name, true
+	}
+	toClaimed := route
+	toClaimed.Peer = name.AddrPort
+	if hello.Claim.Draw > 0 { // The route from our own port may be the dead one.
+		toClaimed.Port = ch.ports.DrawForClaim(ch.now)
+	}
+	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookie(ch.now, name, h.Number))
+	ch.sendRetry(route, h, wire.RetryClaimUnproved, hello.Cookie)
+	return name, false
+}
+
+func (ch *Channel) sendRetry(route udpx.Route, to *wire.Header, kind wire.RetryKind, cookie [wire.CookieLen]byte) {
+	ch.sendBack(route, to, wire.Header{Type: wire.TypeRetry, Session: to.Number, Number: uint64(kind)}, cookie[:])
+}

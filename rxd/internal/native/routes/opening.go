@@ -1,0 +1,135 @@
+package routes
+
+import (
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+// An OpeningSearch looks for a route on which a handshake gets through. It has Hellos
+// without a cookie sent from spare ports, which cost the responder no state. If several
+// are answered while the port in use is not, the opening starts over at the last of them.
+//
+// The zero value is not searching.
+type OpeningSearch struct {
+	since clock.Instant
+	at    clock.Instant // of the next draw; zero: there is none
+	draws int
+
+	port         uint16 // the first to be answered since the last draw, or zero
+	spareAnswers int    // at such ports, since the last at the port in use
+	answers      int    // at the port in use
+	claims       int    // that the responder has answered, while its cookie did not arrive
+}
+
+const (
+	// firstDrawAfter leaves a peer on a local network time for three Hellos.
+	firstDrawAfter = 12 * time.Millisecond
+	// drawAfterAnswer allows for a responder that is busy with handshakes.
+	drawAfterAnswer = 50 * time.Millisecond
+	// Silence is no sign of a dead route until a round trip of the Internet has
+	// passed, and each draw takes an entry in every NAT on the way. So an address that
+	// has never answered gets earlyDraws, and the rest of silentDraws only after that long.
+	internetRoundTrip = 250 * time.Millisecond
+	earlyDraws        = 3
+	silentDraws       = 11
+	// answersToMove is too many for chance to explain the silence of the port in use.
+	answersToMove = 4
+	// maxClaims is how many ports of the responder get to try our own. Behind a
+	// NAT none succeeds, and the session is known by what the NAT has chosen.
+	maxClaims = 8
+)
+
+// Start begins the search along with the first Hello.
+func (s *OpeningSearch) Start(now clock.Instant) { s.restart(now, firstDrawAfter) }
+
+func (s *OpeningSearch) restart(now clock.Instant, wait time.Duration) {
+	*s = OpeningSearch{since: now, at: now.Add(wait), answers: s.answers, claims: s.claims}
+}
+
+// At returns when the next draw is due, or zero.
+func (s *OpeningSearch) At() clock.Instant { return s.at }
+
+// OnAnswer takes any answer at the port in use, and puts the search off. The next
+// should come within answerTime, and the opening lasts for at most timeout.
+func (s *OpeningSearch) OnAnswer(now clock.Instant, answerTime, timeout time.Duration) {
+	if s.at != 0 {
+		s.restart(now, min(drawAfterAnswer<<min(s.answers, 8), timeout)+answerTime)
+		s.answers++
+	}
+}
+
+// Advance takes the draw that is due, and returns how many came before it.
+func (s *OpeningSearch) Advance(now clock.Instant, longest time.Duration) (earlier int) {
+	wait, elapsed := drawWait(s.draws, longest), now.Sub(s.since)
+	s.draws++
+	switch silent := s.answers == 0 && s.spareAnswers == 0; {
+	case silent && s.draws == earlyDraws:
+		wait = max(wait, internetRoundTrip-elapsed)
+	case silent && s.draws >= silentDraws:
+		wait = elapsed
+	}
+	s.at, s.port = now.Add(wait), 0
+	return s.draws - 1
+}
+
+// A Verdict says what an opening does about an answer at a spare port.
+type Verdict uint8
+
+const (
+	// Ignore it.
+	Ignore Verdict = iota
+	// Compare that port with the one in use, by one more Hello from each.
+	Compare
+	// Move to that port, and start over.
+	Move
+)
+
+// OnSpareAnswer takes an answer at another port than the one in use.
+func (s *OpeningSearch) OnSpareAnswer(now clock.Instant, port uint16, longest time.Duration) Verdict {
+	if s.draws == 0 || s.port != 0 && port != s.port {
+		return Ignore
+	}
+	s.port = port
+	s.spareAnswers++
+	if s.spareAnswers == answersToMove {
+		return Move
+	}
+	// The next draw waits for the comparison. A round trip takes no longer than the search has so far.
+	s.at = now.Add(min(now.Sub(s.since), longest))
+	return Compare
+}
+
+// OnClaimUnproved takes the responder's word that it has sent a cookie to our own
+// port, and reports whether enough have been tried. Counting those, and not the
+// time, keeps a slow responder from costing us our name.
+func (s *OpeningSearch) OnClaimUnproved() (enough bool) {
+	s.claims++
+	return s.claims >= maxClaims
+}
+
+// A DrawBudget bounds the draws of all of an endpoint's openings. Those to a host that
+// is switched off wait seconds for ARP, in sockets that other sessions need.
+type DrawBudget struct {
+	paidTo clock.Instant
+}
+
+const (
+	drawCost   = 3 * time.Millisecond
+	drawCredit = 1024 * drawCost
+)
+
+// Spend reports whether an opening may draw after so many. Half of the budget is kept
+// for the first few of each, so that old ones to dead hosts cannot starve a new one.
+func (b *DrawBudget) Spend(now clock.Instant, draws int) bool {
+	const few = 8
+	paidTo, limit := max(b.paidTo, now.Add(-drawCredit)).Add(drawCost), now
+	if draws >= few {
+		limit = now.Add(-drawCredit / 2)
+	}
+	if paidTo > limit {
+		return false
+	}
+	b.paidTo = paidTo
+	return true
+}
