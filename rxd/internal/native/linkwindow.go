@@ -20,9 +20,10 @@ const (
 	maxLinkWindow = 2 << 20
 	// minShare is the least share with which a peer sends faster than by turns.
 	minShare = 48 << 10
-	// A turn has a window of up to maxTurnWindow, which it may fill turnWindows times.
+	// A turn has a window of up to maxTurnWindow. It lasts for turnTime from its first
+	// packet, which is long beside the waking of the next sender, and then for one window more.
 	maxTurnWindow = 128 << 10
-	turnWindows   = 4
+	turnTime      = 500 * time.Microsecond
 	// A peer that is silent in its turn is told again after turnReminder, and then after
 	// twice as long each time. After turnReminders of those it loses the turn.
 	turnReminder  = time.Millisecond
@@ -61,9 +62,10 @@ type contender struct {
 	inWaiting container.Node[conn]
 	demand    unit.Bytes
 
-	window, left unit.Bytes    // of its turn; zero without one
-	remindAt     clock.Instant // likewise
-	reminders    int
+	window    unit.Bytes    // of its turn; zero without one
+	remindAt  clock.Instant // likewise
+	endsAt    clock.Instant // zero before the turn's first packet
+	reminders int
 }
 
 // share returns the window of a peer that takes no turns.
@@ -160,12 +162,17 @@ func (c *conn) stopContending() {
 // useTurn counts bytes against a turn. The window shrinks toward the end, so
 // that nothing is still on its way when the next turn takes its room.
 func (b *linkBuffer) useTurn(now clock.Instant, t *contender, size unit.Bytes) {
-	b.lent -= t.window
-	t.left -= size
-	t.window = min(t.window, t.left)
 	t.remindAt, t.reminders = now.Add(turnReminder), 0
+	if t.endsAt == 0 {
+		t.endsAt = now.Add(turnTime)
+	}
+	if now < t.endsAt {
+		return
+	}
+	b.lent -= t.window
+	t.window -= size
 	if t.window < wire.WindowUnit {
-		t.window, t.remindAt = 0, 0
+		t.window, t.remindAt, t.endsAt = 0, 0, 0
 	}
 	b.lent += t.window
 }
@@ -182,7 +189,7 @@ func (b *linkBuffer) startTurns() {
 		}
 		b.waiting.Remove(&t.inWaiting)
 		b.lent += window
-		t.window, t.left = window, turnWindows*window
+		t.window = window
 		c.announceTurn()
 	}
 }
