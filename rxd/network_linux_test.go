@@ -226,7 +226,7 @@ func TestBlackHoleFromTheStart(t *testing.T) {
 	w := newWired(t, testnet.Config{PerPacket: true}, rxd.Config{})
 	w.net.DropAbove(1280)
 	w.exchangeUntil("the hole is reported", func(p rxd.PathStats) bool {
-		return p.MaxPayload == 1252 && strings.Contains(p.Fallback, "over 1252 bytes")
+		return p.MaxPayload == 1252 && strings.Contains(p.Fallback, "bytes do not arrive")
 	})
 }
 

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
@@ -21,7 +22,7 @@ type mtuState struct {
 	failures int // of the size being tried
 	searchAt clock.Instant
 	filledAt clock.Instant // when a packet was last full
-	limited  bool          // the last search ended below the ceiling
+	limit    int           // tooBig of the last search, if that ended below the ceiling
 
 	overBase, overMin sizeSuspicion // of packets above the base size, and of the rest above the least
 	trains            suspicion
@@ -106,7 +107,10 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 	if m.tooBig-m.size > mtuPrecision {
 		return (m.size + m.tooBig) / 2
 	}
-	m.limited = m.size < m.ceiling
+	m.limit = 0
+	if m.size < m.ceiling {
+		m.limit = m.tooBig
+	}
 	m.ceiling, m.searchAt = 0, now.Add(retryTime)
 	return 0
 }
@@ -179,7 +183,7 @@ func (m *mtuState) fallBack() {
 // that costs one round trip.
 func (m *mtuState) startFrom(size int) {
 	m.size, m.ceiling, m.probing, m.failures, m.searchAt = size, 0, 0, 0, 0
-	m.overBase.strikes, m.overMin.strikes, m.limited = 0, 0, false
+	m.overBase.strikes, m.overMin.strikes, m.limit = 0, 0, 0
 	if size < wire.BaseMTU {
 		m.trains.strikes, m.trainsOffAt = 0, 0 // The trains that vanished were of packets too large.
 	}
@@ -198,8 +202,9 @@ func (m *mtuState) describeFallback() string {
 	if m.trainsOffAt != 0 {
 		notes = append(notes, "GSO trains vanish on this path, so packets go singly")
 	}
-	if m.limited || m.size < wire.BaseMTU {
-		notes = append(notes, fmt.Sprintf("packets over %d bytes do not arrive", m.size))
+	// Nothing is known of the sizes between the one in use and the one that failed.
+	if failed := cmp.Or(m.limit, wire.BaseMTU); failed > m.size {
+		notes = append(notes, fmt.Sprintf("packets of %d bytes do not arrive", failed))
 	}
 	return strings.Join(notes, "; ")
 }
