@@ -13,7 +13,8 @@ type Operations struct {
 }
 
 // Errors counts the operations that have failed, by the error that they match.
-// A Peek that finds nothing is not counted.
+// A Peek that finds nothing is not counted. Nor is a cancelled receive, since
+// every server has spare ones to withdraw.
 type Errors struct {
 	Unreachable, PeerRestarted, Access uint64
 	Canceled, Closed                   uint64 // Closed is net.ErrClosed
@@ -30,7 +31,8 @@ type tally struct {
 // add counts n operations that have ended alike.
 func (t *tally) add(kind Kind, n int, err error) {
 	*t.operations.of(kind) += uint64(n)
-	if err != nil && err != ErrNoMessage { //nolint:errorlint // Wrapped, it reports a claim that has failed.
+	withdrawn := kind == OpRecv && errors.Is(err, ErrCanceled)
+	if err != nil && err != ErrNoMessage && !withdrawn { //nolint:errorlint // Wrapped, it reports a claim that has failed.
 		*t.errors.of(err) += uint64(n)
 	}
 }

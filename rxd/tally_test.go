@@ -34,7 +34,7 @@ func TestSimCountsOperationsAndErrors(t *testing.T) {
 	n.Run(2 * simTimeout)
 	for e, want := range map[*simNode]rxd.Stats{
 		a: {Operations: rxd.Operations{Sends: 4, Writes: 1, Reads: 1, Atomics: 1}, Errors: rxd.Errors{Access: 1, Unreachable: 1}},
-		b: {Operations: rxd.Operations{Receives: 5}, Errors: rxd.Errors{Truncated: 1, Canceled: 1}},
+		b: {Operations: rxd.Operations{Receives: 5}, Errors: rxd.Errors{Truncated: 1}},
 	} {
 		if got := e.Stats(); got.Operations != want.Operations || got.Errors != want.Errors {
 			t.Errorf("got %+v and %+v, want %+v and %+v", got.Operations, got.Errors, want.Operations, want.Errors)
