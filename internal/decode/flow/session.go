@@ -105,6 +105,7 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 		s.flow.welcome(s, n, now)
 	case wire.TypeRefuse:
 		s.peer.greeted(now)
+		s.peer.opening.answered = false // Anyone can forge a refusal, so its receiver rightly tries again.
 		s.note(Refused, now, 0, wire.Refusal(n.Number).String())
 	case wire.TypeTLS:
 		if s.tlsPackets == 0 {
