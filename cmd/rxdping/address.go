@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -45,11 +46,12 @@ func splitAddress(s string) (host string, port uint16, err error) {
 	return host, uint16(n), nil
 }
 
+var hostNameForm = regexp.MustCompile(`^\w[\w.-]*$`)
+
 // isHostName rules out what cannot be a name, such as 10.0.0.256, so that nobody
 // waits for the resolver to say so.
 func isHostName(s string) bool {
-	odd := func(r rune) bool { return r <= ' ' || strings.ContainsRune(`:/[]%@,;=#"\`, r) }
-	return s == "" || s[0] != '-' && !strings.ContainsFunc(s, odd) && strings.Trim(s, "0123456789.") != ""
+	return s == "" || hostNameForm.MatchString(s) && strings.Trim(s, "0123456789.") != ""
 }
 
 // A family holds the flags -4 and -6.
@@ -110,6 +112,15 @@ func checkHost(arg string) error {
 		return errors.New(addressExample)
 	}
 	return err
+}
+
+// hostName returns the name in a checked host, or "" if it has an address.
+func hostName(arg string) string {
+	host, _, _ := splitAddress(arg)
+	if _, err := netip.ParseAddr(host); err == nil {
+		return ""
+	}
+	return host
 }
 
 // canonicalHost gives all spellings of a checked host and its port the same text.

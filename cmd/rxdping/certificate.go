@@ -9,16 +9,10 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
-	"net/netip"
-	"os"
 	"strings"
 
 	"github.com/spf13/pflag"
 )
-
-// maxPEMFile is several times the size of a system's bundle of authorities.
-const maxPEMFile = 4 << 20
 
 // certificateFlags name the files with which both ends prove who they are.
 type certificateFlags struct {
@@ -51,19 +45,20 @@ func (f *certificateFlags) config(out *printer) (*tls.Config, error) {
 	if !f.given() {
 		return nil, nil
 	}
-	chain, err := readCertificates(f.cert)
+	chain, err := parseFile(f.cert, parseCertificates)
 	if err != nil {
 		return nil, fmt.Errorf("--cert: %w", err)
 	}
-	authorities, err := readCertificates(f.ca)
+	authorities, err := parseFile(f.ca, parseCertificates)
 	if err != nil {
 		return nil, fmt.Errorf("--ca: %w", err)
 	}
 	keyFile := cmp.Or(f.key, f.cert)
-	key, err := readPrivateKey(out, keyFile)
+	key, err := parseFile(keyFile, parsePrivateKey)
 	if err != nil {
 		return nil, fmt.Errorf("--key: %w", err)
 	}
+	warnIfShared(out, keyFile)
 	var chainPEM []byte
 	for _, cert := range chain {
 		chainPEM = append(chainPEM, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
@@ -79,35 +74,23 @@ func (f *certificateFlags) config(out *printer) (*tls.Config, error) {
 	return cfg, nil
 }
 
-// readPEM returns the blocks of a file, and skips the text that openssl puts around them.
-func readPEM(f *os.File) (blocks []*pem.Block, err error) {
-	b, err := io.ReadAll(io.LimitReader(f, maxPEMFile+1))
-	if err != nil {
-		return nil, err
-	}
-	if len(b) > maxPEMFile {
-		return nil, fmt.Errorf("%s is too long to be a PEM file", f.Name())
-	}
-	text := []byte(strings.Join(textLines(b), "\n"))
+// parsePEM returns the blocks of a file, and skips the text that openssl puts around them.
+func parsePEM(lines []string) (blocks []*pem.Block, err error) {
+	text := []byte(strings.Join(lines, "\n"))
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
 		blocks = append(blocks, block)
 	}
 	switch begun := bytes.Count(text, []byte("-----BEGIN ")); {
 	case begun == 0:
-		return nil, fmt.Errorf("%s is not in PEM format, which has a line that starts with -----BEGIN; openssl converts DER with -inform DER", f.Name())
+		return nil, errors.New("it is not in PEM format, which has a line that starts with -----BEGIN; openssl converts DER with -inform DER")
 	case begun > len(blocks):
-		return nil, fmt.Errorf("%s has a PEM block that is damaged or cut short", f.Name())
+		return nil, errors.New("it has a PEM block that is damaged or cut short")
 	}
 	return blocks, nil
 }
 
-func readCertificates(path string) (certs []*x509.Certificate, err error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	blocks, err := readPEM(f)
+func parseCertificates(lines []string) (certs []*x509.Certificate, err error) {
+	blocks, err := parsePEM(lines)
 	if err != nil {
 		return nil, err
 	}
@@ -117,12 +100,12 @@ func readCertificates(path string) (certs []*x509.Certificate, err error) {
 		}
 		cert, err := parseCertificate(block.Bytes)
 		if err != nil {
-			return nil, fmt.Errorf("%s: certificate %d: %w", path, len(certs)+1, err)
+			return nil, fmt.Errorf("certificate %d: %w", len(certs)+1, err)
 		}
 		certs = append(certs, cert)
 	}
 	if certs == nil {
-		return nil, fmt.Errorf("%s holds no certificate; its first block is %.40q", path, blocks[0].Type)
+		return nil, fmt.Errorf("it holds no certificate; its first block is %.40q", blocks[0].Type)
 	}
 	return certs, nil
 }
@@ -136,33 +119,18 @@ func parseCertificate(der []byte) (*x509.Certificate, error) {
 	return x509.ParseCertificate(first.FullBytes)
 }
 
-func readPrivateKey(out *printer, path string) (*pem.Block, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	blocks, err := readPEM(f)
+func parsePrivateKey(lines []string) (*pem.Block, error) {
+	blocks, err := parsePEM(lines)
 	if err != nil {
 		return nil, err
 	}
 	for _, block := range blocks {
 		switch {
 		case block.Type == "ENCRYPTED PRIVATE KEY" || strings.Contains(block.Headers["Proc-Type"], "ENCRYPTED"):
-			return nil, fmt.Errorf("%s is protected by a passphrase; remove that with: openssl pkey -in %[1]s -out plain.key", path)
+			return nil, errors.New("it is protected by a passphrase; remove that with: openssl pkey -in FILE -out plain.key")
 		case strings.HasSuffix(block.Type, "PRIVATE KEY"):
-			warnIfShared(out, f)
 			return block, nil
 		}
 	}
-	return nil, fmt.Errorf("%s holds no private key", path)
-}
-
-// hostName returns the name in a host argument that has been checked, or "" if it has an address.
-func hostName(arg string) string {
-	host, _, _ := splitAddress(arg)
-	if _, err := netip.ParseAddr(host); err == nil {
-		return ""
-	}
-	return host
+	return nil, errors.New("it holds no private key")
 }

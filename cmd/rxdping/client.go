@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,7 +68,6 @@ func (f *clientFlags) run(ctx context.Context, out *printer, host string, test f
 	if err != nil {
 		return fmt.Errorf("host %q: %w", host, err)
 	}
-	defer f.close()
 	cfg, err := f.open(out)
 	if err != nil {
 		return err
@@ -82,7 +80,8 @@ func (f *clientFlags) run(ctx context.Context, out *printer, host string, test f
 	if unanswered(err, s.Report()) {
 		err = fmt.Errorf("%w\n%s", err, f.serveAdvice(server))
 	}
-	return s.finish(err)
+	s.finish()
+	return err
 }
 
 func (f *clientFlags) check() error {
@@ -154,8 +153,7 @@ type session struct {
 	flags  *clientFlags
 	out    *printer
 	server netip.AddrPort
-	start  time.Time
-	sum    summaryJSON
+	sum    *summaryJSON
 }
 
 func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort, name string) diag.ClientConfig {
@@ -165,16 +163,12 @@ func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort, name s
 	return diag.ClientConfig{Server: server, Name: name, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout, Flows: f.flows}
 }
 
-func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort, name string) (s *session, err error) {
-	cfg.Driver, err = f.tap(out, cfg.Driver)
-	if err != nil {
-		return nil, err
-	}
+func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort, name string) (*session, error) {
 	client, err := diag.Dial(f.clientConfig(cfg, server, name))
 	if err != nil {
 		return nil, err
 	}
-	s = &session{Client: client, flags: f, out: out, server: server, start: time.Now()}
+	s := &session{Client: client, flags: f, out: out, server: server, sum: &out.sum}
 	s.sum.countsJSON = new(countsJSON)
 	s.sum.setupJSON = &setupJSON{Peer: server.String(), Op: f.op, Wire: f.wire, Encrypted: f.encrypted(), Verify: f.verify}
 	if f.dgram {
@@ -200,16 +194,12 @@ func (s *session) heading(what string, args ...any) {
 	s.out.heading(fmt.Sprintf("%v %s: %s", s.server, how, fmt.Sprintf(what, args...)))
 }
 
-// finish closes the client and prints the summary, whatever became of the tests.
-func (s *session) finish(err error) error {
+// finish closes the client and prints its report, whatever became of the tests.
+func (s *session) finish() {
 	s.Close()
-	err = cmp.Or(err, s.flags.close())
 	report := s.Report()
-	s.sum.Seconds = seconds(time.Since(s.start))
 	s.sum.setReport(report)
 	if s.sum.Sent > 0 || s.sum.Received > 0 {
 		s.out.printReport(report, s.sum.limitJSON)
 	}
-	s.out.summary(s.sum, err)
-	return err
 }

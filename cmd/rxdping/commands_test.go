@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"net"
 	"os"
@@ -107,6 +108,7 @@ func TestUsageErrors(t *testing.T) {
 		{[]string{"--secret-file", "", host}, "--secret-file"},
 		{[]string{"--secret-file", tempFile(t, "hunter2"), host}, "keygen"},
 		{[]string{"--secret-file", secret, "--pcap", secret, host}, "overwritten"},
+		{[]string{"--secret-file", tempFile(t, strings.Repeat("\n", maxTextFile+1)), host}, "over the limit"},
 		{[]string{"--pcap", t.TempDir(), host}, "--pcap"},
 		{[]string{"--pcap", "", host}, "--pcap"},
 		{[]string{"-4 -6", host}, "-4 and -6"},
@@ -164,6 +166,13 @@ func TestARefusalIsThePeers(t *testing.T) {
 	invoke(t, "bw -s 8M", serveLoopback(t, "--max-memory 4M")).want(exitPeer, "refused", "--max-memory")
 }
 
+func TestATestHasALongestDuration(t *testing.T) {
+	t.Parallel()
+	addr := serveLoopback(t, "--max-time 1")
+	invoke(t, "bw -t 2", addr).want(exitPeer, "refused", "--max-time")
+	invoke(t, "bw -b 1k -s 64 -n 1G", addr).want(exitPeer, "it has run for 1s", "--max-time")
+}
+
 func TestWireMismatch(t *testing.T) {
 	native, fabric := serveLoopback(t), serveLoopback(t, "--wire libfabric")
 	invoke(t, "-c 1 --wire libfabric", fabric).want(0, "libfabric wire")
@@ -206,6 +215,23 @@ func TestCaptureAndKeyLog(t *testing.T) {
 	// Ten pings and two control messages, each way.
 	if opened["messages"] != 24.0 || opened["packets"] != live["packets"] {
 		t.Errorf("decode found %v of the run %v", opened, live)
+	}
+	log, err := os.ReadFile(keys)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wide := tempFile(t, inUTF16(binary.LittleEndian, "\ufeff"+strings.ReplaceAll(string(log), "\n", "\r\n")))
+	if s := invoke(t, "decode --summary --json --key-log", wide, pcap).want(0).summary(); s["messages"] != 24.0 {
+		t.Errorf("with the key log in UTF-16, decode found %v", s)
+	}
+}
+
+func TestAWrongSecretIsTheOnlyFinding(t *testing.T) {
+	t.Parallel()
+	addr, pcap := serveLoopback(t, "--secret-file", newSecretFile(t)), filepath.Join(t.TempDir(), "run.pcapng")
+	invoke(t, "-c 1 -W 2 --secret-file", newSecretFile(t), "--pcap", pcap, addr).want(exitPeer)
+	if o := invoke(t, "decode --summary --json", pcap).want(0, `"refused"`); o.summary()["findings"] != 1.0 {
+		o.fail("want one finding")
 	}
 }
 

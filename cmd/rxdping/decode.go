@@ -32,7 +32,7 @@ type decodeFlags struct {
 	summary, json bool
 }
 
-func decodeCommand() *cobra.Command {
+func decodeCommand(out *printer) *cobra.Command {
 	var f decodeFlags
 	cmd := &cobra.Command{
 		Use:   "decode FILE...",
@@ -59,7 +59,8 @@ are read as one capture, in order of time.`,
 				defer debug.SetMemoryLimit(debug.SetMemoryLimit(decodeMemory))
 			}
 			f.summary = f.summary || f.plot != ""
-			return f.run(cmd, args)
+			out.summarized = true
+			return f.run(cmd, args, out.warnf)
 		},
 	}
 	flags := cmd.Flags()
@@ -79,7 +80,7 @@ type decodeResult struct {
 	warnings []string
 }
 
-func (f *decodeFlags) run(cmd *cobra.Command, paths []string) error {
+func (f *decodeFlags) run(cmd *cobra.Command, paths []string, warnf func(string, ...any)) error {
 	out := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
 	res, err := f.read(cmd, paths, out)
 	if f.plot != "" && err == nil {
@@ -93,7 +94,7 @@ func (f *decodeFlags) run(cmd *cobra.Command, paths []string) error {
 	}
 	writeErr = cmp.Or(writeErr, out.Flush())
 	for _, w := range res.warnings {
-		fmt.Fprint(cmd.ErrOrStderr(), decode.WrapText("rxdping: warning: ", 2, w))
+		warnf("%s", w)
 	}
 	return cmp.Or(writeErr, err)
 }
@@ -108,11 +109,12 @@ func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer
 		if err != nil {
 			return res, fmt.Errorf("--key-log: %w", err)
 		}
-		defer file.Close() // it is read again as sessions appear
-		opts.Keys, err = decode.ReadKeyLog(file)
+		defer file.Close()
+		opts.Keys, err = decode.ReadKeyLog(asUTF8(file))
 		if err != nil {
 			return res, fmt.Errorf("--key-log %s: %w", f.keyLog, err)
 		}
+		opts.Keys.Rest = file // A running endpoint may append to it.
 	}
 	var files []pcap.File
 	live := false

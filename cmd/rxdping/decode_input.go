@@ -10,7 +10,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -69,19 +68,13 @@ func (f *decodeFlags) checkPlot(captures []string) error {
 	if _, err := os.Stat(filepath.Dir(f.plot)); err != nil {
 		return fmt.Errorf("--plot: %w", err)
 	}
-	switch out, err := os.Stat(f.plot); {
-	case err != nil: // it is new
-	case out.IsDir():
+	if info, err := os.Stat(f.plot); err == nil && info.IsDir() {
 		return fmt.Errorf("--plot %s is a directory; want a name such as flow.svg", f.plot)
-	case slices.ContainsFunc(captures, func(path string) bool { return isSameFile(path, out) }):
+	}
+	if isAnyOf(f.plot, captures) {
 		return fmt.Errorf("--plot %s would overwrite the capture", f.plot)
 	}
 	return nil
-}
-
-func isSameFile(path string, other os.FileInfo) bool {
-	info, err := os.Stat(path)
-	return err == nil && os.SameFile(info, other)
 }
 
 // A decodeInput is a capture that Ctrl-C can end. It flushes the output before

@@ -19,11 +19,10 @@ import (
 
 func decodeRun(ctx context.Context, in io.Reader, out io.Writer, args ...string) (stderr string, err error) {
 	var b strings.Builder
-	cmd := decodeCommand()
+	cmd := decodeCommand(newPrinter(out, &b))
 	cmd.SilenceErrors, cmd.SilenceUsage = true, true
 	cmd.SetIn(in)
 	cmd.SetOut(out)
-	cmd.SetErr(&b)
 	cmd.SetArgs(append([]string{}, args...))
 	err = cmd.ExecuteContext(ctx)
 	return b.String(), err

@@ -47,8 +47,7 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	if err := f.check(); err != nil {
 		return err
 	}
-	defer f.close()
-	cfg, err := f.open(out)
+	cfg, err := f.openUntapped(out)
 	if err != nil {
 		return err
 	}
@@ -61,7 +60,7 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	if f.v6 {
 		serverCfg.Addr = netip.AddrPortFrom(netip.IPv6Loopback(), 0).String()
 	}
-	server, err := diag.Listen(diag.ServerConfig{Endpoint: serverCfg})
+	server, err := diag.Listen(diag.ServerConfig{Endpoint: serverCfg, Memory: 2 * diag.DefaultMemory}) // Its one client may have half.
 	if err != nil {
 		return err
 	}
@@ -71,6 +70,10 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	defer served.Wait()
 	defer stop()
 
+	cfg.Driver, err = f.tap(out, cfg.Driver)
+	if err != nil {
+		return err
+	}
 	s, err := f.dial(out, cfg, server.Link().LocalAddr, "")
 	if err != nil {
 		return err
@@ -85,7 +88,8 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	if err == nil && ctx.Err() == nil && (limited.Err() != nil || s.sum.rateJSON == nil) {
 		err = diag.PeerError{Err: errors.New("too little got through for the demo to finish in time")}
 	}
-	return s.finish(err)
+	s.finish()
+	return err
 }
 
 func (s *session) demo(ctx context.Context) error {

@@ -192,3 +192,69 @@ func TestMeshFindsOneWayLoss(t *testing.T) {
 	}
 	runIn(t, p.A, "mesh --secret-file", secret, "127.0.0.1", hosts[1]).want(exitLocal, "loopback")
 }
+
+func TestTheLogSaysWhichEndRefused(t *testing.T) {
+	t.Parallel()
+	p := newPKI(t)
+	p.issue("stale", ed25519Key, "ca", onLoopback, "-days -1")
+	p.issue("fresh", ed25519Key, "ca", onLoopback, "")
+	for _, c := range []struct{ server, client, want string }{
+		{"stale", "fresh", "the client gave up: "},
+		{"fresh", "stale", "refused: its certificate has expired"},
+	} {
+		h := testnet.NewHost(t)
+		server := startIn(t, h, p.as(c.server, "serve 127.0.0.1")...).until("listening on")
+		runIn(t, h, p.as(c.client, "-c 1 127.0.0.1")...).want(exitPeer)
+		server.until(c.want)
+	}
+}
+
+// meshOverBadPath runs a mesh from A, and returns the links from A and from B.
+func meshOverBadPath(t *testing.T, cfg testnet.Config, spoil func(*testnet.Pair)) (fromA, fromB object) {
+	p, secret := testnet.NewPair(t, cfg), newSecretFile(t)
+	startIn(t, p.A, "serve --secret-file", secret).until("listening on")
+	startIn(t, p.B, "serve --secret-file", secret).until("listening on")
+	spoil(p)
+	rows := runIn(t, p.A, "mesh -c 5 -W 10 --json --secret-file", secret, p.A.IPv4.String(), p.B.IPv4.String()).want(0).objects("mesh")
+	return meshLink(rows, 0, 1), meshLink(rows, 1, 0)
+}
+
+func TestMeshFindsASmallMTU(t *testing.T) {
+	t.Parallel()
+	fromA, fromB := meshOverBadPath(t, testnet.Config{PerPacket: true, MTU: 1500}, func(p *testnet.Pair) { p.From(p.A).DropAbove(1300) })
+	if fromA["state"] != "small_mtu" || fromA.number("max_payload") > 1272 || fromB["max_payload"] != 1472.0 {
+		t.Errorf("from A %v, and from B %v", fromA, fromB)
+	}
+}
+
+func TestMeshFindsASlowLink(t *testing.T) {
+	t.Parallel()
+	fromA, fromB := meshOverBadPath(t, testnet.Config{Middle: true}, func(p *testnet.Pair) { p.From(p.A).Shape(testnet.Shape{Rate: 8e6, Queue: 4 << 20}) })
+	if fromA["state"] != "slow" || fromA.number("write_us") < 9e5 {
+		t.Errorf("from A %v, and from B %v", fromA, fromB)
+	}
+}
+
+func TestServeSaysWhenItIsOpenToAll(t *testing.T) {
+	t.Parallel()
+	h := testnet.NewHost(t)
+	for args, open := range map[string]bool{"serve": true, "serve 127.0.0.1": false, "serve --secret-file " + newSecretFile(t): false} {
+		o := startIn(t, h, args).until("listening on").interrupt().want(0)
+		if strings.Contains(o.stdout+o.stderr, "anyone who can reach") != open {
+			o.fail("want a warning only if it is open to all")
+		}
+	}
+}
+
+func TestPingDoesNotBlameSizesThatArrive(t *testing.T) {
+	t.Parallel()
+	p := testnet.NewPair(t, testnet.Config{PerPacket: true})
+	startIn(t, p.B, "serve").until("listening on")
+	p.From(p.A).DropAbove(1000)
+	o := runIn(t, p.A, "-c 2 -i 0.1 -s 1400 -W 10 --json", p.B.IPv4.String()).want(0)
+	var size int
+	_, err := fmt.Sscanf(fmt.Sprint(o.summary()["paths"].([]any)[0].(map[string]any)["fallback"]), "packets of %d bytes do not arrive", &size)
+	if err != nil || size <= 972 {
+		o.fail("packets of up to 972 bytes arrive")
+	}
+}

@@ -4,11 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 
@@ -24,7 +23,7 @@ import (
 
 var (
 	linkNames = []string{"sockets", "xdp", "xdp-zerocopy", "xdp-copy", "shm"}
-	xdpModes  = map[string]afxdp.Mode{"": afxdp.Auto, "xdp": afxdp.Best, "xdp-zerocopy": afxdp.ZeroCopy, "xdp-copy": afxdp.Copy}
+	xdpModes  = map[string]afxdp.Mode{"xdp": afxdp.Best, "xdp-zerocopy": afxdp.ZeroCopy, "xdp-copy": afxdp.Copy}
 )
 
 // endpointFlags say how to open an endpoint, on a client or a server.
@@ -36,8 +35,6 @@ type endpointFlags struct {
 	secretFiles       []string
 	certificate       certificateFlags
 	keyLog, pcap      string
-
-	closers []func() error // for the files that are open, in the order opened
 }
 
 // register adds the flags that the demo has too.
@@ -47,17 +44,9 @@ func (f *endpointFlags) register(flags *pflag.FlagSet) {
 	flags.Var(choiceValue(&f.wire, "native", "libfabric"), "wire", "the wire format, the same at both ends: native or libfabric")
 	flags.Var(choiceValue(&f.link, linkNames...), "link", "force a link, or fail: "+oneOf(linkNames))
 	flags.Var(value[int]{&f.dscp, "CODE", parseDSCP}, "dscp", "mark this end's packets with a code point: 0 to 63, or a name such as af31 or ef")
-	flags.Var(value[int]{&f.paths, "N", parsePaths}, "paths", "stripe over N source ports, which a network may route apart: 1 to 8")
+	flags.Var(countValue(&f.paths, 1, wire.MaxPaths), "paths", "stripe over N source ports, which a network may route apart: 1 to 8")
 	f.registerSecrets(flags)
 	f.registerCapture(flags)
-}
-
-func parsePaths(s string) (int, error) {
-	n, err := strconv.Atoi(strings.TrimSpace(s))
-	if err != nil || n < 1 || n > wire.MaxPaths {
-		return 0, fmt.Errorf("want a number of paths from 1 to %d", wire.MaxPaths)
-	}
-	return n, nil
 }
 
 func (f *endpointFlags) registerSecrets(flags *pflag.FlagSet) {
@@ -71,7 +60,7 @@ func (f *endpointFlags) registerCapture(flags *pflag.FlagSet) {
 }
 
 func (f *endpointFlags) registerInterfaces(flags *pflag.FlagSet) {
-	flags.VarP(textValue(&f.iface, "NAME", "an interface, such as eth0"), "interface", "I", "use this interface, by AF_XDP zero-copy if it has that, or else sockets")
+	flags.VarP(textValue(&f.iface, "NAME", "an interface, such as eth0"), "interface", "I", "use only this interface; add --link xdp for AF_XDP")
 	flags.Var(value[[]string]{&f.rails, "LIST", func(s string) ([]string, error) {
 		rails := slices.Clone(f.rails)
 		for rail := range strings.SplitSeq(s, ",") {
@@ -150,26 +139,33 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 
 func (f *endpointFlags) interfaceDriver(iface, link string) (udpx.Driver, error) {
 	sockets := udpx.Sockets{DSCP: f.dscp}
-	if iface == "" {
-		if strings.HasPrefix(link, "xdp") {
-			return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", link)
-		}
+	mode, xdp := xdpModes[link] // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
+	switch {
+	case iface == "" && xdp:
+		return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", link)
+	case iface == "":
 		return sockets, nil
-	}
-	if err := diag.CheckInterface(iface); err != nil {
-		return nil, err
-	}
-	if runtime.GOOS == "linux" || runtime.GOOS == "darwin" { // other systems cannot bind a socket to an interface
+	case runtime.GOOS == "linux" || runtime.GOOS == "darwin": // other systems cannot bind a socket to an interface
 		sockets.Interface = iface
 	}
-	if link == "sockets" {
-		return sockets, nil
+	if xdp {
+		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: sockets}, diag.CheckInterface(iface)
 	}
-	return afxdp.Driver{Interface: iface, Mode: xdpModes[link], Sockets: sockets}, nil
+	return sockets, diag.CheckInterface(iface)
 }
 
-// open checks the flags and opens their files, which close closes.
-func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
+// open returns the configuration that the flags ask for.
+func (f *endpointFlags) open(out *printer) (rxd.Config, error) {
+	cfg, err := f.openUntapped(out)
+	if err == nil {
+		cfg.Driver, err = f.tap(out, cfg.Driver)
+	}
+	return cfg, err
+}
+
+// openUntapped checks the flags, opens their files but for --pcap, and starts the run's clock.
+func (f *endpointFlags) openUntapped(out *printer) (cfg rxd.Config, err error) {
+	out.start = time.Now()
 	if err := f.check(); err != nil {
 		return cfg, err
 	}
@@ -192,12 +188,11 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 		return cfg, err
 	}
 	if f.keyLog != "" {
-		file, err := create(f.keyLog, os.O_APPEND, 0o600, f.credentialFiles())
+		file, err := createPrivate(f.keyLog, f.credentialFiles())
 		if err != nil {
 			return cfg, fmt.Errorf("--key-log: %w", err)
 		}
-		warnIfShared(out, file)
-		cfg.KeyLog, f.closers = file, append(f.closers, file.Close)
+		cfg.KeyLog, out.closers = file, append(out.closers, file.Close)
 	}
 	return cfg, nil
 }
@@ -207,12 +202,13 @@ func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 	if f.pcap == "" {
 		return d, nil
 	}
-	file, err := create(f.pcap, os.O_TRUNC, 0o666, append(f.credentialFiles(), f.keyLog))
+	file, err := createPrivate(f.pcap, append(f.credentialFiles(), f.keyLog))
 	if err != nil {
 		return nil, fmt.Errorf("--pcap: %w", err)
 	}
-	tap := capture.NewTap(d, file)
-	f.closers = append(f.closers, func() error {
+	w := &captureFile{file: file}
+	tap := capture.NewTap(diag.Wrap(d, w.begin), w)
+	out.closers = append(out.closers, func() error {
 		if err := errors.Join(tap.Close(), file.Close()); err != nil {
 			return fmt.Errorf("--pcap: %w", err)
 		}
@@ -222,25 +218,4 @@ func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 		return nil
 	})
 	return tap, nil
-}
-
-// close finishes the files. Call it after the endpoint has closed.
-func (f *endpointFlags) close() (err error) {
-	for _, closeFile := range f.closers {
-		err = errors.Join(err, closeFile())
-	}
-	f.closers = nil
-	return err
-}
-
-// create opens a file for writing, unless it is one of those to spare.
-func create(path string, mode int, perm os.FileMode, spare []string) (*os.File, error) {
-	if target, err := os.Stat(path); err == nil && target.Mode().IsRegular() {
-		for _, name := range spare {
-			if other, err := os.Stat(name); err == nil && os.SameFile(target, other) {
-				return nil, fmt.Errorf("%s holds secrets or keys, and would be overwritten", path)
-			}
-		}
-	}
-	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|mode, perm)
 }

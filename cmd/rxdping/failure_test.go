@@ -3,7 +3,6 @@ package main
 import (
 	"net"
 	"runtime"
-	"strings"
 	"testing"
 )
 
@@ -35,16 +34,4 @@ func TestAFailedHandshakeAlwaysSaysNotSent(t *testing.T) {
 		invoke(t, p.as("client", "-c 1", addr)...).want(exitPeer, "not sent")
 	}
 	wait(true)
-}
-
-func TestTheLogSaysWhichEndRefused(t *testing.T) {
-	for reason, want := range map[string]string{
-		"it has no certificate": "refused: it has no certificate",
-		"it turned down this endpoint's certificate (remote error: tls: bad certificate)": "the client gave up: it turned down the server's certificate",
-	} {
-		got := describeRefusal(reason)
-		if !strings.HasPrefix(got, want) {
-			t.Errorf("got %q, want %q", got, want)
-		}
-	}
 }

@@ -41,12 +41,9 @@ func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, er
 			return nil, fmt.Errorf("host %q: %w", arg, err)
 		}
 	}
-	var inFile []string
-	if f.file != "" {
-		inFile, err = readHostsFile(f.file, cmd.InOrStdin())
-		if err != nil {
-			return nil, fmt.Errorf("--hosts: %w", err)
-		}
+	inFile, err := f.read(cmd)
+	if err != nil {
+		return nil, fmt.Errorf("--hosts: %w", err)
 	}
 	seen := make(map[string]bool)
 	for _, host := range slices.Concat(args, inFile) {
@@ -60,6 +57,20 @@ func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, er
 		return nil, fmt.Errorf("%d hosts are over the limit of %d", len(hosts), maxHosts)
 	}
 	return hosts, nil
+}
+
+func (f *hostsFlags) read(cmd *cobra.Command) ([]string, error) {
+	switch f.file {
+	case "":
+		return nil, nil
+	case "-":
+		lines, err := readLines(cmd.InOrStdin())
+		if err != nil {
+			return nil, err
+		}
+		return parseHosts(lines)
+	}
+	return parseFile(f.file, parseHosts)
 }
 
 // forEachHost calls do with each number below n, hostsAtOnce at a time.
@@ -82,6 +93,17 @@ func hostWidth(hosts []string, most int) int {
 		width = max(width, decode.VisibleWidth(diag.Printable(host)))
 	}
 	return min(width, most)
+}
+
+// shorten cuts the middle out of a name that is longer than width, since hosts
+// tend to differ at either end.
+func shorten(name string, width int) string {
+	runes := []rune(name)
+	if len(runes) <= width {
+		return name
+	}
+	head := width / 2
+	return string(runes[:head]) + "~" + string(runes[len(runes)-(width-head-1):])
 }
 
 // A hostResult is what pinging one of several hosts gave.
@@ -111,18 +133,12 @@ const hostColumnsFormat = "%-*s %6s %8s %9s %9s %8s"
 
 // pingHosts pings all the hosts at once, and prints their rows in the order given.
 func (f *clientFlags) pingHosts(ctx context.Context, out *printer, hosts []string, o diag.PingOptions) error {
-	defer f.close()
 	cfg, err := f.open(out)
-	if err != nil {
-		return err
-	}
-	cfg.Driver, err = f.tap(out, cfg.Driver)
 	if err != nil {
 		return err
 	}
 	// Many spinning endpoints would delay each other, and that would show as round trip.
 	cfg.Spin = -1
-	start := time.Now()
 	results := make([]chan hostResult, len(hosts))
 	for i := range results {
 		results[i] = make(chan hostResult, 1)
@@ -131,7 +147,8 @@ func (f *clientFlags) pingHosts(ctx context.Context, out *printer, hosts []strin
 
 	width := hostWidth(hosts, maxHostWidth)
 	out.printf(hostColumnsFormat+"\n", width, "host", "sent", "received", "p50", "max", "resends")
-	sum := summaryJSON{countsJSON: new(countsJSON), hostsJSON: &hostsJSON{Hosts: len(hosts)}}
+	sum := &out.sum
+	sum.countsJSON, sum.hostsJSON = new(countsJSON), &hostsJSON{Hosts: len(hosts)}
 	var advice string
 	for i, host := range hosts {
 		r := <-results[i]
@@ -144,12 +161,9 @@ func (f *clientFlags) pingHosts(ctx context.Context, out *printer, hosts []strin
 		}
 	}
 	if failed := sum.hostsJSON.Failed; failed > 0 {
-		err = diag.PeerError{Err: fmt.Errorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), advice)}
+		return diag.PeerError{Err: fmt.Errorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), advice)}
 	}
-	err = errors.Join(err, f.close())
-	sum.Seconds = seconds(time.Since(start))
-	out.summary(sum, err)
-	return err
+	return nil
 }
 
 var errInterrupted = errors.New("interrupted before it was tested")

@@ -31,26 +31,33 @@ func TestSeveralHosts(t *testing.T) {
 }
 
 var hostsFiles = map[string]string{
-	"plain":              "10.0.0.1\nnode2:9000\n[fd00::3]:7471\n",
-	"Notepad":            "\ufeff10.0.0.1\r\nnode2:9000\r\n[fd00::3]:7471",
-	"PowerShell":         inUTF16(binary.LittleEndian, "\ufeff10.0.0.1\r\nnode2:9000\r\n[fd00::3]:7471\r\n"),
-	"untidy":             "# rack 1\n\n  10.0.0.1\u00a0 # first\n\t\nnode2:9000,\r\"[fd00::3]:7471\";;\n,,\n",
-	"one line":           "10.0.0.1:7471, node2:9000 [fd00::3]:7471\n",
-	"MPI":                "10.0.0.1 slots=4\nnode2:9000 slots=4 max_slots=8\n[fd00::3]:7471\n",
-	"Ansible and ssh":    "[web]\nroot@10.0.0.1\nnode2:9000 ansible_user=x\n[db]\n[fd00::3]:7471\n",
-	"/etc/hosts":         "10.0.0.1\tnode1 node1.example\nnode2:9000\n[fd00::3]:7471 node3\n",
-	"ports apart":        "10.0.0.1 7471\nnode2,9000\nfd00::3 7471 slots=4\n",
-	"Ansible's sections": "[all:vars]\nx=1\n[web]\n10.0.0.1\n[web:children]\ndb\n[db]\nnode2:9000\n[fd00::3]\n[db:vars]\ny = 2\n",
-	"one column":         "Host\n10.0.0.1\nnode2:9000\n[fd00::3]:7471\n",
-	"CSV":                "Rack,Hostname,Note\n#1,,\n1,10.0.0.1,\"old, slow\"\n2, node2:9000 ,\n,,\n2,[fd00::3]:7471,x\n",
-	"Excel's CSV":        "sep=;\r\n\"IP Address\";\"Port\"\r\n10.0.0.1;\r\nnode2;9000\r\nfd00::3;7471\r\n",
-	"tabs":               "note\thost\n\t10.0.0.1\nin rack 2\tnode2:9000\n\t[fd00::3]:7471\n",
-	"aligned by spaces":  "NAME  IP\na     10.0.0.1\nb     node2:9000\nc     [fd00::3]:7471\n",
+	"plain":                  "10.0.0.1\nnode2:9000\n[fd00::3]:7471\n",
+	"Notepad":                "\ufeff10.0.0.1\r\nnode2:9000\r\n[fd00::3]:7471",
+	"PowerShell":             inUTF16(binary.LittleEndian, "\ufeff10.0.0.1\r\nnode2:9000\r\n[fd00::3]:7471\r\n"),
+	"untidy":                 "# rack 1\n\n  10.0.0.1\u00a0 # first\n\t\nnode2:9000,\r\"[fd00::3]:7471\";;\n,,\n",
+	"one line":               "10.0.0.1:7471, node2:9000 [fd00::3]:7471\n",
+	"MPI":                    "10.0.0.1 slots=4\nnode2:9000 slots=4 max_slots=8\n[fd00::3]:7471\n",
+	"Ansible and ssh":        "[web]\nroot@10.0.0.1\nnode2:9000 ansible_user=x\n[db]\n[fd00::3]:7471\n",
+	"/etc/hosts":             "10.0.0.1\tnode1 node1.example\nnode2:9000\n[fd00::3]:7471 node3\n",
+	"ports apart":            "10.0.0.1 7471\nnode2,9000\nfd00::3 7471 slots=4\n",
+	"Ansible's sections":     "[all:vars]\nx=1\n[web]\n10.0.0.1\n[web:children]\ndb\n[db]\nnode2:9000\n[fd00::3]\n[db:vars]\ny = 2\n",
+	"Ansible's aliases":      "[web]\n;old\na ansible_host=10.0.0.1 args='-o x'\nnode2:9000\nc ansible_host = fd00::3\n",
+	"a system's /etc/hosts":  "127.0.0.1 localhost\n127.0.1.1 me\n::1 localhost ip6-loopback\nff02::1 ip6-allnodes\n10.0.0.1 node\nnode2:9000\nfd00::3 c.lab c\n",
+	"appended by PowerShell": "10.0.0.1\r\nnode2:9000\r\n" + inUTF16(binary.LittleEndian, "fd00::3\r\n"),
+	"a heading and a list":   "Host name\n10.0.0.1,node2:9000,fd00::3\n",
+	"a heading and ports":    "Node\n-----\nroot@10.0.0.1\nnode2 9000\nfd00::3 slots = 4\n",
+	"comments in a table":    "Rack #,Host\nrack #1,10.0.0.1 # old\n2,root@node2:9000\n3,fd00::3\n",
+	"kubectl":                "NAME STATUS INTERNAL-IP OS-IMAGE\na Ready 10.0.0.1 Debian 13\nb Ready node2:9000 <none>\nc Ready fd00::3 x\n",
+	"one column":             "Host\n10.0.0.1\nnode2:9000\n[fd00::3]:7471\n",
+	"CSV":                    "Rack,Hostname,Note\n#1,,\n1,10.0.0.1,\"old, slow\"\n2, node2:9000 ,\n,,\n2,[fd00::3]:7471,x\n",
+	"Excel's CSV":            "sep=;\r\n\"IP Address\";\"Port\"\r\n10.0.0.1;\r\nnode2;9000\r\nfd00::3;7471\r\n",
+	"tabs":                   "note\thost\n\t10.0.0.1\nin rack 2\tnode2:9000\n\t[fd00::3]:7471\n",
+	"aligned by spaces":      "NAME  IP\na     10.0.0.1\nb     node2:9000\nc     [fd00::3]:7471\n",
 }
 
 func TestHostsFiles(t *testing.T) {
 	for name, file := range hostsFiles {
-		hosts, err := parseHosts([]byte(file))
+		hosts, err := parseHosts(linesOf(t, file))
 		var got []string
 		for _, h := range hosts {
 			host, port, _ := splitAddress(h)
@@ -61,21 +68,48 @@ func TestHostsFiles(t *testing.T) {
 		}
 	}
 	for file, want := range map[string]string{
-		"":                                  "no host",
-		"host\n":                            "no host",
-		"a\n\nb c\n":                        `line 3, "b c": it is not clear`,
-		"a\n10.0.0.256\n":                   "line 2",
-		"10.0.0.1 99999\n":                  "port",
-		"10.0.0.1:1 2\n":                    "line 1",
-		"10.0.0.1 a 7001\n":                 "whose port",
-		"a\nb:99999\n":                      "port",
-		"rack,host\n1,\n":                   "column 2 has no host",
-		"a\n\x1b[2J\n":                      `\x1b`,
-		"a\nnode[1-4]\n":                    "line 2",
-		strings.Repeat("a\n", maxHostsFile): "over the limit",
+		"":                         "no host",
+		"host\n":                   "no host",
+		"a\n\nb c\n":               `line 3, "b c": it is not clear`,
+		"a\n10.0.0.256\n":          "line 2",
+		"10.0.0.1 99999\n":         "port",
+		"10.0.0.1:1 2\n":           "line 1",
+		"10.0.0.1 a 7001\nb\n":     "not clear",
+		"10.0.0.1 a b\n":           "not clear",
+		"10.0.0.1,a\n10.0.0.2,b\n": "not clear",
+		"a slots=1 b slots=1\nc\n": "not clear",
+		"a:4\nb:4\n":               "slots",
+		"a[1-2]:4\n":               "slots",
+		"a 16\nb 16\n":             "slots",
+		"rack,host\n1,a,b\n":       "3 cells",
+		"rack host\nrack a b\n":    "3 cells",
+		"a[3-1]\n":                 "must count up",
+		"a[1-9999]\n":              "must count up",
+		"a[0-999][0-999][0-999]\n": "may list",
+		inUTF16(binary.LittleEndian, "\ufeffa\r\n") + "node02\r\n": "line 2",
+		"a\nb:99999\n":    "port",
+		"rack,host\n1,\n": "column 2 has no host",
+		"a\n\x1b[2J\n":    `\x1b`,
+		"a\nnode[a-d]\n":  "range",
 	} {
-		if hosts, err := parseHosts([]byte(file)); err == nil || !strings.Contains(err.Error(), want) {
+		if hosts, err := parseHosts(linesOf(t, file)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.30q gave %q, %v; want an error with %q", file, hosts, err, want)
+		}
+	}
+}
+
+func TestHostRanges(t *testing.T) {
+	for file, want := range map[string]string{
+		"node[08-10]":               "node08 node09 node10",
+		"[gpu]\nnode[1:2].lab":      "node1.lab node2.lab",
+		"n[9-10,12],m 7001":         "n9 n10 n12 m:7001",
+		"r[1-2]n[1-2]:7001":         "r1n1:7001 r1n2:7001 r2n1:7001 r2n2:7001",
+		"10.0.0.[1-2] 7001\n[1::2]": "10.0.0.1:7001 10.0.0.2:7001 [1::2]",
+		"10.0.0.1,a,b":              "10.0.0.1 a b",
+		"host,port\na[1-2],443":     "a1:443 a2:443",
+	} {
+		if hosts, err := parseHosts(linesOf(t, file)); err != nil || strings.Join(hosts, " ") != want {
+			t.Errorf("%q gave %q, %v; want %s", file, hosts, err, want)
 		}
 	}
 }
@@ -85,7 +119,7 @@ func FuzzHostsFile(f *testing.F) {
 		f.Add([]byte(file))
 	}
 	f.Fuzz(func(t *testing.T, file []byte) {
-		hosts, err := parseHosts(file)
+		hosts, err := parseHosts(linesOf(t, string(file)))
 		if (err == nil) != (len(hosts) > 0) {
 			t.Fatalf("%q, %v", hosts, err)
 		}

@@ -1,77 +1,75 @@
 package main
 
+// A hosts file follows this grammar, which docs/rxdping.md explains. A line that
+// does not fit is an error, so that no host is dropped in silence.
+//
+//	file    = [heading] line... | headings row...
+//	line    = entry... setting... | address name... | "[" group "]"
+//	entry   = [user "@"] host [port]
+//	setting = name "=" value
+//
+// A host may have ranges in it, and stands for all that they spell.
+
 import (
 	"encoding/csv"
 	"errors"
 	"fmt"
-	"io"
 	"net"
-	"net/netip"
-	"os"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
-	"unicode"
 )
 
 const (
-	maxHostsFile = 1 << 20
-	// hostSeparators divide the columns of a spreadsheet's export, or a list.
-	hostSeparators = ",;\t|"
+	// maxListed bounds the hosts of a file, repeats included. Batch systems list a host once for each core.
+	maxListed = 1 << 18
+	// leastBarePort is the least number after a host that cannot be a count of slots.
+	leastBarePort = 1024
+	// delimiters divide the columns of a spreadsheet's export.
+	delimiters = ",;\t|"
 )
 
-// hostColumns are the headings of a column of hosts, the most exact first.
-var hostColumns = []string{"address", "ip address", "ip", "host", "hostname", "host name", "hosts"}
+// hostHeadings head a column of hosts, the most exact first.
+var hostHeadings = []string{"address", "ipaddress", "ip", "internalip", "host", "hostname", "hosts", "node", "nodes", "nodename", "name"}
 
-// readHostsFile reads the file, or standard input if the path is "-".
-func readHostsFile(path string, stdin io.Reader) ([]string, error) {
-	r := stdin
-	if path != "-" {
-		f, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer f.Close()
-		r = f
-	}
-	b, err := io.ReadAll(io.LimitReader(r, maxHostsFile+1))
-	if err != nil {
-		return nil, err
-	}
-	hosts, err := parseHosts(b)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return hosts, nil
-}
+var (
+	// A blank line has at most the separators of empty cells, a rule, a comment or Excel's hint.
+	blankLine = regexp.MustCompile(`^([\pZ\s,;|"'=+-]*|[\pZ\s"]*#.*|"?sep=.*)$`)
+	groupLine = regexp.MustCompile(`^\s*\[[A-Za-z_][\w.-]*(:vars|:children)?\]\s*([#;].*)?$`)
+	setting   = regexp.MustCompile(`[\s,;]([\w.-]+)\s*=\s*("[^"]*"|'[^']*'|[^\s,;]*)`)
+	word      = regexp.MustCompile(`(\[[^\]\s]*\]|[^\pZ\s,;|"'])+`)
+	number    = regexp.MustCompile(`^\d+$`)
+	numbers   = regexp.MustCompile(`\[(\d+([-:]\d+)?(,\d+(-\d+)?)*)\]`)
+	// ownNames matches the lines that a system puts in /etc/hosts, which name no other host.
+	ownNames = regexp.MustCompile(`^\s*(127\.0\.1\.1\s|\S+\s(.*\s)?(localhost|ip6-|broadcasthost))`)
+)
 
-// A hostsLine is a line that is neither blank nor a comment.
+// A hostsLine is a line that says something.
 type hostsLine struct {
 	number int
 	text   string
 }
 
-// parseHosts reads a list of hosts, or a table that has a column of them.
-// docs/rxdping.md lists the forms.
-func parseHosts(file []byte) (hosts []string, err error) {
-	if len(file) > maxHostsFile {
-		return nil, fmt.Errorf("it is over the limit of %s", sizeText(maxHostsFile))
-	}
-	lines := withoutAnsibleSettings(hostsLines(file))
-	read := func(text string) ([]string, error) { return hostsInList(text, len(lines) == 1) }
+func parseHosts(file []string) (hosts []string, err error) {
+	lines := hostsLines(file)
+	read := func(text string) ([]string, error) { return hostsInLine(text, len(lines) == 1) }
 	if len(lines) > 0 {
-		if table, ok := parseHeading(lines[0].text); ok {
-			read, lines = table.hostInRow, lines[1:]
+		if table, ok := parseHeadings(lines[0].text); ok {
+			lines = lines[1:]
+			if table.columns > 1 {
+				read = table.hostsInRow
+			}
 		}
 	}
 	for _, line := range lines {
 		found, err := read(line.text)
-		for _, host := range found {
-			err = errors.Join(err, checkHost(host))
+		for i := 0; err == nil && i < len(found); i++ {
+			hosts, err = appendRange(hosts, found[i])
 		}
 		if err != nil {
 			return nil, fmt.Errorf("line %d, %.60q: %w", line.number, line.text, err)
 		}
-		hosts = append(hosts, found...)
 	}
 	if len(hosts) == 0 {
 		return nil, errors.New("it lists no host")
@@ -79,117 +77,138 @@ func parseHosts(file []byte) (hosts []string, err error) {
 	return hosts, nil
 }
 
-func hostsLines(file []byte) (lines []hostsLine) {
-	for i, text := range textLines(file) {
-		comment := strings.HasPrefix(strings.TrimSpace(text), "#")
-		excelHint := strings.HasPrefix(text, "sep=")
-		if !comment && !excelHint && strings.TrimFunc(text, isHostSeparator) != "" {
+// hostsLines leaves out blank lines. Of an Ansible inventory it also leaves out the
+// groups' names, its ";" comments, and the sections that list variables or groups.
+func hostsLines(file []string) (lines []hostsLine) {
+	inventory, listsHosts := slices.ContainsFunc(file, groupLine.MatchString), true
+	for i, text := range file {
+		switch group := groupLine.FindStringSubmatch(text); {
+		case group != nil:
+			listsHosts = group[1] == ""
+		case inventory && strings.HasPrefix(strings.TrimSpace(text), ";"):
+		case listsHosts && !blankLine.MatchString(text):
 			lines = append(lines, hostsLine{i + 1, text})
 		}
 	}
 	return lines
 }
 
-// withoutAnsibleSettings drops an inventory's [group:vars] and [group:children]
-// sections, because their lines name variables and groups, and not hosts.
-func withoutAnsibleSettings(lines []hostsLine) (kept []hostsLine) {
-	inSettings := false
-	for _, line := range lines {
-		text, _, _ := strings.Cut(line.text, "#")
-		text = strings.TrimSpace(text)
-		if isAnsibleSection(text) {
-			inSettings = strings.HasSuffix(text, ":vars]") || strings.HasSuffix(text, ":children]")
-		}
-		if !inSettings {
-			kept = append(kept, line)
-		}
-	}
-	return kept
-}
-
-func isAnsibleSection(word string) bool {
-	return strings.HasPrefix(word, "[") && strings.HasSuffix(word, "]") && !isAddress(word)
-}
-
-func isHostSeparator(r rune) bool {
-	return unicode.IsSpace(r) || r == '"' || r == '\'' || strings.ContainsRune(hostSeparators, r)
-}
-
-// hostsInList reads a line of a file that has no heading.
-func hostsInList(text string, onlyLine bool) ([]string, error) {
+// wordsOf returns the words that come before any comment.
+func wordsOf(text string) []string {
 	text, _, _ = strings.Cut(text, "#")
-	words := strings.FieldsFunc(text, isHostSeparator)
-	// MPI and Ansible put settings after a host, as in "node1 slots=4".
-	if i := slices.IndexFunc(words, func(w string) bool { return strings.Contains(w, "=") }); i > 0 {
-		words = words[:i]
-	}
-	for i, word := range words {
-		words[i] = word[strings.LastIndex(word, "@")+1:] // ssh's lists have user@host
-	}
-	words, err := attachPorts(words)
-	if err != nil {
-		return nil, err
-	}
-	addresses := 0
-	for _, word := range words {
-		if isAddress(word) {
-			addresses++
+	return word.FindAllString(text, -1)
+}
+
+// hostsInLine reads a line that is no row of a table.
+func hostsInLine(text string, onlyLine bool) (hosts []string, err error) {
+	text, _, _ = strings.Cut(text, "#")
+	words := wordsOf(setting.ReplaceAllString(text, " "))
+	for _, s := range setting.FindAllStringSubmatch(text, -1) {
+		if len(words) == 1 && (s[1] == "ansible_host" || s[1] == "ansible_ssh_host") {
+			words = wordsOf(s[2])
 		}
 	}
+	for i, w := range words {
+		if i > 0 && number.MatchString(w) {
+			hosts[len(hosts)-1] = withPort(hosts[len(hosts)-1], w)
+		} else {
+			hosts = append(hosts, withoutUser(w))
+		}
+	}
+	for _, host := range hosts {
+		if _, port, err := net.SplitHostPort(numbers.ReplaceAllString(host, "")); err == nil && isSlots(port) {
+			return nil, fmt.Errorf(`%s may count slots, or be a port: leave it out, write slots=%[1]s, or put it in a column headed "port"`, port)
+		}
+	}
+	if len(hosts) < 2 || !slices.ContainsFunc(hosts, isName) {
+		return hosts, nil
+	}
+	// As in /etc/hosts, blanks alone divide an address from its names, and these have no port.
+	named := isAddress(hosts[0]) && !strings.ContainsAny(text, ",;|") &&
+		!slices.ContainsFunc(hosts[1:], func(name string) bool { return !isHostName(name) })
 	switch {
-	case len(words) == 1 && isAnsibleSection(words[0]):
-		return nil, nil // it is the name of one of Ansible's groups
-	case addresses == 1 && isAddress(words[0]):
-		return words[:1], nil // the rest are its names, as in /etc/hosts
-	case len(words) <= 1 || addresses == len(words) || onlyLine:
-		return words, nil
+	case named && ownNames.MatchString(text):
+		return nil, nil
+	case named && (!onlyLine || len(hosts) == 2):
+		return hosts[:1], nil
+	case !named && onlyLine:
+		return hosts, nil
 	}
 	return nil, errors.New(`it is not clear which word is the host: put one host on each line, or head its column "host"`)
 }
 
-// attachPorts makes each number the port of the host before it. A number that
-// cannot be one is an error, since ignoring it would test the wrong port.
-func attachPorts(words []string) (hosts []string, err error) {
-	for i, word := range words {
-		if i == 0 || strings.Trim(word, "0123456789") != "" {
-			hosts = append(hosts, word)
-			continue
+func isSlots(port string) bool {
+	n, err := strconv.Atoi(port)
+	return err == nil && n < leastBarePort
+}
+
+func isAddress(word string) bool { return checkHost(word) == nil && hostName(word) == "" }
+
+func isName(word string) bool { return !isAddress(word) }
+
+func withoutUser(word string) string { return word[strings.LastIndex(word, "@")+1:] }
+
+func withPort(host, port string) string {
+	if isAddress(host) {
+		return net.JoinHostPort(strings.Trim(host, "[]"), port)
+	}
+	return host + ":" + port
+}
+
+// appendRange checks and appends the hosts that a pattern spells, such as
+// Slurm's node[01-03,07] or Ansible's node[01:03].
+func appendRange(hosts []string, pattern string) (_ []string, err error) {
+	const longest = 300 // a name has up to 253 bytes
+	at := numbers.FindStringSubmatchIndex(pattern)
+	switch {
+	case len(hosts) == maxListed || len(pattern) > longest:
+		return nil, fmt.Errorf("a file may list %d hosts, of up to %d bytes each", maxListed, longest)
+	case at == nil && strings.Index(pattern, "[") > 0:
+		return nil, errors.New("want a range of numbers, such as node[01-03,07] or node[01:03]")
+	case at == nil:
+		return append(hosts, pattern), checkHost(pattern)
+	}
+	for span := range strings.SplitSeq(pattern[at[2]:at[3]], ",") {
+		ends := strings.FieldsFunc(span, func(r rune) bool { return r == '-' || r == ':' })
+		first, firstErr := strconv.ParseUint(ends[0], 10, 32)
+		last, lastErr := strconv.ParseUint(ends[len(ends)-1], 10, 32)
+		if firstErr != nil || lastErr != nil || last < first || last-first >= maxHosts {
+			return nil, fmt.Errorf("the range %s must count up, through at most %d numbers", span, maxHosts)
 		}
-		last := len(hosts) - 1
-		if isAddress(hosts[0]) && !isAddress(hosts[last]) {
-			return nil, fmt.Errorf("it is not clear whose port %s is: put it right after the address", word)
-		}
-		hosts[last] = withPort(hosts[last], word)
-		err = checkHost(hosts[last])
-		if err != nil {
-			return nil, err
+		for n := first; n <= last; n++ {
+			hosts, err = appendRange(hosts, fmt.Sprintf("%s%0*d%s", pattern[:at[0]], len(ends[0]), n, pattern[at[1]:]))
+			if err != nil {
+				return nil, err
+			}
 		}
 	}
 	return hosts, nil
 }
 
-func withPort(host, port string) string { return net.JoinHostPort(strings.Trim(host, "[]"), port) }
-
-// isAddress reports whether a word is an IP address, with or without a port.
-func isAddress(word string) bool {
-	host, _, _ := splitAddress(word)
-	_, err := netip.ParseAddr(host)
-	return err == nil
-}
-
-// A hostsTable says where the rows under a heading have their hosts.
+// A hostsTable says where the rows under a line of headings have their hosts.
 type hostsTable struct {
-	separator  rune // zero for spaces
-	host, port int  // the columns; port is -1 if there is none
+	delimiter           rune // zero for blanks
+	columns, host, port int  // port is -1 if there is none
 }
 
-func parseHeading(text string) (t hostsTable, ok bool) {
-	if i := strings.IndexAny(text, hostSeparators); i >= 0 {
-		t.separator = rune(text[i])
+var withoutSpacing = strings.NewReplacer(" ", "", "_", "", "-", "")
+
+// parseHeadings takes a line for headings if it has a known one, and neither an address nor a setting.
+func parseHeadings(text string) (t hostsTable, ok bool) {
+	if i := strings.IndexAny(text, delimiters); i >= 0 {
+		t.delimiter = rune(text[i])
+	} else if slices.Contains(hostHeadings, withoutSpacing.Replace(strings.ToLower(text))) {
+		return hostsTable{columns: 1}, true // It is one heading, though it may be two words.
 	}
-	headings, _ := t.cells(strings.ToLower(text)) // a line that cannot be split is no heading
-	t.port = slices.Index(headings, "port")
-	for _, name := range hostColumns {
+	headings := t.cells(text)
+	if slices.ContainsFunc(headings, isAddress) || setting.MatchString(text) {
+		return t, false
+	}
+	for i, h := range headings {
+		headings[i] = withoutSpacing.Replace(strings.ToLower(h))
+	}
+	t.columns, t.port = len(headings), slices.Index(headings, "port")
+	for _, name := range hostHeadings {
 		t.host = slices.Index(headings, name)
 		if t.host >= 0 {
 			return t, true
@@ -198,28 +217,36 @@ func parseHeading(text string) (t hostsTable, ok bool) {
 	return t, false
 }
 
-func (t hostsTable) cells(text string) ([]string, error) {
-	if t.separator == 0 {
-		return strings.FieldsFunc(text, isHostSeparator), nil
+// cells splits a row. It leaves out comments, and the empty cells at the end.
+func (t hostsTable) cells(text string) []string {
+	if t.delimiter == 0 {
+		return wordsOf(text)
 	}
 	r := csv.NewReader(strings.NewReader(text))
-	r.Comma, r.LazyQuotes = t.separator, true
-	cells, err := r.Read()
-	for i := range cells {
-		cells[i] = strings.TrimFunc(cells[i], isHostSeparator)
+	r.Comma, r.LazyQuotes, r.TrimLeadingSpace = t.delimiter, true, t.delimiter != '\t'
+	cells, _ := r.Read() // With lazy quotes, any one line can be read.
+	for i, cell := range cells {
+		cells[i] = strings.Join(wordsOf(cell), " ")
 	}
-	return cells, err
+	for len(cells) > 0 && cells[len(cells)-1] == "" {
+		cells = cells[:len(cells)-1]
+	}
+	return cells
 }
 
-func (t hostsTable) hostInRow(text string) ([]string, error) {
-	cells, err := t.cells(text)
-	switch {
-	case err != nil:
-		return nil, err
-	case t.host >= len(cells) || cells[t.host] == "":
+func (t hostsTable) hostsInRow(text string) ([]string, error) {
+	cells := t.cells(text)
+	if t.host >= len(cells) || cells[t.host] == "" {
 		return nil, fmt.Errorf("column %d has no host", t.host+1)
-	case t.port < 0 || t.port >= len(cells) || cells[t.port] == "":
-		return []string{cells[t.host]}, nil
 	}
-	return []string{withPort(cells[t.host], cells[t.port])}, nil
+	host := withoutUser(cells[t.host])
+	// Between blanks, an empty cell or one of two words shifts the rest. An address shows that none came before it.
+	aligned := len(cells) == t.columns || t.delimiter == 0 && t.port < 0 && isAddress(host) || t.delimiter != 0 && len(cells) < t.columns
+	switch {
+	case !aligned:
+		return nil, fmt.Errorf("it has %d cells, under %d headings", len(cells), t.columns)
+	case t.port < 0 || t.port >= len(cells) || cells[t.port] == "":
+		return []string{host}, nil
+	}
+	return []string{withPort(host, cells[t.port])}, nil
 }

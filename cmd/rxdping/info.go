@@ -13,9 +13,9 @@ func infoCommand(out *printer) *cobra.Command {
 	var iface string
 	cmd := &cobra.Command{
 		Use:   "info [INTERFACE...]",
-		Short: "Show the link that each interface would get, and what to tune",
-		Long: `Info shows, for each network interface, the link that -I would get and why, its
-MTU, the socket's offloads and buffer, and what to tune. It changes nothing.`,
+		Short: "Show what each interface offers, and what to tune",
+		Long: `Info shows, for each network interface, its fastest link and why, its MTU, the
+socket's offloads and buffer, and what to tune. It changes nothing.`,
 		RunE: func(_ *cobra.Command, names []string) error {
 			if iface != "" {
 				names = append(names, iface)
@@ -30,7 +30,7 @@ MTU, the socket's offloads and buffer, and what to tune. It changes nothing.`,
 				}
 				out.printInterface(i)
 			}
-			out.summary(summaryJSON{Interfaces: len(all)}, nil)
+			out.sum.Interfaces = len(all)
 			return nil
 		},
 	}
@@ -83,7 +83,7 @@ func (p *printer) printInterface(i diag.Interface) {
 	if len(addrs) > 0 {
 		p.field("  addresses", "%s", strings.Join(addrs, ", "))
 	}
-	p.field("  link", "%s: %s", i.Link, diag.Printable(i.Reason))
+	p.field("  best link", "%s: %s", i.Link, diag.Printable(i.Reason))
 	p.field("  sockets", "GSO %s, GRO %s; receive buffer %s asked, %s granted",
 		either(s.GSO, "yes", "no"), either(s.GRO, "yes", "no"), sizeText(s.RecvBufferAsked), sizeText(s.RecvBuffer))
 	for _, tip := range i.Advice {

@@ -4,7 +4,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -48,17 +47,14 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitLocal
 	}
 	err := root.ExecuteContext(ctx)
-	err = cmp.Or(err, out.err)
+	// A bad flag may have stopped the parser short of --json.
+	out.json = out.json || err != nil && slices.Contains(args, "--json")
+	err = out.finish(err)
 	if err == nil {
 		return 0
 	}
-	// A bad flag may have stopped the parser short of --json.
-	out.json = out.json || slices.Contains(args, "--json")
-	if !out.summarized {
-		out.summary(summaryJSON{}, err)
-	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
-		fmt.Fprintln(stderr, "rxdping:", diag.Printable(line))
+		out.complain("rxdping: ", line)
 	}
 	if errors.As(err, new(diag.PeerError)) {
 		return exitPeer
@@ -85,11 +81,9 @@ rxdping pings them.`
 	root.Flags().Bool("version", false, "print the version") // cobra's own flag would take -v too
 	root.SetVersionTemplate(fmt.Sprintf("rxdping {{.Version}} (%s %s/%s)\n", runtime.Version(), runtime.GOOS, runtime.GOARCH))
 
-	decode := decodeCommand()
-	decode.PreRun = func(*cobra.Command, []string) { out.summarized = true } // it prints its own summary
 	root.AddCommand(
 		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out), bwCommand(out), rateCommand(out),
-		meshCommand(out), infoCommand(out), decode, pingpongCommand(out), keygenCommand(out),
+		meshCommand(out), infoCommand(out), decodeCommand(out), pingpongCommand(out), keygenCommand(out),
 	)
 	return root
 }

@@ -83,8 +83,15 @@ func (o outcome) want(code int, texts ...string) outcome {
 		o.fail("want exit code %d", code)
 	}
 	for _, text := range texts {
-		if !strings.Contains(o.stdout+o.stderr, text) {
+		if !strings.Contains(o.stdout+strings.ReplaceAll(o.stderr, "\n  ", " "), text) {
 			o.fail("want %q", text)
+		}
+	}
+	for line := range strings.Lines(o.stderr) {
+		// A word that is too long, such as a path, stays whole.
+		breakable := len(strings.Fields(strings.TrimPrefix(line, "rxdping:"))) > 1
+		if o.code != 0 && breakable && !strings.Contains(o.stderr, "Usage:") && utf8.RuneCountInString(line) > 80+len("\n") {
+			o.fail("this error is over 80 columns: %s", line)
 		}
 	}
 	if strings.ContainsAny(o.stdout+o.stderr, "\x1b\b") {
@@ -209,3 +216,12 @@ func tempFile(t *testing.T, content string) string {
 }
 
 func newSecretFile(t *testing.T) string { return tempFile(t, invoke(t, "keygen").want(0).stdout) }
+
+// linesOf returns what the parsers get of a file.
+func linesOf(t *testing.T, file string) []string {
+	lines, err := readLines(strings.NewReader(file))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return lines
+}

@@ -2,11 +2,11 @@ package main
 
 import (
 	"cmp"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
 const (
@@ -16,6 +16,11 @@ const (
 	// A link is slow if its round trip is slowFactor times the typical one, and
 	// also slowMargin longer. Smaller differences come from the hosts' schedulers.
 	slowFactor, slowMargin = 3, time.Millisecond
+	// The same goes for a write, which takes much more of the hosts' CPUs.
+	slowWriteMargin = 5 * time.Millisecond
+	// A link's packets are small if they lack more than the longer header of IPv6
+	// and the precision of rxd's search explain.
+	smallMargin = 40
 )
 
 // A linkState grades the link from one host to another. Worse states are larger.
@@ -26,67 +31,59 @@ const (
 	linkGood
 	linkUntested
 	linkSlow
+	linkSmallMTU
 	linkLossy
 	linkDown
 )
 
 func (s linkState) String() string {
-	return [...]string{"self", "good", "untested", "slow", "lossy", "down"}[s]
+	return [...]string{"self", "good", "untested", "slow", "small_mtu", "lossy", "down"}[s]
 }
 
 func (s linkState) bad() bool { return s >= linkSlow }
 
-type meshHost struct {
-	name    string
-	server  netip.AddrPort
-	version string
-	err     error // why it did not test all the others
-	silent  bool  // nothing came from it
-}
-
 // A matrix has the result of a mesh.
 type matrix struct {
-	hosts   []meshHost
-	links   [][]*diag.MeshLink // by sender and receiver; nil if untested
-	typical time.Duration      // the median of the links' round trips
+	names []string // as they were listed
+	hosts []diag.MeshHost
+
+	// These are typical of the links.
+	roundTrip, write time.Duration
+	payload          int
 }
 
-// newMatrix takes a row for each of the hosts that have no error yet.
-func newMatrix(hosts []meshHost, rows []diag.MeshRow) *matrix {
-	m := &matrix{hosts: hosts, links: make([][]*diag.MeshLink, len(hosts))}
-	var hostOfRow []int
-	for i, h := range hosts {
-		m.links[i] = make([]*diag.MeshLink, len(hosts))
-		if h.err == nil {
-			hostOfRow = append(hostOfRow, i)
-		}
+func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
+	return &matrix{
+		names: names, hosts: hosts,
+		roundTrip: typical(hosts, func(l *diag.MeshLink) time.Duration { return l.Median }),
+		write:     typical(hosts, func(l *diag.MeshLink) time.Duration { return l.Write }),
+		payload:   -typical(hosts, func(l *diag.MeshLink) int { return -l.MaxPayload }),
 	}
-	var times []time.Duration
-	for r, row := range rows {
-		from := hostOfRow[r]
-		h := &m.hosts[from]
-		h.version, h.err, h.silent = row.Version, row.Err, row.Silent
-		for c, link := range row.Links {
-			m.links[from][hostOfRow[c]] = link
-			if link != nil && link.Received > 0 {
-				times = append(times, link.Median)
+}
+
+// typical returns the median of a figure that is better when lower, among the
+// links that have it.
+func typical[T int | time.Duration](hosts []diag.MeshHost, figureOf func(*diag.MeshLink) T) T {
+	var figures []T
+	for _, h := range hosts {
+		for _, l := range h.Links {
+			if l != nil && figureOf(l) != 0 {
+				figures = append(figures, figureOf(l))
 			}
 		}
 	}
-	if len(times) > 0 {
-		slices.Sort(times)
-		// One slow host of three or four is in half the links or more, so the
-		// median could be one of its own.
-		m.typical = times[(len(times)-1)/2]
-		if len(hosts) <= 4 {
-			m.typical = times[0]
-		}
+	slices.Sort(figures)
+	switch {
+	case len(figures) == 0:
+		return 0
+	case len(hosts) <= 4: // One bad host is in half the links or more, so the median could be one of its own.
+		return figures[0]
 	}
-	return m
+	return figures[(len(figures)-1)/2]
 }
 
 func (m *matrix) state(from, to int) linkState {
-	switch l := m.links[from][to]; {
+	switch l := m.hosts[from].Links[to]; {
 	case from == to:
 		return linkToSelf
 	case l == nil:
@@ -95,14 +92,24 @@ func (m *matrix) state(from, to int) linkState {
 		return linkDown
 	case l.Loss() >= lossyShare:
 		return linkLossy
-	case m.slow(l):
+	case m.small(l):
+		return linkSmallMTU
+	case m.slowPings(l) || m.slowWrites(l):
 		return linkSlow
 	}
 	return linkGood
 }
 
-func (m *matrix) slow(l *diag.MeshLink) bool {
-	return l.Median > max(slowFactor*m.typical, m.typical+slowMargin)
+func (m *matrix) slowPings(l *diag.MeshLink) bool {
+	return l.Median > max(slowFactor*m.roundTrip, m.roundTrip+slowMargin)
+}
+
+func (m *matrix) slowWrites(l *diag.MeshLink) bool {
+	return l.Unfinished || l.Write > max(slowFactor*m.write, m.write+slowWriteMargin)
+}
+
+func (m *matrix) small(l *diag.MeshLink) bool {
+	return l.MaxPayload > 0 && l.MaxPayload < max(m.payload-smallMargin, wire.BaseMTU)
 }
 
 func (m *matrix) count(state linkState) (n int) {
@@ -120,7 +127,7 @@ func (m *matrix) tested() int { return len(m.hosts)*(len(m.hosts)-1) - m.count(l
 
 func (m *matrix) failedHosts() (n int) {
 	for _, h := range m.hosts {
-		if h.err != nil {
+		if h.Err != nil {
 			n++
 		}
 	}
@@ -143,7 +150,7 @@ func (m *matrix) findings() (f findings) {
 	allPairs, allBad := 0, 0
 	for a := range m.hosts {
 		for b := range a {
-			if m.hosts[a].err != nil || m.hosts[b].err != nil {
+			if m.hosts[a].Err != nil || m.hosts[b].Err != nil {
 				continue
 			}
 			pairs[a], pairs[b], allPairs = pairs[a]+1, pairs[b]+1, allPairs+1
@@ -157,7 +164,7 @@ func (m *matrix) findings() (f findings) {
 		// If the rest of the mesh is as bad, as when it is split in two, no one host is to blame.
 		mostlyBad := badPairs[i] >= 2 && 4*badPairs[i] >= 3*pairs[i]
 		restMostlyGood := 2*(allBad-badPairs[i]) < allPairs-pairs[i]
-		explains[i] = h.err != nil || mostlyBad && restMostlyGood
+		explains[i] = h.Err != nil || mostlyBad && restMostlyGood
 		if explains[i] {
 			f.hosts = append(f.hosts, i)
 		}

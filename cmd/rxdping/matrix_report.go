@@ -18,8 +18,8 @@ const (
 )
 
 var (
-	stateMarks  = [...]string{linkToSelf: `\`, linkGood: ".", linkUntested: "?", linkSlow: "s", linkLossy: "L", linkDown: "X"}
-	stateStyles = map[linkState]style{linkSlow: cyan, linkLossy: yellow, linkDown: red}
+	stateMarks  = [...]string{linkToSelf: `\`, linkGood: ".", linkUntested: "?", linkSlow: "s", linkSmallMTU: "m", linkLossy: "L", linkDown: "X"}
+	stateStyles = map[linkState]style{linkSlow: cyan, linkSmallMTU: cyan, linkLossy: yellow, linkDown: red}
 )
 
 func (p *printer) paintState(s linkState, text string) string {
@@ -31,13 +31,9 @@ func (p *printer) paintState(s linkState, text string) string {
 
 // labels returns the start of each row: the host's number and name, all of one width.
 func (m *matrix) labels() (labels []string) {
-	var names []string
-	for _, h := range m.hosts {
-		names = append(names, diag.Printable(h.name))
-	}
-	digits, width := len(strconv.Itoa(len(names))), hostWidth(names, maxMatrixHostWidth)
-	for i, name := range names {
-		labels = append(labels, fmt.Sprintf("%*d %-*s ", digits, i+1, width, shorten(name, width)))
+	digits, width := len(strconv.Itoa(len(m.names))), hostWidth(m.names, maxMatrixHostWidth)
+	for i, name := range m.names {
+		labels = append(labels, fmt.Sprintf("%*d %-*s ", digits, i+1, width, shorten(diag.Printable(name), width)))
 	}
 	return labels
 }
@@ -46,7 +42,7 @@ func (p *printer) printMatrix(m *matrix, found findings) {
 	if len(m.hosts) <= maxFigureHosts {
 		p.printFigures(m, "Median round trip in ms", func(l *diag.MeshLink) (string, linkState) {
 			text := fmt.Sprintf("%.5s", strconv.FormatFloat(l.Median.Seconds()*1e3, 'f', 3, 64))
-			return strings.TrimSuffix(text, "."), stateIf(m.slow(l), linkSlow)
+			return strings.TrimSuffix(text, "."), stateIf(m.slowPings(l), linkSlow)
 		})
 		p.printFigures(m, "Loss in %", func(l *diag.MeshLink) (string, linkState) {
 			return strings.TrimSuffix(fmt.Sprintf("%.1f", 100*l.Loss()), ".0"), stateIf(l.Loss() >= lossyShare, linkLossy)
@@ -55,16 +51,13 @@ func (p *printer) printMatrix(m *matrix, found findings) {
 		p.printMap(m)
 	}
 	p.printf("\n")
-	p.field("links", "%d tested: %d good, %d slow, %d lossy, %d down",
-		m.tested(), m.count(linkGood), m.count(linkSlow), m.count(linkLossy), m.count(linkDown))
-	if m.typical > 0 {
-		p.field("round trip", "typically %s", decode.Duration(m.typical))
+	p.field("links", "%d tested: %d good, %d slow, %d of small MTU, %d lossy, %d down",
+		m.tested(), m.count(linkGood), m.count(linkSlow), m.count(linkSmallMTU), m.count(linkLossy), m.count(linkDown))
+	if m.roundTrip > 0 {
+		p.field("typically", "round trip %s, 1 MiB in %s, packets of %d bytes", decode.Duration(m.roundTrip), decode.Duration(m.write), m.payload)
 	}
 	p.printFindings("bad host", len(found.hosts), func(i int) string { return m.describeHost(found.hosts[i]) })
-	p.printFindings("bad link", len(found.links), func(i int) string {
-		l := found.links[i]
-		return fmt.Sprintf("%s to %s: %s", m.describeName(l.from), m.describeName(l.to), m.describeLink(l))
-	})
+	p.printFindings("bad link", len(found.links), func(i int) string { return m.describeLink(found.links[i]) })
 }
 
 func stateIf(bad bool, state linkState) linkState {
@@ -87,7 +80,7 @@ func (p *printer) printFigures(m *matrix, title string, figureOf func(*diag.Mesh
 			state := m.state(from, to)
 			text, special := map[linkState]string{linkToSelf: "-", linkUntested: "?", linkDown: "down"}[state]
 			if !special {
-				text, state = figureOf(m.links[from][to])
+				text, state = figureOf(m.hosts[from].Links[to])
 			}
 			star := " "
 			if state.bad() {
@@ -107,7 +100,7 @@ func (p *printer) printMap(m *matrix) {
 	indent := decode.VisibleWidth(labels[0])
 	perMark := int(divideUp(int64(len(m.hosts)), int64(max(p.columns, decode.Columns)-indent)))
 	marks := int(divideUp(int64(len(m.hosts)), int64(perMark)))
-	p.printf("\nFrom row to column:  . good   s slow   L lossy   X down   ? untested\n")
+	p.printf("\nFrom row to column:  . good  s slow  m small MTU  L lossy  X down  ? untested\n")
 	if perMark > 1 {
 		p.printf("Each column shows the worst of %d hosts.\n", perMark)
 	}
@@ -140,22 +133,31 @@ func (p *printer) printFindings(name string, n int, describe func(i int) string)
 }
 
 func (m *matrix) describeName(host int) string {
-	return fmt.Sprintf("%s (%d)", diag.Printable(m.hosts[host].name), host+1)
+	return fmt.Sprintf("%s (%d)", diag.Printable(m.names[host]), host+1)
 }
 
 func (m *matrix) describeLink(pair hostPair) string {
-	l, state := m.links[pair.from][pair.to], m.state(pair.from, pair.to)
-	if state == linkDown {
-		return "down: " + l.Error
+	from, to := m.describeName(pair.from), m.describeName(pair.to)
+	l, state := m.hosts[pair.from].Links[pair.to], m.state(pair.from, pair.to)
+	text := fmt.Sprintf("%s to %s: ", from, to)
+	switch {
+	case state == linkDown && l.Arrived:
+		return text + fmt.Sprintf("down: its packets arrive and no answer does, so the block is from %s to %s", to, from)
+	case state == linkDown:
+		return text + "down: " + l.Error
+	case state == linkSmallMTU:
+		return text + fmt.Sprintf("small MTU: its packets came to only %d bytes", l.MaxPayload)
+	case state == linkSlow && l.Unfinished:
+		return text + "slow: 1 MiB had not arrived after " + decode.Duration(l.Write)
 	}
-	return fmt.Sprintf("%v: round trip %s, loss %s%%", state, decode.Duration(l.Median), figure(100*l.Loss()))
+	return text + fmt.Sprintf("%v: round trip %s, 1 MiB in %s, loss %s%%", state, decode.Duration(l.Median), decode.Duration(l.Write), figure(100*l.Loss()))
 }
 
 func (m *matrix) describeHost(host int) string {
 	var badOut, badIn, testedIn int
 	var worst hostPair
 	for other, h := range m.hosts {
-		if h.err != nil { // that host's failure explains its links
+		if h.Err != nil { // that host's failure explains its links
 			continue
 		}
 		out, in := hostPair{host, other}, hostPair{other, host}
@@ -165,7 +167,7 @@ func (m *matrix) describeHost(host int) string {
 		if m.state(other, host).bad() {
 			badIn++
 		}
-		if m.links[other][host] != nil {
+		if h.Links[host] != nil {
 			testedIn++
 		}
 		for _, l := range []hostPair{out, in} {
@@ -175,13 +177,13 @@ func (m *matrix) describeHost(host int) string {
 		}
 	}
 	text := m.describeName(host) + ": "
-	switch err := m.hosts[host].err; {
+	switch err := m.hosts[host].Err; {
 	case err != nil && testedIn > 0:
 		return text + fmt.Sprintf("%s; %d of %d links to it are bad", errorText(err), badIn, testedIn)
 	case err != nil:
 		return text + errorText(err)
 	}
-	return text + fmt.Sprintf("%d links from it and %d to it are bad; one is %s", badOut, badIn, m.describeLink(worst))
+	return text + fmt.Sprintf("%d links from it and %d to it are bad, such as %s", badOut, badIn, m.describeLink(worst))
 }
 
 // A meshRowJSON has the links from one host.
@@ -200,12 +202,15 @@ type meshLinkJSON struct {
 }
 
 type meshPingsJSON struct {
-	Sent     uint64  `json:"sent"`
-	Received uint64  `json:"received"`
-	Loss     float64 `json:"loss"`
-	P50      float64 `json:"rtt_p50_us,omitempty"`
-	Max      float64 `json:"rtt_max_us,omitempty"`
-	Error    string  `json:"error,omitempty"`
+	Sent        uint64  `json:"sent"`
+	Received    uint64  `json:"received"`
+	Loss        float64 `json:"loss"`
+	P50         float64 `json:"rtt_p50_us,omitempty"`
+	Max         float64 `json:"rtt_max_us,omitempty"`
+	Write       float64 `json:"write_us,omitempty"`
+	MaxPayload  int     `json:"max_payload,omitempty"`
+	BlockedBack bool    `json:"blocked_back,omitempty"`
+	Error       string  `json:"error,omitempty"`
 }
 
 type meshJSON struct {
@@ -220,28 +225,30 @@ type badLinkJSON struct {
 	State string `json:"state"`
 }
 
-// printMeshJSON prints an object for each row, and returns the summary's keys.
-func (p *printer) printMeshJSON(m *matrix, found findings) (*hostsJSON, *meshJSON) {
+// printMeshJSON prints an object for each row, and fills in the summary.
+func (p *printer) printMeshJSON(m *matrix, found findings) {
 	for from, h := range m.hosts {
-		row := meshRowJSON{Host: h.name, Version: h.version, Error: errorText(h.err)}
-		if h.server.IsValid() {
-			row.Peer = h.server.String()
+		row := meshRowJSON{Host: m.names[from], Version: h.Version, Error: errorText(h.Err)}
+		if h.Server.IsValid() {
+			row.Peer = h.Server.String()
 		}
-		for to, l := range m.links[from] {
-			link := meshLinkJSON{To: m.hosts[to].name, State: m.state(from, to).String()}
+		for to, l := range h.Links {
+			link := meshLinkJSON{To: m.names[to], State: m.state(from, to).String()}
 			if l != nil {
-				link.meshPingsJSON = &meshPingsJSON{l.Sent, l.Received, l.Loss(), micros(l.Median), micros(l.Max), l.Error}
+				link.meshPingsJSON = &meshPingsJSON{
+					l.Sent, l.Received, l.Loss(), micros(l.Median), micros(l.Max), micros(l.Write), l.MaxPayload, l.Arrived, l.Error,
+				}
 			}
 			row.Links = append(row.Links, link)
 		}
 		p.event("mesh", row)
 	}
-	sum := &meshJSON{Typical: micros(m.typical), BadHosts: []string{}, BadLinks: []badLinkJSON{}}
+	sum := &meshJSON{Typical: micros(m.roundTrip), BadHosts: []string{}, BadLinks: []badLinkJSON{}}
 	for _, i := range found.hosts {
-		sum.BadHosts = append(sum.BadHosts, m.hosts[i].name)
+		sum.BadHosts = append(sum.BadHosts, m.names[i])
 	}
 	for _, l := range found.links {
-		sum.BadLinks = append(sum.BadLinks, badLinkJSON{m.hosts[l.from].name, m.hosts[l.to].name, m.state(l.from, l.to).String()})
+		sum.BadLinks = append(sum.BadLinks, badLinkJSON{m.names[l.from], m.names[l.to], m.state(l.from, l.to).String()})
 	}
-	return &hostsJSON{len(m.hosts), m.failedHosts()}, sum
+	p.sum.hostsJSON, p.sum.meshJSON = &hostsJSON{len(m.hosts), m.failedHosts()}, sum
 }

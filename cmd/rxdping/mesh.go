@@ -25,8 +25,9 @@ func meshCommand(out *printer) *cobra.Command {
 		Use:   "mesh HOST[:PORT]...",
 		Short: "Have servers ping each other, and show the bad hosts and links",
 		Long: `Mesh asks the server on each host to ping all the others, and shows a matrix of
-their round trips and loss. The servers and this command need the same secret,
-or certificates from an authority that they all trust.
+their round trips and loss. A few writes of 1 MiB show a slow link or a small
+MTU. The servers and this command need the same secret, or certificates from an
+authority that they all trust.
 Names are looked up here, so give addresses that the servers can reach too.`,
 		Example: "  rxdping mesh --secret-file secret node1 node2 node3\n  rxdping mesh --secret-file secret --hosts hosts.txt --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -58,84 +59,59 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 		return fmt.Errorf("-i/--interval: a mesh allows at most %v", diag.MaxMeshInterval)
 	case f.pings.Timeout > diag.MaxMeshTimeout:
 		return fmt.Errorf("-W/--timeout: a mesh allows at most %v", diag.MaxMeshTimeout)
+	case !f.encrypted():
+		return diag.ErrMeshNeedsProof
 	}
-	defer f.close()
 	cfg, err := f.open(out)
 	if err != nil {
 		return err
 	}
-	if err := diag.CheckMeshEndpoint(cfg); err != nil {
-		return err
-	}
-	cfg.Driver, err = f.tap(out, cfg.Driver)
+	hosts := make([]diag.MeshHost, len(names))
+	forEachHost(len(names), func(i int) {
+		hosts[i].Name = hostName(names[i])
+		hosts[i].Server, hosts[i].Err = f.lookUp(ctx, names[i], "", f.pings.Timeout)
+	})
+	cfg.Addr, err = meshClientAddress(names, hosts)
 	if err != nil {
 		return err
-	}
-	start := time.Now()
-	hosts := f.lookUpAll(ctx, names)
-	servers, err := meshServers(hosts)
-	if err != nil {
-		return err
-	}
-	if len(servers) > 0 && !slices.ContainsFunc(servers, func(s netip.AddrPort) bool { return s.Addr().Is4() != servers[0].Addr().Is4() }) {
-		cfg.Addr = diag.ClientAddress(servers[0].Addr())
 	}
 	out.heading(fmt.Sprintf("%d servers each send the others %d pings; times are full round trips", len(hosts), f.pings.Count))
-	rows, err := diag.Mesh(ctx, cfg, servers, meshNames(hosts), f.pings)
-	if err != nil {
+	if err := diag.Mesh(ctx, cfg, hosts, f.pings); err != nil {
 		return err
 	}
-	m := newMatrix(hosts, rows)
+	m := newMatrix(names, hosts)
 	found := m.findings()
 	out.printMatrix(m, found)
-	sum := summaryJSON{Seconds: seconds(time.Since(start))}
-	sum.hostsJSON, sum.meshJSON = out.printMeshJSON(m, found)
-	if ctx.Err() == nil {
-		err = f.verdict(m)
+	out.printMeshJSON(m, found)
+	if ctx.Err() != nil {
+		return nil
 	}
-	err = errors.Join(err, f.close())
-	out.summary(sum, err)
-	return err
+	return f.verdict(m)
 }
 
-func (f *meshFlags) lookUpAll(ctx context.Context, names []string) []meshHost {
-	hosts := make([]meshHost, len(names))
-	forEachHost(len(names), func(i int) {
-		server, err := f.lookUp(ctx, names[i], "", f.pings.Timeout)
-		hosts[i] = meshHost{name: names[i], server: server, err: err}
-	})
-	return hosts
-}
-
-// meshServers returns the addresses of the hosts that have one.
-func meshServers(hosts []meshHost) (servers []netip.AddrPort, err error) {
-	names := make(map[netip.AddrPort]string)
-	for _, h := range hosts {
-		if h.err != nil {
+// meshClientAddress checks that the servers can make a mesh, and returns where to
+// bind so as to reach them all.
+func meshClientAddress(names []string, hosts []diag.MeshHost) (addr string, err error) {
+	first := slices.IndexFunc(hosts, func(h diag.MeshHost) bool { return h.Err == nil })
+	listed := make(map[netip.AddrPort]string)
+	for i, h := range hosts {
+		if h.Err != nil {
 			continue
 		}
-		if other, listed := names[h.server]; listed {
-			return nil, fmt.Errorf("%q and %q are the same server, %v: list it once", other, h.name, h.server)
+		switch ip, firstIP := h.Server.Addr(), hosts[first].Server.Addr(); {
+		case listed[h.Server] != "":
+			return "", fmt.Errorf("%q and %q are the same server, %v: list it once", listed[h.Server], names[i], h.Server)
+		case ip.IsLoopback() != firstIP.IsLoopback():
+			return "", fmt.Errorf("%q is %v and %q is %v, but other hosts cannot reach a loopback address: give the address that they use",
+				names[first], firstIP, names[i], ip)
+		case i == first:
+			addr = diag.ClientAddress(ip)
+		case ip.Is4() != firstIP.Is4():
+			addr = "" // both families
 		}
-		names[h.server] = h.name
-		servers = append(servers, h.server)
-		if first := servers[0]; first.Addr().IsLoopback() != h.server.Addr().IsLoopback() {
-			return nil, fmt.Errorf("%q is %v and %q is %v, but other hosts cannot reach a loopback address: give the address that they use",
-				names[first], first.Addr(), h.name, h.server.Addr())
-		}
+		listed[h.Server] = names[i]
 	}
-	return servers, nil
-}
-
-// meshNames returns the names of the servers that were given by name.
-func meshNames(hosts []meshHost) map[netip.AddrPort]string {
-	names := make(map[netip.AddrPort]string)
-	for _, h := range hosts {
-		if name := hostName(h.name); h.err == nil && name != "" {
-			names[h.server] = name
-		}
-	}
-	return names
+	return addr, nil
 }
 
 // verdict fails a mesh in which a host or a link is down.
@@ -145,8 +121,8 @@ func (f *meshFlags) verdict(m *matrix) error {
 		return nil
 	}
 	text := fmt.Sprintf("%d of %d hosts failed, and %d of %d tested links are down", failed, len(m.hosts), down, m.tested())
-	if i := slices.IndexFunc(m.hosts, func(h meshHost) bool { return h.silent }); i >= 0 {
-		text += "\n" + f.serveAdvice(m.hosts[i].server)
+	if i := slices.IndexFunc(m.hosts, func(h diag.MeshHost) bool { return h.Silent }); i >= 0 {
+		text += "\n" + f.serveAdvice(m.hosts[i].Server)
 	}
 	return diag.PeerError{Err: errors.New(text)}
 }

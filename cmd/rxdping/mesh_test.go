@@ -48,19 +48,20 @@ func TestMesh(t *testing.T) {
 
 // fakeMatrix returns a mesh of good links, as change leaves them.
 func fakeMatrix(n int, change func(from, to int, l *diag.MeshLink)) *matrix {
-	hosts, rows := make([]meshHost, n), make([]diag.MeshRow, n)
+	names, rows := make([]string, n), make([]diag.MeshHost, n)
 	for from := range n {
-		hosts[from].name = fmt.Sprintf("storage-node-%03d.rack.example", from+1)
+		names[from] = fmt.Sprintf("storage-node-%03d.rack.example", from+1)
 		rows[from].Links = make([]*diag.MeshLink, n)
 		for to := range n {
 			if to != from {
 				l := &diag.MeshLink{Sent: 100, Received: 100, Median: time.Duration(100+from+to) * time.Microsecond}
+				l.Write, l.MaxPayload = time.Millisecond, 8972-20*(to%2)
 				change(from, to, l)
 				rows[from].Links[to] = l
 			}
 		}
 	}
-	return newMatrix(hosts, rows)
+	return newMatrix(names, rows)
 }
 
 func TestMeshFindings(t *testing.T) {
@@ -81,6 +82,16 @@ func TestMeshFindings(t *testing.T) {
 				l.Median = 20 * time.Millisecond
 			}
 		}, []int{2}, 0},
+		"a host with a small MTU": {10, func(from, to int, l *diag.MeshLink) {
+			if from == 4 || to == 4 {
+				l.MaxPayload = 1472
+			}
+		}, []int{4}, 0},
+		"a host with a slow link": {10, func(from, to int, l *diag.MeshLink) {
+			if from == 4 || to == 4 {
+				l.Write = 9 * time.Millisecond
+			}
+		}, []int{4}, 0},
 		"a closed port and a bad link": {10, func(from, to int, l *diag.MeshLink) {
 			if to == 3 || from == 5 && to == 6 {
 				*l = diag.MeshLink{Error: "no answer"}
@@ -99,6 +110,13 @@ func TestMeshFindings(t *testing.T) {
 	}
 }
 
+func TestAOneWayBlockIsDescribed(t *testing.T) {
+	m := fakeMatrix(2, func(from, _ int, l *diag.MeshLink) { *l = diag.MeshLink{Error: "no answer", Arrived: from == 0} })
+	if got := m.describeLink(hostPair{0, 1}); !strings.Contains(got, "the block is from "+m.describeName(1)+" to "+m.describeName(0)) {
+		t.Error(got)
+	}
+}
+
 func TestAMatrixOfAnySizeFits(t *testing.T) {
 	for _, n := range []int{5, maxFigureHosts, maxFigureHosts + 1, 56, 57, 100, 300} {
 		m := fakeMatrix(n, func(from, to int, l *diag.MeshLink) {
@@ -109,7 +127,7 @@ func TestAMatrixOfAnySizeFits(t *testing.T) {
 				l.Median = 1234 * time.Millisecond
 			}
 		})
-		m.hosts[3].err = errors.New(strings.Repeat("a long reason ", 10))
+		m.hosts[3].Err = errors.New(strings.Repeat("a long reason ", 10))
 		var b bytes.Buffer
 		newPrinter(&b, &b).printMatrix(m, m.findings())
 		o := outcome{t: t, stdout: b.String()}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"net"
 	"net/http"
 	"strconv"
@@ -14,19 +13,12 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// listenForMetrics takes a host and port, or a port alone. It returns nil for an empty address.
+// listenForMetrics takes a host and port, or a port alone.
 func listenForMetrics(addr string) (net.Listener, error) {
-	if addr == "" {
-		return nil, nil
-	}
 	if _, err := strconv.ParseUint(addr, 10, 16); err == nil {
 		addr = ":" + addr
 	}
-	l, err := net.Listen("tcp", addr)
-	if err != nil {
-		return nil, fmt.Errorf("--metrics: %w", err)
-	}
-	return l, nil
+	return net.Listen("tcp", addr)
 }
 
 // serveMetrics answers Prometheus at /metrics until l is closed.

@@ -23,7 +23,7 @@ func TestServesMetricsAndStripes(t *testing.T) {
 	h.Do(func() {
 		invoke(t, "bw 127.0.0.1 --paths 3 -n 20M").want(0, "rail 0, port")
 		invoke(t, "serve 127.0.0.1:7472 --metrics 127.0.0.1:9471").want(2, "--metrics", "in use")
-		invoke(t, "bw 127.0.0.1 --paths 9").want(2, "from 1 to 8")
+		invoke(t, "bw 127.0.0.1 --paths 9").want(2, "outside 1 to 8")
 		conn, err = net.Dial("tcp", "127.0.0.1:9471")
 	})
 	rxdtest.Must(t, err)

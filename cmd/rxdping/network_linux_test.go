@@ -143,7 +143,7 @@ func TestInterfacesAndXDP(t *testing.T) {
 
 	host := p.B.IPv4.String()
 	server := startIn(t, p.B, "serve -I eth0").until("listening on")
-	if s := runIn(t, p.A, "-c 1 -I eth0 --json", host).want(0).summary(); s["link"] != "sockets" || s["link_fallback"] == nil {
+	if s := runIn(t, p.A, "-c 1 -I eth0 --json", host).want(0).summary(); s["link"] != "sockets" || s["link_fallback"] != nil { // It has not tried AF_XDP.
 		t.Errorf("summary %v", s)
 	}
 	runIn(t, p.A, "-c 1 -I eth0 --link xdp-zerocopy", host).want(exitLocal, "afxdp")
@@ -167,6 +167,21 @@ func TestPingpongWithLibfabric(t *testing.T) {
 		startCommand(t, p.A, exec.Command(program, splitArgs([]string{"-d eth0", mode, p.B.IPv4.String()})...)).wait().want(0)
 		server.wait().want(0, "usec/xfer")
 	}
+}
+
+func TestPingpongNamesALoopbackPeer(t *testing.T) {
+	program := testnet.NeedProgram(t, "fi_pingpong")
+	p := testnet.NewPair(t, testnet.Config{})
+	server := exec.Command(program, "-p", "udp", "-e", "dgram")
+	server.Env = append(server.Environ(), "FI_UDP_IFACE=lo")
+	startCommand(t, p.B, server)
+	o := runIn(t, p.A, "pingpong", p.B.IPv4.String())
+	// fi_pingpong does not say when it is listening.
+	for tries := 0; tries < 100 && strings.Contains(o.stderr, "refused"); tries++ {
+		time.Sleep(50 * time.Millisecond)
+		o = runIn(t, p.A, "pingpong", p.B.IPv4.String())
+	}
+	o.want(exitPeer, "has bound the loopback address")
 }
 
 func TestColourOnATerminal(t *testing.T) {

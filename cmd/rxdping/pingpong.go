@@ -20,9 +20,6 @@ import (
 // libfabric's names for the two providers.
 const plainProvider, rxdProvider = "udp", "udp;ofi_rxd"
 
-// maxIterations is what fits in the count that the two ends exchange.
-const maxIterations = 999_999_999
-
 type pingpongFlags struct {
 	pingpong.Options
 	capture                      endpointFlags
@@ -57,7 +54,7 @@ fi_pingpong, usec/xfer is half a round trip.`,
 	flags.VarP(choiceValue(&f.endpoint, "dgram", "rdm"), "endpoint", "e", "the endpoint type: dgram or rdm (default dgram, or rdm if -p or -m needs it)")
 	flags.VarP(choiceValue(&f.transmit, "msg", "tagged"), "mode", "m", "the transmit mode: msg or tagged")
 	flags.VarP(textValue(&f.size, "SIZE", "a size such as 64k, or all"), "size", "S", "one size in bytes, or all (default 64 to 1MiB)")
-	flags.VarP(countValue(&f.Iterations, 1, maxIterations), "iterations", "I", "round trips for each size")
+	flags.VarP(countValue(&f.Iterations, 1, pingpong.MaxIterations), "iterations", "I", "round trips for each size")
 	flags.BoolVarP(&f.Check, "check", "c", false, "check the data; the other end needs it too")
 	flags.VarP(countValue(&f.listenPort, 0, 65535), "source-port", "B", "the server's own TCP port; 0 is any (default 47592)")
 	flags.VarP(countValue(&f.serverPort, 1, 65535), "dest-port", "P", "the TCP port that a client connects to (default 47592)")
@@ -84,15 +81,16 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 	case f.endpoint != "rdm" && !layered:
 		f.Mode = pingpong.Datagram
 	}
-	if n, err := parseSize(f.size, 0, pingpong.MaxSize); err == nil {
-		f.size = fmt.Sprint(n)
-	}
-	f.Sizes, err = pingpong.ParseSizes(f.size, f.Mode)
-	if err != nil {
-		return fmt.Errorf("-S/--size: %w; want one such as 1024, or all", err)
+	f.Sizes = f.Mode.Sizes(f.size == "all")
+	if f.size != "" && f.size != "all" {
+		n, err := parseSize(f.size, 0, int64(f.Mode.MaxSize()))
+		if err != nil {
+			return fmt.Errorf("-S/--size %q: %w, or all", f.size, err)
+		}
+		f.Sizes = []int{int(n)}
 	}
 
-	f.Port = cmp.Or(f.listenPort, -1)
+	f.Port = f.listenPort
 	if len(args) > 0 {
 		if f.listenPort != pingpong.DefaultPort {
 			return errors.New("-B is for the server; give a client the server's port with -P")
@@ -101,7 +99,7 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 		if err != nil {
 			return fmt.Errorf("host %q: %w", args[0], err)
 		}
-		f.Server, f.Port, f.IPv6 = ip.String(), f.serverPort, ip.Is6()
+		f.Server, f.Port, f.IPv6 = ip, cmp.Or(f.serverPort, pingpong.DefaultPort), ip.Is6()
 	}
 	return cmp.Or(f.chooseAddress(), f.capture.check())
 }
@@ -143,7 +141,7 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 		kinds := [...]string{pingpong.Message: "rdm messages", pingpong.Tagged: "tagged rdm messages", pingpong.Datagram: "datagrams"}
 		fmt.Fprintf(out.stderr, "rxdping: %d round trips of %s for each size of %v\n", f.Iterations, kinds[f.Mode], f.Sizes)
 	}
-	began := f.Server != ""
+	began := f.Server.IsValid()
 	f.Listening = func(addr netip.AddrPort) {
 		began = true
 		out.printf("listening on TCP %v\n", addr)
@@ -152,6 +150,7 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 		}{addr.String()})
 	}
 	total := new(countsJSON)
+	out.sum.countsJSON = total
 	err = pingpong.Run(ctx, f.Options, func(r pingpong.Result) {
 		if total.Sent == 0 {
 			out.printf("%-8s%-8s%-9s%-10s%8s%10s%13s%13s\n", "bytes", "#sent", "#ack", "total", "time", "MB/sec", "usec/xfer", "Mxfers/sec")
@@ -169,8 +168,6 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 	case began && !isBindError(err):
 		err = diag.PeerError{Err: err}
 	}
-	err = cmp.Or(err, f.capture.close())
-	out.summary(summaryJSON{countsJSON: total}, err)
 	return err
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/decode"
 )
 
 // A printer writes results as text or as JSON. Commands offer it both, and it
@@ -24,8 +26,13 @@ type printer struct {
 	terminal, colour bool
 	columns          int // of the terminal; zero without one
 	localHost        string
-	summarized       bool
 	err              error // the first that writing gave
+
+	// A command adds to these, for finish.
+	sum        summaryJSON
+	summarized bool           // the command prints a summary of its own
+	start      time.Time      // zero unless the run is timed
+	closers    []func() error // for the files that the run writes
 }
 
 func newPrinter(stdout, stderr io.Writer) *printer {
@@ -65,8 +72,13 @@ func (p *printer) field(name, format string, args ...any) {
 
 func (p *printer) heading(text string) { p.printf("%s\n", p.paint(bold, wrap("", text, 2))) }
 
+// complain prints an error or a warning.
+func (p *printer) complain(prefix, text string) {
+	fmt.Fprint(p.stderr, decode.WrapText(prefix, 2, diag.Printable(text)))
+}
+
 func (p *printer) warnf(format string, args ...any) {
-	fmt.Fprintln(p.stderr, "rxdping: warning:", diag.Printable(fmt.Sprintf(format, args...)))
+	p.complain("rxdping: warning: ", fmt.Sprintf(format, args...))
 }
 
 // event prints the fields of a struct as one JSON object of the given type.
@@ -90,11 +102,20 @@ func (p *printer) eventAt(at time.Time, kind string, fields any) {
 	p.write(append(append(line, rest[1:]...), '\n'))
 }
 
-// summary prints the last JSON object.
-func (p *printer) summary(s summaryJSON, err error) {
-	p.summarized = true
-	s.Version, s.Error = diag.Version(), errorText(err)
-	p.event("summary", s)
+// finish closes the files and prints the last JSON object, whatever became of the
+// command. It returns the error of the whole run.
+func (p *printer) finish(err error) error {
+	for _, closeFile := range p.closers {
+		err = errors.Join(err, closeFile())
+	}
+	if !p.start.IsZero() {
+		p.sum.Seconds = seconds(time.Since(p.start))
+	}
+	p.sum.Version, p.sum.Error = diag.Version(), errorText(err)
+	if !p.summarized {
+		p.event("summary", p.sum)
+	}
+	return cmp.Or(err, p.err)
 }
 
 func errorText(err error) string {
@@ -128,4 +149,10 @@ func (p *printer) trouble(width int, n uint64) string {
 		return text
 	}
 	return p.paint(yellow, text)
+}
+
+// wrap breaks text at spaces to fit in decode.Columns. It starts the first line with
+// prefix, and indents the others by hang. A word that is too long stays whole.
+func wrap(prefix, text string, hang int) string {
+	return strings.TrimSuffix(decode.WrapText(prefix, hang, text), "\n")
 }

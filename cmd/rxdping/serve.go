@@ -2,8 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,12 +14,13 @@ import (
 type serveFlags struct {
 	endpointFlags
 	memory  int64
+	maxTime time.Duration
 	quiet   bool
 	metrics string
 }
 
 func serveCommand(out *printer) *cobra.Command {
-	var f serveFlags
+	f := serveFlags{maxTime: diag.DefaultMaxTime}
 	cmd := &cobra.Command{
 		Use:   "serve [ADDR]",
 		Short: "Answer clients",
@@ -38,7 +39,8 @@ only holders of the secret or of a certificate. They can also ask for a mesh.`,
 	f.register(flags)
 	f.registerInterfaces(flags)
 	flags.Var(value[int64]{&f.memory, "SIZE", func(s string) (int64, error) { return parseSize(s, 1<<20, 1<<40) }},
-		"max-memory", "what all tests together may take (default 1GiB)")
+		"max-memory", "what all tests together may take; one host gets half (default 1GiB)")
+	flags.Var(durationValue(&f.maxTime, time.Second), "max-time", "the longest that a test may run")
 	flags.Var(textValue(&f.metrics, "ADDR", "a TCP address, such as :9471"), "metrics", "serve Prometheus metrics over HTTP, at ADDR/metrics")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print no line for each test; refused clients still get one")
 	out.register(flags)
@@ -56,7 +58,6 @@ type listeningJSON struct {
 }
 
 func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error {
-	defer f.close()
 	cfg, err := f.open(out)
 	if err != nil {
 		return err
@@ -65,34 +66,18 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 	if err != nil {
 		return err
 	}
-	cfg.Driver, err = f.tap(out, cfg.Driver)
-	if err != nil {
-		return err
-	}
 	meshDriver, err := f.interfaceDriver(f.iface, "sockets")
 	if err != nil {
 		return err
 	}
-	var served servedJSON
-	log := &serveLog{out: out, entries: make(chan logEntry, logBacklog)}
-	serverCfg := diag.ServerConfig{Endpoint: cfg, Memory: f.memory, MeshDriver: meshDriver, OnRefusal: log.addRefusal}
-	serverCfg.OnTest = func(t diag.Served) {
-		served.Tests++
-		if t.Err != nil {
-			served.Failed++
+	log := &serveLog{out: out, quiet: f.quiet, entries: make(chan logEntry, logBacklog)}
+	serverCfg := diag.ServerConfig{Endpoint: cfg, Memory: f.memory, MaxTime: f.maxTime, MeshDriver: meshDriver, Log: log}
+	var scrapes net.Listener
+	if f.metrics != "" {
+		scrapes, err = listenForMetrics(f.metrics)
+		if err != nil {
+			return fmt.Errorf("--metrics: %w", err)
 		}
-		if !f.quiet {
-			log.addTest(t)
-		}
-	}
-	if !f.quiet {
-		serverCfg.OnMesh = log.addMesh
-	}
-	scrapes, err := listenForMetrics(f.metrics)
-	if err != nil {
-		return err
-	}
-	if scrapes != nil {
 		defer scrapes.Close()
 	}
 	server, err := diag.Listen(serverCfg)
@@ -104,8 +89,10 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 		go serveMetrics(scrapes, server.Endpoint())
 	}
 	log.print(f.listening(server))
+	if addr := server.Link().LocalAddr; !f.encrypted() && !addr.Addr().IsLoopback() && f.link != "shm" {
+		out.warnf("anyone who can reach UDP port %d can run tests, and so fill this host's link; --secret-file or --cert admits only your clients", addr.Port())
+	}
 
-	start := time.Now()
 	go func() {
 		defer close(log.entries)
 		err = server.Serve(ctx)
@@ -117,14 +104,12 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 		out.warnf("%d lines were left out, because the output was read too slowly", n)
 	}
 
-	err = errors.Join(err, f.close())
 	report := server.Report()
 	out.printf("\n")
-	out.field("tests", "%d, of which %d failed or were refused", served.Tests, served.Failed)
+	out.field("tests", "%d, of which %d failed or were refused", log.served.Tests, log.served.Failed)
 	out.printReport(report, nil)
-	sum := summaryJSON{Seconds: seconds(time.Since(start)), servedJSON: &served}
-	sum.setReport(report)
-	out.summary(sum, err)
+	out.sum.servedJSON = &log.served
+	out.sum.setReport(report)
 	return err
 }
 

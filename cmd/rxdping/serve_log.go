@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -17,6 +18,8 @@ const logBacklog = 4096
 // A serveLog carries what a server has to say to the goroutine that prints it.
 type serveLog struct {
 	out     *printer
+	quiet   bool
+	served  servedJSON
 	entries chan logEntry
 	omitted atomic.Int64
 }
@@ -53,7 +56,14 @@ type testJSON struct {
 	Error string `json:"error,omitempty"`
 }
 
-func (l *serveLog) addTest(t diag.Served) {
+func (l *serveLog) Test(t diag.Served) {
+	l.served.Tests++
+	if t.Err != nil {
+		l.served.Failed++
+	}
+	if l.quiet {
+		return
+	}
 	text := "bad request"
 	if t.Test != (diag.Test{}) {
 		text = fmt.Sprintf("%s, %s of %s", strings.ReplaceAll(string(t.Test.Mode), "_", " "), t.Test.Op, sizeText(t.Test.Size))
@@ -75,9 +85,11 @@ type meshRequestJSON struct {
 	Hosts int    `json:"hosts"`
 }
 
-func (l *serveLog) addMesh(m diag.MeshServed) {
-	text := fmt.Sprintf("%v: mesh, pinged %s", m.Client, decode.Count(uint64(m.Peers), "server"))
-	l.add(text, "mesh_request", meshRequestJSON{m.Client.String(), m.Peers})
+func (l *serveLog) Mesh(client netip.AddrPort, peers int) {
+	if !l.quiet {
+		text := fmt.Sprintf("%v: mesh, pinged %s", client, decode.Count(uint64(peers), "server"))
+		l.add(text, "mesh_request", meshRequestJSON{client.String(), peers})
+	}
 }
 
 type refusedJSON struct {
@@ -85,16 +97,11 @@ type refusedJSON struct {
 	Reason string `json:"reason"`
 }
 
-func (l *serveLog) addRefusal(r diag.Refusal) {
-	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, describeRefusal(r.Reason)))
-	l.add(text, "refused", refusedJSON{r.Client.String(), r.Reason})
-}
-
-// describeRefusal keeps "refused" for what the server decided. Package tls calls
-// an alert from the other end a remote error, and exports no value for it.
-func describeRefusal(reason string) string {
-	if strings.Contains(reason, "(remote error: ") {
-		return "the client gave up: " + strings.Replace(reason, "this endpoint's", "the server's", 1)
+func (l *serveLog) Refusal(r diag.Refusal) {
+	verdict := "refused: "
+	if r.GaveUp {
+		verdict = "the client gave up: "
 	}
-	return "refused: " + reason
+	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, verdict+r.Reason))
+	l.add(text, "refused", refusedJSON{r.Client.String(), r.Reason})
 }

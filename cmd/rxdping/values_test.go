@@ -107,24 +107,24 @@ var savedSecrets = []string{
 
 func TestSecretFiles(t *testing.T) {
 	for _, file := range savedSecrets {
-		if got, err := parseSecrets([]byte(file)); err != nil || len(got) != 1 || hex.EncodeToString(got[0]) != sampleSecret {
+		if got, err := parseSecrets(linesOf(t, file)); err != nil || len(got) != 1 || hex.EncodeToString(got[0]) != sampleSecret {
 			t.Errorf("%q: got %x, %v", file, got, err)
 		}
 	}
 	other := strings.Repeat("7", secretDigits)
-	if got, err := parseSecrets([]byte(other + "\n" + sampleSecret)); err != nil || len(got) != 2 || got[0][0] != 0x77 {
+	if got, err := parseSecrets(linesOf(t, other+"\n"+sampleSecret)); err != nil || len(got) != 2 || got[0][0] != 0x77 {
 		t.Errorf("two secrets: got %x, %v", got, err)
 	}
 	for file, want := range map[string]string{
-		"":                                    "no secret",
-		"# " + sampleSecret:                   "no secret",
-		sampleSecret[1:]:                      "63 digits",
-		sampleSecret + "0":                    "65 digits",
-		sampleSecret + other:                  "128 digits",
-		sampleSecret + "\r\nO":                "line 2",
-		strings.Repeat("\n", 1+maxSecretFile): "too long",
+		"":                     "no secret",
+		"# " + sampleSecret:    "no secret",
+		sampleSecret[1:]:       "63 digits",
+		sampleSecret + "0":     "65 digits",
+		sampleSecret + other:   "128 digits",
+		sampleSecret + "\r\nO": "line 2",
+		other + "\n" + strings.Repeat("0", secretDigits): "line 2 is all zeros",
 	} {
-		if _, err := parseSecrets([]byte(file)); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := parseSecrets(linesOf(t, file)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.80q: got %v, want %q", file, err, want)
 		}
 	}
@@ -135,12 +135,12 @@ func FuzzSecretFile(f *testing.F) {
 		f.Add([]byte(file))
 	}
 	f.Fuzz(func(t *testing.T, file []byte) {
-		secrets, err := parseSecrets(file)
+		secrets, err := parseSecrets(linesOf(t, string(file)))
 		if (err == nil) != (len(secrets) > 0) {
 			t.Fatalf("%d secrets, %v", len(secrets), err)
 		}
 		for _, s := range secrets {
-			again, err := parseSecrets(hex.AppendEncode(nil, s))
+			again, err := parseSecrets([]string{hex.EncodeToString(s)})
 			if len(s) != rxd.SecretLen || err != nil || !bytes.Equal(again[0], s) {
 				t.Fatalf("%x came back as %x, %v", s, again, err)
 			}

@@ -26,7 +26,10 @@ const (
 
 // A KeyLog decrypts packets with the keys that an endpoint logged.
 type KeyLog struct {
-	r       io.Reader
+	// Rest is where the log reads on, if a session has no key. That keeps it up
+	// with a running endpoint.
+	Rest io.Reader
+
 	pending []byte // read, but not yet a whole line
 	line    int
 	first   map[uint64][wire.KeyLen]byte
@@ -40,10 +43,9 @@ type keyChain struct {
 	searches  int
 }
 
-// ReadKeyLog reads r to its end. If a session has no key, the log reads on
-// from there, so that it keeps up with a running endpoint.
+// ReadKeyLog reads r to its end, and makes it the log's Rest.
 func ReadKeyLog(r io.Reader) (*KeyLog, error) {
-	k := &KeyLog{r: r, first: make(map[uint64][wire.KeyLen]byte), active: recent.Map[uint64, *keyChain]{Limit: 2048}}
+	k := &KeyLog{Rest: r, first: make(map[uint64][wire.KeyLen]byte), active: recent.Map[uint64, *keyChain]{Limit: 2048}}
 	if err := k.readMore(); err != nil {
 		return nil, err
 	}
@@ -58,7 +60,7 @@ func ReadKeyLog(r io.Reader) (*KeyLog, error) {
 func (k *KeyLog) readMore() error {
 	var buf [maxKeyLine]byte
 	for {
-		n, err := k.r.Read(buf[:])
+		n, err := k.Rest.Read(buf[:])
 		k.pending = append(k.pending, buf[:n]...)
 		for {
 			line, rest, ok := bytes.Cut(k.pending, []byte("\n"))

@@ -49,11 +49,27 @@ func (s *serverRecord) report() Report {
 
 // A transport is rxd or bare datagrams.
 type transport interface {
-	probe(context.Context, Test) (prober, error)
-	stream(context.Context, Test, time.Duration) (streamer, error)
+	// begin starts a test. A stream may say how long it is to run.
+	begin(context.Context, Test, time.Duration) (exchange, error)
 	pulse() pulse // safe on any goroutine
 	report() Report
 	close()
+}
+
+// An exchange is the client's side of a test that has begun.
+type exchange interface {
+	turn(context.Context) error
+	end(context.Context) error
+	close()
+
+	// These are for round trips, in which each operation has an answer.
+	ready() bool // whether there is room to send
+	send(now time.Time) (seq uint64, err error)
+	onReply(func(seq uint64, intact bool)) // sets the function that turn calls for each reply
+
+	// These are for a stream, in which operations follow each other without waiting.
+	finished() bool // whether the test has a Count, and has reached it
+	progress() progress
 }
 
 // Dial opens a client. It sends nothing until the first test.

@@ -22,7 +22,7 @@ type Tally struct {
 type Counters struct {
 	Link        string            `json:"link"`
 	Packets     uint64            `json:"packets"`   // sent and received
-	Sent        uint64            `json:"sent"`      // packets; zero from an old server
+	Sent        uint64            `json:"sent"`      // packets
 	ECNMarks    uint64            `json:"ecn_marks"` // on the packets sent
 	Retransmits uint64            `json:"retransmits"`
 	Needless    uint64            `json:"needless"`

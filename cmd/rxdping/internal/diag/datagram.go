@@ -34,7 +34,7 @@ const (
 	kindPing   kind = 1 + iota
 	kindPong        // the ping, sent back
 	kindData        // counted, and not answered
-	kindQuery       // padded to statusLen, or to timedStatusLen to ask for a timing too
+	kindQuery       // has a status, in which only SentAt is set
 	kindStatus      // answers a query, with its sequence number
 )
 
@@ -64,65 +64,31 @@ func parseHeader(b []byte) (h header, ok bool) {
 	return header{kind(b[kindOffset]), b[5] == 1, le.Uint16(b[6:]), le.Uint64(b[8:])}, true
 }
 
-// A status is what the server has counted of a test.
+// A status follows the header of a query or of its answer. It has what the server
+// has counted of a test, and shows where the datagrams around the query have waited.
 type status struct {
-	received, corrupt uint64
-	socketDrops       uint64 // of the server's link since it opened
-	link              string
+	Received, Corrupt uint64
+	SocketDrops       uint64 // of the server's link since it opened
+	Link              [24]byte
+
+	SentAt    time.Duration // on the client's clock, copied from the query
+	ArrivedAt time.Duration // at the server's host, on the server's clock
+	Waited    time.Duration // in that host; negative if its link cannot tell
+	Version   [56]byte      // the server's
 }
 
-const (
-	linkNameOffset = headerLen + 3*8
-	statusLen      = linkNameOffset + 24
-)
+const statusLen = headerLen + 6*8 + len(status{}.Link) + len(status{}.Version)
 
-// put fills in what follows the header.
-func (s status) put(b []byte) {
-	clear(b[headerLen:statusLen])
-	le.PutUint64(b[headerLen:], s.received)
-	le.PutUint64(b[headerLen+8:], s.corrupt)
-	le.PutUint64(b[headerLen+16:], s.socketDrops)
-	copy(b[linkNameOffset:statusLen], s.link)
-}
+// put fills in a datagram of statusLen, after its header.
+func (s status) put(b []byte) { _, _ = binary.Encode(b[headerLen:], le, s) }
 
+// parseStatus reads a datagram that has a header.
 func parseStatus(b []byte) (s status, ok bool) {
-	if len(b) < statusLen {
-		return s, false
-	}
-	return status{le.Uint64(b[headerLen:]), le.Uint64(b[headerLen+8:]), le.Uint64(b[headerLen+16:]), paddedText(b[linkNameOffset:statusLen])}, true
+	_, err := binary.Decode(b[headerLen:], le, &s)
+	return s, err == nil
 }
 
-func paddedText(b []byte) string { return string(bytes.TrimRight(b, "\x00")) }
-
-// A timing follows the status if the query had room for it. It shows where the
-// datagrams around the query have waited. An old server leaves it out.
-type timing struct {
-	sentAt    time.Duration // on the client's clock, copied from the query
-	arrivedAt time.Duration // at the server's host, on the server's clock
-	waited    time.Duration // in that host; negative if its link cannot tell
-	version   string        // the server's
-}
-
-const (
-	versionOffset  = statusLen + 3*8
-	timedStatusLen = versionOffset + 56
-)
-
-func (t timing) put(b []byte) {
-	clear(b[statusLen:timedStatusLen])
-	le.PutUint64(b[statusLen:], uint64(t.sentAt))
-	le.PutUint64(b[statusLen+8:], uint64(t.arrivedAt))
-	le.PutUint64(b[statusLen+16:], uint64(t.waited))
-	copy(b[versionOffset:timedStatusLen], t.version)
-}
-
-func parseTiming(b []byte) (t timing, ok bool) {
-	if len(b) < timedStatusLen {
-		return t, false
-	}
-	at := func(offset int) time.Duration { return time.Duration(le.Uint64(b[offset:])) }
-	return timing{at(statusLen), at(statusLen + 8), at(statusLen + 16), paddedText(b[versionOffset:timedStatusLen])}, true
-}
+func paddedText(b []byte) string { return Printable(string(bytes.TrimRight(b, "\x00"))) }
 
 // datagramPattern serves every size: a payload is the start of the longest.
 type datagramPattern struct{ pattern }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -24,17 +25,23 @@ const (
 
 type testServer struct {
 	*Server
+	noLog
 	served chan Served
+	meshes chan int
 	stop   func()
 }
 
+func (s *testServer) Test(t Served) { s.served <- t }
+
+func (s *testServer) Mesh(_ netip.AddrPort, peers int) { s.meshes <- peers }
+
 func startServer(t *testing.T, cfg ServerConfig) *testServer {
 	t.Helper()
-	s := &testServer{served: make(chan Served, 1<<12)}
+	s := &testServer{served: make(chan Served, 1<<12), meshes: make(chan int, 1<<12)}
 	if cfg.Endpoint.Addr == "" {
 		cfg.Endpoint.Addr = loopback
 	}
-	cfg.OnTest = func(test Served) { s.served <- test }
+	cfg.Log = s
 	var err error
 	s.Server, err = Listen(cfg)
 	if err != nil {
@@ -47,9 +54,6 @@ func startServer(t *testing.T, cfg ServerConfig) *testServer {
 		cancel()
 		if err := <-done; err != nil {
 			t.Errorf("Serve: %v", err)
-		}
-		if s.used != 0 {
-			t.Errorf("%d bytes of the budget were never given back", s.used)
 		}
 	})
 	t.Cleanup(s.stop)
@@ -186,10 +190,11 @@ func TestVerifyCatchesDamage(t *testing.T) {
 
 func TestVerifyCatchesARepeatedAtomic(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{})
-	r, err := c.transports[0].(*reliable).begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, 0)
+	begun, err := c.transports[0].begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, 0)
 	if err != nil {
 		t.Fatal(err)
 	}
+	r := begun.(*run)
 	defer r.close()
 	if _, err := r.loop.ep.FetchAdd(t.Context(), r.peer, r.peerKey, 0, 1); err != nil {
 		t.Fatal(err)

@@ -4,23 +4,28 @@ import (
 	"errors"
 	"testing"
 	"time"
+
+	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 func TestOnlyASilentServerIsAnOutage(t *testing.T) {
+	const timeout = 4 * time.Second
 	for _, c := range []struct {
-		text   string
-		outage time.Duration
-		want   bool
+		err     error
+		silence time.Duration
+		want    bool
 	}{
-		{"no answer", time.Second, true},
-		{"no answer", 0, true},
-		{"access denied", 0, false},
-		{"it answers pings, but has taken none of the data", 0, false},
-		{"it answers pings, but has taken none of the data", time.Second, false},
+		{rxd.ErrUnreachable, timeout, true},
+		{&udpx.ICMPError{Kind: udpx.PortClosed}, 0, true},
+		{&udpx.ICMPError{Kind: udpx.TooBig}, 0, false},
+		{rxd.ErrUnreachable, timeout / 4, false}, // It stalled, and still answers keep-alives.
+		{errors.New("the server gave the test up: no answer"), 0, false},
 	} {
-		limit, _ := limitOfFailure(errors.New(c.text), c.outage, 3*time.Second)
-		if (limit == LimitOutage) != c.want {
-			t.Errorf("%+v gave %q", c, limit)
+		s := stream{client: &Client{cfg: ClientConfig{Timeout: timeout}}, flows: []*flow{{}}}
+		s.flows[0].outages.silence = c.silence
+		if got := s.fellSilent(PeerError{c.err}); got != c.want {
+			t.Errorf("%+v gave %v", c, got)
 		}
 	}
 }

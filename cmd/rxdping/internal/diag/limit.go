@@ -1,7 +1,6 @@
 package diag
 
 import (
-	"strings"
 	"time"
 
 	"github.com/udpfab/udpfab/rxd"
@@ -64,18 +63,6 @@ func (e evidence) limit() (limit rxd.Limit, share float64) {
 		}
 	}
 	return limit, share
-}
-
-// limitOfFailure returns the limit of a stream that a PeerError ended. Whatever
-// held data back earlier no longer explains the rate, and an outage does only if
-// the server fell silent. Rxd exports no value for a stall, so its text must do.
-func limitOfFailure(err error, outage, elapsed time.Duration) (limit rxd.Limit, share float64) {
-	// ICMP can end a session before its silence is long enough to be counted.
-	silent := outage > 0 || strings.Contains(err.Error(), "no answer")
-	if !silent || strings.Contains(err.Error(), "it answers pings") {
-		return "", 0
-	}
-	return LimitOutage, shareOf(outage, elapsed)
 }
 
 func shareOf(part, whole time.Duration) float64 { return min(1, float64(part)/float64(max(whole, 1))) }

@@ -8,124 +8,129 @@ import (
 	"sync"
 	"time"
 
-	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/decode/recent"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A MeshRow is what one server found out about the others.
-type MeshRow struct {
+// A MeshHost is a server of a mesh, and what it found out about the others.
+type MeshHost struct {
+	Server netip.AddrPort
+	Name   string // that Server was looked up by, if any; its certificate must have it
+	Err    error  // why it did not test all the others; if set beforehand, it takes no part
+
 	Version string
-	// Links has an element for each server. It is nil for the server itself, and
-	// for those that it did not test.
-	Links  []*MeshLink
-	Err    error // why the server did not test them all
-	Silent bool  // the error came before any packet from the server
+	Silent  bool // the error came before any packet from the server
+	// Links has an element for each host. It is nil for the host itself, and for
+	// those that it did not test.
+	Links []*MeshLink
 }
 
-// Mesh has each server ping every other one, and returns a row for each server.
-// With certificates, each must prove its name if it has one. The error is about the
-// local endpoint alone.
-func Mesh(ctx context.Context, endpoint rxd.Config, servers []netip.AddrPort, names map[netip.AddrPort]string, o MeshPings) ([]MeshRow, error) {
-	if endpoint.TLS == nil {
-		names = nil
+// A mesh asks the servers, all from one endpoint.
+type mesh struct {
+	MeshPings
+	ep    *rxd.Endpoint
+	hosts []MeshHost
+}
+
+// Mesh has each server test every other one, and fills in the hosts. The error is
+// about the local endpoint alone.
+func Mesh(ctx context.Context, endpoint rxd.Config, hosts []MeshHost, o MeshPings) error {
+	var members []int
+	listed := make(map[netip.AddrPort]bool)
+	for i, h := range hosts {
+		hosts[i].Links = make([]*MeshLink, len(hosts))
+		if h.Err == nil {
+			members, listed[h.Server] = append(members, i), true
+		}
 	}
+	var senders senderSet
+	endpoint.Driver = wrapper{endpoint.Driver, senders.watch}
 	endpoint.PeerTimeout = max(o.Timeout, minPeerTimeout)
-	endpoint.Accept = func(from netip.AddrPort) bool { return slices.Contains(servers, from) }
-	senders := &senderSet{heard: make(map[netip.AddrPort]bool)}
-	for _, server := range servers {
-		senders.heard[server] = false
-	}
-	endpoint.Driver = wrapper{endpoint.Driver, func(l udpx.Link) udpx.Link {
-		senders.Link = l
-		return senders
-	}}
+	endpoint.Accept = func(from netip.AddrPort) bool { return listed[from] }
 	l, err := openLoop(endpoint)
+	if err != nil {
+		return err
+	}
+	defer l.close()
+	m := mesh{o, l.ep, hosts}
+	var asking sync.WaitGroup
+	for n, i := range members {
+		asking.Go(func() {
+			h := &hosts[i]
+			// Each starts with the one after itself, so that all are pinged equally at any time.
+			h.Err = m.askForRow(ctx, h, slices.Concat(members[n+1:], members[:n]))
+			h.Silent = h.Err != nil && !senders.has(h.Server)
+		})
+	}
+	asking.Wait()
+	for _, i := range members {
+		asking.Go(func() { m.askWhatArrived(ctx, i) })
+	}
+	asking.Wait()
+	return nil
+}
+
+func (m mesh) askForRow(ctx context.Context, h *MeshHost, others []int) error {
+	for batch := range slices.Chunk(others, meshBatch) {
+		req := meshRequest{MeshPings: m.MeshPings}
+		for _, i := range batch {
+			req.Peers = append(req.Peers, meshPeer{m.hosts[i].Server, m.hosts[i].Name})
+		}
+		links, err := m.ask(ctx, h, &req)
+		if err != nil && ctx.Err() != nil {
+			return errors.New("interrupted before it had reported")
+		} else if err != nil {
+			return err
+		}
+		for n, i := range batch {
+			h.Links[i] = &links[n]
+		}
+	}
+	return nil
+}
+
+// askWhatArrived asks a server whether the pings that it never answered had
+// reached it. If they had, it is the way back that is blocked.
+func (m mesh) askWhatArrived(ctx context.Context, to int) {
+	var unanswered []int
+	for from := range m.hosts {
+		if l := m.hosts[from].Links[to]; l != nil && l.UnansweredPort != 0 && m.hosts[to].Err == nil {
+			unanswered = append(unanswered, from)
+		}
+	}
+	for batch := range slices.Chunk(unanswered, meshBatch) {
+		req := meshRequest{MeshPings: m.MeshPings, Recall: true}
+		for _, from := range batch {
+			h := &m.hosts[from]
+			req.Peers = append(req.Peers, meshPeer{Addr: netip.AddrPortFrom(h.Server.Addr(), h.Links[to].UnansweredPort)})
+		}
+		links, err := m.ask(ctx, &m.hosts[to], &req)
+		if err != nil {
+			return // The links are still known to be down, only not which way.
+		}
+		for n, from := range batch {
+			m.hosts[from].Links[to].Arrived = links[n].Arrived
+		}
+	}
+}
+
+// ask returns a link for each peer of the request.
+func (m mesh) ask(ctx context.Context, h *MeshHost, req *meshRequest) ([]MeshLink, error) {
+	server, err := insertServer(m.ep, h.Server, h.Name)
 	if err != nil {
 		return nil, err
 	}
-	rows := make([]MeshRow, len(servers))
-	var asking sync.WaitGroup
-	for i := range servers {
-		asking.Go(func() { rows[i] = askForRow(ctx, l.ep, servers, names, i, o) })
-	}
-	asking.Wait()
-	l.close()
-	for i, server := range servers {
-		rows[i].Silent = rows[i].Err != nil && !senders.heard[server]
-	}
-	return rows, nil
-}
-
-// A senderSet is a link that notes which of some addresses have sent it anything.
-// That tells a server that refused a session from one that is not there.
-type senderSet struct {
-	udpx.Link
-	heard map[netip.AddrPort]bool
-}
-
-func (s *senderSet) Unwrap() udpx.Link { return s.Link }
-
-func (s *senderSet) Recv(pkts []udpx.Packet) (int, error) {
-	n, err := s.Link.Recv(pkts)
-	for _, p := range pkts[:n] {
-		if _, listed := s.heard[p.Route.Peer]; listed {
-			s.heard[p.Route.Peer] = true
-		}
-	}
-	return n, err
-}
-
-func askForRow(ctx context.Context, ep *rxd.Endpoint, servers []netip.AddrPort, names map[netip.AddrPort]string, self int, o MeshPings) MeshRow {
-	row := MeshRow{Links: make([]*MeshLink, len(servers))}
-	server, err := insertServer(ep, servers[self], names[servers[self]])
-	if err != nil {
-		row.Err = err
-		return row
-	}
-	// Each server starts with the one after itself, so that all are pinged equally at any time.
-	var others []int
-	for i := 1; i < len(servers); i++ {
-		others = append(others, (self+i)%len(servers))
-	}
-	batchSize := meshBatch
-	if len(names) > 0 {
-		batchSize = meshNamedBatch
-	}
-	for batch := range slices.Chunk(others, batchSize) {
-		req := meshRequest{MeshPings: o, Names: make(map[netip.AddrPort]string)}
-		for _, i := range batch {
-			req.Peers = append(req.Peers, servers[i])
-			if name, ok := names[servers[i]]; ok {
-				req.Names[servers[i]] = name
-			}
-		}
-		var links []MeshLink
-		row.Version, links, row.Err = askForLinks(ctx, ep, server, &req)
-		if row.Err != nil && ctx.Err() != nil {
-			row.Err = errors.New("interrupted before it had reported")
-		}
-		if row.Err != nil {
-			return row
-		}
-		for n, i := range batch {
-			row.Links[i] = &links[n]
-		}
-	}
-	return row
-}
-
-func askForLinks(ctx context.Context, ep *rxd.Endpoint, server av.Addr, req *meshRequest) (version string, links []MeshLink, err error) {
 	receive := func(ctx context.Context, tag uint64) (reply, error) {
-		e, err := ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tag, Peer: server, Buf: make([]byte, maxMeshReply)})
+		e, err := m.ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tag, Peer: server, Buf: make([]byte, maxMeshReply)})
 		if err != nil {
 			return reply{}, blame(err)
 		}
 		return parseReply(e.Buf)
 	}
-	_, err = ep.Do(ctx, rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tagStart, Peer: server, Buf: encodeRequest(request{Mesh: req})})
+	_, err = m.ep.Do(ctx, rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tagStart, Peer: server, Buf: encodeRequest(request{Mesh: req})})
 	if err != nil {
-		return "", nil, blame(err)
+		return nil, blame(err)
 	}
 	// Rxd notices a dead server, so this limit is only for a live one that never replies.
 	patience := 2*req.Timeout + time.Second
@@ -136,11 +141,49 @@ func askForLinks(ctx context.Context, ep *rxd.Endpoint, server av.Addr, req *mes
 		err = peerErrorf("it %w for %v: is it rxdping serve?", errStalled, patience)
 	}
 	if err != nil {
-		return "", nil, err
+		return nil, err
 	}
+	h.Version = started.Version
 	ended, err := receive(ctx, tagEnded)
 	if err == nil && len(ended.Links) != len(req.Peers) {
 		err = peerErrorf("the server reported on %d of %d peers", len(ended.Links), len(req.Peers))
 	}
-	return started.Version, ended.Links, err
+	return ended.Links, err
+}
+
+// A senderSet is a link that notes which addresses have lately sent it anything.
+// That tells a peer that is not there from one that refuses, or that cannot hear.
+type senderSet struct {
+	udpx.Link
+	latest netip.AddrPort
+
+	mu    sync.Mutex
+	heard recent.Map[netip.AddrPort, bool]
+}
+
+func (s *senderSet) watch(l udpx.Link) udpx.Link {
+	s.Link, s.heard.Limit = l, 4*maxClients
+	return s
+}
+
+func (s *senderSet) Unwrap() udpx.Link { return s.Link }
+
+func (s *senderSet) Recv(pkts []udpx.Packet) (int, error) {
+	n, err := s.Link.Recv(pkts)
+	for i := range n {
+		if from := pkts[i].Route.Peer; from != s.latest {
+			s.latest = from
+			s.mu.Lock()
+			s.heard.Put(from, true)
+			s.mu.Unlock()
+		}
+	}
+	return n, err
+}
+
+func (s *senderSet) has(from netip.AddrPort) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	heard, _ := s.heard.Get(from)
+	return heard
 }

@@ -1,6 +1,7 @@
 package diag
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,13 +20,9 @@ const (
 	MaxMeshInterval = time.Minute
 	MaxMeshTimeout  = time.Minute
 
-	// meshBatch is the most peers in one request, so that it fits a control message.
-	meshBatch = 32
-	// meshNamedBatch is that for peers with names, which may have 253 bytes each.
-	meshNamedBatch = 8
-	// meshPeersAtOnce is how many of them a server pings at a time, with one ping
-	// in flight to each. A heavier load would measure the servers' CPUs.
-	meshPeersAtOnce = 8
+	// meshBatch is the most peers in one request. The server pings them all at once,
+	// with one ping in flight to each. A heavier load would measure the servers' CPUs.
+	meshBatch = 8
 	// maxMeshJobs is the most requests that a server works on at once.
 	maxMeshJobs = 4
 	// maxLinkError bounds the text of one link's error, and so a reply.
@@ -33,6 +30,9 @@ const (
 	maxMeshReply = 64 << 10
 
 	meshPingSize = 64
+	// After the pings come a few writes of meshWriteSize, for up to meshWriteTime.
+	// They show the link's rate and the largest packet that it carries.
+	meshWrites, meshWriteSize, meshWriteTime = 4, 1 << 20, 250 * time.Millisecond
 )
 
 // MeshPings say how a server tests each of its peers.
@@ -45,9 +45,14 @@ type MeshPings struct {
 // A meshRequest asks a server to ping other servers.
 type meshRequest struct {
 	MeshPings
-	Peers []netip.AddrPort `json:"peers"`
-	// Names are what the certificates of some of them must have, in place of the address.
-	Names map[netip.AddrPort]string `json:"names,omitempty"`
+	Peers []meshPeer `json:"peers"`
+	// Recall asks for no pings, but whether any packet has come from each peer.
+	Recall bool `json:"recall,omitempty"`
+}
+
+type meshPeer struct {
+	Addr netip.AddrPort `json:"addr"`
+	Name string         `json:"name,omitempty"` // what its certificate must have, in place of the address
 }
 
 func (r *meshRequest) check(client netip.AddrPort) error {
@@ -62,7 +67,7 @@ func (r *meshRequest) check(client netip.AddrPort) error {
 		return fmt.Errorf("a timeout of %v is outside 0 to %v", r.Timeout, MaxMeshTimeout)
 	}
 	for _, peer := range r.Peers {
-		if err := checkMeshPeer(peer, client); err != nil {
+		if err := checkMeshPeer(peer.Addr, client); err != nil {
 			return err
 		}
 	}
@@ -79,6 +84,16 @@ type MeshLink struct {
 	Median time.Duration `json:"median_ns"`
 	Max    time.Duration `json:"max_ns"`
 	Error  string        `json:"error,omitempty"`
+
+	// Write is the least time that 1 MiB took. If Unfinished, the wait ended first.
+	Write      time.Duration `json:"write_ns"`
+	Unfinished bool          `json:"unfinished,omitempty"`
+	MaxPayload int           `json:"max_payload"` // the size of packet that the writes came to use
+
+	// UnansweredPort is where the pings were sent from, if no packet came back.
+	// Arrived says that the other server received them all the same.
+	UnansweredPort uint16 `json:"unanswered_port,omitempty"`
+	Arrived        bool   `json:"arrived,omitempty"`
 }
 
 // Loss returns the share of the packets that did not get through.
@@ -90,26 +105,27 @@ func (l MeshLink) Loss() float64 {
 	return 1 - float64(l.Received)/tries
 }
 
-// MeshServed describes a request to test other servers that is over.
-type MeshServed struct {
-	Client netip.AddrPort
-	Peers  int
-}
-
 // startMesh begins to test other servers for a client, or refuses to.
 func (s *Server) startMesh(ctx context.Context, client av.Addr, from netip.AddrPort, req *meshRequest) {
-	endpoint, err := s.admitMesh(from, req)
-	if err != nil {
+	if err := s.admitMesh(from, req); err != nil {
 		s.reply(client, tagStarted, reply{Error: "refused the mesh: " + err.Error()})
-		s.cfg.OnRefusal(Refusal{from, err.Error()})
+		s.cfg.Log.Refusal(Refusal{Client: from, Reason: err.Error()})
 		return
 	}
 	s.reply(client, tagStarted, reply{Version: Version()})
+	if req.Recall {
+		links := make([]MeshLink, len(req.Peers))
+		for i, peer := range req.Peers {
+			links[i].Arrived = s.senders.has(peer.Addr)
+		}
+		s.reply(client, tagEnded, reply{Links: links})
+		return
+	}
 	s.meshCount.Add(1)
 	s.meshJobs.Go(func() {
 		defer s.meshCount.Add(-1)
-		links := s.pingPeers(ctx, client, endpoint, req)
-		s.cfg.OnMesh(MeshServed{from, len(req.Peers)})
+		links := s.testPeers(ctx, client, req)
+		s.cfg.Log.Mesh(from, len(req.Peers))
 		sending, cancel := context.WithTimeout(ctx, MaxMeshTimeout)
 		defer cancel()
 		// A failure means that the client has gone, and there is nobody to tell.
@@ -119,67 +135,88 @@ func (s *Server) startMesh(ctx context.Context, client av.Addr, from netip.AddrP
 	})
 }
 
-func (s *Server) admitMesh(from netip.AddrPort, req *meshRequest) (rxd.Config, error) {
-	endpoint, err := meshEndpoint(s.cfg.Endpoint)
-	if err != nil {
-		return endpoint, err
+func (s *Server) admitMesh(from netip.AddrPort, req *meshRequest) error {
+	switch {
+	case !demandsProof(s.cfg.Endpoint):
+		return ErrMeshNeedsProof
+	case s.meshCount.Load() >= maxMeshJobs:
+		return errors.New("the server is busy with other meshes: try later")
 	}
-	if s.meshCount.Load() >= maxMeshJobs {
-		return endpoint, errors.New("the server is busy with other meshes: try later")
-	}
-	endpoint.Driver = s.cfg.MeshDriver
-	return endpoint, req.check(from)
+	return req.check(from)
 }
 
-// pingPeers tests all the peers of a request, and stops early if the client goes away.
-func (s *Server) pingPeers(ctx context.Context, client av.Addr, endpoint rxd.Config, req *meshRequest) []MeshLink {
-	ctx, cancel := context.WithCancel(ctx)
+// testPeers tests all the peers of a request, and stops early if the client goes away.
+func (s *Server) testPeers(ctx context.Context, client av.Addr, req *meshRequest) []MeshLink {
 	var watching, pinging sync.WaitGroup
+	defer watching.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	watching.Go(func() {
 		defer cancel()
 		_, _ = s.ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tagUnused, Peer: client})
 	})
-	links := make([]MeshLink, len(req.Peers))
-	slots := make(chan struct{}, meshPeersAtOnce)
+	links, clients := make([]MeshLink, len(req.Peers)), make([]*Client, len(req.Peers))
 	for i, peer := range req.Peers {
-		slots <- struct{}{}
-		pinging.Go(func() {
-			defer func() { <-slots }()
-			links[i] = s.pingPeer(ctx, endpoint, peer, req.Names[peer], req.MeshPings)
-		})
+		c, err := s.dialPeer(peer, req.Timeout)
+		if err != nil {
+			links[i].fail(err)
+			continue
+		}
+		defer c.Close()
+		clients[i] = c
+		pinging.Go(func() { links[i].ping(ctx, c, req.MeshPings) })
 	}
 	pinging.Wait()
-	cancel()
-	watching.Wait()
+	for i, c := range clients { // They take turns, or they would share this host's link.
+		if links[i].Error == "" {
+			links[i].write(ctx, c)
+		}
+	}
 	return links
 }
 
-func (s *Server) pingPeer(ctx context.Context, endpoint rxd.Config, peer netip.AddrPort, name string, o MeshPings) MeshLink {
-	if ctx.Err() != nil {
-		return MeshLink{Error: "the server was stopped"}
+func (s *Server) dialPeer(peer meshPeer, timeout time.Duration) (*Client, error) {
+	own := s.cfg.Endpoint
+	endpoint := rxd.Config{
+		Addr: ClientAddress(peer.Addr.Addr()), Driver: s.cfg.MeshDriver,
+		Secret: own.Secret, OtherSecrets: own.OtherSecrets, TLS: own.TLS, KeyLog: own.KeyLog,
+		Spin: -1, // Spinning endpoints would delay each other, and that would show as round trip.
 	}
 	// A server that listens on one address is tested at it, so it tests from it too.
-	endpoint.Addr = ClientAddress(peer.Addr())
-	if own := s.Link().LocalAddr.Addr(); own.IsGlobalUnicast() && own.Is4() == peer.Addr().Is4() {
-		endpoint.Addr = netip.AddrPortFrom(own, 0).String()
+	if ip := s.Link().LocalAddr.Addr(); ip.IsGlobalUnicast() && ip.Is4() == peer.Addr.Addr().Is4() {
+		endpoint.Addr = netip.AddrPortFrom(ip, 0).String()
 	}
-	// Spinning endpoints would delay each other, and that would show as round trip.
-	endpoint.Spin = -1
-	failure := func(err error) string { return fmt.Sprintf("%.*s", maxLinkError, Printable(err.Error())) }
-	c, err := Dial(ClientConfig{Server: peer, Name: name, Endpoint: endpoint, Timeout: o.Timeout})
+	return Dial(ClientConfig{Server: peer.Addr, Name: peer.Name, Endpoint: endpoint, Timeout: timeout})
+}
+
+func (l *MeshLink) fail(err error) {
+	l.Error = fmt.Sprintf("%.*s", maxLinkError, Printable(err.Error()))
+}
+
+func (l *MeshLink) ping(ctx context.Context, c *Client, o MeshPings) {
+	pings, err := c.Ping(ctx, PingOptions{Test: Test{Op: Send, Size: meshPingSize, Window: 1}, Count: o.Count, Interval: o.Interval})
+	report := c.Report()
+	l.Sent, l.Received, l.Lost = pings.Sent, pings.Received, report.Client.Lost()
+	l.Median, l.Max = pings.RTT.Percentile(50), pings.RTT.Max
 	if err != nil {
-		return MeshLink{Error: failure(err)}
+		l.fail(err)
 	}
-	defer c.Close()
-	pings, err := c.Ping(ctx, PingOptions{
-		Test: Test{Op: Send, Size: meshPingSize, Window: 1}, Count: o.Count, Interval: o.Interval,
+	if !report.Answered() {
+		l.UnansweredPort = report.Link.LocalAddr.Port()
+	}
+}
+
+// write times the writes. Their failure does not make the link down, since its pings were answered.
+func (l *MeshLink) write(ctx context.Context, c *Client) {
+	began := time.Now()
+	writes, _ := c.Ping(ctx, PingOptions{
+		Test: Test{Op: Write, Size: meshWriteSize, Window: 1}, Count: meshWrites, Duration: meshWriteTime, Flood: true, Interval: Forever,
 	})
-	link := MeshLink{
-		Sent: pings.Sent, Received: pings.Received, Lost: c.Report().Client.Lost(),
-		Median: pings.RTT.Percentile(50), Max: pings.RTT.Max,
+	if writes.Sent == 0 {
+		return
 	}
-	if err != nil {
-		link.Error = failure(err)
+	l.Write, l.Unfinished = cmp.Or(writes.RTT.Min, time.Since(began)), writes.Received == 0
+	for _, path := range c.Report().Paths {
+		l.MaxPayload = max(l.MaxPayload, path.MaxPayload)
 	}
-	return link
 }

@@ -1,23 +1,34 @@
 package diag
 
 import (
+	"bytes"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 var (
-	encrypted = rxd.Config{Addr: loopback, Secret: []byte(strings.Repeat("s", rxd.SecretLen))}
+	encrypted = rxd.Config{Addr: loopback, Secret: bytes.Repeat([]byte("0123456789abcdef"), 2)}
 	fewPings  = MeshPings{Count: 2, Interval: MinMeshInterval, Timeout: patience}
 )
 
+func requestFor(o MeshPings, peers ...netip.AddrPort) *meshRequest {
+	r := &meshRequest{MeshPings: o}
+	for _, peer := range peers {
+		r.Peers = append(r.Peers, meshPeer{Addr: peer})
+	}
+	return r
+}
+
 func meshOf(o MeshPings, peers ...netip.AddrPort) []byte {
-	return encodeRequest(request{Mesh: &meshRequest{o, peers, nil}})
+	return encodeRequest(request{Mesh: requestFor(o, peers...)})
 }
 
 func TestOnlyAServerWithASecretRunsAMesh(t *testing.T) {
@@ -30,20 +41,20 @@ func TestOnlyAServerWithASecretRunsAMesh(t *testing.T) {
 
 func TestMeshRequestsAreBounded(t *testing.T) {
 	client, remote := netip.MustParseAddrPort("192.0.2.1:5000"), netip.MustParseAddrPort("192.0.2.2:7471")
-	if err := (&meshRequest{fewPings, []netip.AddrPort{remote}, nil}).check(client); err != nil {
+	if err := requestFor(fewPings, remote).check(client); err != nil {
 		t.Fatal(err)
 	}
-	bad := []meshRequest{
-		{fewPings, nil, nil},
-		{fewPings, slices.Repeat([]netip.AddrPort{remote}, meshBatch+1), nil},
-		{fewPings, []netip.AddrPort{{}}, nil},
-		{MeshPings{0, time.Second, time.Second}, []netip.AddrPort{remote}, nil},
-		{MeshPings{MaxMeshCount + 1, time.Second, time.Second}, []netip.AddrPort{remote}, nil},
-		{MeshPings{1, 0, time.Second}, []netip.AddrPort{remote}, nil},
-		{MeshPings{1, time.Second, time.Hour}, []netip.AddrPort{remote}, nil},
+	bad := []*meshRequest{
+		requestFor(fewPings),
+		requestFor(fewPings, slices.Repeat([]netip.AddrPort{remote}, meshBatch+1)...),
+		requestFor(fewPings, netip.AddrPort{}),
+		requestFor(MeshPings{0, time.Second, time.Second}, remote),
+		requestFor(MeshPings{MaxMeshCount + 1, time.Second, time.Second}, remote),
+		requestFor(MeshPings{1, 0, time.Second}, remote),
+		requestFor(MeshPings{1, time.Second, time.Hour}, remote),
 	}
 	for _, peer := range []string{"127.0.0.1:7471", "[::ffff:127.0.0.1]:7471", "0.0.0.0:7471", "224.0.0.1:7471", "255.255.255.255:7471", "192.0.2.2:0"} {
-		bad = append(bad, meshRequest{fewPings, []netip.AddrPort{netip.MustParseAddrPort(peer)}, nil})
+		bad = append(bad, requestFor(fewPings, netip.MustParseAddrPort(peer)))
 	}
 	for _, r := range bad {
 		if r.check(client) == nil {
@@ -51,22 +62,15 @@ func TestMeshRequestsAreBounded(t *testing.T) {
 		}
 	}
 	longest := netip.MustParseAddrPort("[fe80:1111:2222:3333:4444:5555:6666:7777%interface-name0]:65535")
-	if n := len(meshOf(fewPings, slices.Repeat([]netip.AddrPort{longest}, meshBatch)...)); n > maxControl {
-		t.Errorf("a full request has %d bytes", n)
-	}
-	named := meshRequest{MeshPings{MaxMeshCount, MaxMeshInterval, MaxMeshTimeout}, nil, make(map[netip.AddrPort]string)}
-	for i := range uint16(meshNamedBatch) {
-		peer := netip.AddrPortFrom(longest.Addr(), 65535-i)
-		named.Peers, named.Names[peer] = append(named.Peers, peer), strings.Repeat("n", 253)
-	}
+	named := meshRequest{MeshPings: MeshPings{MaxMeshCount, MaxMeshInterval, MaxMeshTimeout}}
+	named.Peers = slices.Repeat([]meshPeer{{longest, strings.Repeat("n", 253)}}, meshBatch)
 	if n := len(encodeRequest(request{Mesh: &named})); n > maxControl {
 		t.Errorf("a request with the longest names has %d bytes", n)
 	}
 }
 
 func TestAMeshStopsWithItsClient(t *testing.T) {
-	done := make(chan MeshServed, maxMeshJobs)
-	s := startServer(t, ServerConfig{Endpoint: encrypted, OnMesh: func(m MeshServed) { done <- m }})
+	s := startServer(t, ServerConfig{Endpoint: encrypted})
 	endless := meshOf(MeshPings{MaxMeshCount, time.Second, patience}, startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr)
 	c := s.raw(t, encrypted)
 	for range maxMeshJobs {
@@ -80,29 +84,67 @@ func TestAMeshStopsWithItsClient(t *testing.T) {
 	}
 	for range maxMeshJobs {
 		select {
-		case <-done:
+		case <-s.meshes:
 		case <-time.After(patience):
 			t.Fatal("a mesh goes on without its client")
 		}
 	}
 }
 
-func TestARowOfSeveralBatches(t *testing.T) {
-	var servers []netip.AddrPort
-	for range meshBatch + 3 {
-		servers = append(servers, startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr)
+func TestRowsOfSeveralBatches(t *testing.T) {
+	hosts := make([]MeshHost, meshBatch+2)
+	for i := range hosts {
+		hosts[i].Server = startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr
 	}
-	ep, err := rxd.Open(encrypted)
-	if err != nil {
+	if err := Mesh(t.Context(), encrypted, hosts, fewPings); err != nil {
 		t.Fatal(err)
 	}
-	defer ep.Close()
-	const self = 5
-	row := askForRow(t.Context(), ep, servers, nil, self, fewPings)
-	for i, l := range row.Links {
-		if row.Err != nil || (l == nil) != (i == self) || l != nil && l.Received != fewPings.Count {
-			t.Fatalf("link %d is %+v; %v", i, l, row.Err)
+	for from, h := range hosts {
+		for to, l := range h.Links {
+			if h.Err != nil || (l == nil) != (from == to) || l != nil && (l.Received != fewPings.Count || l.Write == 0) {
+				t.Fatalf("the link from %d to %d is %+v; %v", from, to, l, h.Err)
+			}
 		}
+	}
+}
+
+// A mutedLink sends to one address alone.
+type mutedLink struct {
+	udpx.Link
+	only  *atomic.Pointer[netip.AddrPort]
+	muted bool
+}
+
+func (l *mutedLink) Reserve(r *udpx.Route, size int) []byte {
+	l.muted = r.Peer != *l.only.Load()
+	return l.Link.Reserve(r, size)
+}
+
+func (l *mutedLink) Commit(t udpx.Train) {
+	if !l.muted {
+		l.Link.Commit(t)
+	}
+}
+
+func TestAMeshTellsWhichWayABlockGoes(t *testing.T) {
+	t.Parallel()
+	var client atomic.Pointer[netip.AddrPort]
+	muted, asking := encrypted, encrypted
+	muted.Driver = Wrap(nil, func(l udpx.Link) udpx.Link { return &mutedLink{Link: l, only: &client} })
+	asking.Driver = Wrap(nil, func(l udpx.Link) udpx.Link {
+		client.Store(new(l.Info().LocalAddr))
+		return l
+	})
+	hosts := []MeshHost{
+		{Server: startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr},
+		{Server: startServer(t, ServerConfig{Endpoint: muted, MeshDriver: muted.Driver}).Link().LocalAddr},
+	}
+	if err := Mesh(t.Context(), asking, hosts, MeshPings{1, MinMeshInterval, 2 * time.Second}); err != nil {
+		t.Fatal(err)
+	}
+	there, back := hosts[0].Links[1], hosts[1].Links[0]
+	if there == nil || back == nil || there.Error == "" || back.Error == "" || !there.Arrived || back.Arrived {
+		t.Errorf("to the muted server %+v, and from it %+v", there, back)
 	}
 }
 
@@ -119,21 +161,4 @@ func TestRefusalsAreReportedSparingly(t *testing.T) {
 	if reports != maxRefusals+1 {
 		t.Errorf("%d reports, want %d", reports, maxRefusals+1)
 	}
-}
-
-// A server of the first protocol ignores fields that it does not know, and
-// refuses any other version.
-func TestAnOldServerRefusesOnlyWhatItWouldGetWrong(t *testing.T) {
-	for test, want := range map[Test]int{
-		{Mode: Forward, Op: Read, Size: 1, Window: 1, BitRate: 1, Count: 1}: firstProtocol,
-		{Mode: Bidir, Op: Send, Size: 1, Window: 1}:                         firstProtocol,
-		{Mode: Reverse, Op: Send, Size: 1, Window: 1, BitRate: 1}:           latestProtocol,
-		{Mode: Bidir, Op: Send, Size: 1, Window: 1, Count: 1}:               latestProtocol,
-	} {
-		if r, err := parseRequest(tagStart, startOf(test)); err != nil || r.Version != want {
-			t.Errorf("%+v has version %d, %v; want %d", test, r.Version, err, want)
-		}
-	}
-	_, err := parseReply([]byte(`{"error":"refused the test: the server speaks version 1 of rxdping's tests, and the client 2"}`))
-	wantPeerError(t, err, "upgrade")
 }

@@ -1,9 +1,6 @@
 package diag
 
 import (
-	"context"
-	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -78,58 +75,36 @@ func (c *outageClock) total() time.Duration {
 	return c.past
 }
 
-// A monitor samples one flow of a stream, on a goroutine of its own so that the
-// loop pays nothing for it.
+// A monitor samples one flow of a stream.
 type monitor struct {
-	// waiting is set while the flow expects to hear from the server.
-	waiting atomic.Bool
-	stop    func()
-
-	mu      sync.Mutex
-	outages outageClock
-	rtt     rttSamples
+	transport transport
+	outages   outageClock
+	rtt       rttSamples
 }
 
-func startMonitor(t transport, pause time.Duration) *monitor {
-	m := &monitor{outages: outageClock{pause: pause, last: t.pulse()}}
-	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { m.run(ctx, t) })
-	m.stop = func() {
-		cancel()
-		running.Wait()
-	}
-	return m
-}
-
-func (m *monitor) run(ctx context.Context, t transport) {
+// during samples for as long as step runs, which expects to hear from the server.
+// Step gets a goroutine of its own, so that its loop pays nothing for the samples.
+func (m *monitor) during(step func() error) error {
+	done := make(chan error)
+	go func() { done <- step() }()
 	ticker := time.NewTicker(sampleEvery)
 	defer ticker.Stop()
-	for last := time.Now(); ; {
+	for {
+		began := time.Now()
 		select {
-		case <-ctx.Done():
-			return
+		case err := <-done:
+			m.sample(time.Since(began))
+			return err
 		case <-ticker.C:
+			m.sample(time.Since(began))
 		}
-		now := time.Now()
-		if m.waiting.Load() {
-			m.sample(now.Sub(last), t.pulse())
-		}
-		last = now
 	}
 }
 
-func (m *monitor) sample(elapsed time.Duration, p pulse) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+func (m *monitor) sample(elapsed time.Duration) {
+	p := m.transport.pulse()
 	if p.heard != m.outages.last.heard {
 		m.rtt.add(p)
 	}
 	m.outages.advance(elapsed, p)
-}
-
-func (m *monitor) read() (outage time.Duration, rtt rttSamples) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.outages.total(), m.rtt
 }

@@ -22,8 +22,8 @@ func wantPrintable(t *testing.T, s string) {
 func FuzzRequest(f *testing.F) {
 	f.Add(startOf(Test{Mode: Bidir, Op: Send, Size: MaxSize, Window: MaxWindow, Verify: true}))
 	f.Add(startOf(Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1}))
-	f.Add([]byte(`{"version":1,"test":{"mode":"\u001b[2J","size":-1}}`))
-	f.Add([]byte(`{"version":2,"mesh":{"count":1,"interval_ns":1000000,"timeout_ns":1,"peers":["[fe80::1%\u001b]:0"]}}`))
+	f.Add([]byte(`{"version":3,"test":{"mode":"\u001b[2J","size":-1}}`))
+	f.Add([]byte(`{"version":3,"mesh":{"count":1,"interval_ns":1000000,"timeout_ns":1,"peers":[{"addr":"[fe80::1%\u001b]:0"}]}}`))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseRequest(tagStart, b)
 		if err != nil {
@@ -75,10 +75,10 @@ func (l *sinkLink) Commit(t udpx.Train)                    { l.sent += t.Len }
 
 func FuzzDatagram(f *testing.F) {
 	for k := kindPing; k <= kindStatus; k++ {
-		b := make([]byte, 2*timedStatusLen)
+		b := make([]byte, 2*statusLen)
 		header{kind: k, verify: true, seq: 1 << 63}.put(b)
 		f.Add(b, uint16(statusLen))
-		f.Add(b, uint16(timedStatusLen))
+		f.Add(b, uint16(statusLen))
 	}
 	link := new(sinkLink)
 	r := newResponder(link).(*responder)
@@ -88,8 +88,9 @@ func FuzzDatagram(f *testing.F) {
 		if link.sent > len(b) {
 			t.Fatalf("%d bytes drew %d", len(b), link.sent)
 		}
-		parseStatus(b)
-		parseTiming(b)
+		if _, ok := parseHeader(b); ok {
+			parseStatus(b)
+		}
 	})
 }
 

@@ -29,9 +29,6 @@ type party struct {
 	pattern pattern
 	region  *rxd.Region
 	peerKey uint64
-	// anySource posts untagged receives for any peer, which rxd handles fastest.
-	// It is for a party that has its endpoint to itself.
-	anySource bool
 
 	idle     []*slot // for operations to issue
 	inbound  []*slot // for the peer's messages
@@ -181,25 +178,8 @@ func (p *party) close() {
 	p.closed = true
 	p.loop.paced = slices.DeleteFunc(p.loop.paced, func(other *party) bool { return other == p })
 	p.loop.ep.Cancel(p.id)
-	p.nameSource()
 	if p.region != nil {
 		_ = p.region.Close() // it fails only if closed already
-	}
-}
-
-// anySourceID marks the ID of a receive that names no peer.
-const anySourceID = 1 << 63
-
-// nameSource makes the party's receives name its peer from now on. It cancels
-// those that do not, which consumes no message, and complete posts them again.
-func (p *party) nameSource() {
-	if !p.anySource {
-		return
-	}
-	p.anySource = false
-	p.loop.ep.Cancel(p.id | anySourceID)
-	for i := range p.batch { // these are not posted yet
-		p.batch[i].Peer, p.batch[i].ID = p.peer, p.id
 	}
 }
 
@@ -216,8 +196,6 @@ func (p *party) add(kind rxd.Kind, s *slot, buf []byte) *rxd.Op {
 		op.Flags, op.Tag = rxd.Tagged, tagData
 	case p.Op != Send:
 		op.Key = p.peerKey
-	case kind == rxd.OpRecv && p.anySource:
-		op.Peer, op.ID = av.Any, p.id|anySourceID
 	}
 	return op
 }
@@ -270,8 +248,6 @@ func (p *party) flush(now time.Time) {
 func (p *party) complete(s *slot, e *cq.Entry, now time.Time) {
 	switch {
 	case p.err != nil:
-	case s.role == roleInbound && e.ID&anySourceID != 0 && e.Peer != p.peer: // the receive was cancelled, or took a stranger's message
-		p.expect(s)
 	case e.Err != nil:
 		p.err = blame(e.Err)
 	case s.role == roleIssued:

@@ -7,16 +7,6 @@ import (
 	"time"
 )
 
-// A prober is a test in which each operation has an answer.
-type prober interface {
-	ready() bool // whether there is room to send
-	send(now time.Time) (seq uint64, err error)
-	onReply(func(seq uint64, intact bool)) // sets the function that turn calls for each reply
-	turn(context.Context) error
-	end(context.Context) error
-	close()
-}
-
 // Forever is an interval that never passes.
 const Forever = 100 * 365 * 24 * time.Hour
 
@@ -63,7 +53,6 @@ type Reply struct {
 // Pings is the result of a series of round trips.
 type Pings struct {
 	Sent, Received, Corrupt uint64
-	Elapsed                 time.Duration
 	RTT                     *Times
 	Counters                Counters // of both ends
 }
@@ -73,8 +62,8 @@ type pinger struct {
 	PingOptions
 	Pings
 	client *Client
-	prober prober // nil while the server is away
-	away   error  // why it is away
+	prober exchange // nil while the server is away
+	away   error    // why it is away
 
 	pending  []probe // in the order sent; the first is not settled
 	first    uint64  // the prober's number for pending[0]
@@ -157,7 +146,7 @@ func (p *pinger) measure(ctx context.Context) error {
 
 func (p *pinger) connect(ctx context.Context) error {
 	start := time.Now()
-	prober, err := p.client.transports[0].probe(ctx, p.Test)
+	prober, err := p.client.transports[0].begin(ctx, p.Test, 0)
 	if err == nil {
 		p.prober, p.away, p.opening = prober, nil, time.Since(start)
 		prober.onReply(p.answered)
@@ -170,10 +159,7 @@ func (p *pinger) survives(err error) bool { return p.Persist && errors.As(err, n
 func (p *pinger) series(ctx context.Context) error {
 	p.start = time.Now()
 	p.sendAt, p.cutoff = p.start, time.Time{}
-	defer func() {
-		p.Elapsed = time.Since(p.start)
-		p.setWake(ctx, time.Time{})
-	}()
+	defer p.setWake(ctx, time.Time{})
 	for {
 		now := time.Now()
 		if p.cutoff.IsZero() && ctx.Err() != nil {

@@ -3,18 +3,12 @@ package diag
 import (
 	"encoding/json"
 	"fmt"
-	"strings"
 	"time"
 )
 
-// The versions of this protocol. Control messages are JSON, so a field that an
-// old server may ignore needs no new version. A request has the lowest version
-// that can express it, so that an old server refuses only what it would get wrong.
-const (
-	firstProtocol = 1
-	// latestProtocol adds meshes, and a BitRate or Count for the server's operations.
-	latestProtocol = 2
-)
+// protocolVersion must be the same at both ends. Control messages are JSON, so a
+// field that the other end may ignore needs no new version.
+const protocolVersion = 3
 
 // maxControl bounds a control message.
 const maxControl = 4 << 10
@@ -44,11 +38,7 @@ type request struct {
 }
 
 func encodeRequest(r request) []byte {
-	r.Version = firstProtocol
-	serverIssues, _ := r.Test.parts(true)
-	if r.Mesh != nil || serverIssues && (r.Test.BitRate > 0 || r.Test.Count > 0) {
-		r.Version = latestProtocol
-	}
+	r.Version = protocolVersion
 	return encode(r)
 }
 
@@ -73,8 +63,8 @@ func parseRequest(tag uint64, b []byte) (request, error) {
 	var r request
 	err := json.Unmarshal(b, &r)
 	switch {
-	case (r.Version < firstProtocol || r.Version > latestProtocol) && (err == nil || r.Version != 0):
-		return r, fmt.Errorf("the server speaks version %d of rxdping's tests, and the client %d", latestProtocol, r.Version)
+	case r.Version != protocolVersion && (err == nil || r.Version != 0):
+		return r, fmt.Errorf("the server speaks version %d of rxdping's tests, and the client %d: upgrade the older one", protocolVersion, r.Version)
 	case err != nil:
 		return r, fmt.Errorf("malformed request: %.100s", Printable(err.Error()))
 	case tag == tagStart && r.Mesh == nil:
@@ -88,9 +78,6 @@ func parseReply(b []byte) (reply, error) {
 	var r reply
 	if err := json.Unmarshal(b, &r); err != nil {
 		return r, peerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
-	}
-	if strings.Contains(r.Error, fmt.Sprintf("speaks version %d of", firstProtocol)) {
-		return r, peerErrorf("the server's rxdping is too old for mesh, and for -b or -n with --reverse or --bidir: upgrade it")
 	}
 	if r.Error != "" {
 		return r, peerErrorf("the server %s", Printable(r.Error))

@@ -2,7 +2,9 @@ package diag
 
 import (
 	"context"
+	"errors"
 	"log/slog"
+	"net"
 	"net/netip"
 	"time"
 
@@ -15,6 +17,7 @@ import (
 type Refusal struct {
 	Client netip.AddrPort
 	Reason string
+	GaveUp bool // it was the client that ended the TLS handshake
 }
 
 // refusalReasons speak from the server's side, where rxd's errors speak from the client's.
@@ -22,6 +25,7 @@ var refusalReasons = map[wire.Refusal]string{
 	wire.RefusedVersion:     "it speaks another version of the protocol",
 	wire.RefusedWire:        "it uses the other --wire",
 	wire.RefusedFull:        "the server has too many clients",
+	wire.RefusedByPolicy:    "its host has too many clients",
 	wire.RefusedClosing:     "the server is stopping",
 	wire.RefusedNeedsSecret: "it has no secret",
 	wire.RefusedHasNoSecret: "it has a secret, and the server has none",
@@ -69,7 +73,7 @@ func (w *refusalWatcher) Commit(t udpx.Train) {
 }
 
 func (w *refusalWatcher) refused(client netip.AddrPort, code wire.Refusal, now time.Time) {
-	r := Refusal{client, refusalReasons[code]}
+	r := Refusal{Client: client, Reason: refusalReasons[code]}
 	if r.Reason == "" {
 		r.Reason = "the client was told that " + code.String()
 	}
@@ -105,7 +109,8 @@ func (w handshakeWatcher) Handle(_ context.Context, record slog.Record) error {
 		case netip.AddrPort:
 			r.Client = v
 		case error:
-			r.Reason = v.Error()
+			alert, ok := errors.AsType[*net.OpError](v) // This is how package tls reports the other end's alert.
+			r.Reason, r.GaveUp = v.Error(), ok && alert.Op == "remote error"
 		}
 	}
 	if r.Client.IsValid() && r.Reason != "" {

@@ -67,18 +67,11 @@ type run struct {
 	endedAt  time.Time
 }
 
-func (c *reliable) probe(ctx context.Context, t Test) (prober, error) { return c.begin(ctx, t, 0) }
-
-func (c *reliable) stream(ctx context.Context, t Test, d time.Duration) (streamer, error) {
-	return c.begin(ctx, t, d)
-}
-
-func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (*run, error) {
+func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (exchange, error) {
 	p, err := c.newParty(t, c.peer, false)
 	if err != nil {
 		return nil, err
 	}
-	p.anySource = true // only the server is accepted
 	r := &run{party: p, client: c}
 	switch {
 	case p.region == nil:

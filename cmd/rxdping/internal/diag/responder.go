@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/decode/recent"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -28,9 +29,7 @@ type responder struct {
 	openedAt time.Time
 	knowsAge bool // whether the link tells how long a packet has waited
 
-	// When flows is full, it replaces older and starts empty. That bounds the
-	// memory, and forgets only flows that were silent through two such changes.
-	flows, older map[flowKey]*status
+	flows recent.Map[flowKey, *status]
 
 	receivedAt time.Time // when Recv last found test datagrams
 	dropsAt    time.Time
@@ -46,7 +45,7 @@ type flowKey struct {
 }
 
 func newResponder(inner udpx.Link) udpx.Link {
-	r := &responder{Link: inner, name: inner.Info().Name, pattern: newDatagramPattern(), flows: make(map[flowKey]*status)}
+	r := &responder{Link: inner, name: inner.Info().Name, pattern: newDatagramPattern(), flows: recent.Map[flowKey, *status]{Limit: maxClients}}
 	r.openedAt, r.knowsAge = time.Now(), runtime.GOOS == "linux" && r.name == "sockets"
 	r.onFailure = func(f udpx.Failure) {
 		if f.Token != ownToken {
@@ -111,34 +110,32 @@ func (r *responder) answerTrain(p *udpx.Packet) {
 			if flow == nil || test != h.test {
 				flow, test = r.flow(flowKey{p.Route.Peer, h.test}), h.test
 			}
-			flow.received++
+			flow.Received++
 			if h.verify && !r.pattern.intact(h.seq, b) {
-				flow.corrupt++
+				flow.Corrupt++
 			}
-		case h.kind == kindQuery && len(b) >= statusLen:
+		case h.kind == kindQuery:
 			r.answerQuery(p, h, b)
 		}
 	}
 }
 
-func (r *responder) answerQuery(p *udpx.Packet, h header, query []byte) {
-	s := *r.flow(flowKey{p.Route.Peer, h.test})
-	s.link, s.socketDrops, h.kind = r.name, r.socketDrops(), kindStatus
-	size := statusLen
-	t, timed := parseTiming(query)
-	if timed {
-		size = timedStatusLen
-		t.arrivedAt, t.waited, t.version = r.receivedAt.Sub(r.openedAt)-p.Age, -1, Version()
-		if r.knowsAge {
-			t.waited = p.Age + time.Since(r.receivedAt)
-		}
+func (r *responder) answerQuery(p *udpx.Packet, h header, b []byte) {
+	query, ok := parseStatus(b)
+	if !ok {
+		return
 	}
-	r.answer(&p.Route, size, func(room []byte) {
+	s := *r.flow(flowKey{p.Route.Peer, h.test})
+	s.SocketDrops, h.kind = r.socketDrops(), kindStatus
+	s.SentAt, s.ArrivedAt, s.Waited = query.SentAt, r.receivedAt.Sub(r.openedAt)-p.Age, -1
+	if r.knowsAge {
+		s.Waited = p.Age + time.Since(r.receivedAt)
+	}
+	copy(s.Link[:], r.name)
+	copy(s.Version[:], Version())
+	r.answer(&p.Route, statusLen, func(room []byte) {
 		h.put(room)
 		s.put(room)
-		if timed {
-			t.put(room)
-		}
 	})
 }
 
@@ -157,13 +154,10 @@ func (r *responder) answer(route *udpx.Route, size int, fill func(room []byte)) 
 }
 
 func (r *responder) flow(key flowKey) *status {
-	s := r.flows[key]
-	if s == nil {
-		s = cmp.Or(r.older[key], new(status))
-		if len(r.flows) == maxClients {
-			r.flows, r.older = make(map[flowKey]*status), r.flows
-		}
-		r.flows[key] = s
+	s, ok := r.flows.Get(key)
+	if !ok {
+		s = new(status)
+		r.flows.Put(key, s)
 	}
 	return s
 }

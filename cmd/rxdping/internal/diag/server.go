@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,32 +17,37 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// DefaultMemory is what a server's tests may take together.
-const DefaultMemory = 1 << 30
-
 const (
-	maxClients = 1024
 	// maxReplies bounds the replies that wait for one client to receive them.
 	maxReplies = 4
 	// tidyEvery is how often stray messages are discarded and freed memory is collected.
 	tidyEvery = 500 * time.Millisecond
-	// idleGarbage is how much freed memory is worth a collection of its own.
-	idleGarbage = 32 << 20
 )
 
 // ServerConfig describes a server.
 type ServerConfig struct {
 	Endpoint rxd.Config
-	Memory   int64 // zero: DefaultMemory
+	Memory   int64         // for all tests together; zero: DefaultMemory
+	MaxTime  time.Duration // for one test; zero: DefaultMaxTime
 	// MeshDriver opens the endpoints from which the server tests other servers.
 	// Nil means sockets.
 	MeshDriver udpx.Driver
-
-	// These may be nil, and must not block. Only OnTest's calls come one at a time.
-	OnTest    func(Served)     // a test has ended or was refused
-	OnMesh    func(MeshServed) // other servers have been tested for a client
-	OnRefusal func(Refusal)    // a client was refused a session or a mesh
+	Log        Log // may be nil
 }
+
+// A Log is told what a server does. Its methods must not block, and only the calls
+// of Test come one at a time.
+type Log interface {
+	Test(Served)                           // a test has ended or was refused
+	Mesh(client netip.AddrPort, peers int) // other servers have been tested for a client
+	Refusal(Refusal)                       // a client was refused a session or a mesh
+}
+
+type noLog struct{}
+
+func (noLog) Test(Served)              {}
+func (noLog) Mesh(netip.AddrPort, int) {}
+func (noLog) Refusal(Refusal)          {}
 
 // Served describes a test that is over.
 type Served struct {
@@ -62,10 +66,10 @@ type Server struct {
 	cfg     ServerConfig
 	tests   map[av.Addr]*serving
 	replies map[av.Addr]int // sent and not yet complete
-	used    int64           // by tests
 	garbage int64           // freed since the last collection
 	err     error
 
+	senders   senderSet
 	meshJobs  sync.WaitGroup
 	meshCount atomic.Int32 // how many of them are running
 }
@@ -90,33 +94,29 @@ func (t *serving) sampleRTT() {
 }
 
 // Listen opens a server, which answers once Serve is called.
-func Listen(cfg ServerConfig) (*Server, error) {
-	cfg.Memory = cmp.Or(cfg.Memory, DefaultMemory)
-	if cfg.OnTest == nil {
-		cfg.OnTest = func(Served) {}
-	}
-	if cfg.OnMesh == nil {
-		cfg.OnMesh = func(MeshServed) {}
-	}
-	if cfg.OnRefusal == nil {
-		cfg.OnRefusal = func(Refusal) {}
-	}
-	ep := cfg.Endpoint
+func Listen(cfg ServerConfig) (_ *Server, err error) {
+	cfg.Memory, cfg.MaxTime = cmp.Or(cfg.Memory, DefaultMemory), cmp.Or(cfg.MaxTime, DefaultMaxTime)
+	cfg.Log = cmp.Or[Log](cfg.Log, noLog{})
+	s := &Server{cfg: cfg, tests: make(map[av.Addr]*serving), replies: make(map[av.Addr]int)}
+	ep, sessions := cfg.Endpoint, &sessionCounts{open: make(map[netip.Addr]int)}
 	ep.MaxPeers, ep.MaxMessage = maxClients, maxControl
-	if !demandsProof(ep) {
+	ep.Accept, ep.OnPeer = sessions.hasRoom, sessions.count
+	if demandsProof(ep) {
+		ep.Driver = wrapper{ep.Driver, s.senders.watch}
+	} else {
 		ep.Driver = wrapper{ep.Driver, newResponder}
 	}
-	refusals := &refusalWatcher{report: cfg.OnRefusal}
+	refusals := &refusalWatcher{report: cfg.Log.Refusal}
 	ep.Logger = slog.New(handshakeWatcher{slog.DiscardHandler, refusals})
 	ep.Driver = wrapper{ep.Driver, func(l udpx.Link) udpx.Link {
 		refusals.Link = l
 		return refusals
 	}}
-	l, err := openLoop(ep)
+	s.loop, err = openLoop(ep)
 	if err != nil {
 		return nil, err
 	}
-	return &Server{loop: l, cfg: cfg, tests: make(map[av.Addr]*serving), replies: make(map[av.Addr]int)}, nil
+	return s, nil
 }
 
 // Endpoint returns the server's, for its statistics.
@@ -145,6 +145,7 @@ func (s *Server) Serve(ctx context.Context) error {
 		if err := runFor(ctx, tidyEvery, s.turn, func() bool { return s.err != nil }); ctx.Err() == nil {
 			s.err = cmp.Or(s.err, err)
 		}
+		s.endOverdue()
 		s.sweep(ctx, 0)
 		s.sweep(ctx, rxd.Tagged)
 		if s.garbage >= idleGarbage {
@@ -184,24 +185,18 @@ func (s *Server) start(ctx context.Context, e *cq.Entry) {
 	var p *party
 	if err == nil {
 		valid = req.Test
-		p, err = s.admit(valid, e.Peer)
+		err = s.admit(req, e.From.Addr())
+	}
+	if err == nil {
+		p, err = s.newParty(valid, e.Peer, true)
 	}
 	if err != nil {
 		s.reply(e.Peer, tagStarted, reply{Error: "refused the test: " + err.Error()})
-		s.cfg.OnTest(Served{Client: e.From, Test: valid, Err: err})
+		s.cfg.Log.Test(Served{Client: e.From, Test: valid, Err: err})
 		return
 	}
 
 	t := &serving{party: p, client: e.From, sampledAt: time.Now(), before: s.counters(e.Peer)}
-	// Receives from any peer are the fastest, but they can take a stranger's
-	// message. That would upset the numbering of a verified stream. They are also
-	// cancelled when a second test begins, which copies a large message.
-	t.anySource = len(s.tests) == 0 && (!t.Verify || t.Mode == RoundTrip) && t.Size <= maxControl
-	if len(s.tests) == 1 {
-		for _, only := range s.tests {
-			only.nameSource()
-		}
-	}
 	s.tests[e.Peer] = t
 	t.onTurn = func() {
 		t.sampleRTT()
@@ -217,36 +212,10 @@ func (s *Server) start(ctx context.Context, e *cq.Entry) {
 		end, err := parseRequest(tagEnd, e.Buf)
 		t.end, t.err = &end, err
 		t.stopIssuing()
-		t.nameSource() // the last receives, too, must fail if the client dies
 	})
 	s.reply(e.Peer, tagStarted, reply{Key: t.key(), Version: Version()})
 	t.start(req.Key)
 	s.touch(t.party)
-}
-
-// admit takes a test's memory out of the budget.
-func (s *Server) admit(t Test, peer av.Addr) (*party, error) {
-	need := t.memory(true)
-	switch mib := func(n int64) float64 { return float64(n) / (1 << 20) }; {
-	case need > s.cfg.Memory:
-		return nil, fmt.Errorf("it needs %.1f MiB, and the server allows %.1f (its --max-memory)", mib(need), mib(s.cfg.Memory))
-	case need > s.cfg.Memory-s.used:
-		return nil, fmt.Errorf("it needs %.1f MiB, and other tests have left %.1f: try later", mib(need), mib(s.cfg.Memory-s.used))
-	case need > s.cfg.Memory-s.used-s.garbage:
-		s.collect()
-	}
-	p, err := s.newParty(t, peer, true)
-	if err == nil {
-		s.used += need
-	}
-	return p, err
-}
-
-// collect keeps the process near its budget. Left alone, the collector would
-// let the heap grow to twice that, and an idle server would keep it all.
-func (s *Server) collect() {
-	debug.FreeOSMemory()
-	s.garbage = 0
 }
 
 // finish ends a test and tells its client.
@@ -261,13 +230,12 @@ func (s *Server) finish(t *serving, err error) {
 func (s *Server) release(t *serving, err error) Counters {
 	t.close()
 	delete(s.tests, t.peer)
-	s.used -= t.memory(true)
 	s.garbage += t.memory(true)
 	counters := Counters{Link: s.link}
 	if now := s.counters(t.peer); now.Packets >= t.before.Packets { // else the session is gone
 		counters = now.Since(t.before)
 	}
-	s.cfg.OnTest(Served{t.client, t.Test, t.Tally, counters, time.Since(t.startedAt), cmp.Or(err, verified(t.Corrupt))})
+	s.cfg.Log.Test(Served{t.client, t.Test, t.Tally, counters, time.Since(t.startedAt), cmp.Or(err, verified(t.Corrupt))})
 	return counters
 }
 

@@ -3,8 +3,10 @@ package diag
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -78,8 +80,8 @@ func TestAbsurdRequestsAreRefused(t *testing.T) {
 	}{
 		{nil, "malformed"},
 		{[]byte("\x1b[2J"), "malformed"},
-		{[]byte(`{"version":3,"test":[]}`), "version"},
-		{[]byte(`{"version":1,"test":{"size":1e99}}`), "malformed"},
+		{[]byte(`{"version":2,"test":[]}`), "upgrade"},
+		{[]byte(`{"version":3,"test":{"size":1e99}}`), "malformed"},
 		{bytes.Repeat([]byte(" "), 1<<20), "over the limit"},
 		{startOf(Test{Mode: "sideways", Op: Send, Window: 1}), "unknown mode"},
 		{startOf(Test{Mode: Forward, Op: "\x1b", Window: 1}), "unknown operation"},
@@ -100,7 +102,7 @@ func TestAbsurdRequestsAreRefused(t *testing.T) {
 
 func TestMemoryComesBack(t *testing.T) {
 	t.Parallel()
-	s := startServer(t, ServerConfig{Memory: 8 << 20, Endpoint: rxd.Config{PeerTimeout: time.Second}})
+	s := startServer(t, ServerConfig{Memory: 16 << 20, Endpoint: rxd.Config{PeerTimeout: time.Second}})
 	big := startOf(Test{Mode: Forward, Op: Write, Size: 3 << 20, Window: 1})
 	first, second := s.raw(t, rxd.Config{ManualProgress: true}), s.raw(t, rxd.Config{})
 	for range 2 { // a client's next test takes the place of its last
@@ -182,32 +184,76 @@ func TestDatagramAnswersAreNoLonger(t *testing.T) {
 		t.Fatal(err)
 	}
 	n, err := conn.Read(b)
-	if got, _ := parseStatus(b[:n]); err != nil || n != statusLen || got.received != 1 || got.corrupt != 1 {
+	if got, _ := parseStatus(b[:n]); err != nil || n != statusLen || got.Received != 1 || got.Corrupt != 1 {
 		t.Errorf("%d bytes, %+v, %v; want the status of one corrupt datagram", n, got, err)
 	}
 }
 
 func TestAnEncryptedServerIgnoresDatagrams(t *testing.T) {
 	t.Parallel()
-	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: []byte(strings.Repeat("s", rxd.SecretLen))}})
+	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: encrypted.Secret}})
 	_, err := s.dial(t, ClientConfig{Datagram: true, Timeout: 200 * time.Millisecond}).Ping(t.Context(), flood(Send, 64, 1))
 	wantPeerError(t, err, "secret")
 }
 
 func TestDatagramFlowsAreBounded(t *testing.T) {
-	r := &responder{flows: make(map[flowKey]*status)}
+	r := newResponder(&sinkLink{}).(*responder)
+	r.flow(flowKey{test: 1}).Received++
 	for i := range 10 * maxClients {
-		r.flow(flowKey{}).received++
-		r.flow(flowKey{test: uint16(1 + i)})
+		r.flow(flowKey{}).Received++
+		r.flow(flowKey{test: uint16(2 + i)})
 	}
-	if n, kept := len(r.flows)+len(r.older), r.flow(flowKey{}).received; n > 2*maxClients || kept != 10*maxClients {
-		t.Errorf("%d flows, and the live one has counted %d", n, kept)
+	if idle, live := r.flow(flowKey{test: 1}).Received, r.flow(flowKey{}).Received; idle != 0 || live != 10*maxClients {
+		t.Errorf("the idle flow has counted %d, and the live one %d", idle, live)
 	}
 }
 
-// A lone test receives from any peer, and must give that up without losing or
-// taking a message when others come.
-func TestALoneTestSharesTheServer(t *testing.T) {
+func TestOneHostCannotTakeAllTheMemory(t *testing.T) {
+	s := &Server{cfg: ServerConfig{Memory: DefaultMemory}, tests: make(map[av.Addr]*serving)}
+	greedy, other := netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddr("192.0.2.2")
+	for size := MaxSize; size > 0; size /= 2 {
+		test := Test{Mode: Forward, Op: Write, Size: size, Window: 1}
+		for s.admit(request{Test: test}, greedy.Addr()) == nil {
+			s.tests[av.Addr(len(s.tests))] = &serving{party: &party{Test: test}, client: greedy}
+		}
+	}
+	if err := s.admit(request{Test: Test{Mode: Forward, Op: Send, Size: 64 << 20, Window: 2}}, other); err != nil {
+		t.Errorf("beside %d tests of one host: %v", len(s.tests), err)
+	}
+}
+
+func TestOneHostCannotTakeAllTheSessions(t *testing.T) {
+	c := sessionCounts{open: make(map[netip.Addr]int)}
+	greedy, other := netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddrPort("192.0.2.2:1")
+	for range maxClientsOfHost {
+		c.count(rxd.PeerEvent{Addr: greedy})
+	}
+	if c.hasRoom(greedy) || !c.hasRoom(other) {
+		t.Error("want room for the other host alone")
+	}
+	c.count(rxd.PeerEvent{Addr: greedy, Err: rxd.ErrUnreachable})
+	if !c.hasRoom(greedy) {
+		t.Error("a session that has ended still counts")
+	}
+}
+
+func TestCleanTestsCountNoErrors(t *testing.T) {
+	s := startServer(t, ServerConfig{})
+	c := s.dial(t, ClientConfig{})
+	for _, op := range Ops {
+		_, pingErr := c.Ping(t.Context(), flood(op, AtomicSize, 3))
+		_, streamErr := c.Stream(t.Context(), brief(Bidir, op, AtomicSize))
+		if err := errors.Join(pingErr, streamErr); err != nil {
+			t.Fatal(err)
+		}
+	}
+	c.Close()
+	if counted := s.ep.Stats().Errors; counted != (rxd.Errors{}) {
+		t.Errorf("the server counted %+v", counted)
+	}
+}
+
+func TestATestTakesNoStrangersMessages(t *testing.T) {
 	s := startServer(t, ServerConfig{})
 	stranger, second := s.raw(t, rxd.Config{}), s.dial(t, ClientConfig{})
 	ctx, cancel := context.WithCancel(t.Context())

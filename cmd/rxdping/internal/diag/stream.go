@@ -4,20 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/udpfab/udpfab/rxd"
-)
+	"golang.org/x/sync/errgroup"
 
-// A streamer is a test in which operations follow each other without waiting.
-type streamer interface {
-	turn(context.Context) error
-	finished() bool // whether the test has a Count, and has reached it
-	progress() progress
-	end(context.Context) error
-	close()
-}
+	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
+)
 
 // A progress has a stream's totals so far.
 type progress struct {
@@ -115,9 +110,8 @@ type stream struct {
 
 // A flow is the part of a stream that uses one of the client's ports.
 type flow struct {
-	streamer
-	transport transport
-	monitor   *monitor
+	exchange
+	monitor
 }
 
 // Stream measures how fast operations arrive. It issues them for the duration,
@@ -141,49 +135,49 @@ func (c *Client) Stream(ctx context.Context, o StreamOptions) (Span, error) {
 	}
 	whole := s.whole(before)
 	if errors.As(err, new(PeerError)) {
-		whole.Limit, whole.LimitShare = limitOfFailure(err, whole.Outage, time.Since(s.start))
+		// Whatever held data back earlier no longer explains the rate.
+		whole.Limit, whole.LimitShare = "", 0
+		if s.fellSilent(err) {
+			whole.Limit, whole.LimitShare = LimitOutage, shareOf(whole.Outage, time.Since(s.start))
+		}
 	}
 	return whole, cmp.Or(err, verified(whole.Corrupt))
 }
 
+// fellSilent reports whether a stream failed because the server stopped answering.
+func (s *stream) fellSilent(err error) bool {
+	// ICMP can end a session before its silence is long enough to be counted.
+	if complaint, ok := errors.AsType[*udpx.ICMPError](err); ok && complaint.Kind != udpx.TooBig {
+		return true
+	}
+	return slices.ContainsFunc(s.flows, func(f *flow) bool { return f.outages.silence >= s.client.cfg.Timeout*3/4 })
+}
+
 // eachFlow runs step on all flows at once. The first error stops the others.
 func (s *stream) eachFlow(ctx context.Context, step func(context.Context, *flow) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	var first error
-	var failed sync.Once
-	var running sync.WaitGroup
+	running, ctx := errgroup.WithContext(ctx)
 	for _, f := range s.flows {
-		running.Go(func() {
-			if err := step(ctx, f); err != nil {
-				failed.Do(func() { first = err })
-				cancel()
-			}
-		})
+		running.Go(func() error { return step(ctx, f) })
 	}
-	running.Wait()
-	return first
+	return running.Wait()
 }
 
 func (s *stream) begin(ctx context.Context) error {
 	for _, t := range s.client.transports {
-		s.flows = append(s.flows, &flow{transport: t})
+		s.flows = append(s.flows, &flow{monitor: monitor{transport: t}})
 	}
 	var first sync.Once
-	return s.eachFlow(ctx, func(ctx context.Context, f *flow) error {
-		started, err := f.transport.stream(ctx, s.Test, s.Duration)
-		if err == nil {
-			first.Do(func() { s.start = time.Now() })
-			f.streamer, f.monitor = started, startMonitor(f.transport, s.TimeFor(1))
-		}
+	return s.eachFlow(ctx, func(ctx context.Context, f *flow) (err error) {
+		f.exchange, err = f.transport.begin(ctx, s.Test, s.Duration)
+		first.Do(func() { s.start = time.Now() })
+		f.outages = outageClock{pause: s.TimeFor(1), last: f.transport.pulse()}
 		return err
 	})
 }
 
 func (s *stream) close() {
 	for _, f := range s.flows {
-		if f.streamer != nil {
-			f.monitor.stop()
+		if f.exchange != nil {
 			f.close()
 		}
 	}
@@ -194,8 +188,6 @@ func (f *flow) runUntil(ctx context.Context, until time.Time) error {
 	// The server's reads and writes bring the client no completions, so nothing
 	// but a timer shows that the last of them has come.
 	const checkEvery = 10 * time.Millisecond
-	f.monitor.waiting.Store(true)
-	defer f.monitor.waiting.Store(false)
 	for !f.finished() && time.Now().Before(until) {
 		if err := runFor(ctx, min(checkEvery, time.Until(until)), f.turn, f.finished); err != nil {
 			return err
@@ -205,12 +197,7 @@ func (f *flow) runUntil(ctx context.Context, until time.Time) error {
 }
 
 func (s *stream) finished() bool {
-	for _, f := range s.flows {
-		if !f.finished() {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(s.flows, func(f *flow) bool { return !f.finished() })
 }
 
 func (s *stream) runIntervals(ctx context.Context) error {
@@ -222,7 +209,9 @@ func (s *stream) runIntervals(ctx context.Context) error {
 	lastCounters := s.client.Report().Client
 	for from := time.Duration(0); from < duration && !s.finished(); {
 		due := s.start.Add(min(from.Truncate(interval)+interval, duration))
-		err := s.eachFlow(ctx, func(ctx context.Context, f *flow) error { return f.runUntil(ctx, due) })
+		err := s.eachFlow(ctx, func(ctx context.Context, f *flow) error {
+			return f.during(func() error { return f.runUntil(ctx, due) })
+		})
 		if err != nil {
 			return err
 		}
@@ -240,9 +229,7 @@ func (s *stream) end(ctx context.Context) error {
 	grace, cancel := withGrace(ctx)
 	defer cancel()
 	err := s.eachFlow(grace, func(ctx context.Context, f *flow) error {
-		f.monitor.waiting.Store(true)
-		defer f.monitor.waiting.Store(false)
-		return f.end(ctx)
+		return f.during(func() error { return f.end(ctx) })
 	})
 	if grace.Err() != nil {
 		return nil
@@ -253,11 +240,10 @@ func (s *stream) end(ctx context.Context) error {
 func (s *stream) progress() (total progress) {
 	for _, f := range s.flows {
 		p := f.progress()
-		outage, rtt := f.monitor.read()
-		p.outage = outage
+		p.outage = f.outages.total()
 		// Where the client sends only acks, nothing updates its own round trip.
 		if p.rtt.Count == 0 && (s.Mode != Reverse || s.Op == Read) {
-			p.rtt = rtt
+			p.rtt = f.rtt
 		}
 		total = total.plus(p)
 	}
@@ -303,7 +289,7 @@ func (s *stream) span(p progress, elapsed time.Duration, client Counters, server
 		span.Senders = span.Senders.Plus(*server)
 		e.senders += len(s.flows)
 	}
-	if !fromServer || server != nil && server.Sent > 0 {
+	if !fromServer || server != nil {
 		span.SendersSent = span.Senders.Sent
 	}
 	e.limited, e.datagrams = span.Senders.Limited, p.datagrams

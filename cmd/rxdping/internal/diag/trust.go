@@ -10,19 +10,13 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// meshEndpoint decides whether a server tests other servers, and returns the
-// endpoint from which it does. This is the only place that knows what counts as
-// proof of belonging to the server's group.
+// ErrMeshNeedsProof refuses a mesh to an endpoint that anyone may talk to.
 //
-// The proof does both jobs. The server's own endpoint demands it, so whoever
-// has delivered a request holds it. The returned endpoint demands it too, so a
-// host that lacks it gets nothing but attempts to open a session.
-func meshEndpoint(server rxd.Config) (rxd.Config, error) {
-	if !demandsProof(server) {
-		return rxd.Config{}, errors.New("a mesh needs the same --secret-file, or --cert and --ca, on the servers and on the client")
-	}
-	return rxd.Config{Secret: server.Secret, OtherSecrets: server.OtherSecrets, TLS: server.TLS, KeyLog: server.KeyLog}, nil
-}
+// The proof of belonging to the servers' group does two jobs. A server's own
+// endpoint demands it, so whoever has delivered a request holds it. The endpoints
+// from which it pings demand it too, so a host that lacks it gets nothing but
+// attempts to open a session.
+var ErrMeshNeedsProof = errors.New("a mesh needs the same --secret-file, or --cert and --ca, on the servers and on the client")
 
 func demandsProof(cfg rxd.Config) bool { return cfg.Secret != nil || cfg.TLS != nil }
 
@@ -32,12 +26,6 @@ func insertServer(ep *rxd.Endpoint, server netip.AddrPort, name string) (av.Addr
 		return ep.AV().Insert(server) // It says what is wrong with the address, if anything is.
 	}
 	return av.Addr((*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)), nil
-}
-
-// CheckMeshEndpoint fails if no server would run a mesh for this endpoint.
-func CheckMeshEndpoint(client rxd.Config) error {
-	_, err := meshEndpoint(client)
-	return err
 }
 
 // checkMeshPeer refuses an address that cannot be another server of the client's.

@@ -110,7 +110,7 @@ type datagramRun struct {
 	answered      bool
 	askedAt       time.Time
 	silence       time.Duration // for which queries have had no answer
-	grewAt        time.Time     // when status.received last did
+	grewAt        time.Time     // when status.Received last did
 	reply         func(seq uint64, intact bool)
 	outbox        []byte
 	batch         []udpx.Msg
@@ -118,13 +118,7 @@ type datagramRun struct {
 	stopTimer     context.CancelFunc
 }
 
-func (c *unreliable) probe(ctx context.Context, t Test) (prober, error) { return c.begin(ctx, t) }
-
-func (c *unreliable) stream(ctx context.Context, t Test, _ time.Duration) (streamer, error) {
-	return c.begin(ctx, t)
-}
-
-func (c *unreliable) begin(ctx context.Context, t Test) (*datagramRun, error) {
+func (c *unreliable) begin(ctx context.Context, t Test, _ time.Duration) (exchange, error) {
 	switch most := min(MaxDatagram, c.ep.Info().MaxDatagram); {
 	case t.Op != Send || t.Mode != RoundTrip && t.Mode != Forward:
 		return nil, errors.New("datagrams can only be sent, and only by the client")
@@ -169,9 +163,9 @@ func (r *datagramRun) query() error {
 	if r.silence > r.cfg.Timeout {
 		return r.silenceError()
 	}
-	var b [timedStatusLen]byte
+	var b [statusLen]byte
 	header{kind: kindQuery, test: r.test, seq: r.sent}.put(b[:])
-	timing{sentAt: r.askedAt.Sub(r.openedAt)}.put(b[:])
+	status{SentAt: r.askedAt.Sub(r.openedAt)}.put(b[:])
 	r.queried = r.sent
 	r.inject(b[:])
 	return nil
@@ -225,40 +219,41 @@ func (r *datagramRun) heard(h header, e *cq.Entry) {
 	if h.kind == kindPong && r.reply != nil {
 		r.reply(h.seq, e.Len == r.Size && (!r.Verify || r.pattern.intact(h.seq, e.Buf)))
 	}
-	if s, ok := parseStatus(e.Buf); ok && h.kind == kindStatus && h.seq >= r.passed {
+	if h.kind != kindStatus || h.seq < r.passed {
+		return
+	}
+	if s, ok := parseStatus(e.Buf); ok {
 		now := time.Now()
 		r.silence = 0
 		r.complaint.Store(nil) // An answer shows that the complaint no longer holds.
-		if s.received > r.status.received {
+		if s.Received > r.status.Received {
 			r.grewAt = now
 		}
 		// Counts never fall, though the network may reorder them.
-		s.received, s.corrupt = max(s.received, r.status.received), max(s.corrupt, r.status.corrupt)
-		s.socketDrops = max(s.socketDrops, r.status.socketDrops)
+		s.Received, s.Corrupt = max(s.Received, r.status.Received), max(s.Corrupt, r.status.Corrupt)
+		s.SocketDrops = max(s.SocketDrops, r.status.SocketDrops)
 		r.status, r.passed, r.answered = s, h.seq, true
-		if t, ok := parseTiming(e.Buf); ok {
-			r.addTiming(t, now)
-		}
+		r.addTiming(s, now)
 	}
 }
 
 // addTiming splits a query's round trip into the waits in the server and in the network.
-func (r *datagramRun) addTiming(t timing, now time.Time) {
+func (r *datagramRun) addTiming(s status, now time.Time) {
 	if r.server.version == "" {
-		r.server.version = Printable(t.version)
+		r.server.version = paddedText(s.Version[:])
 	}
-	rtt := now.Sub(r.openedAt) - t.sentAt
-	outside := max(rtt-max(t.waited, 0), 1)
+	rtt := now.Sub(r.openedAt) - s.SentAt
+	outside := max(rtt-max(s.Waited, 0), 1)
 	least := min(outside, cmp.Or(time.Duration(r.leastRTT.Load()), outside))
 	r.rtt.Store(int64(outside))
 	r.leastRTT.Store(int64(least))
-	if t.waited < 0 {
+	if s.Waited < 0 {
 		return
 	}
-	oneWay := t.arrivedAt - t.sentAt
+	oneWay := s.ArrivedAt - s.SentAt
 	r.leastOneWay = min(r.leastOneWay, oneWay)
 	r.totals.roundTrips += rtt
-	r.totals.inServer += t.waited
+	r.totals.inServer += s.Waited
 	// A queue on the way out lengthens both times. A busy client lengthens only
 	// the round trip, and clocks that drift apart only the one-way time.
 	r.totals.inQueues += min(oneWay-r.leastOneWay, outside-least)
@@ -348,8 +343,8 @@ func (r *datagramRun) finished() bool { return r.Count > 0 && r.sent >= r.Count 
 
 func (r *datagramRun) progress() progress {
 	totals := r.totals
-	totals.passed, totals.received, totals.socketDrops = r.passed, r.status.received, r.status.socketDrops-r.first.socketDrops
-	return progress{out: count{r.sent, r.status.received, r.grewAt}, corrupt: r.status.corrupt, datagrams: totals}
+	totals.passed, totals.received, totals.socketDrops = r.passed, r.status.Received, r.status.SocketDrops-r.first.SocketDrops
+	return progress{out: count{r.sent, r.status.Received, r.grewAt}, corrupt: r.status.Corrupt, datagrams: totals}
 }
 
 func (r *datagramRun) end(ctx context.Context) error {
@@ -359,7 +354,7 @@ func (r *datagramRun) end(ctx context.Context) error {
 		return err
 	}
 	r.totals.windowFull += time.Since(began) // here too the sender waits for answers
-	r.server.addTest(Counters{Link: Printable(r.status.link), SocketDrops: r.status.socketDrops - r.first.socketDrops})
+	r.server.addTest(Counters{Link: paddedText(r.status.Link[:]), SocketDrops: r.status.SocketDrops - r.first.SocketDrops})
 	return nil
 }
 

@@ -6,8 +6,10 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A wrapper is a driver that puts something round the links of another, or
+// Wrap returns a driver that puts something round the links of another, or
 // round sockets if that is nil.
+func Wrap(inner udpx.Driver, wrap func(udpx.Link) udpx.Link) udpx.Driver { return wrapper{inner, wrap} }
+
 type wrapper struct {
 	inner udpx.Driver
 	wrap  func(udpx.Link) udpx.Link

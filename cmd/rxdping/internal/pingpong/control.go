@@ -23,29 +23,27 @@ type control struct {
 
 func connect(ctx context.Context, o *Options) (*control, error) {
 	network := "tcp4"
-	if o.IPv6 {
+	if o.IPv6 || o.Bind.Unmap().Is6() {
 		network = "tcp6"
 	}
 	local := &net.TCPAddr{IP: o.Bind.AsSlice(), Zone: o.Bind.Zone()}
-	if o.Server != "" {
+	if o.Server.IsValid() {
 		d := net.Dialer{Timeout: o.Timeout, LocalAddr: local}
-		conn, err := d.DialContext(ctx, network, net.JoinHostPort(o.Server, strconv.Itoa(o.Port)))
+		conn, err := d.DialContext(ctx, network, netip.AddrPortFrom(o.Server, uint16(o.Port)).String())
 		if err != nil {
 			return nil, fmt.Errorf("reach the server: %w", err)
 		}
 		return &control{conn: conn}, nil
 	}
 
-	local.Port = max(o.Port, 0)
+	local.Port = o.Port
 	l, err := net.ListenTCP(network, local)
 	if err != nil {
 		return nil, err
 	}
 	defer l.Close()
 	defer context.AfterFunc(ctx, func() { l.Close() })()
-	if o.Listening != nil {
-		o.Listening(addrPort(l.Addr()))
-	}
+	o.Listening(addrPort(l.Addr()))
 	conn, err := l.Accept()
 	if err != nil {
 		if ctx.Err() != nil {
@@ -140,7 +138,10 @@ func (c *control) ask(question []byte, answer string) error {
 }
 
 // A count is decimal text in a field that ends with a NUL.
-const countLen, maxCount = 10, 999_999_999
+const countLen = 10
+
+// MaxIterations is what fits in a count.
+const MaxIterations = 999_999_999
 
 // compareCounts ends a size, of which this end received n messages.
 func (c *control) compareCounts(n int) error {

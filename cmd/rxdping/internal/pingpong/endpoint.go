@@ -17,8 +17,8 @@ const tag = 1234
 type endpoint interface {
 	LocalAddr() netip.AddrPort
 	Close() error
-	setPeer(netip.AddrPort) error
-	postSend([]byte) error
+	AV() *av.Vector
+	postSend(av.Addr, []byte) error
 	postRecv([]byte) error
 	// drain gives the last send a chance to arrive.
 	drain(context.Context)
@@ -30,7 +30,7 @@ func open(o *Options, local netip.AddrPort, q *cq.Queue) (endpoint, error) {
 		if err != nil {
 			return nil, err
 		}
-		return &datagrams{Endpoint: ep}, nil
+		return &datagrams{ep}, nil
 	}
 	ep, err := rxd.Open(rxd.Config{
 		Addr: local.String(), TxCQ: q, RxCQ: q, Driver: o.Driver, Wire: rxd.Libfabric, PeerTimeout: o.Timeout,
@@ -45,18 +45,10 @@ func open(o *Options, local netip.AddrPort, q *cq.Queue) (endpoint, error) {
 	return m, nil
 }
 
-type datagrams struct {
-	*udpx.Endpoint
-	peer av.Addr
-}
+type datagrams struct{ *udpx.Endpoint }
 
-func (d *datagrams) setPeer(a netip.AddrPort) (err error) {
-	d.peer, err = d.AV().Insert(a)
-	return err
-}
-
-func (d *datagrams) postSend(b []byte) error {
-	_, err := d.PostSend(udpx.Msg{Peer: d.peer, Buf: b})
+func (d *datagrams) postSend(to av.Addr, b []byte) error {
+	_, err := d.PostSend(udpx.Msg{Peer: to, Buf: b})
 	return err
 }
 
@@ -70,18 +62,12 @@ func (*datagrams) drain(context.Context) {}
 
 type messages struct {
 	*rxd.Endpoint
-	peer  av.Addr
 	flags rxd.Flags
 	tag   uint64
 }
 
-func (m *messages) setPeer(a netip.AddrPort) (err error) {
-	m.peer, err = m.AV().Insert(a)
-	return err
-}
-
-func (m *messages) postSend(b []byte) error {
-	_, err := m.Post(rxd.Op{Kind: rxd.OpSend, Flags: m.flags, Tag: m.tag, Peer: m.peer, Buf: b})
+func (m *messages) postSend(to av.Addr, b []byte) error {
+	_, err := m.Post(rxd.Op{Kind: rxd.OpSend, Flags: m.flags, Tag: m.tag, Peer: to, Buf: b})
 	return err
 }
 

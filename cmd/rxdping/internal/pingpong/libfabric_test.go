@@ -49,7 +49,7 @@ func TestWithLibfabric(t *testing.T) {
 					goAddr, cAddr = p.A.IPv6, p.B.IPv6
 				}
 				o := pingpong.Options{Mode: tc.mode, IPv6: tc.ipv6, Iterations: 2, Check: true, Timeout: patience}
-				o.Sizes, _ = pingpong.ParseSizes(tc.sizes, tc.mode)
+				o.Sizes, o.Port = tc.mode.Sizes(tc.sizes == "all"), pingpong.DefaultPort
 				args := strings.Fields(tc.args + " -c -I 2")
 				if tc.sizes != "" {
 					args = append(args, "-S", tc.sizes)
@@ -65,7 +65,7 @@ func TestWithLibfabric(t *testing.T) {
 				if server == "go" {
 					o.Listening = func(netip.AddrPort) { start(append(args, goAddr.String())...) }
 				} else {
-					o.Server = cAddr.String()
+					o.Server = cAddr
 					start(args...)
 				}
 

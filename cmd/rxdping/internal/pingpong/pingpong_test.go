@@ -1,6 +1,7 @@
 package pingpong
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -10,11 +11,20 @@ import (
 	"time"
 )
 
+// complete fills in fi_pingpong's defaults.
+func complete(o Options) Options {
+	if o.Sizes == nil {
+		o.Sizes = o.Mode.Sizes(false)
+	}
+	o.Iterations, o.Timeout = cmp.Or(o.Iterations, 10), cmp.Or(o.Timeout, 10*time.Second)
+	return o
+}
+
 // serve starts a server on loopback, and returns its address and a way to wait for its end.
 func serve(t *testing.T, o Options) (netip.AddrPort, func() error) {
 	listening, done := make(chan netip.AddrPort, 1), make(chan error, 1)
-	o.Bind, o.Port, o.Listening = netip.MustParseAddr("127.0.0.1"), -1, func(a netip.AddrPort) { listening <- a }
-	go func() { done <- Run(t.Context(), o, nil) }()
+	o.Bind, o.Port, o.Listening = netip.MustParseAddr("127.0.0.1"), 0, func(a netip.AddrPort) { listening <- a }
+	go func() { done <- Run(t.Context(), complete(o), func(Result) {}) }()
 	select {
 	case err := <-done:
 		t.Fatal(err)
@@ -27,8 +37,8 @@ func serve(t *testing.T, o Options) (netip.AddrPort, func() error) {
 // both runs a server and its client, and returns what the client reported.
 func both(t *testing.T, server, client Options) (results []Result, err error) {
 	addr, wait := serve(t, server)
-	client.Server, client.Port = addr.Addr().String(), int(addr.Port())
-	err = Run(t.Context(), client, func(r Result) { results = append(results, r) })
+	client.Server, client.Port = addr.Addr(), int(addr.Port())
+	err = Run(t.Context(), complete(client), func(r Result) { results = append(results, r) })
 	return results, errors.Join(err, wait())
 }
 
@@ -54,19 +64,6 @@ func TestEndsThatDisagree(t *testing.T) {
 	wantError(t, err, "both ends need the same mode")
 	_, err = both(t, Options{Check: true}, Options{Timeout: time.Second})
 	wantError(t, err, "-c")
-}
-
-func TestBadOptions(t *testing.T) {
-	for want, o := range map[string]Options{
-		"unknown mode": {Mode: 9},
-		"port 70000":   {Port: 70000},
-		"iterations":   {Iterations: -1},
-		"size 1473":    {Mode: Datagram, Sizes: []int{1473}},
-	} {
-		wantError(t, Run(t.Context(), o, nil), want)
-	}
-	_, err := ParseSizes("many", Message)
-	wantError(t, err, `"many"`)
 }
 
 // FuzzControl feeds a server's side of the control connection.

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/hostnet"
 )
@@ -21,6 +22,7 @@ type session struct {
 	Options
 	ctl   *control
 	ep    endpoint
+	peer  av.Addr
 	queue *cq.Queue
 	steps atomic.Uint64 // grows with any progress
 
@@ -56,9 +58,7 @@ func (s *session) run(ctx context.Context, report func(Result)) error {
 		if err != nil {
 			return fmt.Errorf("size %d: %w", size, err)
 		}
-		if report != nil {
-			report(result)
-		}
+		report(result)
 	}
 	if err := s.finish(ctx); err != nil {
 		return fmt.Errorf("finish: %w", err)
@@ -70,18 +70,18 @@ func (s *session) run(ctx context.Context, report func(Result)) error {
 func (s *session) exchangeNames() (err error) {
 	var peer netip.AddrPort
 	local := addrPort(s.ctl.conn.LocalAddr()).Addr()
+	network := hostnet.Current()
+	defer network.Close()
 	if !s.ctl.server {
-		peer, err = s.ctl.receiveName()
+		peer, err = s.receivePeer(network)
 		if err != nil {
 			return err
 		}
 		// fi_pingpong may choose another interface than the one we reached it by.
 		if !s.Bind.IsValid() {
-			network := hostnet.Current()
-			defer network.Close()
 			local = network.Source(peer)
 			if !local.IsValid() {
-				return fmt.Errorf("this host has no route to the server's endpoint at %v (the server's -d option picks the interface)", peer)
+				return fmt.Errorf("this host has no route to the server's endpoint at %v (FI_UDP_IFACE picks fi_pingpong's interface)", peer)
 			}
 		}
 	}
@@ -93,12 +93,25 @@ func (s *session) exchangeNames() (err error) {
 		return err
 	}
 	if s.ctl.server {
-		peer, err = s.ctl.receiveName()
+		peer, err = s.receivePeer(network)
 		if err != nil {
 			return err
 		}
 	}
-	return s.ep.setPeer(peer)
+	s.peer, err = s.ep.AV().Insert(peer)
+	return err
+}
+
+// receivePeer returns the address of the other end's endpoint.
+func (s *session) receivePeer(network *hostnet.Network) (netip.AddrPort, error) {
+	peer, err := s.ctl.receiveName()
+	host := addrPort(s.ctl.conn.RemoteAddr())
+	elsewhere := !host.Addr().IsLoopback() && network.Source(host) != host.Addr()
+	if err == nil && elsewhere && peer.Addr().IsLoopback() {
+		err = fmt.Errorf("the other end, on %v, has bound the loopback address %v, which no other host can reach: give fi_pingpong an interface with FI_UDP_IFACE",
+			host.Addr(), peer.Addr())
+	}
+	return peer, err
 }
 
 func (s *session) measure(ctx context.Context, size int) (Result, error) {
@@ -136,7 +149,7 @@ func (s *session) send(ctx context.Context, size int) error {
 	}
 	s.sent++
 	s.unacked++
-	return s.ep.postSend(b)
+	return s.ep.postSend(s.peer, b)
 }
 
 func (s *session) receive(ctx context.Context, size int) error {
@@ -189,7 +202,7 @@ func (s *session) wait(ctx context.Context) error {
 }
 
 func (s *session) finish(ctx context.Context) error {
-	if err := s.ep.postSend([]byte(fin)); err != nil {
+	if err := s.ep.postSend(s.peer, []byte(fin)); err != nil {
 		return err
 	}
 	b, err := s.next(ctx)
