@@ -40,7 +40,7 @@ const (
 func (h Has) WantsAck() bool { return h&^(HasAck|HasChallenge|HasResponse|HasDetour) != 0 }
 
 // Chunks reports whether a packet with these frames has bytes of any stream.
-func (h Has) Chunks() bool { return h&(HasRequests|HasControl|HasBody) != 0 }
+func (h Has) Chunks() bool { return h&(HasRequests|HasControl|HasBody|HasStreams) != 0 }
 
 // Frames is the decoded body of a Data packet. Only the fields that Has names
 // are meaningful.
@@ -74,7 +74,7 @@ func (f *Frames) Parse(body []byte) error {
 				has, c = HasControl, &f.Control
 			}
 			c.parse(&r, t)
-		case t&^(finBit|pushBit|resendBit) == frameSegment:
+		case t&^(finBit|resendBit) == frameSegment:
 			f.Has, f.Segments = f.Has|HasStreams, append(f.Segments, Segment{})
 			f.Segments[len(f.Segments)-1].parse(&r, t)
 		case t&^(closedBit|blockedBit|labelBit) == frameStatus:

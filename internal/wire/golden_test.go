@@ -159,7 +159,7 @@ func TestGoldenFrames(t *testing.T) {
 		"defer":         {Has: HasDefer, Defer: Defer{Packets: 16, Wait: MaxDeferWait}},
 		"detour":        {Has: HasDetour, Detour: Detour{Kind: DetourCheck, Path: 3}},
 		"unseen":        {Has: HasUnseen, Unseen: 300},
-		"segment":       {Has: HasStreams, Segments: []Segment{{ID: 5, Offset: 128, Len: 3, Data: abc, Push: true}}},
+		"segment":       {Has: HasStreams, Segments: []Segment{{ID: 5, Offset: 128, Len: 3, Data: abc}}},
 		"segment-fin":   {Has: HasStreams, Segments: []Segment{{ID: 4, Offset: 3, Fin: true, Resend: true}}},
 		"status":        {Has: HasStreams, Statuses: []StreamStatus{{ID: 5, Limit: 256 << 10, Blocked: true, Label: 7}}},
 		"status-closed": {Has: HasStreams, Statuses: []StreamStatus{{ID: 4, Limit: 3, Closed: true, Code: CloseReset, Size: 128}}},

@@ -3,9 +3,8 @@ package wire
 // The frames of streams, which carry the connections of package stream and the
 // calls of package rpc. A packet may have any number of them.
 const (
-	frameSegment = frameChunk | byte(StreamBytes) // plus finBit, pushBit and resendBit
+	frameSegment = frameChunk | byte(StreamBytes) // plus finBit and resendBit
 	finBit       = 0x01
-	pushBit      = 0x02
 
 	frameStatus = 0x20 // plus closedBit, blockedBit and labelBit
 	closedBit   = 0x01
@@ -48,7 +47,6 @@ type Segment struct {
 	Len    int    // zero only with Fin
 	Data   []byte // shorter than Len only with ErrShort
 	Fin    bool   // the stream ends after these bytes
-	Push   bool   // the sender has no more of this stream ready
 	Resend bool
 }
 
@@ -58,14 +56,14 @@ func (s *Segment) AppendHeader(b []byte) []byte {
 	return AppendChunk(b, StreamBytes, s.Resend, uint64(s.ID), s.Offset)
 }
 
-// Finish completes a header that AppendHeader wrote, from Len, Fin and Push.
+// Finish completes a header that AppendHeader wrote, from Len and Fin.
 func (s *Segment) Finish(header []byte) {
 	le.PutUint16(header[len(header)-2:], uint16(s.Len))
-	header[0] |= bit(s.Fin, finBit) | bit(s.Push, pushBit)
+	header[0] |= bit(s.Fin, finBit)
 }
 
 func (s *Segment) parse(r *reader, t byte) {
-	s.Fin, s.Push, s.Resend = t&finBit != 0, t&pushBit != 0, t&resendBit != 0
+	s.Fin, s.Resend = t&finBit != 0, t&resendBit != 0
 	s.Offset = r.int()
 	s.ID = StreamID(r.int())
 	s.Len = r.u16()

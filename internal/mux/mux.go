@@ -1,0 +1,240 @@
+// Package mux carries many streams in one session. A stream is a run of bytes in
+// each direction, with its own offsets and window. It is a connection of package
+// stream, or a call of package rpc.
+//
+// The package has no sockets, no clock and no goroutines, and every call runs
+// under the endpoint's lock. The layer above uses a [Stream], and no method of
+// that blocks or calls back: [Engine.Notify] later tells the stream's owner of
+// what has changed. The session below uses a [Set] to fill its packets, and
+// reports what became of each. docs/protocol.md has the rules.
+package mux
+
+import (
+	"math"
+	"sync/atomic"
+
+	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/wire"
+)
+
+const (
+	// MaxStreams is how many streams a peer may have open in one session.
+	MaxStreams = 128 << 10
+	// MaxWindow is the most that a window grows to.
+	MaxWindow = 32 << 20
+	// windowBudget bounds the growth of all windows of an endpoint.
+	windowBudget = 512 << 20
+)
+
+// Rules are what the two ends of a service agree on without saying so.
+type Rules struct {
+	// OpenerWindow is how many bytes the side that opens a stream takes at first,
+	// and AcceptorWindow how many the other side does.
+	OpenerWindow, AcceptorWindow uint64
+	// AwaitsEnds says that an owner which closes a stream waits until that is done.
+	AwaitsEnds bool
+}
+
+// An Owner is the layer's side of a stream.
+type Owner interface {
+	// Changed says that the stream has more to read or more room to write, that
+	// the peer has closed it, that it has failed, or that it is done. After a
+	// call in which Done reports true, the stream is another's.
+	Changed()
+}
+
+// An Acceptor is the layer's side of a session.
+type Acceptor interface {
+	// Accept takes a stream that the peer has opened, and returns its owner. It
+	// may return nil if it has closed the stream.
+	Accept(*Stream) Owner
+}
+
+// A Carrier is the session that carries a Set.
+type Carrier interface {
+	// Activate says that the set has something to send.
+	Activate()
+}
+
+// A Budget is the memory by which windows have grown. Engines may share one.
+type Budget struct{ used atomic.Int64 }
+
+func (b *Budget) take(n uint64) bool {
+	if b.used.Add(int64(n)) > windowBudget {
+		b.giveBack(n)
+		return false
+	}
+	return true
+}
+
+func (b *Budget) giveBack(n uint64) { b.used.Add(-int64(n)) }
+
+// An Engine holds what the sets under one lock have in common.
+type Engine struct {
+	Rules  Rules
+	Budget *Budget
+
+	changed container.List[Stream]
+	blocks  container.Bytes
+	streams container.Pool[Stream]
+	notes   container.Pool[note]
+}
+
+// Notify tells the owners of the streams that have changed.
+func (e *Engine) Notify() {
+	for s := e.changed.First(); s != nil; s = e.changed.First() {
+		e.changed.Remove(&s.inChanged)
+		done := s.done
+		if s.owner != nil {
+			s.owner.Changed()
+		}
+		if done {
+			s.recycle()
+		}
+	}
+}
+
+// A Set is the streams of one session.
+type Set struct {
+	engine   *Engine
+	carrier  Carrier
+	acceptor Acceptor
+	err      error // why the session ended
+
+	all   container.List[Stream]
+	count int
+	owing int // streams with something that the peer has yet to ack
+	byID  container.Map[wire.StreamID, *Stream]
+
+	opened     uint64                     // how many of our streams have an id
+	unseenFrom uint64                     // the peer has said that it lacks ours from this number on
+	seen       container.Coverage[uint64] // the numbers of the peer's streams
+	theirs     int                        // how many of those are live
+
+	schedule schedule
+	progress uint64
+}
+
+// Init prepares a set, which must not be copied afterwards.
+func (m *Set) Init(e *Engine, c Carrier, a Acceptor) {
+	*m = Set{engine: e, carrier: c, acceptor: a, unseenFrom: math.MaxUint64}
+}
+
+// Open returns a new stream. The peer hears of it with its first bytes, or its
+// first window. The session must not have ended.
+func (m *Set) Open(owner Owner) *Stream {
+	rules := &m.engine.Rules
+	s := m.newStream(rules.OpenerWindow, rules.AcceptorWindow)
+	s.owner = owner
+	return s
+}
+
+func (m *Set) newStream(ourWindow, theirWindow uint64) *Stream {
+	s := m.engine.streams.Get()
+	s.set = m
+	s.inSet.Owner = s
+	s.inQueue.Owner = s
+	s.inChanged.Owner = s
+	s.in.window = ourWindow
+	s.in.limit = ourWindow
+	s.out.limit = theirWindow
+	m.all.Insert(&s.inSet, 0)
+	m.count++
+	return s
+}
+
+// name gives a stream its id.
+func (m *Set) name(s *Stream, id wire.StreamID) {
+	s.id = id
+	s.named = true
+	m.byID.Set(id, s)
+}
+
+// forget takes out a stream that is done.
+func (m *Set) forget(s *Stream) {
+	m.all.Remove(&s.inSet)
+	m.count--
+	if s.named {
+		m.byID.Delete(s.id)
+	}
+	if s.isTheirs() {
+		m.theirs--
+	}
+}
+
+// Len returns the number of streams that are not done. m may be nil.
+func (m *Set) Len() int {
+	if m == nil {
+		return 0
+	}
+	return m.count
+}
+
+// All yields the streams that are not done, oldest first. The loop must not close any.
+func (m *Set) All(yield func(*Stream) bool) { m.all.All(yield) }
+
+// Busy reports whether a stream has something that the peer has yet to ack. m may be nil.
+func (m *Set) Busy() bool { return m != nil && m.owing > 0 }
+
+// HasStarted reports whether there is a stream that the peer may know of. m may be nil.
+func (m *Set) HasStarted() bool { return m != nil && m.byID.Len() > 0 }
+
+// AwaitsAck reports whether a stream has sent something that the peer has yet to ack.
+func (m *Set) AwaitsAck() bool {
+	if m.owing == 0 {
+		return false
+	}
+	for s := range m.all.All {
+		if s.status.unacked || !s.out.dropped && s.out.AwaitsAck() {
+			return true
+		}
+	}
+	return false
+}
+
+// Progress returns a count that grows whenever the peer acks something new.
+func (m *Set) Progress() uint64 { return m.progress }
+
+// Err returns why the session ended, or nil.
+func (m *Set) Err() error { return m.err }
+
+// Unseen returns the number from which on we have none of the peer's streams. Of
+// those that are done, the peer has had our answer or has not wanted it.
+func (m *Set) Unseen() (number uint64) {
+	for s := range m.all.All {
+		if s.isTheirs() {
+			number = max(number, s.id.Number()+1)
+		}
+	}
+	return number
+}
+
+// OnUnseen takes what Unseen returned at a peer that is ending the session.
+func (m *Set) OnUnseen(number uint64) { m.unseenFrom = number }
+
+// Fail ends the streams, because the session has ended. What has arrived can still be read.
+func (m *Set) Fail(err error) {
+	if m.err != nil {
+		return
+	}
+	m.err = err
+	for n := m.all.Front(); n != nil; {
+		s := n.Owner
+		n = m.all.After(n)
+		s.dropOutput()
+		s.status = statusState{}
+		s.notify()
+		s.update()
+	}
+}
+
+// Trim frees what only streams in use need. m may be nil.
+func (m *Set) Trim() {
+	if m == nil {
+		return
+	}
+	for s := range m.all.All {
+		s.in.pages.Trim()
+		s.out.pieces.Trim()
+	}
+}

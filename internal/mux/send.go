@@ -1,0 +1,183 @@
+package mux
+
+import "github.com/udpfab/udpfab/internal/wire"
+
+// Sent is the session's note of the frames that a packet had. The further packets
+// of a run each have as many bytes again, which follow on. The zero value has none.
+type Sent struct{ first note }
+
+// A note stands for one frame.
+type note struct {
+	id       wire.StreamID
+	at       uint64 // a segment's offset, or a status's serial
+	len      uint32 // the offsets that a segment takes up
+	isStatus bool
+	next     *note
+}
+
+// IsEmpty reports whether the packet had no frame of a stream.
+func (s *Sent) IsEmpty() bool { return s.first.len == 0 && !s.first.isStatus }
+
+func (s *Sent) add(e *Engine, n note) {
+	if s.IsEmpty() {
+		s.first = n
+		return
+	}
+	n.next = s.first.next
+	s.first.next = e.notes.Get()
+	*s.first.next = n
+}
+
+// extent returns the offsets that were in count packets of a run, from one on.
+func (n *note) extent(from, count int) (lo, hi uint64) {
+	lo = n.at + uint64(from)*uint64(n.len)
+	return lo, lo + uint64(count)*uint64(n.len)
+}
+
+// minFrameRoom fits a status, or a segment that is worth its header.
+const minFrameRoom = wire.MaxStreamStatus
+
+// Contents describe what Append has put into a packet.
+type Contents struct {
+	Resent  bool // bytes that were sent before
+	Awaited bool // the end of a stream whose owner waits for the ack
+}
+
+// Append fills b to its capacity with frames, and notes them in sent.
+func (m *Set) Append(b []byte, sent *Sent) (out []byte, has Contents) {
+	for s := m.schedule.next(); s != nil && cap(b)-len(b) >= minFrameRoom; s = m.schedule.next() {
+		before := len(b)
+		s.nameIfNew()
+		if s.status.due {
+			b = s.appendStatus(b, sent)
+		} else {
+			has.Resent = has.Resent || s.out.HasLost()
+			b = s.appendSegment(b, sent)
+		}
+		has.Awaited = has.Awaited || m.engine.Rules.AwaitsEnds && s.closure.closed && s.out.ready() == 0
+		m.schedule.charge(s, len(b)-before)
+		s.update()
+	}
+	return b, has
+}
+
+// nameIfNew numbers a stream only as it first sends, so that the peer sees every number.
+func (s *Stream) nameIfNew() {
+	if m := s.set; !s.named {
+		m.name(s, wire.StreamID(m.opened<<1))
+		m.opened++
+	}
+}
+
+func (s *Stream) appendStatus(b []byte, sent *Sent) []byte {
+	frame := wire.StreamStatus{ID: s.id, Limit: s.in.limit, Blocked: s.status.blocked, Label: s.label}
+	if c := s.closure; c.closed {
+		frame.Closed = true
+		frame.Code = c.code
+		frame.Size = c.size
+		frame.Limit = s.in.got.Base
+	}
+	s.status = statusState{unacked: true, serial: s.status.serial + 1}
+	sent.add(s.set.engine, note{id: s.id, at: s.status.serial, isStatus: true})
+	return frame.Append(b)
+}
+
+func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
+	out := &s.out
+	lo, hi, resend := out.Pending(out.stop())
+	frame := wire.Segment{ID: s.id, Offset: lo, Resend: resend}
+	start := len(b)
+	b = frame.AppendHeader(b)
+	frame.Len = int(min(uint64(cap(b)-len(b)), min(hi, out.end)-lo))
+	frame.Fin = hi > out.end && lo+uint64(frame.Len) == out.end
+	if !frame.Fin {
+		hi = lo + uint64(frame.Len)
+	}
+	out.read(b[len(b):][:frame.Len], lo)
+	out.MarkSent(lo, hi)
+	frame.Finish(b[start:])
+	if !resend && hi == out.limit && (out.end > hi || !out.fin) {
+		s.status.blocked = true
+		s.status.due = true
+	}
+	sent.add(s.set.engine, note{id: s.id, at: lo, len: uint32(hi - lo)})
+	return b[:len(b)+frame.Len]
+}
+
+// A Stretch is new bytes of one stream that can go as a run of packets, each with
+// one segment that has no flag.
+type Stretch struct {
+	ID     wire.StreamID
+	Lo, Hi uint64
+	stream *Stream
+}
+
+// NextStretch returns what is to be sent next, if that is a stretch. The caller
+// must leave its last byte to Append, since that may end the stream or reach the limit.
+func (m *Set) NextStretch() (Stretch, bool) {
+	s := m.schedule.next()
+	if s == nil || s.status.due || s.out.HasLost() || s.out.ready() < wire.MinMTU {
+		return Stretch{}, false
+	}
+	s.nameIfNew()
+	return Stretch{ID: s.id, Lo: s.out.Next, Hi: min(s.out.end, s.out.limit), stream: s}, true
+}
+
+// Read fills data from an offset of the stream.
+func (r *Stretch) Read(data []byte, at uint64) { r.stream.out.read(data, at) }
+
+// OnSent notes that the start of the stretch has gone into count packets of each bytes.
+func (r *Stretch) OnSent(each, count int) Sent {
+	s := r.stream
+	s.out.MarkSent(r.Lo, r.Lo+uint64(each*count))
+	s.set.schedule.charge(s, each*count)
+	s.update()
+	return Sent{note{id: s.id, at: r.Lo, len: uint32(each)}}
+}
+
+// OnAcked takes the ack of count packets of sent's run, from one on.
+func (m *Set) OnAcked(sent *Sent, from, count int) {
+	for n := &sent.first; n != nil; n = n.next {
+		s := m.byID.Get(n.id)
+		if s == nil {
+			continue
+		}
+		before := s.out.Acked.Base
+		switch {
+		case n.isStatus && n.at == s.status.serial:
+			s.status.unacked = false
+			m.progress++
+		case !n.isStatus && !s.out.dropped:
+			lo, hi := n.extent(from, count)
+			s.out.onAcked(&m.engine.blocks, lo, hi)
+			m.progress += s.out.Acked.Base - before
+		}
+		s.update()
+	}
+	m.Release(sent)
+}
+
+// Resend has the frames of packets that were lost, or are probed for, sent again.
+func (m *Set) Resend(sent *Sent, from, count int) {
+	for n := &sent.first; n != nil; n = n.next {
+		s := m.byID.Get(n.id)
+		if s == nil {
+			continue
+		}
+		switch {
+		case n.isStatus && n.at == s.status.serial:
+			s.status.due = s.status.due || s.status.unacked
+		case !n.isStatus && !s.out.dropped:
+			s.out.MarkLost(n.extent(from, count))
+		}
+		s.update()
+	}
+}
+
+// Release follows the loss of packets, once nothing more can become of them.
+func (m *Set) Release(sent *Sent) {
+	for n := sent.first.next; n != nil; n = sent.first.next {
+		sent.first.next = n.next
+		m.engine.notes.Put(n)
+	}
+}

@@ -1,0 +1,136 @@
+package mux
+
+import (
+	"sort"
+
+	"github.com/udpfab/udpfab/internal/container"
+)
+
+// A sendBuffer holds a stream's bytes until the peer has acked them. As in TCP,
+// the end of the stream takes up one more offset, and so is resent like a byte.
+type sendBuffer struct {
+	container.Flow[uint64]
+	end     uint64
+	limit   uint64 // the peer's
+	fin     bool
+	dropped bool // nothing more will be sent
+
+	pieces container.Ring[piece] // They cover [Acked.Base, end), and the first perhaps more.
+	cursor int                   // the piece that was read last
+}
+
+// A piece is some of the bytes, in a block of ours or in the owner's memory.
+type piece struct {
+	offset uint64
+	data   []byte
+	lent   bool
+}
+
+func (p *piece) end() uint64 { return p.offset + uint64(len(p.data)) }
+
+// maxBlock is the largest block that a write is copied to.
+const maxBlock = 64 << 10
+
+// write copies p. A new block is as large as what is already waiting, so that small
+// writes come to share blocks, and yet bytes take at most a few times their size.
+func (b *sendBuffer) write(blocks *container.Bytes, p []byte) {
+	for len(p) > 0 && !b.dropped {
+		tail := b.tailWithRoom()
+		if tail == nil {
+			size := min(max(uint64(len(p)), b.end-b.Acked.Base), maxBlock)
+			tail = b.pieces.Push()
+			*tail = piece{offset: b.end, data: blocks.Get(int(size))[:0]}
+		}
+		n := min(len(p), cap(tail.data)-len(tail.data))
+		tail.data = append(tail.data, p[:n]...)
+		b.end += uint64(n)
+		p = p[n:]
+	}
+	b.end += uint64(len(p))
+}
+
+func (b *sendBuffer) tailWithRoom() *piece {
+	if n := b.pieces.Len(); n > 0 {
+		if p := b.pieces.At(n - 1); !p.lent && len(p.data) < cap(p.data) {
+			return p
+		}
+	}
+	return nil
+}
+
+func (b *sendBuffer) lend(p []byte) {
+	if len(p) > 0 && !b.dropped {
+		*b.pieces.Push() = piece{offset: b.end, data: p, lent: true}
+	}
+	b.end += uint64(len(p))
+}
+
+// last returns the offset after all that is to be sent.
+func (b *sendBuffer) last() uint64 {
+	if b.fin {
+		return b.end + 1
+	}
+	return b.end
+}
+
+// stop is last, as far as the peer's window allows.
+func (b *sendBuffer) stop() uint64 {
+	if b.end > b.limit {
+		return b.limit
+	}
+	return b.last()
+}
+
+// ready returns how many new offsets may be sent now.
+func (b *sendBuffer) ready() uint64 {
+	if b.dropped {
+		return 0
+	}
+	return b.stop() - b.Next
+}
+
+func (b *sendBuffer) isOwed() bool { return !b.dropped && b.Acked.Base < b.last() }
+
+// read fills dst from an offset.
+func (b *sendBuffer) read(dst []byte, at uint64) {
+	if len(dst) == 0 {
+		return
+	}
+	if p := b.pieces.At(b.cursor); at < p.offset || at > p.end() {
+		b.cursor = sort.Search(b.pieces.Len(), func(i int) bool { return b.pieces.At(i).end() > at })
+	}
+	for ; ; b.cursor++ {
+		p := b.pieces.At(b.cursor)
+		n := copy(dst, p.data[at-p.offset:])
+		if n == len(dst) {
+			return
+		}
+		dst = dst[n:]
+		at += uint64(n)
+	}
+}
+
+// onAcked frees the pieces that the peer now has in full.
+func (b *sendBuffer) onAcked(blocks *container.Bytes, lo, hi uint64) {
+	b.MarkAcked(lo, hi)
+	for b.pieces.Len() > 0 && b.pieces.At(0).end() <= b.Acked.Base {
+		b.pop(blocks)
+	}
+}
+
+func (b *sendBuffer) pop(blocks *container.Bytes) {
+	if p := b.pieces.At(0); !p.lent {
+		blocks.Put(p.data)
+	}
+	b.pieces.Pop()
+	b.cursor = max(b.cursor-1, 0)
+}
+
+// drop gives up what the peer has not acked.
+func (b *sendBuffer) drop(blocks *container.Bytes) {
+	b.dropped = true
+	b.Lost = nil
+	for b.pieces.Len() > 0 {
+		b.pop(blocks)
+	}
+}
