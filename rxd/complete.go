@@ -90,6 +90,9 @@ func (e *Endpoint) publish() {
 	e.memory.lockRegion(nil)
 	e.completions.tx.batch.Publish()
 	e.completions.rx.batch.Publish()
+	if e.attached.layer != nil {
+		e.attached.publish()
+	}
 	if e.awaited.Load() > 0 {
 		e.changes.Add(1)
 		e.changed.Broadcast()

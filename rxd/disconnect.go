@@ -31,6 +31,11 @@ func (e *Endpoint) Disconnect(peer av.Addr) error {
 	for _, a := range d.address.peer.addresses {
 		sessions = append(sessions, a.sessions...)
 	}
+	for s := range e.peers.sessions.All {
+		if s.wasDialledFor(&d) {
+			sessions = append(sessions, s)
+		}
+	}
 	for _, s := range sessions {
 		if s.err == nil { // It may be listed under two addresses.
 			s.disconnect()

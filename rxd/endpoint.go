@@ -58,6 +58,7 @@ type Endpoint struct {
 	inbound     inbound
 	memory      remoteMemory
 	bytes       container.Bytes
+	attached    attached
 
 	expressing    container.List[session] // those that have express sends
 	expressHeader wire.Op                 // kept here so that passing it allocates nothing
@@ -131,6 +132,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 		}
 	}
 	cfg.Secret, cfg.OtherSecrets = nil, nil
+	above, service := takeLayer(&cfg)
 	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: cfg.Driver, Burst: &udpx.BurstConfig{
 		DontFragment: cfg.Wire == Native,
 		Contexts:     len(g.contexts), Context: context, ContextOffset: wire.ContextOffset,
@@ -142,6 +144,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
+	e.attachLayer(above)
 	e.link.init(udp)
 	udp.WatchICMP(e.onICMP)
 	e.initQueues()
@@ -160,7 +163,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	err = e.channels.open(cfg.Wire, channel.Config{
 		Host: (*host)(e), Link: &e.link, Rand: e.random, Stats: &e.stats,
 		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive, FailFast: cfg.FailFast,
-		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit,
+		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit, Service: service,
 	}, opts, sim != nil)
 	if host := e.channels.host; host != nil {
 		e.peers.zones = &hostnet.Zones{Network: host}

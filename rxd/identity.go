@@ -52,6 +52,8 @@ type address struct {
 	// retired means that the address is no longer this peer's. The record serves
 	// the sessions and operations that hold it, but is neither found nor dialled.
 	retired bool
+	// private means that it belongs to a private session, and has been retired from the start.
+	private bool
 	// heir is another peer's session that has moved here, and takes the address
 	// once these sessions have left it. They may only be slow to tell us.
 	heir *session
@@ -103,9 +105,11 @@ func (s *session) Moved(to netip.AddrPort) {
 		t.retire(s.address)
 		t.vector.Follow(uint64(s.handle.WithContext(0)), left.AddrPort, to)
 	}
-	t.occupy(s)
-	t.dropUnnamedAddresses(s)
-	t.passToHeir(t.byAddr.Get(left))
+	if !s.address.private {
+		t.occupy(s)
+		t.dropUnnamedAddresses(s)
+		t.passToHeir(t.byAddr.Get(left))
+	}
 	s.e.cfg.Logger.Debug("rxd: peer moved", "from", left, "to", to)
 }
 

@@ -116,20 +116,31 @@ func (e *Endpoint) resolve(h av.Addr) (destination, error) {
 		return s.holdDestination(s.stranger), nil
 	}
 	entry, ok := e.peers.vector.Lookup(uint64(h.WithContext(0)))
-	switch ip := entry.Addr.Addr(); {
+	switch {
 	case !ok:
 		return destination{}, fmt.Errorf("peer %d: %w", h, av.ErrUnknown)
 	case entry.Stranger:
 		return destination{}, fmt.Errorf("peer %d names the session of another endpoint or context with %v: insert the address", h, entry.Addr)
 	case e.peers.expectedName(entry) == addrtab.Ambiguous:
 		return destination{}, fmt.Errorf("peer %d was inserted under several names before an endpoint with TLS used the vector: resolve it again", h)
-	case ip.IsMulticast():
-		return destination{}, fmt.Errorf("peer %v is a multicast group, which only udpx can send to", entry.Addr)
-	case !e.link.hasFamilyOf(ip):
-		return destination{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
 	}
-	a := e.peers.holdAddress(channel.Address{AddrPort: e.peers.spelledByLink(entry.Addr), Context: h.Context()})
-	return destination{address: a, name: e.peers.expectedName(entry)}, nil
+	key, err := e.keyFor(entry, h.Context())
+	if err != nil {
+		return destination{}, err
+	}
+	return destination{address: e.peers.holdAddress(key.Address), name: key.name}, nil
+}
+
+// keyFor returns where a session with a peer must lead, and what name the peer must prove.
+func (e *Endpoint) keyFor(entry addrtab.Entry, context uint8) (dialKey, error) {
+	switch ip := entry.Addr.Addr(); {
+	case ip.IsMulticast():
+		return dialKey{}, fmt.Errorf("peer %v is a multicast group, which only udpx can send to", entry.Addr)
+	case !e.link.hasFamilyOf(ip):
+		return dialKey{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
+	}
+	to := channel.Address{AddrPort: e.peers.spelledByLink(entry.Addr), Context: context}
+	return dialKey{to, e.peers.expectedName(entry)}, nil
 }
 
 // holdDestination returns s's address as a destination, or else s alone if bound is set.
@@ -183,6 +194,10 @@ func (s *session) checkHandle() {
 func (t *peerTable) refreshHandle(s *session) {
 	addr := s.name()
 	s.version = t.vector.Version()
+	if s.address.private {
+		t.givePrivateHandle(s)
+		return
+	}
 	if s.err != nil {
 		if s.cert.state != nil {
 			return // It can no longer prove the name that a new handle would stand for.
@@ -204,6 +219,15 @@ func (t *peerTable) refreshHandle(s *session) {
 	s.stranger, s.expected = entry.Stranger, t.expectedName(entry)
 	t.byHandle.Set(s.handle, s)
 	s.checkInsertedNames()
+}
+
+// givePrivateHandle gives a private session a handle of its own, which no insert can take over.
+func (t *peerTable) givePrivateHandle(s *session) {
+	if s.handle == av.Any {
+		s.handle = av.Addr(t.vector.MeetApart(s.from)).WithContext(s.address.Context)
+		s.stranger = true
+		t.byHandle.Set(s.handle, s)
+	}
 }
 
 func (t *peerTable) unlistHandle(s *session) {

@@ -99,7 +99,7 @@ func (o *owner) admits(s *session) bool {
 	if d.bound != nil {
 		return d.bound.peer == s.peer && d.bound.address != s.address
 	}
-	if slices.Contains(d.address.sessions, s) {
+	if slices.Contains(d.address.sessions, s) || s.wasDialledFor(&d) {
 		return s.hasProved(d.name)
 	}
 	return slices.ContainsFunc(d.address.sessions, func(kin *session) bool { return kin.peer == s.peer && kin.hasProved(d.name) })

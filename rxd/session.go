@@ -38,6 +38,8 @@ type session struct {
 	// superseded holds operations that start again in the next session.
 	superseded []*outbound
 
+	attachment *attachment // nil unless the endpoint has a layer
+
 	express  expressSender
 	holder   holder
 	reserver reserver
@@ -60,6 +62,7 @@ func (s *session) setConn(c channel.Conn) {
 	if s.e.peers.policy != nil {
 		s.cert.conn, _ = c.(channel.Certified)
 	}
+	s.attach()
 }
 
 // sessionFor returns the session that leads to d, and opens it if need be.
@@ -75,11 +78,8 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 		return nil, fmt.Errorf("%w: %v: the session has ended, and the address is no longer that peer's", ErrUnreachable, d.address.Address)
 	}
 	via := e.channels.choose(d.address)
-	if via == e.channels.wire && e.peers.counted >= e.cfg.MaxPeers {
-		return nil, &channel.PeerError{
-			Err: ErrUnreachable, Peer: d.address.Address,
-			Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
-		}
+	if err := e.checkRoomToDial(via, d.address.Address); err != nil {
+		return nil, err
 	}
 	d.address.refs++
 	s := e.newSession(d.address)
@@ -89,6 +89,16 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	e.dirty = true
 	e.separate(s.address)
 	return s, nil
+}
+
+func (e *Endpoint) checkRoomToDial(via channel.Carrier, to channel.Address) error {
+	if via == e.channels.wire && e.peers.counted >= e.cfg.MaxPeers {
+		return &channel.PeerError{
+			Err: ErrUnreachable, Peer: to,
+			Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
+		}
+	}
+	return nil
 }
 
 // host is the Endpoint as its channels see it.
@@ -121,7 +131,12 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 		return nil
 	}
 	e := (*Endpoint)(h)
-	s := e.newSession(e.holdForNewcomer(from))
+	var s *session
+	if m, ok := c.(channel.Multiplexer); ok && m.IsPrivate() {
+		s = e.newSession(newPrivateAddress(from))
+	} else {
+		s = e.newSession(e.holdForNewcomer(from))
+	}
 	s.setConn(c)
 	s.certifyOpened()
 	e.peers.refreshHandle(s)
@@ -140,6 +155,7 @@ func (s *session) Opened() {
 
 func (s *session) open() {
 	s.opened = true
+	s.attachment.onOpened()
 	s.express.conn, _ = s.conn.(channel.Express)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)
 	s.emitPeerEvent(nil)
@@ -157,7 +173,7 @@ func (s *session) Closed(err error) {
 	if errors.Is(err, channel.ErrOwnAddress) {
 		s.address.via = e.channels.loop
 	}
-	superseded := errors.Is(err, channel.ErrSuperseded)
+	cause, superseded := err, errors.Is(err, channel.ErrSuperseded)
 	if superseded {
 		err = fmt.Errorf("%w: %v: the session has lapsed", ErrUnreachable, s.address.Address)
 	}
@@ -177,6 +193,7 @@ func (s *session) Closed(err error) {
 		}
 	}
 	s.err = err
+	s.attachment.onClosed(cause, err)
 	e.peers.remove(s)
 	if errors.Is(err, ErrPeerRestarted) && len(s.address.sessions) > 0 {
 		e.disownStrangers(s.address)

@@ -1,292 +1,282 @@
 package stream
 
 import (
+	"context"
+	"crypto/tls"
+	"errors"
 	"io"
 	"net"
 	"os"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// A Conn is a connection. It is the net.Conn that Dial and Accept return, and
-// behaves as a *net.TCPConn does.
+// A Conn is a connection. It is a net.Conn, and all its methods are safe for
+// concurrent use.
 type Conn struct {
-	trunk *trunk
-	id    uint32
+	transport *Transport
+	session   session.Session
+	engine    session.Engine
 
-	// The trunk's lock guards the rest.
-	reader, writer waiter
-	answer         chan error // of a dial, until the peer has answered it
+	// These are set before the program gets the connection.
+	local, remote *net.TCPAddr
+	tls           *tls.ConnectionState
+	label         label // on the side that accepts
 
-	inbox     inbox
-	window    window
-	announced bool // the reader has been woken for data, and counts in trunk.woken
+	closed         atomic.Bool // It changes under the engine's lock.
+	reader, writer direction
+	inListener     container.Node[Conn]
 
-	credit      int  // bytes that the peer's window still allows
-	toldBlocked bool // the peer knows that the credit has run out
-	inLine      bool // the writer is in the outbox's line
-
-	wrote                       bool
-	closed, writeClosed         bool
-	peerClosed, peerWriteClosed bool
-	wroteToClosed               bool  // a Write has come after the peer's Close
-	err                         error // why it failed
+	// The engine's lock guards the rest.
+	stream      *mux.Stream // nil once it is done
+	waitsIn     *listener   // that has yet to answer the dial, or nil
+	deferred    bool        // a connEvents.Run is due
+	got         int         // by the Read that has just been woken
+	sentAt      clock.Instant
+	readClosed  bool
+	writeClosed bool
+	mayDelay    bool
+	ending      ending
 }
 
-func newConn(k *trunk, id uint32) *Conn {
-	c := &Conn{trunk: k, id: id, credit: firstWindow, window: window{size: firstWindow, allowed: firstWindow}}
-	c.reader.cond.L, c.writer.cond.L = &k.mu, &k.mu
+const (
+	// firstWindow is how many bytes a connection takes at first, before any is read.
+	firstWindow = 256 << 10
+	// train is about what one send call takes.
+	train = 60 << 10
+	// burstTime is how long after a send further writes gather for the next one. It is
+	// the time of a few send calls, so that a loop of writes spends most of its time writing.
+	burstTime = 50 * time.Microsecond
+)
+
+func newConn(t *Transport, s session.Session) *Conn {
+	c := &Conn{transport: t, session: s, engine: s.Engine()}
+	c.reader.conn = c
+	c.writer.conn = c
+	c.inListener.Owner = c
+	c.ending.linger = -1
 	return c
 }
 
-// Read implements net.Conn. Bytes that arrived before a failure are read before
-// it is reported.
+// Read implements net.Conn. Bytes that arrived before a failure are read before it is reported.
 func (c *Conn) Read(p []byte) (int, error) {
 	c.reader.turn.Lock()
-	c.trunk.mu.Lock()
-	n, err := c.read(p)
-	c.trunk.mu.Unlock()
-	c.reader.turn.Unlock()
-	return n, c.opError("read", err)
-}
-
-func (c *Conn) read(p []byte) (int, error) {
+	defer c.reader.turn.Unlock()
 	for {
-		switch {
-		case c.closed:
-			return 0, net.ErrClosed
-		case len(p) == 0:
-			return 0, nil
-		case c.reader.expired():
-			return 0, os.ErrDeadlineExceeded
-		case c.inbox.size > 0:
-			n := c.inbox.take(p)
-			c.window.consume(n)
-			if c.updateWindow() {
-				c.trunk.flush()
-			}
-			return n, nil
-		case c.peerWriteClosed:
-			return 0, io.EOF
-		case c.err != nil:
-			return 0, c.err
+		c.engine.Lock()
+		n, err := c.tryRead(p)
+		if n > 0 || err != nil || len(p) == 0 {
+			c.engine.Unlock()
+			return n, c.opError("read", err)
 		}
-		c.reader.sleep()
-		if c.announced {
-			c.announced = false
-			c.trunk.woken--
+		c.stream.Post(p)
+		_ = c.reader.wait(context.Background()) // That context never ends.
+		if c.got > 0 {
+			return c.got, nil
 		}
 	}
 }
 
-// updateWindow follows a change in what waits to be read, and reports whether it
-// has queued a frame.
-func (c *Conn) updateWindow() bool {
-	grown, empty := &c.trunk.transport.grown, c.inbox.size == 0
-	if c.peerWriteClosed || c.err != nil {
-		if empty {
-			c.window.release(grown)
-		}
-		return false
-	}
-	if empty {
-		c.window.growIfLimiting(grown)
-	}
-	if !c.window.worthAMessage() {
-		return false
-	}
-	c.queue(frameWindow, c.window.renew())
-	return true
-}
-
-func (c *Conn) queue(kind frameKind, value uint32) {
-	c.trunk.outbox.add(frame{kind: kind, conn: c.id, value: value})
-}
-
-// Write implements net.Conn. It copies p, and blocks only while the peer's
-// window or the path is full.
-func (c *Conn) Write(p []byte) (int, error) {
-	c.writer.turn.Lock()
-	c.trunk.mu.Lock()
-	n, err := c.write(p)
-	c.trunk.outbox.leaveLine(c)
-	c.trunk.mu.Unlock()
-	c.writer.turn.Unlock()
-	return n, c.opError("write", err)
-}
-
-func (c *Conn) write(p []byte) (n int, err error) {
-	out := &c.trunk.outbox
-	for {
-		switch {
-		case c.closed:
-			return n, net.ErrClosed
-		case c.writer.expired():
-			return n, os.ErrDeadlineExceeded
-		case c.writeClosed:
-			return n, errWriteClosed
-		case c.peerClosed:
-			return c.writeToClosed(p, n)
-		case c.err != nil:
-			return n, c.err
-		case len(p) == 0:
-			return 0, nil
-		case c.credit == 0 && !c.toldBlocked:
-			c.toldBlocked = true
-			c.queue(frameBlocked, 0)
-			c.trunk.flush()
-		case c.credit == 0:
-			c.writer.sleep()
-		case !out.admits(c, len(p)):
-			out.joinLine(c)
-			c.writer.sleep()
-		default:
-			n += c.send(p[n:])
-			if n == len(p) {
-				return n, nil
-			}
-		}
-	}
-}
-
-// writeToClosed drops the first write that follows the peer's Close, as TCP
-// does. Programs count on it: crypto/tls writes a last record when it closes.
-func (c *Conn) writeToClosed(p []byte, written int) (int, error) {
-	first := !c.wroteToClosed
-	c.wroteToClosed = true
-	if first && len(p)-written <= c.credit {
-		return len(p), nil
-	}
-	return written, errPeerClosed
-}
-
-// send sends as much of p as there is room for, and returns how much.
-func (c *Conn) send(p []byte) int {
-	k := c.trunk
-	if c.window.worthAFrame() && !c.peerWriteClosed {
-		c.queue(frameWindow, c.window.renew())
-	}
-	n := k.outbox.addData(c.id, p[:min(len(p), c.credit)])
-	c.credit -= n
-	c.wrote = true
-	k.outbox.leaveLine(c)
-	k.flushShared()
-	return n
-}
-
-// CloseWrite ends this side's writing. The peer reads what was written and then
-// io.EOF, and can go on writing.
-func (c *Conn) CloseWrite() error {
-	k := c.trunk
-	k.mu.Lock()
-	defer k.mu.Unlock()
+func (c *Conn) tryRead(p []byte) (int, error) {
 	switch {
-	case c.closed:
-		return c.opError("close", net.ErrClosed)
-	case c.writeClosed || c.peerClosed:
-		return nil
-	case c.err != nil:
-		return c.opError("close", c.err)
+	case c.closed.Load():
+		return 0, net.ErrClosed
+	case len(p) == 0:
+		return 0, nil
+	case c.reader.isOverdue():
+		return 0, os.ErrDeadlineExceeded
 	}
-	c.writeClosed = true
-	c.writer.wake()
-	c.queue(frameCloseWrite, 0)
-	k.flushShared()
-	return nil
-}
-
-// Close implements net.Conn. It does not wait: what was written goes on being
-// delivered for as long as the process and the transport last. See [Shutdown].
-func (c *Conn) Close() error {
-	k := c.trunk
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if c.closed {
-		return c.opError("close", net.ErrClosed)
+	if n := c.stream.Read(p); n > 0 {
+		c.sentAt = 0 // The next write is an answer, and begins a new burst.
+		return n, nil
 	}
-	c.close(frameClose)
-	k.flushShared()
-	return nil
+	if c.readClosed {
+		return 0, io.EOF
+	}
+	return 0, connError(c.stream.ReadErr())
 }
 
-// drop closes a connection that the program has never seen.
-func (c *Conn) drop() {
-	c.trunk.mu.Lock()
-	defer c.trunk.mu.Unlock()
-	c.close(frameDrop)
-	c.trunk.flush()
-}
-
-// close queues the connection's last frame, unless the peer has sent its own.
-func (c *Conn) close(last frameKind) {
-	k := c.trunk
-	c.closed = true
-	c.inbox = inbox{}
-	c.window.release(&k.transport.grown)
-	c.reader.close()
-	c.writer.close()
-	c.answerDial(net.ErrClosed)
-	if k.conns[c.id] == c {
-		c.queue(last, 0)
-		if c.wrote {
-			k.undelivered[c.id] = struct{}{}
+// Write implements net.Conn. After an error, it counts the bytes that it has queued.
+func (c *Conn) Write(p []byte) (n int, err error) {
+	c.writer.turn.Lock()
+	defer c.writer.turn.Unlock()
+	for {
+		c.engine.Lock()
+		room, err := c.room()
+		if err != nil {
+			c.engine.Unlock()
+			return n, c.opError("write", err)
 		}
-		k.remove(c)
+		if room == 0 && len(p) > 0 {
+			_ = c.writer.wait(context.Background()) // That context never ends.
+			continue
+		}
+		// A long write lets go of the lock now and then.
+		part := p[n:][:min(len(p)-n, room, firstWindow)]
+		c.stream.Write(part)
+		c.ending.noteWrite(part)
+		n += len(part)
+		c.unlockAfterWrite()
+		if n == len(p) {
+			return n, nil
+		}
 	}
 }
 
-// fail ends a connection whose trunk has ended, or that the peer has dropped.
-func (c *Conn) fail(cause error) {
-	c.err = connError(cause)
-	c.answerDial(cause)
-	c.updateWindow()
-	c.reader.wake()
-	c.writer.wake()
+// room returns how many bytes Write can queue. It queues only what the peer's window
+// takes, so that their delivery never waits for the peer's program.
+func (c *Conn) room() (int, error) {
+	switch {
+	case c.closed.Load():
+		return 0, net.ErrClosed
+	case c.writer.isOverdue():
+		return 0, os.ErrDeadlineExceeded
+	case c.writeClosed:
+		return 0, errWriteClosed
+	}
+	code, peerClosed := c.stream.PeerClosed()
+	switch {
+	case code != wire.CloseClean:
+		return 0, connError(mux.Reset(code))
+	case peerClosed && c.stream.Undelivered() > 0:
+		return 0, errPeerClosed
+	case peerClosed:
+		return firstWindow, nil // TCP learns only from the first write that it is not wanted.
+	case c.stream.Err() != nil:
+		return 0, connError(c.stream.Err())
+	}
+	return c.stream.Room(), nil
 }
 
-func (c *Conn) answerDial(err error) {
-	if c.answer != nil {
-		c.answer <- err
-		c.answer = nil
-		c.trunk.dials--
+// unlockAfterWrite sends the first write of a burst at once, and lets those that
+// follow it closely share packets.
+func (c *Conn) unlockAfterWrite() {
+	now := c.engine.Now()
+	inBurst := now.Sub(c.sentAt) < burstTime
+	if (inBurst || c.mayDelay) && c.stream.Unsent() < train {
+		c.engine.UnlockLater()
+		return
+	}
+	c.sentAt = now
+	c.engine.Unlock()
+}
+
+// connEvents is a Conn as its stream and its engine see it.
+type connEvents Conn
+
+// Changed implements mux.Owner.
+func (ev *connEvents) Changed() {
+	c := (*Conn)(ev)
+	switch {
+	case c.stream.Done():
+		c.finish()
+	case c.waitsIn != nil && c.isAbandoned():
+		c.drop(wire.CloseReset)
+	case !c.deferred && (c.reader.waiting.Load() || c.writer.waiting.Load()):
+		c.deferred = true
+		c.engine.Defer(ev)
 	}
 }
 
-// SetDeadline implements net.Conn.
-func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadlines(t, &c.reader, &c.writer) }
-
-// SetReadDeadline implements net.Conn.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.reader) }
-
-// SetWriteDeadline implements net.Conn.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writer) }
-
-func (c *Conn) setDeadlines(t time.Time, waiters ...*waiter) error {
-	c.trunk.mu.Lock()
-	defer c.trunk.mu.Unlock()
-	if c.closed {
-		return c.opError("set", net.ErrClosed)
+// Run implements session.Task. It wakes the calls that can go on.
+func (ev *connEvents) Run() {
+	c := (*Conn)(ev)
+	c.deferred = false
+	if c.stream == nil {
+		return
 	}
-	for _, w := range waiters {
-		w.setDeadline(t)
+	if c.stream.Posted() > 0 || c.stream.ReadErr() != nil {
+		c.reader.wake()
 	}
+	if c.writer.waiting.Load() && (c.stream.Room() > 0 || c.isAbandoned()) {
+		c.writer.wake()
+	}
+}
+
+// isAbandoned reports whether the peer takes no more bytes.
+func (c *Conn) isAbandoned() bool {
+	_, closed := c.stream.PeerClosed()
+	return closed || c.stream.Err() != nil
+}
+
+// set makes a change under the lock, unless the connection is closed.
+func (c *Conn) set(op string, change func()) error {
+	c.engine.Lock()
+	defer c.engine.UnlockNow()
+	if c.closed.Load() {
+		return c.opError(op, net.ErrClosed)
+	}
+	change()
 	return nil
 }
 
-// LocalAddr returns a *net.UDPAddr. Connections share their transport's port.
-func (c *Conn) LocalAddr() net.Addr { return c.trunk.localAddr() }
+// CloseWrite ends the writing side. The peer reads what was written, and then io.EOF.
+func (c *Conn) CloseWrite() error {
+	return c.set("close", func() {
+		c.writeClosed = true
+		c.stream.CloseWrite()
+		c.writer.wake()
+	})
+}
 
-// RemoteAddr returns a *net.UDPAddr, which is the same for all connections from
-// one transport.
-func (c *Conn) RemoteAddr() net.Addr { return c.trunk.remoteAddr }
+// CloseRead ends the reading side, as TCP's does on Linux: Read returns io.EOF where it would wait.
+func (c *Conn) CloseRead() error {
+	return c.set("close", func() {
+		c.readClosed = true
+		c.reader.wake()
+	})
+}
 
-// Peer returns the handle by which [Transport.Endpoint] knows the other side.
-func (c *Conn) Peer() av.Addr { return c.trunk.peer }
+// SetNoDelay says whether a small write is sent at once, which is the default. If not, it may
+// wait for up to about a millisecond, to share its packet with others.
+func (c *Conn) SetNoDelay(noDelay bool) error {
+	return c.set("set", func() { c.mayDelay = !noDelay })
+}
 
+// SetReadBuffer sets the connection's window, within 4 KiB and 32 MiB. It does not take
+// back room that the peer has been given.
+func (c *Conn) SetReadBuffer(bytes int) error {
+	return c.set("set", func() { c.stream.SetWindow(uint64(min(max(bytes, 4<<10), mux.MaxWindow))) })
+}
+
+// LocalAddr returns a *net.TCPAddr. On the side that accepted, it is the address that was dialled.
+func (c *Conn) LocalAddr() net.Addr { return c.local }
+
+// RemoteAddr returns a *net.TCPAddr. On the side that accepted, each connection has its
+// own. Its port is a number that the two sides have agreed on, and not a socket's.
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+// Peer returns the other side's handle at the transport's endpoint. It names the
+// connection's session, and ends with that.
+func (c *Conn) Peer() av.Addr {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	return c.session.Peer()
+}
+
+// opError wraps any error but nil and io.EOF.
 func (c *Conn) opError(op string, err error) error {
-	if err == nil || err == io.EOF { //nolint:errorlint // io.EOF is never wrapped
+	if err == nil || err == io.EOF { //nolint:errorlint // Only io.EOF itself goes unwrapped.
 		return err
 	}
-	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+	return &net.OpError{Op: op, Net: network, Source: c.local, Addr: c.remote, Err: err}
+}
+
+// connError returns what a connection reports for an error of its stream.
+func connError(err error) error {
+	switch {
+	case err == nil || err == io.EOF: //nolint:errorlint // A stream does not wrap it.
+		return err
+	case errors.Is(err, net.ErrClosed):
+		return net.ErrClosed
+	}
+	return &failure{syscall.ECONNRESET, err}
 }

@@ -47,8 +47,7 @@ func TestManyConnections(t *testing.T) {
 	for name, makeRig := range map[string]func(*testing.T) *rig{
 		"default":   func(t *testing.T) *rig { return newRig(t, rxd.Config{}) },
 		"encrypted": func(t *testing.T) *rig { return newRig(t, rxd.Config{Secret: randomBytes(0, rxd.SecretLen)}) },
-		// Large messages then go by rendezvous, and small ones overtake them.
-		"overtaking": func(t *testing.T) *rig { return newRig(t, rxd.Config{EagerLimit: 2000}) },
+		"striped":   func(t *testing.T) *rig { return newRig(t, rxd.Config{Paths: 4}) },
 		"to itself": func(t *testing.T) *rig {
 			tr := open(t, rxd.Config{})
 			return rigOf(tr, tr)
@@ -108,7 +107,7 @@ func TestAfterClose(t *testing.T) {
 	client, server := newRig(t, rxd.Config{}).connect(t)
 	blocked := make(chan error)
 	go func() { blocked <- readError(client) }()
-	eventually(t, "the reader sleeps", func() bool { return locked(client, func() bool { return client.reader.asleep }) })
+	eventually(t, "the reader sleeps", func() bool { return client.reader.waiting.Load() })
 	check(t, client.Close())
 
 	wantOpError(t, <-blocked, "read", false, net.ErrClosed)
@@ -123,7 +122,7 @@ func TestAfterClose(t *testing.T) {
 	}
 	check(t, writeError(server))
 	wantOpError(t, writeError(server), "write", false, syscall.EPIPE)
-	check(t, server.Close())
+	wantOpError(t, server.Close(), "close", false, syscall.EPIPE)
 }
 
 func TestCloseFailsABlockedPeer(t *testing.T) {
@@ -133,9 +132,9 @@ func TestCloseFailsABlockedPeer(t *testing.T) {
 		_, err := client.Write(make([]byte, 2*firstWindow))
 		blocked <- err
 	}()
-	eventually(t, "the window is full", func() bool { return locked(server, func() bool { return server.window.peerBlocked }) })
+	eventually(t, "the window is full", func() bool { return unread(server) == firstWindow })
 	check(t, server.Close())
-	wantOpError(t, <-blocked, "write", false, syscall.EPIPE)
+	wantOpError(t, <-blocked, "write", false, syscall.ECONNRESET)
 }
 
 func TestTimedOutWriteCountsExactly(t *testing.T) {
@@ -161,11 +160,11 @@ func TestDeadlineMovesWhileBlocked(t *testing.T) {
 		result := make(chan error, 1)
 		go func() { result <- readError(client) }()
 		eventually(t, "the reader sleeps", func() bool {
-			return len(result) > 0 || locked(client, func() bool { return client.reader.asleep })
+			return len(result) > 0 || client.reader.waiting.Load()
 		})
 		second := time.Now().Add(100 * time.Millisecond)
 		check(t, client.SetReadDeadline(second))
-		movedInTime := locked(client, func() bool { return client.reader.asleep })
+		movedInTime := client.reader.waiting.Load()
 		wantOpError(t, <-result, "read", true, os.ErrDeadlineExceeded)
 		if early := time.Until(second); movedInTime && early > 0 {
 			t.Errorf("the read ended %v before its deadline", early)
@@ -180,8 +179,9 @@ func TestAddresses(t *testing.T) {
 	p.B.Do(func() { server = open(t, rxd.Config{Addr: ":8000"}) })
 	ln := must(server.Listen())
 	for _, format := range []string{"%[1]v:%[3]d", "[%[2]v]:%[3]d"} {
-		from, to := fmt.Sprintf(format, p.A.IPv4, p.A.IPv6, 7000), fmt.Sprintf(format, p.B.IPv4, p.B.IPv6, 8000)
+		to := fmt.Sprintf(format, p.B.IPv4, p.B.IPv6, 8000)
 		c := must(client.Dial(patient(t), to))
+		from := fmt.Sprintf(format, p.A.IPv4, p.A.IPv6, c.LocalAddr().(*net.TCPAddr).Port)
 		s := must(ln.Accept())
 		got := fmt.Sprint(c.LocalAddr(), c.RemoteAddr(), s.RemoteAddr(), s.LocalAddr())
 		if want := fmt.Sprint(from, " ", to, " ", from, " ", to); got != want {

@@ -2,211 +2,232 @@ package stream
 
 import (
 	"context"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"net"
 	"net/netip"
 	"syscall"
 	"time"
 
-	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/internal/addrtab"
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// A dial that finds the accept queue full tries again, as TCP's does, after a
-// pause that doubles between these.
 const (
-	minRedialPause = time.Millisecond
+	// nextAddressWait is how long one address of a name is tried alone. Package net
+	// waits as long before it tries the other family.
+	nextAddressWait = 300 * time.Millisecond
+	// A dial that has to start over pauses first, for twice as long each time.
+	minRedialPause = 100 * time.Microsecond
 	maxRedialPause = 250 * time.Millisecond
 )
 
-// errRedial says that a trunk had ended before the dial could use it. The peer
-// may have restarted since, so a new trunk is worth trying.
-var errRedial = errors.New("the trunk has ended")
-
-// Dial connects to a listener at "host:port". An empty or wildcard host is this
-// one. It gives up when ctx ends, or after the endpoint's PeerTimeout. Once it
-// has returned, ctx has no effect on the connection.
+// Dial connects to a listener at "host:port". An empty or wildcard host is this one.
+// If the host has several addresses, it tries them all. It gives up when ctx ends, or
+// after the endpoint's PeerTimeout. Once it has returned, ctx has no effect on the connection.
 func (t *Transport) Dial(ctx context.Context, addr string) (net.Conn, error) {
-	opErr := &net.OpError{Op: "dial", Net: network}
-	peer, to, err := t.resolve(ctx, addr)
-	if err != nil {
-		opErr.Err = err
-		return nil, opErr
-	}
-	c, err := t.dial(ctx, peer, to)
-	if err == nil {
-		err = t.checkName(c, addr, to.Addr())
-	}
-	if err != nil {
-		opErr.Addr, opErr.Err = net.UDPAddrFromAddrPort(to), err
-		return nil, opErr
-	}
-	return c, nil
+	return t.dial(ctx, "ip", addr)
 }
 
-func (t *Transport) resolve(ctx context.Context, addr string) (av.Addr, netip.AddrPort, error) {
-	host, port, err := net.SplitHostPort(addr)
+// dial is Dial for the addresses of a family: "ip", "ip4" or "ip6".
+func (t *Transport) dial(ctx context.Context, family, addr string) (net.Conn, error) {
+	name, addrs, err := t.resolve(ctx, family, addr)
 	if err != nil {
-		return av.Any, netip.AddrPort{}, err
+		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	if host == "" || net.ParseIP(host).IsUnspecified() {
-		host = "127.0.0.1"
-		if local := t.endpoint.LocalAddr().Addr(); local.Is6() && !local.IsUnspecified() {
-			host = "::1"
+	var attempts []attempt
+	for _, to := range addrs {
+		attempts = append(attempts, func(ctx context.Context) (net.Conn, error) {
+			c, err := t.dialAddress(ctx, to, name)
+			if err != nil {
+				return nil, &net.OpError{Op: "dial", Net: network, Addr: net.TCPAddrFromAddrPort(to), Err: err}
+			}
+			return c, nil
+		})
+	}
+	return race(ctx, nextAddressWait, attempts)
+}
+
+// resolve returns the addresses of "host:port", and the host if that is a name.
+func (t *Transport) resolve(ctx context.Context, family, addr string) (name string, addrs []netip.AddrPort, err error) {
+	host, service, err := net.SplitHostPort(addr)
+	if err != nil {
+		return "", nil, err
+	}
+	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
+	if err != nil {
+		return "", nil, err
+	}
+	if port == 0 {
+		return "", nil, &net.AddrError{Err: "port 0 names no listener", Addr: addr}
+	}
+	own := t.endpoint.LocalAddr().Addr()
+	ip, notAddress := netip.ParseAddr(host)
+	ips := []netip.Addr{ip}
+	switch {
+	case host == "" || ip.IsUnspecified():
+		ips[0] = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		if family == "ip6" || own.Is6() && !own.IsUnspecified() {
+			ips[0] = netip.IPv6Loopback()
 		}
-	}
-	peer, err := t.endpoint.AV().Resolve(ctx, net.JoinHostPort(host, port))
-	if err != nil && ctx.Err() != nil {
-		err = contextError(ctx)
-	}
-	to, _ := t.endpoint.AV().Lookup(peer)
-	return peer, to, err
-}
-
-func (t *Transport) dial(ctx context.Context, peer av.Addr, to netip.AddrPort) (*Conn, error) {
-	limited, cancel := context.WithTimeout(ctx, t.peerTimeout)
-	defer cancel()
-	var last error // why the last attempt failed
-	for pause := minRedialPause; !hasEnded(limited); {
-		k, err := t.trunkTo(peer, to)
+	case notAddress != nil:
+		name = host
+		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host)
 		if err != nil {
-			return nil, err
+			return "", nil, err
 		}
-		c, err := k.dial(limited)
+	}
+	anyFamily := own.Is6() && own.IsUnspecified() || len(ips) == 1
+	for _, ip := range ips {
+		to := addrtab.Canonical(netip.AddrPortFrom(ip, uint16(port)))
+		is4 := to.Addr().Is4()
+		if (family == "ip" || is4 == (family == "ip4")) && (anyFamily || is4 == own.Is4()) {
+			addrs = append(addrs, to)
+		}
+	}
+	if len(addrs) == 0 {
+		return "", nil, &net.AddrError{Err: "no suitable address found", Addr: host}
+	}
+	return name, addrs, nil
+}
+
+// An attempt is one way to connect.
+type attempt func(context.Context) (net.Conn, error)
+
+// race returns the first connection that an attempt makes, or else the error of the first
+// attempt. Each starts once the one before has failed, or has had so long.
+func race(ctx context.Context, wait time.Duration, attempts []attempt) (net.Conn, error) {
+	if len(attempts) == 1 {
+		return attempts[0](ctx)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	conns, errs := make([]net.Conn, len(attempts)), make([]error, len(attempts))
+	ended := make(chan int, len(attempts))
+	var winner net.Conn
+	next := time.NewTimer(0)
+	defer next.Stop()
+	for started, running := 0, 0; running > 0 || winner == nil && started < len(attempts); {
+		select {
+		case <-next.C:
+			if i := started; winner == nil && i < len(attempts) {
+				started++
+				running++
+				next.Reset(wait)
+				go func() {
+					conns[i], errs[i] = attempts[i](ctx)
+					ended <- i
+				}()
+			}
+		case i := <-ended:
+			running--
+			switch {
+			case errs[i] != nil:
+				next.Reset(0)
+			case winner != nil:
+				discard(conns[i])
+			default:
+				winner = conns[i]
+				cancel()
+			}
+		}
+	}
+	if winner == nil {
+		return nil, errs[0]
+	}
+	return winner, nil
+}
+
+// dialAddress connects to one address. Nothing is written before a dial is answered, so
+// it can start over whenever a new session may do better than the one that it was given.
+func (t *Transport) dialAddress(ctx context.Context, to netip.AddrPort, name string) (*Conn, error) {
+	giveUpAt := time.Now().Add(t.peerTimeout)
+	limited, cancel := context.WithDeadline(ctx, giveUpAt)
+	defer cancel()
+	setbacks := 0 // that a new session should have cured
+	for pause := minRedialPause; limited.Err() == nil && time.Until(giveUpAt) > 0; pause = min(2*pause, maxRedialPause) {
+		c, stale, err := t.dialOnce(limited, to, name)
 		switch {
 		case err == nil:
 			return c, nil
-		case errors.Is(err, net.ErrClosed):
-			return nil, net.ErrClosed
-		case errors.Is(err, errRedial) || hasEnded(limited):
-		case errors.Is(err, refusedBacklog):
-			last = err
-			sleep(limited, pause)
-			pause = min(2*pause, maxRedialPause)
-		case errors.Is(err, rxd.ErrUnreachable) && last == nil:
-			// The opening may be an earlier dial's, whose time has run out. If
-			// the peer has refused the session, it will do so again.
-			last = err
+		case limited.Err() != nil, errors.Is(err, mux.Reset(wire.CloseRetired)):
+		case isTimeout(err): // The opening was an earlier dial's, whose time has run out.
+		case (stale || errors.Is(err, mux.Reset(wire.CloseDraining))) && setbacks < 2:
+			setbacks++
 		default:
-			return nil, &failure{syscall.ECONNREFUSED, err}
+			return nil, dialError(err)
+		}
+		select {
+		case <-time.After(pause):
+		case <-limited.Done():
 		}
 	}
-	switch {
-	case hasEnded(ctx):
+	if ctx.Err() != nil {
 		return nil, contextError(ctx)
-	case last != nil:
-		return nil, &failure{syscall.ETIMEDOUT, last}
 	}
 	return nil, &failure{syscall.ETIMEDOUT, errNoAnswer}
 }
 
-// hasEnded asks the clock too. The endpoint's timer may fire before the context's,
-// and its silence would then pass for a refusal.
-func hasEnded(ctx context.Context) bool {
-	deadline, ok := ctx.Deadline()
-	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}
-
-// trunkTo returns the trunk for dials to a peer, and opens it if need be.
-func (t *Transport) trunkTo(peer av.Addr, addr netip.AddrPort) (*trunk, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closing {
-		return nil, net.ErrClosed
-	}
-	if k := t.dialled[peer]; k != nil {
-		return k, nil
-	}
-	var random [8]byte
-	_, _ = rand.Read(random[:]) // it never fails
-	k := t.addTrunk(peer, addr, binary.LittleEndian.Uint64(random[:])&idMask|1)
-	if _, err := t.endpoint.Post(k.firstOps()...); err != nil {
-		t.stopDialling(k)
-		t.later((*abandoned)(k))
-		return nil, err
-	}
-	return k, nil
-}
-
-// dial opens a connection on the trunk and waits for the peer's answer.
-func (k *trunk) dial(ctx context.Context) (*Conn, error) {
-	answer := make(chan error, 1)
-	c, used, err := k.open(answer)
+// dialOnce opens a stream and waits for its answer. It reports whether a failure was that of a stale session.
+func (t *Transport) dialOnce(ctx context.Context, to netip.AddrPort, name string) (c *Conn, stale bool, err error) {
+	s, err := t.host.Dial(to, name)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	probe := time.AfterFunc(probeDelay(used), k.probe)
-	defer probe.Stop()
-	select {
-	case err = <-answer:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if err == nil {
-		return c, nil
-	}
-
-	k.mu.Lock()
-	if used && c.err != nil {
-		err = errRedial
-	}
-	c.close(frameClose)
-	unwanted := !k.answered && len(k.conns) == 0 && k.err == nil
-	if unwanted {
-		k.err = errRedial
-	}
-	k.flush()
-	k.mu.Unlock()
-	if unwanted {
-		k.abandon()
-	}
-	return nil, err
-}
-
-// abandon ends a trunk whose dials have all given up before any answer. A peer
-// that starts later would otherwise accept them, and Shutdown would wait for that.
-func (k *trunk) abandon() {
-	t := k.transport
-	t.mu.Lock()
-	t.stopDialling(k)
-	t.mu.Unlock()
-	t.endpoint.Cancel(k.sendID())
-	t.later((*abandoned)(k))
-	t.drain.notify()
-}
-
-// open starts a dial. It also reports whether the peer has used the trunk before.
-func (k *trunk) open(answer chan error) (c *Conn, used bool, err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	defer s.Engine().Unlock()
 	switch {
-	case k.err != nil && !k.answered:
-		return nil, false, k.err
-	case k.err != nil:
-		return nil, false, errRedial
-	case k.closing:
+	case !isValid(s):
+		s.Retire(wire.CloseRetired)
+		return nil, false, mux.Reset(wire.CloseRetired)
+	case !t.acquire():
 		return nil, false, net.ErrClosed
-	case len(k.conns) >= maxConns:
-		return nil, false, refusedConns
 	}
-	k.lastID++
-	for k.conns[k.lastID] != nil {
-		k.lastID++
+	c = newConn(t, s)
+	c.stream = s.Streams().Open((*connEvents)(c))
+	c.stream.SetWindow(firstWindow)
+	if err := c.awaitAnswer(ctx); err != nil {
+		c.drop(wire.CloseReset)
+		return nil, s.Stale(), err
 	}
-	c, used = newConn(k, k.lastID), k.answered
-	c.answer = answer
-	k.conns[c.id] = c
-	k.dials++
-	c.queue(frameOpen, 0)
-	k.flushShared()
-	return c, used, nil
+	local, _ := s.Addrs()
+	c.local = labelledAddr(local.Addr(), c.stream.PeerLabel())
+	c.remote = net.TCPAddrFromAddrPort(to)
+	c.tls = s.TLS()
+	return c, false, nil
+}
+
+// isValid reports whether a session's certificates still serve for a new connection.
+// It releases the lock meanwhile.
+func isValid(s session.Session) bool {
+	if s.TLS() == nil {
+		return true
+	}
+	s.Engine().Unlock()
+	valid := s.Reverify()
+	s.Engine().Lock()
+	return valid && s.Streams().Err() == nil
+}
+
+// awaitAnswer releases the lock until the peer has accepted the connection, or the dial has failed.
+func (c *Conn) awaitAnswer(ctx context.Context) error {
+	for !c.closed.Load() {
+		code, refused := c.stream.PeerClosed()
+		switch {
+		case c.stream.PeerLabel() != 0:
+			return nil
+		case refused:
+			if code == wire.CloseRetired || code == wire.CloseDraining {
+				c.session.Retire(code)
+			}
+			return mux.Reset(code)
+		case c.stream.Err() != nil:
+			return c.stream.Err()
+		case ctx.Err() != nil:
+			return ctx.Err()
+		}
+		_ = c.writer.wait(ctx) // The next turn looks at ctx.
+		c.engine.Lock()
+	}
+	return net.ErrClosed
 }

@@ -10,15 +10,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
 )
 
 // never is a PeerTimeout with which only an answer can end a wait.
 const never = time.Hour
 
-func dialError(ctx context.Context, from *Transport, addr string) error {
+func tryDial(ctx context.Context, from *Transport, addr string) error {
 	_, err := from.Dial(ctx, addr)
 	return err
 }
@@ -27,7 +28,7 @@ func TestClosedPortIsRefused(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{})
 	client := openIn(t, p.A, rxd.Config{PeerTimeout: never})
 	addr := netip.AddrPortFrom(p.B.IPv4, 9000).String()
-	wantOpError(t, dialError(patient(t), client, addr), "dial", false, syscall.ECONNREFUSED, errPortClosed)
+	wantOpError(t, tryDial(patient(t), client, addr), "dial", false, syscall.ECONNREFUSED)
 
 	t.Log("a listener that starts afterwards is reached")
 	var server *Transport
@@ -36,7 +37,7 @@ func TestClosedPortIsRefused(t *testing.T) {
 	transfer(t, c, s, []byte("late"))
 
 	t.Log("a refused dial leaves nothing for Shutdown to wait for")
-	wantOpError(t, dialError(patient(t), client, p.B.IPv4.String()+":9001"), "dial", false, syscall.ECONNREFUSED)
+	wantOpError(t, tryDial(patient(t), client, p.B.IPv4.String()+":9001"), "dial", false, syscall.ECONNREFUSED)
 	check(t, client.Shutdown(patient(t)))
 }
 
@@ -49,7 +50,7 @@ func TestNoListenerIsRefused(t *testing.T) {
 
 	wantOpError(t, second(r.ln.Accept()), "accept", false, net.ErrClosed)
 	wantOpError(t, r.ln.Close(), "close", false, net.ErrClosed)
-	wantOpError(t, dialError(patient(t), r.client, r.addr()), "dial", false, syscall.ECONNREFUSED, refusedNoListener)
+	wantOpError(t, tryDial(patient(t), r.client, r.addr()), "dial", false, syscall.ECONNREFUSED, mux.Reset(wire.CloseDraining))
 	wantOpError(t, readError(queued), "read", false, syscall.ECONNRESET)
 	transfer(t, accepted, server, []byte("it outlives its listener"))
 	rigOf(r.client, r.server).connect(t)
@@ -60,7 +61,7 @@ func second[T any](_ T, err error) error { return err }
 func TestRefusedSession(t *testing.T) {
 	server := open(t, rxd.Config{Accept: func(netip.AddrPort) bool { return false }})
 	r := rigOf(open(t, rxd.Config{PeerTimeout: never}), server)
-	wantOpError(t, dialError(patient(t), r.client, r.addr()), "dial", false, syscall.ECONNREFUSED, rxd.ErrUnreachable)
+	wantOpError(t, tryDial(patient(t), r.client, r.addr()), "dial", false, syscall.ECONNREFUSED, rxd.ErrUnreachable)
 }
 
 func TestDialTimesOut(t *testing.T) {
@@ -71,18 +72,18 @@ func TestDialTimesOut(t *testing.T) {
 
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	wantOpError(t, dialError(ctx, client, addr), "dial", true, context.DeadlineExceeded)
+	wantOpError(t, tryDial(ctx, client, addr), "dial", true, context.DeadlineExceeded)
 
 	ctx, cancel = context.WithCancel(t.Context())
 	time.AfterFunc(20*time.Millisecond, cancel)
-	wantOpError(t, dialError(ctx, client, addr), "dial", false, context.Canceled)
+	wantOpError(t, tryDial(ctx, client, addr), "dial", false, context.Canceled)
 
 	time.AfterFunc(20*time.Millisecond, func() { _ = client.Close() })
-	wantOpError(t, dialError(patient(t), client, addr), "dial", false, net.ErrClosed)
+	wantOpError(t, tryDial(patient(t), client, addr), "dial", false, net.ErrClosed)
 
 	client = open(t, rxd.Config{PeerTimeout: 100 * time.Millisecond})
 	for range 2 {
-		wantOpError(t, dialError(patient(t), client, addr), "dial", true, syscall.ETIMEDOUT)
+		wantOpError(t, tryDial(patient(t), client, addr), "dial", true, syscall.ETIMEDOUT)
 	}
 }
 
@@ -99,7 +100,7 @@ func TestSilenceIsNoRefusalWhenATimerIsLate(t *testing.T) {
 	defer silent.Close()
 	client := open(t, rxd.Config{PeerTimeout: 100 * time.Millisecond})
 	ctx := lateContext{t.Context(), time.Now().Add(50 * time.Millisecond)}
-	wantOpError(t, dialError(ctx, client, silent.LocalAddr().String()), "dial", true, syscall.ETIMEDOUT)
+	wantOpError(t, tryDial(ctx, client, silent.LocalAddr().String()), "dial", true, syscall.ETIMEDOUT)
 }
 
 func TestAcceptQueueIsBounded(t *testing.T) {
@@ -110,10 +111,10 @@ func TestAcceptQueueIsBounded(t *testing.T) {
 	}
 	short, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
 	defer cancel()
-	wantOpError(t, dialError(short, r.client, r.addr()), "dial", true)
+	wantOpError(t, tryDial(short, r.client, r.addr()), "dial", true)
 
 	waiting := make(chan error)
-	go func() { waiting <- dialError(ctx, r.client, r.addr()) }()
+	go func() { waiting <- tryDial(ctx, r.client, r.addr()) }()
 	time.Sleep(10 * time.Millisecond)
 	must(r.ln.Accept())
 	check(t, <-waiting)
@@ -125,12 +126,11 @@ func TestBadArguments(t *testing.T) {
 		err  error
 		want string
 	}{
-		{dialError(t.Context(), client, "127.0.0.1"), "missing port"},
-		{dialError(t.Context(), client, "127.0.0.1:0"), "port 0"},
-		{dialError(t.Context(), client, "127.0.0.1:70000"), "invalid port"},
-		{dialError(t.Context(), client, "[::1]:9"), "address family"},
+		{tryDial(t.Context(), client, "127.0.0.1"), "missing port"},
+		{tryDial(t.Context(), client, "127.0.0.1:0"), "port 0"},
+		{tryDial(t.Context(), client, "127.0.0.1:70000"), "invalid port"},
+		{tryDial(t.Context(), client, "[::1]:9"), "address family"},
 		{second(Listen("127.0.0.1")), "missing port"},
-		{second(Open(rxd.Config{RxCQ: cq.New(0)})), "must be nil"},
 		{second(Open(rxd.Config{Wire: rxd.Libfabric})), "native wire"},
 		{second(Open(rxd.Config{Secret: []byte("short")})), "Secret has 5 bytes"},
 	} {

@@ -4,12 +4,13 @@
 //	ln, err := stream.Listen(":9000")          // was net.Listen("tcp", ...)
 //	conn, err := stream.Dial(ctx, "host:9000") // was net.Dial("tcp", ...)
 //
-// All connections to one peer share one rxd session. Each has its own window, so
-// one that nobody reads holds up no other. Errors are those of package net.
+// Connections to one peer share a session, and so share packets. Each has its own
+// offsets and window, so one that loses a packet or that nobody reads holds up no
+// other. Addresses and errors are those of TCP in package net.
 //
-// Close returns at once, and what was written is delivered afterwards. No kernel
-// does that for a process that has gone, so call [Shutdown] before exiting.
+// No kernel delivers for a process that has gone, so [Conn.Close] returns only once
+// the peer holds what was written.
 //
 // [Open] makes a [Transport] with settings of your own, such as a secret.
-// docs/stream.md has the limits and the wire format.
+// [ListenConfig] and [Dialer] keep TCP working beside it. docs/stream.md has the limits.
 package stream

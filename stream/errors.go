@@ -5,6 +5,10 @@ import (
 	"errors"
 	"net"
 	"syscall"
+
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // network is the Net of every net.OpError.
@@ -27,19 +31,9 @@ var (
 	errWriteClosed = &failure{syscall.EPIPE, errors.New("the connection is closed for writing")}
 	errPeerClosed  = &failure{syscall.EPIPE, errors.New("the peer has closed the connection")}
 
-	errPortClosed = errors.New("the peer's host says that the port is closed")
-	errNoAnswer   = errors.New("no stream transport has answered")
-	errDropped    = errors.New("the peer closed its listener before it accepted the connection")
-	errTrunkEnded = errors.New("the peer has ended all its connections")
+	errNoAnswer  = errors.New("no listener has answered")
+	errStillOwed = errors.New("they are still being sent")
 )
-
-// connError returns what a connection reports when its trunk ends for a cause.
-func connError(cause error) error {
-	if errors.Is(cause, net.ErrClosed) {
-		return net.ErrClosed
-	}
-	return &failure{syscall.ECONNRESET, cause}
-}
 
 // contextError returns what a dial reports when its context ends.
 func contextError(ctx context.Context) error {
@@ -47,4 +41,30 @@ func contextError(ctx context.Context) error {
 		return ctx.Err()
 	}
 	return &failure{syscall.ETIMEDOUT, context.DeadlineExceeded}
+}
+
+// isTimeout reports whether a session ended because nothing answered.
+func isTimeout(err error) bool {
+	var timeout interface{ Timeout() bool }
+	return errors.As(err, &timeout) && timeout.Timeout()
+}
+
+// dialError returns what a dial reports when its stream or its session fails.
+func dialError(err error) error {
+	_, refused := errors.AsType[mux.Reset](err)
+	switch {
+	case errors.Is(err, net.ErrClosed):
+		return net.ErrClosed
+	case !refused && !errors.Is(err, rxd.ErrUnreachable) && !errors.Is(err, rxd.ErrPeerRestarted):
+		return err
+	}
+	errno := syscall.ECONNREFUSED
+	if own, ok := errors.AsType[syscall.Errno](err); ok {
+		errno = own
+	} else if said, ok := errors.AsType[*udpx.ICMPError](err); ok && said.Kind == udpx.NetUnreachable {
+		errno = syscall.ENETUNREACH
+	} else if ok && said.Kind != udpx.PortClosed {
+		errno = syscall.EHOSTUNREACH
+	}
+	return &failure{errno, err}
 }

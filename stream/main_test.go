@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -144,20 +143,12 @@ func wantOpError(t testing.TB, err error, op string, timeout bool, targets ...er
 	}
 }
 
-// locked returns what f finds under the lock of c's trunk.
+// locked returns what f finds under the lock of c's engine.
 func locked[T any](c *Conn, f func() T) T {
-	c.trunk.mu.Lock()
-	defer c.trunk.mu.Unlock()
+	c.engine.Lock()
+	defer c.engine.Unlock()
 	return f()
 }
 
-// A question is an event that has the dispatcher look at its own state.
-type question func()
-
-func (q question) handle(*cq.Entry) { q() }
-
-func postedBuffers(t *Transport) int {
-	answer := make(chan int)
-	t.later(question(func() { answer <- t.dispatcher.postedBuffers }))
-	return <-answer
-}
+// unread returns how many bytes wait for c's reader.
+func unread(c *Conn) int { return locked(c, func() int { return c.stream.Readable() }) }

@@ -8,64 +8,117 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/rxd"
 )
 
 // process has the transports that Listen and Dial have opened.
 var process = struct {
-	mu     sync.Mutex
-	dialer *Transport
-	all    map[*Transport]struct{}
-}{all: make(map[*Transport]struct{})}
+	mu      sync.Mutex
+	all     map[*Transport]struct{}
+	dialers map[hostnet.ID]*Transport
+	losses  lossLog
+}{all: make(map[*Transport]struct{}), dialers: make(map[hostnet.ID]*Transport)}
 
-// goodbyeWait is how long closing a listener waits for its port to be free. That
-// takes a round trip, and longer only if a peer has died.
-const goodbyeWait = 100 * time.Millisecond
+// A lease closes a transport of the process once it has had no use for a while.
+type lease struct {
+	idle   time.Duration
+	timer  *time.Timer // The transport's lock guards it.
+	closed chan struct{}
+	// holdsPort says that the listener has closed, and the port could not be vacated.
+	holdsPort atomic.Bool
+}
 
-// Listen listens at the UDP address "host:port", with the default settings. The
-// port stays in use until the listener and all its connections have closed, but
-// this process can listen there again at once.
-func Listen(addr string) (net.Listener, error) {
-	t, err := Open(rxd.Config{Addr: addr})
-	if errors.Is(err, syscall.EADDRINUSE) {
-		if old := listenedAt(addr); old != nil {
-			ln, listenErr := old.listen(true)
-			if !errors.Is(listenErr, net.ErrClosed) {
-				return ln, listenErr
-			}
-			<-old.done
-		}
-		t, err = Open(rxd.Config{Addr: addr})
+const (
+	// dialerIdle is how long a socket and its sessions are kept for the next Dial.
+	dialerIdle = 30 * time.Second
+	// goodbyeWait is how long closing a listener waits for its port to be free, where that
+	// needs its sessions to end. That takes a round trip, and longer only if a peer has died.
+	goodbyeWait = 100 * time.Millisecond
+)
+
+func newLeased(idle time.Duration) *Transport {
+	return newTransport(&process.losses, &lease{idle: idle, closed: make(chan struct{})})
+}
+
+func (l *lease) onUnused(t *Transport) {
+	if l.timer == nil {
+		l.timer = time.AfterFunc(l.idle, t.closeIfUnused)
+	} else {
+		l.timer.Reset(l.idle)
 	}
-	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+}
+
+func (t *Transport) closeIfUnused() {
+	t.mu.Lock()
+	unused := t.users == 0 && !t.closing
+	t.closing = t.closing || unused
+	t.mu.Unlock()
+	if unused {
+		ctx, cancel := context.WithTimeout(context.Background(), maxSilence)
+		defer cancel()
+		_ = t.endLease(ctx) // Nothing is owed, so only a goodbye can fail.
+	}
+}
+
+// endLease shuts a transport of the process down.
+func (t *Transport) endLease(ctx context.Context) error {
+	err := t.shutdown(ctx)
+	process.mu.Lock()
+	defer process.mu.Unlock()
+	if _, listed := process.all[t]; listed {
+		delete(process.all, t)
+		maps.DeleteFunc(process.dialers, func(_ hostnet.ID, dialer *Transport) bool { return dialer == t })
+		close(t.lease.closed)
+	}
+	if errors.Is(err, net.ErrClosed) { // Another call was first.
+		return nil
+	}
+	return err
+}
+
+// Listen listens at the UDP address "host:port", with the default settings. Once the
+// listener is closed, another can take the port while the connections go on.
+func Listen(addr string) (net.Listener, error) {
+	return new(ListenConfig).Listen(context.Background(), addr)
+}
+
+func listen(addr string) (*listener, error) {
+	if host, port, err := net.SplitHostPort(addr); err == nil && host == "0.0.0.0" {
+		addr = ":" + port // To package net it stands for both families.
+	}
+	l, err := openListener(addr)
+	if !errors.Is(err, syscall.EADDRINUSE) {
+		return l, err
+	}
+	// A system that cannot vacate a port leaves it with the transport of the last listener.
+	for _, old := range listenedAt(addr) {
+		if l, err := old.listen(); !errors.Is(err, net.ErrClosed) {
+			return l, err
+		}
+		<-old.lease.closed
+	}
+	return openListener(addr)
+}
+
+func openListener(addr string) (*listener, error) {
+	t := newLeased(0)
+	l, _ := t.listen() // It comes first, so that no dial finds the port without it.
+	if err := t.open(rxd.Config{Addr: addr}); err != nil {
+		return nil, err
 	}
 	process.mu.Lock()
 	defer process.mu.Unlock()
-	register(t)
-	return t.listen(true)
-}
-
-// register keeps t for Shutdown. The caller holds process.mu.
-func register(t *Transport) {
-	maps.DeleteFunc(process.all, func(t *Transport, _ struct{}) bool { return t.isDone() })
 	process.all[t] = struct{}{}
+	return l, nil
 }
 
-func (t *Transport) isDone() bool {
-	select {
-	case <-t.done:
-		return true
-	default:
-		return false
-	}
-}
-
-// listenedAt returns the transport that Listen has opened at addr, or nil.
-func listenedAt(addr string) *Transport {
+// listenedAt returns the transports that Listen has opened at addr, and that still hold the port.
+func listenedAt(addr string) (found []*Transport) {
 	want, err := net.ResolveUDPAddr("udp", addr)
 	if err != nil {
 		return nil
@@ -75,91 +128,66 @@ func listenedAt(addr string) *Transport {
 	defer process.mu.Unlock()
 	for t := range process.all {
 		has := net.UDPAddrFromAddrPort(t.endpoint.LocalAddr())
-		same := has.Port == want.Port && (has.IP.Equal(want.IP) || wildcard && has.IP.IsUnspecified())
-		if same && t != process.dialer && !t.isDone() {
-			return t
+		if has.Port == want.Port && (has.IP.Equal(want.IP) || wildcard && has.IP.IsUnspecified()) && t.lease.holdsPort.Load() {
+			found = append(found, t)
 		}
 	}
-	return nil
+	return found
 }
 
-// retire closes a transport whose listener has closed, once it has drained,
-// unless it has a new listener by then.
-func (l *listener) retire() {
-	t := l.transport
-	drained := t.drained()
-	go func() {
-		if t.awaitDrained(context.Background()) == nil && t.closeIfUnused(l) {
-			ctx, cancel := context.WithTimeout(context.Background(), t.peerTimeout)
-			defer cancel()
-			_ = t.Shutdown(ctx) // nobody is left to tell
-		}
-	}()
-	if drained {
+// releasePort follows the closing of a listener that Listen has opened.
+func (t *Transport) releasePort() {
+	err := t.host.Vacate()
+	t.lease.holdsPort.Store(err != nil)
+	t.release()
+	t.mu.Lock()
+	unused := t.users == 0
+	t.mu.Unlock()
+	if err != nil && unused {
 		select {
-		case <-t.done:
+		case <-t.lease.closed:
 		case <-time.After(goodbyeWait):
 		}
 	}
 }
 
-// closeIfUnused refuses new listeners, and reports that it has, unless another
-// has come after l. The transport then retires when that one closes.
-func (t *Transport) closeIfUnused(l *listener) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closing || t.listener.Load() != l {
-		return false
-	}
-	t.closing = true
-	return true
-}
-
-// Dial connects to a listener at "host:port", as [Transport.Dial] does. All the
-// connections that it makes share one transport with the default settings, which
-// the first call opens and which lasts until [Shutdown].
+// Dial connects to a listener at "host:port", as [Transport.Dial] does. The connections that
+// it makes from one network namespace share a transport with the default settings.
 func Dial(ctx context.Context, addr string) (net.Conn, error) {
-	t, err := dialer()
-	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
-	}
-	return t.Dial(ctx, addr)
+	return new(Dialer).DialContext(ctx, "tcp", addr)
 }
 
-func dialer() (*Transport, error) {
+// acquireDialer returns the transport for the calling thread's dials. The caller must release it.
+func acquireDialer() (*Transport, error) {
+	id := hostnet.CurrentID()
 	process.mu.Lock()
 	defer process.mu.Unlock()
-	if process.dialer == nil || process.dialer.isDone() {
-		// It never listens, so nobody has a reason to open a session with it.
-		t, err := Open(rxd.Config{Accept: func(netip.AddrPort) bool { return false }})
-		if err != nil {
-			return nil, err
-		}
-		register(t)
-		process.dialer = t
+	if t := process.dialers[id]; t != nil && t.acquire() {
+		return t, nil
 	}
-	return process.dialer, nil
+	t := newLeased(dialerIdle)
+	t.acquire()
+	// It never listens, so nobody has a reason to open a session with it.
+	if err := t.open(rxd.Config{Accept: func(netip.AddrPort) bool { return false }}); err != nil {
+		return nil, err
+	}
+	process.all[t] = struct{}{}
+	process.dialers[id] = t
+	return t, nil
 }
 
-// Shutdown does [Transport.Shutdown] for all that [Listen] and [Dial] have
-// opened. Call it before the process exits: otherwise the last bytes written may
-// be lost, and peers take a while to notice. Listen and Dial still work afterwards.
+// Shutdown does [Transport.Shutdown] for all that [Listen] and [Dial] have opened. A
+// program that closes its connections does not need it. Listen and Dial still work afterwards.
 func Shutdown(ctx context.Context) error {
 	process.mu.Lock()
 	all := slices.Collect(maps.Keys(process.all))
-	process.dialer = nil
 	process.mu.Unlock()
 
 	errs := make([]error, len(all))
 	var wg sync.WaitGroup
 	for i, t := range all {
-		wg.Go(func() {
-			// One that has retired meanwhile had nothing left to deliver.
-			if err := t.Shutdown(ctx); !errors.Is(err, net.ErrClosed) {
-				errs[i] = err
-			}
-		})
+		wg.Go(func() { errs[i] = t.endLease(ctx) })
 	}
 	wg.Wait()
-	return errors.Join(errs...)
+	return shutdownError(append(errs, process.losses.take())...)
 }

@@ -39,7 +39,7 @@ var uploader = testnet.Register("upload", func(args []string) error {
 		return err
 	}
 	_, err = c.Write(randomBytes(1, uploadSize))
-	return errors.Join(err, c.Close(), Shutdown(context.Background()))
+	return errors.Join(err, c.Close())
 })
 
 // selfDialer uses the forms of address that name this host.
@@ -54,7 +54,7 @@ var selfDialer = testnet.Register("self", func([]string) error {
 		if err != nil {
 			return err
 		}
-		ports[c.LocalAddr().(*net.UDPAddr).Port] = true
+		ports[int(c.(*Conn).transport.endpoint.LocalAddr().Port())] = true
 	}
 	fmt.Println(len(ports), "port")
 	return errors.Join(Shutdown(context.Background()), goleak.Find())
@@ -68,7 +68,7 @@ func TestAProcessSharesOneEndpoint(t *testing.T) {
 	check(t, process.Wait())
 }
 
-func TestShutdownDeliversBeforeExit(t *testing.T) {
+func TestCloseDeliversBeforeExit(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{PerPacket: true})
 	p.Loss(0.1)
 	ln := must(openIn(t, p.B, rxd.Config{}).Listen())
@@ -77,29 +77,6 @@ func TestShutdownDeliversBeforeExit(t *testing.T) {
 	got, err := io.ReadAll(must(ln.Accept()))
 	if err != nil || !bytes.Equal(got, randomBytes(1, uploadSize)) {
 		t.Errorf("after the sender had exited, read %d bytes and %v; want its %d", len(got), err, uploadSize)
-	}
-}
-
-// TestMessagesOutliveTheirSession stops the server's dispatcher, so that the
-// client's goodbye arrives while rxd still holds its messages.
-func TestMessagesOutliveTheirSession(t *testing.T) {
-	r := newRig(t, rxd.Config{})
-	client, server := r.connect(t)
-	stopped, resume := make(chan struct{}), make(chan struct{})
-	r.server.later(question(func() {
-		close(stopped)
-		<-resume
-	}))
-	<-stopped
-	data := randomBytes(1, 100)
-	for i := range data {
-		must(client.Write(data[i : i+1]))
-	}
-	err := r.client.Shutdown(patient(t))
-	close(resume)
-	check(t, err)
-	if got, err := io.ReadAll(server); err != nil || !bytes.Equal(got, data) {
-		t.Errorf("read %d bytes and %v, want all %d", len(got), err, len(data))
 	}
 }
 
@@ -127,12 +104,12 @@ func TestCloseResetsPeers(t *testing.T) {
 	r := newRig(t, rxd.Config{})
 	client, server := r.connect(t)
 	must(server.Write([]byte{1}))
-	eventually(t, "the byte has arrived", func() bool { return locked(client, func() bool { return client.inbox.size == 1 }) })
+	eventually(t, "the byte has arrived", func() bool { return unread(client) == 1 })
 	check(t, r.server.Close())
 
 	wantOpError(t, readError(server), "read", false, net.ErrClosed)
 	wantOpError(t, second(r.ln.Accept()), "accept", false, net.ErrClosed)
-	wantOpError(t, dialError(t.Context(), r.server, "127.0.0.1:9"), "dial", false, net.ErrClosed)
+	wantOpError(t, tryDial(t.Context(), r.server, "127.0.0.1:9"), "dial", false, net.ErrClosed)
 	check(t, readError(client))
 	wantOpError(t, readError(client), "read", false, syscall.ECONNRESET)
 	wantOpError(t, writeError(client), "write", false, syscall.ECONNRESET)
@@ -160,7 +137,7 @@ func TestKilledPeer(t *testing.T) {
 	server.Kill()
 
 	t.Log("a dial is refused although the session is still open")
-	wantOpError(t, dialError(patient(t), slow, addr), "dial", false, syscall.ECONNREFUSED)
+	wantOpError(t, tryDial(patient(t), slow, addr), "dial", false, syscall.ECONNREFUSED)
 	t.Log("a connection that only waits learns of the death, and no other is harmed")
 	wantOpError(t, readError(idle), "read", false, syscall.ECONNRESET, rxd.ErrUnreachable)
 	transfer(t, healthy, healthyServer, randomBytes(1, 1<<20))
@@ -186,8 +163,8 @@ func TestListenAgain(t *testing.T) {
 	c, s := (&rig{client: client, ln: ln}).connect(t)
 	check(t, ln.Close())
 	ln = must(Listen(addr))
-	newC, _ := (&rig{client: client, ln: ln}).connect(t)
-	check(t, errors.Join(newC.Close(), ln.Close()))
+	newC, newS := (&rig{client: client, ln: ln}).connect(t)
+	check(t, errors.Join(newC.Close(), newS.Close(), ln.Close()))
 	transfer(t, c, s, []byte("still here"))
 
 	t.Log("the port is given up once the last bytes have been delivered")

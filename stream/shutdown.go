@@ -1,115 +1,103 @@
 package stream
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"net"
 	"sync"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// Shutdown closes the listener and every connection, waits until the peers'
-// transports hold all that was written, and closes the transport. It does not
-// wait for their programs to read it.
-//
-// It returns an error if a peer fails meanwhile, with bytes for it that may not have
-// arrived. If ctx ends first, it closes at once and returns ctx's error.
+// A lossLog remembers the connections that have ended with bytes undelivered.
+type lossLog struct {
+	mu    sync.Mutex
+	first []error
+	more  int
+}
+
+const maxLossesNamed = 8
+
+func (l *lossLog) add(err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.first) < maxLossesNamed {
+		l.first = append(l.first, err)
+	} else {
+		l.more++
+	}
+}
+
+// take returns the losses since it was last called.
+func (l *lossLog) take() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	errs := l.first
+	if l.more > 0 {
+		errs = append(errs, fmt.Errorf("and %d more connections like those", l.more))
+	}
+	l.first = nil
+	l.more = 0
+	return errors.Join(errs...)
+}
+
+// Shutdown closes the listener and every connection, waits until the peers hold all that
+// was written, and closes the transport. If ctx ends first, it closes at once. Its error
+// names the connections whose bytes did not all arrive, those that were closed earlier too.
 func (t *Transport) Shutdown(ctx context.Context) error {
-	t.drain.forgetLoss()
+	return shutdownError(t.shutdown(ctx), t.losses.take())
+}
+
+func shutdownError(errs ...error) error {
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("stream: shutdown: %w", err)
+	}
+	return nil
+}
+
+func (t *Transport) shutdown(ctx context.Context) error {
 	t.refuseNew()
-	for _, k := range t.allTrunks() {
-		k.closeConns()
-	}
-	err := t.awaitDrained(ctx)
-	err = cmp.Or(err, t.endpoint.Shutdown(ctx))
-	<-t.done
-	return cmp.Or(err, t.drain.loss())
-}
-
-func (k *trunk) closeConns() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.closing = true
-	for _, c := range k.conns {
-		c.close(frameClose)
-	}
-	k.flush()
-}
-
-// awaitDrained waits until no connection is open and all that was sent has arrived.
-func (t *Transport) awaitDrained(ctx context.Context) error {
-	for {
-		changed := t.drain.changes()
-		if t.drained() {
-			return nil
+	t.eachConn(func(c *Conn) {
+		if c.local == nil { // Its dial has not been answered.
+			c.drop(wire.CloseDraining)
+		} else {
+			c.close()
 		}
+	})
+	look := time.NewTicker(maxSilence / 20)
+	defer look.Stop()
+	for ctx.Err() == nil && t.isDelivering() {
 		select {
-		case <-changed:
-		case <-t.done:
-			return net.ErrClosed
+		case <-t.unused:
+		case <-look.C:
 		case <-ctx.Done():
-			return ctx.Err()
 		}
 	}
+	return t.endpoint.Shutdown(ctx)
 }
 
-func (t *Transport) drained() bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, k := range t.trunks {
-		k.mu.Lock()
-		drained := k.drained()
-		k.mu.Unlock()
-		if !drained {
-			return false
+// isDelivering reports whether a connection is not done. It gives up on a silent
+// peer that lacks nothing but the news that its connections have closed.
+func (t *Transport) isDelivering() (delivering bool) {
+	for s := range t.host.Sessions {
+		switch {
+		case s.Streams().Len() == 0:
+		case s.Unanswered() >= maxSilence && !isOwedBytes(s):
+			s.Abort()
+		default:
+			delivering = true
 		}
 	}
-	return true
+	return delivering
 }
 
-// A drain is how trunks report to those who wait for a transport to finish.
-type drain struct {
-	mu      sync.Mutex
-	changed chan struct{} // nil while nobody waits
-	lost    error
-}
-
-// changes returns a channel that is closed at the next notify.
-func (d *drain) changes() <-chan struct{} {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.changed == nil {
-		d.changed = make(chan struct{})
+func isOwedBytes(s session.Session) bool {
+	for stream := range s.Streams().All {
+		if stream.Unacked() > 0 {
+			return true
+		}
 	}
-	return d.changed
-}
-
-func (d *drain) notify() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.changed != nil {
-		close(d.changed)
-		d.changed = nil
-	}
-}
-
-// noteLoss records that bytes which a program wrote to k may not have arrived.
-func (d *drain) noteLoss(k *trunk, cause error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.lost == nil {
-		d.lost = fmt.Errorf("stream: shutdown: bytes written to %v may not have arrived: %w", k.remoteAddr, cause)
-	}
-}
-
-func (d *drain) forgetLoss() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.lost = nil
-}
-
-func (d *drain) loss() error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.lost
+	return false
 }

@@ -3,8 +3,6 @@ package stream
 import (
 	"crypto/tls"
 	"net"
-	"net/netip"
-	"syscall"
 )
 
 // PeerTLS describes the handshake in which the other side of c proved its
@@ -19,38 +17,8 @@ func PeerTLS(c net.Conn) (tls.ConnectionState, bool) {
 
 // PeerTLS is the package's PeerTLS.
 func (c *Conn) PeerTLS() (tls.ConnectionState, bool) {
-	c.trunk.mu.Lock()
-	defer c.trunk.mu.Unlock()
-	if c.trunk.tls == nil {
+	if c.tls == nil {
 		return tls.ConnectionState{}, false
 	}
-	return *c.trunk.tls, true
-}
-
-// notePeerTLS keeps the certificate, which the endpoint forgets some time after the session.
-func (k *trunk) notePeerTLS() {
-	if state, ok := k.transport.endpoint.PeerTLS(k.peer); ok {
-		k.tls = &state
-	}
-}
-
-// checkName closes c unless its peer's certificate is valid for the host that was
-// dialled. The session is shared, and may have been opened under another name.
-func (t *Transport) checkName(c *Conn, hostport string, ip netip.Addr) error {
-	if t.policy == nil {
-		return nil
-	}
-	state, ok := c.PeerTLS()
-	if !ok {
-		return nil // The transport has dialled itself.
-	}
-	host, _, _ := net.SplitHostPort(hostport)
-	if _, err := netip.ParseAddr(host); err == nil {
-		host = ""
-	}
-	if err := t.policy.CheckAsDialled(state, t.policy.Name(host, ip)); err != nil {
-		_ = c.Close()
-		return &failure{syscall.ECONNREFUSED, err}
-	}
-	return nil
+	return *c.tls, true
 }

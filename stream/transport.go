@@ -4,16 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/internal/hostnet"
-	"github.com/udpfab/udpfab/internal/tlsauth"
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -21,115 +18,145 @@ import (
 // are safe for concurrent use.
 type Transport struct {
 	endpoint    *rxd.Endpoint
+	host        session.Host
 	peerTimeout time.Duration
-	policy      *tlsauth.Policy // nil without TLS
-	host        host
-	listener    atomic.Pointer[listener] // the latest, which may have closed
-	grown       atomic.Int64             // the part of windowBudget that is in use
-	dispatcher  dispatcher
-	drain       drain
-	done        chan struct{} // closed when the dispatcher has ended
+	losses      *lossLog
+	lease       *lease        // nil unless Listen or Dial has opened it
+	unused      chan struct{} // It gets a token whenever users falls to zero.
 
-	mu          sync.Mutex        // never taken under a trunk's lock
-	trunks      map[uint64]*trunk // by tag
-	dialled     map[av.Addr]*trunk
-	accepted    map[av.Addr]int // how many trunks each peer has opened
+	mu          sync.Mutex // It is taken under an engine's lock, and never the other way round.
+	listener    *listener
+	hasListened bool
+	users       int // the listener, and the connections that are not done
 	closing     bool
-	tidyTimer   *time.Timer
-	tidyPending bool
 }
 
-const (
-	// defaultPeerTimeout is rxd's.
-	defaultPeerTimeout = 10 * time.Second
-	// unlimitedDepth keeps rxd from refusing a post. Each trunk bounds its own
-	// operations, so that one cannot use up the room of another.
-	unlimitedDepth = 1 << 30
-)
+// defaultPeerTimeout lets a connection outlast a pause or an outage, as TCP's does.
+const defaultPeerTimeout = 2 * time.Minute
 
-// Open returns a transport on a new endpoint.
-//
-// The transport reads the endpoint's completions, so cfg.TxCQ and cfg.RxCQ must
-// be nil. It sets TxDepth, RxDepth and MaxMessage itself.
+// Open returns a transport on a new endpoint. The default of cfg.PeerTimeout is two minutes.
 func Open(cfg rxd.Config) (*Transport, error) {
-	switch {
-	case cfg.TxCQ != nil || cfg.RxCQ != nil:
-		return nil, errors.New("stream: open: the transport has its own queue, so Config.TxCQ and RxCQ must be nil")
-	case cfg.Wire != rxd.Native:
-		return nil, fmt.Errorf("stream: open: Config.Wire is %v, and streams need the native wire", cfg.Wire)
-	}
-	t := &Transport{
-		peerTimeout: cmp.Or(cfg.PeerTimeout, defaultPeerTimeout),
-		dispatcher:  dispatcher{resets: make(map[av.Addr]int)},
-		done:        make(chan struct{}),
-		trunks:      make(map[uint64]*trunk),
-		dialled:     make(map[av.Addr]*trunk),
-		accepted:    make(map[av.Addr]int),
-	}
-	t.tidyTimer = time.AfterFunc(time.Hour, func() { t.later((*tidyDue)(t)) })
-	t.tidyTimer.Stop()
-	cfg.TxDepth, cfg.RxDepth, cfg.MaxMessage = unlimitedDepth, unlimitedDepth, maxMessage
-	cfg.OnPeer = t.onPeer(cfg.OnPeer)
-
-	// The lock keeps a first peer from starting the timer before there is an endpoint.
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	var err error
-	t.endpoint, err = rxd.Open(cfg)
-	if err != nil {
+	t := newTransport(new(lossLog), nil)
+	if err := t.open(cfg); err != nil {
 		return nil, fmt.Errorf("stream: %w", err)
 	}
-	if cfg.TLS != nil {
-		t.policy, _ = tlsauth.NewPolicy(cfg.TLS) // rxd.Open has checked it.
-	}
-	t.host.network = hostnet.Current()
-	t.dispatcher.ops = slices.Repeat([]rxd.Op{t.helloReceive()}, helloReceives)
-	t.postOps()
-	go t.dispatch()
 	return t, nil
 }
 
-// onPeer wraps the program's OnPeer. A session may leave stray messages even if
-// it never has a trunk.
-func (t *Transport) onPeer(next func(rxd.PeerEvent)) func(rxd.PeerEvent) {
-	return func(ev rxd.PeerEvent) {
-		t.mu.Lock()
-		t.tidySoon()
-		t.mu.Unlock()
-		if next != nil {
-			next(ev)
-		}
+func newTransport(losses *lossLog, l *lease) *Transport {
+	return &Transport{losses: losses, lease: l, unused: make(chan struct{}, 1)}
+}
+
+func (t *Transport) open(cfg rxd.Config) (err error) {
+	if cfg.Wire != rxd.Native {
+		return fmt.Errorf("open: Config.Wire is %v, and streams need the native wire", cfg.Wire)
 	}
+	// Both windows start shut, so a dial holds no bytes until it has been answered.
+	layer := &session.Layer{
+		Driver: cfg.Driver, Service: wire.Connections, Rules: mux.Rules{AwaitsEnds: true},
+		Attach: func(s session.Session) mux.Acceptor { return &acceptor{transport: t, session: s} },
+	}
+	cfg.Driver = layer
+	cfg.PeerTimeout = cmp.Or(cfg.PeerTimeout, defaultPeerTimeout)
+	t.peerTimeout = cfg.PeerTimeout
+	t.endpoint, err = rxd.Open(cfg)
+	t.host = layer.Host
+	return err
 }
 
 // Endpoint returns the transport's endpoint, for its address, its statistics and
-// remote memory. Use the blocking calls, such as Do: the endpoint's queue and
-// all its messages belong to the transport.
+// any operation of package rxd.
 func (t *Transport) Endpoint() *rxd.Endpoint { return t.endpoint }
 
-// Close closes the transport at once. Its listener and connections fail with
-// net.ErrClosed, their peers see a reset, and bytes on their way may be lost.
-func (t *Transport) Close() error {
-	err := t.endpoint.Close()
-	<-t.done
-	if errors.Is(err, net.ErrClosed) {
-		return fmt.Errorf("stream: close: %w", err)
+func (t *Transport) addr() net.Addr { return net.TCPAddrFromAddrPort(t.endpoint.LocalAddr()) }
+
+// acquire counts a new connection, unless the transport is closing.
+func (t *Transport) acquire() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.closing {
+		t.users++
 	}
-	return err
+	return !t.closing
+}
+
+// admit is acquire for a peer's dial. It returns the listener, or else why there is none.
+func (t *Transport) admit() (*listener, wire.CloseCode) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.listener != nil:
+		t.users++
+		return t.listener, wire.CloseClean
+	case t.hasListened:
+		return nil, wire.CloseDraining
+	}
+	return nil, wire.CloseNoListener
+}
+
+// release undoes acquire or admit.
+func (t *Transport) release() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.users--
+	if t.users > 0 {
+		return
+	}
+	select {
+	case t.unused <- struct{}{}:
+	default:
+	}
+	if t.lease != nil && !t.closing {
+		t.lease.onUnused(t)
+	}
+}
+
+// stopListening follows the closing of the listener.
+func (t *Transport) stopListening() {
+	t.mu.Lock()
+	t.listener = nil
+	leased := t.lease != nil && !t.closing
+	t.mu.Unlock()
+	if leased {
+		t.releasePort()
+	} else {
+		t.release()
+	}
 }
 
 // refuseNew ends dialling and accepting.
 func (t *Transport) refuseNew() {
 	t.mu.Lock()
 	t.closing = true
+	l := t.listener
 	t.mu.Unlock()
-	if l := t.listener.Load(); l != nil {
+	if l != nil {
 		l.close()
 	}
 }
 
-func (t *Transport) allTrunks() []*trunk {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return slices.Collect(maps.Values(t.trunks))
+// eachConn calls f for each connection that is still open, under its engine's lock.
+func (t *Transport) eachConn(f func(*Conn)) {
+	for s := range t.host.Sessions {
+		var open []*Conn
+		for stream := range s.Streams().All {
+			if c, ok := stream.Owner().(*connEvents); ok && !c.closed.Load() {
+				open = append(open, (*Conn)(c))
+			}
+		}
+		for _, c := range open {
+			f(c)
+		}
+	}
+}
+
+// Close closes the transport at once. Its listener and connections fail with
+// net.ErrClosed, their peers see a reset, and bytes on their way may be lost.
+func (t *Transport) Close() error {
+	t.refuseNew()
+	err := t.endpoint.Close()
+	if errors.Is(err, net.ErrClosed) {
+		return fmt.Errorf("stream: close: %w", err)
+	}
+	return err
 }

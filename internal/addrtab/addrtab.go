@@ -30,6 +30,7 @@ type Entry struct {
 	Addr     netip.AddrPort
 	Name     string // what the peer's certificate must have, if that is not Addr
 	Stranger bool   // an endpoint made it, and it ends with that session
+	apart    bool   // an insert of Addr does not take it over
 }
 
 // Ambiguous is the Name of a handle that was given out for several names. No
@@ -94,9 +95,11 @@ func (t *Table) next() uint64 {
 
 func (t *Table) add(h uint64, e Entry) {
 	t.entries.Set(h, e)
-	if e.Stranger {
+	switch {
+	case e.apart:
+	case e.Stranger:
 		t.strangers.Set(e.Addr, h)
-	} else {
+	default:
 		t.lasting.Set(e.Addr, append(slices.Clip(t.lasting.Get(e.Addr)), h))
 	}
 }
@@ -142,6 +145,15 @@ func (t *Table) Meet(addr netip.AddrPort, fits func(Entry) bool) uint64 {
 	}
 	h := t.next()
 	t.add(h, Entry{Addr: addr, Stranger: true})
+	return h
+}
+
+// MeetApart returns a new stranger's handle that stays one, even if addr is inserted.
+func (t *Table) MeetApart(addr netip.AddrPort) uint64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	h := t.next()
+	t.add(h, Entry{Addr: addr, Stranger: true, apart: true})
 	return h
 }
 

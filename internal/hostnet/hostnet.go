@@ -10,6 +10,9 @@ import (
 	"net/netip"
 )
 
+// An ID tells network namespaces apart, for as long as a socket keeps each alive.
+type ID uint64
+
 // Source returns the address that the system would send from to reach peer, or
 // the zero Addr if there is no route. It sends nothing.
 func (n *Network) Source(peer netip.AddrPort) (source netip.Addr) {

@@ -13,3 +13,6 @@ func (n *Network) Do(f func() error) error { return f() }
 
 // Close does nothing.
 func (n *Network) Close() {}
+
+// CurrentID identifies the one network that there is.
+func CurrentID() ID { return 0 }

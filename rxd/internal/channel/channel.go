@@ -31,6 +31,7 @@ type Config struct {
 	FailFast      bool          // an opening ends soon after an ICMP error
 	MaxUnexpected int           // bytes that all peers together may hold beyond their Share
 	EagerLimit    int
+	Service       wire.Service // what the sessions' streams are for
 
 	// Source returns the address that the link sends from to reach a peer, or the
 	// zero value if there is no route. It is nil if there is no host to ask.

@@ -36,13 +36,14 @@ var ErrOwnAddress = fmt.Errorf("%w: the address is our own", ErrSuperseded)
 
 // A PeerError says why a session ended.
 type PeerError struct {
-	Err     error // ErrUnreachable or ErrPeerRestarted
-	Cause   error // from below, such as crypto/tls; may be nil
-	Peer    Address
-	Reason  string
-	Orderly bool          // nobody has died: one side has left, or the session was idle
-	Heard   bool          // whether the peer was ever heard
-	Silent  time.Duration // since it was last heard
+	Err      error // ErrUnreachable or ErrPeerRestarted
+	Cause    error // from below, such as crypto/tls; may be nil
+	Peer     Address
+	Reason   string
+	Orderly  bool          // nobody has died: one side has left, or the session was idle
+	TimedOut bool          // nothing answered, and the network gave no reason
+	Heard    bool          // whether the peer was ever heard
+	Silent   time.Duration // since it was last heard
 }
 
 func (e *PeerError) Error() string {
@@ -52,6 +53,9 @@ func (e *PeerError) Error() string {
 	}
 	return fmt.Sprintf("%v: %v: %s (%s)", e.Err, e.Peer, e.Reason, heard)
 }
+
+// Timeout reports whether the peer was given up only for its silence.
+func (e *PeerError) Timeout() bool { return e.TimedOut }
 
 func (e *PeerError) Unwrap() []error {
 	if e.Cause == nil {

@@ -4,9 +4,11 @@ package loop
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
@@ -18,6 +20,9 @@ type Loop struct {
 	local channel.Address
 	conns []*conn
 	now   clock.Instant // of the last Transmit
+
+	packet []byte // in which the streams' frames pass
+	frames wire.Frames
 }
 
 // New returns a loop for the endpoint that is bound to local.
@@ -34,8 +39,8 @@ func (l *Loop) Reaches(to channel.Address) bool {
 
 // Dial returns a session that is open. There is no peer to announce, so the
 // handler gets no Opened.
-func (l *Loop) Dial(_ channel.Address, h channel.Handler) channel.Conn {
-	c := &conn{loop: l, cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
+func (l *Loop) Dial(to channel.Address, h channel.Handler) channel.Conn {
+	c := &conn{loop: l, addr: to.Addr(), cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
 	l.conns = append(l.conns, c)
 	return c
 }
@@ -45,13 +50,16 @@ func (l *Loop) Transmit(now clock.Instant, _ bool) (busy bool) {
 	l.now = now
 	for _, c := range l.conns {
 		busy = c.run() || busy
+		for ; c.hasFrames(); busy = true {
+			c.passFrames()
+		}
 	}
 	return busy
 }
 
 // Deadline implements channel.Carrier. A loop has no timers.
 func (l *Loop) Deadline() clock.Instant {
-	if slices.ContainsFunc(l.conns, (*conn).pending) {
+	if slices.ContainsFunc(l.conns, (*conn).pending) || slices.ContainsFunc(l.conns, (*conn).hasFrames) {
 		return l.now
 	}
 	return clock.Never
@@ -73,6 +81,8 @@ type conn struct {
 	loop    *Loop
 	cfg     *channel.Config
 	handler channel.Handler
+	addr    netip.Addr
+	streams *mux.Set // nil unless the endpoint has a Service
 	queue   channel.List
 	lastID  uint64
 	charged int                 // bytes of the tickets that are not yet settled

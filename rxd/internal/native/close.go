@@ -42,9 +42,13 @@ func (c *conn) repeatGoodbye() {
 }
 
 func (c *conn) sendGoodbye() {
+	frames := wire.AppendGoodbye(c.ch.scratch, uint64(c.in.lanes[wire.Requests].next))
+	if c.streams != nil {
+		frames = wire.AppendUnseen(frames, c.streams.Unseen())
+	}
 	for _, p := range c.paths.all {
 		if p.up {
-			p.sendUntracked(&p.route, wire.AppendGoodbye(c.ch.scratch, uint64(c.in.lanes[wire.Requests].next)))
+			p.sendUntracked(&p.route, frames)
 		}
 	}
 }
@@ -79,13 +83,16 @@ func (c *conn) Abort(now clock.Instant, err error) {
 	c.abandon(err)
 }
 
-// handleGoodbye ends a session whose peer has taken the request lane up to an offset.
-func (c *conn) handleGoodbye(taken unit.Offset) {
+// handleGoodbye ends a session whose peer has said what it has taken.
+func (c *conn) handleGoodbye(f *wire.Frames) {
 	if c.state == rechecking {
 		c.close(channel.ErrSuperseded)
 		return
 	}
-	c.initiator.handleGoodbye(taken)
+	if f.Has&wire.HasUnseen != 0 && c.streams != nil {
+		c.streams.OnUnseen(f.Unseen)
+	}
+	c.initiator.handleGoodbye(unit.Offset(f.Goodbye))
 	c.endInOrder("it has closed its endpoint, or disconnected this one")
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -39,6 +40,8 @@ type conn struct {
 	local        netip.Addr      // ours, as the peer used it
 	sibling      *conn           // the next with the same addr
 	kin          kinship
+	private      uint64 // what sets a private session apart from others at addr; zero for any other
+	peerService  wire.Service
 
 	hello    *hello       // the handshake that we began, or a query
 	welcome  *sentWelcome // while tentative
@@ -56,13 +59,14 @@ type conn struct {
 	target     target
 	sendCredit sendCredit
 	recvCredit recvCredit
+	streams    *mux.Set // nil unless the endpoint has a Service
 
 	linkShare linkShare
 	stats     sessionStats
 }
 
-func (ch *Channel) newConn(addr channel.Address, route udpx.Route, id uint64) *conn {
-	c := &conn{ch: ch, id: id, addr: addr}
+func (ch *Channel) newConn(at sessionKey, route udpx.Route, id uint64) *conn {
+	c := &conn{ch: ch, id: id, addr: at.Address, private: at.private}
 	if ch.opts.TLS != nil {
 		c.identity = new(identity)
 	}
@@ -90,11 +94,14 @@ func (c *conn) activate() {
 
 // busy reports whether a transfer is under way in either direction.
 func (c *conn) busy() bool {
-	return c.initiator.hasOps() || c.out.hasUnacked() || c.in.bodies.any() || c.target.servesReads()
+	return c.initiator.hasOps() || c.out.hasUnacked() || c.in.bodies.any() || c.target.servesReads() || c.streams.Busy()
 }
 
 // needsPeer reports whether the peer's death would matter now.
-func (c *conn) needsPeer() bool {
+func (c *conn) needsPeer() bool { return c.streams.Len() > 0 || c.waitsOnPeer() }
+
+// waitsOnPeer is needsPeer, but for streams that are merely open.
+func (c *conn) waitsOnPeer() bool {
 	return c.liveness.watched || c.busy() || c.in.insideRequest() || c.target.write.inProgress()
 }
 

@@ -46,7 +46,7 @@ const (
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
-	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch)
+	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch | wire.FeatureStreams)
 	if ch.info.ECN {
 		bits |= wire.FeatureECN
 	}
@@ -58,6 +58,7 @@ func (ch *Channel) params() wire.Params {
 		Features: ch.features(),
 		Endpoint: endpointName(&ch.cookieKey),
 		Paths:    uint8(ch.opts.Paths),
+		Service:  ch.Service,
 		Port:     ch.info.LocalAddr.Port(),
 		Lease:    leaseFor(ch.PeerTimeout),
 		Credit:   baseCredit,
@@ -70,6 +71,7 @@ func (ch *Channel) params() wire.Params {
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
 	c.peerID, c.peerFeatures, c.kin.endpoint = peerID, p.Features, p.Endpoint
+	c.peerService = p.Service
 	c.ch.sessions.addPeerID(c)
 	c.initiator.queue.setMayPass(p.Features&wire.FeatureUnordered != 0)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
@@ -120,6 +122,7 @@ func (c *conn) endHello() {
 func (h *hello) params() wire.Params {
 	params := h.conn.ch.params()
 	params.Query = h.query
+	params.Private = h.conn.IsPrivate()
 	return params
 }
 

@@ -113,7 +113,9 @@ func (d *doubt) endsAt() clock.Instant {
 		return 0
 	case d.conn.state >= rechecking:
 		return d.PeerGoneAt(recovery.ProbeTimeout(&d.conn.paths.best().sent.RTT))
-	case d.conn.ch.FailFast:
+	case d.conn.opensForStreams() && d.ReachedHost():
+		return d.Since()
+	case d.conn.ch.FailFast || d.conn.opensForStreams():
 		return d.FailFastAt()
 	}
 	return 0
@@ -135,5 +137,6 @@ func (c *conn) failSilent(reason string) {
 	if c.doubt != nil {
 		c.doubt.Explain(err)
 	}
+	err.TimedOut = err.Cause == nil
 	c.close(err)
 }

@@ -41,7 +41,7 @@ func endpointName(cookieKey *[32]byte) uint64 {
 // add takes a session that has just opened, and vouches for it and its kin.
 func (t *kinTable) add(c *conn) {
 	others := t.byEndpoint.Get(c.kin.endpoint)
-	if c.kin.endpoint == 0 || len(others) == maxKin {
+	if c.kin.endpoint == 0 || c.IsPrivate() || len(others) == maxKin {
 		return
 	}
 	c.kin.opened = c.addr.AddrPort
@@ -88,7 +88,7 @@ func (t *kinTable) handleVouch(c *conn, id uint64) {
 	}
 	c.kin.vouches = append(c.kin.vouches, id)
 	for _, other := range t.byEndpoint.Get(c.kin.endpoint) {
-		if other != c && c.kin.vouchesFor(other) && other.kin.vouchesFor(c) {
+		if other != c && !c.IsPrivate() && c.kin.vouchesFor(other) && other.kin.vouchesFor(c) {
 			c.handler.Joined(other.handler)
 		}
 	}

@@ -15,6 +15,7 @@ import (
 type liveness struct {
 	heardAt   clock.Instant // the latest packet
 	ackedAt   clock.Instant // the latest ack; an old packet that arrives late cannot move it
+	usedAt    clock.Instant // the latest frame of a stream, in either direction
 	askedAt   clock.Instant // since when an ack is owed; zero: none is
 	peerLease time.Duration // how long the peer remembers a silent session
 	sendErr   error         // from the link, since the peer last acked
@@ -82,13 +83,13 @@ func (l *liveness) timeoutAt(peerTimeout time.Duration) clock.Instant {
 }
 
 // nextAlarm returns what is due next, and when, if nothing arrives until then.
-func (l *liveness) nextAlarm(cfg *channel.Config, needsPeer bool) (alarm, clock.Instant) {
+func (l *liveness) nextAlarm(cfg *channel.Config, u use) (alarm, clock.Instant) {
 	if l.awaitsAck() {
 		return timeOutAlarm, l.timeoutAt(cfg.PeerTimeout)
 	}
-	pingAfter, lease := l.pingInterval(cfg, needsPeer), leaseFor(cfg.PeerTimeout)
+	pingAfter, lease := l.pingInterval(cfg, u), u.idleLimit
 	switch trimAfter := min(trimTime, lease); {
-	case !needsPeer && !l.trimmed && trimAfter <= pingAfter:
+	case !u.waits && !u.hasStreams && !l.trimmed && trimAfter <= pingAfter:
 		return trimAlarm, l.heardAt.Add(trimAfter)
 	case pingAfter != never:
 		return keepAliveAlarm, l.heardAt.Add(pingAfter)
@@ -96,14 +97,34 @@ func (l *liveness) nextAlarm(cfg *channel.Config, needsPeer bool) (alarm, clock.
 	return lapseAlarm, l.heardAt.Add(lease + l.excused)
 }
 
+// A use is what the session is wanted for.
+type use struct {
+	waits      bool          // on the peer
+	hasStreams bool          // which may be idle for days
+	idleLimit  time.Duration // how long it is kept if neither holds
+}
+
+// While streams are idle, each ping waits pingBackoff times as long as they have been. A
+// peer that dies in mid-conversation is then noticed at once, and an idle crowd costs little.
+// The longest wait is the shortest that RFC 8085, section 3.5, allows.
+const (
+	firstIdlePing = 500 * time.Millisecond
+	pingBackoff   = 4
+	lastIdlePing  = 15 * time.Second
+)
+
 const never = time.Duration(math.MaxInt64)
 
 // pingInterval returns the silence after which the peer is pinged, or never.
 // Pings that are sent at all come often enough to keep the peer's lease fresh.
-func (l *liveness) pingInterval(cfg *channel.Config, needsPeer bool) time.Duration {
+func (l *liveness) pingInterval(cfg *channel.Config, u use) time.Duration {
 	interval := never
-	if needsPeer {
+	if u.waits {
 		interval = min(cfg.PeerTimeout/16, l.peerLease/4)
+	}
+	if u.hasStreams {
+		backedOff := max(pingBackoff*l.heardAt.Sub(l.usedAt), min(firstIdlePing, cfg.PeerTimeout/16))
+		interval = min(interval, backedOff, lastIdlePing, cfg.PeerTimeout/8, l.peerLease/4)
 	}
 	if cfg.KeepAlive > 0 {
 		interval = min(interval, cfg.KeepAlive, l.peerLease/4)

@@ -8,6 +8,7 @@
 //     target serves the peer's.
 //   - The streamWriter and the streamReader carry those records in ordered
 //     lanes, and large messages and reads beside them as unordered bodies.
+//   - A mux.Set has the streams of packages stream and rpc, if the endpoint is theirs.
 //   - sendCredit and recvCredit bound the messages that wait for a receive.
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
@@ -129,6 +130,10 @@ func (ch *Channel) Check(channel.Address, *wire.Op) error { return nil }
 
 // Dial implements channel.Channel.
 func (ch *Channel) Dial(to channel.Address, h channel.Handler) channel.Conn {
+	return ch.dial(sessionKey{Address: to}, h)
+}
+
+func (ch *Channel) dial(to sessionKey, h channel.Handler) *conn {
 	c := ch.newConn(to, udpx.Route{Peer: to.AddrPort, Context: to.Context}, ch.newID())
 	c.handler, c.paths.initiator = h, true
 	c.activate()
@@ -254,6 +259,7 @@ func (ch *Channel) Failed(f udpx.Failure) {
 		ch.Stats.Drop("send_failed")
 		c.liveness.sendErr = f.Err
 		c.paths.onSendFailure(f)
+		c.failIfUnroutable(f)
 	}
 }
 

@@ -13,9 +13,12 @@ import (
 // The handshake is Noise_NNpsk0_25519_AESGCM_SHA256.
 var suite = noise.NewCipherSuite(noise.DH25519, noise.CipherAESGCM, noise.HashSHA256)
 
+// handshakeVersion counts the forms of the handshake, which a new version of the wire need not change.
+const handshakeVersion = 1
+
 // prologue binds a handshake to the header of its Hello.
 func prologue(id uint64, from, to uint8) []byte {
-	return append(binary.LittleEndian.AppendUint64([]byte("udpfab rxd"), id), wire.Version, from, to)
+	return append(binary.LittleEndian.AppendUint64([]byte("udpfab rxd"), id), handshakeVersion, from, to)
 }
 
 func newHandshake(initiator bool, secret, prologue []byte, random io.Reader) *noise.HandshakeState {

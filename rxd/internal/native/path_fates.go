@@ -113,6 +113,7 @@ func (p *path) onLost(s sentPackets) {
 	if s.Probed() == 0 {
 		p.conn.out.resend(s)
 	}
+	p.conn.streams.Release(&s.Cargo.streams)
 	p.conn.activate()
 }
 

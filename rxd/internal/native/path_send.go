@@ -166,7 +166,12 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recov
 		ch.ack.Window = c.linkWindow()
 		b = ch.ack.Append(b, min(p.mtu.size/2, maxAckLen))
 	}
-	b, hasData := c.out.appendChunks(b, plan, k)
+	var hasData bool
+	if plan.streams {
+		b, hasData = p.appendStreams(b, plan, k), true
+	} else {
+		b, hasData = c.out.appendChunks(b, plan, k)
+	}
 	if hasData {
 		ch.focus.onData(ch.now, c)
 		if plan.resend {

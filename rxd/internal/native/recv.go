@@ -162,7 +162,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	}
 	if f.Has&wire.HasGoodbye != 0 {
 		ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(unit.Offset(f.Goodbye))
+		c.handleGoodbye(f)
 		return ""
 	}
 	if ch.now >= c.watchdog.lookAt {
@@ -211,7 +211,7 @@ func (c *conn) receiveNotOpen(pkt *udpx.Packet, h *wire.Header) (why drop, done 
 	switch f := &c.ch.frames; {
 	case f.Has&wire.HasGoodbye != 0 && c.state != confirming:
 		c.ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(unit.Offset(f.Goodbye))
+		c.handleGoodbye(f)
 		return "", true
 	case c.state == closing:
 		return "", true

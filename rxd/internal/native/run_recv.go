@@ -1,6 +1,7 @@
 package native
 
 import (
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
@@ -13,11 +14,18 @@ type runTarget struct {
 	id     uint64      // of a body
 	lo, hi unit.Offset // the bytes that it may take
 	body   *inBody
+	ofMux  *mux.Stream
 }
 
 // runAfter returns the place for bytes that follow on from the packet just
 // taken, whose frames are f. It has room for none if they would need a closer look.
 func (r *streamReader) runAfter(f *wire.Frames) runTarget {
+	if n := len(f.Segments); n > 0 {
+		last := &f.Segments[n-1]
+		s, limit := r.conn.streams.RunAfter(last)
+		next := last.Offset + uint64(last.Len)
+		return runTarget{stream: wire.StreamBytes, id: uint64(last.ID), lo: unit.Offset(next), hi: unit.Offset(limit), ofMux: s}
+	}
 	if k := &f.Body; f.Has&wire.HasBody != 0 {
 		b := r.bodies.find(k)
 		if b == nil || k.Resend {
@@ -56,9 +64,12 @@ func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count 
 		if data == nil {
 			break
 		}
-		if to.body != nil {
+		switch {
+		case to.body != nil:
 			to.body.put(data, stencil.Offset)
-		} else {
+		case to.ofMux != nil:
+			to.ofMux.Put(data, stencil.Offset)
+		default:
 			c.in.putInsideRequest(data)
 		}
 		stencil.Advance()

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -18,12 +19,17 @@ type stretch struct {
 	lo, hi unit.Offset
 	body   *outBody
 	piece  *piece
+	ofMux  mux.Stretch
 }
 
 // stretch returns what the plan takes next, or nothing if that is not a stretch.
 func (w *streamWriter) stretch(p *packetPlan) stretch {
 	switch {
 	case p.resend || p.lanes[wire.Control]:
+	case p.streams:
+		if s, ok := w.conn.streams.NextStretch(); ok {
+			return stretch{stream: wire.StreamBytes, id: unit.Offset(s.ID), lo: unit.Offset(s.Lo), hi: unit.Offset(s.Hi), ofMux: s}
+		}
 	case p.body != nil && !p.lanes[wire.Requests]:
 		b := p.body
 		return stretch{stream: b.stream, id: b.id, lo: b.next, hi: b.end, body: b}
@@ -39,16 +45,26 @@ func (w *streamWriter) stretch(p *packetPlan) stretch {
 
 // read fills data from an offset of the stream. Only the answer to a read can fail.
 func (s *stretch) read(data []byte, at unit.Offset) wire.Status {
-	if s.body != nil {
+	switch {
+	case s.body != nil:
 		return s.body.read(data, at)
+	case s.piece != nil:
+		s.piece.read(data, uint64(at-s.piece.offset))
+	default:
+		s.ofMux.Read(data, uint64(at))
 	}
-	s.piece.read(data, uint64(at-s.piece.offset))
 	return wire.OK
 }
 
 // onRunSent notes that the start of a stretch has gone into count packets of
 // each bytes, and returns the cargo of the first.
 func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
+	if s.stream == wire.StreamBytes {
+		k.streams = s.ofMux.OnSent(each, count)
+		w.addStreamLead(each * count)
+		return k
+	}
+	w.addStreamLead(-each * count)
 	hi := s.lo + unit.Offset(each*count)
 	if b := s.body; b != nil {
 		k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, s.lo, uint16(each)

@@ -84,6 +84,9 @@ func (r *streamReader) receive(f *wire.Frames) (err error) {
 	if f.Has&wire.HasBody != 0 && err == nil {
 		err = r.receiveBody(&f.Body)
 	}
+	if f.Has&wire.HasStreams != 0 && err == nil {
+		err = r.conn.receiveStreams(f)
+	}
 	return err
 }
 

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
@@ -16,6 +17,8 @@ type streamWriter struct {
 	bodies bodySchedule
 	// laneLead is how many more bytes the request lane has lately sent than the bodies.
 	laneLead unit.Bytes
+	// streamLead is the same for the streams, against those two together.
+	streamLead unit.Bytes
 }
 
 // A cargo is our note of what a sent packet had. The further packets of a run
@@ -24,6 +27,7 @@ type cargo struct {
 	laneAt   [laneCount]unit.Offset
 	bodyAt   unit.Offset
 	body     *outBody
+	streams  mux.Sent
 	serial   uint32 // of body
 	laneLen  [laneCount]uint16
 	bodyLen  uint16
@@ -42,6 +46,8 @@ type packetPlan struct {
 	lanes  [laneCount]bool
 	resend bool
 	body   *outBody
+	// streams share a packet with none of the others.
+	streams bool
 }
 
 const (
@@ -70,7 +76,7 @@ func (w *streamWriter) pushRecord(header *wire.Op, id unit.Offset) {
 }
 
 func (p *packetPlan) hasLane() bool { return p.lanes != [laneCount]bool{} }
-func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil }
+func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil && !p.streams }
 
 // hasOnlyControl reports whether no operation of ours waits for the ack of p's packet.
 func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p.body == nil }
@@ -83,6 +89,9 @@ func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 	}
 	if b := p.body; b != nil {
 		n += unit.Bytes(b.end - b.next)
+	}
+	if p.streams {
+		n += unit.Bytes(w.conn.streams.Backlog())
 	}
 	return n
 }
@@ -115,6 +124,10 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 			w.shareWithBody(p, mtu)
 		}
 	}
+	if c.streams.HasFrames() && (bestPath || c.streams.HasBulk()) &&
+		(p.isEmpty() || !p.resend && !p.lanes[wire.Control] && w.streamLead <= 0) {
+		*p = packetPlan{streams: true}
+	}
 }
 
 // shareWithBody settles a plan that has a body. Where the request lane alone
@@ -139,6 +152,11 @@ func (w *streamWriter) shareWithBody(p *packetPlan, mtu int) {
 // addLead counts bytes of the request lane, or if n is negative, of a body.
 func (w *streamWriter) addLead(n int) {
 	w.laneLead = min(max(w.laneLead+unit.Bytes(n), -maxLead), maxLead)
+}
+
+// addStreamLead counts bytes of the streams, or if n is negative, of the request lane or a body.
+func (w *streamWriter) addStreamLead(n int) {
+	w.streamLead = min(max(w.streamLead+unit.Bytes(n), -maxLead), maxLead)
 }
 
 // nextBody returns the body that has bytes to send now, or nil.
@@ -175,6 +193,9 @@ func (w *streamWriter) planStillValid(p *packetPlan) bool {
 
 // isBulk reports whether p has nothing but part of a long run of new bytes.
 func (w *streamWriter) isBulk(p *packetPlan, mtu int) bool {
+	if p.streams {
+		return !w.conn.streams.HasUrgent()
+	}
 	return !p.resend && !p.lanes[wire.Control] && (!p.lanes[wire.Requests] || w.requests().unsent() >= unit.Bytes(mtu))
 }
 
@@ -192,6 +213,7 @@ func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []by
 		b = w.appendBody(b, p.body, k)
 	}
 	w.addLead(int(k.laneLen[wire.Requests]) - int(k.bodyLen))
+	w.addStreamLead(start - len(b))
 	return b, len(b) > start
 }
 
@@ -226,6 +248,10 @@ type ackedRun struct {
 // onAcked takes the cargo of acked packets. endRun must follow the last of them.
 func (w *streamWriter) onAcked(run *ackedRun, s sentPackets) {
 	k := &s.Cargo
+	if !k.streams.IsEmpty() {
+		w.conn.streams.OnAcked(&k.streams, s.From, s.Count)
+		return
+	}
 	if n := k.laneLen[wire.Control]; n > 0 {
 		w.conn.target.onControlAcked(extent(s, k.laneAt[wire.Control], n))
 	}
@@ -277,6 +303,10 @@ func (w *streamWriter) endBodyRun(run *ackedRun) {
 // resend has the cargo of a packet that was lost, or is probed for, sent again.
 func (w *streamWriter) resend(s sentPackets) {
 	k := &s.Cargo
+	if !k.streams.IsEmpty() {
+		w.conn.streams.Resend(&k.streams, s.From, s.Count)
+		return
+	}
 	for i := range w.lanes {
 		if n := k.laneLen[i]; n > 0 {
 			w.lanes[i].markLost(extent(s, k.laneAt[i], n))

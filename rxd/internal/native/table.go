@@ -2,16 +2,45 @@ package native
 
 import (
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // A sessionTable finds a channel's sessions.
 type sessionTable struct {
-	byID     container.Map[uint64, *conn]          // by session id, and by the id of a Hello in progress
-	byPeerID container.Map[uint64, *conn]          // by the id that a Reset names
-	byAddr   container.Map[channel.Address, *conn] // the first of a chain of siblings
+	byID     container.Map[uint64, *conn]     // by session id, and by the id of a Hello in progress
+	byPeerID container.Map[uint64, *conn]     // by the id that a Reset names
+	byAddr   container.Map[sessionKey, *conn] // the first of a chain of siblings
 	kin      kinTable
 	latest   *conn // the last that forData found
+}
+
+// A sessionKey is what siblings have in common. They replace each other, and a private session has none.
+type sessionKey struct {
+	channel.Address
+	private uint64
+}
+
+func (c *conn) key() sessionKey { return sessionKey{c.addr, c.private} }
+
+// keyFor returns the key of the session that a peer asks for, given its id.
+func keyFor(from channel.Address, peerID uint64, theirs *wire.Params) sessionKey {
+	if theirs.Private {
+		return sessionKey{from, peerID}
+	}
+	return sessionKey{Address: from}
+}
+
+// openedBy returns the session for a peer's Hello with this id, or nil.
+func (t *sessionTable) openedBy(from channel.Address, peerID uint64) *conn {
+	for _, private := range [...]uint64{0, peerID} {
+		for c := t.byAddr.Get(sessionKey{from, private}); c != nil; c = c.sibling {
+			if c.peerID == peerID {
+				return c
+			}
+		}
+	}
+	return nil
 }
 
 func (t *sessionTable) add(c *conn) {
@@ -20,8 +49,8 @@ func (t *sessionTable) add(c *conn) {
 }
 
 func (t *sessionTable) addByAddr(c *conn) {
-	c.sibling = t.byAddr.Get(c.addr)
-	t.byAddr.Set(c.addr, c)
+	c.sibling = t.byAddr.Get(c.key())
+	t.byAddr.Set(c.key(), c)
 }
 
 // move changes c's address.
@@ -47,7 +76,7 @@ func (t *sessionTable) forData(id uint64) *conn {
 
 // siblings returns the other sessions with c's address.
 func (t *sessionTable) siblings(c *conn) (all []*conn) {
-	for s := t.byAddr.Get(c.addr); s != nil; s = s.sibling {
+	for s := t.byAddr.Get(c.key()); s != nil; s = s.sibling {
 		if s != c {
 			all = append(all, s)
 		}
@@ -80,7 +109,7 @@ func (t *sessionTable) remove(c *conn) {
 }
 
 func (t *sessionTable) removeByAddr(c *conn) {
-	prev := t.byAddr.Get(c.addr)
+	prev := t.byAddr.Get(c.key())
 	switch {
 	case prev != c:
 		for prev.sibling != c {
@@ -88,8 +117,8 @@ func (t *sessionTable) removeByAddr(c *conn) {
 		}
 		prev.sibling = c.sibling
 	case c.sibling != nil:
-		t.byAddr.Set(c.addr, c.sibling)
+		t.byAddr.Set(c.key(), c.sibling)
 	default:
-		t.byAddr.Delete(c.addr)
+		t.byAddr.Delete(c.key())
 	}
 }

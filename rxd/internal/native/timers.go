@@ -100,20 +100,28 @@ func (c *conn) alarmAt() clock.Instant {
 	case c.state == opening:
 		return 0 // Before the first Hello there is nothing to time.
 	}
-	_, at := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer())
+	_, at := c.liveness.nextAlarm(&c.ch.Config, c.use())
 	return at
 }
 
+func (c *conn) use() use {
+	return use{waits: c.waitsOnPeer(), hasStreams: c.streams.Len() > 0, idleLimit: c.idleLimit()}
+}
+
 func (c *conn) handleAlarm() {
-	switch a, _ := c.liveness.nextAlarm(&c.ch.Config, c.needsPeer()); a {
+	switch a, _ := c.liveness.nextAlarm(&c.ch.Config, c.use()); a {
 	case timeOutAlarm:
 		c.timeOut()
 	case keepAliveAlarm:
 		c.paths.best().ping = true
 		c.liveness.onAsked(c.ch.now)
+		c.streams.Trim()
 	case trimAlarm:
 		c.trim()
 	case lapseAlarm:
+		if c.IsPrivate() { // The peer counts on a longer lease.
+			c.sendGoodbye()
+		}
 		c.endInOrder("the session lapsed while idle")
 	}
 }

@@ -137,7 +137,7 @@ func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Addr
 	}
 	// A peer with a session may only be asking about it, which TLS will tell.
 	admission := ch.admit(peer)
-	if admission != wire.NotRefused && ch.sessions.byAddr.Get(peer) == nil {
+	if admission != wire.NotRefused && ch.sessions.byAddr.Get(sessionKey{Address: peer}) == nil {
 		ch.refuse(route, h, admission)
 		return dropRefused
 	}
@@ -205,7 +205,7 @@ func (a *tlsAcceptor) onMessage(message []byte) {
 	}
 	state := a.handshake.State()
 	names := ch.opts.ExpectedNames(a.peer)
-	if len(names) == 0 {
+	if len(names) == 0 || theirs.Private {
 		a.open(&theirs, &state, nil)
 		return
 	}
@@ -240,7 +240,7 @@ func (a *tlsAcceptor) open(theirs *wire.Params, state *tls.ConnectionState, name
 	}
 	keys := exportKeys(state, a.key.id, a.header.Number)
 	keys.send, keys.recv = keys.recv, keys.send
-	c := ch.newTentative(a.peer, a.route, a.header.Number)
+	c := ch.newTentative(keyFor(a.peer, a.key.id, theirs), a.route, a.header.Number)
 	c.adoptHandshake(a.key.id, theirs, &keys)
 	c.identity.state, c.identity.proved = state, names
 }

@@ -11,6 +11,9 @@ func (c *conn) transmit() {
 	if c.state < closing && c.ch.draining {
 		c.closeIfIdle()
 	}
+	if c.state == opening && c.IsPrivate() && !c.needsPeer() {
+		c.close(channel.ErrSuperseded) // Every dial has given up.
+	}
 	if c.state == tentative || c.state >= closing {
 		return
 	}
@@ -27,6 +30,9 @@ func (c *conn) transmit() {
 	best := c.paths.best()
 	if c.state != open && best.sent.InFlight() == 0 {
 		best.ping = true // Its ack opens the session.
+	}
+	if c.state == open && c.streams.HasHeld() {
+		c.admitStreams(best)
 	}
 	if c.recvCredit.mayHaveNews() {
 		c.sendCreditNews()
@@ -64,7 +70,7 @@ func (c *conn) hasWork() bool {
 // still has a session that was long idle. If it has not, none of them has
 // started, so they can go on in a new one.
 func (c *conn) recheckIfStale() {
-	if c.state == open && !c.liveness.leaseFresh(c.ch.now) && !c.initiator.hasStarted() && c.needsPeer() {
+	if c.state == open && !c.liveness.leaseFresh(c.ch.now) && !c.initiator.hasStarted() && !c.streams.HasStarted() && c.needsPeer() {
 		c.state = rechecking
 	}
 }

@@ -25,6 +25,7 @@ type watchdog struct {
 type stalls struct {
 	lanes           [laneCount]channel.Stall
 	bodies, inbound channel.Stall
+	streams         channel.Stall
 }
 
 const (
@@ -57,6 +58,9 @@ func (c *conn) findStall() error {
 	for i := range c.out.lanes {
 		l := &c.out.lanes[i]
 		sending = isStuck(&w.stalls.lanes[i], l.awaitsAck(), l.acked.base) || sending
+	}
+	if c.streams != nil {
+		sending = isStuck(&w.stalls.streams, c.streams.AwaitsAck(), unit.Offset(c.streams.Progress())) || sending
 	}
 	// What the peer owes may be waiting for its turn behind anything else.
 	moved := c.in.lanes[wire.Requests].next + c.in.lanes[wire.Control].next + w.bodyBytesTaken + w.bodyBytesAcked

@@ -47,14 +47,13 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return ""
 	}
 
-	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
-		switch {
-		case c.peerID == h.Number && c.welcome == nil:
-			return dropDuplicate
-		case c.peerID == h.Number && c.welcome.answers(hello.Message):
-			ch.sendStateless(&route, c.welcome.packet, 0)
-			return ""
-		}
+	switch c := ch.sessions.openedBy(from, h.Number); {
+	case c == nil:
+	case c.welcome == nil:
+		return dropDuplicate
+	case c.welcome.answers(hello.Message):
+		ch.sendStateless(&route, c.welcome.packet, 0)
+		return ""
 	}
 	if h.AsksForTLS() {
 		return ch.acceptTLS(route, h, from)
@@ -94,7 +93,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return ""
 	}
 
-	c := ch.newTentative(from, route, ch.newID())
+	c := ch.newTentative(keyFor(from, h.Number, &theirs), route, ch.newID())
 	c.adoptHandshake(h.Number, &theirs, agreed)
 	welcome.Number = c.id
 	c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
@@ -148,7 +147,7 @@ func (w *sentWelcome) answers(hello []byte) bool { return w.helloHash == sha256.
 
 // newTentative returns a session for a Hello. It ends an earlier such between
 // the same addresses, and the oldest if there are too many.
-func (ch *Channel) newTentative(from channel.Address, route udpx.Route, id uint64) *conn {
+func (ch *Channel) newTentative(from sessionKey, route udpx.Route, id uint64) *conn {
 	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
 		if c.state == tentative && c.local == route.Local {
 			c.close(channel.ErrSuperseded)

@@ -1,0 +1,120 @@
+package native
+
+import (
+	"errors"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// This file is a session's side of package mux, which has the streams themselves.
+
+// DialPrivate implements channel.PrivateDialer.
+func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler) channel.Conn {
+	return ch.dial(sessionKey{to, ch.newID()}, h)
+}
+
+// Carry implements channel.Multiplexer.
+func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
+
+// Activate implements mux.Carrier.
+func (c *conn) Activate() { c.activate() }
+
+// IsPrivate implements channel.Multiplexer.
+func (c *conn) IsPrivate() bool { return c.private != 0 }
+
+// PeerService implements channel.Multiplexer.
+func (c *conn) PeerService() wire.Service { return c.peerService }
+
+// LocalAddr implements channel.Multiplexer.
+func (c *conn) LocalAddr() netip.Addr { return c.local }
+
+// Unanswered implements channel.Multiplexer.
+func (c *conn) Unanswered(now clock.Instant) time.Duration {
+	if c.state == closed {
+		return 0
+	}
+	return max(0, c.liveness.unanswered(now)-recovery.ProbeTimeout(&c.paths.best().sent.RTT))
+}
+
+// A call that is sent to a peer which has restarted unnoticed is in doubt, since the
+// old process may have run it. So after a silence the peer must answer a ping first.
+// The silence is long enough that the ping adds at most a hundredth to it.
+const (
+	minStaleSilence = 100 * time.Millisecond
+	staleRoundTrips = 100
+)
+
+// admitStreams lets new streams start, or asks whether the peer is still there.
+func (c *conn) admitStreams(best *path) {
+	silence := c.ch.now.Sub(c.liveness.heardAt)
+	stale := silence > max(minStaleSilence, staleRoundTrips*best.sent.RTT.Min()) || !c.liveness.leaseFresh(c.ch.now)
+	switch {
+	case !stale || c.ch.Service != wire.Calls: // A dial can be repeated anyway.
+		c.streams.Admit()
+	case best.sent.InFlight() == 0:
+		best.ping = true
+	}
+}
+
+// appendStreams fills a packet with frames of the streams, and notes in the plan whether it resends any.
+func (p *path) appendStreams(b []byte, plan *packetPlan, k *cargo) []byte {
+	c := p.conn
+	out, has := c.streams.Append(b, &k.streams)
+	plan.resend = has.Resent
+	p.ping = p.ping || has.Resent || has.Awaited
+	c.out.addStreamLead(len(out) - len(b))
+	c.liveness.usedAt = c.ch.now
+	return out
+}
+
+// receiveStreams takes a packet's frames of streams.
+func (c *conn) receiveStreams(f *wire.Frames) error {
+	if c.streams == nil {
+		return errNoStreams
+	}
+	c.liveness.usedAt = c.ch.now
+	return c.streams.Receive(f)
+}
+
+var errNoStreams = errors.New("a stream, which this endpoint does not take")
+
+// A private session that has no streams ends after privateIdle at the side that opened it,
+// and after twice that at the other, which so forgets the clients that have exited.
+const privateIdle = 10 * time.Second
+
+// idleLimit returns how long the session outlasts its use.
+func (c *conn) idleLimit() time.Duration {
+	lease := leaseFor(c.ch.PeerTimeout)
+	switch {
+	case !c.IsPrivate():
+		return lease
+	case c.paths.initiator:
+		return min(lease, privateIdle)
+	}
+	return min(lease, 2*privateIdle)
+}
+
+// opensForStreams reports whether only streams wait for the session to open. Those fail at
+// once where TCP would, while an operation waits for a peer that may start late.
+func (c *conn) opensForStreams() bool {
+	return c.state == opening && c.streams.Len() > 0 && !c.initiator.hasOps()
+}
+
+// failIfUnroutable ends such an opening if the host has refused its Hello for good.
+func (c *conn) failIfUnroutable(f udpx.Failure) {
+	err := f.Err
+	passing := errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)
+	if c.opensForStreams() && f.Route.Port == 0 && !passing {
+		cause := c.peerError(channel.ErrUnreachable, "sending failed: "+err.Error())
+		cause.Cause = err
+		c.close(cause)
+	}
+}

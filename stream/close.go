@@ -1,0 +1,168 @@
+package stream
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/wire"
+)
+
+// maxSilence is how long Close waits for a peer that answers nothing. Programs also call
+// Close to give up on such a peer, and TCP does not hold them up then.
+const maxSilence = 2 * time.Second
+
+// An ending is what a connection needs in order to close.
+type ending struct {
+	linger  time.Duration    // what SetLinger was given; negative: the default
+	alert   uint64           // the size of the last write, if that was a TLS alert
+	aborted bool             // the program has asked to drop what is left
+	closer  *progress.Waiter // of a Close that waits
+	loss    error            // once the stream is done
+}
+
+// noteWrite recognizes the record with which TLS ends a connection. Both sides send
+// one, so the second often finds that the first has closed. It is no data of the
+// program's, and tls.Conn.Close would otherwise fail where it does not on TCP.
+func (e *ending) noteWrite(p []byte) {
+	const alert, encrypted, headerLen, encryptedAlertLen = 21, 23, 5, 19
+	e.alert = 0
+	if len(p) > headerLen && p[1] == 3 && int(p[3])<<8|int(p[4]) == len(p)-headerLen &&
+		(p[0] == alert || p[0] == encrypted && len(p) == headerLen+encryptedAlertLen) {
+		e.alert = uint64(len(p))
+	}
+}
+
+// SetLinger says how Close treats bytes that the peer does not hold yet. With zero it drops
+// them and resets the connection. With more, it waits for them for up to so many seconds,
+// even if the peer is silent. A negative value restores the default.
+func (c *Conn) SetLinger(sec int) error {
+	return c.set("set", func() { c.ending.linger = time.Duration(min(sec, 1<<30)) * time.Second })
+}
+
+// Close closes the connection, and blocked calls fail at once. It returns when the peer's
+// process holds all that was written, so this one may then exit. Otherwise it returns an
+// error that says how many bytes the peer lacks.
+//
+// It gives up once the peer has been silent for two seconds, and after PeerTimeout in any
+// case. Delivery then goes on for as long as the process does, and [Shutdown] waits for it.
+// If bytes have arrived and are unread, the peer gets a reset in place of io.EOF.
+func (c *Conn) Close() error {
+	c.engine.Lock()
+	defer c.engine.UnlockNow()
+	if c.closed.Load() {
+		return c.opError("close", net.ErrClosed)
+	}
+	c.close()
+	if c.stream.Unacked() > 0 {
+		return c.opError("close", c.awaitDelivery())
+	}
+	return c.opError("close", c.findLoss())
+}
+
+// close begins to end the connection.
+func (c *Conn) close() {
+	if c.ending.linger == 0 {
+		c.drop(wire.CloseReset)
+		return
+	}
+	c.endCalls()
+	c.stream.Close()
+}
+
+// drop resets or refuses the connection, unless it has been closed.
+func (c *Conn) drop(code wire.CloseCode) {
+	if c.closed.Load() {
+		return
+	}
+	if c.waitsIn != nil {
+		c.waitsIn.forget(c)
+	}
+	c.endCalls()
+	c.ending.aborted = true
+	c.stream.Abort(code)
+}
+
+func (c *Conn) endCalls() {
+	c.closed.Store(true)
+	c.reader.end()
+	c.writer.end()
+}
+
+// awaitDelivery waits for the stream to be done. It releases the lock meanwhile.
+func (c *Conn) awaitDelivery() error {
+	giveUpAt := time.Now().Add(c.transport.peerTimeout)
+	if c.ending.linger > 0 {
+		giveUpAt = time.Now().Add(c.ending.linger)
+	}
+	for c.stream != nil {
+		wait := time.Until(giveUpAt)
+		if c.ending.linger < 0 {
+			wait = min(wait, maxSilence-c.session.Unanswered())
+		}
+		if wait <= 0 {
+			return c.findLoss()
+		}
+		closer := new(progress.Waiter)
+		c.ending.closer = closer
+		c.engine.UnlockNow()
+		ctx, cancel := context.WithTimeout(context.Background(), wait)
+		_ = c.engine.Wait(ctx, closer) // The loop looks at the time.
+		cancel()
+		c.engine.Lock()
+		c.wakeCloser()
+	}
+	return c.ending.loss
+}
+
+func (c *Conn) wakeCloser() {
+	if w := c.ending.closer; w != nil {
+		c.ending.closer = nil
+		w.Finish()
+	}
+}
+
+// findLoss returns an error if the peer is not known to hold all that was written.
+func (c *Conn) findLoss() error {
+	missing := c.stream.Undelivered()
+	if missing <= c.ending.alert || c.ending.aborted {
+		return nil
+	}
+	var cause error
+	switch _, peerClosed := c.stream.PeerClosed(); {
+	case peerClosed:
+		cause = errPeerClosed
+	case c.stream.Err() != nil:
+		cause = connError(c.stream.Err())
+	default:
+		cause = &failure{syscall.ETIMEDOUT, errStillOwed}
+	}
+	return &lossError{missing, cause}
+}
+
+// A lossError says that some of a connection's bytes may not have arrived.
+type lossError struct {
+	bytes uint64
+	cause error
+}
+
+func (e *lossError) Error() string {
+	return fmt.Sprintf("the peer has not confirmed the last %d bytes: %v", e.bytes, e.cause)
+}
+
+func (e *lossError) Unwrap() error { return e.cause }
+
+// finish lets go of a stream that is done.
+func (c *Conn) finish() {
+	c.ending.loss = c.findLoss()
+	c.stream = nil
+	if c.ending.loss != nil {
+		c.transport.losses.add(c.opError("close", c.ending.loss))
+	}
+	labels.free(c.label)
+	c.wakeCloser()
+	c.transport.release()
+}

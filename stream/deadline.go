@@ -1,0 +1,129 @@
+package stream
+
+import (
+	"context"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/progress"
+)
+
+// A direction is the reading or the writing side of a connection: its one blocked
+// call, and its deadline. Programs move deadlines all the time, so that takes no
+// lock and touches no timer unless a call is blocked.
+type direction struct {
+	conn     *Conn
+	turn     sync.Mutex   // held for the whole of a call
+	deadline atomic.Int64 // a clock.Instant; zero: none
+	waiting  atomic.Bool  // It changes under the engine's lock.
+	waiter   progress.Waiter
+
+	// The engine's lock guards these. The timer may be due before the deadline, but not after.
+	timer   *time.Timer
+	timerAt clock.Instant // zero: it is not set
+}
+
+func (d *direction) isOverdue() bool {
+	at := clock.Instant(d.deadline.Load())
+	return at != 0 && at <= clock.Now()
+}
+
+// wait releases the engine's lock, and polls until wake is called or ctx ends.
+func (d *direction) wait(ctx context.Context) error {
+	e := d.conn.engine
+	d.waiting.Store(true)
+	d.watchDeadline()
+	e.Unlock()
+	err := e.Wait(ctx, &d.waiter)
+	if err != nil {
+		e.Lock()
+		d.wake()
+		e.Unlock()
+	}
+	d.waiter.Reset()
+	return err
+}
+
+// wake ends the wait, if there is one. A reader gets its buffer back.
+func (d *direction) wake() {
+	if !d.waiting.Load() {
+		return
+	}
+	if c := d.conn; d == &c.reader {
+		c.got = c.stream.Unpost()
+		c.sentAt = 0
+	}
+	d.waiting.Store(false)
+	d.waiter.Finish()
+}
+
+// watchDeadline sees to it that a blocked call is woken in time.
+func (d *direction) watchDeadline() {
+	at := clock.Instant(d.deadline.Load())
+	if at == 0 || !d.waiting.Load() {
+		return
+	}
+	switch wait := at.Sub(clock.Now()); {
+	case wait <= 0:
+		d.wake()
+	case d.timer == nil:
+		d.timer = time.AfterFunc(wait, d.onTimer)
+		d.timerAt = at
+	case d.timerAt == 0 || at < d.timerAt:
+		d.timer.Reset(wait)
+		d.timerAt = at
+	}
+}
+
+func (d *direction) onTimer() {
+	d.conn.engine.Lock()
+	defer d.conn.engine.Unlock()
+	d.timerAt = 0
+	d.watchDeadline()
+}
+
+// end wakes a blocked call for the last time.
+func (d *direction) end() {
+	d.wake()
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+}
+
+// farAway is as good as never, and keeps deadlines from overflowing.
+const farAway = 100 * 365 * 24 * time.Hour
+
+func (d *direction) setDeadline(t time.Time) error {
+	c := d.conn
+	if c.closed.Load() {
+		return c.opError("set", net.ErrClosed)
+	}
+	var at clock.Instant
+	if !t.IsZero() {
+		at = clock.Now().Add(min(max(time.Until(t), -time.Second), farAway))
+	}
+	d.deadline.Store(int64(at))
+	if at != 0 && d.waiting.Load() {
+		c.engine.Lock()
+		d.watchDeadline()
+		c.engine.Unlock()
+	}
+	return nil
+}
+
+// SetDeadline implements net.Conn.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.reader.setDeadline(t); err != nil {
+		return err
+	}
+	return c.writer.setDeadline(t)
+}
+
+// SetReadDeadline implements net.Conn.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.reader.setDeadline(t) }
+
+// SetWriteDeadline implements net.Conn.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.writer.setDeadline(t) }
