@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"math/bits"
 	"reflect"
 )
 
@@ -121,42 +120,42 @@ func (g *Group) needBlocks(name string, n int) {
 // most that rxd copies, so that no rank waits for an ack.
 const maxSmall = maxInject - len(header{})
 
-// agree makes sure that all ranks are in the same call, by recursive doubling. On
-// the way it combines their vectors of n bytes, at most maxSmall, and returns the
-// result. This rank's vector has mine at the given offset, and is otherwise zero.
+// fanOut is how many children a rank has in the tree. With four, the way up and down
+// takes as many hops as recursive doubling would, and far fewer messages.
+const fanOut = 4
+
+// agree makes sure that all ranks are in the same call. On the way it combines their
+// vectors of n bytes, at most maxSmall, and returns the result. This rank's vector has
+// mine at the given offset, and is otherwise zero.
 //
-// Every call starts so, whatever its arguments, so ranks that disagree are sure to
-// meet. Each passes on only what it has checked, so none finishes if two differ.
+// Every call starts so, whatever its arguments, so ranks that disagree are sure to meet.
+// Each passes up the tree only what it has checked, and rank 0 sends the result down.
 func (g *Group) agree(n, offset int, mine []byte) []byte {
 	if g.err != nil {
 		return nil
 	}
 	h := g.call.header()
-	ours := g.small.sized(len(h) + n)
-	vector := ours[copy(ours, h[:]):]
+	message := g.small.sized(len(h) + n)
+	vector := message[copy(message, h[:]):]
 	clear(vector)
 	copy(vector[offset:], mine)
 
-	// The ranks past the greatest power of two act through a proxy below it.
-	power := 1 << (bits.Len(uint(g.Size())) - 1)
-	if g.rank >= power {
-		copy(vector, g.swap(g.rank-power, ours, ours))
-		return vector
+	first := g.rank*fanOut + 1
+	children := g.lanes[:max(0, min(fanOut, g.Size()-first))]
+	for i := range children {
+		g.transfer(&children[i], 0, nil, first+i, children[i].scratch.sized(maxInject))
 	}
-	extra := g.rank + power
-	if extra < g.Size() {
-		g.merge(vector, vector, g.swap(extra, nil, ours))
-	}
-	for bit := 1; bit < power; bit *= 2 {
-		// Both partners put the operands in one order, which matters to NaNs.
-		if theirs := g.swap(g.rank^bit, ours, ours); g.rank&bit == 0 {
-			g.merge(vector, vector, theirs)
-		} else {
-			g.merge(vector, theirs, vector)
+	for i := range children {
+		if theirs := g.checked(&children[i], message); g.err == nil {
+			g.combine(vector, theirs)
 		}
 	}
-	if extra < g.Size() {
-		g.transfer(nil, extra, ours, 0, nil)
+	if l, parent := &g.lanes[0], (g.rank-1)/fanOut; g.rank > 0 {
+		g.transfer(l, parent, message, parent, l.scratch.sized(maxInject))
+		copy(vector, g.checked(l, message))
+	}
+	for i := range children {
+		g.transfer(nil, first+i, message, 0, nil)
 	}
 	return vector
 }
@@ -164,24 +163,16 @@ func (g *Group) agree(n, offset int, mine []byte) []byte {
 // check is agree for a call whose data follows.
 func (g *Group) check() { g.agree(0, 0, nil) }
 
-func (g *Group) merge(dst, a, b []byte) {
-	if g.err == nil {
-		g.combine(dst, a, b)
-	}
-}
-
-// swap sends out to a rank, unless it is nil, and returns the vector in that rank's
-// message, which must have the header and the length of like.
-func (g *Group) swap(rank int, out, like []byte) []byte {
-	l := &g.lanes[0]
-	in := l.scratch.sized(maxInject)
-	g.transfer(l, rank, out, rank, in)
+// checked waits for a lane's message, which must have the header and the length of
+// ours, and returns its vector.
+func (g *Group) checked(l *lane, ours []byte) []byte {
 	if !g.wait(l.idle) {
 		return nil
 	}
-	if theirs := header(in); theirs != header(like) || l.received != len(like) {
-		g.fail(fault{rank: rank, cause: disagreed, err: fmt.Errorf("it called %v, and rank %d called %v", theirs.call(), g.rank, g.call)})
+	theirs := l.scratch.sized(len(ours))
+	if h := header(theirs); h != header(ours) || l.received != len(ours) {
+		g.fail(fault{rank: l.from.rank, cause: disagreed, err: fmt.Errorf("it called %v, and rank %d called %v", h.call(), g.rank, g.call)})
 		return nil
 	}
-	return in[len(header{}):len(like)]
+	return theirs[len(header{}):]
 }

@@ -32,9 +32,9 @@ func (op Op) String() string {
 	return [...]string{Sum: "Sum", Prod: "Prod", Min: "Min", Max: "Max"}[op]
 }
 
-// A combiner sets each element of dst from those of a and b. The three are
-// equally long and aligned for their type, and dst may be one of the others.
-type combiner func(dst, a, b []byte)
+// A combiner combines each element of src into that of dst. The two are equally long,
+// and aligned for their type.
+type combiner func(dst, src []byte)
 
 // combiners has nil where a type lacks an operation.
 var combiners = [...][Max + 1]combiner{
@@ -57,32 +57,38 @@ func ordered[T orderedNumber]() [Max + 1]combiner {
 	return [...]combiner{Sum: onBytes(add[T]), Prod: onBytes(multiply[T]), Min: onBytes(least[T]), Max: onBytes(greatest[T])}
 }
 
-func onBytes[T Number](f func(dst, a, b []T)) combiner {
-	return func(dst, a, b []byte) { f(view[T](dst), view[T](a), view[T](b)) }
+func onBytes[T Number](f func(dst, src []T)) combiner {
+	return func(dst, src []byte) { f(view[T](dst), view[T](src)) }
 }
 
-func add[T Number](dst, a, b []T) {
-	a, b = a[:len(dst)], b[:len(dst)]
-	for i := range dst {
-		dst[i] = a[i] + b[i]
+// add is unrolled, because sums are most of what jobs ask for.
+func add[T Number](dst, src []T) {
+	for ; len(dst) >= 4 && len(src) >= 4; dst, src = dst[4:], src[4:] {
+		dst[0] += src[0]
+		dst[1] += src[1]
+		dst[2] += src[2]
+		dst[3] += src[3]
+	}
+	for i, x := range src {
+		dst[i] += x
 	}
 }
 
-func multiply[T Number](dst, a, b []T) {
-	for i := range dst {
-		dst[i] = a[i] * b[i]
+func multiply[T Number](dst, src []T) {
+	for i, x := range src {
+		dst[i] *= x
 	}
 }
 
-func least[T orderedNumber](dst, a, b []T) {
-	for i := range dst {
-		dst[i] = min(a[i], b[i])
+func least[T orderedNumber](dst, src []T) {
+	for i, x := range src {
+		dst[i] = min(dst[i], x)
 	}
 }
 
-func greatest[T orderedNumber](dst, a, b []T) {
-	for i := range dst {
-		dst[i] = max(a[i], b[i])
+func greatest[T orderedNumber](dst, src []T) {
+	for i, x := range src {
+		dst[i] = max(dst[i], x)
 	}
 }
 

@@ -56,7 +56,7 @@ func (g *Group) finishStep(lane int) *lane {
 		if l.received != l.want {
 			g.fail(fault{rank: l.from.rank, cause: disagreed, err: fmt.Errorf("it sent %d bytes in place of %d", l.received, l.want)})
 		} else if l.target != nil {
-			g.combine(l.target, l.target, l.scratch.sized(l.want))
+			g.combine(l.target, l.scratch.sized(l.want))
 		}
 	}
 	l.want, l.target = 0, nil
