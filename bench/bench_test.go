@@ -88,7 +88,7 @@ func TestMerge(t *testing.T) {
 func TestContenders(t *testing.T) {
 	testnet.NeedNamespaces(t)
 	for _, c := range allCases() {
-		if !slices.Contains([]string{"ping-poll", "ping", "rate", "grpc", "http-large", "call", "fetch-8-sealed", "all-to-all", "rpc-64"}, c.name) {
+		if !slices.Contains([]string{"ping-poll", "ping", "rate", "grpc", "http-large", "call", "fetch-8-sealed", "all-to-all", "rpc-64", "allreduce"}, c.name) {
 			continue
 		}
 		for _, k := range c.contenders {

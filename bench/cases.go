@@ -64,7 +64,7 @@ func group(name string, cases ...benchCase) []benchCase {
 
 func allCases() []benchCase {
 	return slices.Concat(deployedCases(), connCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
-		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), rpcCases(), sweepCases())
+		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), collCases(), rpcCases(), sweepCases())
 }
 
 func coreCases() []benchCase {

@@ -173,6 +173,10 @@ func (t *trial) measure() metrics {
 		return t.fiPingpong()
 	case "ucx_perftest":
 		return t.ucxPerftest()
+	case "rxd-coll":
+		return t.collAllReduce()
+	case "open-mpi":
+		return t.mpiAllReduce()
 	}
 
 	sides := t.startAll()

@@ -28,6 +28,20 @@ func (t *trial) routeWithCubic() {
 	}
 }
 
+// loopbackWithCubic does the same for what the client's host sends to itself.
+func (t *trial) loopbackWithCubic() {
+	var err error
+	t.client.Do(func() {
+		err = netlink.RouteReplace(&netlink.Route{
+			LinkIndex: 1, Table: syscall.RT_TABLE_LOCAL, Type: syscall.RTN_LOCAL, Scope: netlink.SCOPE_HOST, Congctl: "cubic",
+			Dst: &net.IPNet{IP: loopback.AsSlice(), Mask: net.CIDRMask(32, 32)},
+		})
+	})
+	if err != nil {
+		t.Fatalf("choose cubic for loopback: %v", err)
+	}
+}
+
 // withOwnSysfs returns a command for a program that looks for interfaces in
 // /sys, which otherwise lists the machine's and not those of its namespace.
 func withOwnSysfs(path string, args ...string) *exec.Cmd {

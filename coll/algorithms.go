@@ -39,11 +39,12 @@ const (
 	spreading                    // gives each rank's block to all the others
 )
 
-// A ring sends each block in pieces, ringLanes of them at a time.
 const (
 	minRingBlock = 64 << 10
-	maxPiece     = 256 << 10
-	ringLanes    = 4
+	// A ring sends each block in pieces, so that one moves while another is summed.
+	minPieces = 4
+	// A piece of this size is one train of packets, and rxd sends it without first asking.
+	maxPiece = 60 << 10
 )
 
 // circulate runs phases on data. Both algorithms send the least possible, for any
@@ -59,21 +60,22 @@ func (g *Group) circulate(p phases, data []byte) {
 	}
 }
 
-// ring takes a few pieces of each block through both phases before it starts on
-// the next few, so that they are still in the cache when they are sent on.
+// ring takes a piece of each block for each lane through both phases before it starts
+// on the next ones, so that they are still in the cache when they are sent on.
 func (g *Group) ring(p phases, v vector) {
 	size, left, right := g.Size(), g.rank-1, g.rank+1
-	pieces := (len(v.data)/size/(ringLanes*maxPiece) + 1) * ringLanes
+	pieces := max(minPieces, len(v.data)/size/maxPiece+1)
 	piece := func(block, i int) []byte { return vector{v.block(block), v.width, pieces}.block(i) }
-	for first := 0; first < pieces; first += ringLanes {
+	for first := 0; first < pieces; first += laneCount {
+		end := min(first+laneCount, pieces)
 		for t := 1; t < size && p&reducing != 0; t++ {
-			for i := first; i < first+ringLanes; i++ {
-				g.reduceStep(i-first, right, piece(g.rank-t, i), left, piece(left-t, i))
+			for i := first; i < end; i++ {
+				g.reduceStep(i, right, piece(g.rank-t, i), left, piece(left-t, i))
 			}
 		}
 		for t := 0; t < size-1 && p&spreading != 0; t++ {
-			for i := first; i < first+ringLanes; i++ {
-				g.spreadStep(i-first, right, piece(g.rank-t, i), left, piece(left-t, i))
+			for i := first; i < end; i++ {
+				g.spreadStep(i, right, piece(g.rank-t, i), left, piece(left-t, i))
 			}
 		}
 	}

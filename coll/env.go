@@ -26,6 +26,9 @@ var launchers = []launcher{
 	{rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", job: []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}, hosts: "SLURM_STEP_NODELIST"},
 }
 
+// ErrNoLauncher is the error of [FromEnv] in a process that was started by itself.
+var ErrNoLauncher = errors.New("coll: no launcher has set this process's rank: use torchrun, mpirun or srun, or set RANK and WORLD_SIZE")
+
 // FromEnv returns the Config of a process that torchrun, Open MPI's mpirun or Slurm's
 // srun has started. MASTER_ADDR and MASTER_PORT set Root under any of them.
 func FromEnv() (Config, error) {
@@ -34,7 +37,7 @@ func FromEnv() (Config, error) {
 			return l.config()
 		}
 	}
-	return Config{}, errors.New("coll: no launcher has set this process's rank: use torchrun, mpirun or srun, or set RANK and WORLD_SIZE")
+	return Config{}, ErrNoLauncher
 }
 
 func env(name string) string { return strings.TrimSpace(os.Getenv(name)) }

@@ -132,7 +132,7 @@ func TestEveryRankNamesTheDead(t *testing.T) {
 	}
 }
 
-// Rank 3 waits only for ranks that are computing, and rank 0 exits as soon as it returns.
+// Rank 3 waits only for ranks that are computing, and rank 5 exits as soon as it returns.
 func TestGivingUpReachesPastBusyRanks(t *testing.T) {
 	w := newWorld(t, 1, 8)
 	w.runJob(func(p *proc, g *Group) {

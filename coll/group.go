@@ -210,9 +210,12 @@ func (g *Group) sendSet(m *member, set []byte) {
 
 // Close leaves the group, and ends a call that is under way. Other ranks can finish the
 // calls that this one has finished, and their later ones fail. Closing a process's last
-// group delivers what it has sent, and closes its endpoint. A second Close does nothing.
-// The error is always nil.
+// group delivers what it has sent, and closes its endpoint. It does nothing to a group that
+// is nil or closed. The error is always nil.
 func (g *Group) Close() error {
+	if g == nil {
+		return nil
+	}
 	g.node.mu.Lock()
 	g.closing = true
 	g.node.mu.Unlock()

@@ -103,7 +103,7 @@ func TestEveryCallMatchesAPlainLoop(t *testing.T) {
 				blocks = append(blocks, minRingBlock/4-1, minRingBlock/4)
 			}
 			if size == 3 {
-				blocks = append(blocks, ringLanes*maxPiece/4+7)
+				blocks = append(blocks, laneCount*maxPiece/4+7)
 			}
 			w.runJob(func(_ *proc, g *Group) {
 				for i, n := range blocks {
@@ -232,8 +232,8 @@ func TestSplit(t *testing.T) {
 				t.Errorf("rank %d is with %v, want %v", g.Rank(), got, want)
 			}
 			must(t, everyCall(background, sub, 1, 1000*color))
-			must(t, sub.Close())
 		}
+		must(t, sub.Close())
 		must(t, everyCall(background, g, 0, 1))
 	})
 }

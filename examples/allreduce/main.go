@@ -1,90 +1,68 @@
-// Allreduce sums a vector over a ring of processes, which are copies of itself.
+// Allreduce sums a vector over the ranks of a job. Under torchrun, mpirun or srun it is
+// one rank. By itself it starts four copies of itself.
 package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"io"
 	"log"
 	"os"
 	"os/exec"
-	"strconv"
 	"time"
 
-	"github.com/udpfab/udpfab/rxd"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/udpfab/udpfab/coll"
 )
 
-const (
-	ranks   = 4
-	length  = 100_003
-	rankEnv = "ALLREDUCE_RANK"
-)
+const length = 100_003
 
 func main() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	if rank, err := strconv.Atoi(os.Getenv(rankEnv)); err == nil {
-		work(ctx, rank)
-	} else {
-		launch(ctx)
+	cfg, err := coll.FromEnv()
+	if err == nil {
+		err = work(ctx, cfg)
+	} else if errors.Is(err, coll.ErrNoLauncher) {
+		err = launch(ctx, 4)
 	}
-}
-
-// launch starts the ranks, tells each its neighbours' addresses, and prints their results.
-func launch(ctx context.Context) {
-	var procs [ranks]struct {
-		*exec.Cmd
-		in   io.Writer
-		out  io.Reader
-		addr string
-	}
-	self := must(os.Executable())
-	for i := range procs {
-		p := &procs[i]
-		p.Cmd = exec.CommandContext(ctx, self)
-		p.Env, p.Stderr = append(os.Environ(), fmt.Sprint(rankEnv, "=", i)), os.Stderr
-		p.in, p.out = must(p.StdinPipe()), must(p.StdoutPipe())
-		check(p.Start())
-		must(fmt.Fscanln(p.out, &p.addr))
-	}
-	for i, p := range procs {
-		must(fmt.Fprintln(p.in, procs[(i+ranks-1)%ranks].addr, procs[(i+1)%ranks].addr))
-	}
-	for _, p := range procs {
-		must(io.Copy(os.Stdout, p.out))
-		check(p.Wait())
-	}
-}
-
-func work(ctx context.Context, rank int) {
-	ep := must(rxd.Listen("127.0.0.1:0"))
-	fmt.Println(ep.LocalAddr())
-	var left, right string
-	must(fmt.Scanln(&left, &right))
-	r := ring{ep, rank, ranks, must(ep.AV().Resolve(ctx, left)), must(ep.AV().Resolve(ctx, right))}
-
-	v := make([]float64, length)
-	for i := range v {
-		v[i] = float64((rank + 1) * i)
-	}
-	check(r.allReduce(ctx, v))
-	// The left rank waits for the ack of its last send, which Shutdown delivers.
-	check(ep.Shutdown(ctx))
-
-	total := 0.0
-	for _, x := range v {
-		total += x
-	}
-	fmt.Printf("rank %d: %v ... %.0f, total %.0f\n", rank, v[:3], v[length-1], total)
-}
-
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
-func check(err error) {
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func work(ctx context.Context, cfg coll.Config) error {
+	g, err := coll.Join(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	defer g.Close() // It delivers what other ranks still wait for.
+
+	v := make([]float64, length)
+	for i := range v {
+		v[i] = float64((g.Rank() + 1) * i)
+	}
+	if err := coll.AllReduce(ctx, g, coll.Sum, v); err != nil {
+		return err
+	}
+	fmt.Printf("rank %d of %d: %v ... %.0f\n", g.Rank(), g.Size(), v[:3], v[length-1])
+	return nil
+}
+
+// launch does what a launcher does: it starts the ranks, and tells each which it is.
+func launch(ctx context.Context, size int) error {
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	var ranks errgroup.Group
+	for rank := range size {
+		cmd := exec.CommandContext(ctx, self)
+		cmd.Env = append(os.Environ(), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", size),
+			"MASTER_ADDR=127.0.0.1", fmt.Sprint("TORCHELASTIC_RUN_ID=", os.Getpid()))
+		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+		ranks.Go(cmd.Run)
+	}
+	return ranks.Wait()
 }

@@ -1,6 +1,7 @@
 package testnet
 
 import (
+	"cmp"
 	"slices"
 	"time"
 )
@@ -8,6 +9,17 @@ import (
 // A Path is a set of rails and directions, for faults to apply to.
 type Path struct {
 	senders []*NIC
+}
+
+// Loopback gives the host's loopback interface the MTU and the offloads of cfg, and
+// returns it as a path.
+func (h *Host) Loopback(cfg Config) Path {
+	h.t.Helper()
+	lo := &NIC{Name: "lo", host: h, cfg: cfg}
+	lo.peer = lo
+	h.must("configure the loopback interface", lo.configure)
+	lo.SetMTU(cmp.Or(cfg.MTU, 1500))
+	return Path{[]*NIC{lo}}
 }
 
 // From narrows the path to what h sends.
