@@ -4,17 +4,21 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
+	"log"
 	"log/slog"
 	"math/rand/v2"
+	"reflect"
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -25,7 +29,7 @@ func TestEverySizeIsEchoed(t *testing.T) {
 			server := openNode(t, cfg)
 			server.Handle("echo", echo)
 			c := clientOf(t, openNode(t, cfg), server.ep)
-			for _, size := range []int{0, 1, 64, 1500, maxInline, maxInline + 1, large, 4 << 20} {
+			for _, size := range []int{0, 1, 64, 1500, maxJoined + 1, maxCopied, maxCopied + 1, large, 9 << 20} {
 				c.wantEcho(size)
 			}
 			wantNothingLeft(t, c.Node, server)
@@ -33,11 +37,11 @@ func TestEverySizeIsEchoed(t *testing.T) {
 	}
 }
 
-func TestLongestFrameFits(t *testing.T) {
-	server, name := openServer(t), strings.Repeat("m", maxMethod)
+func TestLongestNameFits(t *testing.T) {
+	server, name := openServer(t), strings.Repeat("m", callwire.MaxMethod)
 	server.Handle(name, func(_ context.Context, r *Request) ([]byte, error) { return []byte(r.Method), nil })
 	c := openClient(t, server)
-	reply, err := c.Call(c.ctx, c.server, name, make([]byte, maxInline), nil)
+	reply, err := c.Call(c.ctx, c.server, name, make([]byte, maxCopied), nil)
 	rxdtest.Must(t, err)
 	rxdtest.Same(t, reply, []byte(name))
 }
@@ -73,7 +77,7 @@ func TestNodeServesAndCalls(t *testing.T) {
 }
 
 func TestCallsRunAtOnce(t *testing.T) {
-	const calls = 3 * postedReceives
+	const calls = 384
 	server := openServer(t)
 	g, c := addGate(t, server), openClient(t, server)
 	var done sync.WaitGroup
@@ -110,15 +114,15 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		text   string
 	}{
 		{"fail", 0, nil, `rpc: call "fail": handler failed: "server busy; not sent"`},
-		{"panic", 0, []error{ErrPanic}, "oh no"},
-		{"exit", 0, []error{ErrPanic}, "Goexit"},
+		{"panic", 0, []error{ErrPanic}, "panicked"},
+		{"exit", 0, []error{ErrPanic}, "panicked"},
 		{"absent", 0, []error{ErrUnknownMethod, ErrNotSent}, `"absent": unknown method`},
 		{"echo", large + 1, []error{ErrTooLarge, ErrNotSent}, "200001 bytes, and MaxRequest is 200000"},
 		{"flood", 0, []error{ErrTooLarge}, "200001 bytes, and MaxReply is 200000"},
-		{strings.Repeat("m", maxMethod+1), 0, []error{ErrNotSent}, "256 bytes"},
+		{strings.Repeat("m", callwire.MaxMethod+1), 0, []error{ErrNotSent}, "256 bytes"},
 	} {
 		err := c.try(c.ctx, test.method, make([]byte, test.size))
-		if err == nil || !strings.Contains(err.Error(), test.text) {
+		if err == nil || !strings.Contains(err.Error(), test.text) || strings.Contains(err.Error(), "oh no") {
 			t.Fatalf("%s: got error %v, want one with %q", test.method, err, test.text)
 		}
 		for _, kind := range []error{ErrNotSent, ErrUnknownMethod, ErrTooLarge, ErrBusy, ErrShutdown, ErrPanic} {
@@ -132,9 +136,106 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		c.wantEcho(large)
 	}
 	wantNothingLeft(t, c.Node, server)
-	if !strings.Contains(log.String(), "call_test.go") {
-		t.Errorf("the log lacks the panic's stack: %s", &log)
+	for _, want := range []string{"oh no", "Goexit", "call_test.go"} {
+		if !strings.Contains(log.String(), want) {
+			t.Errorf("the log lacks %q: %s", want, &log)
+		}
 	}
+}
+
+func TestPanicIsLoggedWithNoLogger(t *testing.T) {
+	var out bytes.Buffer
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&out)
+	server := openServer(t)
+	server.Handle("panic", func(context.Context, *Request) ([]byte, error) { panic("oh no") })
+	c := openClient(t, server)
+	wantMayHaveRun(t, c.try(c.ctx, "panic", nil), ErrPanic)
+	wantNothingLeft(t, server)
+	if !strings.Contains(out.String(), "oh no") {
+		t.Errorf("the standard logger got %q", &out)
+	}
+}
+
+func TestMetadataAndCodesTravel(t *testing.T) {
+	server := openServer(t)
+	failure := &HandlerError{Message: "no", Code: 7, Details: "\x00\xff"}
+	server.Handle("meta", func(_ context.Context, r *Request) ([]byte, error) {
+		rxdtest.Must(t, errors.Join(r.SetHeader(r.Metadata()), r.SetHeader(Metadata{"k": {"3"}}), r.SetTrailer(Metadata{"": {""}})))
+		if r.SetTrailer(Metadata{"long": {strings.Repeat("x", callwire.MaxMetadata)}}) == nil {
+			t.Error("a trailer over the limit was taken")
+		}
+		return nil, map[string]error{"bare": failure, "wrapped": fmt.Errorf("nested: %w", failure)}[string(r.Body)]
+	})
+	c, long := openClient(t, server), strings.Repeat("x", large)
+	for request, want := range map[string]*HandlerError{
+		"": nil, "bare": failure, "wrapped": {Message: "nested: " + failure.Error(), Code: 7, Details: failure.Details},
+	} {
+		reply, err := c.CallWith(c.ctx, c.server, "meta", []byte(request), nil, CallOptions{Metadata: Metadata{"k": {"1", "2"}, "long": {long}}})
+		if got, _ := errors.AsType[*HandlerError](err); !reflect.DeepEqual(got, want) || want == nil && err != nil {
+			t.Errorf("got error %v, want %v", err, want)
+		}
+		if !reflect.DeepEqual(reply.Header, Metadata{"k": {"1", "2", "3"}, "long": {long}}) || !reflect.DeepEqual(reply.Trailer, Metadata{"": {""}}) {
+			t.Errorf("got the header %.9q and the trailer %q", reply.Header, reply.Trailer)
+		}
+	}
+	_, err := c.CallWith(c.ctx, c.server, "meta", nil, nil, CallOptions{Metadata: Metadata{"k": {long, long}}})
+	wantNotSent(t, err, ErrNotSent)
+	_, err = c.CallWith(c.ctx, c.server, "echo", make([]byte, 11), nil, CallOptions{MaxReply: 10})
+	wantMayHaveRun(t, err, ErrTooLarge)
+}
+
+func TestReplyIsFreeOnlyAfterItsLastUse(t *testing.T) {
+	server := openServer(t)
+	var lent atomic.Int64
+	server.Handle("get", func(_ context.Context, r *Request) ([]byte, error) {
+		reply := bytes.Clone(r.Body)
+		lent.Add(1)
+		r.AfterReply(func() {
+			clear(reply)
+			lent.Add(-1)
+		})
+		return reply, nil
+	})
+	c := openClient(t, server)
+	for i := range 60 {
+		request := rxdtest.Pattern(i, 1<<(i%21))
+		ctx, cancel := context.WithTimeout(c.ctx, time.Microsecond<<(i%19))
+		reply, err := c.Call(ctx, c.server, "get", request, nil)
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) {
+			rxdtest.Same(t, reply, request)
+		}
+	}
+	wantNothingLeft(t, c.Node, server)
+	rxdtest.Eventually(t, "every reply is free", func() bool { return lent.Load() == 0 })
+}
+
+func TestRunningBytesAreBounded(t *testing.T) {
+	server := openServer(t, MaxRunningBytes(2*large))
+	g, c := addGate(t, server), openClient(t, server)
+	c.wantEcho(3 * large)
+	first, second := c.begin(c.ctx, "gate", make([]byte, large)), c.begin(c.ctx, "gate", make([]byte, large))
+	g.next()
+	g.next()
+	other := openClient(t, server)
+	wantNotSent(t, other.try(c.ctx, "echo", make([]byte, maxCopied+1)), ErrBusy)
+	other.wantEcho(maxCopied)
+	g.open()
+	rxdtest.Must(t, errors.Join(<-first, <-second))
+	other.wantEcho(large)
+	wantNothingLeft(t, server)
+}
+
+func TestUploadsTakeTurns(t *testing.T) {
+	server := openServer(t)
+	c := openClient(t, server)
+	var done sync.WaitGroup
+	for range 5 {
+		done.Go(func() { c.wantEcho(maxBuffered/2 + 1) })
+	}
+	done.Wait()
+	wantNothingLeft(t, c.Node, server)
 }
 
 func TestHandlerErrorStaysShortText(t *testing.T) {
@@ -142,8 +243,8 @@ func TestHandlerErrorStaysShortText(t *testing.T) {
 	server.Handle("fail", func(_ context.Context, r *Request) ([]byte, error) { return nil, errors.New(string(r.Body)) })
 	c := openClient(t, server)
 	err := c.try(c.ctx, "fail", bytes.Repeat([]byte("\x1b[2J\n"), large))
-	if failure, ok := errors.AsType[*HandlerError](err); !ok || len(failure.Message) != maxText {
-		t.Fatalf("got %.80q, want a HandlerError of %d bytes", err, maxText)
+	if failure, ok := errors.AsType[*HandlerError](err); !ok || len(failure.Message) != callwire.MaxText {
+		t.Fatalf("got %.80q, want a HandlerError of %d bytes", err, callwire.MaxText)
 	}
 	if strings.ContainsAny(err.Error(), "\x1b\n") {
 		t.Errorf("the text has control characters: %.80q", err)
@@ -169,7 +270,7 @@ func TestBadSettingsAreRefused(t *testing.T) {
 		"MaxRequest is -1":         {options: []Option{MaxRequest(-1)}},
 		"MaxReply is -1":           {options: []Option{MaxReply(-1)}},
 		"an option is nil":         {options: []Option{nil}},
-		"must be nil":              {cfg: rxd.Config{RxCQ: cq.New(0)}},
+		"MaxRunningBytes is -1":    {options: []Option{MaxRunningBytes(-1)}},
 		"Wire is libfabric":        {cfg: rxd.Config{Wire: rxd.Libfabric}},
 		"Secret has 1 bytes":       {cfg: rxd.Config{Secret: []byte{1}}},
 	} {
@@ -260,8 +361,8 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 	defer lapse()
 	result := c.begin(lapsingContext{ctx}, "gate", nil)
 	served := g.next()
-	if got, _ := served.Deadline(); got.Before(want) || got.Sub(want) > rxdtest.Patience {
-		t.Errorf("the handler's deadline is %v, want just after %v", got, want)
+	if got, _ := served.Deadline(); want.Sub(got) > time.Second || got.Sub(want) > rxdtest.Patience {
+		t.Errorf("the handler's deadline is %v, want about %v", got, want)
 	}
 	lapse()
 	wantMayHaveRun(t, <-result, context.DeadlineExceeded)
@@ -275,7 +376,7 @@ func TestCallThatNeverLeftIsNotSent(t *testing.T) {
 	c := clientOf(t, openNode(t, rxd.Config{PeerTimeout: time.Hour}), deaf)
 	ctx, cancel := context.WithCancel(c.ctx)
 	result := c.begin(ctx, "echo", nil)
-	c.eventually(t, "the request is posted", func() bool { return len(c.calls) == 1 && !c.outbox.flushing })
+	c.eventually(t, "the call has started", 1, unanswered)
 	cancel()
 	wantNotSent(t, <-result, context.Canceled)
 	wantNothingLeft(t, c.Node)

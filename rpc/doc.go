@@ -5,6 +5,8 @@
 // gives a method its handler, and [Node.Call] runs a method at a peer and waits
 // for the reply. There is nothing to dial: a peer is a handle from the address
 // vector of [Node.Endpoint], or the [Request.Peer] of a call that it made.
+// [Node.CallWith] adds metadata, and [Node.Stream] and [Node.HandleStream] are for
+// calls with many messages.
 //
 // # Failures
 //
@@ -16,10 +18,10 @@
 //
 // # Large data
 //
-// A request or reply of over 32 KiB is read from its sender's memory, which
-// takes one more round trip. To move data without the node's buffers or limits,
-// register a region on the endpoint, send its key in the request, and let the
-// handler read or write it.
+// A long request or reply is sent from where it lies, and a reply arrives in the
+// caller's own buffer. To move data without the node's buffers or limits, register
+// a region on the endpoint, send its key in the request, and let the handler read
+// or write it.
 //
 // docs/rpc.md has the limits and the wire format.
 package rpc

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -21,22 +22,30 @@ var (
 	// with ErrNotSent, or a reply beyond the caller's MaxReply, which does not.
 	// It is the same value as rxd.ErrTooLarge.
 	ErrTooLarge = rxd.ErrTooLarge
-	// ErrBusy reports a server at its MaxHandlers or MaxCallsPerPeer.
+	// ErrBusy reports a server at its MaxHandlers, MaxCallsPerPeer or MaxRunningBytes.
 	ErrBusy = errors.New("server busy")
 	// ErrShutdown reports a server that is shutting down.
 	ErrShutdown = errors.New("server shutting down")
-	// ErrPanic reports a handler that panicked. The server carries on.
+	// ErrPanic reports a handler that panicked. The server logs why, and carries on.
 	ErrPanic = errors.New("handler panicked")
 )
 
-// A HandlerError is an error that a handler returned. Only its text travels, so
-// it matches none of the errors that the original did.
+// A HandlerError is an error that a handler returned. Only these fields travel, so it
+// matches none of the errors that the original did. To set Code and Details, a handler
+// returns a *HandlerError, or an error that wraps one.
 type HandlerError struct {
 	Message string // as the server sent it, cut to 4 KiB
+	Code    uint32 // a status code of the program's own
+	Details string // any bytes, up to 256 KiB
 }
 
 // Error quotes the message, because it comes from another process.
-func (e *HandlerError) Error() string { return fmt.Sprintf("handler failed: %q", e.Message) }
+func (e *HandlerError) Error() string {
+	if e.Code != 0 {
+		return fmt.Sprintf("handler failed with code %d: %q", e.Code, e.Message)
+	}
+	return fmt.Sprintf("handler failed: %q", e.Message)
+}
 
 // notSent marks the error of a call that cannot have run.
 func notSent(err error) error {
@@ -55,31 +64,43 @@ func (e mayHaveRun) Error() string { return "it may have run: " + e.cause.Error(
 
 func (e mayHaveRun) Is(target error) bool { return target != ErrNotSent && errors.Is(e.cause, target) }
 
-// statusError returns the error for a reply whose status is not statusOK.
-func statusError(s status, text []byte) error {
-	text = text[:min(len(text), maxText)]
-	refused := func(kind error) error { return notSent(fmt.Errorf("%w: %q", kind, text)) }
-	switch s {
-	case statusFailed:
-		return &HandlerError{Message: string(text)}
-	case statusPanicked:
-		return fmt.Errorf("%w: %q", ErrPanic, text)
-	case statusExpired:
-		return context.DeadlineExceeded
-	case statusUnknownCall:
-		return mayHaveRun{fmt.Errorf("%w: it no longer has this call", rxd.ErrPeerRestarted)}
-	case statusUnknownMethod:
-		return notSent(ErrUnknownMethod)
-	case statusTooLarge:
-		return refused(ErrTooLarge)
-	case statusBusy:
-		return refused(ErrBusy)
-	case statusShutdown:
-		return notSent(ErrShutdown)
-	case statusUnreadable:
-		return refused(errUnreadable)
+// failure returns the status for a handler's error.
+func failure(err error) callwire.Status {
+	status := callwire.Status{Outcome: callwire.Failed, Text: err.Error()}
+	if e, ok := errors.AsType[*HandlerError](err); ok {
+		status.Code = e.Code
+		status.Details = e.Details
+		if error(e) == err { //nolint:errorlint // A wrapper has a text of its own.
+			status.Text = e.Message
+		}
 	}
-	return fmt.Errorf("the reply has the unknown status %d: %q", s, text)
+	if len(status.Details) > callwire.MaxMetadata {
+		status.Text = fmt.Sprintf("(its details of %d bytes are too long to send) %s", len(status.Details), status.Text)
+		status.Details = ""
+	}
+	status.Text = status.Text[:min(len(status.Text), callwire.MaxText)]
+	return status
 }
 
-var errUnreadable = errors.New("the server could not read the request")
+// statusError returns the error that a status stands for, if any.
+func statusError(s *callwire.Status) error {
+	switch s.Outcome {
+	case callwire.OK:
+		return nil
+	case callwire.Failed:
+		return &HandlerError{Message: s.Text, Code: s.Code, Details: s.Details}
+	case callwire.Panicked:
+		return ErrPanic
+	case callwire.Expired:
+		return context.DeadlineExceeded
+	case callwire.UnknownMethod:
+		return notSent(ErrUnknownMethod)
+	case callwire.TooLarge:
+		return notSent(fmt.Errorf("%w: %q", ErrTooLarge, s.Text))
+	case callwire.Busy:
+		return notSent(fmt.Errorf("%w: %q", ErrBusy, s.Text))
+	case callwire.Unreadable:
+		return notSent(fmt.Errorf("the server could not read the request: %q", s.Text))
+	}
+	return fmt.Errorf("the reply has the unknown status %d: %q", s.Outcome, s.Text)
+}

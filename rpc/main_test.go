@@ -129,31 +129,29 @@ func await[T any](t testing.TB, what string, c <-chan T) (value T) {
 	return value
 }
 
-// eventually waits until cond, which runs under the node's lock, holds.
-func (n *Node) eventually(t testing.TB, what string, cond func() bool) {
-	t.Helper()
-	rxdtest.Eventually(t, what, func() bool {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		return cond()
-	})
+// sum adds up a count of each of the node's sessions.
+func (n *Node) sum(count func(*Session) int) (total int) {
+	for s := range n.host.Sessions {
+		total += count(sessionOf(s))
+	}
+	return total
 }
+
+// eventually waits until the sum of a count is as wanted.
+func (n *Node) eventually(t testing.TB, what string, want int, count func(*Session) int) {
+	t.Helper()
+	rxdtest.Eventually(t, what, func() bool { return n.sum(count) == want })
+}
+
+func unanswered(s *Session) int { return s.unanswered }
 
 // wantNothingLeft waits until the nodes hold nothing of any call.
 func wantNothingLeft(t testing.TB, nodes ...*Node) {
 	t.Helper()
 	for _, n := range nodes {
-		n.eventually(t, "no call is left", func() bool {
-			for _, p := range n.peers {
-				whole := int64(n.limits.callsPerPeer)
-				if p.users+p.unacked+len(p.served)+len(p.calls) != 0 || !p.window.TryAcquire(whole) {
-					return false
-				}
-				p.window.Release(whole)
-			}
-			return n.unfinished == 0 && n.running == 0 && len(n.calls) == 0 &&
-				n.woken.Load() == 0 && n.reader.waiting.Load() == 0
+		n.eventually(t, "no call is left", 0, func(s *Session) int {
+			return s.unanswered | s.started | s.serving | s.replying | s.buffered | s.inner.Streams().Len()
 		})
-		rxdtest.Eventually(t, "no message is left", func() bool { return n.ep.Stats().Unexpected == 0 })
+		rxdtest.Eventually(t, "no handler is left", func() bool { return n.running.Load()|n.runningBytes.Load() == 0 })
 	}
 }

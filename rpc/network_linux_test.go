@@ -218,6 +218,39 @@ func TestCallFailsWithItsServer(t *testing.T) {
 	}
 }
 
+func TestFirstCallAfterACrashIsNotInDoubt(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, rxd.Config{PeerTimeout: time.Hour})
+	request := make([]byte, 9)
+	for _, restarts := range []bool{true, false} {
+		rxdtest.Must(t, s.try(s.ctx, "record", request))
+		s.process.Kill()
+		time.Sleep(time.Second) // A call that closely follows another leaves without a ping.
+		if restarts {
+			s.startServer()
+		}
+	}
+	wantNotSent(t, s.try(s.ctx, "record", request), rxd.ErrUnreachable)
+}
+
+func TestDeadlineRunsFromTheRequestsArrival(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, rxd.Config{})
+	request := make([]byte, 9)
+	rxdtest.Must(t, s.try(s.ctx, "record", request))
+	s.process.Pause()
+	time.Sleep(20 * time.Millisecond) // for the signal to take effect
+	binary.LittleEndian.PutUint64(request, 1)
+	// The caller does not give up, so only the server's own reckoning can end the call.
+	result := s.begin(unwatchedDeadline{s.ctx, time.Now().Add(200 * time.Millisecond)}, "record", request)
+	time.Sleep(400 * time.Millisecond)
+	s.process.Resume()
+	wantMayHaveRun(t, <-result, context.DeadlineExceeded)
+	if s.runs()[1] != 0 {
+		t.Error("the handler ran after its deadline")
+	}
+}
+
 func TestSlowHandlerKeepsItsSession(t *testing.T) {
 	t.Parallel()
 	// The server forgets an idle session after six times its PeerTimeout.

@@ -6,6 +6,8 @@ import (
 	"net"
 	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,7 +18,7 @@ import (
 func beginShutdown(t *testing.T, n *Node) <-chan error {
 	ctx, result := rxdtest.Context(t), make(chan error, 1)
 	go func() { result <- n.Shutdown(ctx) }()
-	n.eventually(t, "it is draining", func() bool { return n.draining })
+	rxdtest.Eventually(t, "it is draining", n.draining.Load)
 	return result
 }
 
@@ -103,19 +105,16 @@ func TestFirstCallReachesARestartedServer(t *testing.T) {
 	}
 }
 
-func TestIdleNodesKeepNoPeersOrWorkers(t *testing.T) {
+func TestIdleNodesKeepNoWorkers(t *testing.T) {
 	events := make(chan rxd.PeerEvent, 8)
 	server := openNode(t, rxd.Config{OnPeer: func(e rxd.PeerEvent) { events <- e }})
 	server.Handle("echo", echo)
 	c := openClient(t, server)
 	c.wantEcho(1)
 	rxdtest.Must(t, await(t, "the application's own OnPeer", events).Err)
-	for _, n := range []*Node{c.Node, server} {
-		n.eventually(t, "the peer is let go", func() bool { return len(n.peers) == 0 && n.sweeper == nil })
-	}
 	stacks := make([]byte, 1<<20)
 	rxdtest.Eventually(t, "the workers have gone", func() bool {
-		return !strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), "(*Node).work")
+		return !strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), "(*crew).work")
 	})
 	c.wantEcho(1)
 }
@@ -126,5 +125,80 @@ func TestNodeThatOnlyCallsStillRefuses(t *testing.T) {
 	for range 3 {
 		c.wantEcho(1)
 	}
+	c.mu.Lock()
+	c.startedBy = time.Now().Add(10 * time.Millisecond)
+	c.mu.Unlock()
 	wantNotSent(t, clientOf(t, server, c.ep).try(c.ctx, "echo", nil), ErrUnknownMethod)
+}
+
+func TestCallWaitsForItsHandler(t *testing.T) {
+	server := openNode(t, rxd.Config{})
+	c := openClient(t, server)
+	small, long := c.begin(c.ctx, "echo", nil), c.begin(c.ctx, "echo", make([]byte, large))
+	absent := c.begin(c.ctx, "absent", nil)
+	server.eventually(t, "the calls wait", 3, func(s *Session) int { return s.serving })
+	server.Handle("first", echo)
+	server.Handle("echo", echo)
+	rxdtest.Must(t, errors.Join(<-small, <-long))
+	wantNotSent(t, <-absent, ErrUnknownMethod)
+	wantNothingLeft(t, c.Node, server)
+}
+
+func TestShutdownRefusesACallThatWaitsForItsHandler(t *testing.T) {
+	server := openNode(t, rxd.Config{})
+	c := openClient(t, server)
+	result := c.begin(c.ctx, "echo", nil)
+	server.eventually(t, "the call waits", 1, func(s *Session) int { return s.serving })
+	rxdtest.Must(t, server.Shutdown(c.ctx))
+	wantNotSent(t, <-result, ErrNotSent)
+}
+
+func TestClosedPortFailsACallAtOnce(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux's link reads ICMP errors")
+	}
+	server := openServer(t)
+	c := clientOf(t, openNode(t, rxd.Config{PeerTimeout: time.Hour}), server.ep)
+	rxdtest.Must(t, server.Close())
+	wantNotSent(t, c.try(c.ctx, "echo", nil), rxd.ErrUnreachable)
+}
+
+func TestShutdownLeavesNoCallInDoubt(t *testing.T) {
+	for range 10 {
+		server := openServer(t)
+		var ran, succeeded atomic.Int64
+		server.Handle("count", func(context.Context, *Request) ([]byte, error) { ran.Add(1); return nil, nil })
+		c := openClient(t, server)
+		var callers sync.WaitGroup
+		for range 32 {
+			callers.Go(func() {
+				err := c.try(c.ctx, "count", nil)
+				for ; err == nil; err = c.try(c.ctx, "count", nil) {
+					succeeded.Add(1)
+				}
+				if !errors.Is(err, ErrNotSent) {
+					t.Errorf("a call is in doubt: %v", err)
+				}
+			})
+		}
+		rxdtest.Eventually(t, "calls succeed", func() bool { return succeeded.Load() > 200 })
+		rxdtest.Must(t, server.Shutdown(c.ctx))
+		callers.Wait()
+		if ran.Load() != succeeded.Load() {
+			t.Fatalf("%d calls ran, and %d succeeded", ran.Load(), succeeded.Load())
+		}
+	}
+}
+
+func TestSessionTellsOfItsEnd(t *testing.T) {
+	server := openServer(t)
+	c := openClient(t, server)
+	reply, err := c.CallWith(c.ctx, c.server, "echo", nil, nil, CallOptions{})
+	rxdtest.Must(t, errors.Join(err, reply.Session.Context().Err()))
+	if local, remote := reply.Session.Addrs(); local != c.ep.LocalAddr() || remote != server.ep.LocalAddr() {
+		t.Errorf("the session is from %v to %v", local, remote)
+	}
+	rxdtest.Must(t, server.Shutdown(c.ctx))
+	await(t, "the session to end", reply.Session.Context().Done())
+	wantMayHaveRun(t, mayHaveRun{context.Cause(reply.Session.Context())}, rxd.ErrUnreachable)
 }

@@ -14,13 +14,11 @@ type limits struct {
 	callsPerPeer int
 	request      int
 	reply        int
-	// unacked bounds the messages that a peer can make us queue for it. One that
-	// keeps to its window cannot get there, and beyond it a peer gets no answers.
-	unacked int
+	runningBytes int
 }
 
-// mostCallsPerPeer is the highest MaxCallsPerPeer. It lets a server tell a peer
-// that ignores its replies from one that merely has a higher limit.
+// mostCallsPerPeer is the highest MaxCallsPerPeer. It leaves most of a session's
+// streams for refusals, and for replies whose acks are on their way.
 const mostCallsPerPeer = 16384
 
 // MaxHandlers bounds the handlers that run at once, for all peers together.
@@ -32,16 +30,20 @@ func MaxHandlers(n int) Option { return func(l *limits) { l.handlers = n } }
 // ErrBusy. The default is 1024, and the most is 16384.
 func MaxCallsPerPeer(n int) Option { return func(l *limits) { l.callsPerPeer = n } }
 
-// MaxRequest bounds the bytes of a request that the node serves. A larger one
-// fails with ErrTooLarge. The default is 16 MiB.
+// MaxRequest bounds the bytes of a request that the node serves, and of each message of a
+// stream. A larger one fails with ErrTooLarge. The default is 16 MiB.
 func MaxRequest(n int) Option { return func(l *limits) { l.request = n } }
 
-// MaxReply bounds the bytes of a reply to the node's own calls. A larger one
-// fails its call with ErrTooLarge. The default is 64 MiB.
+// MaxRunningBytes bounds the bytes of the requests of over 16 KiB whose handlers run at
+// once. A further one fails with ErrBusy, unless it is the only one. The default is 256 MiB.
+func MaxRunningBytes(n int) Option { return func(l *limits) { l.runningBytes = n } }
+
+// MaxReply bounds the bytes of a reply to the node's own calls, and of each message of
+// a stream. A larger one fails its call with ErrTooLarge. The default is 64 MiB.
 func MaxReply(n int) Option { return func(l *limits) { l.reply = n } }
 
 func newLimits(options []Option) (limits, error) {
-	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20, unacked: 4 * mostCallsPerPeer}
+	l := limits{handlers: 4096, callsPerPeer: 1024, request: 16 << 20, reply: 64 << 20, runningBytes: 256 << 20}
 	for _, apply := range options {
 		if apply == nil {
 			return l, errors.New("an option is nil")
@@ -55,6 +57,7 @@ func newLimits(options []Option) (limits, error) {
 		{"MaxHandlers", l.handlers, 1, math.MaxInt},
 		{"MaxCallsPerPeer", l.callsPerPeer, 1, mostCallsPerPeer},
 		{"MaxRequest", l.request, 0, math.MaxInt},
+		{"MaxRunningBytes", l.runningBytes, 0, math.MaxInt},
 		{"MaxReply", l.reply, 0, math.MaxInt},
 	} {
 		if f.value < f.least {

@@ -47,6 +47,21 @@ func TestHandlerKnowsItsCaller(t *testing.T) {
 	rxdtest.Must(t, bob.ep.Disconnect(bob.server))
 	bob.wantToBe("robert")
 
+	// A call that outlasts its session keeps that session's certificate.
+	requests := make(chan *Request, 1)
+	server.Handle("who, later", func(ctx context.Context, r *Request) ([]byte, error) {
+		requests <- r
+		<-ctx.Done()
+		return nil, nil
+	})
+	result := bob.begin(bob.ctx, "who, later", nil)
+	request := await(t, "the call", requests)
+	rxdtest.Must(t, server.ep.Disconnect(request.Peer))
+	wantMayHaveRun(t, <-result, rxd.ErrUnreachable)
+	if name, _ := whoAmI(t.Context(), request); string(name) != "robert" {
+		t.Errorf("after a disconnect the caller is %s", name)
+	}
+
 	plain := openServer(t)
 	plain.Handle("who", whoAmI)
 	openClient(t, plain).wantToBe("nobody")

@@ -12,7 +12,9 @@ package mux
 import (
 	"math"
 	"sync/atomic"
+	"time"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -49,6 +51,9 @@ type Acceptor interface {
 	// may return nil if it has closed the stream.
 	Accept(*Stream) Owner
 }
+
+// A Watcher is an Acceptor that is told when its session ends, before the streams' owners are.
+type Watcher interface{ Ended(error) }
 
 // A Carrier is the session that carries a Set.
 type Carrier interface {
@@ -113,6 +118,7 @@ type Set struct {
 
 	schedule schedule
 	progress uint64
+	arrived  clock.Instant // of the latest packet; zero if the session does not say
 }
 
 // Init prepares a set, which must not be copied afterwards.
@@ -195,14 +201,25 @@ func (m *Set) AwaitsAck() bool {
 // Progress returns a count that grows whenever the peer acks something new.
 func (m *Set) Progress() uint64 { return m.progress }
 
+// OnArrival notes when the packet that Receive is about to take reached this host.
+func (m *Set) OnArrival(at clock.Instant) { m.arrived = at }
+
+// Age returns how long ago the latest packet reached this host.
+func (m *Set) Age(now clock.Instant) time.Duration {
+	if m.arrived == 0 {
+		return 0
+	}
+	return max(now.Sub(m.arrived), 0)
+}
+
 // Err returns why the session ended, or nil.
 func (m *Set) Err() error { return m.err }
 
-// Unseen returns the number from which on we have none of the peer's streams. Of
+// Unseen returns the number from which on we have acted on none of the peer's streams. Of
 // those that are done, the peer has had our answer or has not wanted it.
 func (m *Set) Unseen() (number uint64) {
 	for s := range m.all.All {
-		if s.isTheirs() {
+		if s.isTheirs() && s.closure.code < wire.CloseRetired {
 			number = max(number, s.id.Number()+1)
 		}
 	}
@@ -225,6 +242,9 @@ func (m *Set) Fail(err error) {
 		s.status = statusState{}
 		s.notify()
 		s.update()
+	}
+	if w, ok := m.acceptor.(Watcher); ok {
+		w.Ended(err)
 	}
 }
 

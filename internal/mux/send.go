@@ -152,6 +152,10 @@ func (m *Set) OnAcked(sent *Sent, from, count int) {
 			s.out.onAcked(&m.engine.blocks, lo, hi)
 			m.progress += s.out.Acked.Base - before
 		}
+		if s.watched {
+			s.watched = false
+			s.notify()
+		}
 		s.update()
 	}
 	m.Release(sent)

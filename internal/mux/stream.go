@@ -18,6 +18,7 @@ type Stream struct {
 	admitted bool // the session lets it send
 	heard    bool // the peer has sent a frame of it
 	owing    bool // it counts in set.owing
+	watched  bool // the next ack is a change
 	done     bool
 
 	in     recvBuffer
@@ -199,6 +200,12 @@ func (s *Stream) Unsent() uint64 {
 	}
 	return s.out.end - min(s.out.Next, s.out.end)
 }
+
+// WatchAcks has the owner told of the next ack, by when Unsent may have fallen.
+func (s *Stream) WatchAcks() { s.watched = true }
+
+// Wake has the owner told of a change, though there may be none.
+func (s *Stream) Wake() { s.notify() }
 
 // Unacked returns how many bytes the stream keeps for the peer.
 func (s *Stream) Unacked() uint64 {

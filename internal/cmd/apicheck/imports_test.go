@@ -17,7 +17,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"rxd":    link + "github.com/flynn/noise golang.org/x/crypto",
 		"stream": link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"coll":   link + "rxd github.com/flynn/noise golang.org/x/crypto",
-		"rpc":    link + "rxd github.com/flynn/noise golang.org/x/crypto golang.org/x/sync",
+		"rpc":    link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"metrics": link + "rxd github.com/flynn/noise golang.org/x/crypto github.com/prometheus github.com/beorn7 github.com/cespare " +
 			"github.com/munnerz google.golang.org/protobuf go.yaml.in",
 		"shm":     link,

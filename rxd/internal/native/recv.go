@@ -184,6 +184,9 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	if (f.Has &^ wire.HasControl).Chunks() {
 		p.waits.onAnswer(ch.now)
 	}
+	if c.streams != nil {
+		c.streams.OnArrival(arrived)
+	}
 	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())
 		return dropViolation

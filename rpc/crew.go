@@ -1,0 +1,110 @@
+package rpc
+
+import (
+	"context"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/session"
+)
+
+// A crew is what the sessions of one engine share, under its lock: the goroutines that
+// run their handlers, and room to build and read frames in.
+//
+// A worker that is used again has a stack that is large enough already. An idle one
+// polls, so on a quiet server the goroutine that takes a request from the network also runs it.
+type crew struct {
+	engine   session.Engine
+	sessions int
+	idle     []*worker // the latest last
+	unneeded int       // how many have been idle since the last sweep
+	sweeper  *time.Timer
+	sweepDue bool
+
+	reading, writing []byte
+}
+
+type worker struct {
+	waiter progress.Waiter
+	next   *served // nil dismisses it
+}
+
+// sweepInterval is how long, at least, a worker is kept without use.
+const sweepInterval = 500 * time.Millisecond
+
+func (n *Node) crewOf(e session.Engine) *crew {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.crews[e] == nil {
+		n.crews[e] = &crew{engine: e}
+	}
+	return n.crews[e]
+}
+
+// run has a worker serve a call.
+func (c *crew) run(s *served) {
+	last := len(c.idle) - 1
+	if last < 0 {
+		go c.work(s)
+		return
+	}
+	w := c.idle[last]
+	c.idle[last] = nil
+	c.idle = c.idle[:last]
+	c.unneeded = min(c.unneeded, last)
+	w.next = s
+	w.waiter.Finish()
+}
+
+func (c *crew) work(s *served) {
+	w := new(worker)
+	for s != nil {
+		s.serve(w)
+		_ = c.engine.Wait(context.Background(), &w.waiter) // That context never ends.
+		w.waiter.Reset()
+		s = w.next
+		w.next = nil
+	}
+}
+
+// rest takes back a worker that is about to wait.
+func (c *crew) rest(w *worker) {
+	c.idle = append(c.idle, w)
+	switch {
+	case c.sessions == 0:
+		c.dismiss()
+	case c.sweeper == nil:
+		c.sweeper = time.AfterFunc(sweepInterval, c.sweep)
+	case !c.sweepDue:
+		c.sweeper.Reset(sweepInterval)
+	}
+	c.sweepDue = c.sessions > 0
+}
+
+// sweep lets go of the workers that have had no use since it last ran.
+func (c *crew) sweep() {
+	c.engine.Lock()
+	defer c.engine.Unlock()
+	c.dismissOldest(c.unneeded)
+	c.sweepDue = len(c.idle) > 0
+	if c.sweepDue {
+		c.sweeper.Reset(sweepInterval)
+	}
+}
+
+func (c *crew) dismiss() {
+	c.dismissOldest(len(c.idle))
+	if c.sweeper != nil {
+		c.sweeper.Stop()
+	}
+	c.sweepDue = false
+}
+
+func (c *crew) dismissOldest(count int) {
+	for _, w := range c.idle[:count] {
+		w.waiter.Finish()
+	}
+	clear(c.idle[:count])
+	c.idle = c.idle[count:]
+	c.unneeded = len(c.idle)
+}

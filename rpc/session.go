@@ -1,0 +1,80 @@
+package rpc
+
+import (
+	"context"
+	"crypto/tls"
+	"net/netip"
+
+	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/session"
+)
+
+// A Session is the endpoint's session that carries a call. It is to calls what a
+// connection is to HTTP's requests, and a program may use it as a key for what they share.
+type Session struct {
+	node   *Node
+	inner  session.Session
+	engine session.Engine
+	crew   *crew
+	ctx    context.Context
+	end    context.CancelCauseFunc
+
+	// The engine's lock guards the rest, and every call of the session.
+
+	unanswered int                  // our calls that have no outcome yet
+	started    int                  // our calls that the peer may still hold
+	waiting    container.List[call] // our calls beyond MaxCallsPerPeer
+
+	serving  int                    // the peer's calls, until they are answered
+	replying int                    // and from then until the peer has the answer
+	buffered int                    // bytes of its long requests, but for those whose handlers run
+	uploads  container.List[served] // its calls that wait for buffered to fall
+}
+
+// Addrs returns our address as the peer uses it, and the peer's.
+func (s *Session) Addrs() (local, remote netip.AddrPort) {
+	s.engine.Lock()
+	defer s.engine.Unlock()
+	return s.inner.Addrs()
+}
+
+// TLS is as Request.TLS, for either side.
+func (s *Session) TLS() *tls.ConnectionState {
+	s.engine.Lock()
+	defer s.engine.Unlock()
+	return s.inner.TLS()
+}
+
+// Context returns a context that ends with the session, and has the reason as its cause.
+func (s *Session) Context() context.Context { return s.ctx }
+
+// attach is the Attach of the node's layer.
+func (n *Node) attach(inner session.Session) mux.Acceptor {
+	s := &Session{node: n, inner: inner, engine: inner.Engine()}
+	s.ctx, s.end = context.WithCancelCause(context.Background())
+	s.crew = n.crewOf(s.engine)
+	s.crew.sessions++
+	return (*sessionEvents)(s)
+}
+
+func sessionOf(inner session.Session) *Session { return (*Session)(inner.Acceptor().(*sessionEvents)) }
+
+// sessionEvents is a Session as its streams see it.
+type sessionEvents Session
+
+// Ended implements mux.Watcher. The calls that have streams hear of it through those.
+func (ev *sessionEvents) Ended(err error) {
+	s := (*Session)(ev)
+	for c := s.waiting.First(); c != nil; c = s.waiting.First() {
+		c.fail(err)
+	}
+	s.end(err)
+	s.crew.sessions--
+	if s.crew.sessions == 0 {
+		s.crew.dismiss()
+	}
+}
+
+// isIdle reports whether Shutdown has nothing to wait for in the session.
+func (s *Session) isIdle() bool { return s.unanswered+s.serving+s.replying == 0 }
