@@ -186,6 +186,13 @@ func (m *message) moveInto(buf []byte) {
 	m.receive.buffers.Get(buf[:m.reached], uint64(m.at))
 }
 
+// landRest is the reverse of moveInto, for an eager message that fits its receive.
+func (m *message) landRest() {
+	m.receive.buffers.Put(m.buf[:m.reached], uint64(m.at))
+	m.session.e.bytes.Put(m.buf)
+	m.state, m.buf = landing, nil
+}
+
 // stop leaves an announced message at its sender, to start over with the next
 // receive. It reports false if the wire cannot do that.
 func (m *message) stop() bool {

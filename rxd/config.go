@@ -107,8 +107,9 @@ type Config struct {
 	// Alloc receive does. The default is 256 MiB. A message that goes into
 	// your own buffer may have any size.
 	MaxMessage int
-	// EagerLimit is the largest message sent before its receive is posted.
-	// The default, and the most, is 64 KiB.
+	// EagerLimit is the largest message whose send can complete before its
+	// receive is posted. The default, and the most, is 64 KiB. With a lower
+	// limit, the bytes of a larger message also never leave before then.
 	EagerLimit int
 
 	// Spin is how long a waiter polls an idle link before it sleeps. By default

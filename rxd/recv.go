@@ -189,6 +189,8 @@ func (r *receive) assign(m *message) {
 	}
 	r.attach(m)
 	switch {
+	case m.eager && m.state == buffering && n == m.size:
+		m.landRest()
 	case m.state != announced:
 	case r.allocatesFor(m):
 		m.reserve()

@@ -10,7 +10,7 @@ type Bytes struct {
 
 const (
 	minClass  = 6
-	maxClass  = 16
+	maxClass  = 20
 	keptLimit = 8 << 20
 )
 

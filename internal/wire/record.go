@@ -98,8 +98,9 @@ func (s Status) String() string { return name(statusNames[:], s) }
 
 const (
 	MaxSpans = 8
-	// MaxEager bounds the payload of a Message.
-	MaxEager = 64 << 10
+	// MaxEager bounds the payload of a Message, and MaxPushed that of one with Confirm.
+	MaxEager  = 64 << 10
+	MaxPushed = 1 << 20
 	// MaxSmall bounds an atomic's operands, and the reads that a Reply answers.
 	// Longer reads are answered by a ReadBody.
 	MaxSmall = 4096
@@ -198,6 +199,9 @@ func (rec *Record) Parse(b []byte) (int, error) {
 	case Message:
 		rec.Len = r.int()
 		rec.Payload, limit = rec.Len, MaxEager
+		if rec.Flags&Confirm != 0 {
+			limit = MaxPushed
+		}
 	case Announce, Credit:
 		rec.Len = r.int()
 	case Write:

@@ -234,7 +234,8 @@ type Sink interface {
 	// Put stores b at an offset, within the length announced or fetched.
 	Put(b []byte, offset uint64)
 	// Finish says that all bytes have arrived, or else that they never will.
-	// It is the last call, and returns a write's outcome.
+	// It returns a write's outcome. It is the last call, except that a whole
+	// message whose Reply is still owed can be withdrawn by Finish(false).
 	Finish(whole bool) wire.Status
 }
 

@@ -43,6 +43,7 @@ const (
 // The values of Op.State.
 const (
 	announced = 1 + iota // a message or write whose bytes wait for a Grant
+	pushed               // a large message whose bytes did not
 	acked                // a message that waits only for the fences before it
 )
 
@@ -138,7 +139,7 @@ func (in *initiator) cancel(op *channel.Op) {
 		in.conn.handler.OpDone(op, channel.ErrCanceled)
 		return
 	}
-	if op.State == announced || isLargeRead(&op.Op) {
+	if op.State == announced || op.State == pushed || isLargeRead(&op.Op) {
 		in.conn.out.pushRecord(&wire.Op{Kind: wire.Abort}, startOf(op))
 	}
 	in.finish(op, channel.ErrCanceled)

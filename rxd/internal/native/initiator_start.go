@@ -78,7 +78,7 @@ func (in *initiator) advance(queue int) bool {
 func (in *initiator) startMessage(op *channel.Op) bool {
 	c, credit := in.conn, &in.conn.sendCredit
 	small := op.Len <= uint64(c.ch.EagerLimit)
-	if cost := unit.Bytes(op.Len) + channel.Overhead; small && cost <= credit.forMessages() {
+	if cost := costOf(op); small && cost <= credit.forMessages() {
 		credit.spend(cost)
 		p := in.push(&op.Op, op, 0, op.Len)
 		p.completes = op.Flags&wire.Confirm == 0
@@ -86,6 +86,12 @@ func (in *initiator) startMessage(op *channel.Op) bool {
 			in.await(op, 0)
 		}
 		return true
+	}
+	if !small && in.isWorthPushing(op) {
+		started := in.startPushed(op)
+		if started {
+			return true
+		}
 	}
 	if small && !credit.tight || credit.left()+overdraftFor(&op.Op) < channel.Overhead {
 		in.askForCredit()
@@ -99,6 +105,9 @@ func (in *initiator) startMessage(op *channel.Op) bool {
 	in.await(op, 0)
 	return true
 }
+
+// costOf returns the credit that a message takes if its bytes are sent unasked.
+func costOf(op *channel.Op) unit.Bytes { return unit.Bytes(op.Len) + channel.Overhead }
 
 // startRemote starts an operation on the peer's memory, and reports false if it must wait.
 func (in *initiator) startRemote(op *channel.Op) bool {

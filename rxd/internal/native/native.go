@@ -97,6 +97,7 @@ type Channel struct {
 	bytes     container.Bytes
 	partials  container.Pool[partial]
 	outBodies container.Pool[outBody]
+	pushed    container.Pool[pushedMessage]
 	inBodies  container.Pool[inBody]
 }
 

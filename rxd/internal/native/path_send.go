@@ -101,7 +101,7 @@ func (p *path) sendTrain(plan *packetPlan, allowed congestion.Allowance, best bo
 	}
 	p.awaitStamp()
 	t := train{buf: buf, mtu: mtu, room: room, stopAfter: allowed.Bytes - allowed.Least}
-	t.acks = p.cc.AckRate(p.conditions(), allowed.Window)
+	t.acks = p.cc.AckRate(p.conditions(), allowed, c.out.backlog(plan))
 	for more := true; more; {
 		added := p.appendRun(&t, plan)
 		if added {

@@ -81,7 +81,7 @@ func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil && !p
 // hasOnlyControl reports whether no operation of ours waits for the ack of p's packet.
 func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p.body == nil }
 
-// backlog estimates how many bytes wait to be sent, given a plan that is not empty.
+// backlog estimates how many bytes wait to be sent, and is at least one.
 func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 	n := max(1, w.requests().unsent())
 	if queue := &w.conn.initiator.queue; !queue.isEmpty() {

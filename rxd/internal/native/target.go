@@ -85,7 +85,11 @@ func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, e
 		t.conn.refund(unit.Bytes(ticket.Charge))
 		return skippedMessage{}, nil
 	}
-	return t.conn.handler.BeginEager(&rec.Op, ticket), nil
+	sink := t.conn.handler.BeginEager(&rec.Op, ticket)
+	if rec.Len > wire.MaxEager {
+		return t.beginPushed(id, sink), nil
+	}
+	return sink, nil
 }
 
 func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {

@@ -122,10 +122,14 @@ type AckRate struct {
 	Wait   time.Duration // what the packets between allow, in case the one that asks is late
 }
 
-// AckRate returns the rate for the window of an Allowance.
-func (c *Controller) AckRate(path Conditions, window unit.Bytes) AckRate {
-	r, trip := path.RTT, path.RTT.Network()
+// AckRate returns the rate for a path with this allowance, and so many bytes that wait to be sent.
+func (c *Controller) AckRate(path Conditions, a Allowance, backlog unit.Bytes) AckRate {
+	r, trip, window := path.RTT, path.RTT.Network(), a.Window
 	rate := AckRate{Bytes: min(window/ackDivisor, maxAckBytes), AtStop: true, Wait: max(minAckWait, trip)}
+	if backlog <= a.Bytes && !r.Slow() {
+		rate.Bytes = maxAckBytes // No byte waits for an ack before the last.
+		return rate
+	}
 	if trip >= trainTime && (r.Long() || r.StandingQueue() < nearTarget) {
 		rate.Bytes = min(rate.Bytes, window*unit.Bytes(ackTime)/unit.Bytes(trip))
 	}
