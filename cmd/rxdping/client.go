@@ -37,14 +37,11 @@ func (f *clientFlags) register(flags *pflag.FlagSet, out *printer, sizeHelp stri
 }
 
 // command returns a command that runs test against the host in its argument.
-func (f *clientFlags) command(out *printer, sizeHelp string, check func() error, test func(context.Context, *session) error) *cobra.Command {
+func (f *clientFlags) command(out *printer, sizeHelp string, test func(context.Context, *session) error) *cobra.Command {
 	cmd := &cobra.Command{
 		Args: takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := f.check(); err != nil {
-				return err
-			}
-			if err := check(); err != nil {
 				return err
 			}
 			return f.run(cmd.Context(), out, args[0], test)

@@ -10,9 +10,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"runtime/debug"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -55,9 +53,7 @@ are read as one capture, in order of time.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if os.Getenv("GOMEMLIMIT") == "" {
-				defer debug.SetMemoryLimit(debug.SetMemoryLimit(decodeMemory))
-			}
+			defer limitHeap(decodeMemory)()
 			f.summary = f.summary || f.plot != ""
 			out.summarized = true
 			return f.run(cmd, args, out.warnf)
@@ -145,7 +141,7 @@ func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer
 		res.warnings = append(res.warnings, "interrupted after "+decode.Count(uint64(res.totals.Frames), "frame")+"; the rest of the file was not read")
 	}
 	if res.totals.Packets == 0 && err == nil {
-		res.warnings = append(res.warnings, "found no rxd packets"+decodeRest(res.totals)+decodeSkipped(res.totals))
+		res.warnings = append(res.warnings, "found no rxd packets"+decodeRest(res.totals))
 	}
 	return res, err
 }
@@ -184,7 +180,7 @@ func (res *decodeResult) print(out *bufio.Writer) {
 		fmt.Fprintln(out, r)
 	}
 	t := res.totals
-	last := decode.Count(t.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(t) + decodeSkipped(t)
+	last := decode.Count(t.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(t)
 	fmt.Fprint(out, decode.WrapText("", 2, last))
 }
 
@@ -240,28 +236,22 @@ func decodeRest(t decode.Totals) string {
 	if t.Filtered > 0 {
 		s += "; " + decode.Count(t.Filtered, "datagram") + " left out by --host or --port"
 	}
-	return s
-}
-
-// decodeSkipped names the commonest traffic that is not rxd. JSON has all of it.
-func decodeSkipped(t decode.Totals) string {
-	const shown = 6
-	var parts []string
+	const shown = 6 // of the kinds of other traffic; JSON has them all
 	var rest uint64
 	for i, c := range t.Skipped {
-		if i < shown {
-			parts = append(parts, decode.Count(c.Frames, "frame")+" of "+c.What)
-		} else {
+		switch {
+		case i == 0:
+			s += "; skipped " + decode.Count(c.Frames, "frame") + " of " + c.What
+		case i < shown:
+			s += ", " + decode.Count(c.Frames, "frame") + " of " + c.What
+		default:
 			rest += c.Frames
 		}
 	}
 	if rest > 0 {
-		parts = append(parts, decode.Count(rest, "frame")+" of other kinds, which --json lists")
+		s += ", " + decode.Count(rest, "frame") + " of other kinds, which --json lists"
 	}
-	if parts == nil {
-		return ""
-	}
-	return "; skipped " + strings.Join(parts, ", ")
+	return s
 }
 
 func (f *decodeFlags) writePlot(flows []*flow.Report) error {

@@ -47,7 +47,7 @@ func decodeHost(ctx context.Context, s string) ([]netip.Prefix, error) {
 	}
 	addr, err := netip.ParseAddr(strings.Trim(s, "[]"))
 	addrs := []netip.Addr{addr}
-	if err != nil && strings.Trim(s, "0123456789.") != "" && !strings.Contains(s, ":") {
+	if err != nil && s != "" && isHostName(s) {
 		addrs, err = net.DefaultResolver.LookupNetIP(ctx, "ip", s)
 	}
 	var prefixes []netip.Prefix

@@ -120,7 +120,7 @@ type hostJSON struct {
 	Version string `json:"server_version,omitempty"`
 	countsJSON
 	*rttJSON
-	*troubleJSON
+	diag.Trouble
 	Error string `json:"error,omitempty"`
 }
 
@@ -192,7 +192,7 @@ func (p *printer) printHost(host string, width int, r hostResult) countsJSON {
 	total := r.report.Total()
 	row := hostJSON{
 		Host: host, Version: r.report.ServerVersion, countsJSON: countsJSON{r.pings.Sent, r.pings.Received, r.pings.Corrupt},
-		rttJSON: newRTTJSON(r.pings), troubleJSON: newTroubleJSON(total), Error: errorText(r.err),
+		rttJSON: newRTTJSON(r.pings), Trouble: total.Trouble, Error: errorText(r.err),
 	}
 	if r.server.IsValid() {
 		row.Peer = r.server.String()
@@ -207,10 +207,13 @@ func (p *printer) printHost(host string, width int, r hostResult) countsJSON {
 		fmt.Sprint(row.Sent), fmt.Sprint(row.Received), median, longest, fmt.Sprint(total.Retransmits))
 	switch {
 	case r.err != nil:
-		line = p.paint(red, line) + "\n" + wrap("  failed: ", row.Error, 4)
+		line = p.paint(red, line)
 	case row.Received < row.Sent || total.Lost() > 0:
 		line = p.paint(yellow, line)
 	}
 	p.printf("%s\n", line)
+	if r.err != nil {
+		p.printf("%s", decode.WrapText("  failed: ", 4, row.Error))
+	}
 	return row.countsJSON
 }

@@ -39,33 +39,8 @@ socket's offloads and buffer, and what to tune. It changes nothing.`,
 	return cmd
 }
 
-type interfaceJSON struct {
-	Name            string   `json:"name"`
-	Up              bool     `json:"up"`
-	MTU             int      `json:"mtu"`
-	Addrs           []string `json:"addrs"`
-	Link            string   `json:"link"`
-	Reason          string   `json:"link_reason"`
-	Driver          string   `json:"driver,omitempty"`
-	Queues          int      `json:"queues,omitempty"`
-	GSO             bool     `json:"gso"`
-	GRO             bool     `json:"gro"`
-	RecvBuffer      int      `json:"recv_buffer_bytes"`
-	RecvBufferAsked int      `json:"recv_buffer_asked_bytes"`
-	Advice          []string `json:"advice"`
-}
-
 func (p *printer) printInterface(i diag.Interface) {
-	addrs := []string{}
-	for _, a := range i.Addrs {
-		addrs = append(addrs, a.String())
-	}
-	s := i.Socket
-	p.event("interface", interfaceJSON{
-		i.Name, i.Up, i.MTU, addrs, i.Link, i.Reason, i.Driver, i.Queues,
-		s.GSO, s.GRO, s.RecvBuffer, s.RecvBufferAsked, append([]string{}, i.Advice...),
-	})
-
+	p.event("interface", i)
 	either := func(b bool, yes, no string) string {
 		if b {
 			return yes
@@ -80,12 +55,12 @@ func (p *printer) printInterface(i diag.Interface) {
 		facts += fmt.Sprintf(", %d receive queues", i.Queues)
 	}
 	p.printf("%s: %s\n", p.paint(bold, diag.Printable(i.Name)), facts)
-	if len(addrs) > 0 {
-		p.field("  addresses", "%s", strings.Join(addrs, ", "))
+	if len(i.Addrs) > 0 {
+		p.field("  addresses", "%s", strings.Trim(fmt.Sprint(i.Addrs), "[]"))
 	}
 	p.field("  best link", "%s: %s", i.Link, diag.Printable(i.Reason))
 	p.field("  sockets", "GSO %s, GRO %s; receive buffer %s asked, %s granted",
-		either(s.GSO, "yes", "no"), either(s.GRO, "yes", "no"), sizeText(s.RecvBufferAsked), sizeText(s.RecvBuffer))
+		either(i.GSO, "yes", "no"), either(i.GRO, "yes", "no"), sizeText(i.RecvBufferAsked), sizeText(i.RecvBuffer))
 	for _, tip := range i.Advice {
 		p.field("  to tune", "%s", p.paint(yellow, tip))
 	}

@@ -28,7 +28,7 @@ type summaryJSON struct {
 	*rateJSON
 	*limitJSON
 	*loadJSON
-	*troubleJSON
+	*diag.Trouble
 	*endsJSON
 	*servedJSON
 	*hostsJSON
@@ -81,21 +81,6 @@ func newRTTJSON(p diag.Pings) *rttJSON {
 	}
 }
 
-type troubleJSON struct {
-	Retransmits uint64            `json:"retransmits"`
-	Needless    uint64            `json:"needless_retransmits"`
-	SocketDrops uint64            `json:"socket_drops"`
-	Drops       map[string]uint64 `json:"drops"`
-	ECNMarks    uint64            `json:"ecn_marks"`
-}
-
-func newTroubleJSON(c diag.Counters) *troubleJSON {
-	if c.Drops == nil {
-		c.Drops = map[string]uint64{} // so that it is never null
-	}
-	return &troubleJSON{c.Retransmits, c.Needless, c.SocketDrops, c.Drops, c.ECNMarks}
-}
-
 type endsJSON struct {
 	Packets      uint64            `json:"packets"`
 	Server       *serverJSON       `json:"server,omitempty"`
@@ -106,7 +91,7 @@ type endsJSON struct {
 // serverJSON is the server's part of the totals.
 type serverJSON struct {
 	Link string `json:"link"`
-	*troubleJSON
+	diag.Trouble
 }
 
 type pathJSON struct {
@@ -125,11 +110,11 @@ type servedJSON struct {
 }
 
 func (s *summaryJSON) setReport(r diag.Report) {
-	s.Link, s.LinkFallback, s.troubleJSON = r.Link.Name, r.Link.Fallback, newTroubleJSON(r.Total())
+	s.Link, s.LinkFallback, s.Trouble = r.Link.Name, r.Link.Fallback, new(r.Total().Trouble)
 	s.ServerVersion = r.ServerVersion
 	s.endsJSON = &endsJSON{Packets: r.Client.Packets, LinkCounters: r.Extra}
 	if r.Server != nil {
-		s.Server = &serverJSON{r.Server.Link, newTroubleJSON(*r.Server)}
+		s.Server = &serverJSON{r.Server.Link, r.Server.Trouble}
 	}
 	for _, p := range r.Paths {
 		s.Paths = append(s.Paths, pathJSON{p.Rail, p.Remote.String(), p.Up, micros(p.RTT), p.MaxPayload, p.BytesSent, p.Fallback})

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -31,13 +32,7 @@ type latFlags struct {
 func latCommand(out *printer) *cobra.Command {
 	var client clientFlags
 	var f latFlags
-	check := func() error {
-		if f.count == 0 && f.time == 0 {
-			f.time = latTime
-		}
-		return nil
-	}
-	cmd := client.command(out, "sizes in bytes, such as 64,1k,64k; one gives a histogram (default 64 to 1MiB)", check,
+	cmd := client.command(out, "sizes in bytes, such as 64,1k,64k; one gives a histogram (default 64 to 1MiB)",
 		func(ctx context.Context, s *session) error { return s.lat(ctx, f, client.sizesOr(latSizes...)) })
 	cmd.Use, cmd.Short = "lat HOST[:PORT]", "Measure the round trip for each size"
 	cmd.Example = "  rxdping lat 192.0.2.1\n  rxdping lat -s 8 --op read -c 1e5 192.0.2.1"
@@ -50,19 +45,17 @@ type latencyJSON struct {
 	Size int `json:"size"`
 	countsJSON
 	*rttJSON
-	*troubleJSON
-	Histogram []bucketJSON `json:"histogram,omitempty"`
-}
-
-type bucketJSON struct {
-	UpTo  float64 `json:"up_to_us"`
-	Count int64   `json:"count"`
+	diag.Trouble
+	Histogram []diag.Bucket `json:"histogram,omitempty"`
 }
 
 func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) {
 	out := s.out
 	s.heading("%ss, one at a time; times are full round trips", s.flags.noun())
 	s.sum.limitJSON = &limitJSON{Limit: diag.LimitRoundTrip}
+	if f.count == 0 {
+		f.time = cmp.Or(f.time, latTime)
+	}
 	var total countsJSON
 	for i, size := range sizes {
 		var pings diag.Pings
@@ -78,7 +71,7 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 			}
 			break
 		}
-		row.rttJSON, row.troubleJSON = newRTTJSON(pings), newTroubleJSON(pings.Counters)
+		row.rttJSON, row.Trouble = newRTTJSON(pings), pings.Counters.Trouble
 		if s.sum.rttJSON == nil {
 			s.sum.rttJSON = row.rttJSON
 		}
@@ -88,9 +81,7 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 		out.printf(latColumns, sizeText(size), fmt.Sprint(row.Received),
 			figure(row.Min), figure(row.P50), figure(row.P99), figure(row.P999), figure(row.Max), out.troubleColumns(pings.Counters))
 		if len(sizes) == 1 {
-			for _, b := range pings.RTT.Buckets(histogramRows) {
-				row.Histogram = append(row.Histogram, bucketJSON{micros(b.UpTo), b.Count})
-			}
+			row.Histogram = pings.RTT.Buckets(histogramRows)
 			out.printHistogram(row.Histogram)
 		}
 		out.event("latency", row)
@@ -106,7 +97,7 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 	return err
 }
 
-func (p *printer) printHistogram(buckets []bucketJSON) {
+func (p *printer) printHistogram(buckets []diag.Bucket) {
 	var most int64
 	for _, b := range buckets {
 		most = max(most, b.Count)

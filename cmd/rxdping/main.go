@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -114,4 +115,13 @@ func takes(least, most int, what string) cobra.PositionalArgs {
 		}
 		return nil
 	}
+}
+
+// limitHeap sets a soft limit unless the user has, and returns a function that undoes that.
+func limitHeap(bytes int64) (undo func()) {
+	if os.Getenv("GOMEMLIMIT") != "" {
+		bytes = -1 // This leaves the limit as it is.
+	}
+	before := debug.SetMemoryLimit(bytes)
+	return func() { debug.SetMemoryLimit(before) }
 }

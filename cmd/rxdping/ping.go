@@ -144,7 +144,7 @@ func (s *session) replyPrinter(size int) func(diag.Reply) {
 	out, counted := s.out, s.Report().Client.Retransmits
 	return func(r diag.Reply) {
 		if r.Err != nil {
-			out.printf("%s\n", out.paint(red, wrap(fmt.Sprintf("seq=%d lost: ", r.Seq), errorText(r.Err), 2)))
+			out.printf("%s", decode.WrapText("", 2, out.paint(red, fmt.Sprintf("seq=%d lost: %s", r.Seq, errorText(r.Err)))))
 			out.event("lost", lostJSON{r.Seq, errorText(r.Err)})
 			return
 		}

@@ -151,13 +151,15 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 	}
 	total := new(countsJSON)
 	out.sum.countsJSON = total
-	err = pingpong.Run(ctx, f.Options, func(r pingpong.Result) {
+	err = pingpong.Run(ctx, f.Options, func(size int, elapsed time.Duration) {
 		if total.Sent == 0 {
 			out.printf("%-8s%-8s%-9s%-10s%8s%10s%13s%13s\n", "bytes", "#sent", "#ack", "total", "time", "MB/sec", "usec/xfer", "Mxfers/sec")
 		}
-		n, us := uint64(r.Iterations), r.MicrosPerTransfer()
-		out.printf("%-8d%-8d=%-8d%-10d%7.2fs%10.2f%13.2f%13.2f\n", r.Size, n, n, r.Bytes(), r.Elapsed.Seconds(), r.MBPerSec(), us, 1/us)
-		row := pingpongJSON{r.Size, countsJSON{Sent: n, Received: n}, seconds(r.Elapsed), 2 * us, r.MBPerSec() * 8 / 1e3}
+		n, transfers := uint64(f.Iterations), 2*int64(f.Iterations)
+		us := micros(max(elapsed, 1)) / float64(transfers)
+		mbPerSecond := float64(size) / us
+		out.printf("%-8d%-8d=%-8d%-10d%7.2fs%10.2f%13.2f%13.2f\n", size, n, n, transfers*int64(size), elapsed.Seconds(), mbPerSecond, us, 1/us)
+		row := pingpongJSON{size, countsJSON{Sent: n, Received: n}, seconds(elapsed), 2 * us, mbPerSecond * 8 / 1e3}
 		out.event("pingpong", row)
 		total.add(row.countsJSON)
 	})

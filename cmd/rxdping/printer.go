@@ -67,10 +67,10 @@ func (p *printer) printf(format string, args ...any) {
 // field prints a line of a summary.
 func (p *printer) field(name, format string, args ...any) {
 	const nameWidth = 14
-	p.printf("%s\n", wrap(fmt.Sprintf("%-*s", nameWidth, name), fmt.Sprintf(format, args...), nameWidth))
+	p.printf("%s", decode.WrapText(fmt.Sprintf("%-*s", nameWidth, name), nameWidth, fmt.Sprintf(format, args...)))
 }
 
-func (p *printer) heading(text string) { p.printf("%s\n", p.paint(bold, wrap("", text, 2))) }
+func (p *printer) heading(text string) { p.printf("%s", decode.WrapText("", 2, p.paint(bold, text))) }
 
 // complain prints an error or a warning.
 func (p *printer) complain(prefix, text string) {
@@ -149,10 +149,4 @@ func (p *printer) trouble(width int, n uint64) string {
 		return text
 	}
 	return p.paint(yellow, text)
-}
-
-// wrap breaks text at spaces to fit in decode.Columns. It starts the first line with
-// prefix, and indents the others by hang. A word that is too long stays whole.
-func wrap(prefix, text string, hang int) string {
-	return strings.TrimSuffix(decode.WrapText(prefix, hang, text), "\n")
 }

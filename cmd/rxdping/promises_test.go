@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
 	"github.com/udpfab/udpfab/internal/test/baseline"
@@ -26,7 +27,7 @@ func TestPromises(t *testing.T) {
 	for kind, fields := range map[string]any{
 		"summary": summaryJSON{}, "start": startJSON{}, "reply": replyJSON{}, "lost": lostJSON{},
 		"latency": latencyJSON{}, "interval": spanJSON{}, "stream": spanJSON{}, "listening": listeningJSON{},
-		"test": testJSON{}, "interface": interfaceJSON{}, "pingpong": pingpongJSON{},
+		"test": testJSON{}, "interface": diag.Interface{}, "pingpong": pingpongJSON{},
 		"host": hostJSON{}, "mesh": meshRowJSON{}, "mesh_request": meshRequestJSON{}, "refused": refusedJSON{},
 	} {
 		p.addType("json "+kind, reflect.TypeFor[stampJSON]())

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -10,6 +11,9 @@ import (
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
+
+// endpointMemory is what a server takes beside its tests.
+const endpointMemory = 256 << 20
 
 type serveFlags struct {
 	endpointFlags
@@ -70,6 +74,8 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 	if err != nil {
 		return err
 	}
+	// Left alone, the collector would let the heap grow to twice what the tests may take.
+	defer limitHeap(cmp.Or(f.memory, diag.DefaultMemory) + endpointMemory)()
 	log := &serveLog{out: out, quiet: f.quiet, entries: make(chan logEntry, logBacklog)}
 	serverCfg := diag.ServerConfig{Endpoint: cfg, Memory: f.memory, MaxTime: f.maxTime, MeshDriver: meshDriver, Log: log}
 	var scrapes net.Listener

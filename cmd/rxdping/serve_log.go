@@ -52,7 +52,7 @@ type testJSON struct {
 	Size    int       `json:"size"`
 	Seconds float64   `json:"seconds"`
 	countsJSON
-	*troubleJSON
+	diag.Trouble
 	Error string `json:"error,omitempty"`
 }
 
@@ -76,7 +76,7 @@ func (l *serveLog) Test(t diag.Served) {
 	}
 	l.add(fmt.Sprintf("%v: %s", t.Client, text), "test", testJSON{
 		t.Client.String(), t.Test.Mode, t.Test.Op, t.Test.Size, seconds(t.Elapsed),
-		countsJSON{t.Issued, t.Received, t.Corrupt}, newTroubleJSON(t.Counters), errorText(t.Err),
+		countsJSON{t.Issued, t.Received, t.Corrupt}, t.Counters.Plus(diag.Counters{}).Trouble, errorText(t.Err),
 	})
 }
 

@@ -52,18 +52,8 @@ func rateCommand(out *printer) *cobra.Command {
 func streamCommand(out *printer, size int) *cobra.Command {
 	client := clientFlags{flows: 1}
 	f := streamFlags{time: 5 * time.Second, interval: time.Second}
-	var cmd *cobra.Command
 	sizes := func() []int { return client.sizesOr(f.defaultSize(size, client.flows)) }
-	check := func() error {
-		if f.bytes > 0 && cmd.Flags().Changed("time") {
-			return errors.New("-n and -t do not go together: each says when to stop")
-		}
-		if f.bytes > 0 {
-			f.time = 0
-		}
-		return f.check(&client, sizes())
-	}
-	cmd = client.command(out, fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)), check,
+	cmd := client.command(out, fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)),
 		func(ctx context.Context, s *session) error {
 			for i, size := range sizes() {
 				if i > 0 {
@@ -75,6 +65,15 @@ func streamCommand(out *printer, size int) *cobra.Command {
 			}
 			return nil
 		})
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if f.bytes > 0 && cmd.Flags().Changed("time") {
+			return errors.New("-n and -t do not go together: each says when to stop")
+		}
+		if f.bytes > 0 {
+			f.time = 0
+		}
+		return f.check(&client, sizes())
+	}
 	flags := cmd.Flags()
 	flags.VarP(durationValue(&f.time, time.Millisecond), "time", "t", "how long to send")
 	flags.VarP(value[int64]{&f.bytes, "SIZE", func(s string) (int64, error) { return parseSize(s, 1, maxCount) }},

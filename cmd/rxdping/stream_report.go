@@ -24,14 +24,14 @@ type spanJSON struct {
 	*rateJSON
 	*limitJSON
 	*loadJSON
-	*troubleJSON
+	diag.Trouble
 }
 
 func (s *session) newSpanJSON(t diag.Test, span diag.Span) spanJSON {
 	return spanJSON{
 		t.Size, t.Mode, dataFrom(t), t.Window, s.flags.flows, t.BitRate, seconds(span.From), seconds(span.To),
 		countsJSON{span.Out.Sent + span.In.Sent, span.Out.Received + span.In.Received, span.Corrupt},
-		newRateJSON(t, span), newLimitJSON(span), newLoadJSON(span, s.flags.dgram), newTroubleJSON(span.Counters),
+		newRateJSON(t, span), newLimitJSON(span), newLoadJSON(span, s.flags.dgram), span.Counters.Trouble,
 	}
 }
 

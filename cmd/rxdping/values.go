@@ -89,20 +89,18 @@ func parseSizes(s string, most int64) (sizes []int, err error) {
 	return sizes, nil
 }
 
-var countUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+// In a count or a rate, k, M or G is decimal, as it is to iperf3.
+var decimalUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 func parseCount(s string, least, most int64) (int64, error) {
-	return whole(s, "a whole number, such as 5, 1000 or 1e4", countUnits, least, most)
+	return whole(s, "a whole number, such as 5, 1000 or 1e4", decimalUnits, least, most)
 }
-
-// A rate's k, M or G is decimal, as it is to iperf3.
-var bitRateUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 // bitsPerSecond is the end of a unit such as Mbit/s. It has no "B", which means bytes.
 var bitsPerSecond = regexp.MustCompile(`(bits?(/s|/sec)?|bps|b/s)\s*$`)
 
 func parseBitRate(s string) (int64, error) {
-	return whole(bitsPerSecond.ReplaceAllString(s, ""), "bits a second, such as 500k, 100M or 1Gbit/s", bitRateUnits, 0, maxCount)
+	return whole(bitsPerSecond.ReplaceAllString(s, ""), "bits a second, such as 500k, 100M or 1Gbit/s", decimalUnits, 0, maxCount)
 }
 
 const maxDuration = 10 * 365 * 24 * time.Hour

@@ -3,7 +3,6 @@ package diag
 import (
 	"fmt"
 	"net/netip"
-	"runtime/debug"
 	"sync"
 	"time"
 
@@ -24,8 +23,6 @@ const (
 	maxClientsOfHost = maxClients / 4
 	// drainTime lets a stream of the longest duration finish what is in flight.
 	drainTime = 2 * maxBacklog
-	// idleGarbage is how much freed memory is worth a collection of its own.
-	idleGarbage = 32 << 20
 )
 
 // sessionCounts has the number of open sessions of each host.
@@ -73,17 +70,8 @@ func (s *Server) admit(req request, host netip.Addr) error {
 		return fmt.Errorf("it needs %.1f MiB, and the server allows a host %.1f (half its --max-memory)", mib(need), mib(s.cfg.Memory/2))
 	case need > left:
 		return fmt.Errorf("it needs %.1f MiB, and other tests have left this host %.1f: try later", mib(need), mib(left))
-	case need > s.cfg.Memory-own-others-s.garbage:
-		s.collect()
 	}
 	return nil
-}
-
-// collect keeps the process near its budget. Left alone, the collector would
-// let the heap grow to twice that, and an idle server would keep it all.
-func (s *Server) collect() {
-	debug.FreeOSMemory()
-	s.garbage = 0
 }
 
 func (s *Server) endOverdue() {

@@ -18,24 +18,28 @@ type Tally struct {
 	Corrupt   uint64 `json:"corrupt"`
 }
 
-// Counters are what reliability hides at one end.
-type Counters struct {
-	Link        string            `json:"link"`
-	Packets     uint64            `json:"packets"`   // sent and received
-	Sent        uint64            `json:"sent"`      // packets
-	ECNMarks    uint64            `json:"ecn_marks"` // on the packets sent
+// Trouble is what reliability hides. Its keys are also those of rxdping --json.
+type Trouble struct {
 	Retransmits uint64            `json:"retransmits"`
-	Needless    uint64            `json:"needless"`
+	Needless    uint64            `json:"needless_retransmits"`
 	SocketDrops uint64            `json:"socket_drops"`
-	Drops       map[string]uint64 `json:"drops"` // by reason
-	Limited     rxd.Limited       `json:"limited"`
+	Drops       map[string]uint64 `json:"drops"`     // by reason; not nil in a sum or a difference
+	ECNMarks    uint64            `json:"ecn_marks"` // on the packets sent
+}
+
+// Counters describe the traffic of one end.
+type Counters struct {
+	Link    string      `json:"link"`
+	Packets uint64      `json:"packets"` // sent and received
+	Sent    uint64      `json:"sent"`    // packets
+	Limited rxd.Limited `json:"limited"`
+	Trouble
 }
 
 func countersOf(link string, s rxd.Stats) Counters {
 	return Counters{
-		Link: link, Packets: s.PacketsSent + s.PacketsReceived, Sent: s.PacketsSent, ECNMarks: s.ECNMarks,
-		Retransmits: s.Retransmits, Needless: s.NeedlessRetransmits,
-		SocketDrops: s.Link.RxDropped, Drops: s.Drops, Limited: s.Limited,
+		Link: link, Packets: s.PacketsSent + s.PacketsReceived, Sent: s.PacketsSent, Limited: s.Limited,
+		Trouble: Trouble{s.Retransmits, s.NeedlessRetransmits, s.Link.RxDropped, s.Drops, s.ECNMarks},
 	}
 }
 
@@ -115,8 +119,5 @@ func (r *Report) addFlow(flow Report) {
 
 // Total returns the counters of both ends together.
 func (r Report) Total() Counters {
-	if r.Server == nil {
-		return r.Client.Plus(Counters{})
-	}
-	return r.Client.Plus(*r.Server)
+	return r.Client.Plus(*cmp.Or(r.Server, new(Counters)))
 }

@@ -17,7 +17,6 @@ import (
 	"strings"
 	"sync"
 	"time"
-	"unicode/utf8"
 
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -164,17 +163,10 @@ func verified(corrupt uint64) error {
 	return nil
 }
 
+var unquote = strings.NewReplacer(`\\`, `\`, `\"`, `"`)
+
 // Printable escapes what a terminal could take for a command.
 func Printable(s string) string {
-	var b strings.Builder
-	for len(s) > 0 {
-		r, n := utf8.DecodeRuneInString(s)
-		if strconv.IsPrint(r) && (r != utf8.RuneError || n > 1) {
-			b.WriteString(s[:n])
-		} else {
-			b.WriteString(strings.Trim(strconv.Quote(s[:n]), `"`))
-		}
-		s = s[n:]
-	}
-	return b.String()
+	quoted := strconv.Quote(s)
+	return unquote.Replace(quoted[1 : len(quoted)-1])
 }

@@ -1,8 +1,6 @@
 package diag
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -13,27 +11,58 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// An Interface describes what an endpoint would get on a network interface.
+// An Interface describes what an endpoint would get on a network interface. Its
+// keys are those of rxdping --json, in which no list is null.
 type Interface struct {
-	Name  string
-	Up    bool
-	MTU   int
-	Addrs []netip.Addr
-	afxdp.Report
-	// Socket is what a kernel socket gets. That is the same on every interface.
-	Socket udpx.LinkInfo
-	Advice []string
+	Name  string       `json:"name"`
+	Up    bool         `json:"up"`
+	MTU   int          `json:"mtu"`
+	Addrs []netip.Addr `json:"addrs"`
+
+	Link   string `json:"link"` // the fastest
+	Reason string `json:"link_reason"`
+	Driver string `json:"driver,omitempty"`
+	Queues int    `json:"queues,omitempty"`
+
+	// These are what a kernel socket gets, which is the same on every interface.
+	GSO             bool `json:"gso"`
+	GRO             bool `json:"gro"`
+	RecvBuffer      int  `json:"recv_buffer_bytes"`
+	RecvBufferAsked int  `json:"recv_buffer_asked_bytes"`
+
+	Advice []string `json:"advice"`
 }
 
 // Interfaces describes the named interfaces, or all. It changes and sends nothing.
-func Interfaces(names ...string) ([]Interface, error) {
+func Interfaces(names ...string) (all []Interface, err error) {
+	for _, name := range names {
+		if err := CheckInterface(name); err != nil {
+			return nil, err
+		}
+	}
 	system, err := net.Interfaces()
 	if err != nil {
 		return nil, err
 	}
-	var all []Interface
+	socket, err := udpx.Sockets{}.Open(udpx.LinkConfig{Addr: netip.AddrPortFrom(netip.IPv4Unspecified(), 0)})
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
 	for _, nic := range system {
-		i := Interface{Name: nic.Name, Up: nic.Flags&net.FlagUp != 0, MTU: nic.MTU}
+		if len(names) > 0 && !slices.Contains(names, nic.Name) {
+			continue
+		}
+		xdp, err := afxdp.Driver{Interface: nic.Name}.Probe()
+		if err != nil {
+			xdp = afxdp.Report{Link: "none", Reason: err.Error()}
+		}
+		s := socket.Info()
+		i := Interface{
+			Name: nic.Name, Up: nic.Flags&net.FlagUp != 0, MTU: nic.MTU, Addrs: []netip.Addr{},
+			Link: xdp.Link, Reason: xdp.Reason, Driver: xdp.Driver, Queues: xdp.Queues,
+			GSO: s.GSO, GRO: s.GRO, RecvBuffer: s.RecvBuffer, RecvBufferAsked: s.RecvBufferAsked,
+		}
 		addrs, err := nic.Addrs()
 		if err != nil {
 			return nil, fmt.Errorf("addresses of %s: %w", nic.Name, err)
@@ -43,26 +72,8 @@ func Interfaces(names ...string) ([]Interface, error) {
 				i.Addrs = append(i.Addrs, p.Addr())
 			}
 		}
+		i.Advice = i.advise(s)
 		all = append(all, i)
-	}
-	socket, err := probeSocket(all)
-	if err != nil {
-		return nil, err
-	}
-	for _, name := range names {
-		if err := CheckInterface(name); err != nil {
-			return nil, err
-		}
-	}
-	all = slices.DeleteFunc(all, func(i Interface) bool { return len(names) > 0 && !slices.Contains(names, i.Name) })
-	for n := range all {
-		i := &all[n]
-		i.Report, err = (afxdp.Driver{Interface: i.Name}).Probe()
-		if err != nil {
-			i.Report = afxdp.Report{Link: "none", Reason: err.Error()}
-		}
-		i.Socket = socket
-		i.Advice = i.advise()
 	}
 	return all, nil
 }
@@ -83,23 +94,8 @@ func CheckInterface(name string) error {
 	return nil
 }
 
-// probeSocket opens a socket at the first address that will have one, which is
-// the loopback's wherever that is up.
-func probeSocket(all []Interface) (udpx.LinkInfo, error) {
-	var first error
-	for _, i := range all {
-		for _, a := range i.Addrs {
-			link, err := udpx.Sockets{}.Open(udpx.LinkConfig{Addr: netip.AddrPortFrom(a, 0)})
-			if err == nil {
-				return link.Info(), link.Close()
-			}
-			first = cmp.Or(first, err)
-		}
-	}
-	return udpx.LinkInfo{}, cmp.Or(first, errors.New("no interface has an address"))
-}
-
-func (i *Interface) advise() (advice []string) {
+func (i *Interface) advise(socket udpx.LinkInfo) []string {
+	advice := []string{}
 	const ethernetMTU, leastMTU = 1500, 1280
 	switch {
 	case !i.Up:
@@ -111,10 +107,10 @@ func (i *Interface) advise() (advice []string) {
 	case i.MTU <= ethernetMTU:
 		advice = append(advice, "an MTU of 9000 needs a sixth of the packets, if the whole path carries it")
 	}
-	if tip := BufferAdvice(i.Socket); tip != "" {
+	if tip := BufferAdvice(socket); tip != "" {
 		advice = append(advice, tip)
 	}
-	if runtime.GOOS == "linux" && (!i.Socket.GSO || !i.Socket.GRO) {
+	if runtime.GOOS == "linux" && (!i.GSO || !i.GRO) {
 		advice = append(advice, "Linux 5.0 or later moves packets in trains (GSO and GRO)")
 	}
 	return advice

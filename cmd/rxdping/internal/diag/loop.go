@@ -45,7 +45,11 @@ func (l *loop) turn(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err // Wait does not check the context while entries keep coming
 	}
-	n, err := l.wait(ctx)
+	var n int
+	err := waitAtMost(ctx, l.untilDue(), func(ctx context.Context) (err error) {
+		n, err = l.ep.RxCQ().Wait(ctx, l.entries[:])
+		return err
+	})
 	now := time.Now()
 	for i := range n {
 		e := &l.entries[i]
@@ -78,22 +82,13 @@ func (l *loop) turn(ctx context.Context) error {
 	return err
 }
 
-// wait waits for entries, or until a paced party may issue its next operation.
-func (l *loop) wait(ctx context.Context) (int, error) {
+// untilDue returns how long it is until a paced party may issue its next operation.
+func (l *loop) untilDue() time.Duration {
 	pause := Forever
 	for _, p := range l.paced {
 		pause = min(pause, p.untilDue())
 	}
-	if pause == Forever {
-		return l.ep.RxCQ().Wait(ctx, l.entries[:])
-	}
-	due, cancel := context.WithTimeout(ctx, max(pause, minPause))
-	defer cancel()
-	n, err := l.ep.RxCQ().Wait(due, l.entries[:])
-	if err != nil && due.Err() != nil {
-		err = ctx.Err()
-	}
-	return n, err
+	return max(pause, minPause)
 }
 
 // pulseOf reads the session with a peer. Of several paths, the slowest gives the
@@ -115,20 +110,29 @@ func (l *loop) touch(p *party) {
 	}
 }
 
-// runFor turns the loop until done reports true or the time has passed, neither
-// of which is an error. One deadline serves many turns, since each costs a timer.
-func runFor(ctx context.Context, d time.Duration, turn func(context.Context) error, done func() bool) error {
+// waitAtMost ends a wait once the time has passed, which is no error.
+func waitAtMost(ctx context.Context, d time.Duration, wait func(context.Context) error) error {
+	if d == Forever {
+		return wait(ctx)
+	}
 	span, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
-	for !done() {
-		if err := turn(span); err != nil {
-			if span.Err() != nil {
-				return ctx.Err()
-			}
-			return err
-		}
+	err := wait(span)
+	if err != nil && span.Err() != nil {
+		return ctx.Err()
 	}
-	return nil
+	return err
+}
+
+// runFor turns the loop until done reports true or the time has passed. One
+// deadline serves many turns, since each costs a timer.
+func runFor(ctx context.Context, d time.Duration, turn func(context.Context) error, done func() bool) error {
+	return waitAtMost(ctx, d, func(ctx context.Context) (err error) {
+		for err == nil && !done() {
+			err = turn(ctx)
+		}
+		return err
+	})
 }
 
 // goodbyeTime bounds the wait for a peer to acknowledge a goodbye.

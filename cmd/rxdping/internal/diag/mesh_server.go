@@ -35,6 +35,16 @@ const (
 	meshWrites, meshWriteSize, meshWriteTime = 4, 1 << 20, 250 * time.Millisecond
 )
 
+// ErrMeshNeedsProof refuses a mesh to an endpoint that anyone may talk to.
+//
+// The proof of belonging to the servers' group does two jobs. A server's own
+// endpoint demands it, so whoever has delivered a request holds it. The endpoints
+// from which it pings demand it too, so a host that lacks it gets nothing but
+// attempts to open a session.
+var ErrMeshNeedsProof = errors.New("a mesh needs the same --secret-file, or --cert and --ca, on the servers and on the client")
+
+func demandsProof(cfg rxd.Config) bool { return cfg.Secret != nil || cfg.TLS != nil }
+
 // MeshPings say how a server tests each of its peers.
 type MeshPings struct {
 	Count    uint64        `json:"count"`
@@ -67,8 +77,11 @@ func (r *meshRequest) check(client netip.AddrPort) error {
 		return fmt.Errorf("a timeout of %v is outside 0 to %v", r.Timeout, MaxMeshTimeout)
 	}
 	for _, peer := range r.Peers {
-		if err := checkMeshPeer(peer.Addr, client); err != nil {
-			return err
+		switch ip := peer.Addr.Addr().Unmap(); {
+		case ip.IsLoopback() && !client.Addr().IsLoopback():
+			return fmt.Errorf("%q means the client's host to the client, and this host to the server", peer.Addr)
+		case peer.Addr.Port() == 0 || !ip.IsGlobalUnicast() && !ip.IsLinkLocalUnicast() && !ip.IsLoopback():
+			return fmt.Errorf("%q is not the address of one server", peer.Addr)
 		}
 	}
 	return nil

@@ -2,6 +2,7 @@ package diag
 
 import (
 	"fmt"
+	"math"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -51,7 +52,7 @@ func FuzzRequest(f *testing.F) {
 func FuzzReply(f *testing.F) {
 	f.Add(encode(reply{Error: "\x1b]0;x\a"}))
 	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{Error: "\a"}}}))
-	f.Add(encode(reply{Counters: Counters{Link: "\u009b2J", Drops: map[string]uint64{"\r": 1}}}))
+	f.Add(encode(reply{Counters: Counters{Link: "\u009b2J", Trouble: Trouble{Drops: map[string]uint64{"\r": 1}}}}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseReply(b)
 		if err != nil {
@@ -110,7 +111,7 @@ func TestTimes(t *testing.T) {
 	var counted int64
 	for _, b := range times.Buckets(3) {
 		counted += b.Count
-		if (time.Duration(counted)*time.Microsecond - b.UpTo).Abs() > time.Microsecond {
+		if math.Abs(float64(counted)-b.UpTo) > 1 {
 			t.Errorf("%d times are up to %v", counted, b.UpTo)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -56,6 +57,14 @@ func (c *reliable) pulse() pulse { return c.pulseOf(c.peer) }
 func (c *reliable) close() {
 	c.report() // this saves the paths, which end with the session
 	c.loop.close()
+}
+
+// insertServer returns the handle of a server, whose certificate must have the name if there is one.
+func insertServer(ep *rxd.Endpoint, server netip.AddrPort, name string) (av.Addr, error) {
+	if name == "" || !server.IsValid() || server.Port() == 0 || server.Addr().IsUnspecified() {
+		return ep.AV().Insert(server) // It says what is wrong with the address, if anything is.
+	}
+	return av.Addr((*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)), nil
 }
 
 // A run is the client's side of a test over rxd.
@@ -171,29 +180,29 @@ func (r *run) finished() bool {
 		return false
 	}
 	p := r.progress()
-	return (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || p.in.received >= r.Count)
+	return (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || p.in.Received >= r.Count)
 }
 
 func (r *run) progress() progress {
 	p := progress{
-		out:     count{r.Issued, r.Completed, r.lastCompleted},
-		in:      count{r.Received, r.Received, r.lastReceived},
+		out:     Operations{Sent: r.Issued, Received: r.Completed, last: r.lastCompleted},
+		in:      Operations{Sent: r.Received, Received: r.Received, last: r.lastReceived},
 		corrupt: r.Corrupt,
 	}
 	if r.region != nil {
 		n := r.accessed.Value()
-		p.in = count{n, n, time.Now()}
+		p.in = Operations{Sent: n, Received: n, last: time.Now()}
 	}
 	if r.ended != nil {
 		theirs := r.ended.Tally
 		if r.Mode == Reverse && r.Op != Read {
 			p.rtt = r.ended.RTT
 		}
-		p.in.sent, p.corrupt = theirs.Issued, p.corrupt+theirs.Corrupt
+		p.in.Sent, p.corrupt = theirs.Issued, p.corrupt+theirs.Corrupt
 		if r.region != nil {
-			p.in.received, p.in.last = theirs.Completed, r.endedAt
+			p.in.Received, p.in.last = theirs.Completed, r.endedAt
 		} else if r.Op.isMessage() {
-			p.out.received = theirs.Received
+			p.out.Received = theirs.Received
 		}
 	}
 	return p

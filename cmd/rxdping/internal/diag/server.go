@@ -20,7 +20,7 @@ import (
 const (
 	// maxReplies bounds the replies that wait for one client to receive them.
 	maxReplies = 4
-	// tidyEvery is how often stray messages are discarded and freed memory is collected.
+	// tidyEvery is how often stray messages are discarded and overdue tests are ended.
 	tidyEvery = 500 * time.Millisecond
 )
 
@@ -66,7 +66,6 @@ type Server struct {
 	cfg     ServerConfig
 	tests   map[av.Addr]*serving
 	replies map[av.Addr]int // sent and not yet complete
-	garbage int64           // freed since the last collection
 	err     error
 
 	senders   senderSet
@@ -148,9 +147,6 @@ func (s *Server) Serve(ctx context.Context) error {
 		s.endOverdue()
 		s.sweep(ctx, 0)
 		s.sweep(ctx, rxd.Tagged)
-		if s.garbage >= idleGarbage {
-			s.collect()
-		}
 	}
 	for _, t := range s.tests {
 		s.finish(t, errors.New("the server was stopped"))
@@ -230,11 +226,11 @@ func (s *Server) finish(t *serving, err error) {
 func (s *Server) release(t *serving, err error) Counters {
 	t.close()
 	delete(s.tests, t.peer)
-	s.garbage += t.memory(true)
-	counters := Counters{Link: s.link}
-	if now := s.counters(t.peer); now.Packets >= t.before.Packets { // else the session is gone
-		counters = now.Since(t.before)
+	now := s.counters(t.peer)
+	if now.Packets < t.before.Packets { // The session is gone, and its counts with it.
+		now = t.before
 	}
+	counters := now.Since(t.before)
 	s.cfg.Log.Test(Served{t.client, t.Test, t.Tally, counters, time.Since(t.startedAt), cmp.Or(err, verified(t.Corrupt))})
 	return counters
 }

@@ -41,7 +41,7 @@ func (s *testServer) raw(t *testing.T, cfg rxd.Config) *rawClient {
 
 func (c *rawClient) send(tag uint64, b []byte) {
 	c.t.Helper()
-	if _, err := c.Do(c.ctx, rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: c.server, Buf: b}); err != nil {
+	if _, err := c.Do(c.ctx, rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: c.server, Buf: b}); err != nil && !errors.Is(err, rxd.ErrTruncated) {
 		c.t.Fatal(err)
 	}
 }

@@ -16,7 +16,7 @@ import (
 
 // A progress has a stream's totals so far.
 type progress struct {
-	out, in   count
+	out, in   Operations
 	corrupt   uint64
 	outage    time.Duration
 	rtt       rttSamples
@@ -37,26 +37,22 @@ func (p progress) since(earlier progress) progress {
 	}
 }
 
-type count struct {
-	sent, received uint64
-	last           time.Time // when received last grew
-}
-
-func (c count) plus(d count) count {
-	if d.last.After(c.last) {
-		c.last = d.last
-	}
-	return count{c.sent + d.sent, c.received + d.received, c.last}
-}
-
-func (c count) since(earlier count) count {
-	return count{c.sent - earlier.sent, c.received - earlier.received, c.last}
-}
-
 // Operations are those that one end issued in a span of time.
 type Operations struct {
 	Sent, Received uint64
 	Elapsed        time.Duration // until the last of them arrived
+	last           time.Time     // when Received last grew
+}
+
+func (o Operations) plus(p Operations) Operations {
+	if p.last.After(o.last) {
+		o.last = p.last
+	}
+	return Operations{Sent: o.Sent + p.Sent, Received: o.Received + p.Received, last: o.last}
+}
+
+func (o Operations) since(earlier Operations) Operations {
+	return Operations{Sent: o.Sent - earlier.Sent, Received: o.Received - earlier.Received, last: o.last}
 }
 
 // PerSecond returns the rate at which the operations arrived.
@@ -272,8 +268,7 @@ func (s *stream) whole(before Report) Span {
 // span describes what happened in the elapsed time. The server may be nil.
 func (s *stream) span(p progress, elapsed time.Duration, client Counters, server *Counters) Span {
 	span := Span{
-		Out: Operations{Sent: p.out.sent, Received: p.out.received}, In: Operations{Sent: p.in.sent, Received: p.in.received},
-		Corrupt: p.corrupt, Counters: client,
+		Out: p.out, In: p.in, Corrupt: p.corrupt, Counters: client,
 		Outage: min(p.outage/time.Duration(len(s.flows)), elapsed), LoadedRTT: p.rtt.mean(), LeastRTT: p.rtt.Least,
 	}
 	e := evidence{elapsed: elapsed, outage: span.Outage, heard: client.Packets > client.Sent, atBitRate: s.atBitRate(p, elapsed)}
@@ -307,6 +302,6 @@ func (s *stream) atBitRate(p progress, elapsed time.Duration) bool {
 		issuers *= 2
 	}
 	// Each issuer may have one operation on its way.
-	arrived := float64(p.out.received+p.in.received)/float64(issuers) + 1
+	arrived := float64(p.out.Received+p.in.Received)/float64(issuers) + 1
 	return arrived >= bitRateReached*elapsed.Seconds()*s.operationsPerSecond()
 }

@@ -37,8 +37,8 @@ func (t *Times) Percentile(p float64) time.Duration {
 
 // A Bucket counts the times up to a bound, and above that of the one before.
 type Bucket struct {
-	UpTo  time.Duration
-	Count int64
+	UpTo  float64 `json:"up_to_us"`
+	Count int64   `json:"count"`
 }
 
 // Buckets divides the range of the times into at most n equal ratios.
@@ -50,12 +50,11 @@ func (t *Times) Buckets(n int) []Bucket {
 	low := float64(max(t.Min, 1))
 	buckets := make([]Bucket, n)
 	for i := range buckets {
-		buckets[i].UpTo = time.Duration(low * math.Pow(float64(t.Max)/low, float64(i+1)/float64(n)))
+		buckets[i].UpTo = math.Round(low*math.Pow(float64(t.Max)/low, float64(i+1)/float64(n))) / 1e3
 	}
-	buckets[n-1].UpTo = t.Max
 	i := 0
 	for _, bar := range t.hist.Distribution() {
-		for i < n-1 && time.Duration(bar.From) > buckets[i].UpTo {
+		for i < n-1 && float64(bar.From)/1e3 > buckets[i].UpTo {
 			i++
 		}
 		buckets[i].Count += bar.Count

@@ -77,7 +77,8 @@ func (c *unreliable) close() { _ = c.ep.Close() } // nothing is left to send
 
 func (c *unreliable) report() Report {
 	s, link := c.ep.Stats(), c.ep.Info()
-	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, Sent: s.Sent, SocketDrops: s.Link.RxDropped}
+	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, Sent: s.Sent}
+	own.SocketDrops = s.Link.RxDropped
 	if s.SendErrors > 0 {
 		own.Drops = map[string]uint64{"send_failed": s.SendErrors}
 	}
@@ -114,15 +115,10 @@ type datagramRun struct {
 	reply         func(seq uint64, intact bool)
 	outbox        []byte
 	batch         []udpx.Msg
-	wake          context.Context // ends when a query or a paced datagram is due
-	stopTimer     context.CancelFunc
 }
 
 func (c *unreliable) begin(ctx context.Context, t Test, _ time.Duration) (exchange, error) {
-	switch most := min(MaxDatagram, c.ep.Info().MaxDatagram); {
-	case t.Op != Send || t.Mode != RoundTrip && t.Mode != Forward:
-		return nil, errors.New("datagrams can only be sent, and only by the client")
-	case t.Size < MinDatagram || t.Size > most:
+	if most := min(MaxDatagram, c.ep.Info().MaxDatagram); t.Size < MinDatagram || t.Size > most {
 		return nil, fmt.Errorf("a datagram on this link has %d to %d bytes, not %d", MinDatagram, most, t.Size)
 	}
 	c.test++
@@ -266,22 +262,11 @@ func (r *datagramRun) turn(ctx context.Context) error {
 	if err := cmp.Or(ctx.Err(), r.fill()); err != nil {
 		return err
 	}
-	if r.wake == nil || r.wake.Err() != nil {
-		r.close()
-		r.wake, r.stopTimer = context.WithTimeout(ctx, r.pause())
+	pause := Forever // The caller's own deadlines come often enough for the queries.
+	if r.BitRate > 0 {
+		pause = max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt))
 	}
-	if err := r.receive(r.wake); r.wake.Err() == nil {
-		return err
-	}
-	return ctx.Err()
-}
-
-// pause returns how long the stream may sleep when nothing arrives.
-func (r *datagramRun) pause() time.Duration {
-	if r.BitRate == 0 {
-		return queryEvery
-	}
-	return min(queryEvery, max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt)))
+	return waitAtMost(ctx, pause, r.receive)
 }
 
 // timeFullWindow counts the time since the last call, if the window was full then.
@@ -344,7 +329,7 @@ func (r *datagramRun) finished() bool { return r.Count > 0 && r.sent >= r.Count 
 func (r *datagramRun) progress() progress {
 	totals := r.totals
 	totals.passed, totals.received, totals.socketDrops = r.passed, r.status.Received, r.status.SocketDrops-r.first.SocketDrops
-	return progress{out: count{r.sent, r.status.Received, r.grewAt}, corrupt: r.status.Corrupt, datagrams: totals}
+	return progress{out: Operations{Sent: r.sent, Received: r.status.Received, last: r.grewAt}, corrupt: r.status.Corrupt, datagrams: totals}
 }
 
 func (r *datagramRun) end(ctx context.Context) error {
@@ -354,12 +339,9 @@ func (r *datagramRun) end(ctx context.Context) error {
 		return err
 	}
 	r.totals.windowFull += time.Since(began) // here too the sender waits for answers
-	r.server.addTest(Counters{Link: paddedText(r.status.Link[:]), SocketDrops: r.status.SocketDrops - r.first.SocketDrops})
+	r.server.addTest(Counters{Link: paddedText(r.status.Link[:]), Trouble: Trouble{SocketDrops: r.status.SocketDrops - r.first.SocketDrops}})
 	return nil
 }
 
-func (r *datagramRun) close() {
-	if r.wake != nil {
-		r.stopTimer()
-	}
-}
+// close leaves the endpoint open, for the next test.
+func (r *datagramRun) close() {}

@@ -74,7 +74,7 @@ func TestWithLibfabric(t *testing.T) {
 				rows := 0
 				var err error
 				p.A.Do(func() {
-					run := func() error { return pingpong.Run(ctx, o, func(pingpong.Result) { rows++ }) }
+					run := func() error { return pingpong.Run(ctx, o, func(int, time.Duration) { rows++ }) }
 					// fi_pingpong does not say when it is listening.
 					for err = run(); errors.Is(err, syscall.ECONNREFUSED); err = run() {
 						time.Sleep(10 * time.Millisecond)

@@ -55,24 +55,6 @@ type Options struct {
 	Listening func(netip.AddrPort)
 }
 
-// A Result is the outcome for one size.
-type Result struct {
-	Size       int
-	Iterations int // round trips, of two transfers each
-	Elapsed    time.Duration
-}
-
-// Bytes returns the bytes moved in both directions.
-func (r Result) Bytes() int64 { return 2 * int64(r.Size) * int64(r.Iterations) }
-
-// MBPerSec returns fi_pingpong's MB/sec column.
-func (r Result) MBPerSec() float64 { return float64(r.Bytes()) / 1e6 / max(r.Elapsed, 1).Seconds() }
-
-// MicrosPerTransfer returns fi_pingpong's usec/xfer column: half a round trip.
-func (r Result) MicrosPerTransfer() float64 {
-	return r.Elapsed.Seconds() * 1e6 / float64(2*r.Iterations)
-}
-
 // MaxSize returns the size of the mode's largest message.
 func (m Mode) MaxSize() int {
 	if m == Datagram {
@@ -93,9 +75,9 @@ func (m Mode) Sizes(all bool) []int {
 	return slices.DeleteFunc(sizes, func(n int) bool { return n > m.MaxSize() })
 }
 
-// Run is one end of one test. It calls report after each size. It opens every
-// socket, and makes every call back, on the calling goroutine.
-func Run(ctx context.Context, o Options, report func(Result)) error {
+// Run is one end of one test. It reports the time that the iterations of each size
+// took. It opens every socket, and makes every call back, on the calling goroutine.
+func Run(ctx context.Context, o Options, report func(size int, elapsed time.Duration)) error {
 	ctl, err := connect(ctx, &o)
 	if err != nil {
 		return err
@@ -106,35 +88,16 @@ func Run(ctx context.Context, o Options, report func(Result)) error {
 	defer cancel(nil)
 	defer context.AfterFunc(ctx, func() { ctl.conn.Close() })()
 	s := &session{Options: o, ctl: ctl}
-	go s.watch(ctx, cancel)
+	hint := "both ends need the same mode, sizes and iterations"
+	if o.Mode == Datagram {
+		hint += ", and datagram mode survives no loss"
+	}
+	s.stalled = time.AfterFunc(o.Timeout, func() { cancel(fmt.Errorf("nothing from the other end in %v: %s", o.Timeout, hint)) })
+	defer s.stalled.Stop()
 
 	err = s.run(ctx, report)
 	if cause := context.Cause(ctx); err != nil && cause != nil {
 		return cause
 	}
 	return err
-}
-
-// watch cancels a run that has stalled. A deadline on each wait would cost a
-// good part of a round trip.
-func (s *session) watch(ctx context.Context, cancel context.CancelCauseFunc) {
-	const checks = 4
-	ticker := time.NewTicker(s.Timeout / checks)
-	defer ticker.Stop()
-	var last uint64
-	for still := 0; still < checks; still++ {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
-		if steps := s.steps.Load(); steps != last {
-			last, still = steps, -1
-		}
-	}
-	hint := "both ends need the same mode, sizes and iterations"
-	if s.Mode == Datagram {
-		hint += ", and datagram mode survives no loss"
-	}
-	cancel(fmt.Errorf("nothing from the other end in %v: %s", s.Timeout, hint))
 }

@@ -24,7 +24,7 @@ func complete(o Options) Options {
 func serve(t *testing.T, o Options) (netip.AddrPort, func() error) {
 	listening, done := make(chan netip.AddrPort, 1), make(chan error, 1)
 	o.Bind, o.Port, o.Listening = netip.MustParseAddr("127.0.0.1"), 0, func(a netip.AddrPort) { listening <- a }
-	go func() { done <- Run(t.Context(), complete(o), func(Result) {}) }()
+	go func() { done <- Run(t.Context(), complete(o), func(int, time.Duration) {}) }()
 	select {
 	case err := <-done:
 		t.Fatal(err)
@@ -35,10 +35,10 @@ func serve(t *testing.T, o Options) (netip.AddrPort, func() error) {
 }
 
 // both runs a server and its client, and returns what the client reported.
-func both(t *testing.T, server, client Options) (results []Result, err error) {
+func both(t *testing.T, server, client Options) (results []int, err error) {
 	addr, wait := serve(t, server)
 	client.Server, client.Port = addr.Addr(), int(addr.Port())
-	err = Run(t.Context(), complete(client), func(r Result) { results = append(results, r) })
+	err = Run(t.Context(), complete(client), func(size int, _ time.Duration) { results = append(results, size) })
 	return results, errors.Join(err, wait())
 }
 

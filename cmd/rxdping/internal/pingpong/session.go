@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -24,7 +23,8 @@ type session struct {
 	ep    endpoint
 	peer  av.Addr
 	queue *cq.Queue
-	steps atomic.Uint64 // grows with any progress
+	// stalled cancels the run. A context with a deadline for each wait would cost a good part of a round trip.
+	stalled *time.Timer
 
 	// A send's buffer is in use until its ack, which libfabric withholds while
 	// it waits on the control connection. Sends alternate between two buffers,
@@ -38,7 +38,7 @@ type session struct {
 	entries        [4]cq.Entry
 }
 
-func (s *session) run(ctx context.Context, report func(Result)) error {
+func (s *session) run(ctx context.Context, report func(int, time.Duration)) error {
 	s.queue = cq.New(len(s.entries))
 	defer func() {
 		if s.ep != nil {
@@ -54,11 +54,11 @@ func (s *session) run(ctx context.Context, report func(Result)) error {
 		return err
 	}
 	for _, size := range s.Sizes {
-		result, err := s.measure(ctx, size)
+		elapsed, err := s.measure(ctx, size)
 		if err != nil {
 			return fmt.Errorf("size %d: %w", size, err)
 		}
-		report(result)
+		report(size, elapsed)
 	}
 	if err := s.finish(ctx); err != nil {
 		return fmt.Errorf("finish: %w", err)
@@ -114,9 +114,9 @@ func (s *session) receivePeer(network *hostnet.Network) (netip.AddrPort, error) 
 	return peer, err
 }
 
-func (s *session) measure(ctx context.Context, size int) (Result, error) {
+func (s *session) measure(ctx context.Context, size int) (time.Duration, error) {
 	if err := s.ctl.sync(); err != nil {
-		return Result{}, err
+		return 0, err
 	}
 	first, second := s.send, s.receive
 	if s.ctl.server {
@@ -125,14 +125,14 @@ func (s *session) measure(ctx context.Context, size int) (Result, error) {
 	start := time.Now()
 	for range s.Iterations {
 		if err := first(ctx, size); err != nil {
-			return Result{}, err
+			return 0, err
 		}
 		if err := second(ctx, size); err != nil {
-			return Result{}, err
+			return 0, err
 		}
 	}
-	result := Result{Size: size, Iterations: s.Iterations, Elapsed: time.Since(start)}
-	return result, s.ctl.compareCounts(s.Iterations)
+	elapsed := time.Since(start)
+	return elapsed, s.ctl.compareCounts(s.Iterations)
 }
 
 func (s *session) send(ctx context.Context, size int) error {
@@ -187,7 +187,7 @@ func (s *session) next(ctx context.Context) ([]byte, error) {
 // wait takes at least one completion.
 func (s *session) wait(ctx context.Context) error {
 	n, err := s.queue.Wait(ctx, s.entries[:])
-	s.steps.Add(1)
+	s.stalled.Reset(s.Timeout)
 	for i := range n {
 		switch e := &s.entries[i]; {
 		case e.Err != nil:
