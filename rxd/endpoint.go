@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -71,7 +72,7 @@ type Endpoint struct {
 // Listen returns an endpoint at addr with the default settings.
 func Listen(addr string) (*Endpoint, error) { return Open(Config{Addr: addr}) }
 
-// Open returns an endpoint.
+// Open returns an endpoint. It fails in a testing/synctest bubble.
 func Open(cfg Config) (*Endpoint, error) {
 	eps, err := OpenContexts(cfg, 1)
 	if err != nil {
@@ -94,6 +95,8 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 		err = errors.New("each context has its own queues, so Config.TxCQ and RxCQ must be nil")
 	case n > 1 && cfg.Wire != Native:
 		err = errors.New("the Libfabric wire has no contexts")
+	case inSynctestBubble():
+		err = errors.New("it cannot run in a testing/synctest bubble, whose clock stands still while it waits for the network")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("rxd: open: %w", err)
@@ -113,6 +116,12 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 		cfg.Addr = net.JoinHostPort(host, fmt.Sprint(e.local.Port()))
 	}
 	return eps, nil
+}
+
+// inSynctestBubble relies on a bubble's clock being the only one without monotonic readings.
+func inSynctestBubble() bool {
+	now := time.Now()
+	return now == now.Round(0) //nolint:staticcheck // Equal would ignore the monotonic reading.
 }
 
 func open(cfg Config, g *group, context int) (*Endpoint, error) {

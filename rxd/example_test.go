@@ -30,9 +30,10 @@ func Example() {
 	must(err)
 	must(server.Send(ctx, from, append(buf[:n], ", world"...)))
 
-	n, _, err = client.Recv(ctx, buf)
+	// A receive that names its peer takes nobody else's message.
+	reply, err := client.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: to, Buf: buf})
 	must(err)
-	fmt.Printf("%s\n", buf[:n])
+	fmt.Printf("%s\n", reply.Buf)
 	// Output: hello, world
 }
 
@@ -151,7 +152,7 @@ func ExampleEndpoint_PostAfter() {
 	)
 	must(err)
 	buf := make([]byte, 6)
-	_, _, err = client.Recv(context.Background(), buf)
+	_, err = client.Do(context.Background(), rxd.Op{Kind: rxd.OpRecv, Peer: to, Buf: buf})
 	must(err)
 	fmt.Printf("%s\n", buf)
 	// Output: udpfab

@@ -136,6 +136,8 @@ func (e *Endpoint) keyFor(entry addrtab.Entry, context uint8) (dialKey, error) {
 	switch ip := entry.Addr.Addr(); {
 	case ip.IsMulticast():
 		return dialKey{}, fmt.Errorf("peer %v is a multicast group, which only udpx can send to", entry.Addr)
+	case lacksZone(ip):
+		return dialKey{}, fmt.Errorf("peer %v is link-local, and needs its interface as a zone, as in %v%%eth0", entry.Addr, ip)
 	case !e.link.hasFamilyOf(ip):
 		return dialKey{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
 	}

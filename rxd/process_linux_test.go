@@ -19,16 +19,20 @@ import (
 const tallyPort, tallyKey = 9000, 7
 
 // tallyServer has one word for peers to count in, and returns each untagged
-// message to its sender. Its argument, if any, is the name of a mode.
+// message to its sender. Its arguments are the client's address, and perhaps the
+// name of a mode.
 var tallyServer = testnet.Register("tally", func(args []string) error {
 	cfg := rxd.Config{Addr: fmt.Sprint(":", tallyPort)}
 	for _, mode := range rxdtest.Modes {
-		if len(args) > 0 && args[0] == mode.Name {
+		if len(args) > 1 && args[1] == mode.Name {
 			cfg.Secret, cfg.TLS = mode.Secret, mode.TLS
 		}
 	}
 	e, err := rxd.Open(cfg)
 	if err != nil {
+		return err
+	}
+	if _, err := e.AV().Resolve(context.Background(), args[0]); err != nil {
 		return err
 	}
 	if _, err := e.RegisterKey(make([]byte, 8), rxd.RemoteRead|rxd.RemoteWrite, tallyKey); err != nil {
@@ -64,7 +68,7 @@ func newTallyClient(t *testing.T, cfg rxd.Config) *tallyClient {
 }
 
 func (c *tallyClient) startServer(args ...string) {
-	c.server = c.net.B.Start(tallyServer.Command(args...))
+	c.server = c.net.B.Start(tallyServer.Command(append([]string{c.LocalAddr().String()}, args...)...))
 	c.server.ReadLine()
 }
 

@@ -76,8 +76,10 @@ func (e *Endpoint) RegisterFor(peer av.Addr, mem []byte, access Access) (*Region
 	return e.registerAtRandom(mem, access, owner{handle: peer, stranger: d.bound})
 }
 
-// An owner is the one peer that may use a region. The zero value allows all.
+// An owner says who may use a region: one peer, or those that are known. The zero
+// value allows all.
 type owner struct {
+	anyKnown bool // see session.isKnown
 	handle   av.Addr
 	stranger *session // the one that had the handle, if that was not inserted
 }
@@ -85,7 +87,7 @@ type owner struct {
 // admits reports whether s leads to the owner.
 func (o *owner) admits(s *session) bool {
 	if o.handle == av.Any {
-		return true
+		return !o.anyKnown || s.isKnown()
 	}
 	if s.currentHandle() == o.handle {
 		return s == o.stranger || s.hasProved(s.expected)
@@ -105,6 +107,16 @@ func (o *owner) admits(s *session) bool {
 	return slices.ContainsFunc(d.address.sessions, func(kin *session) bool { return kin.peer == s.peer && kin.hasProved(d.name) })
 }
 
+// isKnown reports whether s's peer has proved a secret or a certificate, or has an
+// address that the application has inserted.
+func (s *session) isKnown() bool {
+	if s.e.hasSecret || s.cert.state != nil && len(s.cert.state.PeerCertificates) > 0 {
+		return true
+	}
+	s.checkHandle()
+	return !s.stranger || slices.ContainsFunc(s.peer.addresses, s.e.peers.isInserted)
+}
+
 func (e *Endpoint) registerAtRandom(mem []byte, access Access, o owner) (*Region, error) {
 	for {
 		var b [8]byte
@@ -121,9 +133,11 @@ func (e *Endpoint) registerAtRandom(mem []byte, access Access, o owner) (*Region
 var errKeyInUse = errors.New("another region has that key")
 
 // RegisterKey is Register with a key of your choice, as libfabric programs
-// expect. A key that can be guessed protects nothing.
+// expect. Such a key may be guessed, so the region serves only peers whose address
+// you have inserted, or who have proved a secret or a certificate. Any other is
+// answered as if the key did not exist.
 func (e *Endpoint) RegisterKey(mem []byte, access Access, key uint64) (*Region, error) {
-	return e.register(mem, access, key, owner{})
+	return e.register(mem, access, key, owner{anyKnown: true})
 }
 
 func (e *Endpoint) register(mem []byte, access Access, key uint64, o owner) (*Region, error) {

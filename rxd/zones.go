@@ -6,6 +6,10 @@ import "net/netip"
 // name or its index. Links report the name, so addresses are kept by that, and
 // the vector holds whichever the application inserted.
 
+// lacksZone reports whether ip is link-local and names no interface. Links report
+// the zone, so such an address would never match the packets of its peer.
+func lacksZone(ip netip.Addr) bool { return ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" }
+
 // spelledByLink returns addr as the link reports it.
 func (t *peerTable) spelledByLink(addr netip.AddrPort) netip.AddrPort {
 	if zone := addr.Addr().Zone(); zone != "" && t.zones != nil {

@@ -35,7 +35,7 @@ func TestSuiteContexts(t *testing.T) {
 
 const regionKey, regionSize = 7, 4 << 20
 
-// server has a region, and returns each untagged message to its sender.
+// server returns each untagged message to its sender, who may then use its region.
 var server = testnet.Register("server", func([]string) error {
 	ep, err := rxd.Open(rxd.Config{Addr: echoRoute.Peer.String(), Driver: shm.Driver{}})
 	if err != nil {
@@ -47,6 +47,9 @@ var server = testnet.Register("server", func([]string) error {
 	fmt.Println("ready")
 	for ctx, buf := context.Background(), make([]byte, 16<<20); ; {
 		n, from, err := ep.Recv(ctx, buf)
+		if addr, ok := ep.AV().Lookup(from); ok {
+			_, err = ep.AV().Insert(addr)
+		}
 		if err == nil {
 			err = ep.Send(ctx, from, buf[:n])
 		}

@@ -33,11 +33,11 @@ func main() {
 	for i := range uint8(contexts) {
 		to := server.WithContext(i) // the sender picks the context
 		check(client.Send(ctx, to, []byte("hello")))
-		n, _, err := client.Recv(ctx, buf)
+		reply, err := client.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: to, Buf: buf})
 		check(err)
 		visits, err := client.FetchAdd(ctx, to, region.Key(), 0, 1)
 		check(err)
-		fmt.Printf("%s, after %d visits\n", buf[:n], visits)
+		fmt.Printf("%s, after %d visits\n", reply.Buf, visits)
 	}
 }
 

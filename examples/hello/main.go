@@ -28,10 +28,10 @@ func main() {
 	check(err)
 	check(client.Send(ctx, to, []byte("hello")))
 
-	buf := make([]byte, 1024)
-	n, _, err := client.Recv(ctx, buf)
+	// The receive names the server, so nobody else's message can pass for the reply.
+	reply, err := client.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: to, Buf: make([]byte, 1024)})
 	check(err)
-	fmt.Printf("%s\n", buf[:n])
+	fmt.Printf("%s\n", reply.Buf)
 }
 
 func check(err error) {

@@ -133,6 +133,10 @@ func (c *cluster) complete(transfers []transfer, data []byte) (times []time.Dura
 		if err != nil {
 			return nil, err
 		}
+		// A region with a chosen key serves only inserted peers.
+		if _, err := c.endpoints[t.to].AV().Insert(e.LocalAddr()); err != nil {
+			return nil, err
+		}
 		if _, err := e.Post(rxd.Op{Kind: rxd.OpWrite, Peer: to, Key: regionKey, Buf: data}); err != nil {
 			return nil, err
 		}

@@ -31,6 +31,12 @@ func (w *worker) lendMemory() {
 		}
 		directory = binary.LittleEndian.AppendUint64(directory, r.Key())
 	}
+	// A region with a chosen key serves only inserted peers.
+	for _, addr := range w.Addrs {
+		if _, err := w.ep.AV().Insert(addr); err != nil {
+			w.fatalf("%v", err)
+		}
+	}
 	if _, err := w.ep.RegisterKey(directory, rxd.RemoteRead, directoryKey); err != nil {
 		w.fatalf("%v", err)
 	}
