@@ -62,6 +62,9 @@ func (e *Endpoint) PostAfter(c *cq.Counter, threshold uint64, ops ...Op) (n int,
 	e.engine.Lock()
 	defer e.unlock()
 	for ; n < len(ops); n++ {
+		if e.life.phase != running { // A receive might be accepted, and its trigger would never fire.
+			return n, fmt.Errorf("rxd: %v: %w", ops[n].Kind, e.life.cause)
+		}
 		r, err := e.accept(&ops[n], nil)
 		if err != nil {
 			return n, err

@@ -30,6 +30,9 @@ func (e *Endpoint) holdsMessageFor(op *Op) bool {
 			return false
 		}
 		defer e.peers.releaseAddress(d.address)
+		if e.life.phase == closed && d.address.unproved(d.name) != nil {
+			return false // No poll is left to end the check of its name.
+		}
 		source = &d.address.peer.source
 	}
 	m := e.inbound.matcher.MessageFor(source, patternOf(op))

@@ -2,6 +2,7 @@ package rxd_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"net"
 	"net/netip"
@@ -87,6 +88,34 @@ func TestSimCancelEndsAllOfItsIDBehindAWrite(t *testing.T) {
 	a.endsWith(2, rxd.ErrNotSent)
 }
 
+func TestSimMessageFailsBehindACancelledWriteThatWaitsForAName(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.openAs("client"), n.open(rxd.Config{TLS: authority.Config("web", "bank")})
+	web, bank := client.insertNamed(server, "web"), client.insertNamed(server, "bank")
+	client.post(
+		rxd.Op{Kind: rxd.OpRead, ID: 3, Peer: web, Key: server.expose(0).Key()},
+		rxd.Op{Kind: rxd.OpWrite, ID: 1, Peer: bank},
+		rxd.Op{Kind: rxd.OpSend, ID: 2, Peer: bank})
+	client.Cancel(1)
+	client.endsWith(1, rxd.ErrCanceled)
+	client.endsWith(2, rxd.ErrNotSent)
+	client.endsWith(3, nil)
+	server.holdsNothing()
+}
+
+func TestSimReceiveAfterShutdownWaitsForNoName(t *testing.T) {
+	n := newSimNet(t)
+	server, guest := n.openAs("server"), n.openAs("guest")
+	guest.send(server, []byte("hi"))
+	guest.succeeds(1)
+	n.Go(simTimeout, func() { _, _ = server.Post() }, func(ctx context.Context) { _ = server.Shutdown(ctx) })
+	n.Run(2 * simTimeout)
+	if _, err := server.Post(rxd.Op{Kind: rxd.OpRecv, Peer: server.insertNamed(guest, "bank")}); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("a receive from a name that was never proved: %v", err)
+	}
+	server.receives([]byte("hi"))
+}
+
 func TestSimMessageBehindAWriteTakesNoRoundTripMore(t *testing.T) {
 	n := newSimNet(t)
 	n.Faults.Delay = 10 * time.Millisecond
@@ -118,6 +147,9 @@ func TestShutdownKeepsAcceptedMessages(t *testing.T) {
 		}
 		p.B.Fail(rxd.Op{Kind: rxd.OpRecv}, net.ErrClosed)
 		p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Peek})
+		if _, err := p.B.PostAfter(new(cq.Counter), 1, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged}); !errors.Is(err, net.ErrClosed) {
+			t.Errorf("PostAfter returned %v", err)
+		}
 		_ = p.B.Close()
 		p.B.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged}, net.ErrClosed)
 	}

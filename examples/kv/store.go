@@ -44,8 +44,9 @@ func bucketOf(key string) uint64 {
 	return bucketsAt + 8*uint64(crc32.ChecksumIEEE([]byte(key))%buckets)
 }
 
+// access is Unordered, so a write that fails takes no other goroutine's operation with it.
 func (s *store) access(ctx context.Context, kind rxd.Kind, offset uint64, b []byte) error {
-	_, err := s.ep.Do(ctx, rxd.Op{Kind: kind, Peer: s.server, Key: s.key, Offset: offset, Buf: b})
+	_, err := s.ep.Do(ctx, rxd.Op{Kind: kind, Flags: rxd.Unordered, Peer: s.server, Key: s.key, Offset: offset, Buf: b})
 	return err
 }
 

@@ -198,6 +198,8 @@ func (s *stream) succeeded(err error) bool {
 		s.count(report{Operations: 1})
 	case errors.Is(err, rxd.ErrUnreachable), errors.Is(err, rxd.ErrPeerRestarted), errors.Is(err, rxd.ErrAccess):
 		s.countFailure(err)
+	case errors.Is(err, rxd.ErrNotSent): // It was behind a write that failed in one of those ways.
+		s.countFailure(err)
 	default:
 		s.fatalf("%v", err)
 	}
