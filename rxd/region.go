@@ -104,7 +104,7 @@ func (o *owner) admits(s *session) bool {
 	if slices.Contains(d.address.sessions, s) || s.wasDialledFor(&d) {
 		return s.hasProved(d.name)
 	}
-	return slices.ContainsFunc(d.address.sessions, func(kin *session) bool { return kin.peer == s.peer && kin.hasProved(d.name) })
+	return slices.ContainsFunc(d.address.sessions, func(other *session) bool { return other.peer == s.peer && other.hasProved(d.name) })
 }
 
 // isKnown reports whether s's peer has proved a secret or a certificate, or has an

@@ -123,5 +123,3 @@ func (h tlsHost) ExpectedNames(addr channel.Address) (names []string) {
 func (h tlsHost) OnRejected(from channel.Address, err error) {
 	h.e.cfg.Logger.Warn("rxd: TLS handshake failed", "peer", from.AddrPort, "err", err)
 }
-
-func (h tlsHost) Now() clock.Instant { return h.e.engine.Now() }

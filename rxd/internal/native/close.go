@@ -4,13 +4,14 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A farewell is the Goodbye of a closing session. It carries the last ack, so
+// A goodbye is the Goodbye of a closing session. It carries the last ack, so
 // it is repeated until a Reset shows that the peer has ended its side.
-type farewell struct {
+type goodbye struct {
 	retryAt clock.Instant
 	tries   int
 }
@@ -31,7 +32,7 @@ func (c *conn) closeIfIdle() {
 }
 
 func (c *conn) repeatGoodbye() {
-	f := &c.farewell
+	f := &c.goodbye
 	if f.tries == goodbyeTries {
 		c.close(channel.ErrClosed)
 		return
@@ -74,7 +75,7 @@ func (c *conn) abandon(err error) {
 func (c *conn) Abort(now clock.Instant, err error) {
 	ch := c.ch
 	ch.now = now
-	ch.acceptors.removeIf(func(a *tlsAcceptor) bool { return a.peer == c.addr })
+	ch.tls.StopAccepting(func(peer channel.Address) bool { return peer == c.addr })
 	for _, s := range ch.sessions.siblings(c) {
 		if s.state == tentative {
 			s.close(channel.ErrSuperseded)
@@ -97,12 +98,12 @@ func (c *conn) handleGoodbye(f *wire.Frames) {
 }
 
 func (c *conn) timeOut() {
-	if c.hello != nil && c.hello.refusal != wire.NotRefused {
-		c.fail(channel.ErrUnreachable, refusedBecause(c.hello.refusal))
+	if c.hello != nil && c.hello.refusals.Latest != wire.NotRefused {
+		c.fail(channel.ErrUnreachable, handshake.RefusedBecause(c.hello.refusals.Latest))
 		return
 	}
-	if c.state == opening && c.hello != nil && c.hello.tls.isUnderWay() {
-		c.hello.tls.timeOut()
+	if c.state == opening && c.hello != nil && c.hello.tls.IsUnderWay() {
+		c.hello.tls.TimeOut()
 		return
 	}
 	c.failSilent(c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))

@@ -39,7 +39,7 @@ type conn struct {
 	addr         channel.Address // the peer's, as last proved on path 0
 	local        netip.Addr      // ours, as the peer used it
 	sibling      *conn           // the next with the same addr
-	kin          kinship
+	samePeer     samePeer
 	private      uint64 // what sets a private session apart from others at addr; zero for any other
 	peerService  wire.Service
 
@@ -47,10 +47,10 @@ type conn struct {
 	welcome  *sentWelcome // while tentative
 	keys     *keys        // nil unless sealed
 	identity *identity    // nil without TLS
-	doubt    *doubt       // nil without an ICMP error
+	icmp     *icmpErrors  // nil without an ICMP error
 	liveness liveness
 	watchdog watchdog
-	farewell farewell
+	goodbye  goodbye
 
 	paths      pathSet
 	out        streamWriter

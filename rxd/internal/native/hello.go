@@ -6,6 +6,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
@@ -18,31 +19,21 @@ type hello struct {
 	id     uint64
 	query  uint64 // the peer's id of the session asked about; zero in an opening
 	body   wire.Hello
-	noise  noiseInitiator
-	tls    *tlsDialer // once it has begun
 	search routes.OpeningSearch
 
-	due       bool
-	sentAt    clock.Instant // when it was first sent with this cookie
-	retryAt   clock.Instant
-	wait      time.Duration
-	firstWait time.Duration // what wait begins as, by the round trip
-	giveUpAt  clock.Instant // of a query
+	noise       handshake.NoiseInitiator
+	secret      int               // the index of the one that it tries
+	wrongSecret bool              // the responder has refused that one
+	tls         *handshake.Dialer // once it has begun
 
-	refusal   wire.Refusal // the latest
-	refusals  int
-	refusedAt clock.Instant // the first
+	due      bool
+	retries  handshake.Retries
+	refusals handshake.Refusals
+	giveUpAt clock.Instant // of a query
 }
 
-const (
-	firstHelloWait = 2 * time.Millisecond
-	// A refusal may be forged, or answer a damaged Hello. So a sealed opening
-	// believes it only after this long, and this many for each secret.
-	refusalDoubt   = time.Second
-	refusalRepeats = 4
-	// minPeerLease keeps a peer from making us ping it without pause.
-	minPeerLease = 10 * time.Millisecond
-)
+// minPeerLease keeps a peer from making us ping it without pause.
+const minPeerLease = 10 * time.Millisecond
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
@@ -56,7 +47,7 @@ func (ch *Channel) features() uint64 {
 func (ch *Channel) params() wire.Params {
 	return wire.Params{
 		Features: ch.features(),
-		Endpoint: endpointName(&ch.cookieKey),
+		Endpoint: ch.cookies.EndpointName(),
 		Paths:    uint8(ch.opts.Paths),
 		Service:  ch.Service,
 		Port:     ch.info.LocalAddr.Port(),
@@ -69,8 +60,8 @@ func (ch *Channel) params() wire.Params {
 }
 
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
-func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
-	c.peerID, c.peerFeatures, c.kin.endpoint = peerID, p.Features, p.Endpoint
+func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) {
+	c.peerID, c.peerFeatures, c.samePeer.endpoint = peerID, p.Features, p.Endpoint
 	c.peerService = p.Service
 	c.ch.sessions.addPeerID(c)
 	c.initiator.queue.setMayPass(p.Features&wire.FeatureUnordered != 0)
@@ -89,7 +80,7 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *trafficKeys) {
 func (c *conn) startHello(query uint64) {
 	ch := c.ch
 	c.endHello()
-	c.hello = &hello{conn: c, id: ch.newID(), query: query, wait: firstHelloWait, firstWait: firstHelloWait}
+	c.hello = &hello{conn: c, id: ch.newID(), query: query}
 	ch.sessions.byID.Set(c.hello.id, c)
 	if query == 0 {
 		ch.sessions.byID.Delete(c.id)
@@ -114,7 +105,7 @@ func (c *conn) endHello() {
 		c.ch.sessions.byID.Delete(h.id)
 	}
 	if h.tls != nil {
-		h.tls.close()
+		h.tls.Close()
 	}
 	c.hello = nil
 }
@@ -132,7 +123,9 @@ func (h *hello) compose(secret int) {
 	switch {
 	case ch.opts.TLS != nil: // The parameters will go inside TLS.
 	case ch.sealed():
-		h.body.Message = h.noise.start(ch, secret, prologue(h.id, ch.opts.Context, c.addr.Context), params.Append(nil))
+		h.secret, h.wrongSecret = secret, false
+		prologue := handshake.Prologue(h.id, ch.opts.Context, c.addr.Context)
+		h.body.Message = h.noise.Start(ch.opts.Secrets[secret], prologue, params.Append(nil), ch.Rand)
 	default:
 		h.body.Message = params.Append(nil)
 	}
@@ -150,39 +143,33 @@ func (h *hello) header() wire.Header {
 
 func (h *hello) send() {
 	c, ch := h.conn, h.conn.ch
-	header, route := h.header(), c.routeToName()
-	if !h.tls.answered() {
+	header, route := h.header(), h.route()
+	if !h.tls.Answered() {
 		ch.sendStateless(&route, header.Append(nil, h.body.Append(nil)), c.id)
 	}
 	if h.tls != nil {
-		h.tls.retry(route)
+		h.tls.Retry(route)
 	}
 	ch.budget -= wire.BaseMTU
-	if h.sentAt == 0 {
-		h.sentAt = ch.now
-	}
-	// The jitter keeps a crowd that started together from retrying together.
-	jitter := time.Duration(ch.random64() % uint64(h.wait/4+1))
-	h.due, h.retryAt = false, ch.now.Add(h.wait-jitter)
-	h.wait = min(2*h.wait, h.longestWait())
+	h.due = false
+	h.retries.OnSent(ch.now, ch.random64(), h.longestWait())
 }
 
-// longestWait bounds the backoff. An address that has said nothing at all may not be
-// a peer's, so it gets few Hellos, though some come just before the opening fails.
+func (h *hello) route() udpx.Route { return h.conn.routeToName() }
+
+// longestWait bounds the backoff.
 func (h *hello) longestWait() time.Duration {
 	c, ch := h.conn, h.conn.ch
-	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals > 0 || c.doubt != nil {
+	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Any() || c.icmp != nil {
 		return ch.maxBackoff()
 	}
-	elapsed := ch.now.Sub(h.sentAt)
-	return max(ch.maxBackoff(), min(elapsed/2, (ch.PeerTimeout-elapsed-h.wait)/2))
+	return max(ch.maxBackoff(), h.retries.LongestInSilence(ch.now, ch.PeerTimeout))
 }
 
 // resetBackoff follows progress in a handshake of many packets.
 func (h *hello) resetBackoff() {
-	h.wait = h.firstWait
-	h.retryAt = h.conn.ch.now.Add(h.wait)
-	h.conn.wakeBy(h.retryAt)
+	h.retries.OnProgress(h.conn.ch.now)
+	h.conn.wakeBy(h.retries.At())
 }
 
 func (h *hello) expire() {
@@ -192,12 +179,21 @@ func (h *hello) expire() {
 	switch ch := h.conn.ch; {
 	case due(h.giveUpAt, ch.now):
 		h.conn.endHello()
-	case due(h.retryAt, ch.now):
-		h.retryAt, h.due = 0, true
-		if n := len(ch.opts.Secrets); h.noise.refused && n > 1 {
-			h.compose((h.noise.index + 1) % n)
+	case due(h.retries.At(), ch.now):
+		h.retries.Stop()
+		h.due = true
+		if n := len(ch.opts.Secrets); h.wrongSecret && n > 1 {
+			h.compose((h.secret + 1) % n)
 		}
 	}
+}
+
+// helloWithID returns the handshake that we have begun under an id, or nil.
+func (ch *Channel) helloWithID(id uint64) *hello {
+	if c := ch.sessions.byID.Get(id); c != nil && c.hello != nil && c.hello.id == id {
+		return c.hello
+	}
+	return nil
 }
 
 // receiveHandshake takes any packet but Data.
@@ -210,17 +206,17 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 	case wire.TypeTLS:
 		return ch.receiveTLS(route, h, body)
 	}
-	c := ch.sessions.byID.Get(h.Session)
-	if c == nil || c.hello == nil || c.hello.id != h.Session {
+	ours := ch.helloWithID(h.Session)
+	if ours == nil {
 		return dropDuplicate
 	}
 	switch h.Type {
 	case wire.TypeRetry:
-		return c.hello.handleRetry(route, wire.RetryKind(h.Number), body)
+		return ours.handleRetry(route, wire.RetryKind(h.Number), body)
 	case wire.TypeRefuse:
-		c.hello.handleRefuse(wire.Refusal(min(h.Number, 255)))
+		ours.handleRefuse(wire.Refusal(min(h.Number, 255)))
 	case wire.TypeWelcome:
-		return c.hello.handleWelcome(route, h, body)
+		return ours.handleWelcome(route, h, body)
 	}
 	return ""
 }
@@ -249,8 +245,8 @@ func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) 
 // Hellos, or from a peer that cannot recognise its own.
 func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
-		h.wait = min(max(firstHelloWait, 2*ch.now.Sub(h.sentAt)), ch.maxBackoff())
-		h.firstWait, h.due, h.sentAt = h.wait, true, 0
+		h.retries.OnFirstCookie(ch.now, ch.maxBackoff())
+		h.due = true
 		h.conn.activate()
 		if ch.opts.TLS != nil {
 			h.startTLS()
@@ -259,29 +255,20 @@ func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	h.body.Cookie = cookie
 }
 
-func refusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }
-
 func (h *hello) handleRefuse(r wire.Refusal) {
 	c, ch := h.conn, h.conn.ch
-	if ch.opts.TLS != nil {
-		r = refusalOfTLS(r)
-	}
-	h.refusal = r
+	h.refusals.Add(ch.now, r)
 	h.onRouteWorks()
 	switch {
 	case ch.sealed():
-		h.noise.refused = r == wire.RefusedWrongSecret
-		h.refusals++
-		if h.refusals == 1 {
-			h.refusedAt = ch.now
-		}
-		if h.query == 0 && h.refusals > refusalRepeats*max(len(ch.opts.Secrets), 1) && ch.now.Sub(h.refusedAt) >= refusalDoubt {
+		h.wrongSecret = r == wire.RefusedWrongSecret
+		if h.query == 0 && h.refusals.AreConvincing(ch.now, len(ch.opts.Secrets)) {
 			c.timeOut()
 		}
 	case h.query != 0:
 		c.closeForgotten()
 	default:
-		c.fail(channel.ErrUnreachable, refusedBecause(r))
+		c.fail(channel.ErrUnreachable, handshake.RefusedBecause(r))
 	}
 }
 
@@ -290,9 +277,9 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 	if header.Sealed != ch.sealed() || ch.opts.TLS != nil {
 		return dropForged
 	}
-	var agreed *trafficKeys
+	var agreed *handshake.Keys
 	if header.Sealed {
-		body, agreed = h.noise.finish(body)
+		body, agreed = h.noise.Finish(body)
 		if agreed == nil {
 			return dropForged
 		}
@@ -306,7 +293,7 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 }
 
 // finish acts on the responder's parameters, which came along route.
-func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agreed *trafficKeys) {
+func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agreed *handshake.Keys) {
 	c, ch := h.conn, h.conn.ch
 	c.endHello()
 	if h.query != 0 {
@@ -317,9 +304,9 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 	}
 
 	c.adoptHandshake(peerID, params, agreed)
-	c.state, c.local, c.liveness.heardAt, c.doubt = confirming, route.Local, ch.now, nil
+	c.state, c.local, c.liveness.heardAt, c.icmp = confirming, route.Local, ch.now, nil
 	first := &c.paths.first
-	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
+	first.sent.RTT.Guess(min(h.retries.Waited(ch.now), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
 		first.route.Rail, first.route.Local = route.Rail, route.Local
 		for _, further := range routes.PairRails(first.route, ch.info.Rails, params.Rails) {
@@ -340,14 +327,14 @@ func (c *conn) becomeOpen() {
 	}
 	if was == confirming {
 		c.paths.addStripes()
-		c.ch.sessions.kin.add(c)
+		c.ch.sessions.samePeer.add(c)
 		c.handler.Opened()
 	}
 }
 
 func (ch *Channel) handleReset(h *wire.Header) drop {
-	if d := ch.dialerWithID(h.Number); d.answered() && !d.closed {
-		d.hello.conn.startHello(d.hello.query) // The responder has lost its half of the handshake.
+	if ours := ch.helloWithID(h.Number); ours != nil && ours.tls.Answered() && !ours.tls.Closed() {
+		ours.conn.startHello(ours.query) // The responder has lost its half of the handshake.
 		return ""
 	}
 	c := ch.sessions.byPeerID.Get(h.Number)

@@ -16,15 +16,15 @@ import (
 // onRouteWorks takes any answer at the port in use.
 func (h *hello) onRouteWorks() {
 	c := h.conn
-	c.doubt = nil
-	h.search.OnAnswer(c.ch.now, 2*h.firstWait, c.ch.PeerTimeout)
+	c.icmp = nil
+	h.search.OnAnswer(c.ch.now, 2*h.retries.AnswerTime(), c.ch.PeerTimeout)
 }
 
 // tryNewPort takes the step of the search that is due.
 func (h *hello) tryNewPort() {
 	c, ch := h.conn, h.conn.ch
 	draws := h.search.Advance(ch.now, 2*ch.maxBackoff())
-	routeWorks := c.doubt != nil && c.doubt.ReachedHost()
+	routeWorks := c.icmp != nil && c.icmp.ReachedHost()
 	if routeWorks || !ch.draws.Spend(ch.now, draws) {
 		return
 	}
@@ -51,7 +51,7 @@ func (h *hello) onSpareAnswer(port uint16) {
 		route.Port = port
 		c.paths.first.setRoute(route)
 		c.paths.countRouteChange()
-		c.doubt = nil
+		c.icmp = nil
 		c.startHello(0)
 	}
 }
@@ -96,7 +96,7 @@ func (ch *Channel) checkClaim(route udpx.Route, h *wire.Header, hello *wire.Hell
 		return name, true
 	}
 	name.AddrPort = netip.AddrPortFrom(route.Peer.Addr(), hello.Claim.Port)
-	if ch.validCookie(hello.Claim.Cookie, name, h.Number) {
+	if ch.cookies.IsValid(ch.now, hello.Claim.Cookie, name, h.Number) {
 		return name, true
 	}
 	toClaimed := route
@@ -104,7 +104,7 @@ func (ch *Channel) checkClaim(route udpx.Route, h *wire.Header, hello *wire.Hell
 	if hello.Claim.Draw > 0 { // The route from our own port may be the dead one.
 		toClaimed.Port = ch.ports.DrawForClaim(ch.now)
 	}
-	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookie(ch.now, name, h.Number))
+	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookies.Make(ch.now, name, h.Number))
 	ch.sendRetry(route, h, wire.RetryClaimUnproved, hello.Cookie)
 	return name, false
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A doubt is what ICMP errors have said against a session, until the peer answers.
-type doubt struct {
+// icmpErrors are what the network has said against a session, until the peer answers.
+type icmpErrors struct {
 	channel.Complaints
 	conn *conn
 	// asked has each path's next packet at the first error. Acks of earlier ones
@@ -33,16 +33,16 @@ func (ch *Channel) Complained(now clock.Instant, e *udpx.ICMPError, quote []byte
 	switch h.Type {
 	case wire.TypeHello, wire.TypeTLS:
 		if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && e.To == c.addr.AddrPort && e.Port == c.paths.first.route.Port {
-			c.takeComplaint(e, &h)
+			c.onICMPError(e, &h)
 		}
 	case wire.TypeData:
 		if c := ch.sessions.byPeerID.Get(h.Session); c != nil && c.state > tentative && c.state < closing {
-			c.paths.takeComplaint(e, &h)
+			c.paths.onICMPError(e, &h)
 		}
 	}
 }
 
-func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
+func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 	p, number := s.find(h.Path), unit.PacketNumber(h.Number)
 	if p == nil || number >= p.sent.Next() {
 		return
@@ -70,44 +70,44 @@ func (s *pathSet) takeComplaint(e *udpx.ICMPError, h *wire.Header) {
 		route.Peer = c.addr.AddrPort
 		p.sendDetour(&route, wire.DetourCheck, p.id)
 	default:
-		c.takeComplaint(e, h)
+		c.onICMPError(e, h)
 	}
 }
 
-// takeComplaint takes an error as a reason to ask the peer.
-func (c *conn) takeComplaint(e *udpx.ICMPError, quoted *wire.Header) {
-	c.dropAnsweredDoubt()
-	if c.doubt == nil {
-		c.doubt = &doubt{conn: c}
+// onICMPError takes an error as a reason to ask the peer.
+func (c *conn) onICMPError(e *udpx.ICMPError, quoted *wire.Header) {
+	c.dropAnsweredErrors()
+	if c.icmp == nil {
+		c.icmp = &icmpErrors{conn: c}
 		for _, p := range c.paths.all {
-			c.doubt.asked[p.id] = p.sent.Next()
+			c.icmp.asked[p.id] = p.sent.Next()
 			p.ping = p.ping || p.up && c.state != opening
 		}
-	} else if c.state != opening && *quoted == c.doubt.quoted {
+	} else if c.state != opening && *quoted == c.icmp.quoted {
 		return // A copy is no second witness.
 	}
-	c.doubt.quoted = *quoted
-	c.doubt.Add(c.ch.now, e)
+	c.icmp.quoted = *quoted
+	c.icmp.Add(c.ch.now, e)
 	c.activate()
 }
 
-// dropAnsweredDoubt looks for an answer only when that matters, which keeps
-// doubts off the way of an ack. The handshake drops its own.
-func (c *conn) dropAnsweredDoubt() {
-	if c.doubt == nil {
+// dropAnsweredErrors looks for an answer only when that matters, which keeps
+// them off the way of an ack. The handshake drops its own.
+func (c *conn) dropAnsweredErrors() {
+	if c.icmp == nil {
 		return
 	}
 	for _, p := range c.paths.all {
-		spokeLater := c.liveness.heardAt > c.doubt.Since().Add(2*recovery.ProbeTimeout(&p.sent.RTT))
-		if spokeLater || p.sent.AckedTo() > c.doubt.asked[p.id] {
-			c.doubt = nil
+		spokeLater := c.liveness.heardAt > c.icmp.Since().Add(2*recovery.ProbeTimeout(&p.sent.RTT))
+		if spokeLater || p.sent.AckedTo() > c.icmp.asked[p.id] {
+			c.icmp = nil
 			return
 		}
 	}
 }
 
 // endsAt returns when the session ends if the peer has not answered, or zero. d may be nil.
-func (d *doubt) endsAt() clock.Instant {
+func (d *icmpErrors) endsAt() clock.Instant {
 	switch {
 	case d == nil:
 		return 0
@@ -121,10 +121,10 @@ func (d *doubt) endsAt() clock.Instant {
 	return 0
 }
 
-// expireDoubt ends a session whose peer has left the errors unanswered.
-func (c *conn) expireDoubt() {
-	c.dropAnsweredDoubt()
-	if due(c.doubt.endsAt(), c.ch.now) {
+// expireICMPErrors ends a session whose peer has left the errors unanswered.
+func (c *conn) expireICMPErrors() {
+	c.dropAnsweredErrors()
+	if due(c.icmp.endsAt(), c.ch.now) {
 		silence := c.ch.now.Sub(c.liveness.askedAt).Round(time.Millisecond)
 		c.failSilent(fmt.Sprintf("no answer in %v", silence))
 	}
@@ -133,9 +133,9 @@ func (c *conn) expireDoubt() {
 // failSilent ends a session whose peer has not answered, with what the network said.
 func (c *conn) failSilent(reason string) {
 	err := c.peerError(channel.ErrUnreachable, reason)
-	c.dropAnsweredDoubt()
-	if c.doubt != nil {
-		c.doubt.Explain(err)
+	c.dropAnsweredErrors()
+	if c.icmp != nil {
+		c.icmp.Explain(err)
 	}
 	err.TimedOut = err.Cause == nil
 	c.close(err)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 )
 
@@ -33,12 +34,12 @@ type keys struct {
 type keyEpoch uint8
 
 // newKeys returns the keys of the session with these ids, and logs them if that was asked for.
-func (ch *Channel) newKeys(k *trafficKeys, id, peerID uint64) *keys {
+func (ch *Channel) newKeys(k *handshake.Keys, id, peerID uint64) *keys {
 	if w := ch.opts.KeyLog; w != nil {
 		// The log is only a debugging aid, so its failure must not stop the session.
-		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.send, id, k.recv)
+		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.Send, id, k.Recv)
 	}
-	return &keys{send: wire.NewKey(k.send), current: wire.NewKey(k.recv), lifetime: ch.opts.KeyLifetime}
+	return &keys{send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: ch.opts.KeyLifetime}
 }
 
 // tagLen returns what sealing adds to a packet. A session that is not sealed has nil keys.

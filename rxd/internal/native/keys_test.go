@@ -1,12 +1,10 @@
 package native
 
 import (
-	"bytes"
 	"testing"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/internal/wire/wiretest"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -58,37 +56,6 @@ func TestKeyUpdate(t *testing.T) {
 	sender.onAck(0)
 	if seal(2 * lifetime).KeyPhase {
 		t.Fatal("a late ack for the first key confirmed the third")
-	}
-}
-
-func TestGoldenHandshake(t *testing.T) {
-	want := wiretest.Vectors(t, "../../../internal/wire/testdata/vectors.txt")
-	var counting [96]byte
-	for i := range counting {
-		counting[i] = byte(i)
-	}
-	ch := &Channel{opts: Options{Secrets: [][]byte{counting[:32]}}}
-	ch.Rand = bytes.NewReader(counting[32:])
-	prologue := prologue(0x0807060504030201, 2, 3)
-
-	var initiator noiseInitiator
-	var responder noiseResponder
-	hello := initiator.start(ch, 0, prologue, want["params"])
-	payload, ok := responder.read(ch, prologue, hello)
-	if !ok {
-		t.Fatal("the responder refused the Hello")
-	}
-	welcome, theirs := responder.write(payload)
-	_, ours := initiator.finish(welcome)
-	if ours == nil || ours.send != theirs.recv || ours.recv != theirs.send {
-		t.Fatal("the two sides have different keys")
-	}
-	for name, got := range map[string][]byte{
-		"noise-hello": hello, "noise-welcome": welcome, "noise-keys": append(ours.send[:], ours.recv[:]...),
-	} {
-		if !bytes.Equal(got, want[name]) {
-			t.Errorf("%s is\n%x, want\n%x", name, got, want[name])
-		}
 	}
 }
 

@@ -13,8 +13,8 @@
 //   - Each path puts the streams into packets. It has its own packet numbers,
 //     MTU, loss recovery (package recovery) and window (package congestion).
 //     Package routes says when it should move to another source port.
-//   - A hello opens the session, and liveness notices when the peer has gone.
-//     Its watchdog notices when the peer is there, and yet nothing moves.
+//   - A hello opens the session, by the steps of package handshake.
+//   - liveness notices when the peer has gone. Its watchdog notices when the peer is there, and yet nothing moves.
 package native
 
 import (
@@ -27,6 +27,7 @@ import (
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -64,9 +65,8 @@ type Channel struct {
 
 	sessions   sessionTable
 	tentatives container.Ring[uint64] // ids of the latest sessions that peers began, oldest first
-	cookieKey  [32]byte
-	acceptors  acceptorTable
-	tlsUnsent  []*tlsExchange // those that may have something to send
+	cookies    handshake.Cookies
+	tls        handshake.TLS
 
 	// timers holds every conn, under a time that is no later than its deadline.
 	// Deadlines move later with nearly every packet. Those moves are skipped,
@@ -112,7 +112,8 @@ func New(cfg channel.Config, opts Options) *Channel {
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
 	opener, _ := cfg.Link.(udpx.PortOpener)
 	ch.ports = routes.NewPorts(opener)
-	ch.random(ch.cookieKey[:])
+	ch.random(ch.cookies.Key[:])
+	ch.tls = handshake.NewTLS(handshakeHost{ch}, opts.TLS, cfg.PeerTimeout)
 	return ch
 }
 
@@ -184,7 +185,7 @@ func (ch *Channel) firstTimer() clock.Instant {
 func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.beginRun(now)
 	ch.ports.Expire(now)
-	fired := ch.acceptors.expire(now)
+	fired := ch.tls.Expire(now)
 	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
 		at, c := ch.timers.Min()
 		if at > now {
@@ -206,7 +207,7 @@ func (ch *Channel) Deadline() clock.Instant {
 	if ch.active.Len() > 0 && !ch.linkFull {
 		return ch.now
 	}
-	others := earliest(ch.acceptors.deadline(), ch.ports.Deadline())
+	others := earliest(ch.tls.Deadline(), ch.ports.Deadline())
 	// Timers are moved later only lazily, so bring the first up to date.
 	for ch.timers.Len() > 0 {
 		at, c := ch.timers.Min()
@@ -239,7 +240,7 @@ func (ch *Channel) Transmit(now clock.Instant, parking bool) bool {
 			c.wakeBy(c.deadline())
 		}
 	}
-	ch.transmitTLS()
+	ch.tls.Transmit()
 	committed := ch.committed
 	ch.committed = false
 	return committed
@@ -275,7 +276,7 @@ func (ch *Channel) Shutdown() {
 // Close implements channel.Channel.
 func (ch *Channel) Close(now clock.Instant, err error) {
 	ch.now, ch.draining = now, true
-	ch.acceptors.removeIf(func(*tlsAcceptor) bool { return true })
+	ch.tls.StopAccepting(func(channel.Address) bool { return true })
 	for _, c := range ch.timers.Values() {
 		c.abandon(err)
 	}

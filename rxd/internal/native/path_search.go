@@ -80,7 +80,7 @@ func (p *path) advanceSearch() {
 	case s.IsRace(), !c.canSearch():
 		s.Stop()
 		return
-	case c.doubt != nil && c.doubt.ReachedHost() && p.up:
+	case c.icmp != nil && c.icmp.ReachedHost() && p.up:
 		// The route works, and more packets would use up the errors that the host may send.
 	case c.paths.initiator:
 		p.challengeFromNewPort()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -39,7 +40,7 @@ func TestRefusalEndsAnOpening(t *testing.T) {
 	s.dial()
 	s.want("it dials", "hello")
 	s.packet(wire.Header{Type: wire.TypeRefuse, Session: s.header.Number, Number: uint64(wire.RefusedFull)}, nil)
-	s.want("it gives up", "-> closed: "+refusedBecause(wire.RefusedFull))
+	s.want("it gives up", "-> closed: "+handshake.RefusedBecause(wire.RefusedFull))
 }
 
 func TestSealedHandshakeTriesEachSecret(t *testing.T) {

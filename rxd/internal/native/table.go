@@ -11,7 +11,7 @@ type sessionTable struct {
 	byID     container.Map[uint64, *conn]     // by session id, and by the id of a Hello in progress
 	byPeerID container.Map[uint64, *conn]     // by the id that a Reset names
 	byAddr   container.Map[sessionKey, *conn] // the first of a chain of siblings
-	kin      kinTable
+	samePeer samePeerTable
 	latest   *conn // the last that forData found
 }
 
@@ -105,7 +105,7 @@ func (t *sessionTable) remove(c *conn) {
 	t.byID.Delete(c.id)
 	t.removePeerID(c)
 	t.removeByAddr(c)
-	t.kin.remove(c)
+	t.samePeer.remove(c)
 }
 
 func (t *sessionTable) removeByAddr(c *conn) {

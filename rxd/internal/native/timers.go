@@ -24,7 +24,7 @@ type timer[T any] struct {
 var sessionTimers = [...]timer[conn]{
 	{(*conn).alarmAt, (*conn).handleAlarm},
 	{(*conn).helloAt, func(c *conn) { c.hello.expire() }},
-	{func(c *conn) clock.Instant { return c.doubt.endsAt() }, (*conn).expireDoubt},
+	{func(c *conn) clock.Instant { return c.icmp.endsAt() }, (*conn).expireICMPErrors},
 	{func(c *conn) clock.Instant { return c.keys.deadline() }, func(c *conn) { c.keys.forgetPrevious() }},
 	{(*conn).receiveIdleAt, (*conn).pingIdleSender},
 	{(*conn).remindOfTurnAt, (*conn).remindOfTurn},
@@ -43,7 +43,7 @@ var pathTimers = [...]timer[path]{
 // deadline returns the earliest of the session's timers.
 func (c *conn) deadline() clock.Instant {
 	if c.state == closing {
-		return c.farewell.retryAt
+		return c.goodbye.retryAt
 	}
 	at := clock.Never
 	for i := range sessionTimers {
@@ -82,7 +82,7 @@ func (c *conn) helloAt() clock.Instant {
 	if c.hello == nil {
 		return 0
 	}
-	return earliest(earliest(earliest(clock.Never, c.hello.retryAt), c.hello.giveUpAt), c.hello.search.At())
+	return earliest(earliest(earliest(clock.Never, c.hello.retries.At()), c.hello.giveUpAt), c.hello.search.At())
 }
 
 func (p *path) nextChallengeAt() clock.Instant {

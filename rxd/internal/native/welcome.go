@@ -5,6 +5,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -38,8 +39,8 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	if r, why := ch.checkHelloHeader(h); r != wire.NotRefused {
 		return refuse(r, why)
 	}
-	if !ch.validCookie(hello.Cookie, from, h.Number) {
-		ch.sendRetry(route, h, wire.RetryTakesClaims, ch.cookie(ch.now, from, h.Number))
+	if !ch.cookies.IsValid(ch.now, hello.Cookie, from, h.Number) {
+		ch.sendRetry(route, h, wire.RetryTakesClaims, ch.cookies.Make(ch.now, from, h.Number))
 		return ""
 	}
 	from, proved := ch.checkClaim(route, h, &hello)
@@ -60,10 +61,10 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 
 	message := hello.Message
-	var noise noiseResponder
+	var noise handshake.NoiseResponder
 	if h.Sealed {
 		var ok bool
-		message, ok = noise.read(ch, prologue(h.Number, h.From, h.To), message)
+		message, ok = noise.Read(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), message, ch.Rand)
 		if !ok {
 			return refuse(wire.RefusedWrongSecret, dropWrongSecret)
 		}
@@ -80,9 +81,9 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 
 	ours := ch.answerParams(&theirs)
 	message = ours.Append(nil)
-	var agreed *trafficKeys
+	var agreed *handshake.Keys
 	if h.Sealed {
-		message, agreed = noise.write(message)
+		message, agreed = noise.Write(message)
 		if agreed == nil {
 			return dropMalformed
 		}
@@ -173,7 +174,7 @@ func (ch *Channel) newTentative(from sessionKey, route udpx.Route, id uint64) *c
 // confirm opens a tentative session on its first packet. That packet cannot be
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
-	c.ch.acceptors.remove(c.ch.acceptors.byKey.Get(acceptorKey{channel.Address{AddrPort: c.paths.first.route.Peer, Context: c.addr.Context}, c.peerID}))
+	c.ch.tls.OnConfirmed(channel.Address{AddrPort: c.paths.first.route.Peer, Context: c.addr.Context}, c.peerID)
 	for _, s := range c.ch.sessions.siblings(c) {
 		// A NAT has given the port of a peer on a detour to another of its hosts' endpoints.
 		if s.state == open && s.isAway() && s.paths.peerPort != c.paths.peerPort {
@@ -200,7 +201,7 @@ func (c *conn) confirm() drop {
 			s.closeForgotten()
 		}
 	}
-	c.ch.sessions.kin.add(c)
+	c.ch.sessions.samePeer.add(c)
 	return ""
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -60,12 +61,9 @@ type attempt struct {
 
 func (r *responder) try(t *testing.T, a attempt) (answer wire.Header, body []byte) {
 	t.Helper()
-	noise := noiseInitiator{
-		secret: a.secret, prologue: prologue(a.id, 0, 0), ephemeral: [32]byte{1},
-		payload: (&wire.Params{MaxMTU: wire.BaseMTU}).Append(nil),
-	}
+	params, ephemeral := wire.Params{MaxMTU: wire.BaseMTU}, bytes.NewReader(bytes.Repeat([]byte{1}, 32))
 	hello := wire.Hello{Cookie: a.cookie}
-	_, hello.Message = noise.replay()
+	hello.Message = new(handshake.NoiseInitiator).Start(a.secret, handshake.Prologue(a.id, 0, 0), params.Append(nil), ephemeral)
 	header := wire.Header{Type: wire.TypeHello, Sealed: true, Number: a.id}
 	r.sent = nil
 	r.Receive(a.at, &udpx.Packet{Route: udpx.Route{Peer: a.from}, Data: header.Append(nil, hello.Append(nil))})
@@ -89,7 +87,7 @@ func TestNoDiffieHellmanBeforeAddressAndSecretAreProved(t *testing.T) {
 		"no cookie":       {func(a *attempt) { clear(a.cookie[:]) }, wire.TypeRetry},
 		"another MAC":     {func(a *attempt) { a.cookie[wire.CookieLen-1]++ }, wire.TypeRetry},
 		"another time":    {func(a *attempt) { a.cookie[1]--; a.at += 1000 }, wire.TypeRetry},
-		"a stale cookie":  {func(a *attempt) { a.at = a.at.Add(cookieLifetime + 1) }, wire.TypeRetry},
+		"a stale cookie":  {func(a *attempt) { a.at = a.at.Add(handshake.CookieLifetime + 1) }, wire.TypeRetry},
 		"another address": {func(a *attempt) { a.from = netip.MustParseAddrPort("192.0.2.2:1") }, wire.TypeRetry},
 		"another port":    {func(a *attempt) { a.from = netip.MustParseAddrPort("192.0.2.1:2") }, wire.TypeRetry},
 		"another id":      {func(a *attempt) { a.id++ }, wire.TypeRetry},

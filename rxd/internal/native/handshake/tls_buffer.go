@@ -1,17 +1,18 @@
-package native
+package handshake
 
 import (
 	"slices"
 
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// A tlsStream carries the bytes of a TLS handshake both ways, in order. It has no
+// A tlsBuffer carries the bytes of a TLS handshake both ways, in order. It has no
 // timer: the initiator notices a silence, and then both sides go back to the
 // first byte that is unacked. A receiver keeps what lies beyond a gap, so each
 // round needs only what all earlier ones lost.
-type tlsStream struct {
+type tlsBuffer struct {
 	out         []byte
 	sent, acked int
 	rewinds     int
@@ -33,15 +34,15 @@ const (
 )
 
 // write queues bytes, and reports false if the peer would refuse so many.
-func (s *tlsStream) write(b []byte) bool {
+func (s *tlsBuffer) write(b []byte) bool {
 	s.out = append(s.out, b...)
 	return len(s.out) <= wire.MaxTLSBytes
 }
 
-func (s *tlsStream) allAcked() bool { return s.acked == len(s.out) }
+func (s *tlsBuffer) allAcked() bool { return s.acked == len(s.out) }
 
 // inOrder returns how many bytes have arrived before the first gap.
-func (s *tlsStream) inOrder() int {
+func (s *tlsBuffer) inOrder() int {
 	if len(s.arrived) == 0 || s.arrived[0].Lo > 0 {
 		return 0
 	}
@@ -49,17 +50,17 @@ func (s *tlsStream) inOrder() int {
 }
 
 // take returns the bytes that are newly in order.
-func (s *tlsStream) take() []byte {
+func (s *tlsBuffer) take() []byte {
 	b := slices.Clone(s.in[s.taken:s.inOrder()])
 	s.taken += len(b)
 	return b
 }
 
 // receive takes a fragment, and reports whether either direction has advanced.
-func (s *tlsStream) receive(f *wire.Fragment) (advanced bool, why drop) {
+func (s *tlsBuffer) receive(f *wire.Fragment) (advanced bool, drop string) {
 	end := f.Offset + uint64(len(f.Data))
 	if f.Ack > uint64(len(s.out)) || end > wire.MaxTLSBytes {
-		return false, dropMalformed
+		return false, channel.DropMalformed
 	}
 	before := s.acked + s.inOrder()
 	s.acked = max(s.acked, int(f.Ack))
@@ -69,16 +70,16 @@ func (s *tlsStream) receive(f *wire.Fragment) (advanced bool, why drop) {
 	}
 	s.owesAck = s.owesAck || f.Again || len(f.Data) > 0
 	if len(s.arrived) > maxTLSGaps && f.Offset > uint64(s.inOrder()) {
-		why = dropNoRoom
+		drop = channel.DropNoRoom
 	} else if len(f.Data) > 0 {
 		s.in = append(s.in, make([]byte, max(0, int(end)-len(s.in)))...)
 		copy(s.in[f.Offset:], f.Data)
 		s.arrived.Add(f.Offset, end)
 	}
-	return s.acked+s.inOrder() > before, why
+	return s.acked+s.inOrder() > before, drop
 }
 
-func (s *tlsStream) rewind() {
+func (s *tlsBuffer) rewind() {
 	if s.sent > s.acked {
 		s.sent = s.acked
 		s.rewinds++
@@ -86,13 +87,13 @@ func (s *tlsStream) rewind() {
 }
 
 // retry goes back to what is unacked, and asks the peer to do the same.
-func (s *tlsStream) retry() {
+func (s *tlsBuffer) retry() {
 	s.rewind()
 	s.asksAgain = true
 }
 
 // next returns the next fragment to send, if there is one.
-func (s *tlsStream) next() (f wire.Fragment, ok bool) {
+func (s *tlsBuffer) next() (f wire.Fragment, ok bool) {
 	n := 0
 	if s.sent-s.acked < tlsWindow {
 		n = min(len(s.out)-s.sent, wire.MinMTU-wire.MaxFragmentOverhead)

@@ -1,0 +1,38 @@
+package handshake
+
+import (
+	"bytes"
+	"testing"
+
+	"github.com/udpfab/udpfab/internal/wire/wiretest"
+)
+
+func TestGoldenHandshake(t *testing.T) {
+	want := wiretest.Vectors(t, "../../../../internal/wire/testdata/vectors.txt")
+	var counting [96]byte
+	for i := range counting {
+		counting[i] = byte(i)
+	}
+	secret, random := counting[:32], bytes.NewReader(counting[32:])
+	prologue := Prologue(0x0807060504030201, 2, 3)
+
+	var initiator NoiseInitiator
+	var responder NoiseResponder
+	hello := initiator.Start(secret, prologue, want["params"], random)
+	payload, ok := responder.Read([][]byte{secret}, prologue, hello, random)
+	if !ok {
+		t.Fatal("the responder refused the Hello")
+	}
+	welcome, theirs := responder.Write(payload)
+	_, ours := initiator.Finish(welcome)
+	if ours == nil || ours.Send != theirs.Recv || ours.Recv != theirs.Send {
+		t.Fatal("the two sides have different keys")
+	}
+	for name, got := range map[string][]byte{
+		"noise-hello": hello, "noise-welcome": welcome, "noise-keys": append(ours.Send[:], ours.Recv[:]...),
+	} {
+		if !bytes.Equal(got, want[name]) {
+			t.Errorf("%s is\n%x, want\n%x", name, got, want[name])
+		}
+	}
+}

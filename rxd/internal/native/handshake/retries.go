@@ -1,0 +1,107 @@
+package handshake
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
+)
+
+// Retries times the repeats of a Hello. The zero value has sent none.
+type Retries struct {
+	sentAt    clock.Instant // when the initiator first said what it now awaits an answer to
+	at        clock.Instant
+	wait      time.Duration
+	roundTrip time.Duration // of the first cookie, doubled; zero until that has come
+}
+
+const firstWait = 2 * time.Millisecond
+
+// At returns when the Hello is repeated, or zero.
+func (r *Retries) At() clock.Instant { return r.at }
+
+// Stop leaves the next repeat unplanned.
+func (r *Retries) Stop() { r.at = 0 }
+
+// AnswerTime returns how long an answer should take.
+func (r *Retries) AnswerTime() time.Duration { return max(r.roundTrip, firstWait) }
+
+// Waited returns how long the responder has owed its answer.
+func (r *Retries) Waited(now clock.Instant) time.Duration { return now.Sub(r.sentAt) }
+
+// OnSent plans the next repeat, and doubles the wait after it up to longest.
+func (r *Retries) OnSent(now clock.Instant, random uint64, longest time.Duration) {
+	if r.sentAt == 0 {
+		r.sentAt = now
+	}
+	wait := cmp.Or(r.wait, firstWait)
+	// The jitter keeps a crowd that started together from retrying together.
+	jitter := time.Duration(random % uint64(wait/4+1))
+	r.at = now.Add(wait - jitter)
+	r.wait = min(2*wait, longest)
+}
+
+// LongestInSilence returns the bound for OnSent while an address has said nothing at
+// all. It may not be a peer's, so it gets few Hellos, though some just before the timeout.
+func (r *Retries) LongestInSilence(now clock.Instant, timeout time.Duration) time.Duration {
+	if r.sentAt == 0 {
+		return 0
+	}
+	waited := r.Waited(now)
+	return min(waited/2, (timeout-waited-r.wait)/2)
+}
+
+// OnFirstCookie starts the backoff over from the round trip that the cookie has shown.
+func (r *Retries) OnFirstCookie(now clock.Instant, longest time.Duration) {
+	r.roundTrip = min(2*r.Waited(now), longest)
+	r.wait, r.sentAt = r.AnswerTime(), 0
+}
+
+// OnProgress starts the backoff over, in a handshake of many packets.
+func (r *Retries) OnProgress(now clock.Instant) {
+	r.wait = r.AnswerTime()
+	r.at = now.Add(r.wait)
+}
+
+// OnSpoken is OnProgress for an initiator that has only now had more to say.
+func (r *Retries) OnSpoken(now clock.Instant) {
+	r.sentAt = now
+	r.OnProgress(now)
+}
+
+// Refusals are what a responder has said against a Hello. The zero value has none.
+type Refusals struct {
+	// Latest is NotRefused if there is none, or the handshake has advanced since.
+	Latest wire.Refusal
+
+	count int
+	since clock.Instant
+}
+
+// A refusal may be forged, or answer a damaged Hello. So a sealed handshake
+// believes it only after this long, and this many for each secret.
+const (
+	refusalWait    = time.Second
+	refusalRepeats = 4
+)
+
+// Add takes a refusal.
+func (r *Refusals) Add(now clock.Instant, refusal wire.Refusal) {
+	if r.count == 0 {
+		r.since = now
+	}
+	r.count++
+	r.Latest = refusal
+}
+
+// Any reports whether there has been a refusal.
+func (r *Refusals) Any() bool { return r.count > 0 }
+
+// AreConvincing reports whether a sealed handshake, with so many secrets to try, should give up.
+func (r *Refusals) AreConvincing(now clock.Instant, secrets int) bool {
+	return r.count > refusalRepeats*max(secrets, 1) && now.Sub(r.since) >= refusalWait
+}
+
+// RefusedBecause returns the reason for the error of a session that was refused.
+func RefusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }
