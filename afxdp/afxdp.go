@@ -15,8 +15,8 @@
 //
 // One process at a time can use an interface, with several endpoints. It needs
 // Linux 5.10 or later, CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF, and CAP_IPC_LOCK or
-// a large enough locked-memory limit. The traffic bypasses the firewall, IPsec,
-// queueing disciplines and packet captures. See docs/afxdp.md.
+// a large enough locked-memory limit. The traffic bypasses the firewall,
+// queueing disciplines and packet captures, but not IPsec. See docs/afxdp.md.
 package afxdp
 
 import (

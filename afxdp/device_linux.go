@@ -78,6 +78,9 @@ func (r *request) openDevice(zeroCopy bool) (*device, error) {
 		if err != nil {
 			return nil, r.blame(info, err)
 		}
+		if r.iface.Tag != (frame.Tag{}) || len(r.iface.VLANs) > 0 {
+			n.hasVLANs.Store(true)
+		}
 		nics = append(nics, n)
 	}
 	for _, dev := range registry.devices {
@@ -142,7 +145,10 @@ func (dev *device) remove(l *link) {
 // member gets nothing steered, because the kernel drops what arrives there.
 func (dev *device) steer(l *link) (failure error) {
 	state := dev.watcher.State()
-	all := dev.destinations(l.bound, state.Addrs)
+	var all []filter.Destination
+	if !dev.watcher.UnderIPsec() {
+		all = dev.destinations(l.bound, state.Addrs)
+	}
 	for i := range l.legs {
 		var wanted []filter.Destination
 		if slices.Contains(state.Active, i) {

@@ -115,7 +115,7 @@ func TestGuest(t *testing.T) {
 // kernelCommandLine returns the options of the guest's kernel and of its tests.
 //
 // As a module, virtio_net takes its zero-copy header from a wrong physical address;
-// see docs/afxdp.md. With nokaslr that lies past the guest's memory, and reads as
+// see quirks. With nokaslr that lies past the guest's memory, and reads as
 // zero. The word goes last, since the tests get it too and read no flag after it.
 func kernelCommandLine() string {
 	return "console=ttyS0 quiet panic=-1 mitigations=off " + inGuestEnv + "=1" +

@@ -34,6 +34,9 @@ func testInGuest(t *testing.T) {
 		plain: newGuestHost(t, cardPlain), igb: newGuestHost(t, cardIgb0, cardIgb1),
 	}
 	g.server = startServer(t, g.peer, udpx.Sockets{}, g.peer.addr).LocalAddr()
+	t.Run("Module", g.testModule)
+	// The rest need zero-copy, which works in this guest; see kernelCommandLine.
+	must(t, unix.Mount("none", "/sys/module/virtio_net", "tmpfs", 0, ""))
 	t.Run("Virtio", g.testVirtio)
 	t.Run("Fallback", g.testFallback)
 	t.Run("Conformance", func(t *testing.T) { conform(t, g.virtio, g.peer, auto("eth0"), g.virtio.addr, g.peer.addr) })
@@ -124,6 +127,14 @@ func addVLAN(t *testing.T, h guestHost, parent string, id int) (name string, v4,
 func withoutAddress(t *testing.T, h guestHost) {
 	configure(t, h, func(l netlink.Link) error { return netlink.AddrDel(l, addrOn(h.addr)) })
 	t.Cleanup(func() { configure(t, h, func(l netlink.Link) error { return raise(l, h.addr) }) })
+}
+
+func (g guest) testModule(t *testing.T) {
+	const reason = "unless it is built into the kernel"
+	h, d := g.peer, auto("eth0")
+	wantLink(t, h, d, "sockets", reason)
+	wantLink(t, h, inMode(Best, d), "xdp-copy", reason)
+	wantLink(t, h, inMode(ZeroCopy, d), "", reason)
 }
 
 func (g guest) testVirtio(t *testing.T) {
@@ -245,6 +256,9 @@ func (g guest) testVLAN(t *testing.T) {
 	second, _, _ := addVLAN(t, g.igb, "eth0", 20)
 	_, _, far := addVLAN(t, g.peer, "eth0", 20)
 	a, b := open(t, g.igb, auto(second), netip.Addr{}), open(t, g.peer, auto(second), far)
+	if !a.(*link).legs[0].nic.hasVLANs.Load() {
+		t.Error("the NIC would be left checksums")
+	}
 	awaitCarrier(t, g.igb, name, second)
 	settle(t, a, b, linktest.To(b))
 	settle(t, b, a, deliver(t, a, b, linktest.To(b), a.MaxPayload(linktest.To(b))).Route)

@@ -132,6 +132,8 @@ func (l *link) shortfall() (reasons string) {
 	case state.Err != nil:
 	case !l.bound.hasAddress(state.Addrs):
 		reasons = fmt.Sprintf("XDP is idle on %s: %v", state.Name, errNoAddress)
+	case l.dev.watcher.UnderIPsec():
+		reasons = fmt.Sprintf("XDP is idle on %s: %v", state.Name, errIPsec)
 	case state.Up && len(state.Active) == 0:
 		reasons = fmt.Sprintf("XDP is idle on %s: it no longer uses %s", state.Name, nicNames(l.dev.iface.NICs))
 	}

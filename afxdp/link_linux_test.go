@@ -151,6 +151,42 @@ func TestEveryChecksumGoesByXDP(t *testing.T) {
 	}
 }
 
+// A connected socket numbers its packets in turn, and leaves their checksums unfinished.
+func TestNoIdentificationLooksFinished(t *testing.T) {
+	for _, v := range []variant{{}, {generic: true}} {
+		p := newPair(t, testnet.Config{StaticNeighbours: true})
+		x := open(t, p.B, v.driver(), p.B.IPv4)
+		var conn *net.UDPConn
+		var err error
+		p.A.Do(func() { conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(x.Info().LocalAddr)) })
+		must(t, err)
+		defer conn.Close()
+		const batch = 128
+		for range 1 << 16 / batch {
+			for range batch {
+				_, err := conn.Write([]byte("hello"))
+				must(t, err)
+			}
+			got := 0
+			linktest.Until(t, "a batch", func() bool {
+				got += len(linktest.Poll(t, x))
+				if x.(*link).rx.badChecksum > 0 {
+					t.Fatalf("%v: a sound datagram was dropped for its checksum", v)
+				}
+				return got == batch
+			})
+		}
+	}
+}
+
+func TestCannotVacate(t *testing.T) {
+	h := newPair(t, testnet.Config{}).A
+	v, _ := udpx.As[udpx.Vacater](open(t, h, small, h.IPv4))
+	if err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("Vacate: %v", err)
+	}
+}
+
 func TestSocketCarriesTheRest(t *testing.T) {
 	p := newPair(t, testnet.Config{Rails: 2, NoTxChecksum: true, StaticNeighbours: true})
 	x := open(t, p.A, small, netip.Addr{})

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
@@ -18,6 +19,11 @@ type nic struct {
 	layout  xsk.Config
 	generic bool
 	pool    *xsk.Pool
+
+	// hasVLANs rules out checksum offload, and needs no lock. A device may not find
+	// the UDP header behind a tag that it did not insert. And mlx5 reads the request
+	// only from the first frame of a batch, so a queue's frames must all be alike.
+	hasVLANs atomic.Bool
 
 	mu     sync.Mutex // guards filter, and is the last lock to be taken
 	filter *filter.Filter

@@ -48,6 +48,9 @@ func (r *request) plan(zeroCopy bool) ([]xsk.Config, error) {
 	if err := r.checkInterface(); err != nil {
 		return nil, err
 	}
+	if r.Mode == Auto && r.iface.UnderIPsec() {
+		return nil, errIPsec
+	}
 	have := currentPrivileges()
 	budget := min(defaultMemory, have.lockable) / len(r.iface.NICs)
 	var layouts []xsk.Config
@@ -80,7 +83,10 @@ func (r *request) blame(nic netdev.NIC, err error) error {
 	return fmt.Errorf("its device %s: %w", nic.Name, err)
 }
 
-var errNoAddress = errors.New("it has no address for the endpoint, other than link-local ones")
+var (
+	errNoAddress = errors.New("it has no address for the endpoint, other than link-local ones")
+	errIPsec     = errors.New("an IPsec policy covers one of its addresses, and only the socket obeys that")
+)
 
 // checkInterface refuses an interface on which XDP would see none of the
 // endpoint's traffic.
@@ -171,6 +177,9 @@ func (d Driver) probe() (Report, error) {
 	}
 	if !r.bound.hasAddress(r.iface.Addrs) {
 		report.Reason += "; XDP would be idle: " + errNoAddress.Error()
+	}
+	if r.iface.UnderIPsec() {
+		report.Reason += "; XDP would be idle: " + errIPsec.Error()
 	}
 	return report, nil
 }

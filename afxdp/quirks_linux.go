@@ -1,6 +1,7 @@
 package afxdp
 
 import (
+	"errors"
 	"os"
 
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
@@ -25,6 +26,10 @@ type quirks struct {
 	// Some other drivers round the room in a chunk down to whole KiB, and then
 	// cut or drop ordinary frames.
 	smallChunks bool
+	// builtInOnly says that zero-copy is wrong in a loadable module. virtio_net
+	// finds its transmit header by virt_to_page, which fails for a module's data,
+	// and so sends whatever lies at some other address.
+	builtInOnly bool
 }
 
 // intelMaxMTU is what fits the 3 KiB buffers of Intel's drivers.
@@ -41,7 +46,7 @@ var driverQuirks = map[string]quirks{
 	"igc":        {maxMTU: 1500},
 	"ixgbe":      {maxMTU: intelMaxMTU, noLRO: true},
 	"mlx5_core":  {noLRO: true, noHardwareGRO: true, smallChunks: true},
-	"virtio_net": {smallChunks: true},
+	"virtio_net": {smallChunks: true, builtInOnly: true},
 }
 
 // singleBufferMTU returns the largest MTU at which a NIC's driver runs XDP
@@ -93,8 +98,18 @@ func checkZeroCopy(nic netdev.NIC, multiBuffer bool) error {
 			driver, nic.MaxMTU)
 	case nic.MTU > limit:
 		return unsupported("%s has zero-copy up to an MTU of %d, and the MTU is %d", driver, limit, nic.MTU)
+	case driverQuirks[nic.Driver].builtInOnly && !isBuiltIn(nic.Driver):
+		return unsupported("%s can lose every frame in zero-copy unless it is built into the kernel, and /sys does not show that it is", driver)
 	}
 	return nil
+}
+
+// isBuiltIn goes by the file initstate, which only a loadable module has.
+func isBuiltIn(driver string) bool {
+	dir := "/sys/module/" + driver
+	_, errDir := os.Stat(dir)
+	_, errState := os.Stat(dir + "/initstate")
+	return errDir == nil && errors.Is(errState, os.ErrNotExist)
 }
 
 func errNoNative(nic netdev.NIC) error {

@@ -126,8 +126,7 @@ func (l *link) Commit(t udpx.Train) {
 // queueFrames makes a frame of each datagram in a train.
 func (l *link) queueFrames(p *path, train []byte, ecn uint8) {
 	g := &l.legs[p.leg]
-	// A device may not find the UDP header behind a tag that it did not insert.
-	offload := g.port.OffloadsChecksum() && l.dev.iface.Tag.Type == 0
+	offload := g.port.OffloadsChecksum() && !g.nic.hasVLANs.Load()
 	l.stats.TxBytes += uint64(len(train))
 	for more := true; more; more = len(train) > 0 {
 		payload := train[:min(l.tx.size, len(train))]

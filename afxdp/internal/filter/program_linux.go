@@ -170,9 +170,7 @@ func (b builder) readIPv4() asm.Instructions {
 			asm.Mov.Imm32(acc, wire32(0xffff)), // the prefix of an IPv4-mapped address
 		},
 		storePair(keyAt+8, ipAt+16),
-		b.readUDP("ipv4 finished", ipAt+12, ipAt+frame.IPv4Len,
-			asm.LoadMem(tmp, data, ipAt+4, asm.Half),
-		),
+		b.readUDP("ipv4 finished", ipAt+12, ipAt+frame.IPv4Len, ipAt+4, ipAt+8),
 	)
 }
 
@@ -185,15 +183,13 @@ func (b builder) readIPv6() asm.Instructions {
 		p = append(p, asm.LoadMem(acc, data, ipAt+24+i, asm.Word))
 		p = append(p, storePair(keyAt+i, ipAt+28+i)...)
 	}
-	return append(p, b.readUDP("ipv6 finished", ipAt+8, ipAt+frame.IPv6Len,
-		asm.LoadMem(tmp, data, ipAt+2, asm.Half),
-	)...)
+	return append(p, b.readUDP("ipv6 finished", ipAt+8, ipAt+frame.IPv6Len, ipAt+2, ipAt+7)...)
 }
 
 // readUDP completes the key from the UDP header at udpAt and goes on to the
 // lookup, unless the kernel must have the datagram. The IP addresses lie between
-// addrsAt and udpAt, and loadMark fetches the field that may hold frame.Finished.
-func (b builder) readUDP(label string, addrsAt, udpAt int16, loadMark asm.Instruction) asm.Instructions {
+// addrsAt and udpAt, and the fields at markAt and hopsAt may say frame.Finished.
+func (b builder) readUDP(label string, addrsAt, udpAt, markAt, hopsAt int16) asm.Instructions {
 	p := asm.Instructions{
 		asm.LoadMem(tmp, data, udpAt+2, asm.Half),
 		asm.Or.Reg(tmp, vlan),
@@ -205,8 +201,15 @@ func (b builder) readUDP(label string, addrsAt, udpAt int16, loadMark asm.Instru
 		asm.JGT.Imm(tmp, int32(b.MaxFrame)-frame.TagLen-int32(udpAt), "pass"),
 	}
 	if b.PassUnfinished {
-		// Sum the pseudo-header, starting from the length in acc.
-		p = append(p, loadMark, asm.JEq.Imm(tmp, wire16(frame.Finished), label), asm.Add.Imm(acc, wire16(frame.ProtoUDP)))
+		unmarked := label + " unmarked"
+		p = append(p,
+			asm.LoadMem(tmp, data, hopsAt, asm.Byte),
+			asm.JLE.Imm(tmp, frame.FinishedHops, unmarked),
+			asm.LoadMem(tmp, data, markAt, asm.Half),
+			asm.JEq.Imm(tmp, wire16(frame.Finished), label),
+			// Sum the pseudo-header, starting from the length in acc.
+			asm.Add.Imm(acc, wire16(frame.ProtoUDP)).WithSymbol(unmarked),
+		)
 		for at := addrsAt; at < udpAt; at += 4 {
 			p = append(p, asm.LoadMem(tmp, data, at, asm.Word), asm.Add.Reg(acc, tmp))
 		}

@@ -36,6 +36,7 @@ const (
 
 	dontFragment = 0x4000
 	hopLimit     = 64
+	maxHopLimit  = 255
 )
 
 // Finished marks a frame whose checksum only looks unfinished.
@@ -44,7 +45,13 @@ const (
 // pseudo-header in its place. Such a frame can arrive as it is from the same
 // machine, and gets special treatment. One true checksum in 65536 has that value
 // too, so it is sent with this IPv4 identification or IPv6 flow label.
-const Finished = 0xfab5
+//
+// The kernel may choose that number as well. So a marked frame also starts with the
+// largest hop limit, and the mark counts only if that is still above FinishedHops.
+const (
+	Finished     = 0xfab5
+	FinishedHops = 128
+)
 
 var be = binary.BigEndian
 
@@ -87,11 +94,11 @@ func NewTemplate(f Flow) Template {
 	if t.ipv6 {
 		t.size, addrs = t.ipAt+IPv6Len+UDPLen, ip[8:IPv6Len]
 		be.PutUint16(etherType, TypeIPv6)
-		ip[6], ip[7] = ProtoUDP, hopLimit
+		ip[6] = ProtoUDP
 	} else {
 		t.size, addrs = t.ipAt+IPv4Len+UDPLen, ip[12:IPv4Len]
 		be.PutUint16(etherType, TypeIPv4)
-		ip[0], ip[8], ip[9] = PlainIPv4, hopLimit, ProtoUDP
+		ip[0], ip[9] = PlainIPv4, ProtoUDP
 		if f.DontFragment {
 			be.PutUint16(ip[6:], dontFragment)
 		}
@@ -128,22 +135,22 @@ func (t *Template) Headers(payload []byte, ecn uint8, id uint16) []byte {
 	if check == 0 {
 		check = 0xffff // zero would mean that there is no checksum
 	}
-	label := uint16(0)
-	if check == fold(pseudo) {
-		id, label = Finished, Finished
-	}
-	return t.fill(udpLen, check, ecn, id, label)
+	return t.fill(udpLen, check, ecn, id, check == fold(pseudo))
 }
 
 // UnfinishedHeaders is like Headers, for a device that finishes the checksum of
 // a payload of n bytes.
 func (t *Template) UnfinishedHeaders(n int, ecn uint8, id uint16) []byte {
 	udpLen := uint32(UDPLen + n)
-	return t.fill(udpLen, fold(t.pseudo+udpLen), ecn, id, 0)
+	return t.fill(udpLen, fold(t.pseudo+udpLen), ecn, id, false)
 }
 
 // fill writes the fields that differ from frame to frame.
-func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id, label uint16) []byte {
+func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id uint16, marked bool) []byte {
+	label, hops := uint16(0), uint8(hopLimit)
+	if marked {
+		id, label, hops = Finished, Finished, maxHopLimit
+	}
 	ip, udp := t.headers[t.ipAt:], t.headers[t.size-UDPLen:]
 	be.PutUint16(udp[4:], uint16(udpLen))
 	be.PutUint16(udp[6:], check)
@@ -152,11 +159,12 @@ func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id, label uint16
 		ip[0], ip[1] = 6<<4|class>>4, class<<4
 		be.PutUint16(ip[2:], label)
 		be.PutUint16(ip[4:], uint16(udpLen))
+		ip[7] = hops
 	} else {
-		ip[1] = class
+		ip[1], ip[8] = class, hops
 		be.PutUint16(ip[2:], uint16(IPv4Len+udpLen))
 		be.PutUint16(ip[4:], id)
-		be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(class)+IPv4Len+udpLen+uint32(id)))
+		be.PutUint16(ip[10:], ^fold(t.ipSum+uint32(class)+IPv4Len+udpLen+uint32(id)+uint32(hops)<<8))
 	}
 	return t.headers[:t.size]
 }
@@ -190,7 +198,7 @@ func (d *Datagram) Parse(b []byte, allowUnfinished bool) error {
 	var (
 		src, dst            netip.Addr
 		addrsAt, udpAt, end int // offsets in ip
-		mark                uint16
+		marked              bool
 	)
 	switch etherType {
 	case TypeIPv4:
@@ -205,7 +213,7 @@ func (d *Datagram) Parse(b []byte, allowUnfinished bool) error {
 		}
 		addrsAt, udpAt, end = 12, IPv4Len, int(be.Uint16(ip[2:]))
 		src, dst = netip.AddrFrom4([4]byte(ip[12:])), netip.AddrFrom4([4]byte(ip[16:]))
-		d.ECN, mark = ip[1]&3, be.Uint16(ip[4:])
+		d.ECN, marked = ip[1]&3, be.Uint16(ip[4:]) == Finished && ip[8] > FinishedHops
 	case TypeIPv6:
 		if len(ip) < IPv6Len+UDPLen {
 			return ErrLength
@@ -215,7 +223,7 @@ func (d *Datagram) Parse(b []byte, allowUnfinished bool) error {
 		}
 		addrsAt, udpAt, end = 8, IPv6Len, IPv6Len+int(be.Uint16(ip[4:]))
 		src, dst = netip.AddrFrom16([16]byte(ip[8:])), netip.AddrFrom16([16]byte(ip[24:]))
-		d.ECN, mark = ip[1]>>4&3, be.Uint16(ip[2:])
+		d.ECN, marked = ip[1]>>4&3, be.Uint16(ip[2:]) == Finished && ip[7] > FinishedHops
 	default:
 		return ErrNotUDP
 	}
@@ -231,7 +239,7 @@ func (d *Datagram) Parse(b []byte, allowUnfinished bool) error {
 	pseudo := sum(ip[addrsAt:udpAt]) + ProtoUDP + uint32(udpLen)
 	switch check := be.Uint16(udp[6:]); {
 	case check == 0 && src.Is4(): // IPv4 lets a sender leave the checksum out
-	case allowUnfinished && check == fold(pseudo) && mark != Finished:
+	case allowUnfinished && check == fold(pseudo) && !marked:
 	case check == 0 || fold(pseudo+sum(udp[:udpLen])) != 0xffff:
 		return ErrChecksum
 	}

@@ -164,6 +164,14 @@ func TestUnfinishedChecksum(t *testing.T) {
 		if strict, lenient := new(Datagram).Parse(b, false), new(Datagram).Parse(b, true); !errors.Is(strict, ErrChecksum) || lenient != nil {
 			t.Errorf("to %v: Parse gives %v, and %v if it is allowed", f[1], strict, lenient)
 		}
+		// The kernel may give any packet or flow the number of the mark.
+		b = slices.Concat(tmpl.UnfinishedHeaders(len(payload), 0, Finished), payload)
+		if f[0].Addr().Is6() {
+			be.PutUint16(b[EthernetLen+2:], Finished)
+		}
+		if err := new(Datagram).Parse(b, true); err != nil {
+			t.Errorf("to %v, with the mark's number: %v", f[1], err)
+		}
 	}
 }
 

@@ -17,10 +17,10 @@ type Route struct {
 
 // Route asks the kernel how it would send from src, which may be unset, to dst.
 // It reports false unless that is plain unicast through the interface, from one
-// of its addresses. It makes system calls and allocates.
+// of its addresses, with no IPsec policy. It makes system calls and allocates.
 func (w *Watcher) Route(src, dst netip.Addr) (Route, bool) {
 	state := w.State()
-	if !state.Up {
+	if !state.Up || w.UnderIPsec() {
 		return Route{}, false
 	}
 	opts := netlink.RouteGetOptions{SrcAddr: src.AsSlice()}

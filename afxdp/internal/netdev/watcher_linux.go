@@ -44,6 +44,7 @@ type Watcher struct {
 	tables  *netlink.Handle // for requests that may wait for the kernel's RTNL lock
 	lookups *netlink.Handle // for Route, which must not queue behind those
 	running sync.WaitGroup
+	ipsec   ipsecWatch
 
 	state   atomic.Pointer[State]
 	version atomic.Uint64 // a Version
@@ -75,22 +76,33 @@ func Watch(iface Interface) (*Watcher, error) {
 	return w, nil
 }
 
-func (w *Watcher) open() error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
+// subscribe returns a netlink socket that gets the events of some groups.
+func subscribe(protocol int, groups ...int) (*os.File, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
+	if err != nil {
+		return nil, err
+	}
+	addr := unix.SockaddrNetlink{Family: unix.AF_NETLINK}
+	for _, g := range groups {
+		addr.Groups |= 1 << (g - 1)
+	}
+	if err := unix.Bind(fd, &addr); err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "netlink"), nil
+}
+
+// open subscribes before it reads the tables, so that no change falls between.
+func (w *Watcher) open() (err error) {
+	w.events, err = subscribe(unix.NETLINK_ROUTE,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_NEXTHOP,
+		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE,
+		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE)
 	if err != nil {
 		return err
 	}
-	w.events = os.NewFile(uintptr(fd), "netlink")
-	groups := uint32(0)
-	for _, g := range []int{
-		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_NEXTHOP,
-		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE,
-		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE,
-	} {
-		groups |= 1 << (g - 1)
-	}
-	// Subscribed before the tables are read, so that no change falls between.
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
+	if err := w.openIPsec(); err != nil {
 		return err
 	}
 	w.tables, err = netlink.NewHandle(unix.NETLINK_ROUTE)
@@ -104,8 +116,11 @@ func (w *Watcher) open() error {
 	return w.reload()
 }
 
-// Start follows changes, and calls changed after each new State.
+// Start follows changes, and calls changed after each new State or IPsec policy.
 func (w *Watcher) Start(changed func()) {
+	if w.ipsec.events != nil {
+		w.running.Go(func() { w.followIPsec(changed) })
+	}
 	w.running.Go(func() {
 		buf := make([]byte, 64<<10)
 		for {
@@ -189,20 +204,25 @@ func (w *Watcher) follows(index int) bool {
 // resync recovers from lost events. Those still queued are older than the lost
 // ones, and would undo what reload finds.
 func (w *Watcher) resync(buf []byte) error {
-	conn, err := w.events.SyscallConn()
-	if err == nil {
-		err = conn.Control(func(fd uintptr) {
-			for {
-				if _, err := unix.Read(int(fd), buf); err != nil && !errors.Is(err, unix.ENOBUFS) {
-					return
-				}
-			}
-		})
-	}
-	if err != nil {
+	if discard(w.events, buf) != nil {
 		return os.ErrClosed
 	}
 	return w.reload()
+}
+
+// discard drops the events that are queued.
+func discard(events *os.File, buf []byte) error {
+	conn, err := events.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return conn.Control(func(fd uintptr) {
+		for {
+			if _, err := unix.Read(int(fd), buf); err != nil && !errors.Is(err, unix.ENOBUFS) {
+				return
+			}
+		}
+	})
 }
 
 func (w *Watcher) reload() error {
@@ -281,11 +301,9 @@ func addrOf(ip []byte) netip.Addr {
 // Close stops the watcher, and waits for a call of changed to return. No other
 // call may be in progress.
 func (w *Watcher) Close() {
-	if w.events != nil {
-		_ = w.events.Close()
-	}
+	_, _ = w.events.Close(), w.ipsec.events.Close() // A nil file only returns an error.
 	w.running.Wait()
-	for _, h := range []*netlink.Handle{w.tables, w.lookups} {
+	for _, h := range []*netlink.Handle{w.tables, w.lookups, w.ipsec.handle} {
 		if h != nil {
 			h.Close()
 		}

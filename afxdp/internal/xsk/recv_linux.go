@@ -137,7 +137,7 @@ func (p *Port) refill(s *socket) {
 	s.refilled = 0
 	if p.pool.cfg.ZeroCopy && q.fill.needsWakeup() {
 		p.stats.Wakeups++
-		_ = s.kick(unix.SYS_RECVFROM) // fails only while the NIC is down or resetting
+		s.runReceiver()
 	}
 }
 
@@ -152,7 +152,7 @@ func (p *Port) Expect(dst [][]byte) int {
 	case s == nil:
 	case s.canBusyPoll():
 		p.stats.BusyPolls++
-		_ = s.kick(unix.SYS_RECVFROM) // fails only while the NIC is down or resetting
+		s.runReceiver()
 	default:
 		p.watch(s)
 	}

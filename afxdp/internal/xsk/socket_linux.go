@@ -16,7 +16,8 @@ type socket struct {
 	rx, tx  ring[unix.XDPDesc] // it has one of the two
 	offsets unix.XDPMmapOffsets
 
-	refilled int // chunks given back since the driver was last woken
+	refilled      int // chunks given back since the driver was last woken
+	lacksRecvfrom bool
 
 	mayBusyPoll bool // SO_BUSY_POLL is set, and nothing has shown it to be useless
 	hasPoller   bool // the driver has been seen to offer its poll function
@@ -116,6 +117,17 @@ func (s *socket) zeroCopy() (bool, error) {
 func (s *socket) kick(call uintptr) unix.Errno {
 	_, _, errno := unix.RawSyscall6(call, uintptr(s.fd), 0, 0, unix.MSG_DONTWAIT, 0, 0)
 	return errno
+}
+
+// runReceiver has the driver look at the fill ring. That fails only while the NIC
+// is down or resetting. Linux 5.10 has no recvfrom on AF_XDP, and does it in poll.
+func (s *socket) runReceiver() {
+	if !s.lacksRecvfrom {
+		s.lacksRecvfrom = s.kick(unix.SYS_RECVFROM) == unix.EOPNOTSUPP
+	}
+	if s.lacksRecvfrom {
+		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(s.fd), Events: unix.POLLIN}}, 0)
+	}
 }
 
 func (s *socket) close() {

@@ -1,0 +1,107 @@
+package netdev
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync/atomic"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// policies are the local addresses whose UDP traffic IPsec must protect or drop.
+// The kernel enforces that in its IP stack, which frames never pass.
+type policies []net.IPNet
+
+// everyAddress stands in for policies that cannot be read.
+var everyAddress = policies{{}}
+
+func (p policies) cover(addrs []netip.Addr) bool {
+	return slices.ContainsFunc(p, func(n net.IPNet) bool {
+		ones, _ := n.Mask.Size()
+		return ones == 0 || slices.ContainsFunc(addrs, func(a netip.Addr) bool { return n.Contains(a.AsSlice()) })
+	})
+}
+
+func listPolicies(h *netlink.Handle) (found policies, err error) {
+	all, err := dump(func() ([]netlink.XfrmPolicy, error) { return h.XfrmPolicyList(netlink.FAMILY_ALL) })
+	for _, p := range all {
+		local := p.Src
+		if p.Dir == netlink.XFRM_DIR_IN {
+			local = p.Dst
+		}
+		switch {
+		case p.Dir != netlink.XFRM_DIR_IN && p.Dir != netlink.XFRM_DIR_OUT: // It is for forwarding, or for one socket.
+		case p.Proto != 0 && p.Proto != unix.IPPROTO_UDP:
+		case p.Ifid != 0: // It is for an interface of its own, to which routes lead.
+		case len(p.Tmpls) == 0 && p.Action == netlink.XFRM_POLICY_ALLOW:
+		case local == nil:
+			return everyAddress, nil
+		default:
+			found = append(found, *local)
+		}
+	}
+	return found, err
+}
+
+// UnderIPsec reports whether an IPsec policy applies to an address of the
+// interface, in the thread's namespace. Without CAP_NET_ADMIN it finds none.
+func (iface *Interface) UnderIPsec() bool {
+	found, _ := listPolicies(new(netlink.Handle))
+	return found.cover(iface.Addrs)
+}
+
+// An ipsecWatch is the part of a Watcher that follows policies.
+type ipsecWatch struct {
+	events  *os.File // nil if the kernel has no IPsec
+	handle  *netlink.Handle
+	current atomic.Pointer[policies]
+}
+
+// UnderIPsec reports whether an IPsec policy applies to an address of the interface.
+func (w *Watcher) UnderIPsec() bool {
+	p := w.ipsec.current.Load()
+	return p != nil && p.cover(w.State().Addrs)
+}
+
+// openIPsec does nothing on a kernel that has no IPsec.
+func (w *Watcher) openIPsec() (err error) {
+	const policyGroup, expiryGroup = 4, 2 // XFRMNLGRP_POLICY and XFRMNLGRP_EXPIRE
+	w.ipsec.events, err = subscribe(unix.NETLINK_XFRM, policyGroup, expiryGroup)
+	if errors.Is(err, unix.EPROTONOSUPPORT) {
+		return nil
+	}
+	if err == nil {
+		w.ipsec.handle, err = netlink.NewHandle(unix.NETLINK_XFRM)
+	}
+	if err != nil {
+		return fmt.Errorf("follow IPsec policies: %w", err)
+	}
+	w.loadPolicies()
+	return nil
+}
+
+// loadPolicies assumes the worst if the process has given up its privileges.
+func (w *Watcher) loadPolicies() {
+	found, err := listPolicies(w.ipsec.handle)
+	if err != nil {
+		found = everyAddress
+	}
+	w.ipsec.current.Store(&found)
+	w.version.Add(routeStep)
+}
+
+func (w *Watcher) followIPsec(changed func()) {
+	for buf := make([]byte, 1); ; {
+		// Any news is a reason to look, so its content does not matter, nor its loss.
+		if _, err := w.ipsec.events.Read(buf); errors.Is(err, os.ErrClosed) || discard(w.ipsec.events, buf) != nil {
+			return
+		}
+		w.loadPolicies()
+		changed()
+	}
+}
