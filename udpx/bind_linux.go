@@ -1,6 +1,7 @@
 package udpx
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -18,10 +19,14 @@ func (l *socketLink) bind() error {
 	}
 	// Context 0 shares its port only once it has it. So it never joins the
 	// sockets of another endpoint, but fails like any second bind.
-	if l.cfg.Context > 0 {
-		if err := sharePort(l.fd, true); err != nil {
-			return err
-		}
+	switch {
+	case l.cfg.Context > 0:
+		err = sharePort(l.fd, true)
+	case l.cfg.Contexts > 1 && l.emulated:
+		err = l.shareIfFree(&sa, size)
+	}
+	if err != nil {
+		return err
 	}
 	err = sa.call(unix.SYS_BIND, l.fd, size)
 	if errors.Is(err, unix.EADDRINUSE) && l.cfg.Context == 0 && l.bindVacated(&sa, size) {
@@ -53,6 +58,17 @@ func sharePort(fd int, share bool) error {
 		return fmt.Errorf("%w: %w", os.NewSyscallError("set SO_REUSEPORT", err), errors.ErrUnsupported)
 	}
 	return nil
+}
+
+// shareIfFree is for gVisor, which reads SO_REUSEPORT only at the bind. Another
+// socket finds out that the port is free, and leaves its number in sa.
+func (l *socketLink) shareIfFree(sa *sockaddr, size uint32) error {
+	fd, err := newSocket(l.v6, l.driver.Interface)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return cmp.Or(sa.call(unix.SYS_BIND, fd, size), sa.ofSocket(fd), sharePort(l.fd, true))
 }
 
 // bindVacated binds a port that has only the connected sockets of a [Vacater].
@@ -95,7 +111,11 @@ func (l *socketLink) steer() {
 		{Code: unix.BPF_RET | unix.BPF_K, K: 0},
 	}
 	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
-	if err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &program); err != nil {
+	err := unix.SetsockoptSockFprog(l.fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &program)
+	if err == nil && l.emulated {
+		err = errors.New("this kernel ignores it")
+	}
+	if err != nil {
 		l.info.fallBack(fmt.Sprintf("a datagram may arrive at any context: no SO_ATTACH_REUSEPORT_CBPF: %v", err))
 	}
 }

@@ -55,6 +55,8 @@ func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
 	if l.wildcard && l.v6 {
 		l.want(unix.SOL_IPV6, unix.IPV6_RECVPKTINFO, "no IPV6_RECVPKTINFO")
 	}
+	// gVisor accepts every UDP option and acts on none. Linux refuses this value.
+	l.emulated = l.set(unix.SOL_UDP, unix.UDP_SEGMENT, -1) == nil
 	l.sizeBuffers(s)
 	l.enableOffloads(s)
 	l.dropRefusedBatches()
@@ -73,11 +75,7 @@ func (l *socketLink) sizeBuffers(s Sockets) {
 }
 
 func (l *socketLink) enableOffloads(s Sockets) {
-	if s.NoGSO && s.NoGRO {
-		return
-	}
-	// gVisor accepts every UDP option and acts on none. Linux refuses this value.
-	if l.set(unix.SOL_UDP, unix.UDP_SEGMENT, -1) == nil {
+	if l.emulated {
 		l.info.fallBack("no GSO or GRO: this kernel ignores UDP options")
 		return
 	}

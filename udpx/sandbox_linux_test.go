@@ -26,6 +26,8 @@ func withoutOption(level, name uint32) sandbox {
 	return sandbox{unix.EOPNOTSUPP, unix.SYS_SETSOCKOPT, []uint32{level, name}}
 }
 
+var ignoresUDPOptions = sandbox{0, unix.SYS_SETSOCKOPT, []uint32{unix.SOL_UDP}}
+
 // enter confines the test's thread, which ends with the test.
 func (s sandbox) enter(t *testing.T) {
 	runtime.LockOSThread()
@@ -84,7 +86,7 @@ func TestSandboxes(t *testing.T) {
 		"IP_RECVERR":          withoutOption(unix.SOL_IP, unix.IP_RECVERR),
 		"no GSO,":             withoutOption(unix.SOL_UDP, unix.UDP_SEGMENT),
 		"no GRO,":             withoutOption(unix.SOL_UDP, unix.UDP_GRO),
-		"ignores UDP options": {0, unix.SYS_SETSOCKOPT, []uint32{unix.SOL_UDP}},
+		"ignores UDP options": ignoresUDPOptions,
 		"SO_TIMESTAMPNS":      {unix.ENOPROTOOPT, unix.SYS_SETSOCKOPT, nil}, // It lacks every option.
 		"sendmmsg":            {unix.EPERM, unix.SYS_SENDMMSG, nil},
 		"recvmmsg":            {unix.ENOSYS, unix.SYS_RECVMMSG, nil},
@@ -124,12 +126,17 @@ func TestSandboxEnteredAfterOpen(t *testing.T) {
 }
 
 func TestContextsWithoutSteering(t *testing.T) {
-	h := testnet.NewHost(t)
-	withoutOption(unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF).enter(t)
-	contexts := openContexts(t, h, udpx.Sockets{}, netip.MustParseAddrPort("127.0.0.1:9000"), 2)
-	if fallback := contexts[1].Info().Fallback; !strings.Contains(fallback, "any context") {
-		t.Errorf("Fallback is %q", fallback)
+	for name, s := range map[string]sandbox{"refused": withoutOption(unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF), "gVisor": ignoresUDPOptions} {
+		t.Run(name, func(t *testing.T) {
+			h, addr := testnet.NewHost(t), netip.MustParseAddrPort("127.0.0.1:9000")
+			s.enter(t)
+			contexts := openContexts(t, h, udpx.Sockets{}, addr, 2)
+			if fallback := contexts[1].Info().Fallback; !strings.Contains(fallback, "any context") {
+				t.Errorf("Fallback is %q", fallback)
+			}
+			expectBusy(t, h, addr, "beside other contexts")
+			linktest.Send(t, contexts[0], linktest.To(contexts[0]), []byte{1})
+			linktest.Until(t, "the datagram", func() bool { return len(linktest.Poll(t, contexts[0]))+len(linktest.Poll(t, contexts[1])) == 1 })
+		})
 	}
-	linktest.Send(t, contexts[0], linktest.To(contexts[0]), []byte{1})
-	linktest.Until(t, "the datagram", func() bool { return len(linktest.Poll(t, contexts[0]))+len(linktest.Poll(t, contexts[1])) == 1 })
 }

@@ -37,6 +37,7 @@ type socketLink struct {
 	driver      Sockets
 	cfg         LinkConfig
 	freeBind    bool // the address need not exist yet
+	emulated    bool // the kernel is not Linux itself
 	recvOptions []option
 	fragments   fragmentRisk
 	group       *contextGroup

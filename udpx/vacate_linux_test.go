@@ -253,7 +253,7 @@ func TestOnlyTheSameUserSucceeds(t *testing.T) {
 		defer runtime.UnlockOSThread()
 		const otherUser = 12345
 		_ = unix.Setfsuid(otherUser) // It decides who owns the thread's new sockets.
-		defer unix.Setfsuid(0)
+		defer func() { _ = unix.Setfsuid(0) }()
 		for _, d := range []udpx.Sockets{{}, {ReuseAddr: true}} {
 			if _, err := d.Open(udpx.LinkConfig{Addr: addr}); !errors.Is(err, syscall.EADDRINUSE) {
 				t.Errorf("another user's %+v: %v", d, err)
