@@ -31,8 +31,11 @@ type tally struct {
 // add counts n operations that have ended alike.
 func (t *tally) add(kind Kind, n int, err error) {
 	*t.operations.of(kind) += uint64(n)
+	if err == nil {
+		return
+	}
 	withdrawn := kind == OpRecv && errors.Is(err, ErrCanceled)
-	if err != nil && err != ErrNoMessage && !withdrawn { //nolint:errorlint // Wrapped, it reports a claim that has failed.
+	if err != ErrNoMessage && !withdrawn { //nolint:errorlint // Wrapped, it reports a claim that has failed.
 		*t.errors.of(err) += uint64(n)
 	}
 }

@@ -57,7 +57,12 @@ func (r *Ring[T]) Front() []T { return r.slots[r.head:min(r.head+r.n, len(r.slot
 
 // PopFront removes the first n of the elements that Front returns.
 func (r *Ring[T]) PopFront(n int) {
-	clear(r.slots[r.head : r.head+n])
+	if n == 1 { // This spares a call into the runtime, as do the same cases below.
+		var zero T
+		r.slots[r.head] = zero
+	} else {
+		clear(r.slots[r.head : r.head+n])
+	}
 	r.head = (r.head + n) & (len(r.slots) - 1)
 	r.n -= n
 	if r.n == 0 {
@@ -67,7 +72,11 @@ func (r *Ring[T]) PopFront(n int) {
 
 // Append adds all of src at the back.
 func (r *Ring[T]) Append(src []T) {
-	if len(src) == 0 {
+	switch len(src) {
+	case 0:
+		return
+	case 1:
+		*r.Push() = src[0]
 		return
 	}
 	r.Grow(len(src))
@@ -92,6 +101,11 @@ func (r *Ring[T]) Drain(src *Ring[T]) {
 
 // Take moves elements from the front into dst and returns how many.
 func (r *Ring[T]) Take(dst []T) (n int) {
+	if r.n == 1 && len(dst) > 0 {
+		dst[0] = r.slots[r.head]
+		r.PopFront(1)
+		return 1
+	}
 	for n < len(dst) && r.n > 0 {
 		k := copy(dst[n:], r.Front())
 		r.PopFront(k)

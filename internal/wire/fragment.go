@@ -42,7 +42,7 @@ func (f *Fragment) Parse(h *Header, body []byte) error {
 	r := reader{b: body[:end]}
 	f.Again = r.u8()&1 != 0
 	f.Ack, f.Offset = r.int(), r.int()
-	f.Data = r.b
+	f.Data = r.rest()
 	return r.err
 }
 

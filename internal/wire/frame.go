@@ -61,7 +61,7 @@ type Frames struct {
 func (f *Frames) Parse(body []byte) error {
 	f.Has, f.Segments, f.Statuses = 0, f.Segments[:0], f.Statuses[:0]
 	r := reader{b: body}
-	for len(r.b) > 0 {
+	for r.at < len(body) {
 		var has Has
 		switch t := r.u8(); {
 		case t&^(resendBit|3) == frameChunk:

@@ -33,7 +33,7 @@ func (h *Hello) Parse(body []byte) error {
 	r := reader{b: body}
 	copy(h.Cookie[:], r.bytes(CookieLen))
 	h.Message = r.bytes(r.u16())
-	h.Claim.parse(r.b)
+	h.Claim.parse(r.rest())
 	if len(body) < MinHelloLen-HeaderLen {
 		r.fail(ErrShort)
 	}

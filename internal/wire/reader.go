@@ -16,6 +16,7 @@ const maxIntLen = 8
 // field reads as zero.
 type reader struct {
 	b   []byte
+	at  int // an index, since moving a slice costs a write barrier
 	err error
 }
 
@@ -23,61 +24,66 @@ func (r *reader) fail(err error) {
 	if r.err == nil {
 		r.err = err
 	}
-	r.b = nil
+	r.at = len(r.b)
 }
+
+// rest returns the bytes that have not been read.
+func (r *reader) rest() []byte { return r.b[r.at:] }
 
 // bytes returns the next n bytes, or as many as there are.
 func (r *reader) bytes(n int) []byte {
-	b := r.b
+	b := r.rest()
 	if len(b) < n {
 		r.fail(ErrShort)
 		return b
 	}
-	r.b = b[n:]
+	r.at += n
 	return b[:n:n]
 }
 
 func (r *reader) u8() uint8 {
-	if len(r.b) == 0 {
+	at := r.at
+	if uint(at) >= uint(len(r.b)) {
 		r.fail(ErrShort)
 		return 0
 	}
-	v := r.b[0]
-	r.b = r.b[1:]
-	return v
+	r.at++
+	return r.b[at]
 }
 
 func (r *reader) u16() int {
-	if len(r.b) < 2 {
+	b := r.rest()
+	if len(b) < 2 {
 		r.fail(ErrShort)
 		return 0
 	}
-	v := le.Uint16(r.b)
-	r.b = r.b[2:]
-	return int(v)
+	r.at += 2
+	return int(le.Uint16(b))
 }
 
 func (r *reader) u64() uint64 {
-	if len(r.b) < 8 {
+	b := r.rest()
+	if len(b) < 8 {
 		r.fail(ErrShort)
 		return 0
 	}
-	v := le.Uint64(r.b)
-	r.b = r.b[8:]
-	return v
+	r.at += 8
+	return le.Uint64(b)
 }
 
 // int reads an unsigned LEB128 integer of at most maxIntLen bytes.
-func (r *reader) int() uint64 {
-	var v uint64
-	for i, c := range r.b {
-		if i == maxIntLen {
+func (r *reader) int() (v uint64) {
+	b, at := r.b, r.at
+	for shift := uint(0); uint(at) < uint(len(b)); shift += 7 {
+		if shift >= 7*maxIntLen {
 			r.fail(ErrMalformed)
 			return 0
 		}
-		v |= uint64(c&0x7f) << (7 * uint(i) & 63)
+		c := b[at]
+		at++
+		v |= uint64(c&0x7f) << shift
 		if c < 0x80 {
-			r.b = r.b[i+1:]
+			r.at = at
 			return v
 		}
 	}

@@ -232,7 +232,7 @@ func (rec *Record) Parse(b []byte) (int, error) {
 	if rec.Payload > limit || rec.Flags&^allowedFlags[rec.Kind] != 0 {
 		r.fail(ErrMalformed)
 	}
-	return len(b) - len(r.b), r.err
+	return r.at, r.err
 }
 
 func (rec *Record) parseSpans(r *reader) {

@@ -60,6 +60,11 @@ func (s *bodySchedule) add(b *outBody, maxLive int) {
 	}
 }
 
+// isEmpty reports whether next is sure to find nothing.
+func (s *bodySchedule) isEmpty() bool {
+	return s.resends.Len()+s.messages.Len()+s.reads.Len() == 0 && s.unordered == nil
+}
+
 // next returns the body whose turn it is, or nil. With holdReads set, it passes
 // over the ordered reads.
 func (s *bodySchedule) next(holdReads bool) *outBody {

@@ -9,6 +9,9 @@ import (
 // This file has the shortcuts for small messages, which travel in runs and get
 // no Op at the initiator and no ticket at the target.
 
+// shortHeader bounds the header of a message that has at most a tag.
+const shortHeader = 16
+
 // appendExpress is channel.Express.Append. It takes nothing that would overtake
 // an operation which has to wait, nor anything that a fence could yet fail.
 func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uint64) {
@@ -32,8 +35,11 @@ func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uin
 	}
 	c.sendCredit.spend(unit.Bytes(n) * cost)
 	for at := 0; at < n*stride; at += stride {
-		for i, b := range header { // It is too short for copy to pay.
-			free[at+i] = b
+		if len(header) <= shortHeader && stride >= shortHeader {
+			// One store does it. What is too much lands where the payload will go.
+			*(*[shortHeader]byte)(free[at:]) = [shortHeader]byte(header[:shortHeader])
+		} else {
+			copy(free[at:], header)
 		}
 	}
 	p.own, pos = p.own[:len(p.own)+n*stride], uint64(l.end)+uint64(stride)
@@ -53,7 +59,7 @@ func (in *initiator) failExpress(before unit.Offset, err error) {
 // at most a tag and receives are waiting, and returns how many bytes they took.
 func (t *target) deliverRuns(b []byte) (taken int) {
 	c := t.conn
-	for run := &c.ch.run; !t.write.inProgress() && !t.isSkipping(); {
+	for run := &c.ch.run; taken < len(b) && !t.write.inProgress() && !t.isSkipping(); {
 		header, size, n := wire.MessageRun(b[taken:])
 		cost := unit.Bytes(size + channel.Overhead)
 		if n == 0 || !c.recvCredit.allows(unit.Bytes(n)*cost) {
@@ -73,12 +79,4 @@ func (t *target) deliverRuns(b []byte) (taken int) {
 		}
 	}
 	return taken
-}
-
-// deliverOne is deliverRuns for a single untagged message that has been parsed
-// and charged for. It reports whether a receive took it.
-func (t *target) deliverOne(payload []byte) bool {
-	run := &t.conn.ch.run
-	*run = channel.Run{Bytes: payload, N: 1, Size: len(payload)}
-	return t.conn.handler.DeliverRun(run) == 1
 }

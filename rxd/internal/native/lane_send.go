@@ -183,6 +183,8 @@ func (p *piece) read(b []byte, at uint64) {
 // header. It also returns how many of them come before the first header.
 func (p *piece) clip(from, n int) (size, beforeHeader int) {
 	switch {
+	case p.isRun && n == len(p.own):
+		return n, 0
 	case p.isRun:
 		return p.clipRun(from, n)
 	case from > 0:

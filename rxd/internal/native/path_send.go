@@ -38,7 +38,7 @@ func (p *path) send(best bool) channel.Limit {
 			c.activate()
 			return channel.NoLimit
 		}
-		sent := p.sendTrain(&plan, allowed, best)
+		sent := p.sendTrain(&plan, &allowed, best)
 		if !sent {
 			p.waitForLink()
 			return channel.LimitSocket
@@ -65,6 +65,13 @@ func (p *path) allowance(bulk bool) (congestion.Allowance, channel.Limit) {
 	return a, limit
 }
 
+// findAckRate works out t.acks, once. A packet that nothing follows can do without.
+func (p *path) findAckRate(t *train, plan *packetPlan) {
+	if t.acks.Wait == 0 {
+		t.acks = p.cc.AckRate(p.conditions(), t.allowed, unit.Bytes(t.used)+p.conn.out.backlog(plan))
+	}
+}
+
 // demand returns the window that the path could fill with the plan and what lies behind it.
 func (p *path) demand(plan *packetPlan) wire.Demand {
 	return wire.DemandOf(uint64(p.cc.Demand(p.conditions(), p.conn.out.backlog(plan))))
@@ -83,7 +90,7 @@ func (p *path) waitForLink() {
 
 // sendTrain builds packets in the link's buffer until they hold what is allowed,
 // and at least one. It brings the plan up to date, and reports false if the link is full.
-func (p *path) sendTrain(plan *packetPlan, allowed congestion.Allowance, best bool) bool {
+func (p *path) sendTrain(plan *packetPlan, allowed *congestion.Allowance, best bool) bool {
 	c, ch, mtu := p.conn, p.conn.ch, p.mtu.size
 	room := min(allowed.Bytes, p.cc.MaxTrain(p.conditions()))
 	if room > 0 && p.mtu.wantsProbe(ch.now) {
@@ -100,8 +107,7 @@ func (p *path) sendTrain(plan *packetPlan, allowed congestion.Allowance, best bo
 		*plan = packetPlan{}
 	}
 	p.awaitStamp()
-	t := train{buf: buf, mtu: mtu, room: room, stopAfter: allowed.Bytes - allowed.Least}
-	t.acks = p.cc.AckRate(p.conditions(), allowed, c.out.backlog(plan))
+	t := train{buf: buf, mtu: mtu, room: room, allowed: allowed}
 	for more := true; more; {
 		added := p.appendRun(&t, plan)
 		if added {
@@ -144,9 +150,10 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 		next := runsDry
 		if pending {
 			next, h.Demand = goesOn, p.demand(plan)
+			p.findAckRate(t, plan)
 		}
 		// What is pending may leave on another path, and then no packet of this one would ask.
-		if pending && !more && (unit.Bytes(t.used+size) > t.stopAfter || len(c.paths.all) > 1) {
+		if pending && !more && (t.stopsAt(t.used+size) || len(c.paths.all) > 1) {
 			next = heldBack
 		}
 		h.AckWait = p.chooseAckWait(s, size, awaited, next, &t.acks)

@@ -92,6 +92,7 @@ func (p *path) appendRun(t *train, plan *packetPlan) bool {
 	if s.hi-s.lo < unit.Offset(minRun*t.mtu) {
 		return false
 	}
+	p.findAckRate(t, plan)
 	// A packet that may have to ask for an ack is left to appendPacket. So is the stretch's last byte.
 	limit := min(t.packetsBeforeStop(), p.waits.packetsBeforeAsking(&t.acks, t.mtu), recovery.MaxRun)
 	if limit < minRun {

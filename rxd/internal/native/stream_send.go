@@ -117,7 +117,9 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 	case requests.hasLost():
 		p.lanes[wire.Requests], p.resend = true, true
 	default:
-		p.body = w.nextBody()
+		if !w.bodies.isEmpty() {
+			p.body = w.nextBody()
+		}
 		p.lanes[wire.Control] = bestPath && control.unsent() > 0
 		p.lanes[wire.Requests] = requests.unsent() > 0 && (bestPath || requests.unsent() >= stripeBytes)
 		if p.body != nil {

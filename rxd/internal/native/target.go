@@ -66,8 +66,7 @@ func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte)
 	if err != nil {
 		return err
 	}
-	ended := t.skips(&rec.Op) || rec.Flags&^wire.Unordered == 0 && t.deliverOne(payload)
-	if ended {
+	if t.skips(&rec.Op) {
 		t.conn.refund(unit.Bytes(ticket.Charge))
 	} else {
 		t.conn.handler.DeliverWhole(&rec.Op, ticket, payload)

@@ -12,17 +12,20 @@ type train struct {
 	mtu  int
 	room unit.Bytes // what it may hold; its last packet may overshoot that
 
-	stopAfter unit.Bytes // if it holds more, the path can send no further train now
-	acks      congestion.AckRate
+	allowed *congestion.Allowance // for this train and those that follow at once
+	acks    congestion.AckRate
 
 	used, packets int
 	anyFull       bool
 }
 
+// stopsAt reports whether the path can send no further train now, if this one holds so many bytes.
+func (t *train) stopsAt(bytes int) bool { return t.allowed.Bytes-unit.Bytes(bytes) < t.allowed.Least }
+
 // packetsBeforeStop returns how many more full packets it takes, without one at which the path stops.
 func (t *train) packetsBeforeStop() int {
 	packets := min(int(t.room)-t.used+t.mtu-1, len(t.buf)-t.used) / t.mtu
-	if unit.Bytes(t.used+packets*t.mtu) > t.stopAfter {
+	if t.stopsAt(t.used + packets*t.mtu) {
 		packets--
 	}
 	return packets

@@ -123,7 +123,7 @@ type AckRate struct {
 }
 
 // AckRate returns the rate for a path with this allowance, and so many bytes that wait to be sent.
-func (c *Controller) AckRate(path Conditions, a Allowance, backlog unit.Bytes) AckRate {
+func (c *Controller) AckRate(path Conditions, a *Allowance, backlog unit.Bytes) AckRate {
 	r, trip, window := path.RTT, path.RTT.Network(), a.Window
 	rate := AckRate{Bytes: min(window/ackDivisor, maxAckBytes), AtStop: true, Wait: max(minAckWait, trip)}
 	if backlog <= a.Bytes && !r.Slow() {
