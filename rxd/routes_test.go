@@ -355,25 +355,13 @@ func TestSimSparePortsAreBounded(t *testing.T) {
 	}
 }
 
-func TestSimOnePathWithoutPortsOrFeature(t *testing.T) {
-	for name, prepare := range map[string]func(n *simNet, client *simNode){
-		"no descriptors": func(_ *simNet, client *simNode) { client.host.NoSparePorts = true },
-		"peer without the feature": func(n *simNet, _ *simNode) {
-			n.Hook = func(d *sim.Datagram) bool {
-				if simHeader(d).Type == wire.TypeWelcome {
-					d.Data[wire.HeaderLen] &^= wire.FeatureRoutes
-				}
-				return true
-			}
-		},
-	} {
-		n := newSimNet(t)
-		client, server := n.open(rxd.Config{Paths: 4}), n.open(rxd.Config{})
-		prepare(n, client)
-		client.delivers(server, 1<<20)
-		if stats, _ := client.PeerStats(client.handle(server)); len(stats.Paths) != 1 {
-			t.Errorf("%s: %d paths", name, len(stats.Paths))
-		}
+func TestSimOnePathWithoutSparePorts(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.open(rxd.Config{Paths: 4}), n.open(rxd.Config{})
+	client.host.NoSparePorts = true
+	client.delivers(server, 1<<20)
+	if stats, _ := client.PeerStats(client.handle(server)); len(stats.Paths) != 1 {
+		t.Errorf("%d paths", len(stats.Paths))
 	}
 }
 

@@ -91,7 +91,7 @@ local malformed = ProtoExpert.new("rxd.malformed", "Malformed packet", expert.gr
 local resent = ProtoExpert.new("rxd.resend", "Resend", expert.group.SEQUENCE, expert.severity.NOTE)
 rxd.experts = { malformed, resent }
 
-local function params(c, tree)
+local function params(c, tree, version)
   local features = c:int(tree, f["params.features"])
   for _, name in ipairs({ "lease", "credit", "window", "max_mtu" }) do c:int(tree, f["params." .. name]) end
   c:fixed(tree, f["params.query"], 8)
@@ -99,7 +99,7 @@ local function params(c, tree)
     tree:add(f["params.rail"], c:take(16))
     c:fixed(tree, f["params.rail_port"], 2)
   end
-  if has(features:lower(), 8) then c:fixed(tree, f["params.endpoint"], 8) end
+  if version > 1 or has(features:lower(), 8) then c:fixed(tree, f["params.endpoint"], 8) end
 end
 
 local function ack(c, tree, words)
@@ -261,7 +261,7 @@ local function nativePacket(c, tree, words)
   elseif kind == "data" then
     frames(c, tree, words)
   elseif kind == "hello" or kind == "welcome" then
-    params(c, tree)
+    params(c, tree, version)
   end
 end
 

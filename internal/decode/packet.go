@@ -149,7 +149,7 @@ func (n *NativePacket) reset() {
 }
 
 func (n *NativePacket) parseParams(b []byte) error {
-	err := n.Params.Parse(b)
+	err := n.Params.ParseVersion(n.Version, b)
 	n.HasParams = err == nil
 	return err
 }

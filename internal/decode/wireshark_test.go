@@ -57,7 +57,7 @@ func (f fields) native(n *decode.NativePacket) {
 	}
 	q, fr := &n.Params, &n.Frames
 	f.addIf(n.HasParams, "rxd.params", "lease", q.Lease.Milliseconds(), "credit", q.Credit, "window", q.Window, "max_mtu", q.MaxMTU, "query", q.Query)
-	f.addIf(q.Features&wire.FeatureVouch != 0, "rxd.params", "endpoint", q.Endpoint)
+	f.addIf(n.HasParams && (n.Version > 1 || q.Endpoint != 0), "rxd.params", "endpoint", q.Endpoint)
 	f.addIf(fr.Has&wire.HasChallenge != 0, "rxd", "challenge", fr.Challenge)
 	f.addIf(fr.Has&wire.HasResponse != 0, "rxd", "response", fr.Response)
 	f.addIf(fr.Has&wire.HasGoodbye != 0, "rxd", "goodbye", fr.Goodbye)

@@ -1,6 +1,6 @@
 package wire
 
-// A Detour is a frame about the route of a path. It needs FeatureRoutes.
+// A Detour is a frame about the route of a path.
 type Detour struct {
 	Kind DetourKind
 	Path uint8
@@ -65,8 +65,7 @@ type RetryKind uint64
 
 // The kinds.
 const (
-	RetryPlain         RetryKind = iota // from a responder that takes no claims
-	RetryTakesClaims                    // from one that does
-	RetryForClaim                       // sent to the port claimed, with the cookie for that
-	RetryClaimUnproved                  // tells the Hello's source that the other has been sent
+	RetryForSource     RetryKind = 1 + iota // with the cookie for the Hello's source; version 1 also had 0 for this
+	RetryForClaim                           // sent to the port claimed, with the cookie for that
+	RetryClaimUnproved                      // tells the Hello's source that the other has been sent
 )

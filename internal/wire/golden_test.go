@@ -94,15 +94,26 @@ func TestGoldenPackets(t *testing.T) {
 }
 
 func TestGoldenParams(t *testing.T) {
-	golden(t, map[string]Params{
+	golden(t, map[string]Params{"params-2": {
+		Features: FeatureECN, Lease: time.Millisecond, MaxMTU: BaseMTU, Rails: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:7000")},
+		Endpoint: second, Paths: 4, Port: 7000, Service: Calls, Private: true,
+	}}, func(p *Params) []byte { return p.Append(nil) }, (*Params).Parse, anywhere)
+}
+
+func TestParamsOfVersion1StayReadable(t *testing.T) {
+	for name, want := range map[string]Params{
 		"params":          {Lease: time.Minute, Credit: 192 << 10, Window: 1 << 20, MaxMTU: MaxMTU},
-		"params-endpoint": {Features: FeatureVouch, Lease: time.Millisecond, MaxMTU: BaseMTU, Endpoint: second},
-		"params-routes":   {Features: FeatureRoutes, Lease: time.Millisecond, MaxMTU: BaseMTU, Paths: 4, Port: 7000},
-		"params-streams":  {Features: FeatureStreams, Lease: time.Millisecond, MaxMTU: BaseMTU, Service: Calls, Private: true},
+		"params-endpoint": {Features: 8, Lease: time.Millisecond, MaxMTU: BaseMTU, Endpoint: second},
+		"params-routes":   {Features: 2, Lease: time.Millisecond, MaxMTU: BaseMTU, Paths: 4, Port: 7000},
 		"params-rails": {Features: 5, Lease: time.Millisecond, MaxMTU: BaseMTU, Query: second, Rails: []netip.AddrPort{
 			netip.MustParseAddrPort("192.0.2.1:7000"), netip.MustParseAddrPort("[2001:db8::1]:7001"),
 		}},
-	}, func(p *Params) []byte { return p.Append(nil) }, (*Params).Parse, anywhere)
+	} {
+		var got Params
+		if err := got.ParseVersion(1, vectors(t)[name]); err != nil || diff(want, got) != "" {
+			t.Errorf("%s: error %v, difference %s", name, err, diff(want, got))
+		}
+	}
 }
 
 func encodeFrames(f *Frames) (b []byte) {

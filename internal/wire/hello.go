@@ -40,14 +40,13 @@ func (h *Hello) Parse(body []byte) error {
 	return r.err
 }
 
-// The bits of Params.Features. Each says what its sender can receive.
+// FeatureECN is the one bit of Params.Features. Its sender counts congestion marks in its acks.
+const FeatureECN = 1 << 4
+
+// In version 1, these bits said which of the later fields were present.
 const (
-	FeatureUnordered = 1 << 0 // records with the flag Unordered
-	FeatureRoutes    = 1 << 1 // Detour frames and stripes; Params.Paths and Port are then present
-	FeatureVouch     = 1 << 3 // Vouch records; Params.Endpoint is then present
-	FeatureECN       = 1 << 4 // congestion marks, which it counts in its acks
-	FeatureDefer     = 1 << 5 // Defer frames, in captures of version 1
-	FeatureStreams   = 1 << 6 // streams; Params.Service and Private are then present
+	version1HasPorts    = 1 << 1
+	version1HasEndpoint = 1 << 3
 )
 
 // Params are what each side tells the other in Hello and Welcome.
@@ -82,23 +81,19 @@ func (p *Params) Append(b []byte) []byte {
 		ip := a.Addr().As16()
 		b = le.AppendUint16(append(b, ip[:]...), a.Port())
 	}
-	if p.Features&FeatureVouch != 0 {
-		b = le.AppendUint64(b, p.Endpoint)
-	}
-	if p.Features&FeatureRoutes != 0 {
-		b = le.AppendUint16(append(b, p.Paths), p.Port)
-	}
-	if p.Features&FeatureStreams != 0 {
-		b = append(b, byte(p.Service), bit(p.Private, 1))
-	}
-	return b
+	b = le.AppendUint64(b, p.Endpoint)
+	b = le.AppendUint16(append(b, p.Paths), p.Port)
+	return append(b, byte(p.Service), bit(p.Private, 1))
 }
 
 // maxLeaseMillis keeps a lease within a Duration.
 const maxLeaseMillis = 1 << 40
 
 // Parse reads p from b. Bytes after the known fields are for later versions.
-func (p *Params) Parse(b []byte) error {
+func (p *Params) Parse(b []byte) error { return p.ParseVersion(Version, b) }
+
+// ParseVersion is Parse for a packet of any known version, as in a capture.
+func (p *Params) ParseVersion(version uint8, b []byte) error {
 	r := reader{b: b}
 	p.Features = r.int()
 	p.Lease = time.Duration(min(r.int(), maxLeaseMillis)) * time.Millisecond
@@ -114,14 +109,14 @@ func (p *Params) Parse(b []byte) error {
 		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.u16())))
 	}
 	p.Endpoint, p.Paths, p.Port = 0, 0, 0
-	if p.Features&FeatureVouch != 0 {
+	if version > 1 || p.Features&version1HasEndpoint != 0 {
 		p.Endpoint = r.u64()
 	}
-	if p.Features&FeatureRoutes != 0 {
+	if version > 1 || p.Features&version1HasPorts != 0 {
 		p.Paths, p.Port = r.u8(), uint16(r.u16())
 	}
 	p.Service, p.Private = NoService, false
-	if p.Features&FeatureStreams != 0 {
+	if version > 1 {
 		p.Service, p.Private = Service(r.u8()), r.u8()&1 != 0
 	}
 	return r.err

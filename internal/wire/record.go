@@ -54,8 +54,8 @@ const (
 	Confirm Flags = 0x40 // Message: reply once a receive has it
 	Tight   Flags = 0x80 // Credit: no more will come until messages are received
 
-	// Unordered marks an operation that may pass others. It needs
-	// FeatureUnordered, and shares its bit with Tight, which is in the other lane.
+	// Unordered marks an operation that may pass others. It
+	// shares its bit with Tight, which is in the other lane.
 	Unordered Flags = 0x80
 )
 

@@ -69,7 +69,7 @@ func (h *Host) hello(id uint64, body wire.Hello) {
 func params(query uint64) []byte {
 	p := wire.Params{Lease: time.Minute, Credit: 300_000, Window: 1 << 20, MaxMTU: 9000, Query: query}
 	if query != 0 {
-		p.Features, p.Endpoint = wire.FeatureVouch, 1<<63+9
+		p.Endpoint = 1<<63 + 9
 	}
 	return p.Append(nil)
 }

@@ -266,8 +266,8 @@ func (j *judge) mtu() uint64 {
 		return 0
 	}
 	if l.size <= wire.BaseMTU && l.carried < wire.MinMTU {
-		j.add(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, and its first release %d, so raise the MTU",
-			clock(l.at), l.size, l.size+headers, j.To, l.packets, l.carried, wire.MinMTU, wire.BaseMTU)
+		j.add(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
+			clock(l.at), l.size, l.size+headers, j.To, l.packets, l.carried, wire.MinMTU)
 		return l.data
 	}
 	effect := "they were only probes, and the sender keeps to smaller packets"

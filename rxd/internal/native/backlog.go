@@ -11,7 +11,6 @@ import (
 type backlog struct {
 	ordered   channel.List
 	unordered *unorderedQueues // nil until the session has such an operation
-	mayPass   bool             // the peer takes the flag Unordered
 	n         int
 }
 
@@ -43,7 +42,7 @@ func (b *backlog) list(queue int) *channel.List {
 }
 
 func (b *backlog) queueOf(op *wire.Op) int {
-	if !b.mayPass || !op.IsUnordered() {
+	if !op.IsUnordered() {
 		return orderedQueue
 	}
 	isBody := op.Len > wire.MaxEager || isLargeRead(op)
@@ -85,20 +84,6 @@ func (b *backlog) front() *channel.Op {
 		}
 	}
 	return nil
-}
-
-// setMayPass sorts the operations anew, once a handshake has shown what the peer takes.
-func (b *backlog) setMayPass(mayPass bool) {
-	var ops channel.List
-	for op := b.front(); op != nil; op = b.front() {
-		b.remove(op)
-		ops.Push(op)
-	}
-	b.mayPass = mayPass
-	for op := ops.Front(); op != nil; op = ops.Front() {
-		ops.Remove(op)
-		b.push(op)
-	}
 }
 
 // occupied returns the queues that have an operation. b.unordered must not be nil.

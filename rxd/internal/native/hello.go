@@ -37,11 +37,10 @@ const minPeerLease = 10 * time.Millisecond
 
 // features returns the feature bits that this endpoint offers.
 func (ch *Channel) features() uint64 {
-	bits := uint64(wire.FeatureUnordered | wire.FeatureRoutes | wire.FeatureVouch | wire.FeatureStreams)
 	if ch.info.ECN {
-		bits |= wire.FeatureECN
+		return wire.FeatureECN
 	}
-	return bits
+	return 0
 }
 
 func (ch *Channel) params() wire.Params {
@@ -64,7 +63,6 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) 
 	c.peerID, c.peerFeatures, c.samePeer.endpoint = peerID, p.Features, p.Endpoint
 	c.peerService = p.Service
 	c.ch.sessions.addPeerID(c)
-	c.initiator.queue.setMayPass(p.Features&wire.FeatureUnordered != 0)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)
 	c.paths.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))

@@ -65,7 +65,7 @@ func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 	toSpare := e.To.Port() != c.addr.Port()
 	switch {
 	case number < p.sent.AckedTo(), toSpare && p != &s.first:
-	case toSpare && e.Kind == udpx.PortClosed && s.peerDetours && !s.initiator:
+	case toSpare && e.Kind == udpx.PortClosed && !s.initiator:
 		route := p.route
 		route.Peer = c.addr.AddrPort
 		p.sendDetour(&route, wire.DetourCheck, p.id)

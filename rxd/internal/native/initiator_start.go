@@ -57,8 +57,6 @@ func (in *initiator) advance(queue int) bool {
 		// A large read takes effect as it is sent, so nothing but another
 		// one may reach the target until it is over.
 		return false
-	default:
-		op.Flags &^= wire.Unordered // The peer does not take it.
 	}
 	op.Pos = uint64(in.lane().end)
 	if op.Kind == wire.Message {

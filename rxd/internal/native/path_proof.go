@@ -148,7 +148,7 @@ func (p *path) respond(to *udpx.Route, f *wire.Frames, limit unit.Bytes) unit.By
 	if size > limit {
 		return 0
 	}
-	if s := &p.conn.paths; s.initiator && s.peerDetours && p.route.Port != 0 && to.Peer == p.route.Peer {
+	if s := &p.conn.paths; s.initiator && p.route.Port != 0 && to.Peer == p.route.Peer {
 		frames = wire.Detour{Kind: wire.DetourSpare, Path: p.id}.Append(frames)
 	}
 	p.sendUntracked(to, frames)

@@ -20,7 +20,7 @@ func (c *conn) canSearch() bool {
 	if c.paths.initiator {
 		return c.ch.ports.Available()
 	}
-	return c.paths.peerDetours && c.isInUse()
+	return c.isInUse()
 }
 
 // roundTrip returns the path's round trip without queues, or the best guess at it.
@@ -200,7 +200,7 @@ func (c *conn) isAway() bool { return c.paths.first.route.Peer != c.addr.AddrPor
 // routeToName returns the best way to the peer's own port.
 func (c *conn) routeToName() udpx.Route {
 	route := c.paths.best().route
-	if route.Peer.Port() != c.addr.Port() && c.paths.peerDetours && !c.paths.initiator {
+	if route.Peer.Port() != c.addr.Port() && !c.paths.initiator {
 		route = c.paths.first.route
 		route.Peer = c.addr.AddrPort
 	}

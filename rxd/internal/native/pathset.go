@@ -18,7 +18,6 @@ type pathSet struct {
 	peerMTU int     // the largest packet that the peer can receive
 
 	initiator   bool             // we opened the session, so it is we who change ports
-	peerDetours bool             // the peer has FeatureRoutes
 	peerPort    uint16           // its own, as it says
 	balancer    *routes.Balancer // nil without stripes
 	receiveIdle receiveIdle

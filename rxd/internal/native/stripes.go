@@ -15,8 +15,8 @@ import (
 // stripes counts, and the responder's if it has none. Rails take their place.
 func (s *pathSet) agreeOnRoutes(theirs *wire.Params) {
 	ch := s.first.conn.ch
-	s.peerDetours, s.peerPort, s.balancer = theirs.Features&wire.FeatureRoutes != 0, theirs.Port, nil
-	if !s.peerDetours || len(ch.info.Rails) > 1 || len(theirs.Rails) > 1 {
+	s.peerPort, s.balancer = theirs.Port, nil
+	if len(ch.info.Rails) > 1 || len(theirs.Rails) > 1 {
 		return
 	}
 	wish := cmp.Or(int(theirs.Paths), ch.opts.Paths)

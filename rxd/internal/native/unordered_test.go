@@ -16,10 +16,10 @@ func unordered(kind wire.Kind, size uint64) wire.Op {
 	return wire.Op{Kind: kind, Flags: wire.Unordered, Len: size}
 }
 
-// openUnordered returns a script whose peer takes the flag Unordered, and gives this much credit.
+// openUnordered returns a script whose peer gives this much credit.
 func openUnordered(t *testing.T, credit uint64) *script {
 	s, params := newScript(t, Options{}), peerParams()
-	params.Features, params.Credit = wire.FeatureUnordered, credit
+	params.Credit = credit
 	s.open(params)
 	return s
 }
@@ -75,24 +75,8 @@ func TestUnorderedReadHoldsUpNothing(t *testing.T) {
 	s.want("the message follows at once", "read message")
 }
 
-func TestReleasedPeerKeepsTheOrder(t *testing.T) {
-	s := openScript(t, shortTrip)
-	from := len(s.sent)
-	s.submit(unordered(wire.Read, largeRead))
-	s.submit(unordered(wire.Message, 8))
-	s.want("the message waits", "read")
-	s.frames(chunk(wire.ReadBody, 0, 0, make([]byte, largeRead)))
-	s.want("the read is over", "-> read: ok", "message")
-	for _, f := range s.sentFrames(from) {
-		if flags := wire.Flags(f.Requests.Data[0]); flags&wire.Unordered != 0 {
-			t.Errorf("a record starts with %#x, which the peer would take as malformed", flags)
-		}
-	}
-}
-
 func TestOperationsQueuedBeforeTheHandshakeMayPass(t *testing.T) {
 	s, params := newScript(t, Options{}), peerParams()
-	params.Features = wire.FeatureUnordered
 	s.dial()
 	s.submit(wire.Op{Kind: wire.Read, Len: largeRead})
 	s.submit(message(8))

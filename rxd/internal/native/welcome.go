@@ -40,7 +40,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return refuse(r, why)
 	}
 	if !ch.cookies.IsValid(ch.now, hello.Cookie, from, h.Number) {
-		ch.sendRetry(route, h, wire.RetryTakesClaims, ch.cookies.Make(ch.now, from, h.Number))
+		ch.sendRetry(route, h, wire.RetryForSource, ch.cookies.Make(ch.now, from, h.Number))
 		return ""
 	}
 	from, proved := ch.checkClaim(route, h, &hello)
