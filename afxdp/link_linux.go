@@ -116,6 +116,7 @@ func (l *link) Info() udpx.LinkInfo {
 	info.Name = linkName(l.dev.nics[0].layout.ZeroCopy)
 	info.Fallback = joinReasons(joinReasons(l.fallback, l.shortfall()), info.Fallback)
 	info.GSO, info.GRO = info.GSO && l.tx.socketTrains, false
+	info.SlowSparePorts = true
 	// A peer's datagrams all wait in one ring, or else in the socket.
 	length := min(frame.EthernetLen+l.dev.nics[0].info.MTU, l.paths.maxFrame)
 	for i := range l.legs {

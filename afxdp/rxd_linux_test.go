@@ -9,6 +9,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
 	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet"
@@ -28,7 +31,7 @@ func (s *spy) Open(cfg udpx.LinkConfig) (_ udpx.Link, err error) {
 }
 
 // onePort is a driver whose links have no spare ports. Random loss can make a
-// route look dead, and a session that moved would go on by the socket.
+// route look dead, and a short test could be over before its session came back to XDP.
 type onePort struct{ udpx.Driver }
 
 func (d onePort) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
@@ -134,6 +137,39 @@ func TestRxdWithSocketPeer(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestSessionReturnsToXDP(t *testing.T) {
+	p := newPair(t, testnet.Config{Middle: true, PerPacket: true})
+	server := openRxd(t, p.B, rxd.Config{}, udpx.Sockets{}, netip.AddrPortFrom(p.B.IPv4, 0))
+	serveEcho(t, server)
+	client := openRxd(t, p.A, rxd.Config{}, small, netip.AddrPortFrom(p.A.IPv4, 0))
+	peer, err := client.AV().Insert(server.LocalAddr())
+	must(t, err)
+	// roundTrip reports whether it went by XDP alone.
+	roundTrip := func() bool {
+		bySocket := func() uint64 {
+			extra := client.Stats().Link.Extra
+			return extra["tx_socket_packets"] + extra["rx_socket_packets"]
+		}
+		before := bySocket()
+		must(t, client.Send(t.Context(), peer, []byte("hello")))
+		_, _, err := client.Recv(t.Context(), make([]byte, 5))
+		must(t, err)
+		return bySocket() == before
+	}
+	linktest.Until(t, "an echo by XDP", roundTrip)
+
+	// The router drops what comes from the endpoint's own port.
+	own := client.LocalAddr().Port()
+	rule := netlink.NewRule()
+	rule.Type, rule.Sport = unix.FR_ACT_BLACKHOLE, netlink.NewRulePortRange(own, own)
+	p.Router().Do(func() { must(t, netlink.RuleAdd(rule)) })
+	if roundTrip() || client.Stats().RouteChanges == 0 {
+		t.Fatal("the session did not leave its port")
+	}
+	p.Router().Do(func() { must(t, netlink.RuleDel(rule)) })
+	linktest.Until(t, "the session to come back", roundTrip)
 }
 
 // suite runs rxd's suite between two hosts, and checks that it went by XDP.

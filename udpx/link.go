@@ -137,6 +137,9 @@ type LinkInfo struct {
 	GSO, GRO    bool             // whether trains leave and arrive in one piece
 	ECN         bool             // whether Packet.ECN has the bits that arrived
 
+	// SlowSparePorts says that the ports of a PortOpener are slower than the link's own.
+	SlowSparePorts bool
+
 	// RecvBuffer is about how many bytes of full-sized datagrams can wait
 	// for Recv without loss, and RecvBufferAsked how many the link asked for.
 	RecvBuffer, RecvBufferAsked int

@@ -38,6 +38,8 @@ type Host struct {
 	SendError func(r udpx.Route, datagrams int) error
 	// NoSparePorts makes OpenPort fail, as when the process has no descriptor left.
 	NoSparePorts bool
+	// SlowSparePorts is only reported, in LinkInfo.
+	SlowSparePorts bool
 	// BehindNAT gives each port another public number, and lets in only the
 	// datagrams of an address and port that it has sent to.
 	BehindNAT bool

@@ -311,6 +311,7 @@ func (l *link) Info() udpx.LinkInfo {
 		MaxDatagram: maxDatagram,
 		GSO:         !h.NoOffload, GRO: !h.NoOffload, ECN: !h.NoECN,
 		RecvBuffer: h.recvBuffer(), RecvBufferAsked: defaultRecvBuffer,
+		SlowSparePorts: h.SlowSparePorts,
 	}
 	local := l.bound
 	if len(h.addrs) == 1 || l.hasRails() {

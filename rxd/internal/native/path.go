@@ -27,6 +27,7 @@ type path struct {
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
 	search      routes.Search
+	wayBack     routes.Return
 	tooBig      *udpx.ICMPError // the latest such
 
 	sent  recovery.Tracker[cargo]

@@ -82,6 +82,10 @@ func (p *path) checkRoute(from udpx.Route, h *wire.Header, f *wire.Frames) {
 		p.onDrawAnswered(from.Port)
 		return
 	}
+	if f.Has&wire.HasResponse != 0 && p.answersReturn(from, f.Response) {
+		p.moveToPort(0)
+		return
+	}
 	if p.hasLeft(from) {
 		return // Answering a challenge there would move the peer's end before we have chosen.
 	}

@@ -49,9 +49,9 @@ func (p *path) startRace() {
 	ch := p.conn.ch
 	p.search.StartRace(ch.now, p.roundTrip())
 	p.search.Token = ch.random64() | 1
-	p.challengeFrom(p.route.Port)
+	p.challengeFrom(p.route.Port, p.search.Token)
 	for range routes.RacePorts {
-		p.challengeFrom(ch.ports.Draw(ch.now))
+		p.challengeFrom(ch.ports.Draw(ch.now), p.search.Token)
 	}
 	p.conn.wakeBy(p.search.At())
 }
@@ -104,14 +104,36 @@ func (p *path) challengeFromNewPort() {
 		port = ch.ports.Draw(ch.now)
 	}
 	if port != p.route.Port {
-		p.challengeFrom(port)
+		p.challengeFrom(port, s.Token)
 	}
 }
 
-func (p *path) challengeFrom(port uint16) {
+func (p *path) challengeFrom(port uint16, token uint64) {
 	route := p.route
 	route.Port = port
-	p.sendUntracked(&route, wire.Pad(wire.AppendChallenge(p.conn.ch.scratch, p.search.Token), challengeLen))
+	p.sendUntracked(&route, wire.Pad(wire.AppendChallenge(p.conn.ch.scratch, token), challengeLen))
+}
+
+// returnAt returns when the path next tries the link's own port, or zero. Stripes
+// are left to their balancer.
+func (p *path) returnAt() clock.Instant {
+	c := p.conn
+	if p.route.Port == 0 || !c.ch.info.SlowSparePorts || !c.paths.initiator || c.paths.balancer != nil || c.state != open {
+		return 0
+	}
+	return p.wayBack.At(c.liveness.heardAt, p.roundTrip())
+}
+
+func (p *path) challengeOwnPort() {
+	ch := p.conn.ch
+	p.wayBack.OnTried(ch.now)
+	p.wayBack.Token = ch.random64() | 1
+	p.challengeFrom(0, p.wayBack.Token)
+}
+
+// answersReturn reports whether a response shows that the link's own port works again.
+func (p *path) answersReturn(from udpx.Route, response uint64) bool {
+	return p.route.Port != 0 && from.Port == 0 && from.Peer == p.route.Peer && response != 0 && response == p.wayBack.Token
 }
 
 // askForCheck has the initiator try the path, which then finds it silent too. The
@@ -183,6 +205,9 @@ func (p *path) setRoute(route udpx.Route) {
 	ch := p.conn.ch
 	route.Port = ch.ports.Hold(route.Port)
 	ch.ports.Release(ch.now, p.route.Port)
+	if p.route.Port == 0 && route.Port != 0 {
+		p.wayBack.OnLeft(ch.now)
+	}
 	p.route = route
 }
 

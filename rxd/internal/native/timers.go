@@ -36,6 +36,7 @@ var pathTimers = [...]timer[path]{
 	{func(p *path) clock.Instant { return p.sent.LossCheckAt() }, (*path).detectLoss},
 	{(*path).probeAt, (*path).handleProbeTimeout},
 	{(*path).searchAt, (*path).advanceSearch},
+	{(*path).returnAt, (*path).challengeOwnPort},
 	{func(p *path) clock.Instant { return p.resumeAt }, func(p *path) { p.resumeAt = 0 }},
 	{(*path).nextChallengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
 }

@@ -4,6 +4,7 @@
 //   - Ports bounds the spare ports of an endpoint.
 //   - An OpeningSearch finds a port from which a handshake gets through.
 //   - A Search finds one for a path whose route is silent or congested.
+//   - A Return brings that path back, if the link's own port is faster.
 //   - A Balancer keeps the stripes of a session on different routes.
 //   - PairRails gives a session its paths between hosts with several NICs.
 //
