@@ -270,3 +270,29 @@ func TestShrinkNamesTheRankThatItWaitsFor(t *testing.T) {
 		}
 	})
 }
+
+// Two ranks lose each other, and the rest reach both. The groups that form may differ,
+// but none may hang or give a wrong result.
+func TestShrinkingRoundABrokenPath(t *testing.T) {
+	for seed := range uint64(30) {
+		w := newWorld(t, seed, 5)
+		pair := w.Rand.Perm(5)
+		w.After(10*time.Millisecond, func() { w.Partition(w.procs[pair[0]].Host, w.procs[pair[1]].Host) })
+		w.runJob(func(p *proc, g *Group) {
+			p.sleep(20 * time.Millisecond)
+			for err := everyCall(background, g, 0, 1); err != nil; err = everyCall(background, g, 0, 1) {
+				if _, ok := errors.AsType[*RankError](err); !ok {
+					t.Fatal(err)
+				}
+				if g, err = g.Shrink(background); err != nil {
+					wantError(t, err, rxd.ErrUnreachable, "gone on without")
+					return
+				}
+			}
+			if g.Size() == 5 {
+				t.Errorf("seed %d: the group is whole", seed)
+			}
+			must(t, g.Close())
+		})
+	}
+}

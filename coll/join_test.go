@@ -39,6 +39,18 @@ func TestCertificatesForAddresses(t *testing.T) {
 	w.runJob(func(_ *proc, g *Group) { must(t, everyCall(background, g, 0, 1)) })
 }
 
+func TestACertificateForAnotherAddressFailsTheJob(t *testing.T) {
+	w, authority := newWorld(t, 1, 3), testca.New("job")
+	w.run(func(p *proc) {
+		p.cfg.Endpoint.TLS = authority.Config(w.procs[min(p.cfg.Rank, 1)].Addr().String())
+		_, err := p.join(background)
+		wantError(t, err, rxd.ErrUnreachable)
+		if p.cfg.Rank != 2 {
+			wantBlame(t, err, 2, nil, "certificate")
+		}
+	})
+}
+
 // The intruder comes while rank 2 is missing, or else once the job is running.
 func TestIntrudersAreToldWhy(t *testing.T) {
 	for text, c := range map[string]struct {

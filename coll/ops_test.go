@@ -79,6 +79,8 @@ func everyCall(ctx context.Context, g *Group, root, n int) (failure error) {
 	expect("Gather", Gather(ctx, g, root, data, ints(rank, n)), data, atRoot(gathered, nil))
 	expect("the source", g.Barrier(ctx), even, ints(rank, size*n))
 	expect("AllToAll in place", AllToAll(ctx, g, even, even), even, transposed)
+	copy(block(even, rank), ints(rank, n))
+	expect("AllGather in place", AllGather(ctx, g, even, block(even, rank)), even, gathered)
 	return failure
 }
 

@@ -36,6 +36,9 @@ type proc struct {
 
 // newWorld has a process for each rank. They start in run.
 func newWorld(t testing.TB, seed uint64, size int) *world {
+	if raceDetector {
+		t.Skip("a simulation runs one goroutine at a time")
+	}
 	w := &world{Network: sim.New(seed), t: t, killed: make(map[netip.Addr]bool)}
 	w.Hook = func(d *sim.Datagram) bool { return !w.killed[d.From.Addr()] }
 	for rank := range size {

@@ -1,19 +1,21 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
 	"net/netip"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/coll"
 	"github.com/udpfab/udpfab/rpc"
 	"github.com/udpfab/udpfab/rxd"
 	netstream "github.com/udpfab/udpfab/stream"
 )
 
-// Packages stream and rpc each own an endpoint, so many ports above the worker's.
-const connPorts, callPorts = 100, 200
+// Packages stream, rpc and coll each own an endpoint, so many ports above the worker's.
+const connPorts, callPorts, collPorts = 100, 200, 300
 
 func above(a netip.AddrPort, ports uint16) netip.AddrPort {
 	return netip.AddrPortFrom(a.Addr(), a.Port()+ports)
@@ -56,7 +58,37 @@ func (w *worker) runLayers(cfg rxd.Config) error {
 			})
 		})
 	}
+	cfg.Addr = netip.AddrPortFrom(w.Addrs[w.Self].Addr(), 0).String()
+	job := &job{Config: coll.Config{Rank: w.Self, Size: workers, Root: above(w.Addrs[0], collPorts).String(), Endpoint: cfg}}
+	w.repeat("collectives", w.Self, av.Any, job.round)
 	return nil
+}
+
+// A job is the group of all workers, which they form anew after each failure.
+type job struct {
+	coll.Config
+	group *coll.Group
+}
+
+func (j *job) round(s *stream) bool {
+	return s.echo(func(ctx context.Context, data []byte) (back []byte, err error) {
+		if j.group == nil {
+			if j.group, err = coll.Join(ctx, j.Config); err != nil {
+				return nil, err
+			}
+		}
+		// Each worker's data has a place of its own in the sum.
+		room := []int{len(data)}
+		err = coll.AllReduce(ctx, j.group, coll.Max, room)
+		sum := make([]byte, workers*room[0])
+		back = sum[j.Rank*room[0]:][:len(data)]
+		copy(back, data)
+		if err = cmp.Or(err, coll.AllReduce(ctx, j.group, coll.Sum, sum)); err != nil {
+			j.group.Close()
+			j.group = nil
+		}
+		return back, err
+	})
 }
 
 func (w *worker) echoConns(l net.Listener) {

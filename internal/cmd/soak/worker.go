@@ -150,8 +150,8 @@ func (s *stream) fatalf(format string, args ...any) {
 	s.worker.fatalf("%s: %s", s.name, fmt.Sprintf(format, args...))
 }
 
-// ordinaryDescriptors covers three endpoints with all their spare ports, which come and go.
-const ordinaryDescriptors = 300
+// ordinaryDescriptors covers four endpoints with all their spare ports, which come and go.
+const ordinaryDescriptors = 430
 
 // report waits until each stream has done a clean round that began after the call.
 func (w *worker) report() report {
