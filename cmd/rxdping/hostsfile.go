@@ -109,7 +109,7 @@ func hostsInLine(text string, onlyLine bool) (hosts []string, err error) {
 		}
 	}
 	for i, w := range words {
-		if i > 0 && number.MatchString(w) {
+		if i > 0 && number.MatchString(w) && !number.MatchString(words[i-1]) {
 			hosts[len(hosts)-1] = withPort(hosts[len(hosts)-1], w)
 		} else {
 			hosts = append(hosts, withoutUser(w))
