@@ -68,7 +68,7 @@ func (p *path) allowance(bulk bool) (congestion.Allowance, channel.Limit) {
 // findAckRate works out t.acks, once. A packet that nothing follows can do without.
 func (p *path) findAckRate(t *train, plan *packetPlan) {
 	if t.acks.Wait == 0 {
-		t.acks = p.cc.AckRate(p.conditions(), t.allowed, unit.Bytes(t.used)+p.conn.out.backlog(plan))
+		t.acks = p.cc.AckRate(p.conditions(), &t.allowed, unit.Bytes(t.used)+p.conn.out.backlog(plan))
 	}
 }
 
@@ -107,7 +107,7 @@ func (p *path) sendTrain(plan *packetPlan, allowed *congestion.Allowance, best b
 		*plan = packetPlan{}
 	}
 	p.awaitStamp()
-	t := train{buf: buf, mtu: mtu, room: room, allowed: allowed}
+	t := train{buf: buf, mtu: mtu, room: room, allowed: *allowed}
 	for more := true; more; {
 		added := p.appendRun(&t, plan)
 		if added {

@@ -12,7 +12,7 @@ type train struct {
 	mtu  int
 	room unit.Bytes // what it may hold; its last packet may overshoot that
 
-	allowed *congestion.Allowance // for this train and those that follow at once
+	allowed congestion.Allowance // for this train and those that follow at once
 	acks    congestion.AckRate
 
 	used, packets int
