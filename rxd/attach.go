@@ -155,7 +155,7 @@ func (a *attachment) Peer() av.Addr             { return a.currentHandle() }
 func (a *attachment) TLS() *tls.ConnectionState { return a.cert.state }
 func (a *attachment) Stale() bool               { return a.stale }
 
-func (a *attachment) Reverify() bool { return a.e.peers.policy.Reverify(a.cert.state) }
+func (a *attachment) Reverify() bool { return a.e.peers.policy.Reverify(a.cert.proof) }
 
 func (a *attachment) Unanswered() time.Duration { return a.carrier.Unanswered(a.e.engine.Now()) }
 

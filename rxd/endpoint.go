@@ -210,7 +210,8 @@ func (e *Endpoint) RxCQ() *cq.Queue { return e.cfg.RxCQ }
 func (e *Endpoint) LocalAddr() netip.AddrPort { return e.local }
 
 // SetSecrets replaces Config.Secret and Config.OtherSecrets of an endpoint that
-// was opened with a secret. Sessions that are open keep their keys.
+// was opened with a secret. A session whose secret is no longer among them goes on only
+// if its peer shows one that is, which pauses it for two round trips.
 func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	all, err := copySecrets(secret, others)
 	if err == nil && !e.hasSecret {
@@ -220,7 +221,8 @@ func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 		return fmt.Errorf("rxd: set secrets: %w", err)
 	}
 	e.engine.Lock()
-	defer e.engine.Unlock()
-	e.channels.wire.(*native.Channel).SetSecrets(all)
+	defer e.unlock()
+	e.channels.wire.(*native.Channel).SetSecrets(e.callTime(), all)
+	e.dirty = true
 	return nil
 }

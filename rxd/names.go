@@ -24,6 +24,7 @@ import (
 type certification struct {
 	conn    channel.Certified
 	state   *tls.ConnectionState // nil until the session has opened
+	proof   *tlsauth.Proof       // likewise; state is a part of it
 	checks  []*nameCheck
 	handles []av.Addr // once it has ended, those that stood for it
 	expects bool      // conn has been given a name
@@ -97,13 +98,13 @@ func (s *session) certifyOpened() {
 	if c.conn == nil {
 		return
 	}
-	state, names := c.conn.TLS()
-	c.state = state
+	proof, names := c.conn.TLS()
+	c.proof, c.state = proof, &proof.State
 	for _, name := range names {
 		c.pass(c.check(name))
 	}
 	s.id = av.Addr(s.e.peers.vector.NewSessionHandle())
-	s.e.peers.certificates.byHandle.Set(s.id, state)
+	s.e.peers.certificates.byHandle.Set(s.id, c.state)
 	for _, check := range c.checks {
 		s.runCheck(check)
 	}

@@ -367,6 +367,9 @@ func TestSecretChangesWithoutDowntime(t *testing.T) {
 		if err := server.SetSecrets(secrets[0], secrets[1:]...); err != nil {
 			t.Fatal(err)
 		}
+		if err := veteran.SetSecrets(secrets[0], secrets[1:]...); err != nil {
+			t.Fatal(err)
+		}
 		for other := range stages {
 			client := open(other)
 			if stage+other == 3 && stage*other == 0 { // no secret in common

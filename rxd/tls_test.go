@@ -466,3 +466,27 @@ func TestTLSSessionEndsJustAfterItsPeerIsInserted(t *testing.T) {
 	n.Run(7 * simTimeout)
 	server.delivers(client, 1)
 }
+
+// The client's certificate has no name for its address, and yet it can say that it has restarted.
+func TestTLSServerNoticesARestartedClient(t *testing.T) {
+	renewed := testca.Template("client")
+	renewed.NotAfter = renewed.NotAfter.Add(time.Hour)
+	for name, c := range map[string]struct {
+		template *x509.Certificate
+		want     error
+	}{
+		"the same":     {testca.Template("client"), rxd.ErrPeerRestarted},
+		"renewed":      {renewed, rxd.ErrPeerRestarted},
+		"another peer": {testca.Template("other"), rxd.ErrUnreachable},
+	} {
+		n := newSimNet(t)
+		client, server := n.open(rxd.Config{TLS: authority.Config("client")}), n.openAs("server")
+		peer := client.delivers(server, 1).Peer
+		client.crash()
+		n.openOn(client.host, rxd.Config{TLS: &tls.Config{Certificates: []tls.Certificate{authority.Issue(c.template)}, RootCAs: authority.Pool()}})
+		server.post(rxd.Op{Kind: rxd.OpSend, Peer: peer})
+		if err := server.next().Err; !errors.Is(err, c.want) {
+			t.Errorf("%s: got %v, want %v", name, err, c.want)
+		}
+	}
+}

@@ -1,9 +1,12 @@
 package stream
 
 import (
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"net"
+	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/udpfab/udpfab/internal/test/testca"
@@ -49,5 +52,60 @@ func TestDialKeepsItsOwnName(t *testing.T) {
 	_, err = r.client.Dial(patient(t), r.addr())
 	if _, ok := errors.AsType[x509.HostnameError](err); !ok {
 		t.Errorf("a dial by an address that the certificate lacks, after one by its name, gave %v", err)
+	}
+}
+
+// Each change is made while a connection is open. The next dial must see it, and the open one must go on.
+func TestNewConnectionSeesTheCurrentCertificates(t *testing.T) {
+	ca := testca.New("ours")
+	for _, change := range []string{"nothing", "server rotates", "client rotates", "server's config rotates", "server revokes", "client revokes"} {
+		t.Run(change, func(t *testing.T) {
+			var changed atomic.Bool
+			now := func(what string) bool { return change == what && changed.Load() }
+			certificate := func(rotated bool) *tls.Certificate {
+				return new(ca.Issue(testca.Template(map[bool]string{false: "old", true: "new"}[rotated], "127.0.0.1")))
+			}
+			config := func(side string) *tls.Config {
+				return &tls.Config{
+					RootCAs:        ca.Pool(),
+					GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate(now(side + " rotates")), nil },
+					GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+						return certificate(now(side + " rotates")), nil
+					},
+					GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+						if now(side + "'s config rotates") {
+							return ca.Config("new", "127.0.0.1"), nil
+						}
+						return nil, nil //nolint:nilnil // That keeps the Config.
+					},
+					VerifyConnection: func(tls.ConnectionState) error {
+						if now(side + " revokes") {
+							return errors.New("revoked")
+						}
+						return nil
+					},
+				}
+			}
+			r := rigOf(open(t, rxd.Config{TLS: config("client")}), open(t, rxd.Config{TLS: config("server")}))
+			firstClient, firstServer := r.connect(t)
+			changed.Store(true)
+			defer transfer(t, firstClient, firstServer, randomBytes(1, 100))
+			if strings.HasSuffix(change, "revokes") {
+				if _, err := r.client.Dial(patient(t), r.addr()); err == nil {
+					t.Error("a revoked certificate got a new connection")
+				}
+				return
+			}
+			client, server := r.connect(t)
+			for shownBy, c := range map[string]*Conn{"server": client, "client": server} {
+				state, _ := c.PeerTLS()
+				if got := state.PeerCertificates[0].Subject.CommonName; (got == "new") != strings.HasPrefix(change, shownBy) {
+					t.Errorf("the %s showed the %s certificate", shownBy, got)
+				}
+			}
+			if shared := server.Peer() == firstServer.Peer(); shared != (change == "nothing") {
+				t.Errorf("the connections share a session: %v", shared)
+			}
+		})
 	}
 }

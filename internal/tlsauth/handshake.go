@@ -17,6 +17,7 @@ import (
 // Step resumes. Close may be called at any time, and the other methods one at a time.
 type Handshake struct {
 	conn    *tls.Conn
+	proof   *Proof
 	pipe    pipe
 	script  func() Progress
 	started bool
@@ -33,9 +34,28 @@ type Progress struct {
 
 // Dial returns the side that proves the peer to have a name, and sends it a request.
 func (p *Policy) Dial(local, remote netip.AddrPort, name string, request []byte) *Handshake {
-	h := newHandshake(local, remote)
 	cfg := p.client.Clone()
 	cfg.ServerName = name
+	return dial(local, remote, cfg, request)
+}
+
+// DialBack is Dial for a question to the client of an earlier handshake. That client
+// will do as well as a peer with the name, since it need have no name at all.
+func (p *Policy) DialBack(local, remote netip.AddrPort, earlier *Proof, name string, request []byte) *Handshake {
+	cfg := p.client.Clone()
+	cfg.ServerName, cfg.InsecureSkipVerify, cfg.VerifyPeerCertificate = name, true, nil
+	cfg.VerifyConnection = func(state tls.ConnectionState) error {
+		if earlier.isOfSamePeer(&state) {
+			return nil
+		}
+		return p.verifyAsServer(state, name)
+	}
+	return dial(local, remote, cfg, request)
+}
+
+func dial(local, remote netip.AddrPort, cfg *tls.Config, request []byte) *Handshake {
+	h := newHandshake(local, remote)
+	h.proof.watch(cfg)
 	h.conn = tls.Client(&h.pipe, cfg)
 	h.script = func() Progress {
 		if err := h.conn.HandshakeContext(h.pipe.ctx); err != nil {
@@ -50,7 +70,7 @@ func (p *Policy) Dial(local, remote netip.AddrPort, name string, request []byte)
 // Accept returns the side that reads a request, which the caller may then Answer.
 func (p *Policy) Accept(local, remote netip.AddrPort) *Handshake {
 	h := newHandshake(local, remote)
-	h.conn = tls.Server(&h.pipe, p.server)
+	h.conn = tls.Server(&h.pipe, p.acceptConfig(h.proof))
 	h.script = func() Progress {
 		if err := h.conn.HandshakeContext(h.pipe.ctx); err != nil {
 			return Progress{Done: true, Failure: explain(err)}
@@ -62,7 +82,7 @@ func (p *Policy) Accept(local, remote netip.AddrPort) *Handshake {
 
 func newHandshake(local, remote netip.AddrPort) *Handshake {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &Handshake{cancel: cancel, pipe: pipe{
+	return &Handshake{cancel: cancel, proof: new(Proof), pipe: pipe{
 		ctx: ctx, local: local, remote: remote,
 		resume: make(chan []byte, 1), paused: make(chan Progress, 1),
 	}}
@@ -86,8 +106,11 @@ func (h *Handshake) Answer(message []byte) []byte {
 	return h.pipe.takeOutput()
 }
 
-// State describes a handshake that is Done without a Failure.
-func (h *Handshake) State() tls.ConnectionState { return h.conn.ConnectionState() }
+// Proof describes a handshake that is Done without a Failure.
+func (h *Handshake) Proof() *Proof {
+	h.proof.State = h.conn.ConnectionState()
+	return h.proof
+}
 
 // Close ends the handshake, and cancels the context that its callbacks were given.
 // A Step that is under way returns once they have.

@@ -16,8 +16,8 @@ import (
 
 // A Policy says which certificates an endpoint shows and accepts.
 type Policy struct {
+	given  *tls.Config
 	client *tls.Config
-	server *tls.Config
 }
 
 // NewPolicy returns the policy for cfg, which it neither changes nor keeps.
@@ -31,14 +31,24 @@ func NewPolicy(cfg *tls.Config) (*Policy, error) {
 		return nil, errors.New("GODEBUG=fips140=only forbids the way in which packets are encrypted")
 	}
 	cfg = cfg.Clone()
-	// The server's settings are made for each peer, so that a Config which can
-	// only dial is not refused here.
-	server := &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-		return serverConfig(cfg, hello)
-	}}
-	server.EncryptedClientHelloKeys, server.GetEncryptedClientHelloKeys = cfg.EncryptedClientHelloKeys, cfg.GetEncryptedClientHelloKeys
-	server.SessionTicketsDisabled = true
-	return &Policy{client: clientConfig(cfg), server: server}, nil
+	return &Policy{given: cfg, client: clientConfig(cfg)}, nil
+}
+
+// acceptConfig returns the settings for one peer that dials us, whose handshake fills
+// in the proof. They are made only then, so that NewPolicy takes a Config that can only dial.
+func (p *Policy) acceptConfig(proof *Proof) *tls.Config {
+	return &tls.Config{
+		EncryptedClientHelloKeys: p.given.EncryptedClientHelloKeys, GetEncryptedClientHelloKeys: p.given.GetEncryptedClientHelloKeys,
+		SessionTicketsDisabled: true,
+		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			c, err := serverConfig(p.given, hello)
+			if err == nil {
+				proof.hello = hello
+				proof.watch(c)
+			}
+			return c, err
+		},
+	}
 }
 
 // Name returns what a peer's certificate must be valid for: the Config's
@@ -122,17 +132,20 @@ func serverConfig(cfg *tls.Config, hello *tls.ClientHelloInfo) (*tls.Config, err
 	return c, nil
 }
 
-// preferGetCertificate has c ask its callback first. crypto/tls would not for a
-// peer that dials an address, and would go on showing a certificate that has been replaced.
+// preferGetCertificate has every certificate of c come from its callback, which asks
+// the application's first. crypto/tls would not ask that for a peer that dials an
+// address, and would go on showing a certificate that has been replaced.
 func preferGetCertificate(c *tls.Config) {
 	get, fixed := c.GetCertificate, c.Certificates
-	if get == nil || len(fixed) == 0 {
+	if len(fixed) == 0 {
 		return
 	}
 	c.Certificates = nil
 	c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-		if cert, err := get(hello); cert != nil || err != nil {
-			return cert, err
+		if get != nil {
+			if cert, err := get(hello); cert != nil || err != nil {
+				return cert, err
+			}
 		}
 		return choose(fixed, hello.SupportsCertificate), nil
 	}
@@ -202,9 +215,14 @@ func (p *Policy) verifyAsServer(state tls.ConnectionState, name string) error {
 		}
 		state.VerifiedChains = chains
 	}
+	return runVerifiers(c, state)
+}
+
+// runVerifiers runs the callbacks that may turn down a peer.
+func runVerifiers(c *tls.Config, state tls.ConnectionState) error {
 	if c.VerifyPeerCertificate != nil {
 		var raw [][]byte
-		for _, cert := range certs {
+		for _, cert := range state.PeerCertificates {
 			raw = append(raw, cert.Raw)
 		}
 		if err := c.VerifyPeerCertificate(raw, state.VerifiedChains); err != nil {

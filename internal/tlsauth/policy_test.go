@@ -37,7 +37,10 @@ func policyOf(t *testing.T, cfg *tls.Config) *Policy {
 // shake runs a handshake until the server has the request, and returns the first failure.
 func shake(t *testing.T, client, server *Policy, name string) *Failure {
 	t.Helper()
-	sides := []*Handshake{client.Dial(anywhere, anywhere, name, nil), server.Accept(anywhere, anywhere)}
+	return finish(t, client.Dial(anywhere, anywhere, name, nil), server.Accept(anywhere, anywhere))
+}
+
+func finish(t *testing.T, sides ...*Handshake) *Failure {
 	t.Cleanup(sides[0].Close)
 	t.Cleanup(sides[1].Close)
 	var progress Progress
@@ -52,13 +55,23 @@ func TestOlderVersionsAreRefused(t *testing.T) {
 	lax.MinVersion = tls.VersionTLS10
 	old := private.Config("member")
 	old.MaxVersion, old.ClientCAs, old.ClientAuth = tls.VersionTLS12, old.RootCAs, tls.RequireAndVerifyClientCert
-	ours, theirs := policyOf(t, lax), &Policy{client: old, server: old}
-	for role, pair := range map[string][2]*Policy{"server": {theirs, ours}, "client": {ours, theirs}} {
-		if failure := shake(t, pair[0], pair[1], "member"); failure == nil || !strings.Contains(failure.Text, "version") {
+	old.ServerName = "member"
+	ours := policyOf(t, lax)
+	oldClient := func() *Handshake { return dial(anywhere, anywhere, old.Clone(), nil) }
+	oldServer := func() *Handshake {
+		h := ours.Accept(anywhere, anywhere)
+		h.conn = tls.Server(&h.pipe, old)
+		return h
+	}
+	for role, failure := range map[string]*Failure{
+		"server": finish(t, oldClient(), ours.Accept(anywhere, anywhere)),
+		"client": finish(t, ours.Dial(anywhere, anywhere, "member", nil), oldServer()),
+	} {
+		if failure == nil || !strings.Contains(failure.Text, "version") {
 			t.Errorf("as the %s, a peer with TLS 1.2 gave %v", role, failure)
 		}
 	}
-	if failure := shake(t, theirs, theirs, "member"); failure != nil {
+	if failure := finish(t, oldClient(), oldServer()); failure != nil {
 		t.Errorf("two such peers fail too: %v", failure)
 	}
 }

@@ -1,6 +1,6 @@
 package channel
 
-import "crypto/tls"
+import "github.com/udpfab/udpfab/internal/tlsauth"
 
 // A Certified is a Conn whose peer proves a certificate, if the endpoint has TLS.
 type Certified interface {
@@ -9,5 +9,5 @@ type Certified interface {
 	Expect(name string)
 	// TLS describes the handshake, and lists the names that the peer has passed
 	// under in it. Both are nil until it has passed, and without TLS.
-	TLS() (state *tls.ConnectionState, names []string)
+	TLS() (proof *tlsauth.Proof, names []string)
 }

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"encoding/binary"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -119,6 +120,8 @@ func (h *hello) params() wire.Params {
 func (h *hello) compose(secret int) {
 	c, ch, params := h.conn, h.conn.ch, h.params()
 	switch {
+	case ch.opts.TLS != nil && h.query != 0:
+		h.body.Message = binary.LittleEndian.AppendUint64(nil, h.query)
 	case ch.opts.TLS != nil: // The parameters will go inside TLS.
 	case ch.sealed():
 		h.secret, h.wrongSecret = secret, false
@@ -153,7 +156,13 @@ func (h *hello) send() {
 	h.retries.OnSent(ch.now, ch.random64(), h.longestWait())
 }
 
-func (h *hello) route() udpx.Route { return h.conn.routeToName() }
+// route returns the way for the Hello. After a Reset only the peer's own port may be left.
+func (h *hello) route() udpx.Route {
+	if c := h.conn; c.keys.isSuspended() {
+		return c.paths.best().route
+	}
+	return h.conn.routeToName()
+}
 
 // longestWait bounds the backoff.
 func (h *hello) longestWait() time.Duration {
@@ -175,6 +184,8 @@ func (h *hello) expire() {
 		h.tryNewPort()
 	}
 	switch ch := h.conn.ch; {
+	case due(h.giveUpAt, ch.now) && h.conn.keys.isSuspended():
+		h.conn.failSuspended()
 	case due(h.giveUpAt, ch.now):
 		h.conn.endHello()
 	case due(h.retries.At(), ch.now):
@@ -260,7 +271,11 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 	switch {
 	case ch.sealed():
 		h.wrongSecret = r == wire.RefusedWrongSecret
-		if h.query == 0 && h.refusals.AreConvincing(ch.now, len(ch.opts.Secrets)) {
+		switch {
+		case !h.refusals.AreConvincing(ch.now, len(ch.opts.Secrets)):
+		case c.keys.isSuspended():
+			c.failSuspended()
+		case h.query == 0:
 			c.timeOut()
 		}
 	case h.query != 0:
@@ -295,8 +310,10 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 	c, ch := h.conn, h.conn.ch
 	c.endHello()
 	if h.query != 0 {
-		if params.Query != h.query {
+		if params.Query != c.queryAnswer(h.query) {
 			c.closeForgotten()
+		} else if c.keys.isSuspended() {
+			c.resume(agreed.Secret)
 		}
 		return
 	}

@@ -1,10 +1,9 @@
 package native
 
 import (
-	"net/netip"
-
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -88,25 +87,26 @@ func (h *hello) onClaimUnproved() {
 	h.resetBackoff()
 }
 
-// checkClaim returns who sent a Hello whose source is proved. If it claims another
-// port and lacks the cookie for that, checkClaim sends one there, and reports false.
-func (ch *Channel) checkClaim(route udpx.Route, h *wire.Header, hello *wire.Hello) (name channel.Address, proved bool) {
-	name = channel.Address{AddrPort: route.Peer, Context: h.From}
-	if hello.Claim.Port == 0 {
-		return name, true
-	}
-	name.AddrPort = netip.AddrPortFrom(route.Peer.Addr(), hello.Claim.Port)
-	if ch.cookies.IsValid(ch.now, hello.Claim.Cookie, name, h.Number) {
-		return name, true
-	}
+// challengeClaim sends a cookie to the port that a Hello claims, and tells the Hello's source so.
+func (ch *Channel) challengeClaim(route udpx.Route, h *wire.Header, hello *wire.Hello, claimed channel.Address) {
 	toClaimed := route
-	toClaimed.Peer = name.AddrPort
-	if hello.Claim.Draw > 0 { // The route from our own port may be the dead one.
+	toClaimed.Peer = claimed.AddrPort
+	if hello.Claim.Draw > 0 && ch.mayGetIn(h, hello, claimed) { // The route from our own port may be the dead one.
 		toClaimed.Port = ch.ports.DrawForClaim(ch.now)
 	}
-	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookies.Make(ch.now, name, h.Number))
+	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookies.Make(ch.now, claimed, h.Number))
 	ch.sendRetry(route, h, wire.RetryClaimUnproved, hello.Cookie)
-	return name, false
+}
+
+// mayGetIn reports whether a Hello has the secret, if we have any, and passes the application's policy.
+func (ch *Channel) mayGetIn(h *wire.Header, hello *wire.Hello, from channel.Address) bool {
+	if len(ch.opts.Secrets) > 0 {
+		var noise handshake.NoiseResponder
+		if _, ok := noise.Read(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), hello.Message, ch.Rand); !ok {
+			return false
+		}
+	}
+	return ch.admit(from) == wire.NotRefused
 }
 
 func (ch *Channel) sendRetry(route udpx.Route, to *wire.Header, kind wire.RetryKind, cookie [wire.CookieLen]byte) {

@@ -1,7 +1,8 @@
 package native
 
 import (
-	"crypto/tls"
+	"cmp"
+	"encoding/binary"
 	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -32,32 +33,25 @@ const (
 
 // An identity is what a TLS handshake must prove about a session's peer, and what it has.
 type identity struct {
-	expected string               // in a handshake that we begin
-	state    *tls.ConnectionState // nil until the handshake has passed
-	proved   []string             // the names that it has passed under
+	expected string         // in a handshake that we begin
+	proof    *tlsauth.Proof // nil until the handshake has passed
+	proved   []string       // the names that it has passed under
 }
 
 // Expect implements channel.Certified.
 func (c *conn) Expect(name string) { c.identity.expected = name }
 
 // TLS implements channel.Certified.
-func (c *conn) TLS() (*tls.ConnectionState, []string) {
+func (c *conn) TLS() (*tlsauth.Proof, []string) {
 	if c.identity == nil {
 		return nil, nil
 	}
-	return c.identity.state, c.identity.proved
+	return c.identity.proof, c.identity.proved
 }
 
-// nameToDial returns what the peer must prove in a handshake that we begin. On a
-// session that the peer opened, that is a query, and a name that it has will do.
+// nameToDial returns what the peer must prove in a handshake that we begin.
 func (c *conn) nameToDial() string {
-	switch id := c.identity; {
-	case id.expected != "":
-		return id.expected
-	case len(id.proved) > 0:
-		return id.proved[0]
-	}
-	return c.ch.opts.TLS.Name("", c.addr.Addr())
+	return cmp.Or(c.identity.expected, c.ch.opts.TLS.Name("", c.addr.Addr()))
 }
 
 // startTLS begins the handshake. That waits for a cookie, so that an address
@@ -66,6 +60,9 @@ func (h *hello) startTLS() {
 	c, ch := h.conn, h.conn.ch
 	route, header, params := h.route(), h.header(), h.params()
 	h.tls = ch.tls.Dial(h, route, &header, &params, func(request []byte) *tlsauth.Handshake {
+		if !c.paths.initiator {
+			return ch.opts.TLS.DialBack(ch.localAddr(&route), route.Peer, c.identity.proof, c.nameToDial(), request)
+		}
 		return ch.opts.TLS.Dial(ch.localAddr(&route), route.Peer, c.nameToDial(), request)
 	})
 }
@@ -79,7 +76,7 @@ func (h *hello) OnTLSSpoken() {
 // OnTLSPassed implements handshake.Owner.
 func (h *hello) OnTLSPassed(route udpx.Route, r *handshake.Result) {
 	if c := h.conn; h.query == 0 {
-		c.identity.state, c.identity.proved = r.State, []string{c.nameToDial()}
+		c.identity.proof, c.identity.proved = r.Proof, []string{c.nameToDial()}
 	}
 	h.finish(route, r.PeerID, &r.Params, &r.Keys)
 }
@@ -99,13 +96,12 @@ func (h *hello) OnTLSFailed(f *tlsauth.Failure) {
 }
 
 // acceptTLS takes a Hello that has proved its address and asks for TLS.
-func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Address) drop {
+func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Address, message []byte) drop {
 	if ch.tls.IsAccepting(route, h) {
 		return dropDuplicate
 	}
-	// A peer with a session may only be asking about it, which TLS will tell.
 	admission := ch.admit(peer)
-	if admission != wire.NotRefused && ch.sessions.byAddr.Get(sessionKey{Address: peer}) == nil {
+	if admission != wire.NotRefused && !ch.asksAboutItsSession(peer, message) {
 		ch.refuse(route, h, admission)
 		return dropRefused
 	}
@@ -114,6 +110,16 @@ func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Addr
 	}
 	ch.tls.Accept(ch.now, &handshake.Request{Route: route, Hello: *h, Local: ch.localAddr(&route), Peer: peer, ID: ch.newID(), Admission: admission})
 	return ""
+}
+
+// asksAboutItsSession reports whether the message of a Hello for TLS names a session
+// with the Hello's host. Such a query is answered even if an opening would be refused.
+func (ch *Channel) asksAboutItsSession(peer channel.Address, message []byte) bool {
+	if len(message) != 8 {
+		return false
+	}
+	c := ch.sessions.byID.Get(binary.LittleEndian.Uint64(message))
+	return c != nil && c.addr.Addr() == peer.Addr()
 }
 
 // receiveTLS takes a TLS packet for either role.
@@ -181,6 +187,6 @@ func (h handshakeHost) Open(request *handshake.Request, r *handshake.Result) wir
 	}
 	c := ch.newTentative(keyFor(request.Peer, r.PeerID, &r.Params), request.Route, request.ID)
 	c.adoptHandshake(r.PeerID, &r.Params, &r.Keys)
-	c.identity.state, c.identity.proved = r.State, r.Names
+	c.identity.proof, c.identity.proved = r.Proof, r.Names
 	return wire.NotRefused
 }

@@ -18,6 +18,10 @@ const defaultKeyLifetime = 1 << 22
 // only after the peer has acked a packet under the current one, so the
 // receiver is never more than one phase behind.
 type keys struct {
+	binding   uint64 // see handshake.Keys
+	secret    []byte // that the peer has last shown, if the endpoint has secrets
+	suspended bool   // that one has been removed, and the peer has yet to show another
+
 	send      *wire.Key
 	sendEpoch keyEpoch
 	confirmed bool
@@ -39,7 +43,10 @@ func (ch *Channel) newKeys(k *handshake.Keys, id, peerID uint64) *keys {
 		// The log is only a debugging aid, so its failure must not stop the session.
 		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.Send, id, k.Recv)
 	}
-	return &keys{send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: ch.opts.KeyLifetime}
+	return &keys{
+		binding: k.Binding(), secret: k.Secret,
+		send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: ch.opts.KeyLifetime,
+	}
 }
 
 // tagLen returns what sealing adds to a packet. A session that is not sealed has nil keys.

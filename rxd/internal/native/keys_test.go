@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -81,5 +82,16 @@ func TestPreviousKeyIsDroppedSoonAfterAChange(t *testing.T) {
 	}
 	if waited := s.now.Sub(changedAt); waited != minKeyOverlap || c.keys.previous != nil || arrives(first, false, 98) != dropForged {
 		t.Errorf("the old key is still held after %v", waited)
+	}
+}
+
+// A peer chooses its id, and so could take that of a session which some member has with a third.
+func TestQueryIsAnsweredOnlyByTheSameKeys(t *testing.T) {
+	answer := func(send, recv byte) uint64 {
+		agreed := handshake.Keys{Send: [wire.KeyLen]byte{send}, Recv: [wire.KeyLen]byte{recv}}
+		return (&conn{keys: new(Channel).newKeys(&agreed, 1, 2)}).queryAnswer(7)
+	}
+	if ours := answer(1, 2); ours != answer(2, 1) || ours == answer(1, 4) {
+		t.Error("the other end of a session cannot answer for it, or another session can")
 	}
 }

@@ -117,9 +117,6 @@ func New(cfg channel.Config, opts Options) *Channel {
 	return ch
 }
 
-// SetSecrets changes the secrets of later handshakes. Sessions keep their keys.
-func (ch *Channel) SetSecrets(secrets [][]byte) { ch.opts.Secrets = secrets }
-
 func (ch *Channel) sealed() bool { return len(ch.opts.Secrets) > 0 || ch.opts.TLS != nil }
 
 // Limits implements channel.Channel.

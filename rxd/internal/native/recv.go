@@ -118,6 +118,9 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 			return dropForged
 		}
 		c.timePreviousKey()
+		if c.keys.suspended {
+			return dropWrongSecret
+		}
 	}
 	if f.Parse(body) != nil || f.Has == 0 {
 		return dropMalformed

@@ -101,7 +101,7 @@ func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 	*p = packetPlan{}
 	c, control, requests := w.conn, w.control(), w.requests()
-	if c.state != open {
+	if c.state != open || c.keys.isSuspended() {
 		return
 	}
 	if c.initiator.hasUnwritten() {

@@ -2,6 +2,7 @@ package native
 
 import (
 	"crypto/sha256"
+	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -43,9 +44,12 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		ch.sendRetry(route, h, wire.RetryForSource, ch.cookies.Make(ch.now, from, h.Number))
 		return ""
 	}
-	from, proved := ch.checkClaim(route, h, &hello)
-	if !proved {
-		return ""
+	if hello.Claim.Port != 0 {
+		from.AddrPort = netip.AddrPortFrom(route.Peer.Addr(), hello.Claim.Port)
+		if !ch.cookies.IsValid(ch.now, hello.Claim.Cookie, from, h.Number) {
+			ch.challengeClaim(route, h, &hello, from)
+			return ""
+		}
 	}
 
 	switch c := ch.sessions.openedBy(from, h.Number); {
@@ -57,7 +61,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return ""
 	}
 	if h.AsksForTLS() {
-		return ch.acceptTLS(route, h, from)
+		return ch.acceptTLS(route, h, from, hello.Message)
 	}
 
 	message := hello.Message
@@ -133,7 +137,7 @@ func (ch *Channel) admit(from channel.Address) wire.Refusal {
 func (ch *Channel) answerParams(theirs *wire.Params) wire.Params {
 	ours := ch.params()
 	if c := ch.sessions.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
-		ours.Query = theirs.Query
+		ours.Query = c.queryAnswer(c.id)
 	}
 	return ours
 }

@@ -10,6 +10,8 @@
 package handshake
 
 import (
+	"crypto/sha256"
+	"crypto/subtle"
 	"encoding/binary"
 
 	"github.com/udpfab/udpfab/internal/wire"
@@ -24,4 +26,16 @@ func Prologue(id uint64, from, to uint8) []byte {
 }
 
 // Keys are a handshake's result, as one side sees it.
-type Keys struct{ Send, Recv [wire.KeyLen]byte }
+type Keys struct {
+	Send, Recv [wire.KeyLen]byte
+	Secret     []byte // that both sides have shown; nil with certificates
+}
+
+// Binding returns a number that only the two ends of the handshake know, and that
+// tells nothing of the keys. It lets a later handshake speak of this very session.
+func (k *Keys) Binding() uint64 {
+	var both [wire.KeyLen]byte
+	subtle.XORBytes(both[:], k.Send[:], k.Recv[:])
+	sum := sha256.Sum256(both[:])
+	return binary.LittleEndian.Uint64(sum[:])
+}

@@ -28,9 +28,6 @@ type NoiseInitiator struct {
 	ephemeral                 [32]byte
 }
 
-// Secret returns the one that Start was given.
-func (n *NoiseInitiator) Secret() []byte { return n.secret }
-
 // Start returns the first message.
 func (n *NoiseInitiator) Start(secret, prologue, payload []byte, random io.Reader) []byte {
 	*n = NoiseInitiator{secret: secret, prologue: prologue, payload: payload}
@@ -55,7 +52,7 @@ func (n *NoiseInitiator) Finish(message []byte) (payload []byte, k *Keys) {
 	if err != nil {
 		return nil, nil
 	}
-	return payload, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey()}
+	return payload, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey(), Secret: n.secret}
 }
 
 // A NoiseResponder answers one first message.
@@ -63,9 +60,6 @@ type NoiseResponder struct {
 	hs     *noise.HandshakeState
 	secret []byte
 }
-
-// Secret returns the one under which Read has succeeded.
-func (n *NoiseResponder) Secret() []byte { return n.secret }
 
 // Read tries the first message under each secret. That takes no Diffie-Hellman.
 func (n *NoiseResponder) Read(secrets [][]byte, prologue, message []byte, random io.Reader) (payload []byte, ok bool) {
@@ -84,5 +78,5 @@ func (n *NoiseResponder) Write(payload []byte) ([]byte, *Keys) {
 	if err != nil {
 		return nil, nil
 	}
-	return message, &Keys{Send: b.UnsafeKey(), Recv: a.UnsafeKey()}
+	return message, &Keys{Send: b.UnsafeKey(), Recv: a.UnsafeKey(), Secret: n.secret}
 }

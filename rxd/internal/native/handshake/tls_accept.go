@@ -214,7 +214,7 @@ func (a *acceptor) onMessage(message []byte) {
 		a.answer(wire.NotRefused, &r.Params)
 		return
 	}
-	r.State = new(a.handshake.State())
+	r.Proof = a.handshake.Proof()
 	if !r.Params.Private {
 		r.Names = a.all.host.ExpectedNames(a.request.Peer)
 	}
@@ -226,7 +226,7 @@ func (a *acceptor) onMessage(message []byte) {
 	var failure *tlsauth.Failure
 	a.offload(func() {
 		r.Names = slices.DeleteFunc(r.Names, func(name string) bool {
-			failure = a.all.policy.CheckAsDialled(*r.State, name)
+			failure = a.all.policy.CheckAsDialled(r.Proof.State, name)
 			return failure != nil
 		})
 	}, func() {
@@ -241,7 +241,7 @@ func (a *acceptor) onMessage(message []byte) {
 }
 
 func (a *acceptor) open(r *Result) {
-	theirs := exportKeys(r.State, r.PeerID, a.request.ID)
+	theirs := exportKeys(&r.Proof.State, r.PeerID, a.request.ID)
 	r.Keys = Keys{Send: theirs.Recv, Recv: theirs.Send}
 	refusal := a.all.host.Open(&a.request, r)
 	a.answer(refusal, &r.Params)

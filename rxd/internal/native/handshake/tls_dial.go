@@ -91,8 +91,8 @@ func (d *Dialer) onMessage(message []byte) {
 	case len(message) == 0 || r.Params.Parse(message[1:]) != nil:
 		d.onFailure(&tlsauth.Failure{Kind: tlsauth.Other, Text: "it sent malformed parameters"})
 	default:
-		r.State = new(d.handshake.State())
-		r.Keys = exportKeys(r.State, d.header.Number, r.PeerID)
+		r.Proof = d.handshake.Proof()
+		r.Keys = exportKeys(&r.Proof.State, d.header.Number, r.PeerID)
 		d.owner.OnTLSPassed(d.back, &r)
 	}
 }

@@ -46,7 +46,7 @@ type Result struct {
 	PeerID uint64
 	Params wire.Params // the peer's
 	Keys   Keys
-	State  *tls.ConnectionState
+	Proof  *tlsauth.Proof
 	Names  []string // that an initiator has proved
 }
 
