@@ -117,7 +117,7 @@ const maxAttempts = 3
 func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOptions) (*call, error) {
 	switch {
 	case len(o.method) > callwire.MaxMethod:
-		return nil, notSent(longMethodError(o.method))
+		return nil, notSent(fmt.Errorf("%w: %w", ErrTooLarge, longMethodError(o.method)))
 	case to == av.Any:
 		return nil, notSent(errors.New("it needs a peer, and av.Any names none"))
 	}
@@ -155,7 +155,7 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 	}
 	if len(md) > 0 {
 		if c.metadata, err = callwire.AppendMetadata(c.metadata, md); err != nil {
-			return err
+			return fmt.Errorf("%w: %w", ErrTooLarge, err)
 		}
 	}
 	s, err := n.reach(ctx, to)

@@ -119,7 +119,7 @@ func TestEachFailureIsToldApart(t *testing.T) {
 		{"absent", 0, []error{ErrUnknownMethod, ErrNotSent}, `"absent": unknown method`},
 		{"echo", large + 1, []error{ErrTooLarge, ErrNotSent}, "200001 bytes, and MaxRequest is 200000"},
 		{"flood", 0, []error{ErrTooLarge}, "200001 bytes, and MaxReply is 200000"},
-		{strings.Repeat("m", callwire.MaxMethod+1), 0, []error{ErrNotSent}, "256 bytes"},
+		{strings.Repeat("m", callwire.MaxMethod+1), 0, []error{ErrTooLarge, ErrNotSent}, "256 bytes"},
 	} {
 		err := c.try(c.ctx, test.method, make([]byte, test.size))
 		if err == nil || !strings.Contains(err.Error(), test.text) || strings.Contains(err.Error(), "oh no") {
@@ -162,6 +162,9 @@ func TestMetadataAndCodesTravel(t *testing.T) {
 	failure := &HandlerError{Message: "no", Code: 7, Details: "\x00\xff"}
 	server.Handle("meta", func(_ context.Context, r *Request) ([]byte, error) {
 		rxdtest.Must(t, errors.Join(r.SetHeader(r.Metadata()), r.SetHeader(Metadata{"k": {"3"}}), r.SetTrailer(Metadata{"": {""}})))
+		if r.MetadataValue("k") != "1" || r.MetadataValue("1") != "" {
+			t.Errorf("the first value of k is %q, and of an absent key %q", r.MetadataValue("k"), r.MetadataValue("1"))
+		}
 		if r.SetTrailer(Metadata{"long": {strings.Repeat("x", callwire.MaxMetadata)}}) == nil {
 			t.Error("a trailer over the limit was taken")
 		}
@@ -180,7 +183,7 @@ func TestMetadataAndCodesTravel(t *testing.T) {
 		}
 	}
 	_, err := c.CallWith(c.ctx, c.server, "meta", nil, nil, CallOptions{Metadata: Metadata{"k": {long, long}}})
-	wantNotSent(t, err, ErrNotSent)
+	wantNotSent(t, err, ErrTooLarge)
 	_, err = c.CallWith(c.ctx, c.server, "echo", make([]byte, 11), nil, CallOptions{MaxReply: 10})
 	wantMayHaveRun(t, err, ErrTooLarge)
 }

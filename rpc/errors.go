@@ -18,9 +18,9 @@ var (
 	ErrNotSent = rxd.ErrNotSent
 	// ErrUnknownMethod reports a method for which the server has no handler.
 	ErrUnknownMethod = errors.New("unknown method")
-	// ErrTooLarge reports a request beyond the server's MaxRequest, which comes
-	// with ErrNotSent, or a reply beyond the caller's MaxReply, which does not.
-	// It is the same value as rxd.ErrTooLarge.
+	// ErrTooLarge reports a request beyond the server's MaxRequest or a limit of the
+	// wire, which comes with ErrNotSent, or a reply beyond the caller's MaxReply,
+	// which does not. It is the same value as rxd.ErrTooLarge.
 	ErrTooLarge = rxd.ErrTooLarge
 	// ErrBusy reports a server at its MaxHandlers, MaxCallsPerPeer or MaxRunningBytes.
 	ErrBusy = errors.New("server busy")

@@ -38,6 +38,11 @@ func (r *Request) Session() *Session { return r.served.session }
 // Metadata returns a new copy of the caller's metadata, or nil if it sent none.
 func (r *Request) Metadata() Metadata { return callwire.ParseMetadata(r.served.metadata) }
 
+// MetadataValue returns the first value of one key, or "", and allocates nothing.
+func (r *Request) MetadataValue(key string) string {
+	return callwire.FirstValue(r.served.metadata, key)
+}
+
 // SetHeader adds to the metadata that goes before the first reply. It fails once that has gone.
 func (r *Request) SetHeader(md Metadata) error { return r.addToHeader(md, false) }
 

@@ -18,6 +18,8 @@ func TestImportsRunOneWay(t *testing.T) {
 		"stream": link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"coll":   link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"rpc":    link + "rxd github.com/flynn/noise golang.org/x/crypto",
+		"grpcfab": link + "rxd rpc github.com/flynn/noise golang.org/x/crypto golang.org/x/text google.golang.org/grpc " +
+			"google.golang.org/protobuf google.golang.org/genproto",
 		"metrics": link + "rxd github.com/flynn/noise golang.org/x/crypto github.com/prometheus github.com/beorn7 github.com/cespare " +
 			"github.com/munnerz google.golang.org/protobuf go.yaml.in",
 		"shm":     link,

@@ -211,6 +211,17 @@ func ParseMetadata(encoded string) map[string][]string {
 	return md
 }
 
+// FirstValue returns the first value of a key in metadata that has been checked, or "".
+func FirstValue(encoded, key string) string {
+	for r := (reader[string]{rest: encoded}); len(r.rest) > 0; {
+		found := r.field() == key
+		if value := r.field(); found {
+			return value
+		}
+	}
+	return ""
+}
+
 func uvarintLen(v uint64) int {
 	var room [binary.MaxVarintLen64]byte
 	return binary.PutUvarint(room[:], v)

@@ -1,0 +1,95 @@
+package grpcfab
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/stats"
+
+	"github.com/udpfab/udpfab/rpc"
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// This file shows a session as grpc-go shows a connection, to programs and to stats handlers.
+
+// peerOf describes the other end of a session. Its addresses are of the type that programs expect of gRPC.
+func peerOf(s *rpc.Session, cfg *rxd.Config) *peer.Peer {
+	local, remote := s.Addrs()
+	p := &peer.Peer{Addr: net.TCPAddrFromAddrPort(remote), LocalAddr: net.TCPAddrFromAddrPort(local)}
+	private := credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}
+	switch state := s.TLS(); {
+	case state != nil:
+		info := credentials.TLSInfo{State: *state, CommonAuthInfo: private}
+		if uris := state.PeerCertificates[0].URIs; len(uris) == 1 && uris[0].Scheme == "spiffe" {
+			info.SPIFFEID = uris[0]
+		}
+		p.AuthInfo = info
+	case isPrivate(cfg):
+		p.AuthInfo = authInfo{"secret", private}
+	default:
+		p.AuthInfo = authInfo{"insecure", credentials.CommonAuthInfo{SecurityLevel: credentials.NoSecurity}}
+	}
+	return p
+}
+
+func isPrivate(cfg *rxd.Config) bool { return cfg.TLS != nil || cfg.Secret != nil }
+
+type authInfo struct {
+	kind string
+	credentials.CommonAuthInfo
+}
+
+func (a authInfo) AuthType() string { return a.kind }
+
+// statsHandlers are told of everything in turn.
+type statsHandlers []stats.Handler
+
+// beginConn returns the context of a connection, and the function that reports its end.
+func (hs statsHandlers) beginConn(p *peer.Peer, isClient bool) (ctx context.Context, end func()) {
+	ctx = peer.NewContext(context.Background(), p)
+	for _, h := range hs {
+		ctx = h.TagConn(ctx, &stats.ConnTagInfo{RemoteAddr: p.Addr, LocalAddr: p.LocalAddr})
+	}
+	tell := func(event stats.ConnStats) {
+		for _, h := range hs {
+			h.HandleConn(ctx, event)
+		}
+	}
+	tell(&stats.ConnBegin{Client: isClient})
+	return ctx, func() { tell(&stats.ConnEnd{Client: isClient}) }
+}
+
+func (hs statsHandlers) tag(ctx context.Context, info *stats.RPCTagInfo) context.Context {
+	for _, h := range hs {
+		ctx = h.TagRPC(ctx, info)
+	}
+	return ctx
+}
+
+func (hs statsHandlers) tell(ctx context.Context, event stats.RPCStats) {
+	for _, h := range hs {
+		h.HandleRPC(ctx, event)
+	}
+}
+
+// prefixLen is what gRPC counts on the wire for a message, besides its bytes.
+const prefixLen = 5
+
+func (hs statsHandlers) sent(ctx context.Context, isClient bool, message any, n size) {
+	if hs != nil {
+		hs.tell(ctx, &stats.OutPayload{
+			Client: isClient, Payload: message, Length: n.plain, CompressedLength: n.packed, WireLength: prefixLen + n.packed, SentTime: time.Now(),
+		})
+	}
+}
+
+func (hs statsHandlers) received(ctx context.Context, isClient bool, message any, n size) {
+	if hs != nil {
+		hs.tell(ctx, &stats.InPayload{
+			Client: isClient, Payload: message, Length: n.plain, CompressedLength: n.packed, WireLength: prefixLen + n.packed, RecvTime: time.Now(),
+		})
+	}
+}
