@@ -164,7 +164,7 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 	}
 	c.session = s
 	s.unanswered++
-	if s.started < n.limits.callsPerPeer {
+	if s.started < n.limits.callsPerPeer/s.inner.Siblings() {
 		c.start()
 	} else {
 		c.inWaiting.Owner = c

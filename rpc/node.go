@@ -41,6 +41,9 @@ type Node struct {
 	runningBytes atomic.Int64 // of their long requests
 }
 
+// leastCallsPerSession is the smallest share of MaxCallsPerPeer that is worth a session of its own.
+const leastCallsPerSession = 64
+
 // rules let most replies flow with no grant, since the caller has asked for them. A server
 // takes little until it has seen how long the request is.
 var rules = mux.Rules{OpenerWindow: 4 << 20, AcceptorWindow: 64 << 10}
@@ -66,6 +69,7 @@ func Open(cfg rxd.Config, options ...Option) (*Node, error) {
 	}
 	n.closed, n.close = context.WithCancel(context.Background())
 	layer := &session.Layer{Driver: cfg.Driver, Service: wire.Calls, Rules: rules, Attach: n.attach}
+	layer.MaxSessions = max(limits.callsPerPeer/leastCallsPerSession, 1)
 	cfg.Driver = layer
 	n.ep, err = rxd.Open(cfg)
 	if err != nil {

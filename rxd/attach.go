@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -16,6 +17,7 @@ import (
 	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // This file and attach_host.go implement package internal/session, by which
@@ -23,30 +25,15 @@ import (
 
 // attached is what an endpoint keeps for its layer.
 type attached struct {
-	layer   *layer.Layer // nil if it has none
 	streams mux.Engine
 	tasks   []layer.Task
 	dialled container.Map[dialKey, *attachment] // the private sessions that take new streams
 	// own has the addresses that the wire has found to be this endpoint's.
-	own container.Map[channel.Address, bool]
-}
+	own  container.Map[channel.Address, bool]
+	kept map[udpx.Route]int // once the port is vacated, how many sessions have each flow
 
-// takeLayer unwraps cfg.Driver, and returns the layer that it came in, if any.
-func takeLayer(cfg *Config) (*layer.Layer, wire.Service) {
-	l, ok := cfg.Driver.(*layer.Layer)
-	if !ok {
-		return nil, wire.NoService
-	}
-	cfg.Driver = l.Driver
-	return l, l.Service
-}
-
-func (e *Endpoint) attachLayer(l *layer.Layer) {
-	if l != nil {
-		e.attached.layer = l
-		e.attached.streams = mux.Engine{Rules: l.Rules, Budget: &e.group.windows}
-		l.Host = (*layerHost)(e)
-	}
+	sessions atomic.Int32 // the live ones
+	members  int          // those of them that the program does not see
 }
 
 // publish tells the layer of all that has happened under the lock.
@@ -94,24 +81,53 @@ type attachment struct {
 	carrier  channel.Multiplexer
 	streams  mux.Set
 	acceptor mux.Acceptor
-	key      dialKey    // of a private session that we have dialled
 	local    netip.Addr // once it has opened
 	retired  bool
 	stale    bool
+	flows    []udpx.Route // that it had when the port was vacated
+
+	family *family      // nil unless it is a parent or a member
+	claims atomic.Int32 // goroutines that have chosen it, and wait for its lock
+	calls  int          // that it has carried as a parent
+
+	// These are for a session that we have dialled.
+	dialled      bool
+	key          dialKey
+	settled      chan struct{} // closed once it has opened or failed to; nil if no dial can wait for that
+	failedToOpen error         // for a cause that another try would meet too
 }
 
-// attach gives a new session its streams, if the endpoint has a layer.
-func (s *session) attach() {
+// attach gives a new session its streams, if the endpoint has a layer. It is a member of f, unless that is nil.
+func (s *session) attach(f *family) {
 	e := s.e
-	if e.attached.layer == nil {
+	if e.set == nil {
 		return
 	}
-	a := &attachment{session: s, carrier: s.conn.(channel.Multiplexer)}
+	a := &attachment{session: s, carrier: s.conn.(channel.Multiplexer), family: f}
 	s.attachment = a
 	a.local = a.carrier.LocalAddr()
-	a.acceptor = e.attached.layer.Attach(a)
+	a.acceptor = e.set.layer.Attach(a)
 	a.streams.Init(&e.attached.streams, a, a.acceptor)
 	a.carrier.Carry(&a.streams)
+	e.attached.sessions.Add(1)
+	if f != nil {
+		e.attached.members++
+	}
+}
+
+// onDialled takes a new session of ours, which may be with the endpoint itself. a may be nil.
+func (a *attachment) onDialled(key dialKey, overWire bool) {
+	if a == nil {
+		return
+	}
+	a.dialled = true
+	a.key = key
+	if overWire && a.e.set.network != nil {
+		a.settled = make(chan struct{})
+		if a.isMember() || a.isFromOtherPort() {
+			a.abortUnlessOpenSoon()
+		}
+	}
 }
 
 // onOpened checks that the peer has the same layer. a may be nil.
@@ -120,11 +136,19 @@ func (a *attachment) onOpened() {
 		return
 	}
 	a.local = a.carrier.LocalAddr()
-	if ours := a.e.attached.layer.Service; a.carrier.PeerService() != ours {
+	switch ours := a.e.set.layer.Service; {
+	case a.isMember():
+		a.family.onOpened(a)
+	case a.carrier.Peer().Service == ours:
+		a.foundFamily()
+	default:
 		a.streams.Fail(&channel.PeerError{
 			Err: ErrUnreachable, Peer: a.location(), Heard: true, Reason: fmt.Sprintf("its endpoint was not opened by package %v", ours),
 		})
-		a.Retire(wire.CloseNoListener)
+		a.retired = true
+	}
+	if a.settled != nil {
+		close(a.settled)
 	}
 }
 
@@ -133,13 +157,41 @@ func (a *attachment) onClosed(cause, err error) {
 	if a == nil {
 		return
 	}
+	e := a.e
 	if errors.Is(cause, channel.ErrOwnAddress) {
-		a.e.attached.own.Set(a.address.Address, true)
+		e.attached.own.Set(a.address.Address, true)
 	}
 	peerError, ok := errors.AsType[*channel.PeerError](cause)
 	a.stale = errors.Is(cause, channel.ErrSuperseded) || errors.Is(cause, ErrPeerRestarted) || ok && peerError.Orderly
-	a.Retire(wire.CloseClean)
+	if !a.opened && a.settled != nil {
+		a.onFailedToOpen(err)
+	}
+	a.retired = true
 	a.streams.Fail(err)
+
+	if e.attached.dialled.Get(a.key) == a {
+		e.attached.dialled.Delete(a.key)
+	}
+	if a.family != nil {
+		a.family.onClosed(a)
+	}
+	if a.isMember() {
+		e.attached.members--
+	}
+	e.set.byHandle.Delete(a.handle)
+	e.attached.sessions.Add(-1)
+	a.releaseFlows()
+}
+
+func (a *attachment) onFailedToOpen(err error) {
+	if set := a.e.set; a.isFromOtherPort() && !a.isMember() && !set.vacated.Load() {
+		set.moves.goHome(a.key.AddrPort)
+		a.stale = true
+	}
+	if !a.stale {
+		a.failedToOpen = err
+	}
+	close(a.settled)
 }
 
 // Activate implements mux.Carrier.
@@ -151,7 +203,6 @@ func (a *attachment) Activate() {
 func (a *attachment) Engine() layer.Engine      { return (*layerEngine)(a.e) }
 func (a *attachment) Streams() *mux.Set         { return &a.streams }
 func (a *attachment) Acceptor() mux.Acceptor    { return a.acceptor }
-func (a *attachment) Peer() av.Addr             { return a.currentHandle() }
 func (a *attachment) TLS() *tls.ConnectionState { return a.cert.state }
 func (a *attachment) Stale() bool               { return a.stale }
 
@@ -167,10 +218,29 @@ func (a *attachment) Addrs() (local, remote netip.AddrPort) {
 	return local, a.from
 }
 
-func (a *attachment) Retire(wire.CloseCode) {
+func (a *attachment) Peer() av.Addr {
+	if a.isMember() {
+		return av.Addr(a.family.handle.Load())
+	}
+	return a.currentHandle()
+}
+
+func (a *attachment) Siblings() int {
+	if a.family == nil {
+		return 1
+	}
+	return max(len(*a.family.members.Load()), 1)
+}
+
+func (a *attachment) isRetired() bool { return a.retired || a.family != nil && a.family.retired.Load() }
+
+func (a *attachment) Retire(code wire.CloseCode) {
+	if !a.isRetired() && code == wire.CloseDraining && a.e.set.network != nil {
+		a.e.set.moves.advance(a.address.AddrPort)
+	}
 	a.retired = true
-	if dialled := &a.e.attached.dialled; dialled.Get(a.key) == a {
-		dialled.Delete(a.key)
+	if a.family != nil {
+		a.family.retired.Store(true)
 	}
 }
 

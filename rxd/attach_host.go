@@ -1,7 +1,7 @@
 package rxd
 
 import (
-	"errors"
+	"context"
 	"net/netip"
 	"slices"
 
@@ -11,8 +11,8 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// layerHost is the Endpoint as its layer sees it. It chooses the session for a new stream.
-type layerHost Endpoint
+// layerHost is an engine set as its layer sees it. It chooses the session for a new stream.
+type layerHost engineSet
 
 // A dialKey is all that a dial asks for. Only dials that agree on it share a private session.
 type dialKey struct {
@@ -21,22 +21,65 @@ type dialKey struct {
 }
 
 // Dial implements session.Host.
-func (h *layerHost) Dial(to netip.AddrPort, name string) (layer.Session, error) {
-	e := (*Endpoint)(h)
-	e.engine.Lock()
-	key, err := e.keyFor(addrtab.Entry{Addr: to, Name: name}, 0)
-	if err != nil {
-		return e.lockedSession(nil, err)
+func (h *layerHost) Dial(ctx context.Context, to netip.AddrPort, name string) (layer.Session, error) {
+	set := (*engineSet)(h)
+	for {
+		e := set.restartDialer(set.moves.dialerFor(to))
+		if e == set.front {
+			e = set.shardForDial(dialKey{channel.Address{AddrPort: to}, name})
+		}
+		e.engine.Lock()
+		a, err := e.sessionToDial(addrtab.Entry{Addr: to, Name: name})
+		if err != nil || !a.isCrowded() {
+			return e.lockedSession(a, err)
+		}
+		f, settled := a.family, a.settled
+		e.unlock()
+		if f == nil {
+			// Whether the peer has more engines is known once the session has opened.
+			select {
+			case <-settled:
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			}
+			if a.failedToOpen != nil {
+				return nil, a.failedToOpen
+			}
+		} else if chosen := f.sessionForConnection(ctx); chosen != nil {
+			return chosen, nil
+		}
 	}
-	return e.lockedSession(e.privateSession(key))
+}
+
+// isCrowded reports whether a further connection may be better off in another session than a.
+func (a *attachment) isCrowded() bool {
+	return a.load() >= streamsPerSession && (a.family != nil || a.settled != nil && !a.opened)
+}
+
+func (e *Endpoint) sessionToDial(to addrtab.Entry) (*attachment, error) {
+	key, err := e.keyFor(to, 0)
+	if err != nil {
+		return nil, err
+	}
+	return e.privateSession(key)
 }
 
 // Reach implements session.Host.
 func (h *layerHost) Reach(to av.Addr) (layer.Session, error) {
-	e := (*Endpoint)(h)
+	set := (*engineSet)(h)
+	if member := set.memberForCall(to); member != nil {
+		return member, nil
+	}
+	e := set.front.engineOf(to)
 	e.engine.Lock()
-	if s := e.peers.carrierNamed(to); s != nil && !s.attachment.retired {
+	if s := e.peers.carrierNamed(to); s != nil && !s.attachment.isRetired() {
+		s.attachment.onCall()
 		return s.attachment, nil
+	}
+	if e == set.front && set.vacated.Load() && e.peers.sessionNamed(to) == nil {
+		e.engine.Unlock() // Its port now takes only the flows that it had.
+		e = set.restartDialer(1)
+		e.engine.Lock()
 	}
 	return e.lockedSession(e.reach(to))
 }
@@ -66,7 +109,7 @@ func (e *Endpoint) reach(to av.Addr) (*attachment, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case d.bound != nil || s.hasProved(d.name) && (!s.attachment.retired || s.attachment.streams.Err() != nil):
+	case d.bound != nil || s.hasProved(d.name) && (!s.attachment.isRetired() || s.attachment.streams.Err() != nil):
 		return s.attachment, nil
 	}
 	return e.privateSession(d.key())
@@ -76,11 +119,20 @@ func (d *destination) key() dialKey { return dialKey{d.address.Address, d.name} 
 
 // privateSession returns the session for the dials with a key, and opens it if need be.
 func (e *Endpoint) privateSession(key dialKey) (*attachment, error) {
+	if a := e.attached.dialled.Get(key); a != nil && !a.isRetired() {
+		return a, nil
+	}
+	a, err := e.dialPrivate(key, nil, channel.Membership{})
+	if err == nil {
+		e.attached.dialled.Set(key, a)
+	}
+	return a, err
+}
+
+// dialPrivate opens a private session, which is a member of f unless that is nil.
+func (e *Endpoint) dialPrivate(key dialKey, f *family, m channel.Membership) (*attachment, error) {
 	if e.life.phase >= goodbye {
 		return nil, e.life.cause
-	}
-	if a := e.attached.dialled.Get(key); a != nil {
-		return a, nil
 	}
 	to := newPrivateAddress(key.Address)
 	if e.attached.own.Get(key.Address) {
@@ -91,12 +143,11 @@ func (e *Endpoint) privateSession(key dialKey) (*attachment, error) {
 		return nil, err
 	}
 	s := e.newSession(to)
-	s.setConn(via.(channel.PrivateDialer).DialPrivate(key.Address, s))
+	s.setConn(via.(channel.PrivateDialer).DialPrivate(key.Address, s, m), f)
 	s.certifyDialled(key.name)
 	e.peers.refreshHandle(s)
+	s.attachment.onDialled(key, via == e.channels.wire)
 	e.dirty = true
-	s.attachment.key = key
-	e.attached.dialled.Set(key, s.attachment)
 	return s.attachment, nil
 }
 
@@ -115,15 +166,20 @@ func (s *session) wasDialledFor(d *destination) bool {
 
 // Sessions implements session.Host.
 func (h *layerHost) Sessions(yield func(layer.Session) bool) {
-	e := (*Endpoint)(h)
-	e.engine.Lock()
-	defer e.unlock()
-	for _, s := range slices.Collect(e.peers.sessions.All) {
-		if s.err == nil && !yield(s.attachment) {
+	for _, e := range h.front.allEngines() {
+		if !e.yieldSessions(yield) {
 			return
 		}
 	}
 }
 
-// Vacate implements session.Host.
-func (h *layerHost) Vacate() error { return errors.ErrUnsupported }
+func (e *Endpoint) yieldSessions(yield func(layer.Session) bool) bool {
+	e.engine.Lock()
+	defer e.unlock()
+	for _, s := range slices.Collect(e.peers.sessions.All) {
+		if s.err == nil && !yield(s.attachment) {
+			return false
+		}
+	}
+	return true
+}

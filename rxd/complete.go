@@ -90,7 +90,7 @@ func (e *Endpoint) publish() {
 	e.memory.lockRegion(nil)
 	e.completions.tx.batch.Publish()
 	e.completions.rx.batch.Publish()
-	if e.attached.layer != nil {
+	if e.set != nil {
 		e.attached.publish()
 	}
 	if e.awaited.Load() > 0 {

@@ -17,8 +17,22 @@ import (
 // like any other. To keep it out, make one of those refuse it first. An inserted
 // handle stays valid, and it is no error if that has no session.
 func (e *Endpoint) Disconnect(peer av.Addr) error {
+	home := e.engineOf(peer)
+	err := home.disconnect(peer)
+	for _, other := range e.allEngines() {
+		if other != home {
+			_ = other.disconnect(peer) // Most engines do not know the handle.
+		}
+	}
+	return err
+}
+
+func (e *Endpoint) disconnect(peer av.Addr) error {
 	e.engine.Lock()
 	defer e.unlock()
+	for _, member := range e.membersOf(peer) {
+		member.disconnect()
+	}
 	if e.life.phase == closed {
 		return fmt.Errorf("rxd: disconnect: %w", net.ErrClosed)
 	}

@@ -40,6 +40,7 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		}
 		return sendError(canceled(ctx), false)
 	}
+	e = e.engineOf(op.Peer)
 	if op.Flags&Peek != 0 {
 		e.engine.Poll(e.engine.Now())
 	}

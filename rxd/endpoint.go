@@ -31,6 +31,8 @@ import (
 type Endpoint struct {
 	cfg        Config
 	group      *group
+	role                 // its place in the engine set of a layer, if it has one
+	front      *Endpoint // the one that the program has, which may be this
 	context    uint8
 	local      netip.AddrPort
 	hasSecret  bool
@@ -103,9 +105,15 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 	}
 	g := &group{contexts: make([]atomic.Pointer[Endpoint], n)}
 	var eps []*Endpoint
+	r := newEngineSet(&cfg)
 	for i := range n {
-		e, err := open(cfg, g, i)
+		e, err := open(cfg, g, i, r)
+		if errors.Is(err, errors.ErrUnsupported) && r.shards > 0 { // This system cannot share a port.
+			r.shards = 0
+			e, err = open(cfg, g, i, r)
+		}
 		if err != nil {
+			r.set.close()
 			for _, e := range eps {
 				_ = e.Close()
 			}
@@ -124,7 +132,7 @@ func inSynctestBubble() bool {
 	return now == now.Round(0) //nolint:staticcheck // Equal would ignore the monotonic reading.
 }
 
-func open(cfg Config, g *group, context int) (*Endpoint, error) {
+func open(cfg Config, g *group, context int, r role) (*Endpoint, error) {
 	opts := native.Options{KeyLog: cfg.KeyLog, Context: uint8(context), Contexts: len(g.contexts), Forward: g.forward, Paths: cfg.Paths}
 	if cfg.Secret != nil {
 		var err error
@@ -141,11 +149,11 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 		}
 	}
 	cfg.Secret, cfg.OtherSecrets = nil, nil
-	above, service := takeLayer(&cfg)
-	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: cfg.Driver, Burst: &udpx.BurstConfig{
-		DontFragment: cfg.Wire == Native,
-		Contexts:     len(g.contexts), Context: context, ContextOffset: wire.ContextOffset,
-	}})
+	burst := udpx.BurstConfig{DontFragment: cfg.Wire == Native, Contexts: len(g.contexts), Context: context, ContextOffset: wire.ContextOffset}
+	if r.shards > 0 {
+		burst.Contexts, burst.Context, burst.ContextOffset = r.shards, r.shard, wire.ShardOffset
+	}
+	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: cfg.Driver, Burst: &burst})
 	if err != nil {
 		return nil, err
 	}
@@ -153,7 +161,7 @@ func open(cfg Config, g *group, context int) (*Endpoint, error) {
 	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
-	e.attachLayer(above)
+	service := e.join(r, &opts)
 	e.link.init(udp)
 	udp.WatchICMP(e.onICMP)
 	e.initQueues()
@@ -220,9 +228,12 @@ func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	if err != nil {
 		return fmt.Errorf("rxd: set secrets: %w", err)
 	}
-	e.engine.Lock()
-	defer e.unlock()
-	e.channels.wire.(*native.Channel).SetSecrets(e.callTime(), all)
-	e.dirty = true
+	e.set.setSecrets(all)
+	for _, e := range e.allEngines() {
+		e.engine.Lock()
+		e.channels.wire.(*native.Channel).SetSecrets(e.callTime(), all)
+		e.dirty = true
+		e.unlock()
+	}
 	return nil
 }

@@ -5,14 +5,12 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/udpx"
 )
 
 // A group is what the contexts of a scalable endpoint share.
 type group struct {
 	regions  regionTable
-	windows  mux.Budget
 	contexts []atomic.Pointer[Endpoint]
 
 	mu      sync.Mutex

@@ -19,9 +19,12 @@ func (e *Endpoint) onICMP(said udpx.ICMPError, quote []byte) {
 	if h.Parse(quote) == nil && int(h.From) < len(e.group.contexts) {
 		sender = e.group.contexts[h.From].Load()
 	}
-	if sender == nil || sender.inbox.backlog() >= maxComplaints {
-		return
-	}
 	quote = bytes.Clone(quote)
-	sender.callInPoll(func(now clock.Instant) { sender.channels.wire.Complained(now, &said, quote) })
+	tell := func(to *Endpoint) {
+		if to != nil && to.inbox.backlog() < maxComplaints {
+			to.callInPoll(func(now clock.Instant) { to.channels.wire.Complained(now, &said, quote) })
+		}
+	}
+	tell(sender)
+	e.eachOtherShard(tell) // A packet does not say which shard has sent it.
 }

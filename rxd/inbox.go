@@ -13,6 +13,8 @@ import (
 // queues, other contexts and offloaded jobs.
 type inbox struct {
 	pending atomic.Bool
+	// draining says that the poll is taking the packets. The endpoint's lock guards it.
+	draining bool
 
 	mu      sync.Mutex
 	fired   []*trigger
@@ -38,10 +40,13 @@ func (e *Endpoint) poke() {
 
 // forward passes on a datagram that a NIC joined to another context's train.
 func (g *group) forward(to uint8, p udpx.Packet) {
-	e := g.contexts[to].Load()
-	if e == nil {
-		return
+	if e := g.contexts[to].Load(); e != nil {
+		e.takeForwarded(p)
 	}
+}
+
+// takeForwarded takes a datagram that has come to another context or shard.
+func (e *Endpoint) takeForwarded(p udpx.Packet) {
 	e.inbox.mu.Lock()
 	if len(e.inbox.packets) < maxForwarded {
 		p.Data = bytes.Clone(p.Data)
@@ -79,9 +84,11 @@ func (e *Endpoint) drainInbox(now clock.Instant) {
 	fired, packets, calls := in.fired, in.packets, in.calls
 	in.fired, in.packets, in.calls = nil, nil, nil
 	in.mu.Unlock()
+	in.draining = true
 	for i := range packets {
 		e.channels.wire.Receive(now, &packets[i])
 	}
+	in.draining = false
 	for _, f := range calls {
 		f(now)
 	}

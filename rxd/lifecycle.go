@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,6 +43,11 @@ func (l *lifecycle) advance(p phase, cause error) {
 // accepted, during Shutdown and after it, and any other fails with net.ErrClosed.
 // If some are left at the end, the error matches ErrUnreceived.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
+	othersErr := e.endOthers(func(other *Endpoint) error { return other.Shutdown(ctx) })
+	return cmp.Or(e.shutdown(ctx), othersErr)
+}
+
+func (e *Endpoint) shutdown(ctx context.Context) error {
 	e.engine.Lock()
 	e.life.advance(draining, net.ErrClosed)
 	e.refuseStranded()
@@ -75,7 +81,8 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 // net.ErrClosed, and messages that no receive has taken are dropped. Entries
 // stay in their queues to be read.
 func (e *Endpoint) Close() error {
-	err := e.closeKeepingMessages()
+	othersErr := e.endOthers((*Endpoint).Close)
+	err := cmp.Or(e.closeKeepingMessages(), othersErr)
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	e.inbound = inbound{}

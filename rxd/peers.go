@@ -90,7 +90,12 @@ func (t *peerTable) isInserted(a *address) bool {
 // each of several addresses has a handle for each.
 func (e *Endpoint) Peers() iter.Seq[av.Addr] {
 	return func(yield func(av.Addr) bool) {
-		for _, h := range e.openHandles() {
+		var handles []av.Addr
+		for _, e := range e.allEngines() {
+			handles = e.appendOpenHandles(handles)
+		}
+		slices.Sort(handles)
+		for _, h := range slices.Compact(handles) {
 			if !yield(h) {
 				return
 			}
@@ -98,16 +103,19 @@ func (e *Endpoint) Peers() iter.Seq[av.Addr] {
 	}
 }
 
-func (e *Endpoint) openHandles() (handles []av.Addr) {
+func (e *Endpoint) appendOpenHandles(handles []av.Addr) []av.Addr {
 	e.engine.Lock()
+	defer e.engine.Unlock()
 	for s := range e.peers.sessions.All {
-		if s.opened {
+		switch {
+		case !s.opened:
+		case s.attachment.isMember():
+			handles = append(handles, s.attachment.Peer())
+		default:
 			handles = append(handles, s.currentHandle())
 		}
 	}
-	e.engine.Unlock()
-	slices.Sort(handles)
-	return slices.Compact(handles)
+	return handles
 }
 
 // resolve returns what a handle names. The caller must release its address.
@@ -228,6 +236,9 @@ func (t *peerTable) givePrivateHandle(s *session) {
 	if s.handle == av.Any {
 		s.handle = av.Addr(t.vector.MeetApart(s.from)).WithContext(s.address.Context)
 		s.stranger = true
+		if s.e != s.e.front {
+			s.e.set.byHandle.Store(s.handle, s.e)
+		}
 		t.byHandle.Set(s.handle, s)
 	}
 }

@@ -66,10 +66,11 @@ func (e *Endpoint) Register(mem []byte, access Access) (*Region, error) {
 // session ends. An inserted handle gives it to whoever a send to that handle would
 // reach, until the handle is removed.
 func (e *Endpoint) RegisterFor(peer av.Addr, mem []byte, access Access) (*Region, error) {
-	e.engine.Lock()
-	d, err := e.resolve(peer)
-	e.peers.releaseAddress(d.address)
-	e.engine.Unlock()
+	home := e.engineOf(peer)
+	home.engine.Lock()
+	d, err := home.resolve(peer)
+	home.peers.releaseAddress(d.address)
+	home.engine.Unlock()
 	if err != nil {
 		return nil, fmt.Errorf("rxd: register: %w", err)
 	}

@@ -57,12 +57,13 @@ func (e *Endpoint) newSession(a *address) *session {
 	return s
 }
 
-func (s *session) setConn(c channel.Conn) {
+// setConn completes a new session, which is a member of f unless that is nil.
+func (s *session) setConn(c channel.Conn, f *family) {
 	s.conn = c
 	if s.e.peers.policy != nil {
 		s.cert.conn, _ = c.(channel.Certified)
 	}
-	s.attach()
+	s.attach(f)
 }
 
 // sessionFor returns the session that leads to d, and opens it if need be.
@@ -83,7 +84,8 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	}
 	d.address.refs++
 	s := e.newSession(d.address)
-	s.setConn(via.Dial(d.address.Address, s))
+	s.setConn(via.Dial(d.address.Address, s), nil)
+	s.attachment.onDialled(d.key(), via == e.channels.wire)
 	s.certifyDialled(d.name)
 	e.peers.refreshHandle(s)
 	e.dirty = true
@@ -92,7 +94,7 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 }
 
 func (e *Endpoint) checkRoomToDial(via channel.Carrier, to channel.Address) error {
-	if via == e.channels.wire && e.peers.counted >= e.cfg.MaxPeers {
+	if via == e.channels.wire && e.peers.counted+e.sessionsElsewhere() >= e.cfg.MaxPeers {
 		return &channel.PeerError{
 			Err: ErrUnreachable, Peer: to,
 			Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
@@ -105,7 +107,7 @@ func (e *Endpoint) checkRoomToDial(via channel.Carrier, to channel.Address) erro
 type host Endpoint
 
 func (h *host) full(from channel.Address) bool {
-	over := h.peers.counted + h.events.backlog() - h.cfg.MaxPeers
+	over := h.peers.counted + (*Endpoint)(h).sessionsElsewhere() + h.front.events.backlog() - h.cfg.MaxPeers
 	if a := h.peers.byAddr.Get(from); a != nil && a.occupied() {
 		// A peer that restarts must get back in, although its old session still
 		// counts. So a replacement is refused only at twice the limit.
@@ -132,12 +134,18 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 	}
 	e := (*Endpoint)(h)
 	var s *session
+	var f *family
 	if m, ok := c.(channel.Multiplexer); ok && m.IsPrivate() {
+		if parent := m.Peer().Parent; parent != 0 {
+			if f = e.set.familyOf(c, parent); f == nil {
+				return nil
+			}
+		}
 		s = e.newSession(newPrivateAddress(from))
 	} else {
 		s = e.newSession(e.holdForNewcomer(from))
 	}
-	s.setConn(c)
+	s.setConn(c, f)
 	s.certifyOpened()
 	e.peers.refreshHandle(s)
 	e.separate(s.address)
@@ -254,7 +262,9 @@ func (t *peerTable) remove(s *session) {
 }
 
 func (s *session) emitPeerEvent(err error) {
-	s.e.events.emit(PeerEvent{Peer: s.handle, Addr: s.from, Err: err})
+	if !s.attachment.isMember() {
+		s.e.front.events.emit(PeerEvent{Peer: s.handle, Addr: s.from, Err: err})
+	}
 }
 
 // watch says whether a receive waits on the peer, so that its death must be noticed.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"net/netip"
+	"reflect"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -91,12 +92,20 @@ type Stats struct {
 
 // Stats returns the endpoint's totals.
 func (e *Endpoint) Stats() Stats {
+	total := e.ownStats()
+	for _, other := range e.allEngines()[1:] {
+		addCounters(reflect.ValueOf(&total).Elem(), reflect.ValueOf(other.ownStats()))
+	}
+	return total
+}
+
+func (e *Endpoint) ownStats() Stats {
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	s := &e.stats
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited), Drops: maps.Clone(s.Drops),
-		Peers: e.peers.live, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
+		Peers: e.peers.live - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
 		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}
@@ -136,6 +145,25 @@ type PathStats struct {
 
 // PeerStats describes the session with a peer, and reports whether there is one.
 func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
+	stats, ok := e.engineOf(to).ownPeerStats(to)
+	if e.set == nil || !ok {
+		return stats, ok
+	}
+	for _, e := range e.allEngines() {
+		e.engine.Lock()
+		for _, member := range e.membersOf(to) {
+			more := member.stats()
+			addCounters(reflect.ValueOf(&stats.Traffic).Elem(), reflect.ValueOf(more.Traffic))
+			addCounters(reflect.ValueOf(&stats.Limited).Elem(), reflect.ValueOf(more.Limited))
+			stats.Limit = cmp.Or(stats.Limit, more.Limit)
+			stats.Paths = append(stats.Paths, more.Paths...)
+		}
+		e.engine.Unlock()
+	}
+	return stats, true
+}
+
+func (e *Endpoint) ownPeerStats(to av.Addr) (PeerStats, bool) {
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	d, err := e.resolve(to)
@@ -146,7 +174,10 @@ func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
 	if len(d.address.sessions) == 0 {
 		return PeerStats{}, false
 	}
-	s := cmp.Or(d.bound, d.address.sessions[0])
+	return cmp.Or(d.bound, d.address.sessions[0]).stats(), true
+}
+
+func (s *session) stats() PeerStats {
 	from := s.conn.Stats()
 	stats := PeerStats{
 		Traffic: Traffic(from.Traffic), Limit: limits[from.Limit], Limited: limited(from.Limited), Unexpected: from.Unexpected,
@@ -155,5 +186,5 @@ func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
 	for _, path := range from.Paths {
 		stats.Paths = append(stats.Paths, PathStats(path))
 	}
-	return stats, true
+	return stats
 }

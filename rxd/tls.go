@@ -22,13 +22,15 @@ func (e *Endpoint) PeerTLS(peer av.Addr) (tls.ConnectionState, bool) {
 	if e.peers.policy == nil {
 		return tls.ConnectionState{}, false
 	}
-	e.engine.Lock()
-	defer e.engine.Unlock()
-	state := e.findTLS(peer)
-	if state == nil {
-		return tls.ConnectionState{}, false
+	for _, e := range append([]*Endpoint{e.engineOf(peer)}, e.allEngines()...) {
+		e.engine.Lock()
+		state := e.findTLS(peer)
+		e.engine.Unlock()
+		if state != nil {
+			return *state, true
+		}
 	}
-	return *state, true
+	return tls.ConnectionState{}, false
 }
 
 func (e *Endpoint) findTLS(h av.Addr) *tls.ConnectionState {

@@ -171,7 +171,7 @@ func (t *Transport) dialAddress(ctx context.Context, to netip.AddrPort, name str
 
 // dialOnce opens a stream and waits for its answer. It reports whether a failure was that of a stale session.
 func (t *Transport) dialOnce(ctx context.Context, to netip.AddrPort, name string) (c *Conn, stale bool, err error) {
-	s, err := t.host.Dial(to, name)
+	s, err := t.host.Dial(ctx, to, name)
 	if err != nil {
 		return nil, false, err
 	}

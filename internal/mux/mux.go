@@ -107,7 +107,7 @@ type Set struct {
 	err      error // why the session ended
 
 	all   container.List[Stream]
-	count int
+	count atomic.Int32
 	owing int // streams with something that the peer has yet to ack
 	byID  container.Map[wire.StreamID, *Stream]
 
@@ -145,7 +145,7 @@ func (m *Set) newStream(ourWindow, theirWindow uint64) *Stream {
 	s.in.limit = ourWindow
 	s.out.limit = theirWindow
 	m.all.Insert(&s.inSet, 0)
-	m.count++
+	m.count.Add(1)
 	return s
 }
 
@@ -159,7 +159,7 @@ func (m *Set) name(s *Stream, id wire.StreamID) {
 // forget takes out a stream that is done.
 func (m *Set) forget(s *Stream) {
 	m.all.Remove(&s.inSet)
-	m.count--
+	m.count.Add(-1)
 	if s.named {
 		m.byID.Delete(s.id)
 	}
@@ -168,12 +168,12 @@ func (m *Set) forget(s *Stream) {
 	}
 }
 
-// Len returns the number of streams that are not done. m may be nil.
+// Len returns the number of streams that are not done. It needs no lock, and m may be nil.
 func (m *Set) Len() int {
 	if m == nil {
 		return 0
 	}
-	return m.count
+	return int(m.count.Load())
 }
 
 // All yields the streams that are not done, oldest first. The loop must not close any.

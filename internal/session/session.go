@@ -27,6 +27,8 @@ type Layer struct {
 
 	Service wire.Service
 	Rules   mux.Rules
+	// MaxSessions, if not zero, bounds the sessions over which our streams to one peer are spread.
+	MaxSessions int
 	// Attach takes each new session, under its lock, perhaps before rxd.Open has returned.
 	Attach func(Session) mux.Acceptor
 
@@ -39,7 +41,7 @@ type Host interface {
 	// Dial returns a session that carries only what we dial to an address under one
 	// name, which is what the peer's certificate must have. An empty name stands for
 	// the address. The session may not have opened yet, and its engine is locked.
-	Dial(to netip.AddrPort, name string) (Session, error)
+	Dial(ctx context.Context, to netip.AddrPort, name string) (Session, error)
 	// Reach is Dial for a handle. It returns the session that other operations for
 	// that handle take, if that can serve.
 	Reach(av.Addr) (Session, error)
@@ -88,6 +90,8 @@ type Session interface {
 
 	// Peer returns the handle under which the application knows the session.
 	Peer() av.Addr
+	// Siblings returns over how many sessions the streams with that peer are spread, this one included.
+	Siblings() int
 	// Addrs returns our address as the peer uses it, and the peer's. The first is
 	// known once the session has opened.
 	Addrs() (local, remote netip.AddrPort)

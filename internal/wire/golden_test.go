@@ -96,7 +96,7 @@ func TestGoldenPackets(t *testing.T) {
 func TestGoldenParams(t *testing.T) {
 	golden(t, map[string]Params{"params-2": {
 		Features: FeatureECN, Lease: time.Millisecond, MaxMTU: BaseMTU, Rails: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:7000")},
-		Endpoint: second, Paths: 4, Port: 7000, Service: Calls, Private: true,
+		Endpoint: second, Paths: 4, Port: 7000, Service: Calls, Private: true, Engines: 7, Parent: third,
 	}}, func(p *Params) []byte { return p.Append(nil) }, (*Params).Parse, anywhere)
 }
 

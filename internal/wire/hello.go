@@ -68,6 +68,9 @@ type Params struct {
 	// Private, in a Hello, asks for a session that stands beside any others
 	// between the two addresses, and ends when its streams have.
 	Private bool
+	// Parent, with Private, is the responder's id of a session whose streams this one is to share.
+	Parent  uint64
+	Engines uint8 // over how many shards the sender can spread sessions
 }
 
 // Append appends the encoding of p.
@@ -83,7 +86,7 @@ func (p *Params) Append(b []byte) []byte {
 	}
 	b = le.AppendUint64(b, p.Endpoint)
 	b = le.AppendUint16(append(b, p.Paths), p.Port)
-	return append(b, byte(p.Service), bit(p.Private, 1))
+	return le.AppendUint64(append(b, byte(p.Service), bit(p.Private, 1), p.Engines), p.Parent)
 }
 
 // maxLeaseMillis keeps a lease within a Duration.
@@ -115,9 +118,10 @@ func (p *Params) ParseVersion(version uint8, b []byte) error {
 	if version > 1 || p.Features&version1HasPorts != 0 {
 		p.Paths, p.Port = r.u8(), uint16(r.u16())
 	}
-	p.Service, p.Private = NoService, false
+	p.Service, p.Private, p.Engines, p.Parent = NoService, false, 0, 0
 	if version > 1 {
 		p.Service, p.Private = Service(r.u8()), r.u8()&1 != 0
+		p.Engines, p.Parent = r.u8(), r.u64()
 	}
 	return r.err
 }

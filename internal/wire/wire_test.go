@@ -32,7 +32,7 @@ func TestBadInput(t *testing.T) {
 		"unpadded hello":      {new(Hello).Parse, strings.Repeat("00", MinHelloLen-HeaderLen-1), ErrShort},
 		"MTU 1199":            {params, "00 00 00 00 af09 0000000000000000 00", ErrMalformed},
 		"nine rails":          {params, "00 00 00 00 b009 0000000000000000 09", ErrMalformed},
-		"later fields":        {params, "00 00 00 00 b009 0000000000000000 00 0000000000000000 00 0000 00 00 ffff", nil},
+		"later fields":        {params, "00 00 00 00 b009 0000000000000000 00 0000000000000000 00 0000 00 00 00 0000000000000000 ffff", nil},
 		"unknown frame":       {frames, "0f", ErrMalformed},
 		"two pings":           {frames, "01 01", ErrMalformed},
 		"two bodies":          {frames, "12 00 00 0100 61  13 00 00 0100 61", ErrMalformed},

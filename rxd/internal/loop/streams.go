@@ -8,13 +8,16 @@ import (
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // A stream's id says who opened it, as seen by the sender of the frame. So a set
 // that is given its own frames holds both ends of each stream.
 
 // DialPrivate implements channel.PrivateDialer.
-func (l *Loop) DialPrivate(to channel.Address, h channel.Handler) channel.Conn { return l.Dial(to, h) }
+func (l *Loop) DialPrivate(to channel.Address, h channel.Handler, _ channel.Membership) channel.Conn {
+	return l.Dial(to, h)
+}
 
 // Carry implements channel.Multiplexer.
 func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
@@ -25,8 +28,14 @@ func (c *conn) Activate() {}
 // IsPrivate implements channel.Multiplexer. Nobody asks it of a session that we have dialled.
 func (c *conn) IsPrivate() bool { return false }
 
-// PeerService implements channel.Multiplexer.
-func (c *conn) PeerService() wire.Service { return c.cfg.Service }
+// KeepOpen implements channel.Multiplexer. A loop's sessions never lapse.
+func (c *conn) KeepOpen(bool) {}
+
+// Flows implements channel.Multiplexer.
+func (c *conn) Flows() []udpx.Route { return nil }
+
+// Peer implements channel.Multiplexer.
+func (c *conn) Peer() channel.PeerInfo { return channel.PeerInfo{Service: c.cfg.Service} }
 
 // LocalAddr implements channel.Multiplexer.
 func (c *conn) LocalAddr() netip.Addr { return c.addr }

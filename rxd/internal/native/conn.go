@@ -34,6 +34,11 @@ type conn struct {
 	active  bool // it is in ch.active
 	timer   container.HeapPlace
 
+	peerService wire.Service
+	peerEngines uint8
+	hint        uint8 // of a member that we open
+	keptOpen    bool
+
 	id, peerID   uint64
 	peerFeatures uint64          // the bits that the peer offered
 	addr         channel.Address // the peer's, as last proved on path 0
@@ -41,7 +46,7 @@ type conn struct {
 	sibling      *conn           // the next with the same addr
 	samePeer     samePeer
 	private      uint64 // what sets a private session apart from others at addr; zero for any other
-	peerService  wire.Service
+	parent       uint64 // as in wire.Params, whichever side has opened it
 
 	hello    *hello       // the handshake that we began, or a query
 	welcome  *sentWelcome // while tentative

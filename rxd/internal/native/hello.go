@@ -50,6 +50,7 @@ func (ch *Channel) params() wire.Params {
 		Endpoint: ch.cookies.EndpointName(),
 		Paths:    uint8(ch.opts.Paths),
 		Service:  ch.Service,
+		Engines:  uint8(ch.opts.Engines),
 		Port:     ch.info.LocalAddr.Port(),
 		Lease:    leaseFor(ch.PeerTimeout),
 		Credit:   baseCredit,
@@ -62,7 +63,10 @@ func (ch *Channel) params() wire.Params {
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) {
 	c.peerID, c.peerFeatures, c.samePeer.endpoint = peerID, p.Features, p.Endpoint
-	c.peerService = p.Service
+	c.peerService, c.peerEngines = p.Service, p.Engines
+	if !c.paths.initiator {
+		c.parent = p.Parent
+	}
 	c.ch.sessions.addPeerID(c)
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)
@@ -79,7 +83,7 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) 
 func (c *conn) startHello(query uint64) {
 	ch := c.ch
 	c.endHello()
-	c.hello = &hello{conn: c, id: ch.newID(), query: query}
+	c.hello = &hello{conn: c, id: c.newHelloID(query), query: query}
 	ch.sessions.byID.Set(c.hello.id, c)
 	if query == 0 {
 		ch.sessions.byID.Delete(c.id)
@@ -112,7 +116,7 @@ func (c *conn) endHello() {
 func (h *hello) params() wire.Params {
 	params := h.conn.ch.params()
 	params.Query = h.query
-	params.Private = h.conn.IsPrivate()
+	params.Private, params.Parent = h.conn.IsPrivate(), h.conn.parent
 	return params
 }
 

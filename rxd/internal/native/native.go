@@ -52,6 +52,13 @@ type Options struct {
 	Context  uint8
 	Contexts int
 	Forward  func(to uint8, p udpx.Packet)
+
+	// Engines is over how many shards the endpoint can spread sessions, and Shard is this
+	// one's number. If there are several, Steer sees each packet that does not name this
+	// shard, and reports whether it has taken it.
+	Engines int
+	Shard   uint8
+	Steer   func(h wire.Header, p udpx.Packet) bool
 }
 
 // A Channel is one endpoint's side of the protocol.
@@ -148,9 +155,16 @@ func (ch *Channel) random64() uint64 {
 }
 
 // newID returns an id that is not zero and not in use.
-func (ch *Channel) newID() uint64 {
+func (ch *Channel) newID() uint64 { return ch.newIDLike(func(id uint64) uint64 { return id }) }
+
+// newIDLike is newID for an id whose random bits have passed through shape.
+func (ch *Channel) newIDLike(shape func(uint64) uint64) uint64 {
 	for {
-		if id := ch.random64(); id != 0 && ch.sessions.byID.Get(id) == nil {
+		id := shape(ch.random64())
+		if ch.opts.Steer != nil {
+			id = wire.WithShard(id, ch.opts.Shard)
+		}
+		if id != 0 && ch.sessions.byID.Get(id) == nil {
 			return id
 		}
 	}

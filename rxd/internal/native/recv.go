@@ -66,6 +66,10 @@ func (ch *Channel) receive(p *udpx.Packet, h *wire.Header, b []byte, last bool) 
 		ch.opts.Forward(h.To, udpx.Packet{Route: p.Route, Data: b, Age: p.Age, ECN: p.ECN})
 		return nil, ""
 	}
+	if steer := ch.opts.Steer; steer != nil && (h.Session == 0 || wire.ShardOf(h.Session) != ch.opts.Shard) &&
+		steer(*h, udpx.Packet{Route: p.Route, Data: b, Age: p.Age, ECN: p.ECN}) {
+		return nil, ""
+	}
 	if h.Type != wire.TypeData {
 		return nil, ch.receiveHandshake(p.Route, h, b[wire.HeaderLen:])
 	}

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"syscall"
@@ -17,8 +18,26 @@ import (
 // This file is a session's side of package mux, which has the streams themselves.
 
 // DialPrivate implements channel.PrivateDialer.
-func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler) channel.Conn {
-	return ch.dial(sessionKey{to, ch.newID()}, h)
+func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler, m channel.Membership) channel.Conn {
+	c := ch.dial(sessionKey{to, ch.newID()}, h)
+	c.parent, c.hint = m.Parent, m.Hint
+	return c
+}
+
+// newHelloID returns the id for a handshake that we begin, from which the peer can tell its shard.
+func (c *conn) newHelloID(query uint64) uint64 {
+	return c.ch.newIDLike(func(id uint64) uint64 {
+		_, random := wire.PurposeOf(id)
+		switch {
+		case query != 0:
+			return wire.WithPurpose(id, wire.ForQuery, wire.ShardOf(query))
+		case c.parent != 0:
+			return wire.WithPurpose(id, wire.ForMember, c.hint)
+		case c.IsPrivate():
+			return wire.WithPurpose(id, wire.ForPrivate, random)
+		}
+		return wire.WithPurpose(id, wire.ForSession, random)
+	})
 }
 
 // Carry implements channel.Multiplexer.
@@ -30,8 +49,24 @@ func (c *conn) Activate() { c.activate() }
 // IsPrivate implements channel.Multiplexer.
 func (c *conn) IsPrivate() bool { return c.private != 0 }
 
-// PeerService implements channel.Multiplexer.
-func (c *conn) PeerService() wire.Service { return c.peerService }
+// KeepOpen implements channel.Multiplexer.
+func (c *conn) KeepOpen(on bool) {
+	c.keptOpen = on
+	c.activate()
+}
+
+// Flows implements channel.Multiplexer.
+func (c *conn) Flows() (flows []udpx.Route) {
+	for _, p := range c.paths.all {
+		flows = append(flows, udpx.Route{Peer: p.route.Peer, Local: cmp.Or(p.route.Local, c.local), Port: p.route.Port})
+	}
+	return append(flows, udpx.Route{Peer: c.addr.AddrPort, Local: c.local})
+}
+
+// Peer implements channel.Multiplexer.
+func (c *conn) Peer() channel.PeerInfo {
+	return channel.PeerInfo{Service: c.peerService, Engines: int(c.peerEngines), Parent: c.parent, OurID: c.id, TheirID: c.peerID}
+}
 
 // LocalAddr implements channel.Multiplexer.
 func (c *conn) LocalAddr() netip.Addr { return c.local }

@@ -106,7 +106,7 @@ func (c *conn) alarmAt() clock.Instant {
 }
 
 func (c *conn) use() use {
-	return use{waits: c.waitsOnPeer(), hasStreams: c.streams.Len() > 0, idleLimit: c.idleLimit()}
+	return use{waits: c.waitsOnPeer(), hasStreams: c.streams.Len() > 0 || c.keptOpen, idleLimit: c.idleLimit()}
 }
 
 func (c *conn) handleAlarm() {

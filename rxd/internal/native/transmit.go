@@ -11,7 +11,7 @@ func (c *conn) transmit() {
 	if c.state < closing && c.ch.draining {
 		c.closeIfIdle()
 	}
-	if c.state == opening && c.IsPrivate() && !c.needsPeer() {
+	if c.state == opening && c.IsPrivate() && c.parent == 0 && !c.needsPeer() {
 		c.close(channel.ErrSuperseded) // Every dial has given up.
 	}
 	if c.state == tentative || c.state >= closing {

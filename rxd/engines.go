@@ -1,0 +1,290 @@
+package rxd
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"reflect"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/mux"
+	layer "github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native"
+	"github.com/udpfab/udpfab/udpx"
+)
+
+// One lock covers an endpoint, so it uses about one core. An endpoint of package stream
+// or rpc therefore starts further engines as its load calls for them. Each is a whole
+// Endpoint that the program never sees, and they share only the address vector, the
+// regions and the tables in this file. There are two kinds:
+//
+//   - A shard shares the front endpoint's port, and takes the sessions that steer.go gives it.
+//   - A dialer has a port of its own, and only dials. See family.go and restart.go.
+
+// An engineSet is the endpoint that a layer has opened, and those behind it.
+type engineSet struct {
+	front   *Endpoint
+	layer   *layer.Layer
+	limit   int              // engines that carry load
+	network *hostnet.Network // nil if the link allows no further engines
+	windows mux.Budget
+
+	all      atomic.Pointer[[]*Endpoint] // The front is first.
+	byHandle sync.Map                    // the engines of private sessions, but for the front's
+	steering steering
+	families familyTable
+	moves    moveTable
+
+	mu      sync.Mutex // It is taken under an engine's lock. The holder locks only the engine that it starts.
+	cfg     Config     // what a further engine is opened with
+	closed  bool
+	vacated atomic.Bool
+	shards  int
+	// The dialers for restarts are apart from those for load, whose ports a draining server already has.
+	forLoad    [wire.MaxShards]*Endpoint
+	forRestart [restartPorts]*Endpoint
+}
+
+// A role is an engine's place in its set. The zero value is that of a plain endpoint.
+type role struct {
+	set   *engineSet
+	shard int // among those that share a port
+	// shards is how many may come to share it, or zero if the engine has its port to itself.
+	shards int
+}
+
+// newEngineSet returns the role of a front endpoint, if cfg.Driver is a layer's, and unwraps that.
+func newEngineSet(cfg *Config) role {
+	l, ok := cfg.Driver.(*layer.Layer)
+	if !ok {
+		return role{}
+	}
+	cfg.Driver = l.Driver
+	set := &engineSet{layer: l, limit: 1, shards: 1}
+	sockets, onSockets := cfg.Driver.(udpx.Sockets)
+	if cfg.Driver != nil && !onSockets || cfg.ManualProgress {
+		return role{set: set}
+	}
+	set.network = hostnet.Current()
+	// One processor is left to the program, which has its own work for each message.
+	set.limit = min(max(runtime.GOMAXPROCS(0)-1, 1), wire.MaxShards)
+	serialize(cfg)
+	set.cfg = *cfg
+	set.cfg.TLS = cfg.TLS.Clone()
+	if all, err := copySecrets(cfg.Secret, cfg.OtherSecrets); err == nil {
+		set.setSecrets(all)
+	}
+	set.cfg.TxCQ = nil
+	set.cfg.RxCQ = nil
+	if set.limit == 1 || runtime.GOOS != "linux" || sockets.Interface != "" || sockets.ReuseAddr {
+		return role{set: set}
+	}
+	return role{set: set, shards: set.limit}
+}
+
+// serialize keeps several engines from calling what a Config has at the same time.
+func serialize(cfg *Config) {
+	if accept := cfg.Accept; accept != nil {
+		var mu sync.Mutex
+		cfg.Accept = func(from netip.AddrPort) bool {
+			mu.Lock()
+			defer mu.Unlock()
+			return accept(from)
+		}
+	}
+	if cfg.KeyLog != nil {
+		cfg.KeyLog = &serialWriter{w: cfg.KeyLog}
+	}
+}
+
+type serialWriter struct {
+	mu sync.Mutex
+	w  io.Writer
+}
+
+func (s *serialWriter) Write(p []byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.w.Write(p)
+}
+
+// join gives e its role before it first polls, and returns what its streams are for.
+func (e *Endpoint) join(r role, opts *native.Options) wire.Service {
+	e.role, e.front = r, e
+	set := r.set
+	if set == nil {
+		return wire.NoService
+	}
+	if set.front == nil {
+		set.front = e
+		set.all.Store(&[]*Endpoint{e})
+		set.layer.Host = (*layerHost)(set)
+		set.steering.byShard[0].Store(e)
+	}
+	e.front = set.front
+	e.memory.regions = &e.front.group.regions
+	e.attached.streams = mux.Engine{Rules: set.layer.Rules, Budget: &set.windows}
+	opts.Engines = max(e.front.shards, 1)
+	if r.shards > 0 {
+		opts.Shard, opts.Steer = uint8(r.shard), e.steer
+	}
+	return set.layer.Service
+}
+
+// allEngines returns the endpoints that make up e, which is first.
+func (e *Endpoint) allEngines() []*Endpoint {
+	if e.set == nil || e != e.front {
+		return []*Endpoint{e}
+	}
+	return *e.set.all.Load()
+}
+
+// start opens a further engine, or returns nil. The caller holds mu.
+func (set *engineSet) start(r role) (e *Endpoint) {
+	if set.closed || set.network == nil {
+		return nil
+	}
+	cfg, port := set.cfg, set.front.local.Port()
+	if r.shards == 0 {
+		port = 0
+		cfg.Accept = func(netip.AddrPort) bool { return false }
+	}
+	host := set.front.local.Addr().String()
+	if given, _, _ := net.SplitHostPort(cfg.Addr); given == "" {
+		host = ""
+	}
+	cfg.Addr = net.JoinHostPort(host, strconv.Itoa(int(port)))
+	err := set.network.Do(func() (err error) {
+		e, err = open(cfg, &group{contexts: make([]atomic.Pointer[Endpoint], 1)}, 0, r)
+		return err
+	})
+	if err != nil {
+		cfg.Logger.Warn("rxd: no further engine", "local", set.front.local, "err", err)
+		return nil
+	}
+	set.all.Store(new(append(slices.Clip(*set.all.Load()), e)))
+	return e
+}
+
+// isFull reports whether more load should go to the engines that there are.
+func (set *engineSet) isFull() bool { return len(*set.all.Load()) >= set.limit }
+
+// loadDialer returns the engine for the i-th session with a peer. Once the set is full, that may be a shard.
+func (set *engineSet) loadDialer(i int) *Endpoint {
+	i %= set.limit
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if i > 0 && set.forLoad[i] == nil && !set.isFull() {
+		set.forLoad[i] = set.start(role{set: set})
+	}
+	all := *set.all.Load()
+	return cmp.Or(set.forLoad[i], all[i%len(all)])
+}
+
+// restartDialer returns the engine with the i-th port for restarts, of which the front's is the first.
+func (set *engineSet) restartDialer(i int) *Endpoint {
+	if i == 0 {
+		return set.front
+	}
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if set.forRestart[i] == nil {
+		set.forRestart[i] = set.start(role{set: set})
+	}
+	return cmp.Or(set.forRestart[i], set.front)
+}
+
+// setSecrets has later engines open with these. set may be nil.
+func (set *engineSet) setSecrets(all [][]byte) {
+	if set == nil {
+		return
+	}
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	set.cfg.Secret, set.cfg.OtherSecrets = all[0], all[1:]
+}
+
+// close has no further engine start. set may be nil.
+func (set *engineSet) close() {
+	if set == nil {
+		return
+	}
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if set.network != nil {
+		set.network.Close()
+	}
+	set.closed = true
+}
+
+// endOthers ends the engines behind e, side by side.
+func (e *Endpoint) endOthers(end func(*Endpoint) error) error {
+	if e != e.front {
+		return nil
+	}
+	e.set.close()
+	others := e.allEngines()[1:]
+	errs := make([]error, len(others))
+	var wg sync.WaitGroup
+	for i, other := range others {
+		wg.Go(func() {
+			if err := end(other); !errors.Is(err, net.ErrClosed) {
+				errs[i] = err
+			}
+		})
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}
+
+// engineOf returns the engine whose session carries the operations for a handle.
+func (e *Endpoint) engineOf(h av.Addr) *Endpoint {
+	if e.set == nil || len(*e.set.all.Load()) == 1 && !e.set.moves.any.Load() {
+		return e
+	}
+	if other, ok := e.set.byHandle.Load(h); ok {
+		return other.(*Endpoint)
+	}
+	return e.set.homeOfHandle(h)
+}
+
+// sessionsElsewhere returns how many sessions the other engines count against MaxPeers.
+func (e *Endpoint) sessionsElsewhere() (n int) {
+	for _, other := range e.front.allEngines() {
+		if other != e {
+			n += int(other.attached.sessions.Load())
+		}
+	}
+	return n
+}
+
+// addCounters adds the numbers in from to those in to, which are statistics of one type.
+func addCounters(to, from reflect.Value) {
+	switch {
+	case to.CanInt():
+		to.SetInt(to.Int() + from.Int())
+	case to.CanUint():
+		to.SetUint(to.Uint() + from.Uint())
+	case to.Kind() == reflect.Struct:
+		for i := range to.NumField() {
+			addCounters(to.Field(i), from.Field(i))
+		}
+	case to.Kind() == reflect.Map:
+		sums := map[string]uint64{}
+		for _, counts := range [...]reflect.Value{to, from} {
+			for key, n := range counts.Interface().(map[string]uint64) {
+				sums[key] += n
+			}
+		}
+		to.Set(reflect.ValueOf(sums))
+	}
+}
