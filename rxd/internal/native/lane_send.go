@@ -48,7 +48,7 @@ func (l *sendLane) borrow(p *piece, op *channel.Op, from, n uint64) {
 
 // runSize is the room in one run of express messages. A run that spans packets
 // may have to be searched from its start, so it is kept short.
-const runSize = 2 * channel.MaxExpress
+const runSize = 8 * channel.MaxExpress
 
 // openRun returns a run at the end of the lane with room for a record of this
 // size. A run that has begun to be sent takes no more.

@@ -9,9 +9,12 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// maxPadding is the most that is spent to keep a train going, whose packets
-// must all have one size.
-const maxPadding = 128
+// A train's packets must all have one size. To keep it going, a packet is padded by up to
+// maxPadding, and the last of a body by up to one part in bodyPaddingDivisor of that body.
+const (
+	maxPadding         = 128
+	bodyPaddingDivisor = 32
+)
 
 // maxAckLen lets an ack cross any path. Its loss would show nothing of the path's MTU.
 const maxAckLen = wire.MinMTU - wire.HeaderLen - wire.TagLen - 1
@@ -136,11 +139,14 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 	c := p.conn
 	tag := c.keys.tagLen()
 	end, packet, s := t.mtu-tag, t.buf[t.used:], p.sent.Begin()
-	awaited := !plan.hasOnlyControl()
+	awaited, padding := !plan.hasOnlyControl(), maxPadding
+	if plan.body != nil && !plan.resend {
+		padding = max(padding, int(min(plan.body.end/bodyPaddingDivisor, wire.MaxMTU)))
+	}
 	b, kind := p.appendFrames(packet[:wire.HeaderLen:end], plan, &s.Cargo)
 	full := end-len(b) <= maxPadding
 	pending := c.out.replan(plan, t.mtu, best)
-	more = pending && full && t.takesPacketAt(t.used+t.mtu)
+	more = pending && end-len(b) <= padding && t.takesPacketAt(t.used+t.mtu)
 	if more {
 		b = wire.Pad(b, end)
 	}
@@ -161,7 +167,7 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 	}
 	s.Cargo.inTrain = more || t.packets > 0
 	p.finishPacket(&h, packet[:size], s, kind)
-	t.add(1, size, full)
+	t.add(1, size, full || more)
 	return more
 }
 

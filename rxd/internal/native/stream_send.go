@@ -87,6 +87,9 @@ func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 	if queue := &w.conn.initiator.queue; !queue.isEmpty() {
 		n += unit.Bytes(queue.n) * unit.Bytes(min(queue.front().Len, wire.MaxEager))
 	}
+	if in := &w.conn.initiator; in.writing != nil {
+		n += unit.Bytes(in.writing.Len - in.written)
+	}
 	if b := p.body; b != nil {
 		n += unit.Bytes(b.end - b.next)
 	}
