@@ -20,9 +20,9 @@ const maxSamePeer = 16
 
 // A samePeer is what a session knows of its relation to others.
 type samePeer struct {
-	endpoint uint64         // the name that the peer claims; zero if it has none
-	opened   netip.AddrPort // the peer's address in the handshake
-	vouches  []uint64       // the latest that the peer has sent
+	endpoint uint64               // the name that the peer claims; zero if it has none
+	opened   netip.AddrPort       // the peer's address in the handshake
+	vouches  *[maxSamePeer]uint64 // the latest that the peer has sent, newest first; nil without any
 }
 
 // A samePeerTable holds the open sessions by the name that their peers claim.
@@ -69,16 +69,18 @@ func vouch(on, other *conn) {
 
 // vouchesFor reports whether the peer of k has said that it also has c.
 func (k *samePeer) vouchesFor(c *conn) bool {
-	return slices.Contains(k.vouches, wire.VouchID(c.peerID, c.id, netip.AddrPort{})) ||
-		slices.Contains(k.vouches, wire.VouchID(c.peerID, c.id, c.samePeer.opened))
+	return k.vouches != nil && (slices.Contains(k.vouches[:], wire.VouchID(c.peerID, c.id, netip.AddrPort{})) ||
+		slices.Contains(k.vouches[:], wire.VouchID(c.peerID, c.id, c.samePeer.opened)))
 }
 
 // handleVouch joins c with each session for which that completes the proof.
 func (t *samePeerTable) handleVouch(c *conn, id uint64) {
-	if len(c.samePeer.vouches) == maxSamePeer {
-		c.samePeer.vouches = slices.Delete(c.samePeer.vouches, 0, 1)
+	if c.samePeer.vouches == nil {
+		c.samePeer.vouches = new([maxSamePeer]uint64)
 	}
-	c.samePeer.vouches = append(c.samePeer.vouches, id)
+	vouches := c.samePeer.vouches
+	copy(vouches[1:], vouches[:])
+	vouches[0] = id
 	for _, other := range t.byEndpoint.Get(c.samePeer.endpoint) {
 		if other != c && !c.IsPrivate() && c.samePeer.vouchesFor(other) && other.samePeer.vouchesFor(c) {
 			c.handler.Joined(other.handler)

@@ -18,7 +18,7 @@ type Search struct {
 	since   clock.Instant
 	at      clock.Instant // of the next step; zero: there is no search
 	foundAt clock.Instant
-	draws   int
+	draws   uint16
 	port    uint16 // that was answered first
 	found   bool
 	racing  bool // the old route works, and the search is a race against it
@@ -52,7 +52,7 @@ func (s *Search) At() clock.Instant { return s.at }
 func (s *Search) Since() clock.Instant { return s.since }
 
 // Draws returns how many steps the search has taken.
-func (s *Search) Draws() int { return s.draws }
+func (s *Search) Draws() int { return int(s.draws) }
 
 // IsRace reports whether the route in use works, and is only congested.
 func (s *Search) IsRace() bool { return s.racing }
@@ -84,7 +84,7 @@ func (s *Search) StartRace(now clock.Instant, roundTrip time.Duration) {
 
 // OnDrawn follows a step that has tried a port.
 func (s *Search) OnDrawn(now clock.Instant, roundTrip, longest time.Duration) {
-	s.at = now.Add(max(drawWait(s.draws, longest), roundTrip))
+	s.at = now.Add(max(drawWait(s.Draws(), longest), roundTrip))
 	s.draws++
 }
 
