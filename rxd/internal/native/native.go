@@ -95,7 +95,7 @@ type Channel struct {
 	// Scratch space and free lists, which keep the steady state from allocating.
 	frames    wire.Frames
 	record    wire.Record
-	stencil   wire.Stencil
+	template  wire.HeaderTemplate
 	ack       wire.Ack
 	report    recovery.Report[cargo]
 	run       channel.Run

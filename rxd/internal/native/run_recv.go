@@ -55,31 +55,31 @@ func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count 
 	if to.hi <= to.lo {
 		return 0
 	}
-	next, stencil := *h, &ch.stencil
+	next, template := *h, &ch.template
 	next.Number++
-	stencil.Start(&next, to.stream, to.id, uint64(to.lo))
-	limit := int(min(uint64(len(rest)/size), stencil.Fit(uint64(to.hi-to.lo))))
+	template.Start(&next, to.stream, to.id, uint64(to.lo))
+	limit := int(min(uint64(len(rest)/size), template.Fit(uint64(to.hi-to.lo))))
 	for ; count < limit; count++ {
-		data := c.runData(stencil, rest[count*size:][:size])
+		data := c.runData(template, rest[count*size:][:size])
 		if data == nil {
 			break
 		}
 		switch {
 		case to.body != nil:
-			to.body.put(data, stencil.Offset)
+			to.body.put(data, template.Offset)
 		case to.ofMux != nil:
-			to.ofMux.Put(data, stencil.Offset)
+			to.ofMux.Put(data, template.Offset)
 		default:
 			c.in.putInsideRequest(data)
 		}
-		stencil.Advance()
+		template.Advance()
 	}
 	if count == 0 {
 		return 0
 	}
 
 	if to.body != nil {
-		c.in.onBodyBytes(to.body, to.lo, unit.Offset(stencil.Offset))
+		c.in.onBodyBytes(to.body, to.lo, unit.Offset(template.Offset))
 	}
 	c.stats.traffic.PacketsReceived += uint64(count)
 	c.stats.traffic.BytesReceived += uint64(count * size)
@@ -92,20 +92,20 @@ func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count 
 	return count
 }
 
-// runData returns the data of a packet if it is authentic and is the stencil's
+// runData returns the data of a packet if it is authentic and is the template's
 // current one, and otherwise nil.
-func (c *conn) runData(stencil *wire.Stencil, packet []byte) []byte {
-	if !stencil.MatchHeader(packet) {
+func (c *conn) runData(template *wire.HeaderTemplate, packet []byte) []byte {
+	if !template.MatchHeader(packet) {
 		return nil
 	}
 	if c.keys == nil {
-		return stencil.MatchFrames(packet[wire.HeaderLen:])
+		return template.MatchFrames(packet[wire.HeaderLen:])
 	}
-	frames, authentic := c.keys.open(c.ch.plaintextBuffer(), &stencil.Header, packet)
+	frames, authentic := c.keys.open(c.ch.plaintextBuffer(), &template.Header, packet)
 	if !authentic {
 		return nil
 	}
-	return stencil.MatchFrames(frames)
+	return template.MatchFrames(frames)
 }
 
 // putInsideRequest takes the next bytes of the request lane, which lie within

@@ -8,7 +8,7 @@ import (
 )
 
 // Most packets of a large transfer only carry on where the one before left off.
-// This file sends them as runs, each with one stencil, one record and one step
+// This file sends them as runs, each with one template, one record and one step
 // of its stream. run_recv.go takes them in the same way.
 
 // A stretch is new bytes of one stream that need nothing between them: the rest
@@ -79,7 +79,7 @@ func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
 	return k
 }
 
-// minRun is the fewest packets for which a stencil is worth making.
+// minRun is the fewest packets for which a template is worth making.
 const minRun = 2
 
 // appendRun adds a run to the train if the plan allows one, and reports whether it did.
@@ -98,27 +98,27 @@ func (p *path) appendRun(t *train, plan *packetPlan) bool {
 	if limit < minRun {
 		return false
 	}
-	h, stencil := p.nextHeader(t.mtu), &ch.stencil
+	h, template := p.nextHeader(t.mtu), &ch.template
 	h.AckWait, h.Demand = wire.AckWaitOf(t.acks.Wait), p.demand(plan)
-	stencil.Start(&h, s.stream, uint64(s.id), uint64(s.lo))
-	limit = int(min(uint64(limit), stencil.Fit(uint64(s.hi-s.lo-1))))
+	template.Start(&h, s.stream, uint64(s.id), uint64(s.lo))
+	limit = int(min(uint64(limit), template.Fit(uint64(s.hi-s.lo-1))))
 	count := 0
 	for ; count < limit; count++ {
 		packet := t.buf[t.used+count*t.mtu:][:t.mtu]
-		if s.read(stencil.Stamp(packet), unit.Offset(stencil.Offset)) != wire.OK {
+		if s.read(template.Stamp(packet), unit.Offset(template.Offset)) != wire.OK {
 			break // The next packet meets the same failure, and ends the read.
 		}
 		if h.Sealed {
-			c.keys.encrypt(&stencil.Header, packet)
+			c.keys.encrypt(&template.Header, packet)
 		}
-		stencil.Advance()
+		template.Advance()
 	}
 	if count == 0 {
 		return false
 	}
 
 	r := p.sent.Begin()
-	r.Cargo = c.out.onRunSent(&s, stencil.DataLen, count)
+	r.Cargo = c.out.onRunSent(&s, template.DataLen, count)
 	r.Cargo.inTrain, r.Cargo.keyEpoch = true, c.keys.epoch()
 	p.sent.OnSent(ch.now, r, recovery.Data, t.mtu, count)
 	p.waits.unasked += unit.Bytes(count * t.mtu)

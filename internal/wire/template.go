@@ -2,12 +2,12 @@ package wire
 
 import "encoding/binary"
 
-// A Stencil writes or recognizes the packets of a run, one after another. They
+// A HeaderTemplate writes or recognizes the packets of a run, one after another. They
 // are Data packets of one size with consecutive numbers. Each is filled by one
 // chunk of new bytes, in which no record starts, and which follows on from the
 // chunk before. So they differ only in number, offset and data, and the rest
 // is encoded once. They are ordinary packets to a peer that knows no runs.
-type Stencil struct {
+type HeaderTemplate struct {
 	// These describe the current packet. They must not be changed.
 	Header  Header
 	Offset  uint64
@@ -28,7 +28,7 @@ const (
 
 // Start makes the current packet the one with header h, whose chunk starts at
 // an offset of the given stream. Its size is at least MinRunPacket.
-func (s *Stencil) Start(h *Header, stream Stream, id, offset uint64) {
+func (s *HeaderTemplate) Start(h *Header, stream Stream, id, offset uint64) {
 	var lead [HeaderLen + MaxChunkHeader]byte
 	h.Put(lead[:])
 	chunk := AppendChunk(lead[HeaderLen:HeaderLen], stream, false, id, offset)
@@ -44,7 +44,7 @@ func (s *Stencil) Start(h *Header, stream Stream, id, offset uint64) {
 
 // Fit returns how many packets the run can have from the current one on, if the
 // stream has so many bytes left. A run ends where an offset needs another byte.
-func (s *Stencil) Fit(bytes uint64) uint64 {
+func (s *HeaderTemplate) Fit(bytes uint64) uint64 {
 	longerFrom, each := uint64(1)<<(7*(s.tailAt-1)), uint64(s.DataLen)
 	if s.Offset >= longerFrom || s.Header.Number > MaxInt {
 		return 0
@@ -53,13 +53,13 @@ func (s *Stencil) Fit(bytes uint64) uint64 {
 }
 
 // Advance moves on to the next packet.
-func (s *Stencil) Advance() {
+func (s *HeaderTemplate) Advance() {
 	s.Header.Number++
 	s.Offset += uint64(s.DataLen)
 }
 
 // Stamp writes all of the current packet but its data and tag, and returns the room for the data.
-func (s *Stencil) Stamp(packet []byte) (data []byte) {
+func (s *HeaderTemplate) Stamp(packet []byte) (data []byte) {
 	*(*[numberOffset]byte)(packet) = s.head
 	le.PutUint64(packet[numberOffset:], s.Header.lastWord())
 	frames := packet[HeaderLen:]
@@ -70,14 +70,14 @@ func (s *Stencil) Stamp(packet []byte) (data []byte) {
 }
 
 // MatchHeader reports whether a datagram has the current packet's size and header.
-func (s *Stencil) MatchHeader(packet []byte) bool {
+func (s *HeaderTemplate) MatchHeader(packet []byte) bool {
 	return len(packet) == s.Header.Len && [numberOffset]byte(packet) == s.head &&
 		le.Uint64(packet[numberOffset:]) == s.Header.lastWord()
 }
 
 // MatchFrames takes the plaintext body of a packet that MatchHeader has passed.
 // It returns the data if that is the current packet's chunk, and otherwise nil.
-func (s *Stencil) MatchFrames(frames []byte) (data []byte) {
+func (s *HeaderTemplate) MatchFrames(frames []byte) (data []byte) {
 	offset, n := binary.Uvarint(frames[1:s.tailAt])
 	if frames[0] != s.frameType || offset != s.Offset || 1+n != s.tailAt ||
 		string(frames[s.tailAt:s.dataAt]) != string(s.tail[:s.dataAt-s.tailAt]) {
