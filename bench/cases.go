@@ -63,7 +63,7 @@ func group(name string, cases ...benchCase) []benchCase {
 }
 
 func allCases() []benchCase {
-	return slices.Concat(deployedCases(), connCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
+	return slices.Concat(deployedCases(), connCases(), computingCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
 		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), collCases(), rpcCases(), sweepCases())
 }
 

@@ -27,7 +27,7 @@ func deployedCases() []benchCase {
 	return group("deployed",
 		rate("call", "64 B calls, one caller", oneCaller, deployment{}, timesTCP(1.3)),
 		rate("call-one-core", "64 B calls, both processes on one core", oneCaller, deployment{oneCore: true}, timesTCP(0.9)),
-		rate("call-busy", "64 B calls beside a busy loop on each core", oneCaller, deployment{busyLoops: true}, timesTCP(0.8)),
+		rate("call-busy", "64 B calls beside a busy loop on each core", oneCaller, deployment{busyLoops: true}, timesTCP(0.9)),
 		rate("call-64", "64 B calls, 64 callers", job{Size: small, Flows: 64}, deployment{}, timesTCP(2.5)),
 		benchCase{
 			name: "call-light", title: "64 B calls, 1 ms apart", metric: p50, deployment: &deployment{},

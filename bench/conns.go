@@ -23,6 +23,7 @@ import (
 const (
 	grpcCalls    pattern = "grpc" // Flows callers on one connection
 	httpRequests pattern = "http" // Flows connections
+	echoes       pattern = "echo" // the same, with no protocol
 )
 
 func connCases() []benchCase {
@@ -38,9 +39,13 @@ func connCases() []benchCase {
 	loss := versusTCP("grpc-loss1", "gRPC, one caller, 1% loss each way", p99, oneCaller, atMost("stream", 0.02))
 	loss.network, loss.stretch = lossy(1), 4
 	return group("stream",
-		versusTCP("grpc", "gRPC, one caller", p50, oneCaller, atMost("stream", 1)),
-		versusTCP("grpc-64", "gRPC, 64 callers", opsPerSecond, job{Pattern: grpcCalls, Size: small, Flows: 64}, atLeast("stream", 1)),
-		versusTCP("http-64", "net/http, 64 connections", opsPerSecond, job{Pattern: httpRequests, Size: small, Flows: 64}, atLeast("stream", 1.2)),
+		versusTCP("echo", "A 64 B echo, one caller", opsPerSecond, job{Pattern: echoes, Size: small}, atLeast("stream", 1.3)),
+		versusTCP("echo-64", "A 64 B echo, 64 connections", opsPerSecond, job{Pattern: echoes, Size: small, Flows: 64}, atLeast("stream", 2.5)),
+		versusTCP("buffers", "A net.Buffers of 256 pieces of 512 B, then a reply", opsPerSecond,
+			job{Pattern: echoes, Size: 256 * 512, Pieces: 256, Reply: small}, atLeast("stream", 0.5)),
+		versusTCP("grpc", "gRPC, one caller", p50, oneCaller, atMost("stream", 0.9)),
+		versusTCP("grpc-64", "gRPC, 64 callers", opsPerSecond, job{Pattern: grpcCalls, Size: small, Flows: 64}, atLeast("stream", 1.1)),
+		versusTCP("http-64", "net/http, 64 connections", opsPerSecond, job{Pattern: httpRequests, Size: small, Flows: 64}, atLeast("stream", 1.3)),
 		versusTCP("http-large", "net/http, 8 connections, 1 MiB replies", opsPerSecond,
 			job{Pattern: httpRequests, Reply: large, Flows: 8}, atLeast("stream", 0.75)),
 		loss,
@@ -75,9 +80,15 @@ func runTCPConns(j job, m *meter) error {
 }
 
 func (j job) runOverConns(m *meter, listen func() (net.Listener, error), dial dialFunc) error {
+	if j.Pattern == upload {
+		return j.uploadOver(m, listen, dial)
+	}
 	serve, newCall := j.serveHTTP, j.httpCall
-	if j.Pattern == grpcCalls {
+	switch j.Pattern {
+	case grpcCalls:
 		serve, newCall = j.serveGRPC, j.grpcCall
+	case echoes:
+		serve, newCall = j.serveEchoes, j.echoCall
 	}
 	if j.Server {
 		ln, err := listen()

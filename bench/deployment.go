@@ -104,6 +104,11 @@ func (j job) settle() error {
 	if j.Garbage {
 		go makeGarbage()
 	}
+	if j.Server {
+		for range j.Computing {
+			go computeForEver()
+		}
+	}
 	if j.Cgroup == "" {
 		return nil
 	}

@@ -14,8 +14,8 @@ import (
 )
 
 // openNode returns our side of a job on package rpc and, at a client, the server's handle.
-func openNode(j job, m *meter) (node *rpc.Node, server av.Addr, err error) {
-	node, err = rpc.Open(j.config())
+func openNode(j job, m *meter, options ...rpc.Option) (node *rpc.Node, server av.Addr, err error) {
+	node, err = rpc.Open(j.config(), options...)
 	if err != nil {
 		return nil, av.Any, err
 	}

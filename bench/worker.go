@@ -29,8 +29,10 @@ type job struct {
 	Variant   string        // TCP's congestion control, our link, or libfabric's provider
 	Crowd     int           // idle peers, or operations that wait to be matched
 	Reply     int           // the size of a reply, if it is not Size
+	Pieces    int           // in which a request is written; zero means one
 	Gap       time.Duration // between a caller's calls
 	Garbage   bool          // the process keeps the collector busy
+	Computing int           // goroutines of the server that never block
 	Deadline  time.Duration // of each call, unless zero
 	Paths     int           // our side's Config.Paths
 	Tagged    bool          // our side's stream has tags
@@ -98,6 +100,8 @@ var transports = map[string]transport{
 	"rxd-mix":       besideMemory((*endpoint).mixAccesses),
 	"rxd-rpc":       runRPCEcho,
 	"grpc-echo":     runGRPCEcho,
+	"rxd-overload":  runRPCOverload,
+	"tcp-overload":  runTCPOverload,
 	"rxd-chunks":    runRPCChunks,
 	"tcp-chunks":    runTCPChunks,
 }
