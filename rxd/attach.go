@@ -52,16 +52,9 @@ func (a *attached) publish() {
 type layerEngine Endpoint
 
 func (l *layerEngine) Lock()        { l.engine.Lock() }
+func (l *layerEngine) Unlock()      { (*Endpoint)(l).unlockBatched() }
 func (l *layerEngine) UnlockNow()   { (*Endpoint)(l).unlock() }
 func (l *layerEngine) UnlockLater() { (*Endpoint)(l).unlockLater() }
-
-func (l *layerEngine) Unlock() {
-	if e := (*Endpoint)(l); e.dirty && e.engine.Crowded() {
-		e.unlockLater()
-	} else {
-		e.unlock()
-	}
-}
 
 func (l *layerEngine) Wait(ctx context.Context, w *progress.Waiter) error {
 	return w.Wait(ctx, &l.engine)

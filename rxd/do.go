@@ -25,7 +25,6 @@ var waiters = sync.Pool{New: func() any { return new(waiter) }}
 // If ctx ends first, Do cancels the operation as Cancel does, and the error
 // matches both ErrCanceled and ctx's error.
 func (e *Endpoint) Do(ctx context.Context, op Op) (entry cq.Entry, err error) {
-	growStack()
 	err = e.do(ctx, &op, &entry)
 	return entry, err
 }
@@ -54,11 +53,7 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		return err
 	}
 	r.start()
-	if e.dirty && e.engine.Crowded() {
-		e.unlockLater()
-	} else {
-		e.unlock()
-	}
+	e.unlockBatched()
 	if w.Wait(ctx, &e.engine) != nil {
 		e.engine.Lock()
 		if !w.Done() {
@@ -71,23 +66,6 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 	w.Reset()
 	return entry.Err
 }
-
-// growStack makes room for the rest of a call while the stack is still shallow.
-// A handler's goroutine is new, and would otherwise grow its stack twice, each
-// time moving every frame: that was 4% of the benchmark "call-one-core".
-//
-//go:noinline
-func growStack() {
-	if neverTrue {
-		var frame [4 << 10]byte
-		keep(&frame)
-	}
-}
-
-var neverTrue bool
-
-//go:noinline
-func keep(*[4 << 10]byte) {}
 
 func canceled(ctx context.Context) error { return fmt.Errorf("%w: %w", ErrCanceled, ctx.Err()) }
 

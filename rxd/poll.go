@@ -129,3 +129,21 @@ func (e *Endpoint) unlockLater() {
 	e.publish()
 	e.engine.UnlockChanged()
 }
+
+// unlockBatched is unlock for a blocking call, whose sends may share packets and
+// a system call with those of other goroutines, or with its own next ones.
+func (e *Endpoint) unlockBatched() {
+	switch {
+	case !e.dirty || e.life.phase == closed:
+		e.unlock()
+	case e.engine.Batches(e.callTime()):
+		e.calledAt = 0
+		e.publish()
+		e.engine.UnlockBatched()
+	default:
+		if e.transmit(e.callTime(), false) {
+			e.engine.Sent(e.engine.Now())
+		}
+		e.unlockLater()
+	}
+}

@@ -9,10 +9,8 @@ import (
 	"os"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/session"
@@ -40,7 +38,6 @@ type Conn struct {
 	waitsIn     *listener   // that has yet to answer the dial, or nil
 	deferred    bool        // a connEvents.Run is due
 	got         int         // by the Read that has just been woken
-	sentAt      clock.Instant
 	readClosed  bool
 	writeClosed bool
 	mayDelay    bool
@@ -52,9 +49,6 @@ const (
 	firstWindow = 256 << 10
 	// train is about what one send call takes.
 	train = 60 << 10
-	// burstTime is how long after a send further writes gather for the next one. It is
-	// the time of a few send calls, so that a loop of writes spends most of its time writing.
-	burstTime = 50 * time.Microsecond
 )
 
 func newConn(t *Transport, s session.Session) *Conn {
@@ -95,7 +89,6 @@ func (c *Conn) tryRead(p []byte) (int, error) {
 		return 0, os.ErrDeadlineExceeded
 	}
 	if n := c.stream.Read(p); n > 0 {
-		c.sentAt = 0 // The next write is an answer, and begins a new burst.
 		return n, nil
 	}
 	if c.readClosed {
@@ -156,17 +149,16 @@ func (c *Conn) room() (int, error) {
 	return c.stream.Room(), nil
 }
 
-// unlockAfterWrite sends the first write of a burst at once, and lets those that
-// follow it closely share packets.
+// unlockAfterWrite sends what fills a train at once. Less may wait to share its packets.
 func (c *Conn) unlockAfterWrite() {
-	now := c.engine.Now()
-	inBurst := now.Sub(c.sentAt) < burstTime
-	if (inBurst || c.mayDelay) && c.stream.Unsent() < train {
+	switch {
+	case c.stream.Unsent() >= train:
+		c.engine.UnlockNow()
+	case c.mayDelay:
 		c.engine.UnlockLater()
-		return
+	default:
+		c.engine.Unlock()
 	}
-	c.sentAt = now
-	c.engine.Unlock()
 }
 
 // connEvents is a Conn as its stream and its engine see it.

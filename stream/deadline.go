@@ -54,7 +54,6 @@ func (d *direction) wake() {
 	}
 	if c := d.conn; d == &c.reader {
 		c.got = c.stream.Unpost()
-		c.sentAt = 0
 	}
 	d.waiting.Store(false)
 	d.waiter.Finish()

@@ -7,68 +7,90 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 )
 
-// An account decides whether an endpoint spins, by how spinning has lately paid.
-//
-// A spin that ends with work earns the wake-ups that it saved, and every spin
-// pays for the time that it took. So spinning stops when messages are far apart,
-// and when the peer is kept from its core. Waiters then park for long enough
-// that the next try is a small share of their time.
-//
-// The zero value allows spinning. Two goroutines may settle at once, and one
-// of their entries is then lost, which does no harm.
-type account struct {
-	profit   atomic.Int64 // a time.Duration, since spinning last resumed
-	resumeAt atomic.Int64 // a clock.Instant
+// A way is how a poller waits for work. It tries them in this order.
+type way int
 
-	timelySpins atomic.Int32 // since then, counted up to usefulSpins
-	futileTries atomic.Int32 // in a row
+const (
+	spinning way = iota // It polls again at once.
+	yielding            // It offers its core to other threads between polls, since the peer may need it.
+	napping             // It blocks its thread, and keeps its processor.
+	parking             // It stops polling, and the background goroutine sleeps on the link.
+)
+
+// ways has how long each way is tried, and about what it saves if work comes in that time.
+var ways = [parking]struct{ limit, saving time.Duration }{
+	spinning: {30 * time.Microsecond, 40 * time.Microsecond},   // covers a peer that polls
+	yielding: {150 * time.Microsecond, 60 * time.Microsecond},  // covers one that has to wake
+	napping:  {250 * time.Microsecond, 250 * time.Microsecond}, // uses no core, so it loses only by failing
+}
+
+// firstWay returns the first way from w on that is allowed now.
+func (e *Engine) firstWay(w way, now clock.Instant) way {
+	for w < parking && !e.allows(w, now) {
+		w++
+	}
+	return w
+}
+
+func (e *Engine) allows(w way, now clock.Instant) bool {
+	switch {
+	case w == napping:
+		return canNap && e.accounts[w].allows(now)
+	case e.opts.Spin != 0:
+		return w == spinning && e.opts.Spin > 0
+	case w == spinning && e.hasCrowd(now):
+		return false // A crowd's other peers may be the ones that wait for the core.
+	}
+	return e.accounts[w].allows(now)
+}
+
+func (e *Engine) limit(w way) time.Duration {
+	if w == spinning && e.opts.Spin > 0 {
+		return e.opts.Spin
+	}
+	return ways[w].limit
+}
+
+// An account decides whether pollers wait in one way, by how that has lately paid.
+//
+// A wait that ends with work earns what it saved, and every wait pays for the
+// time that it took. So such waits stop when messages are far apart, and when
+// they keep the source of the work from running. They stop for long enough that
+// the next try is a small share of the time.
+//
+// The zero value allows them. Two goroutines may settle at once, and one of
+// their entries is then lost, which does no harm.
+type account struct {
+	profit      atomic.Int64 // a time.Duration, since the last rest
+	futileTries atomic.Int32 // in a row, that never had a profit as large as the overdraft
+	resumeAt    instant
 }
 
 const (
-	// wakeUpsCost is about what parking at both ends adds to a round trip. A spin
-	// that takes longer has waited for a peer that was parked, and has saved
-	// little, as the benchmark "call-light" shows.
-	wakeUpsCost = 60 * time.Microsecond
-	// maxSpin covers a round trip on a local network to a peer that has parked.
-	maxSpin = 200 * time.Microsecond
-	// overdraft is what a try may lose: enough for a few spins.
+	// overdraft is what a try may lose: enough for a few waits.
 	overdraft = 500 * time.Microsecond
 	// maxProfit bounds what is wasted when a busy endpoint turns quiet.
 	maxProfit = 10 * time.Millisecond
 	// restFactor times a loss passes before the next try, so tries take 1%.
 	restFactor = 100
-	// Many processes may share a contended core, and their tries would add up to all
-	// of it. So there the rest doubles with each futile try, up to about a second.
-	// A try is futile if fewer than usefulSpins find work in time. Case: "fetch-60".
+	// Many processes may share a core, and their tries would add up to all of it.
+	// So the rest doubles with each futile try, up to maxRest.
 	maxRestDoublings = 4
-	usefulSpins      = 16
+	maxRest          = time.Second
 )
 
-func (a *account) allowsSpin(now clock.Instant) bool { return now >= clock.Instant(a.resumeAt.Load()) }
+func (a *account) allows(now clock.Instant) bool { return now >= a.resumeAt.load() }
 
-// settle records a spin that took the given time, and perhaps ended with work.
-// Time beyond maxSpin went to another thread, and is not charged.
-func (a *account) settle(now clock.Instant, took time.Duration, foundWork, contended bool) {
-	profit := time.Duration(a.profit.Load()) - min(took, maxSpin)
-	if foundWork {
-		profit += wakeUpsCost
-	}
-	if foundWork && took < maxSpin && a.timelySpins.Load() < usefulSpins {
-		a.timelySpins.Add(1)
-	}
-	if profit < -overdraft {
-		a.endTry(now, -profit, contended)
+// settle records what a wait has gained, or lost if that is negative.
+func (a *account) settle(now clock.Instant, gain time.Duration) {
+	profit := min(time.Duration(a.profit.Load())+gain, maxProfit)
+	switch futile := a.futileTries.Load(); {
+	case profit < -overdraft:
+		a.resumeAt.store(now.Add(min(-profit*restFactor<<futile, maxRest)))
+		a.futileTries.Store(min(futile+1, maxRestDoublings))
 		profit = 0
+	case profit > overdraft && futile > 0:
+		a.futileTries.Store(0)
 	}
-	a.profit.Store(int64(min(profit, maxProfit)))
-}
-
-func (a *account) endTry(now clock.Instant, loss time.Duration, contended bool) {
-	var doublings int32
-	if contended && a.timelySpins.Load() < usefulSpins {
-		doublings = min(a.futileTries.Load()+1, maxRestDoublings)
-	}
-	a.futileTries.Store(doublings)
-	a.timelySpins.Store(0)
-	a.resumeAt.Store(int64(now.Add(restFactor * loss << doublings)))
+	a.profit.Store(int64(profit))
 }

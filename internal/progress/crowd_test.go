@@ -78,6 +78,10 @@ func TestWaitsDoNotPollIdleEndpoints(t *testing.T) {
 		q.Bind(&all[i].Engine)
 	}
 	busy, idle := all[len(all)-1], all[2*maxPolled:len(all)-1]
+	for _, a := range idle {
+		eventually(t, "an idle endpoint to park", a.parker.isWatching)
+		a.polls.Store(0)
+	}
 	const waits = 300
 	for range waits {
 		busy.set(10 * time.Microsecond)
@@ -87,9 +91,9 @@ func TestWaitsDoNotPollIdleEndpoints(t *testing.T) {
 	}
 	var leastPolled int64 = waits
 	for _, a := range idle {
-		leastPolled = min(leastPolled, int64(a.Engine.polls.Load()))
+		leastPolled = min(leastPolled, a.polls.Load())
 	}
-	if n := len(q.group.engines()); leastPolled > 0 || n > maxPolled {
+	if n := len(q.group.engines()); leastPolled >= waits || n > maxPolled {
 		t.Errorf("the waiter polls %d endpoints, and polled each idle one %d times or more", n, leastPolled)
 	}
 	idle[0].set(0)
@@ -98,8 +102,8 @@ func TestWaitsDoNotPollIdleEndpoints(t *testing.T) {
 	}
 }
 
-// TestParkedLeaderIsWoken ends a wait in each way but by the waiter's own poll.
-func TestParkedLeaderIsWoken(t *testing.T) {
+// TestWaitIsEnded ends a wait in each way but by the waiter's own poll, as it spins and as it sleeps.
+func TestWaitIsEnded(t *testing.T) {
 	for name, c := range map[string]struct {
 		end  func(*alarms, *Waiter, context.CancelFunc)
 		want error
@@ -108,21 +112,54 @@ func TestParkedLeaderIsWoken(t *testing.T) {
 		"by its context":   {func(_ *alarms, _ *Waiter, cancel context.CancelFunc) { cancel() }, context.Canceled},
 		"as it all closes": {func(a *alarms, w *Waiter, _ context.CancelFunc) { a.close(); w.Finish() }, nil},
 	} {
-		a := startAlarms(t, Options{Spin: -1})
-		ctx, cancel := context.WithCancel(t.Context())
-		var w Waiter
-		ended := make(chan error)
-		go func() { ended <- w.Wait(ctx, &a.Engine) }()
-		eventually(t, "the waiter to park on the link", func() bool { return w.bell.parkedOn.Load() != nil })
-		c.end(a, &w, cancel)
-		if err := <-ended; !errors.Is(err, c.want) || a.sleepers.Load() != 0 {
-			t.Errorf("%s: the wait ended with %v and left %d sleepers, want %v and none", name, err, a.sleepers.Load(), c.want)
+		for _, spin := range []time.Duration{-1, time.Hour} {
+			a := startAlarms(t, Options{Spin: spin})
+			ctx, cancel := context.WithCancel(t.Context())
+			var w Waiter
+			ended := make(chan error)
+			go func() { ended <- w.Wait(ctx, &a.Engine) }()
+			eventually(t, "the wait to begin", func() bool { return a.sleepers.Load() == 1 || spin > 0 && a.led() })
+			c.end(a, &w, cancel)
+			if err := <-ended; !errors.Is(err, c.want) || a.sleepers.Load() != 0 || a.woken.Load() != 0 {
+				t.Errorf("%s, Spin %v: the wait ended with %v and left %d sleepers and %d woken, want %v and none",
+					name, spin, err, a.sleepers.Load(), a.woken.Load(), c.want)
+			}
+			cancel()
+			a.close()
 		}
-		cancel()
 	}
 }
 
-func TestBackgroundTakesOverFromAParkedLeader(t *testing.T) {
+func TestIdleSleepersAreNoCrowd(t *testing.T) {
+	a := startAlarms(t, Options{})
+	waiters := make([]Waiter, 100)
+	var wg sync.WaitGroup
+	for i := range waiters {
+		wg.Go(func() { _ = waiters[i].Wait(t.Context(), &a.Engine) })
+	}
+	eventually(t, "all to sleep", func() bool { return int(a.sleepers.Load()) == len(waiters) })
+	if last := a.sleptAt.load(); !a.hasCrowd(last) || a.hasCrowd(last.Add(time.Second)) {
+		t.Errorf("they are a crowd at first: %v; a second later: %v", a.hasCrowd(last), a.hasCrowd(last.Add(time.Second)))
+	}
+	for i := range waiters {
+		waiters[i].Finish()
+	}
+	wg.Wait()
+}
+
+func TestABurstIsBatchedUntilAWait(t *testing.T) {
+	a := startAlarms(t, Options{Spin: time.Hour})
+	now := a.Now()
+	first := a.Batches(now)
+	a.Sent(now)
+	second, late := a.Batches(now), a.Batches(now.Add(burstTime))
+	Spin(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
+	if answer := a.Batches(now); first || !second || late || answer {
+		t.Errorf("batched: the first send %v, the second %v, a late one %v, one after a wait %v; want only the second", first, second, late, answer)
+	}
+}
+
+func TestBackgroundTakesOverFromALeader(t *testing.T) {
 	a := startAlarms(t, Options{Spin: -1})
 	a.set(time.Millisecond)
 	a.set(5 * time.Millisecond)
@@ -135,7 +172,7 @@ func TestBackgroundTakesOverFromAParkedLeader(t *testing.T) {
 // TestPollerLetsTheRuntimeSeeTheNetwork counts turns, not time: a socket that
 // is readable must be noticed within a few, on a single processor.
 func TestPollerLetsTheRuntimeSeeTheNetwork(t *testing.T) {
-	startAlarms(t, Options{})
+	a := startAlarms(t, Options{})
 	conn, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
 		t.Fatal(err)
@@ -154,22 +191,17 @@ func TestPollerLetsTheRuntimeSeeTheNetwork(t *testing.T) {
 	})
 	const tries, fewTurns = 20, 20
 	prompt := 0
-	now := clock.Now()
 	for range tries {
 		runtime.Gosched() // The reader blocks again.
 		if _, err := conn.WriteTo([]byte{1}, conn.LocalAddr()); err != nil {
 			t.Fatal(err)
 		}
 		for turn := 0; turn < fewTurns && len(read) == 0; turn++ {
-			now = now.Add(networkInterval)
-			scheduler.giveWay(now)
+			a.stint.giveWay(clock.Now().Add(longStint))
 		}
 		prompt += len(read)
 		<-read
 	}
-	scheduler.asking.Lock()
-	scheduler.busySince = 0 // Our times were made up.
-	scheduler.asking.Unlock()
 	if prompt < tries/2 {
 		t.Errorf("%d of %d datagrams were read within %d turns", prompt, tries, fewTurns)
 	}

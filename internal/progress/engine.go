@@ -1,15 +1,14 @@
-// Package progress decides who polls an endpoint, who parks and who wakes
+// Package progress decides who polls an endpoint, who sleeps and who wakes
 // whom, and holds the producer side of completion queues and counters.
 //
 // A goroutine that waits does the polling itself for as long as that pays
-// (spin.go, account.go). Otherwise it parks on the link if it is alone, or
-// sleeps on a channel while someone else polls (bell.go). The endpoint's
-// background goroutine stands by while the application polls, so the hot path
-// has no hand-off.
+// (spin.go, account.go), and otherwise sleeps (waiter.go) while the endpoint's
+// background goroutine polls (lead.go). Pollers share their processor with the
+// program's goroutines (stint.go). When those keep them from it, a timer polls
+// in their place (watchdog.go).
 package progress
 
 import (
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -48,50 +47,53 @@ type Options struct {
 	Simulation Simulation
 }
 
-// An Engine owns an endpoint's lock and its background goroutine.
+// An Engine owns an endpoint's lock and its background goroutine. Engines share no state.
 type Engine struct {
-	mu      sync.Mutex
-	wanted  atomic.Int32 // goroutines blocked in Lock; pollers make way for them
-	poller  Poller
-	opts    Options
-	account account
-	core    coreUse
-	relay   relay
+	mu       sync.Mutex
+	wanted   atomic.Int32 // goroutines blocked in Lock; pollers make way for them
+	putOffAt instant      // since when no poll has had the lock; zero: the last one did
+	sentAt   instant      // when a call last sent for itself; zero: a wait has begun or ended since
+	poller   Poller
+	opts     Options
 
-	stopped   atomic.Bool
-	led       atomic.Bool   // a waiter is the leader: it spins, or parks on the link
-	sleepers  atomic.Int32  // waiters that rely on someone else to poll
-	followers atomic.Int32  // waiters on a channel, and those that have been woken and have yet to run
-	polls     atomic.Uint32 // by the application
-	putOffAt  atomic.Int64  // since when no poll has had the lock; zero: the last one did
-	standby   atomic.Bool
-	summoned  atomic.Bool // the application has said that it stops polling
+	stopped  atomic.Bool
+	leader   atomic.Int64  // the ticket of the waiter that polls; zero: there is none
+	sleepers atomic.Int32  // waiters that rely on someone else to poll
+	woken    atomic.Int32  // waiters that have been woken and have yet to run
+	sleptAt  instant       // when a waiter last went to sleep
+	polledAt instant       // when the last poll began
+	looks    atomic.Uint32 // polls by an application that does not wait
 
-	parker    *Parker
-	interrupt interrupt
-	kick      chan struct{}
-	exited    chan struct{}
-	simWake   func()
+	accounts [parking]account
+	stint    stint
+	watchdog watchdog
+	parker   *Parker
+	exited   chan struct{}
+	simWake  func()
 }
 
+// An instant is a clock.Instant that goroutines share.
+type instant struct{ nanos atomic.Int64 }
+
+func (i *instant) load() clock.Instant   { return clock.Instant(i.nanos.Load()) }
+func (i *instant) store(t clock.Instant) { i.nanos.Store(int64(t)) }
+
 // Start begins driving p. The engine must not be copied afterwards.
-func (e *Engine) Start(p Poller, opts Options) error {
+func (e *Engine) Start(p Poller, opts Options) (err error) {
 	e.poller, e.opts = p, opts
 	if opts.Simulation != nil {
 		e.simWake = opts.Simulation.Attach(e.step)
 		return nil
 	}
-	parker, err := newParker(true)
-	if err != nil {
+	if e.parker, err = newParker(true); err != nil {
 		return err
 	}
-	if err := scheduler.join(); err != nil {
-		parker.Close()
+	if err := e.stint.network.open(); err != nil {
+		e.parker.Close()
 		return err
 	}
-	e.parker = parker
-	e.kick = make(chan struct{}, 1)
 	e.exited = make(chan struct{})
+	e.watchdog.start(e)
 	go e.background()
 	return nil
 }
@@ -108,10 +110,12 @@ func (e *Engine) Join() {
 	if e.simulated() {
 		return
 	}
-	signal(e.kick)
-	e.parker.wakeAll()
+	e.parker.Wake()
+	e.parker.summon()
 	<-e.exited
-	e.interrupt.cancel()
+	e.watchdog.stop()
+	e.stint.network.close()
+	e.parker.Close()
 }
 
 func (e *Engine) simulated() bool { return e.opts.Simulation != nil }
@@ -129,6 +133,7 @@ func (e *Engine) Now() clock.Instant {
 
 // Lock takes the endpoint's lock, ahead of any poller.
 func (e *Engine) Lock() {
+	e.stint.beforeLock()
 	if e.mu.TryLock() {
 		return
 	}
@@ -161,11 +166,10 @@ func (e *Engine) moveTimer() bool {
 	if due == clock.Never {
 		return true
 	}
-	now := clock.Now()
-	if due <= now {
+	if due <= clock.Now() {
 		return false
 	}
-	e.parker.hasten(now, due)
+	e.parker.hasten(due)
 	return true
 }
 
@@ -179,39 +183,42 @@ func (e *Engine) Notify() {
 	}
 }
 
-// Crowded reports whether other goroutines are asleep on this endpoint. A
-// caller that is about to wait can then leave its flush to the next poll,
-// which gathers the work of many into one system call.
-func (e *Engine) Crowded() bool { return e.followers.Load() > 1 }
+// burstTime is how long after a call has sent the next ones leave that to a poll. It
+// is the time of a few send calls, so that a loop of writes spends most of its time writing.
+const burstTime = 50 * time.Microsecond
 
-// takeLead makes the caller the one waiter that polls, unless there is one.
-func (e *Engine) takeLead() bool { return !e.led.Load() && e.led.CompareAndSwap(false, true) }
-
-func (e *Engine) giveUpLead() {
-	e.led.Store(false)
-	if e.sleepers.Load() > 0 {
-		e.summon()
-	}
+// Batches reports whether a call should leave its sending to the next poll, which
+// gathers the work of many into one system call. It should if there is a crowd and
+// its poller is awake, or if the call closely follows one that sent, with no wait between.
+// The caller holds the lock. It then calls either UnlockBatched, or Sent once it has sent.
+func (e *Engine) Batches(now clock.Instant) bool {
+	return e.worksByItself() && (e.hasCrowd(now) && !e.parker.armed.Load() || now.Sub(e.sentAt.load()) < burstTime)
 }
 
-// minPark is the shortest sleep that is worth arming a timer and waking again.
-const minPark = 15 * time.Microsecond
+// Sent notes that a call has sent for itself.
+func (e *Engine) Sent(now clock.Instant) { e.sentAt.store(now) }
 
-// arm readies the link and the timer for a sleep. It reports false if there is
-// work now, or so soon that sleeping does not pay.
-func (e *Engine) arm(setTimer func(*Parker, clock.Instant)) bool {
-	e.Lock()
-	defer e.Unlock()
+// UnlockBatched is UnlockChanged for a call that has left its sending to the
+// next poll, and may not wait. It makes sure that the poll comes soon.
+func (e *Engine) UnlockBatched() {
+	e.UnlockChanged()
+	e.attend()
+}
+
+// arm readies the link and the timer for a sleep that ends by limit. It reports
+// false if there is work now. The caller holds the lock.
+func (e *Engine) arm(limit clock.Instant, setTimer func(*Parker, clock.Instant)) bool {
 	if e.stopped.Load() {
 		return false
 	}
 	// This is set before Arm looks for work, so that no Notify falls between.
 	e.parker.armed.Store(true)
 	deadline := e.poller.Arm(clock.Now(), e.parker)
-	if wait := deadline.Sub(clock.Now()); wait <= 0 || wait <= minPark && e.opts.Spin >= 0 {
+	if deadline <= clock.Now() {
+		e.parker.armed.Store(false)
 		return false
 	}
-	setTimer(e.parker, deadline)
+	setTimer(e.parker, min(deadline, limit))
 	return true
 }
 
@@ -222,30 +229,37 @@ const patience = 100 * time.Microsecond
 // tryLock takes the lock for a poll, unless someone else has or wants it. Once
 // every poll has been put off for too long, one poller waits its turn instead.
 func (e *Engine) tryLock(now clock.Instant) bool {
-	since := e.putOffAt.Load()
+	since := e.putOffAt.load()
 	switch {
 	case e.wanted.Load() == 0 && e.mu.TryLock():
-		if since != 0 {
-			e.putOffAt.Store(0)
-		}
-		return true
 	case since == 0:
-		e.putOffAt.Store(int64(now))
-	case now.Sub(clock.Instant(since)) > patience && e.putOffAt.CompareAndSwap(since, 0):
+		e.putOffAt.store(now)
+		return false
+	case now.Sub(since) > patience:
 		e.Lock()
-		return true
+	default:
+		return false
 	}
-	return false
+	if since != 0 {
+		e.putOffAt.store(0)
+	}
+	return true
+}
+
+// poll polls once and reports whether there was work. The caller holds the lock.
+func (e *Engine) poll(now clock.Instant) bool {
+	e.polledAt.store(now)
+	return !e.stopped.Load() && e.poller.Poll(now)
 }
 
 // tryPoll polls once and reports whether there was work. If the lock is in
 // demand it gives way instead.
 func (e *Engine) tryPoll(now clock.Instant) bool {
 	if !e.tryLock(now) {
-		runtime.Gosched()
+		yield()
 		return false
 	}
-	busy := !e.stopped.Load() && e.poller.Poll(now)
+	busy := e.poll(now)
 	e.mu.Unlock()
 	if busy {
 		e.Notify()
@@ -253,17 +267,17 @@ func (e *Engine) tryPoll(now clock.Instant) bool {
 	return busy
 }
 
-// giveWayEvery is how many of the application's polls pass between two turns
-// for other goroutines. A turn costs about as much as a poll, and delays the
-// reaction to a packet.
-const giveWayEvery = 32
-
 // Poll polls once for the application and reports whether there was work.
 func (e *Engine) Poll(now clock.Instant) bool {
-	polls := e.polls.Add(1)
+	looks := e.looks.Add(1)
+	if e.simulated() {
+		return e.tryPoll(now)
+	}
+	e.stint.beforeLock()
+	e.resumePolling(now)
 	busy := e.tryPoll(now)
-	if !busy && !e.simulated() && polls%giveWayEvery == 0 {
-		scheduler.giveWay(now)
+	if !busy && looks%idlePollsPerTurn == 0 {
+		e.stint.giveWay(now)
 	}
 	return busy
 }

@@ -49,7 +49,7 @@ func (g *Group) include(e *Engine) (needsPolling bool) {
 		list = slices.DeleteFunc(list, func(x *Engine) bool { return x == e || x.Stopped() })
 		oldest := slices.IndexFunc(list, (*Engine).worksByItself)
 		if len(list) >= maxPolled && oldest >= 0 {
-			list[oldest].release()
+			list[oldest].attend()
 			list = slices.Delete(list, oldest, oldest+1)
 			g.swapDue.Store(int64(clock.Now().Add(swapInterval)))
 		}

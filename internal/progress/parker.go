@@ -11,46 +11,59 @@ import (
 // A Parker puts a goroutine to sleep until a descriptor is ready, a deadline
 // passes or Wake is called.
 //
-// An engine's parker has two seats, and events go to one of them. The background
-// goroutine sleeps in the back seat. A waiter can take the events over to the
-// front seat and hand them back without waking it, and so gets its packet
-// straight from the runtime's poller, as a blocking read does.
+// The goroutine sleeps in a seat, in the runtime's poller. An engine's parker has
+// a gate between the events and that seat. While the gate is shut the sleeper is
+// left in peace, and a poller can wait for the events itself, in a nap.
 type Parker struct {
-	// armed is set while the link and the timer are ready for a sleep, so that
-	// whoever changes the endpoint's work must tell the parker.
+	// armed is set while the link and the timer are ready for a sleep or a nap,
+	// so that whoever changes the endpoint's work must tell the parker.
 	armed atomic.Bool
 
-	mu          sync.Mutex
-	events      events
-	front, back seat
-	onDuty      *seat // the one that events go to
-	closed      bool
+	mu      sync.Mutex
+	events  events
+	seat    seat
+	nappers int
+	woken   bool // Wake was called behind the shut gate
+	closed  bool
 }
 
-// NewParker returns a parker with only a front seat. On Linux it holds two
-// descriptors until Close.
+// NewParker returns a parker with no gate. On Linux it holds two descriptors until Close.
 func NewParker() (*Parker, error) { return newParker(false) }
 
-func newParker(backSeat bool) (*Parker, error) {
+func newParker(gated bool) (*Parker, error) {
 	p := new(Parker)
-	p.onDuty = &p.front
-	err := p.open()
-	if err == nil && backSeat {
-		p.onDuty = &p.back
-		err = p.openBackSeat()
-	}
-	if err != nil {
+	if err := p.open(gated); err != nil {
 		p.Close()
 		return nil, fmt.Errorf("make a wait descriptor: %w", err)
 	}
 	return p, nil
 }
 
-// Wake ends the current sleep, or else the next one.
+// Wake ends the current sleep or nap, or else the next one.
 func (p *Parker) Wake() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.onDuty.ring()
+	p.wake()
+}
+
+func (p *Parker) wake() {
+	if p.nappers > 0 && !p.woken && !p.closed {
+		p.events.fire()
+	}
+	if p.seat.shut.Load() {
+		p.woken = true
+	} else {
+		p.seat.ring()
+	}
+}
+
+// summon ends the current sleep, or else the next one, even behind a shut gate.
+func (p *Parker) summon() {
+	if !p.seat.rung.Load() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.seat.ring()
+	}
 }
 
 // wakeIfArmed is Wake for a change that the next arming would see by itself.
@@ -60,76 +73,90 @@ func (p *Parker) wakeIfArmed() {
 	}
 }
 
-// Park sleeps in the front seat until the deadline at the latest. It may return early.
+// Park sleeps until the deadline at the latest. It may return early.
 func (p *Parker) Park(deadline clock.Instant) {
 	p.prepare(deadline)
-	p.sleep(&p.front)
+	p.sleep()
 }
 
 // prepare sets the deadline of the next sleep.
 func (p *Parker) prepare(deadline clock.Instant) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.closed {
+	switch {
+	case p.closed:
+	case p.nappers > 0:
+		p.events.hasten(clock.Now(), deadline) // The nap must still end in time.
+	default:
 		p.events.prepare(deadline)
 	}
 }
 
 // hasten ends the current sleep by the deadline at the latest.
-func (p *Parker) hasten(now, deadline clock.Instant) {
+func (p *Parker) hasten(deadline clock.Instant) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.closed {
-		p.events.hasten(now, deadline)
+		p.events.hasten(clock.Now(), deadline)
 	}
 }
 
-// sleep blocks in a seat. The caller must poll before it sleeps again.
-func (p *Parker) sleep(s *seat) {
-	s.wait()
+// sleep blocks in the seat. The caller must poll before it sleeps again.
+func (p *Parker) sleep() {
+	p.seat.wait()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	s.silence()
-	if p.onDuty == s {
+	p.seat.silence()
+	if !p.seat.shut.Load() {
 		p.armed.Store(false)
 		p.events.useUp()
 	}
 }
 
-// takeOver sends events to the front seat.
-func (p *Parker) takeOver() {
+// nap is sleep behind the shut gate. It blocks the thread and
+// keeps the processor, so the goroutine wakes without joining a run queue.
+func (p *Parker) nap() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.onDuty = &p.front
-	p.connectBackSeat(false)
+	if !p.woken && !p.closed {
+		p.nappers++
+		p.events.await(&p.mu)
+		p.nappers--
+	}
+	p.woken = false
+	p.armed.Store(false)
+	p.events.useUp()
 }
 
-// handBack undoes takeOver.
-func (p *Parker) handBack() {
+// shutGate keeps events from the seat, for someone who now polls.
+func (p *Parker) shutGate() {
+	if p.armed.Load() {
+		p.armed.Store(false)
+	}
+	if p.seat.shut.Load() {
+		return
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.onDuty = &p.back
-	p.connectBackSeat(true)
-	if p.front.rung {
-		p.front.silence()
-		p.back.ring()
+	p.seat.shut.Store(true)
+	p.connectSeat(false)
+}
+
+// openGate undoes shutGate.
+func (p *Parker) openGate() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.seat.shut.Swap(false) {
+		p.connectSeat(true)
+	}
+	if p.woken {
+		p.woken = false
+		p.seat.ring()
 	}
 }
 
-// takenOver reports whether events go to the front seat.
-func (p *Parker) takenOver() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.onDuty == &p.front
-}
-
-// wakeAll ends the sleep in each seat.
-func (p *Parker) wakeAll() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.front.ring()
-	p.back.ring()
-}
+// isWatching reports whether work would wake the goroutine in the seat.
+func (p *Parker) isWatching() bool { return p.armed.Load() && !p.seat.shut.Load() }
 
 // Close frees the descriptors, and ends any sleep.
 func (p *Parker) Close() {

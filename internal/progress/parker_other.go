@@ -4,6 +4,8 @@ package progress
 
 import (
 	"errors"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -12,18 +14,19 @@ import (
 // A seat is where one goroutine sleeps.
 type seat struct {
 	wake chan struct{}
-	rung bool
+	rung atomic.Bool
+	shut atomic.Bool
 }
 
 func (s *seat) wait() { <-s.wake }
 
 func (s *seat) ring() {
-	s.rung = true
+	s.rung.Store(true)
 	signal(s.wake)
 }
 
 func (s *seat) silence() {
-	s.rung = false
+	s.rung.Store(false)
 	select {
 	case <-s.wake:
 	default:
@@ -47,21 +50,24 @@ func (v *events) hasten(now, deadline clock.Instant) {
 	}
 }
 
-func (*events) useUp() {}
+const canNap = false
 
-func (p *Parker) open() error {
-	p.front.wake, p.back.wake = make(chan struct{}, 1), make(chan struct{}, 1)
+func (*events) useUp()            {}
+func (*events) fire()             {}
+func (*events) await(*sync.Mutex) {}
+
+func (p *Parker) open(bool) error {
+	p.seat.wake = make(chan struct{}, 1)
 	p.events.timer = time.AfterFunc(time.Hour, p.Wake)
 	p.events.timer.Stop()
 	return nil
 }
 
-func (*Parker) openBackSeat() error  { return nil }
-func (*Parker) connectBackSeat(bool) {}
+func (*Parker) connectSeat(bool) {}
 
 func (p *Parker) close() {
 	p.events.timer.Stop()
-	p.front.ring()
+	p.seat.ring()
 }
 
 // Watch works on Linux only.

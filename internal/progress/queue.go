@@ -174,7 +174,7 @@ func (q *Queue[T]) Ready() <-chan struct{} {
 	if q.entries.Len() == 0 {
 		for _, e := range q.group.engines() {
 			if !e.opts.Manual {
-				e.release()
+				e.attend()
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package progress
 
 import (
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -11,16 +12,14 @@ import (
 // A seat is a private epoll instance that sits in the runtime's poller, where
 // one goroutine can wait for it. Data sockets stay out of that poller, where
 // every packet would wake a thread even while someone spins.
-//
-// The front seat has the parker's descriptors. The back seat has only the front
-// one, which one system call switches on or off.
 type seat struct {
 	epoll   int
 	file    *os.File // nil until opened
 	conn    syscall.RawConn
 	isOver  func(uintptr) bool // s.over, bound once
 	blocked bool               // in the current wait
-	rung    bool
+	rung    atomic.Bool
+	shut    atomic.Bool // the gate; it changes under the parker's lock
 }
 
 func (s *seat) open() (err error) {
@@ -50,54 +49,58 @@ func (s *seat) over(uintptr) bool {
 		return true
 	}
 	s.blocked = true
-	return hasEvents(s.epoll)
+	return !s.shut.Load() && hasEvents(s.epoll)
 }
 
 // ring ends the wait by a deadline in the past, which takes no system call.
 func (s *seat) ring() {
-	if !s.rung {
-		s.rung = true
+	if !s.rung.Swap(true) {
 		_ = s.file.SetReadDeadline(time.Unix(1, 0)) // It fails only once closed.
 	}
 }
 
 func (s *seat) silence() {
-	if s.rung {
-		s.rung = false
+	if s.rung.Swap(false) {
 		_ = s.file.SetReadDeadline(time.Time{})
 	}
 }
 
-func (p *Parker) open() error {
-	p.events.timer = -1
-	if err := p.front.open(); err != nil {
+// open puts the events in the seat's own epoll instance, unless there is a gate.
+// They then have another inside it, which one system call switches on or off.
+func (p *Parker) open(gated bool) error {
+	p.events.epoll, p.events.timer = -1, -1
+	if err := p.seat.open(); err != nil {
 		return err
 	}
-	return p.events.open(p.front.epoll)
-}
-
-func (p *Parker) openBackSeat() error {
-	if err := p.back.open(); err != nil {
+	if !gated {
+		return p.events.open(p.seat.epoll)
+	}
+	inner, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return err
 	}
-	return epollControl(p.back.epoll, unix.EPOLL_CTL_ADD, p.front.epoll, unix.EPOLLIN)
+	if err := p.events.open(inner); err != nil {
+		return err
+	}
+	return epollControl(p.seat.epoll, unix.EPOLL_CTL_ADD, inner, unix.EPOLLIN)
 }
 
-func (p *Parker) connectBackSeat(on bool) {
+func (p *Parker) connectSeat(on bool) {
 	var events uint32
 	if on {
 		events = unix.EPOLLIN
 	}
 	if !p.closed {
-		_ = epollControl(p.back.epoll, unix.EPOLL_CTL_MOD, p.front.epoll, events) // It needs no memory, so it cannot fail.
+		_ = epollControl(p.seat.epoll, unix.EPOLL_CTL_MOD, p.events.epoll, events) // It needs no memory, so it cannot fail.
 	}
 }
 
 func (p *Parker) close() {
 	p.events.close()
-	for _, file := range []*os.File{p.back.file, p.front.file} {
-		if file != nil {
-			_ = file.Close()
-		}
+	if p.events.epoll >= 0 && p.events.epoll != p.seat.epoll {
+		_ = unix.Close(p.events.epoll)
+	}
+	if p.seat.file != nil {
+		_ = p.seat.file.Close()
 	}
 }

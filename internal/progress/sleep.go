@@ -9,9 +9,42 @@ import (
 func rely(engines []*Engine, delta int32) {
 	for _, e := range engines {
 		e.sleepers.Add(delta)
-		if delta > 0 && !e.led.Load() {
-			e.summon()
+		if delta > 0 {
+			e.sleptAt.store(e.Now())
+			e.attend()
 		}
+	}
+}
+
+// ring wakes a sleeper, which calls resumed once it runs. It is counted out at
+// once, so that nobody is summoned for a goroutine that is about to run.
+func ring(engines []*Engine, rung chan struct{}) {
+	for _, e := range engines {
+		e.sleepers.Add(-1)
+		e.woken.Add(1)
+		e.sentAt.store(0)
+	}
+	rung <- struct{}{}
+}
+
+func resumed(engines []*Engine) {
+	for _, e := range engines {
+		e.woken.Add(-1)
+	}
+}
+
+// awaitRing sleeps until the ring, or the end of ctx.
+func awaitRing(ctx context.Context, rung chan struct{}) error {
+	ended := ctx.Done()
+	if ended == nil {
+		<-rung // This costs a fraction of a select.
+		return nil
+	}
+	select {
+	case <-rung:
+		return nil
+	case <-ended:
+		return ctx.Err()
 	}
 }
 
@@ -26,14 +59,14 @@ type Signal struct {
 type sleeper struct {
 	older, newer *sleeper
 	signal       *Signal // whose list it is in; nil once it has been woken
-	bell         bell
+	rung         chan struct{}
 	engines      []*Engine // that it relies on
 	trigger      Trigger   // for one that waits for a counter
 }
 
 var sleepers = sync.Pool{New: func() any {
 	w := new(sleeper)
-	w.bell.rung = make(chan struct{}, 1)
+	w.rung = make(chan struct{}, 1)
 	w.trigger.Fire = w.rouse
 	return w
 }}
@@ -51,15 +84,18 @@ func (s *Signal) Sleep(ctx context.Context, engines []*Engine, mu sync.Locker) e
 func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w *sleeper) error {
 	w.engines = append(w.engines, engines...)
 	mu.Unlock()
-	err := w.bell.sleep(ctx, engines)
+	rely(engines, 1)
+	err := awaitRing(ctx, w.rung)
 	mu.Lock()
 	switch {
 	case w.signal != nil:
 		s.remove(w)
+		rely(engines, -1)
 		return err
 	case err != nil:
-		<-w.bell.rung
+		<-w.rung
 	}
+	resumed(engines)
 	return nil
 }
 
@@ -83,7 +119,6 @@ func (s *Signal) remove(w *sleeper) {
 	}
 	w.older, w.newer, w.signal = nil, nil, nil
 	s.asleep--
-	rely(w.engines, -1)
 	clear(w.engines)
 	w.engines = w.engines[:0]
 }
@@ -91,8 +126,8 @@ func (s *Signal) remove(w *sleeper) {
 // rouse wakes w, unless that has been done.
 func (w *sleeper) rouse() {
 	if w.signal != nil {
+		ring(w.engines, w.rung)
 		w.signal.remove(w)
-		w.bell.ring()
 	}
 }
 

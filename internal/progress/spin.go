@@ -8,170 +8,188 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 )
 
-// A spin is one goroutine's stretch of polling. It decides what to do between
-// polls, and when to stop.
+// A spin is one goroutine's stretch of polling. While there is no work it goes
+// through the ways to wait that are allowed, and then gives up.
 type spin struct {
-	e          *Engine       // whose settings and account apply
-	idleSince  clock.Instant // zero: the last poll found work
-	yieldAt    clock.Instant // when other processes next get a turn
-	handedOver bool          // another thread had the core just before this poll
-	untilTurn  int           // idle polls before other goroutines next get one
+	e      *Engine // whose settings and accounts apply
+	ticket int64   // of a leader; zero for the background goroutine
+	way    way
+	since  clock.Instant // when it began to wait in that way; zero: the last poll found work
 }
 
-// idlePollsPerTurn is how many idle polls pass between two turns for other
-// goroutines. Together they take far less than the runtime needs to wake another
-// thread for a goroutine that has become runnable.
-const idlePollsPerTurn = 8
+const (
+	// idlePollsPerTurn is how many idle polls pass between two turns for other
+	// goroutines. Together they take far less than the runtime needs to wake another
+	// thread for a goroutine that has become runnable.
+	idlePollsPerTurn = 8
+	// A turn that takes emptyTurn has let another goroutine run.
+	emptyTurn = time.Microsecond
+	// handOverCost is what a yield of the core is charged if another thread takes
+	// it. The rest of that time is not wasted, unless the thread uses up a time
+	// slice, which is never under lostSlice.
+	handOverCost = 5 * time.Microsecond
+	lostSlice    = 700 * time.Microsecond
+)
 
-func (e *Engine) adapts() bool { return e.opts.Spin == 0 }
-
-// maySpin reports whether idle polls are worth making. On a contended core they
-// are not for a crowd: its other peers may be the ones that wait for the core.
-func (e *Engine) maySpin(now clock.Instant) bool {
-	if !e.adapts() {
-		return e.opts.Spin > 0
+// run polls until done reports true, and reports whether it did.
+func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, done func() bool) bool {
+	for idle := 0; ; now = clock.Now() {
+		// The first turn comes before any poll, for the sake of the handler that
+		// this goroutine has just started, or of callers that can share one flush.
+		if idle%idlePollsPerTurn == 0 || s.way != spinning {
+			var othersRan bool
+			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn || s.way == napping)
+			if done() || ctx.Err() != nil || !slices.ContainsFunc(engines, s.polls) {
+				return done()
+			}
+			if s.way == yielding || s.way == napping && !othersRan {
+				now = s.pause(now)
+			}
+		}
+		busy := pollEach(engines, now)
+		if busy {
+			s.foundWork(now)
+		}
+		switch {
+		case done():
+			return true
+		case busy:
+			idle = 0
+		case s.chooseWay(now, len(engines) == 1):
+			idle++
+		default:
+			s.e.stint.computing.Store(false) // Holding on may have kept the work from coming.
+			return false
+		}
 	}
-	return e.account.allowsSpin(now) && (!e.Crowded() || !e.core.isContended(now))
-}
-
-func (e *Engine) spinLimit() time.Duration {
-	if e.adapts() {
-		return maxSpin
-	}
-	return e.opts.Spin
 }
 
 // foundWork follows a busy poll, which began at the given time.
 func (s *spin) foundWork(now clock.Instant) {
-	if s.idleSince != 0 && s.e.adapts() {
-		s.e.account.settle(now, now.Sub(s.idleSince), true, s.e.core.isContended(now))
-		s.e.core.noteSpin(s.handedOver)
+	if s.since != 0 {
+		s.e.accounts[s.way].settle(now, ways[s.way].saving-s.cost(now))
 	}
-	s.idleSince = 0
-	s.untilTurn = 0 // The work may have made a goroutine runnable.
+	s.way, s.since = spinning, 0
 }
 
-// foundNothing follows an idle poll, and reports whether to poll again.
-func (s *spin) foundNothing(now clock.Instant) bool {
-	e := s.e
-	if s.idleSince == 0 {
-		if !e.maySpin(now) {
-			return false
-		}
-		s.idleSince, s.yieldAt = now, now.Add(yieldInterval)
+// cost is what the current wait is charged. Only a yield is to blame for overrunning its limit.
+func (s *spin) cost(now clock.Instant) time.Duration {
+	if s.way == yielding {
+		return now.Sub(s.since)
 	}
-	if idle := now.Sub(s.idleSince); idle >= e.spinLimit() {
-		if e.adapts() {
-			e.account.settle(now, idle, false, e.core.isContended(now))
+	return min(now.Sub(s.since), ways[s.way].limit)
+}
+
+// chooseWay follows an idle poll, and reports whether to poll again. A nap
+// watches one link, so it is only for a spin with one engine.
+func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
+	if s.since != 0 {
+		if now.Sub(s.since) < s.e.limit(s.way) {
+			return true
 		}
-		s.idleSince = 0
+		s.e.accounts[s.way].settle(now, -s.cost(now))
+		s.way++
+	}
+	s.way, s.since = s.e.firstWay(s.way, now), now
+	if s.way == parking || s.way == napping && !oneEngine {
 		return false
 	}
-	s.handedOver = false
-	if e.adapts() && (now >= s.yieldAt || e.core.isShared()) {
-		s.handedOver = e.core.yield(now)
-		s.yieldAt = now.Add(yieldInterval)
-	}
+	s.e.parker.shutGate()
 	return true
 }
 
-// giveWay lets other goroutines run, if it is their turn, and returns the time
-// after that. The time that they take is no cost of spinning.
-func (s *spin) giveWay(now clock.Instant) clock.Instant {
-	if s.untilTurn > 0 {
-		s.untilTurn--
-		return now
-	}
-	if scheduler.giveWay(now) {
+// pause yields the core or naps, and returns the time after that.
+func (s *spin) pause(now clock.Instant) clock.Instant {
+	e := s.e
+	if s.way == yielding {
+		yieldCore()
 		after := clock.Now()
-		if s.idleSince != 0 {
-			s.idleSince = s.idleSince.Add(after.Sub(now))
+		if took := after.Sub(now); took > handOverCost && took < lostSlice {
+			s.since = s.since.Add(took - handOverCost)
 		}
-		now = after
+		return after
 	}
-	s.untilTurn = idlePollsPerTurn
-	return now
+	e.Lock()
+	armed := e.arm(now.Add(ways[napping].limit), (*Parker).prepare)
+	e.Unlock()
+	if armed && e.woken.Load() == 0 {
+		e.parker.nap()
+	}
+	return clock.Now()
 }
 
+// giveWay gives other goroutines a turn, those in the global queue too if toAll
+// is set, and returns the time after that. What they take is no cost of waiting.
+func (s *spin) giveWay(now clock.Instant, toAll bool) (after clock.Instant, othersRan bool) {
+	if s.e.stint.holdsOn(now) && s.e.woken.Load() == 0 {
+		return now, false
+	}
+	last := now
+	if toAll {
+		yieldToAll()
+		last = clock.Now()
+	}
+	after = s.e.stint.giveWay(last)
+	if s.since != 0 {
+		s.since = s.since.Add(after.Sub(now))
+	}
+	return after, after.Sub(last) > emptyTurn
+}
+
+// polls reports whether e is still this spin's to poll.
+func (s *spin) polls(e *Engine) bool { return !e.Stopped() && e.leader.Load() == s.ticket }
+
 // Spin polls the engines until done reports true, and reports whether it did.
-// It gives up when ctx ends, when they have stopped or had no work for their
-// spin time, and at once if each has another spinner or should not spin.
+// It gives up when ctx ends, when they have stopped or had no work for a while,
+// and at once if each has another poller or is better off without this one.
 func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
 	if !slices.ContainsFunc(engines, lacksLeader) {
 		return done()
 	}
 	now := engines[0].Now()
+	s := spin{ticket: int64(now)}
 	var room, otherRoom [4]*Engine
 	mine, others := room[:0], otherRoom[:0]
 	for _, e := range engines {
-		if e.beginSpin(now) {
-			mine = append(mine, e)
-		} else {
+		if !e.takeLead(now, s.ticket) {
 			others = append(others, e)
+			continue
+		}
+		mine = append(mine, e)
+		// The engine with the longest limit decides, so that each gets its own at least.
+		if s.e == nil || e.limit(spinning) > s.e.limit(spinning) {
+			s.e = e
 		}
 	}
 	if len(mine) == 0 {
 		return done()
 	}
-	rely(others, 1) // Their spinners may leave first.
+	cameSoon := s.e.resumePolling(now)
+	rely(others, 1) // Their leaders may leave first.
 	var ok bool
-	if mine[0].simulated() {
+	if s.e.simulated() {
 		ok = drain(ctx, mine, done)
 	} else {
-		ok = pollUntil(ctx, now, mine, done)
+		ok = s.run(ctx, now, mine, done)
 	}
 	rely(others, -1)
 	for _, e := range mine {
-		e.giveUpLead()
+		e.giveUpLead(s.ticket, ok && cameSoon)
 	}
 	return ok
 }
 
-// beginSpin takes the lead, if that is free and spinning is worth while.
-func (e *Engine) beginSpin(now clock.Instant) bool {
-	if e.simulated() {
-		return e.takeLead()
+// resumePolling reports whether the last poll was only just now. If it was not,
+// the processor has been free meanwhile.
+func (e *Engine) resumePolling(now clock.Instant) (soon bool) {
+	soon = now.Sub(e.polledAt.load()) < shortStint
+	if !soon {
+		e.stint.resume(now)
 	}
-	if !e.maySpin(now) || !e.takeLead() {
-		return false
-	}
-	e.parker.Mute()
-	return true
+	return soon
 }
 
-func pollUntil(ctx context.Context, now clock.Instant, engines []*Engine, done func() bool) bool {
-	// The engine with the longest limit decides, so that each gets its own at least.
-	s := spin{e: engines[0]}
-	for _, e := range engines[1:] {
-		if e.spinLimit() > s.e.spinLimit() {
-			s.e = e
-		}
-	}
-	for i := 1; ; i++ {
-		// The first turn comes before any poll, for the sake of the handler
-		// that this goroutine has just started, or of callers that are about
-		// to post and can share one flush.
-		now = s.giveWay(now)
-		// A peer that shares the core cannot have answered before it has run.
-		skip := i == 1 && s.e.core.isShared() && !s.e.Crowded()
-		busy := !skip && pollEach(engines, now)
-		if busy {
-			s.foundWork(now)
-		}
-		if done() {
-			return true
-		}
-		if !busy && !s.foundNothing(now) {
-			return false
-		}
-		if (busy || i%16 == 0) && (ctx.Err() != nil || !slices.ContainsFunc(engines, running)) {
-			return false
-		}
-		now = clock.Now()
-	}
-}
-
-// drain is pollUntil for simulated engines, whose time stands still meanwhile.
+// drain is a spin for simulated engines, whose time stands still meanwhile.
 func drain(ctx context.Context, engines []*Engine, done func() bool) bool {
 	for {
 		busy := pollEach(engines, engines[0].Now())
@@ -186,12 +204,9 @@ func drain(ctx context.Context, engines []*Engine, done func() bool) bool {
 
 func pollEach(engines []*Engine, now clock.Instant) (busy bool) {
 	for _, e := range engines {
-		e.polls.Add(1)
 		busy = e.tryPoll(now) || busy
 	}
 	return busy
 }
 
-func lacksLeader(e *Engine) bool { return !e.led.Load() }
-
-func running(e *Engine) bool { return !e.Stopped() }
+func lacksLeader(e *Engine) bool { return !e.led() }

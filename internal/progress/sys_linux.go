@@ -4,6 +4,7 @@ package progress
 // bookkeeping wakes the runtime's monitor thread, at the cost of a context switch.
 
 import (
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -11,6 +12,13 @@ import (
 
 // yieldCore lets any other thread that wants this core have it.
 func yieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+
+// awaitReady blocks the thread until a descriptor is ready, for at most d. The
+// signal by which the runtime preempts a goroutine ends it too.
+func awaitReady(fds []unix.PollFd, d time.Duration) {
+	timeout := unix.NsecToTimespec(int64(d))
+	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&fds[0])), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+}
 
 // hasEvents takes an epoll instance's events, and reports whether it had any
 // or could not tell.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,25 +17,23 @@ type networkVisit struct {
 	signalled bool
 }
 
-// maxVisit ends a visit in a process that always has a runnable goroutine. The
-// runtime then checks its timers, though not the network.
-const maxVisit = 50 * time.Microsecond
-
-func openNetworkVisit() (*networkVisit, error) {
+func (v *networkVisit) open() error {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
-		return nil, fmt.Errorf("make a wait descriptor: %w", err)
+		return fmt.Errorf("make a wait descriptor: %w", err)
 	}
-	v := &networkVisit{file: os.NewFile(uintptr(fd), "eventfd")}
-	v.step = v.signalThenEnd
+	v.file, v.step = os.NewFile(uintptr(fd), "eventfd"), v.signalThenEnd
 	v.conn, _ = v.file.SyscallConn() // It fails only for a nil file.
-	return v, nil
+	return nil
 }
 
-func (v *networkVisit) wait() {
+// wait reports whether another thread was watching the network, as one does
+// while a processor is idle. That thread then goes on with the caller.
+func (v *networkVisit) wait() (watched bool) {
+	thread := unix.Gettid()
 	v.signalled = false
-	_ = v.file.SetReadDeadline(time.Now().Add(maxVisit))
-	_ = v.conn.Read(v.step) // It fails at the deadline.
+	_ = v.conn.Read(v.step) // It fails only once closed.
+	return unix.Gettid() != thread
 }
 
 // signalThenEnd asks to block on its first call, and ends the wait on its

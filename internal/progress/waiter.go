@@ -10,7 +10,7 @@ import (
 type Waiter struct {
 	state   atomic.Uint32
 	engines [1]*Engine
-	bell    bell
+	rung    chan struct{}
 }
 
 const (
@@ -28,8 +28,7 @@ func (w *Waiter) Reset() { w.state.Store(waiterAwake) }
 // Finish ends the wait. The caller must not use w afterwards.
 func (w *Waiter) Finish() {
 	if w.state.Swap(waiterDone) == waiterAsleep {
-		rely(w.engines[:], -1)
-		w.bell.ring()
+		ring(w.engines[:], w.rung)
 	}
 }
 
@@ -42,35 +41,28 @@ func (w *Waiter) Wait(ctx context.Context, e *Engine) error {
 	if w.engines[0] != e {
 		w.engines[0] = e
 	}
-	switch e.beginWait() {
-	case passing:
-		return w.sleep(ctx, (*bell).awaitRelay)
-	case alone:
-		defer e.relay.withdraw()
-	case amongOthers:
-	}
 	if Spin(ctx, w.engines[:], w.Done) {
 		return nil
 	}
-	return w.sleep(ctx, (*bell).sleep)
+	return w.sleep(ctx)
 }
 
-// sleep sleeps in the given way, unless Finish has been called.
-func (w *Waiter) sleep(ctx context.Context, how func(*bell, context.Context, []*Engine) error) error {
-	if w.bell.rung == nil {
-		w.bell.rung = make(chan struct{}, 1)
+// sleep sleeps while someone else polls, unless Finish has been called.
+func (w *Waiter) sleep(ctx context.Context) error {
+	if w.rung == nil {
+		w.rung = make(chan struct{}, 1)
 	}
 	if !w.state.CompareAndSwap(waiterAwake, waiterAsleep) {
 		return nil
 	}
-	err := how(&w.bell, ctx, w.engines[:])
-	switch {
-	case err == nil:
-	case w.state.CompareAndSwap(waiterAsleep, waiterAwake):
-		rely(w.engines[:], -1)
-		return err
-	default:
-		<-w.bell.rung // Finish came as ctx ended.
+	rely(w.engines[:], 1)
+	if err := awaitRing(ctx, w.rung); err != nil {
+		if w.state.CompareAndSwap(waiterAsleep, waiterAwake) {
+			rely(w.engines[:], -1)
+			return err
+		}
+		<-w.rung // Finish came as ctx ended.
 	}
+	resumed(w.engines[:])
 	return nil
 }

@@ -1,0 +1,112 @@
+package progress
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/udpfab/udpfab/internal/clock"
+)
+
+// A watchdog polls when nobody else has. The application may have stopped
+// polling, or the poller may be in a run queue behind goroutines that compute.
+//
+// It runs from a timer. A goroutine that the network wakes goes to the back of
+// the global queue, but one that a timer starts is the next on its processor.
+// Each tick is a new goroutine, so one that is held up does not stop the rest.
+type watchdog struct {
+	// The spare fires only if a tick was pushed down its processor's queue by
+	// another timer that fired with it.
+	timer, spare *time.Timer
+	period       atomic.Int64 // a time.Duration
+	due          instant
+	restedAt     instant // when the last tick ended
+}
+
+const (
+	// minTick is as fine as the runtime's timers are in an idle process.
+	minTick = time.Millisecond
+	// lateTick is more than they are late there.
+	lateTick = 2 * time.Millisecond
+	// The period doubles while the ticks are not needed: up to busyTick while
+	// others poll, and then up to idleTick.
+	busyTick = 16 * time.Millisecond
+	idleTick = 512 * time.Millisecond
+	// neglect is how long after the last poll a tick steps in. A nap is shorter.
+	neglect = 400 * time.Microsecond
+	// maxRescue bounds the polling of one tick, well within a time slice.
+	maxRescue = 2 * time.Millisecond
+)
+
+func (w *watchdog) start(e *Engine) {
+	e.Lock() // No tick can poll before both timers are in place.
+	defer e.Unlock()
+	w.timer = time.AfterFunc(time.Hour, e.tick)
+	w.spare = time.AfterFunc(time.Hour, e.tick)
+	w.set(clock.Now(), busyTick)
+}
+
+func (w *watchdog) stop() {
+	w.timer.Stop()
+	w.spare.Stop()
+}
+
+func (w *watchdog) set(now clock.Instant, period time.Duration) {
+	w.period.Store(int64(period))
+	w.due.store(now.Add(period))
+	w.timer.Reset(period)
+	w.spare.Reset(period + idleTick)
+}
+
+// hurry has the next tick come within minTick.
+func (w *watchdog) hurry() {
+	if time.Duration(w.period.Load()) != minTick {
+		w.set(clock.Now(), minTick)
+	}
+}
+
+func (e *Engine) tick() {
+	if e.Stopped() {
+		return
+	}
+	w, now := &e.watchdog, clock.Now()
+	delay, polledAt := now.Sub(w.due.load()), e.polledAt.load()
+	limit := idleTick
+	if polledAt > w.restedAt.load() {
+		limit = busyTick
+	}
+	period := min(2*time.Duration(w.period.Load()), limit)
+	if e.isUnattended() {
+		period = minTick
+	}
+	w.set(now, period)
+	if e.needsPolling() && now.Sub(polledAt) > neglect && e.rescue(delay) || e.isUnattended() {
+		w.hurry()
+	}
+	w.restedAt.store(clock.Now())
+	e.stint.checkJam(now, delay > lateTick)
+}
+
+// isUnattended reports whether only a poll would notice new work.
+func (e *Engine) isUnattended() bool { return e.needsPolling() && !e.parker.isWatching() }
+
+// rescue polls in place of those who should have, for a tick that came after
+// the given delay. It reports whether that was needed.
+func (e *Engine) rescue(delay time.Duration) (needed bool) {
+	if delay > lateTick {
+		renewSlice() // It runs in the rest of a slice that has just been used up.
+	}
+	if !e.mu.TryLock() {
+		return true
+	}
+	e.leader.Store(0) // The next goroutine to wait need not rely on one that does not run.
+	now := clock.Now()
+	e.stint.begin(now, delay, false)
+	for end := now.Add(maxRescue); e.poll(now); now = clock.Now() {
+		needed = true
+		if now >= end || e.wanted.Load() > 0 {
+			break
+		}
+	}
+	e.parkAndUnlock((*Parker).prepare)
+	return needed
+}
