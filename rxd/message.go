@@ -151,11 +151,13 @@ func (m *message) matchOrQueue() {
 // DeliverWhole implements channel.MessageHandler.
 func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 	v := envelopeOf(op)
-	run := channel.Run{Bytes: payload, N: 1, Size: len(payload), Tagged: v.flags&Tagged != 0, FirstTag: v.tag}
-	delivered := s.deliverExpress(&v, &run)
-	if delivered == 1 {
-		s.conn.Settle(t, wire.OK)
-		return
+	if tagged := v.flags&Tagged != 0; s.e.inbound.expressRing(tagged).Len() > 0 {
+		run := channel.Run{Bytes: payload, N: 1, Size: len(payload), Tagged: tagged, FirstTag: v.tag}
+		delivered := s.deliverExpress(&v, &run)
+		if delivered == 1 {
+			s.conn.Settle(t, wire.OK)
+			return
+		}
 	}
 	m := s.newMessage(v, t, buffered)
 	if r := m.findReceive(); r != nil {
