@@ -113,7 +113,7 @@ func (s *session) deliverExpress(v *envelope, run *channel.Run) (n int) {
 	}
 	for i := 0; i < n && !s.e.inbound.holds.sessions.Empty(); i++ {
 		newest := s.e.inbound.nextSeq()
-		s.noteTaker(taker{match.Pattern{Label: match.Label{Tag: run.Tag(i), Tagged: run.Tagged}}, newest, newest})
+		s.noteTaker(taker{pattern: match.Pattern{Label: match.Label{Tag: run.Tag(i), Tagged: run.Tagged}}, receive: newest, message: newest})
 	}
 	return n
 }

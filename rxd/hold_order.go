@@ -18,6 +18,7 @@ type taker struct {
 	pattern match.Pattern
 	receive uint64 // the age of the youngest
 	message uint64 // the age of the youngest message that one has for good
+	round   uint64 // the review that followed the latest such message
 }
 
 const maxTakers = 4
@@ -28,6 +29,9 @@ func (s *session) noteTaker(t taker) {
 	if s.e.inbound.holds.sessions.Empty() {
 		s.peer.takers = s.peer.takers[:0]
 		return
+	}
+	if t.message != 0 {
+		t.round = s.e.inbound.holds.round + 1
 	}
 	s.peer.takers.add(t)
 }
@@ -43,12 +47,17 @@ func (all *takers) add(t taker) {
 	}
 	old := &(*all)[i]
 	old.pattern.Ignore |= t.pattern.Ignore | (old.pattern.Tag ^ t.pattern.Tag)
-	old.receive, old.message = max(old.receive, t.receive), max(old.message, t.message)
+	old.receive = max(old.receive, t.receive)
+	old.message = max(old.message, t.message)
+	old.round = max(old.round, t.round)
 }
 
-// havePassed reports whether a later message has gone to a receive that would take m.
+// havePassed reports whether a later message has gone to a receive that would take m. That
+// can only have happened since m began to hold one, as such a receive would have taken m before.
 func (all takers) havePassed(m *message) bool {
-	return slices.ContainsFunc(all, func(t taker) bool { return t.message > m.seq && t.pattern.Matches(m.match.Label) })
+	return slices.ContainsFunc(all, func(t taker) bool {
+		return t.message > m.seq && t.round >= m.heldSince && t.pattern.Matches(m.match.Label)
+	})
 }
 
 // followed reports whether a receive after r has had a message that r might have taken.

@@ -158,3 +158,26 @@ func TestSimPollingWithAllocFinishesAndAllocatesOnce(t *testing.T) {
 		t.Errorf("receiving %d bytes allocated %d", size, made)
 	}
 }
+
+// The receives that took its later messages before it began to arrive cannot have passed it.
+func TestSimGivingWayIgnoresEarlierReceives(t *testing.T) {
+	const tags = 8
+	n := newSimNet(t)
+	server, good := n.pair()
+	slow := n.uploader(server, 1e6, 1, 1<<20)
+	server.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}) // Notes are kept only while a receive is held.
+	slow.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: 3, Peer: slow.handle(server), Buf: simBytes()[:1<<20]})
+	for i := range uint64(tags) {
+		tag := uint64(1) << i
+		slow.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: slow.handle(server)})
+		server.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tag})
+	}
+	server.succeeds(tags)
+	n.Run(promptly)
+	server.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Alloc, Tag: 3})
+	good.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: 3, Peer: good.handle(server), Buf: []byte("hi")})
+	start := n.Now()
+	if got, waited := server.succeeds(1), n.Now().Sub(start); got.Len != 2 || waited > promptly {
+		t.Errorf("after %v, a message of %d bytes came first", waited, got.Len)
+	}
+}
