@@ -183,6 +183,29 @@ func TestSimOpensRoundDeadRouteUnderLoss(t *testing.T) {
 	}
 }
 
+// Copies of the responder's other Retry can use up the claim's tries before its cookie arrives.
+func TestSimLateCookieStillProvesAClaim(t *testing.T) {
+	n := newSimNet(t)
+	client, server := n.pair()
+	n.Hook = func(d *sim.Datagram) bool {
+		switch h := simHeader(d); {
+		case h.Type != wire.TypeRetry:
+		case wire.RetryKind(h.Number) == wire.RetryForClaim:
+			d.Delay = 100 * time.Microsecond
+		case wire.RetryKind(h.Number) == wire.RetryClaimUnproved:
+			for range 10 {
+				n.Inject(*d)
+			}
+		}
+		return d.From != client.LocalAddr()
+	}
+	client.send(server, []byte("hi"))
+	from := server.receives([]byte("hi")).From
+	if from.Port() != client.LocalAddr().Port() {
+		t.Errorf("the server knows %v as %v", client.LocalAddr(), from)
+	}
+}
+
 // A damaged Hello can draw a refusal, which a sealed opening must outlast.
 func TestSimOpensRoundDeadRouteAfterRefusal(t *testing.T) {
 	n := newSpineNet(t, 1, spineSetting{sealed: true}, rxd.Config{}, rxd.Config{})

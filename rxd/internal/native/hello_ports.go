@@ -62,8 +62,9 @@ func (h *hello) claimOwnPort() {
 	}
 }
 
-// onClaimCookie takes the cookie that has reached our own port.
+// onClaimCookie takes the cookie that has reached our own port, even if the claim has been given up.
 func (h *hello) onClaimCookie(cookie [wire.CookieLen]byte) {
+	h.claimOwnPort()
 	claim := &h.body.Claim
 	if claim.Port == 0 {
 		return
