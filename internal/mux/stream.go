@@ -225,8 +225,8 @@ func (s *Stream) Undelivered() uint64 {
 }
 
 // PeerClosed reports whether the peer has closed the stream, and so takes no more
-// bytes. Its own may still be on their way. A peer that has read to io.EOF only
-// ends its bytes when it closes.
+// bytes. Its own may still be on their way. A peer that has read to io.EOF may only
+// end its bytes when it closes.
 func (s *Stream) PeerClosed() (code wire.CloseCode, closed bool) {
 	return s.peerClosure.code, s.peerClosure.closed
 }
@@ -271,6 +271,9 @@ func (s *Stream) close(code wire.CloseCode, size uint64) {
 		s.dropOutput()
 		s.status = statusState{}
 	case !s.in.isComplete() && !s.isCut() || code != wire.CloseClean && !s.peerClosure.closed:
+		s.status.due = s.set.err == nil
+	case s.set.engine.Rules.AwaitsEnds && s.in.got.Base > 0:
+		// The peer needs to know what we hold, and the session may end before an ack gets through.
 		s.status.due = s.set.err == nil
 	}
 	s.update()
