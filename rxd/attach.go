@@ -155,7 +155,9 @@ func (a *attachment) onClosed(cause, err error) {
 		e.attached.own.Set(a.address.Address, true)
 	}
 	peerError, ok := errors.AsType[*channel.PeerError](cause)
-	a.stale = errors.Is(cause, channel.ErrSuperseded) || errors.Is(cause, ErrPeerRestarted) || ok && peerError.Orderly
+	// What the network said of a peer that has been there may be older than its successor.
+	left := ok && (peerError.Orderly || peerError.Heard && peerError.Cause != nil)
+	a.stale = errors.Is(cause, channel.ErrSuperseded) || errors.Is(cause, ErrPeerRestarted) || left
 	if !a.opened && a.settled != nil {
 		a.onFailedToOpen(err)
 	}
