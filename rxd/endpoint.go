@@ -19,6 +19,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
+	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -97,7 +98,7 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 		err = errors.New("each context has its own queues, so Config.TxCQ and RxCQ must be nil")
 	case n > 1 && cfg.Wire != Native:
 		err = errors.New("the Libfabric wire has no contexts")
-	case inSynctestBubble():
+	case inSynctestBubble() && !isSimulation(cfg.Driver):
 		err = errors.New("it cannot run in a testing/synctest bubble, whose clock stands still while it waits for the network")
 	}
 	if err != nil {
@@ -124,6 +125,15 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 		cfg.Addr = net.JoinHostPort(host, fmt.Sprint(e.local.Port()))
 	}
 	return eps, nil
+}
+
+// isSimulation reports whether a driver, or the one that a layer wraps, brings its own clock.
+func isSimulation(d udpx.Driver) bool {
+	if l, ok := d.(*layer.Layer); ok {
+		d = l.Driver
+	}
+	_, ok := d.(progress.Simulation)
+	return ok
 }
 
 // inSynctestBubble relies on a bubble's clock being the only one without monotonic readings.

@@ -6,6 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -43,6 +45,23 @@ var bugs = []bug{
 	{"trigger-early", "internal/progress/counter.go", "c.triggers[0].Threshold <= v", "c.triggers[0].Threshold <= v+1"},
 }
 
+// layerBugs are for the models of stream and rpc, which are tests in internal/test/layers.
+var layerBugs = []bug{
+	{"impatient", "stream/transport.go", "= 2 * time.Minute", "= 30 * time.Second"},
+	{"cut-ends-cleanly", "internal/mux/stream.go", "case s.in.isComplete():", "case s.in.isComplete() || s.isCut():"},
+	{"overlap-shifts", "internal/mux/recv_buffer.go", "data = data[b.got.Base-at:]", "data = data[:hi-b.got.Base]"},
+	{"window-not-resent", "internal/mux/send.go", "s.status.due || s.status.unacked", "s.status.due"},
+	{"read-hangs", "stream/conn.go", "c.stream.ReadErr() != nil", "c.stream.ReadErr() != nil && c.stream.Err() == nil"},
+	{"close-hides-loss", "stream/close.go", "|| c.ending.aborted {", "|| c.ending.aborted || c.stream.Err() != nil {"},
+	{"false-loss", "internal/mux/stream.go", "held = s.peerHeld", "held = min(held, s.peerHeld)"},
+	{"shutdown-forgets", "stream/close.go", "if c.ending.loss != nil {", "if false {"},
+	{"dial-after-restart", "stream/dial.go", "s.Stale(), err", "false, err"},
+	{"call-runs-twice", "internal/mux/stream.go", "&& s.id.Number() >= s.set.unseenFrom", ""},
+	{"goodbye-leaves-doubt", native + "close.go", "c.streams.OnUnseen(f.Unseen)", "_ = f"},
+	{"handler-stays", "rpc/accept.go", "case isAbandoned(s.stream):", "case isAbandoned(s.stream) && s.stream.Err() == nil:"},
+	{"call-left-open", "rpc/call_frames.go", "c.stream.Close()", "_ = c"},
+}
+
 // apply returns the path of b's file under root, and its text with b in it.
 func (b bug) apply(root string) (path, text string, err error) {
 	path = filepath.Join(root, b.file)
@@ -64,7 +83,7 @@ func plant(name string, seeds uint64) error {
 	}
 	var names, missed []string
 	tried := false
-	for _, b := range bugs {
+	for _, b := range slices.Concat(bugs, layerBugs) {
 		names = append(names, b.name)
 		if name != "all" && name != b.name {
 			continue
@@ -88,7 +107,10 @@ func plant(name string, seeds uint64) error {
 	return nil
 }
 
-// hunt builds this command with b, and returns the first failure that it reports.
+// failure finds what either kind of model says of a seed that fails.
+var failure = regexp.MustCompile(`(seed \d+|Model/\d+:) .*`)
+
+// hunt builds b's model with b, and returns the first failure that it reports.
 func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 	path, text, err := b.apply(root)
 	if err != nil {
@@ -110,16 +132,21 @@ func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 		}
 	}
 	build := exec.Command("go", "build", "-overlay", overlay, "-o", program, "./internal/cmd/simulate")
+	run := exec.Command(program, "-failures", "1", "-seeds", fmt.Sprint(seeds))
+	if slices.Contains(layerBugs, b) {
+		build = exec.Command("go", "test", "-c", "-vet=off", "-overlay", overlay, "-o", program, "./internal/test/layers")
+		run = exec.Command(program, "-test.run", "Model", "-test.failfast", "-seeds", fmt.Sprint(seeds))
+	}
 	build.Dir = root
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build with %s: %w\n%s", b.name, err, out)
 	}
-	out, err := exec.Command(program, "-failures", "1", "-seeds", fmt.Sprint(seeds)).CombinedOutput()
+	out, err := run.CombinedOutput()
 	if err == nil {
 		return "", nil
 	}
-	finding, _, _ = strings.Cut(string(out), "\n")
-	if !strings.Contains(finding, "seed ") {
+	finding = failure.FindString(string(out))
+	if finding == "" {
 		return "", fmt.Errorf("run with %s: %w\n%s", b.name, err, out)
 	}
 	return finding, nil

@@ -132,6 +132,14 @@ func (n *Network) Step() bool {
 // Idle reports whether nothing is in flight and no deadline or call is pending.
 func (n *Network) Idle() bool { return len(n.events) == 0 }
 
+// Next returns the time of the next event, or clock.Never.
+func (n *Network) Next() clock.Instant {
+	if n.Idle() {
+		return clock.Never
+	}
+	return n.events[0].at
+}
+
 func (n *Network) fire() (visible bool) {
 	e := heap.Pop(&n.events).(*event)
 	n.now = e.at
