@@ -104,6 +104,9 @@ var transports = map[string]transport{
 	"tcp-overload":  runTCPOverload,
 	"rxd-chunks":    runRPCChunks,
 	"tcp-chunks":    runTCPChunks,
+	"rxd-grpcfab":   runGRPCFab,
+	"rxd-protobuf":  runRPCProtobuf,
+	"lean-tcp":      runLeanTCP,
 }
 
 var worker = testnet.Register("worker", func(args []string) error {
