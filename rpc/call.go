@@ -165,12 +165,13 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 	c.session = s
 	s.unanswered++
 	if s.started < n.limits.callsPerPeer/s.inner.Siblings() {
+		s.joinBatch()
 		c.start()
 	} else {
 		c.inWaiting.Owner = c
 		s.waiting.Insert(&c.inWaiting, 0)
 	}
-	s.engine.Unlock()
+	s.unlockBatch()
 	return nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/session"
 )
@@ -13,11 +14,14 @@ import (
 //
 // A worker that is used again has a stack that is large enough already. An idle one
 // polls, so on a quiet server the goroutine that takes a request from the network also runs it.
+// On a busy one a worker goes from one call to the next without sleeping.
 type crew struct {
 	engine   session.Engine
 	sessions int
-	idle     []*worker // the latest last
-	unneeded int       // how many have been idle since the last sweep
+	ready    container.Ring[*served] // calls that wait for a worker
+	summoned bool                    // a worker is on its way to them
+	idle     []*worker               // the latest last
+	unneeded int                     // how many have been idle since the last sweep
 	sweeper  *time.Timer
 	sweepDue bool
 
@@ -25,8 +29,8 @@ type crew struct {
 }
 
 type worker struct {
-	waiter progress.Waiter
-	next   *served // nil dismisses it
+	waiter    progress.Waiter
+	dismissed bool
 }
 
 // sweepInterval is how long, at least, a worker is kept without use.
@@ -43,28 +47,52 @@ func (n *Node) crewOf(e session.Engine) *crew {
 
 // run has a worker serve a call.
 func (c *crew) run(s *served) {
+	*c.ready.Push() = s
+	c.summon()
+}
+
+// summon sees to it that a worker is on its way to the calls that are ready. Each that takes
+// a call summons the next, so none waits for another's handler to return.
+func (c *crew) summon() {
+	if c.summoned || c.ready.Len() == 0 {
+		return
+	}
+	c.summoned = true
 	last := len(c.idle) - 1
 	if last < 0 {
-		go c.work(s)
+		go c.work()
 		return
 	}
 	w := c.idle[last]
 	c.idle[last] = nil
 	c.idle = c.idle[:last]
 	c.unneeded = min(c.unneeded, last)
-	w.next = s
 	w.waiter.Finish()
 }
 
-func (c *crew) work(s *served) {
-	w := new(worker)
-	for s != nil {
-		s.serve(w)
+func (c *crew) work() {
+	for w := new(worker); !w.dismissed; w.waiter.Reset() {
+		c.engine.Lock()
+		c.summoned = false
+		s := c.next(w)
+		c.engine.Unlock()
+		for s != nil {
+			s = s.serve(w)
+		}
 		_ = c.engine.Wait(context.Background(), &w.waiter) // That context never ends.
-		w.waiter.Reset()
-		s = w.next
-		w.next = nil
 	}
+}
+
+// next returns the call that a worker serves next, or nil if it is to wait.
+func (c *crew) next(w *worker) *served {
+	if c.ready.Len() == 0 {
+		c.rest(w)
+		return nil
+	}
+	s := *c.ready.At(0)
+	c.ready.Pop()
+	c.summon()
+	return s
 }
 
 // rest takes back a worker that is about to wait.
@@ -102,6 +130,7 @@ func (c *crew) dismiss() {
 
 func (c *crew) dismissOldest(count int) {
 	for _, w := range c.idle[:count] {
+		w.dismissed = true
 		w.waiter.Finish()
 	}
 	clear(c.idle[:count])

@@ -10,8 +10,8 @@ import (
 
 // This file takes a peer's call from the start of its handler until the peer has the answer.
 
-// serve runs the handler on a worker and answers, whichever way the handler ends.
-func (s *served) serve(w *worker) {
+// serve runs the handler on a worker and answers, whichever way the handler ends. It returns the worker's next call, if any.
+func (s *served) serve(w *worker) *served {
 	returned := false
 	defer func() {
 		if !returned { // The handler has called runtime.Goexit, so the worker is lost.
@@ -21,7 +21,7 @@ func (s *served) serve(w *worker) {
 	}()
 	status, reply := s.runHandler()
 	returned = true
-	s.answer(w, &status, reply)
+	return s.answer(w, &status, reply)
 }
 
 func (s *served) runHandler() (status callwire.Status, reply []byte) {
@@ -55,8 +55,8 @@ func (s *served) logPanic(value any) {
 	s.session.node.log().Error("rpc: handler panicked", "method", s.request.Method, "panic", value, "stack", string(debug.Stack()))
 }
 
-// answer ends a call whose handler has returned, and gives back its worker, which may be nil.
-func (s *served) answer(w *worker, status *callwire.Status, reply []byte) {
+// answer ends a call whose handler has returned, and returns the next call of its worker, which may be nil.
+func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next *served) {
 	s.ctx.end(context.Canceled)
 	peer := s.session
 	peer.engine.Lock()
@@ -69,6 +69,7 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) {
 	}
 	if s.stream != nil {
 		peer.replying++
+		peer.joinBatch()
 		s.writeAnswer(status, reply)
 	}
 	isFree := !s.lent
@@ -76,13 +77,14 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) {
 		s.freeRequest()
 	}
 	if w != nil {
-		peer.crew.rest(w)
+		next = peer.crew.next(w)
 	}
 	peer.node.noteEnd()
-	peer.engine.Unlock()
+	peer.unlockBatch()
 	if isFree && s.afterReply != nil {
 		s.afterReply()
 	}
+	return next
 }
 
 func (s *served) writeAnswer(status *callwire.Status, reply []byte) {

@@ -22,6 +22,8 @@ type Session struct {
 
 	// The engine's lock guards the rest, and every call of the session.
 
+	batch int // requests and replies that wait for the next send
+
 	unanswered int                  // our calls that have no outcome yet
 	started    int                  // our calls that the peer may still hold
 	waiting    container.List[call] // our calls beyond MaxCallsPerPeer
@@ -74,6 +76,28 @@ func (ev *sessionEvents) Ended(err error) {
 	if s.crew.sessions == 0 {
 		s.crew.dismiss()
 	}
+}
+
+// minBatch is about how many small requests or replies fill a packet.
+const minBatch = 16
+
+// joinBatch comes before a request or a reply is written.
+func (s *Session) joinBatch() {
+	if !s.inner.Streams().HasUrgent() {
+		s.batch = 0
+	}
+	s.batch++
+}
+
+// unlockBatch comes after that. The engine would gather all of a session's calls into one
+// send, and the two ends would then work in turns. With four batches under way both work at once.
+func (s *Session) unlockBatch() {
+	if s.batch < max(minBatch, (s.unanswered+s.serving+s.replying)/4) {
+		s.engine.Unlock()
+		return
+	}
+	s.batch = 0
+	s.engine.UnlockNow()
 }
 
 // isIdle reports whether Shutdown has nothing to wait for in the session.
