@@ -33,6 +33,7 @@ type served struct {
 	buf          *buffer       // holds request.Body
 	in           frameReader
 	inUploads    container.Node[served]
+	reserved     int // its part of Session.buffered
 	phase        phase
 	awaitsAccept bool
 	headerSent   bool
@@ -45,20 +46,14 @@ type phase uint8
 const (
 	opening      phase = iota // it lacks its open frame
 	lacksHandler              // see awaitHandler
-	lacksRequest              // the request's size is not known
-	queued                    // it is in Session.uploads
+	lacksRequest              // the request has no buffer yet
 	reading
 	running
 	answered // or refused, or given up
 )
 
-const (
-	// replySlack allows for replies that have arrived and whose acks have not.
-	replySlack = 1024
-	// maxBuffered bounds Session.buffered, and so the memory that a slow peer can tie up. A
-	// single request may be larger.
-	maxBuffered = 16 << 20
-)
+// replySlack allows for replies that have arrived and whose acks have not.
+const replySlack = 1024
 
 // Accept implements mux.Acceptor.
 func (ev *sessionEvents) Accept(stream *mux.Stream) mux.Owner {
@@ -193,41 +188,18 @@ func (s *served) readSize() error {
 		return misplaced(kind)
 	case s.in.size > uint64(limit):
 		s.refuse(callwire.TooLarge, fmt.Sprintf("the request has %d bytes, and MaxRequest is %d", s.in.size, limit))
-	case s.in.size <= maxCopied:
-		s.allocateBody()
-	case peer.node.exceedsRunningBytes(peer.node.runningBytes.Load(), int(s.in.size)):
+	case s.in.size > maxCopied && peer.node.exceedsRunningBytes(peer.node.runningBytes.Load(), int(s.in.size)):
 		s.refuse(callwire.Busy, textRunningBytes)
-	case peer.uploads.Empty() && peer.hasRoomFor(s):
+	case s.reserve():
 		s.allocateBody()
-	default:
-		s.phase = queued
-		s.inUploads.Owner = s
-		peer.uploads.Insert(&s.inUploads, 0)
 	}
 	return nil
-}
-
-func (s *Session) hasRoomFor(upload *served) bool {
-	return s.buffered == 0 || uint64(s.buffered)+upload.in.size <= maxBuffered
-}
-
-// startUploads follows a fall of s.buffered, or a change to the queue.
-func (s *Session) startUploads() {
-	for next := s.uploads.First(); next != nil && s.hasRoomFor(next); next = s.uploads.First() {
-		s.uploads.Remove(&next.inUploads)
-		next.phase = reading
-		if !isAbandoned(next.stream) { // Otherwise it is about to hear of that.
-			next.allocateBody()
-			next.stream.Wake()
-		}
-	}
 }
 
 func (s *served) allocateBody() {
 	size := int(s.in.size)
 	s.buf = newBuffer(size)
 	s.request.Body = s.buf.bytes[:size:size] // The rest of the buffer has bytes of other calls.
-	s.session.buffered += s.longBytes()
 	s.phase = reading
 }
 
@@ -271,8 +243,7 @@ func (s *served) start() {
 		if s.method.streaming != nil {
 			s.streaming = &ServerStream{Request: &s.request}
 		}
-		peer.buffered -= size
-		peer.startUploads()
+		s.unreserve()
 		peer.crew.run(s)
 	}
 }
@@ -301,6 +272,7 @@ func (s *served) abandon(code wire.CloseCode) {
 	}
 	s.stream.Abort(code)
 	s.stream = nil
+	s.unreserve()
 	if s.streaming != nil {
 		s.streaming.wake()
 	}
@@ -311,9 +283,6 @@ func (s *served) abandon(code wire.CloseCode) {
 
 // drop forgets a call whose handler has not started.
 func (s *served) drop() {
-	if s.phase == queued {
-		s.session.uploads.Remove(&s.inUploads)
-	}
 	s.phase = answered
 	s.session.serving--
 	s.freeRequest()
@@ -321,8 +290,7 @@ func (s *served) drop() {
 }
 
 func (s *served) freeRequest() {
-	s.session.buffered -= s.longBytes()
+	s.unreserve()
 	s.buf.free()
 	s.buf = nil
-	s.session.startUploads()
 }

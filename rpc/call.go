@@ -18,7 +18,7 @@ import (
 )
 
 // Metadata is text or bytes that travel beside a call's messages. The values of a key keep
-// their order. The metadata of a request, of a header and of a trailer may each take 256 KiB.
+// their order. The metadata of a request, of a header and of a trailer may each take 60 KiB.
 type Metadata map[string][]string
 
 // CallOptions change one call. The zero value changes nothing.

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
@@ -97,6 +98,37 @@ func TestCallsRunAtOnce(t *testing.T) {
 	wantNothingLeft(t, c.Node, server)
 }
 
+func TestBatchIsSentBeforeItHasEveryCall(t *testing.T) {
+	c := openClient(t, openServer(t))
+	c.wantEcho(1)
+	inner, err := c.host.Reach(c.server)
+	rxdtest.Must(t, err)
+	s := sessionOf(inner)
+	held := &heldEngine{Engine: s.engine}
+	s.engine = held
+	// The lock stays ours, so no poll comes between the calls.
+	for range 2 * minBatch {
+		s.joinBatch()
+		stream := inner.Streams().Open(nil)
+		stream.Write([]byte{0})
+		inner.Streams().Admit()
+		s.unlockBatch()
+	}
+	s.engine = held.Engine
+	s.engine.Unlock()
+	if held.sends != 2 {
+		t.Errorf("%d calls were sent in %d batches, want 2", 2*minBatch, held.sends)
+	}
+}
+
+type heldEngine struct {
+	session.Engine
+	sends int
+}
+
+func (e *heldEngine) Unlock()    {}
+func (e *heldEngine) UnlockNow() { e.sends++ }
+
 func TestEachFailureIsToldApart(t *testing.T) {
 	var log bytes.Buffer
 	server := openNode(t, rxd.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, MaxRequest(large))
@@ -170,7 +202,7 @@ func TestMetadataAndCodesTravel(t *testing.T) {
 		}
 		return nil, map[string]error{"bare": failure, "wrapped": fmt.Errorf("nested: %w", failure)}[string(r.Body)]
 	})
-	c, long := openClient(t, server), strings.Repeat("x", large)
+	c, long := openClient(t, server), strings.Repeat("x", callwire.MaxMetadata-20)
 	for request, want := range map[string]*HandlerError{
 		"": nil, "bare": failure, "wrapped": {Message: "nested: " + failure.Error(), Code: 7, Details: failure.Details},
 	} {
@@ -232,10 +264,15 @@ func TestRunningBytesAreBounded(t *testing.T) {
 
 func TestUploadsTakeTurns(t *testing.T) {
 	server := openServer(t)
-	c := openClient(t, server)
+	server.HandleStream("stream", echoStream)
+	c, request := openClient(t, server), rxdtest.Pattern(1, maxBuffered/2+1)
 	var done sync.WaitGroup
-	for range 5 {
-		done.Go(func() { c.wantEcho(maxBuffered/2 + 1) })
+	for i := range 6 {
+		done.Go(func() {
+			if reply, err := c.Call(c.ctx, c.server, []string{"echo", "stream"}[i%2], request, nil); !bytes.Equal(reply, request) {
+				t.Errorf("call %d got %d bytes: %v", i, len(reply), err)
+			}
+		})
 	}
 	done.Wait()
 	wantNothingLeft(t, c.Node, server)

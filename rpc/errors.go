@@ -36,7 +36,7 @@ var (
 type HandlerError struct {
 	Message string // as the server sent it, cut to 4 KiB
 	Code    uint32 // a status code of the program's own
-	Details string // any bytes, up to 256 KiB
+	Details string // any bytes, up to 60 KiB
 }
 
 // Error quotes the message, because it comes from another process.

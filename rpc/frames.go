@@ -55,8 +55,7 @@ func (r *frameReader) next(s *mux.Stream, scratch *[]byte) (kind callwire.Kind, 
 		return kind, nil, nil
 	}
 	if uint64(s.Readable()) < r.size {
-		s.Grant(r.size)
-		return 0, nil, cutBy(s)
+		return 0, nil, cutBy(s) // The windows of rules have room for the rest.
 	}
 	*scratch = slices.Grow((*scratch)[:0], int(r.size))
 	payload = (*scratch)[:r.size]

@@ -138,12 +138,13 @@ func TestCallerThatTakesNoRepliesIsBounded(t *testing.T) {
 
 func TestStalledUploadsHoldUpNoOther(t *testing.T) {
 	const uploads = 20
-	server := openServer(t, MaxHandlers(1), MaxRunningBytes(large))
+	server := openServer(t, MaxHandlers(uploads/2+1), MaxRunningBytes(large))
+	server.HandleStream("stream", echoStream)
 	p := openPuppet(t, server, rxd.Config{})
-	for range uploads {
-		p.open(slices.Concat(openFrame("echo"), head(callwire.KindMessage, maxBuffered/2)), false)
+	for i := range uploads {
+		p.open(slices.Concat(openFrame([]string{"echo", "stream"}[i%2]), head(callwire.KindMessage, maxBuffered/2)), false)
 	}
-	server.eventually(t, "the uploads have begun", uploads, func(s *Session) int { return s.serving })
+	server.eventually(t, "all but two wait for memory", uploads-2, func(s *Session) int { return len(slices.Collect(s.uploads.All)) })
 	server.eventually(t, "they have their share of memory", maxBuffered, func(s *Session) int { return s.buffered })
 	openClient(t, server).wantEcho(large)
 	rxdtest.Must(t, p.Close())

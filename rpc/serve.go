@@ -62,7 +62,6 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 	peer.engine.Lock()
 	s.phase = answered
 	peer.serving--
-	peer.buffered += s.longBytes()
 	peer.node.uncount(s.longBytes())
 	if s.streaming != nil {
 		s.streaming.wake()
@@ -75,6 +74,8 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 	isFree := !s.lent
 	if isFree {
 		s.freeRequest()
+	} else {
+		s.charge(s.longBytes()) // The reply may lie in the request's buffer.
 	}
 	if w != nil {
 		next = peer.crew.next(w)

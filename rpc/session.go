@@ -30,7 +30,7 @@ type Session struct {
 
 	serving  int                    // the peer's calls, until they are answered
 	replying int                    // and from then until the peer has the answer
-	buffered int                    // bytes of its long requests, but for those whose handlers run
+	buffered int                    // bytes of its long messages that are arriving, or are kept for a reply
 	uploads  container.List[served] // its calls that wait for buffered to fall
 }
 

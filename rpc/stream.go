@@ -187,6 +187,7 @@ func (s *ServerStream) Recv(buf []byte) ([]byte, error) {
 	}
 	if c.stream != nil {
 		c.stream.Unpost()
+		c.unreserve()
 	}
 	return buf, c.ctx.Err()
 }
@@ -201,6 +202,12 @@ func (s *ServerStream) tryRecv(buf *[]byte) (done bool, err error) {
 		return false, misplaced(kind)
 	case c.in.size > uint64(limit):
 		return false, fmt.Errorf("%w: the message has %d bytes, and MaxRequest is %d", ErrTooLarge, c.in.size, limit)
+	case !c.reserve():
+		return false, nil
 	}
-	return c.in.appendTo(c.stream, buf)
+	done, err = c.in.appendTo(c.stream, buf)
+	if done || err != nil {
+		c.unreserve()
+	}
+	return done, err
 }

@@ -30,14 +30,17 @@ const (
 	MaxMethod = 255
 	// MaxText is the longest text of a status.
 	MaxText = 4 << 10
-	// MaxMetadata bounds the encoded metadata of a frame, and the details of a status.
-	MaxMetadata = 256 << 10
-	// MaxControl is the longest payload of a frame that is not a message.
-	MaxControl = 2*MaxMetadata + 2*MaxText
+	// MaxMetadata bounds the encoded metadata of a frame, and the details of a status. An open
+	// frame then fits a stream's first window, which is all that a peer can have kept for it.
+	MaxMetadata = 60 << 10
 
 	// LabelExpired is the stream's label when its caller gives up because of the deadline.
 	LabelExpired = 1
 )
+
+var maxPayload = [...]uint64{
+	KindOpen: MaxMetadata + 2*MaxMethod, KindHeader: MaxMetadata, KindMessage: math.MaxUint64, KindStatus: 2*MaxMetadata + 2*MaxText,
+}
 
 var errShort = errors.New("a frame is cut short")
 
@@ -61,8 +64,8 @@ func ParseHead(b []byte) (kind Kind, size uint64, start int, err error) {
 		return 0, 0, 0, errors.New("a frame's length has over 64 bits")
 	case n == 0:
 		return 0, 0, 0, nil
-	case kind != KindMessage && size > MaxControl:
-		return 0, 0, 0, fmt.Errorf("a frame of kind %d has %d bytes, and at most %d are possible", kind, size, MaxControl)
+	case size > maxPayload[kind]:
+		return 0, 0, 0, fmt.Errorf("a frame of kind %d has %d bytes, and at most %d are possible", kind, size, maxPayload[kind])
 	}
 	return kind, size, 1 + n, nil
 }

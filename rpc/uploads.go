@@ -1,0 +1,48 @@
+package rpc
+
+// This file bounds the memory that one session can have set aside for bytes that it has only
+// announced, or for replies that it does not take. All of it runs under the engine's lock.
+
+// maxBuffered bounds Session.buffered. A single message may be larger.
+const maxBuffered = 16 << 20
+
+// reserve reports whether the message that is next in the call's stream may have its buffer.
+// If not, the call takes its turn, and its stream changes when that has come.
+func (s *served) reserve() bool {
+	peer := s.session
+	switch {
+	case s.in.size <= maxCopied || s.reserved > 0:
+		return true
+	case peer.uploads.Empty() && peer.hasRoomFor(s):
+		s.charge(int(s.in.size))
+		return true
+	case !s.inUploads.Listed():
+		s.inUploads.Owner = s
+		peer.uploads.Insert(&s.inUploads, 0)
+	}
+	return false
+}
+
+func (s *Session) hasRoomFor(upload *served) bool {
+	return s.buffered == 0 || uint64(s.buffered)+upload.in.size <= maxBuffered
+}
+
+func (s *served) charge(size int) {
+	s.reserved = size
+	s.session.buffered += size
+}
+
+// unreserve gives up what the call has or waits for, and lets the next ones have it.
+func (s *served) unreserve() {
+	peer := s.session
+	if s.inUploads.Listed() {
+		peer.uploads.Remove(&s.inUploads)
+	}
+	peer.buffered -= s.reserved
+	s.reserved = 0
+	for next := peer.uploads.First(); next != nil && peer.hasRoomFor(next); next = peer.uploads.First() {
+		peer.uploads.Remove(&next.inUploads)
+		next.charge(int(next.in.size))
+		next.stream.Wake()
+	}
+}
