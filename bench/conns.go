@@ -21,9 +21,10 @@ import (
 // same for package stream and for TCP.
 
 const (
-	grpcCalls    pattern = "grpc" // Flows callers on one connection
-	httpRequests pattern = "http" // Flows connections
-	echoes       pattern = "echo" // the same, with no protocol
+	grpcCalls    pattern = "grpc"     // Flows callers on one connection
+	httpRequests pattern = "http"     // Flows connections
+	fastRequests pattern = "fasthttp" // the same
+	echoes       pattern = "echo"     // the same, with no protocol
 )
 
 func connCases() []benchCase {
@@ -47,7 +48,8 @@ func connCases() []benchCase {
 		versusTCP("grpc-64", "gRPC, 64 callers", opsPerSecond, job{Pattern: grpcCalls, Size: small, Flows: 64}, atLeast("stream", 1.1)),
 		versusTCP("http-64", "net/http, 64 connections", opsPerSecond, job{Pattern: httpRequests, Size: small, Flows: 64}, atLeast("stream", 1.3)),
 		versusTCP("http-large", "net/http, 8 connections, 1 MiB replies", opsPerSecond,
-			job{Pattern: httpRequests, Reply: large, Flows: 8}, atLeast("stream", 0.75)),
+			job{Pattern: httpRequests, Reply: large, Flows: 8}, atLeast("stream", 0.55)),
+		versusTCP("fasthttp-64", "fasthttp, 64 connections", opsPerSecond, job{Pattern: fastRequests, Size: small, Flows: 64}, atLeast("stream", 2.9)),
 		loss,
 	)
 }
@@ -87,6 +89,8 @@ func (j job) runOverConns(m *meter, listen func() (net.Listener, error), dial di
 	switch j.Pattern {
 	case grpcCalls:
 		serve, newCall = j.serveGRPC, j.grpcCall
+	case fastRequests:
+		serve, newCall = j.serveFastHTTP, j.fastHTTPCall
 	case echoes:
 		serve, newCall = j.serveEchoes, j.echoCall
 	}

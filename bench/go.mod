@@ -6,11 +6,18 @@ require (
 	github.com/HdrHistogram/hdrhistogram-go v1.4.0
 	github.com/quic-go/quic-go v0.66.0
 	github.com/udpfab/udpfab v0.0.0
+	github.com/valyala/fasthttp v1.80.0
 	github.com/xtaci/kcp-go/v5 v5.7.6
 	golang.org/x/sys v0.51.0
 	gonum.org/v1/plot v0.17.0
 	google.golang.org/grpc v1.86.0
 	google.golang.org/protobuf v1.36.12
+)
+
+require (
+	github.com/klauspost/compress v1.20.4 // indirect
+	github.com/molecule-man/go-brrr v1.3.1 // indirect
+	github.com/valyala/bytebufferpool v1.0.0 // indirect
 )
 
 require (

@@ -215,7 +215,7 @@ func (a *attachment) Addrs() (local, remote netip.AddrPort) {
 
 func (a *attachment) Peer() av.Addr {
 	if a.isMember() {
-		return av.Addr(a.family.handle.Load())
+		return a.family.currentHandle()
 	}
 	return a.currentHandle()
 }

@@ -26,6 +26,7 @@ type family struct {
 	width    int // how many sessions are worth having
 	handle   atomic.Uint64
 	version  atomic.Uint64 // of the address vector, when handle was last right
+	asked    atomic.Uint64 // the latest version for which the parent was asked to look again
 	retired  atomic.Bool
 	members  atomic.Pointer[[]*attachment] // the open ones
 	idHere   uint64                        // the parent's id at this end
@@ -79,6 +80,14 @@ func (a *attachment) foundFamily() {
 func (a *attachment) refreshFamily() {
 	a.family.handle.Store(uint64(a.currentHandle()))
 	a.family.version.Store(a.version)
+}
+
+// currentHandle returns the parent's handle. After a change to the address vector, it may be a poll behind.
+func (f *family) currentHandle() av.Addr {
+	if now := f.parent.e.peers.vector.Version(); f.version.Load() != now && f.asked.Swap(now) != now {
+		f.atParent(f.parent.refreshFamily)
+	}
+	return av.Addr(f.handle.Load())
 }
 
 // familyOf returns the family of a member that a peer has opened, or nil if it belongs to none. set may be nil.

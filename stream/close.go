@@ -21,7 +21,7 @@ type ending struct {
 	alert   uint64           // the size of the last write, if that was a TLS alert
 	aborted bool             // the program has asked to drop what is left
 	closer  *progress.Waiter // of a Close that waits
-	loss    error            // once the stream is done
+	loss    error            // once the stream is done, or its session has ended
 }
 
 // noteWrite recognizes the record with which TLS ends a connection. Both sides send
@@ -155,13 +155,20 @@ func (e *lossError) Error() string {
 
 func (e *lossError) Unwrap() error { return e.cause }
 
-// finish lets go of a stream that is done.
-func (c *Conn) finish() {
+// recordLoss follows the end of all delivery, and keeps any loss for Shutdown.
+func (c *Conn) recordLoss() {
+	if c.ending.loss != nil {
+		return
+	}
 	c.ending.loss = c.findLoss()
-	c.stream = nil
 	if c.ending.loss != nil {
 		c.transport.losses.add(c.opError("close", c.ending.loss))
 	}
+}
+
+// finish lets go of a stream that is done.
+func (c *Conn) finish() {
+	c.stream = nil
 	labels.free(c.label)
 	c.wakeCloser()
 	c.transport.release()

@@ -167,6 +167,9 @@ type connEvents Conn
 // Changed implements mux.Owner.
 func (ev *connEvents) Changed() {
 	c := (*Conn)(ev)
+	if c.stream.Done() || c.stream.Err() != nil {
+		c.recordLoss()
+	}
 	switch {
 	case c.stream.Done():
 		c.finish()

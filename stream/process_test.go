@@ -98,6 +98,18 @@ func TestShutdownReportsLoss(t *testing.T) {
 	}
 }
 
+func TestShutdownReportsALossOnAConnectionThatWasNeverClosed(t *testing.T) {
+	p := testnet.NewPair(t, testnet.Config{})
+	r := newRigOn(t, p, rxd.Config{})
+	client, _ := r.connect(t)
+	p.Partition()
+	check(t, writeError(client))
+	check(t, r.client.Endpoint().Disconnect(client.Peer()))
+	if err := r.client.Shutdown(patient(t)); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("got %v, want the loss of a byte", err)
+	}
+}
+
 func TestCloseResetsPeers(t *testing.T) {
 	testnet.CheckDescriptors(t)
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
