@@ -2,12 +2,14 @@ package capture_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"flag"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,7 +19,9 @@ import (
 	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/decode/flow"
 	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/rpc"
 	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/stream"
 )
 
 // People keep captures, so a file in testdata is never replaced. When the tap
@@ -60,8 +64,48 @@ func record(t *testing.T) (file, keys []byte) {
 		}
 		must(t, client.Shutdown(t.Context()))
 	}
+	recordConnection(t, rxd.Config{Addr: "127.0.0.1:0", Driver: tap})
+	recordCalls(t, rxd.Config{Addr: "127.0.0.1:0", Driver: tap, KeyLog: &keyLog, Secret: storedClients[1].Secret})
 	closeTap(t, tap)
 	return out.Bytes(), keyLog.Bytes()
+}
+
+func recordConnection(t *testing.T, cfg rxd.Config) {
+	l, err := stream.Listen("127.0.0.1:0")
+	must(t, err)
+	defer l.Close()
+	client, err := stream.Open(cfg)
+	must(t, err)
+	c, err := client.Dial(t.Context(), l.Addr().String())
+	must(t, err)
+	accepted, err := l.Accept()
+	must(t, err)
+	defer accepted.Close()
+	_, err = io.WriteString(c, strings.Join(storedMessages, ""))
+	must(t, errors.Join(err, c.Close(), client.Shutdown(t.Context())))
+}
+
+// recordCalls has each of storedMessages echoed, and then makes a call that fails.
+func recordCalls(t *testing.T, cfg rxd.Config) {
+	server, err := rpc.Open(rxd.Config{Addr: cfg.Addr, Secret: cfg.Secret})
+	must(t, err)
+	defer server.Close()
+	server.Handle("Echo", func(_ context.Context, r *rpc.Request) ([]byte, error) {
+		if len(r.Body) == 0 {
+			return nil, &rpc.HandlerError{Code: 3, Message: "nothing to echo"}
+		}
+		return r.Body, nil
+	})
+	client, err := rpc.Open(cfg)
+	must(t, err)
+	to, err := client.Endpoint().AV().Insert(server.Endpoint().LocalAddr())
+	must(t, err)
+	for _, m := range slices.Concat(storedMessages, []string{""}) {
+		if _, err := client.Call(t.Context(), to, "Echo", []byte(m), nil); m != "" {
+			must(t, err)
+		}
+	}
+	must(t, client.Shutdown(t.Context()))
 }
 
 func wantWhole(t *testing.T, file, keys []byte) {
@@ -82,12 +126,23 @@ func wantWhole(t *testing.T, file, keys []byte) {
 		must(t, err)
 		a.Add(p)
 	}
-	totals := d.Totals()
+	totals, wantFlows := d.Totals(), len(storedClients)
+	hasStreams := all[0].Data[2] > 1 // the wire's version
+	if hasStreams {
+		wantFlows += 2
+	}
 	flows := a.Finish(totals.Duration)
-	if w := append(d.Warnings(), a.Warnings()...); len(w) > 0 || totals.Frames != len(all) || len(flows) != len(storedClients) {
+	if w := append(d.Warnings(), a.Warnings()...); len(w) > 0 || totals.Frames != len(all) || len(flows) != wantFlows {
 		t.Fatalf("%d datagrams, %+v, warnings %q, and these flows:\n%v", len(all), totals, w, flows)
 	}
-	for i, r := range flows {
+	if hasStreams {
+		conn, calls := flows[wantFlows-2].Directions[0], flows[wantFlows-1].Directions[0].Methods
+		if conn.Connections != 1 || conn.Bytes != uint64(len(strings.Join(storedMessages, ""))) ||
+			len(calls) != 1 || calls[0].Name != "Echo" || calls[0].Calls != 3 || calls[0].Failed != 1 || calls[0].Unfinished > 0 {
+			t.Errorf("these are not the connection and the calls:\n%v", flows[wantFlows-2:])
+		}
+	}
+	for i, r := range flows[:len(storedClients)] {
 		sent, cfg := r.Directions[0], storedClients[i]
 		if string(r.Wire) != cfg.Wire.String() || sent.Sealed != (cfg.Secret != nil) || sent.Opaque > 0 ||
 			sent.Messages != uint64(len(storedMessages)) || sent.Bytes != uint64(len(strings.Join(storedMessages, ""))) {

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
 // A client's connections all come from one UDP port, but programs tell connections
@@ -20,16 +21,13 @@ type label struct {
 	number uint64
 }
 
-const (
-	firstPort = 1024
-	portCount = 1<<16 - firstPort
-)
+const portCount = wire.LabelPorts
 
 // labelledAddr returns the address that a number stands for. A host can have more
 // connections than there are ports, and the further ones differ in their zone.
 func labelledAddr(host netip.Addr, number uint64) *net.TCPAddr {
 	index := max(number, 1) - 1
-	addr := net.TCPAddrFromAddrPort(netip.AddrPortFrom(host, uint16(firstPort+index%portCount)))
+	addr := net.TCPAddrFromAddrPort(netip.AddrPortFrom(host, wire.LabelPort(number)))
 	if round := index / portCount; round > 0 {
 		addr.Zone += "_" + strconv.FormatUint(round, 10)
 	}

@@ -12,13 +12,18 @@ local datatypes, atomicOps, statuses = common.datatypes, common.atomicOps, commo
 local rxd = Proto("rxd", "udpfab rxd")
 local MAGIC, HEADER = 0xfa09, 24
 
-local types = { [0] = "data", "hello", "retry", "welcome", "refuse", "reset" }
+local types = { [0] = "data", "hello", "retry", "welcome", "refuse", "reset", "tls" }
 local streams = { [0] = "requests", "control", "message-body", "read-body" }
 local kinds = { "message", "write", "read", "atomic", "fetch", "compare", "announce", "more", "abort",
   "reply", "grant", "credit", "blocked", "vouch" }
 local LAST_OPERATION = 7
 local refusals = { "another version", "the other wire", "by policy", "too many peers", "shutting down",
-  "no such context", "needs a secret", "has no secret", "wrong secret" }
+  "no such context", "needs a secret", "has no secret", "wrong secret", "needs a certificate",
+  "has no certificate", "uses a secret", "unexpected peer" }
+local services = { [0] = "none", "stream", "rpc" }
+local closeCodes = { [0] = "clean", "reset", "retired", "draining", "no-listener", "full" }
+local outcomes = { [0] = "ok", "failed", "panicked", "expired", "unknown method", "too large", "busy", "unreadable" }
+local OPEN, STATUS = 1, 5 -- kinds of a call's frames
 
 local f = fields(rxd, "rxd", {
   { "version", "uint8", "Version" },
@@ -46,6 +51,33 @@ local f = fields(rxd, "rxd", {
   { "params.query", "uint64", "Queried session", base.HEX },
   { "params.rail", "ipv6", "Rail address" },
   { "params.rail_port", "uint16", "Rail port" },
+  { "params.paths", "uint8", "Paths wanted" },
+  { "params.port", "uint16", "Port before any NAT" },
+  { "params.service", "uint8", "Service", base.DEC, services },
+  { "params.private", "bool", "Private session", 8, nil, 0x01 },
+  { "params.engines", "uint8", "Engines" },
+  { "params.parent", "uint64", "Parent session", base.HEX },
+  { "unseen", "uint64", "Has none of the streams from" },
+  { "stream", "uint64", "Stream" },
+  { "from_opener", "bool", "Opened by the sender" },
+  { "segment", "none", "Segment" },
+  { "segment.fin", "bool", "End of the stream", 8, nil, 0x01 },
+  { "segment.resend", "bool", "Resend", 8, nil, 0x04 },
+  { "segment.offset", "uint64", "Offset" },
+  { "segment.len", "uint16", "Length" },
+  { "status", "none", "Stream status" },
+  { "status.blocked", "bool", "Waits for the reader", 8, nil, 0x02 },
+  { "status.limit", "uint64", "Limit (if closed: bytes received)" },
+  { "status.label", "uint64", "Label" },
+  { "status.closed", "uint8", "Closed", base.DEC, closeCodes },
+  { "status.size", "uint64", "Bytes sent in all" },
+  { "status.waited", "double", "The peer has waited for this since it was blocked (s)" },
+  { "call.method", "string", "Method" },
+  { "call.timeout", "uint64", "Timeout (ns)" },
+  { "call.outcome", "uint8", "Outcome", base.DEC, outcomes },
+  { "call.code", "uint64", "Code" },
+  { "call.text", "string", "Text" },
+  { "call.time", "double", "Time since the request (s)" },
   { "padding", "none", "Padding" },
   { "ping", "none", "Ping" },
   { "challenge", "uint64", "Challenge", base.HEX },
@@ -100,6 +132,14 @@ local function params(c, tree, version)
     c:fixed(tree, f["params.rail_port"], 2)
   end
   if version > 1 or has(features:lower(), 8) then c:fixed(tree, f["params.endpoint"], 8) end
+  if version > 1 or has(features:lower(), 2) then
+    c:fixed(tree, f["params.paths"], 1)
+    c:fixed(tree, f["params.port"], 2)
+  end
+  if version > 1 then
+    for _, name in ipairs({ "service", "private", "engines" }) do c:fixed(tree, f["params." .. name], 1) end
+    c:fixed(tree, f["params.parent"], 8)
+  end
 end
 
 local function ack(c, tree, words)
@@ -193,6 +233,98 @@ local function chunk(c, tree, first, words)
   c:take(len)
 end
 
+-- Wireshark reads a file in order once, and then in any order. So halves has what is known of each
+-- direction of a stream during the first pass, and notes has what that meant for each frame.
+local halves, notes, packet
+function rxd.init() halves, notes = {}, {} end
+
+-- streamOf adds a frame's stream. It returns the half of the frame's sender, that of its
+-- receiver, the frame's note, and whether the sender has opened the stream.
+local function streamOf(c, tree, words)
+  local id, range = c:varint()
+  local number, fromOpener = id:rshift(1), id:lower() % 2 == 0
+  tree:add(f.stream, range, number)
+  tree:add(f.from_opener, range, fromOpener)
+  words[#words + 1] = "stream=" .. tostring(number)
+  local src, dst = tostring(packet.src) .. ":" .. packet.src_port, tostring(packet.dst) .. ":" .. packet.dst_port
+  local key, place = (fromOpener and src .. ">" .. dst or dst .. ">" .. src) .. "#" .. tostring(number), packet.number .. ":" .. c.at
+  halves[key], notes[place] = halves[key] or { [true] = {}, [false] = {} }, notes[place] or {}
+  local pair = packet.visited and { [true] = {}, [false] = {} } or halves[key]
+  return pair[fromOpener], pair[not fromOpener], notes[place], fromOpener
+end
+
+local function text(c) return c:take((c:varint():tonumber())) end
+
+-- request reads a call's open frame, and throws if the bytes are something else.
+local function request(c, tree, reply)
+  if c:take(1):uint() ~= OPEN or c:varint():tonumber() < 3 or c:take(1):uint() > 1 then error(MALFORMED) end
+  local timeout, range = c:varint()
+  local method = text(c)
+  tree:add(f["call.timeout"], range, timeout)
+  tree:add(f["call.method"], method)
+  reply.method, reply.asked, reply.next = method:string(), packet.rel_ts, 0
+  return method:string()
+end
+
+-- answer reads a server's frames, of which the first starts at the cursor.
+local function answer(c, tree, half, note, words)
+  while c:left() > 0 do
+    local start, kind, size = c.at, c:take(1):uint(), c:varint():tonumber()
+    half.next = half.next and half.next + c.at - start + size
+    if kind == STATUS then
+      tree:add(f["call.method"], note.method):set_generated()
+      tree:add(f["call.time"], note.time):set_generated()
+      words[#words + 1] = outcomes[c:fixed(tree, f["call.outcome"], 1)]
+      c:int(tree, f["call.code"])
+      tree:add(f["call.text"], text(c))
+      return
+    end
+    c:take(size)
+  end
+end
+
+local function segment(c, tree, first, words)
+  tree:add(f["segment.fin"], first)
+  tree:add(f["segment.resend"], first)
+  if has(first:uint(), 4) then
+    tree:add_proto_expert_info(resent)
+    words[#words + 1] = "RESEND"
+  end
+  local offset = c:int(tree, f["segment.offset"]):tonumber()
+  local ours, theirs, note, fromOpener = streamOf(c, tree, words)
+  local len = c:fixed(tree, f["segment.len"], 2)
+  local data = cursor(c.tvb, c.at, math.min(c.at + len, c.stop))
+  if ours.next and ours.next >= offset and ours.next < offset + len then
+    note.skip, note.method, note.time = ours.next - offset, ours.method, packet.rel_ts - ours.asked
+  end
+  note.isConnection = note.isConnection or theirs.label
+  -- A call's frame may go on in the next segment, so running out of bytes is no fault here.
+  if note.skip then
+    data.at = data.at + note.skip
+    pcall(answer, data, tree, ours, note, words)
+  elseif fromOpener and offset == 0 and not note.isConnection then
+    local isCall, method = pcall(request, data, tree, theirs)
+    if isCall then words[#words + 1] = method end
+  end
+  cursor(c.tvb, c.at, data.stop):payload(tree, f.payload, len)
+  c:take(len)
+end
+
+local function status(c, tree, first, words)
+  local ours, theirs, note = streamOf(c, tree, words)
+  tree:add(f["status.blocked"], first)
+  local limit = c:int(tree, f["status.limit"])
+  if theirs.blocked and limit ~= ours.limit then note.waited, theirs.blocked = packet.rel_ts - theirs.blocked, nil end
+  ours.limit = limit
+  if note.waited then tree:add(f["status.waited"], note.waited):set_generated() end
+  if has(first:uint(), 2) then ours.blocked, words[#words + 1] = packet.rel_ts, "blocked" end
+  if has(first:uint(), 4) then ours.label = c:int(tree, f["status.label"]) end
+  if has(first:uint(), 1) then
+    words[#words + 1] = closeCodes[c:fixed(tree, f["status.closed"], 1)]
+    c:int(tree, f["status.size"])
+  end
+end
+
 local function frames(c, tree, words)
   while c:left() > 0 do
     local start, first = c.at, c:take(1)
@@ -217,6 +349,14 @@ local function frames(c, tree, words)
     elseif t == 7 then
       c:fixed(tree, f.detour, 1)
       words[#words + 1] = "detour"
+    elseif t == 8 then
+      c:int(tree, f.unseen)
+    elseif bits(t, 8, 32) == 3 and not has(t, 2) then
+      item = tree:add(f.segment, first)
+      segment(c, item, first, words)
+    elseif bits(t, 8, 32) == 4 then
+      item = tree:add(f.status, first)
+      status(c, item, first, words)
     elseif bits(t, 8, 32) == 2 then
       item = tree:add(f.chunk, first)
       chunk(c, item, first, words)
@@ -267,6 +407,7 @@ end
 
 function rxd.dissector(tvb, pinfo, root)
   local at, packets, words = 0, 0, {}
+  packet = pinfo
   while tvb:len() - at >= HEADER and tvb(at, 2):uint() == MAGIC do
     local len = math.max(tvb(at + 4, 2):le_uint(), HEADER)
     local c = cursor(tvb, at, at + len)

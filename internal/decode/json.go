@@ -77,6 +77,7 @@ func (n *NativePacket) object() object {
 		o["params"] = object{
 			"features": q.Features, "lease_ms": q.Lease.Milliseconds(), "credit": q.Credit, "window": q.Window,
 			"max_mtu": q.MaxMTU, "query": id(q.Query), "rails": append([]netip.AddrPort{}, q.Rails...),
+			"paths": q.Paths, "port": q.Port, "service": q.Service.String(), "private": q.Private, "parent": id(q.Parent), "engines": q.Engines,
 		}
 		if q.Endpoint != 0 {
 			o["endpoint"] = id(q.Endpoint)
@@ -92,12 +93,23 @@ func (n *NativePacket) object() object {
 	if names := n.plainFrames(); names != nil {
 		o["frames"] = names
 	}
-	var chunks []object
+	var chunks, segments, statuses []object
 	for c := range n.Chunks {
 		chunks = append(chunks, n.chunkObject(c))
 	}
-	if chunks != nil {
-		o["chunks"], o["resend"] = chunks, n.Resend()
+	for i := range n.Frames.Segments {
+		segments = append(segments, segmentObject(&n.Frames.Segments[i]))
+	}
+	for i := range n.Frames.Statuses {
+		statuses = append(statuses, statusObject(&n.Frames.Statuses[i]))
+	}
+	for key, list := range map[string][]object{"chunks": chunks, "segments": segments, "statuses": statuses} {
+		if list != nil {
+			o[key], o["resend"] = list, n.Resend()
+		}
+	}
+	if n.Frames.Has&wire.HasUnseen != 0 {
+		o["unseen_from"] = n.Frames.Unseen
 	}
 	return o
 }

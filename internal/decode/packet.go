@@ -6,6 +6,7 @@ package decode
 import (
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
@@ -84,14 +85,14 @@ func (n *NativePacket) Chunks(yield func(*wire.Chunk) bool) {
 		(f.Has&wire.HasBody == 0 || yield(&f.Body))
 }
 
-// Resend reports whether the packet has a chunk that was sent before.
+// Resend reports whether the packet has a chunk or a segment that was sent before.
 func (n *NativePacket) Resend() bool {
 	for c := range n.Chunks {
 		if c.Resend {
 			return true
 		}
 	}
-	return false
+	return slices.ContainsFunc(n.Frames.Segments, func(s wire.Segment) bool { return s.Resend })
 }
 
 // HasChunkHeader reports whether enough was captured to tell which bytes the packet carries.
@@ -101,7 +102,7 @@ func (n *NativePacket) HasChunkHeader() bool {
 			return true
 		}
 	}
-	return false
+	return len(n.Frames.Segments) > 0
 }
 
 // Probe reports whether the packet is a ping padded to test the path's MTU.
@@ -145,6 +146,7 @@ func (n *NativePacket) Parse(b []byte) error {
 
 func (n *NativePacket) reset() {
 	n.Frames.Has, n.Records = 0, n.Records[:0]
+	n.Frames.Segments, n.Frames.Statuses = n.Frames.Segments[:0], n.Frames.Statuses[:0]
 	n.Opaque, n.Cookie, n.HasParams = false, false, false
 }
 
@@ -162,8 +164,11 @@ func (n *NativePacket) parseFrames(body []byte) error {
 		n.Frames.Has &^= wire.HasAck
 	}
 	if errors.Is(err, wire.ErrMalformed) {
-		n.Frames.Has = 0
+		n.reset()
 		return err
+	}
+	if err != nil {
+		dropCutFrame(&n.Frames)
 	}
 	for c := range n.Chunks {
 		if c.Stream >= wire.MessageBody {

@@ -89,6 +89,12 @@ func (n *NativePacket) appendText(b []byte) []byte {
 	if n.Sealed && n.KeyPhase {
 		b = append(b, " phase=1"...)
 	}
+	if n.AckWait != wire.AckNow {
+		b = fmt.Appendf(b, " wait=%dus", n.AckWait.Duration().Microseconds())
+	}
+	if n.Demand != 0 {
+		b = fmt.Appendf(b, " demand=%d", n.Demand.Bytes())
+	}
 	if n.Cookie {
 		b = append(b, " cookie"...)
 	}
@@ -102,6 +108,18 @@ func (n *NativePacket) appendText(b []byte) []byte {
 		}
 		if len(q.Rails) > 0 {
 			b = fmt.Appendf(b, " rails=%v", q.Rails)
+		}
+		if q.Paths != 0 {
+			b = fmt.Appendf(b, " paths=%d", q.Paths)
+		}
+		if q.Service != wire.NoService {
+			b = fmt.Appendf(b, " service=%v engines=%d", q.Service, q.Engines)
+		}
+		if q.Private {
+			b = append(b, " private"...)
+		}
+		if q.Parent != 0 {
+			b = fmt.Appendf(b, " parent=%016x", q.Parent)
 		}
 	}
 	return n.appendFrames(b)
@@ -147,6 +165,15 @@ func (n *NativePacket) appendFrames(b []byte) []byte {
 			b = fmt.Appendf(b, " id=%d", c.ID)
 		}
 		b = n.appendRecords(fmt.Appendf(b, " @%d+%d", c.Offset, c.Len), c)
+	}
+	for i := range n.Frames.Segments {
+		b = appendSegment(append(b, " | "...), &n.Frames.Segments[i])
+	}
+	for i := range n.Frames.Statuses {
+		b = appendStatus(append(b, " | "...), &n.Frames.Statuses[i])
+	}
+	if n.Frames.Has&wire.HasUnseen != 0 {
+		b = fmt.Appendf(b, " | unseen from stream %d", n.Frames.Unseen)
 	}
 	return b
 }

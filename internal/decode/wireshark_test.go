@@ -13,11 +13,13 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
@@ -58,6 +60,23 @@ func (f fields) native(n *decode.NativePacket) {
 	q, fr := &n.Params, &n.Frames
 	f.addIf(n.HasParams, "rxd.params", "lease", q.Lease.Milliseconds(), "credit", q.Credit, "window", q.Window, "max_mtu", q.MaxMTU, "query", q.Query)
 	f.addIf(n.HasParams && (n.Version > 1 || q.Endpoint != 0), "rxd.params", "endpoint", q.Endpoint)
+	f.addIf(n.HasParams && n.Version > 1, "rxd.params", "paths", q.Paths, "port", q.Port, "service", q.Service, "private", q.Private, "engines", q.Engines, "parent", q.Parent)
+	f.addIf(fr.Has&wire.HasUnseen != 0, "rxd", "unseen", fr.Unseen)
+	for _, s := range fr.Segments {
+		f.add("rxd", "stream", s.ID.Number(), "from_opener", s.ID.OpenedBySender())
+		f.add("rxd.segment", "offset", s.Offset, "len", s.Len, "fin", s.Fin, "resend", s.Resend)
+		if open, status := decode.CallIn(&s); open != nil {
+			f.add("rxd.call", "timeout", open.Timeout)
+		} else if status != nil {
+			f.add("rxd.call", "outcome", status.Outcome, "code", status.Code)
+		}
+	}
+	for _, s := range fr.Statuses {
+		f.add("rxd", "stream", s.ID.Number(), "from_opener", s.ID.OpenedBySender())
+		f.add("rxd.status", "limit", s.Limit, "blocked", s.Blocked)
+		f.addIf(s.Label != 0, "rxd.status", "label", s.Label)
+		f.addIf(s.Closed, "rxd.status", "closed", s.Code, "size", s.Size)
+	}
 	f.addIf(fr.Has&wire.HasChallenge != 0, "rxd", "challenge", fr.Challenge)
 	f.addIf(fr.Has&wire.HasResponse != 0, "rxd", "response", fr.Response)
 	f.addIf(fr.Has&wire.HasGoodbye != 0, "rxd", "goodbye", fr.Goodbye)
@@ -171,6 +190,20 @@ func TestWiresharkDissectorSurvivesDamage(t *testing.T) {
 	}
 	if malformed < 100 {
 		t.Errorf("only %d packets were marked malformed", malformed)
+	}
+}
+
+func TestWiresharkTimesCallsAndReaders(t *testing.T) {
+	s := dt.NewScript("10.0.0.1:40010", "10.0.0.2:40011")
+	s.A.Open(false)
+	s.A.Send(dt.Segment(wire.Segment{Fin: true, Data: (&callwire.Open{Method: []byte("Slow")}).Append(nil)}), dt.Status(wire.StreamStatus{ID: 2, Blocked: true}))
+	s.Wait(time.Second)
+	s.B.Send(dt.Segment(wire.Segment{ID: 1, Data: append(callwire.AppendHead(nil, callwire.KindMessage, 4), "ab"...)}))
+	s.Wait(time.Second)
+	s.B.Send(dt.Segment(wire.Segment{ID: 1, Offset: 4, Fin: true, Data: (&callwire.Status{}).Append([]byte("cd"))}), dt.Status(wire.StreamStatus{ID: 3, Limit: 9}))
+	rows := tshark(t, dt.File(s.Datagrams), "rxd.call.method", "rxd.call.outcome", "rxd.call.time", "rxd.status.waited")
+	if got := rows[len(rows)-3:]; !slices.Equal(got, []string{"Slow\t\t\t", "\t\t\t", "Slow\t0\t2\t2"}) {
+		t.Errorf("got %q", got)
 	}
 }
 

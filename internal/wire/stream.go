@@ -104,6 +104,12 @@ type StreamStatus struct {
 	Size    uint64
 }
 
+// LabelPorts is how many ports the labels of connections stand for.
+const LabelPorts = 1<<16 - 1024
+
+// LabelPort returns the port that both programs see as the dialler's, in a connection with this label.
+func LabelPort(label uint64) uint16 { return uint16(1<<16 - LabelPorts + (max(label, 1)-1)%LabelPorts) }
+
 // MaxStreamStatus bounds the size of the frame.
 const MaxStreamStatus = 2 + 4*maxIntLen
 

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
@@ -48,7 +49,10 @@ func nativeSample() *Script {
 	a.Send(wire.AppendChallenge(nil, 1<<63), a.Records(Record(wire.Blocked, 0), wire.Record{Op: wire.Op{Kind: wire.Vouch}, ID: 1<<55 + 3}))
 	b.Send(Ack(7, a.Next), wire.AppendResponse(nil, 1<<63), Chunk(wire.ReadBody, false, 77, 0, 0, []byte("read")))
 	step()
-	a.AckAll(Goodbye)
+	open, failure := callwire.Open{Timeout: time.Second, Method: []byte("Get\x1b")}, callwire.Status{Outcome: callwire.Failed, Code: 5, Text: "no\nkey"}
+	a.Send(Segment(wire.Segment{Fin: true, Data: open.Append(nil)}), Status(wire.StreamStatus{ID: 2, Limit: 9, Blocked: true}))
+	b.Send(Segment(wire.Segment{ID: 1, Fin: true, Data: failure.Append(nil)}), Status(wire.StreamStatus{ID: 3, Label: 7, Closed: true, Code: wire.CloseReset, Size: 4}))
+	a.AckAll(wire.AppendUnseen(nil, 3), Goodbye)
 	b.Packet(wire.Header{Type: wire.TypeReset, Number: a.Session}, nil)
 	step()
 	return s

@@ -35,7 +35,7 @@ type Host struct {
 
 // NewScript returns an empty conversation between two addresses.
 func NewScript(a, b string) *Script {
-	s := &Script{ids: 0x1111_0000_0000_0000 + uint64(netip.MustParseAddrPort(a).Port())<<16}
+	s := &Script{ids: 0x1111_0000_0000_0000 + uint64(netip.MustParseAddrPort(a).Port())<<24}
 	s.A, s.B = &Host{Addr: netip.MustParseAddrPort(a), script: s}, &Host{Addr: netip.MustParseAddrPort(b), script: s}
 	s.A.peer, s.B.peer = s.B, s.A
 	return s
@@ -160,6 +160,17 @@ func Chunk(s wire.Stream, resend bool, id, offset uint64, skip int, data []byte)
 func Body(resend bool, id, offset uint64, n int) []byte {
 	return Chunk(wire.MessageBody, resend, id, offset, 0, bytes.Repeat([]byte{0xb0}, n))
 }
+
+// Segment returns a frame with the bytes of s.Data.
+func Segment(s wire.Segment) []byte {
+	s.Len = len(s.Data)
+	header := s.AppendHeader(nil)
+	s.Finish(header)
+	return append(header, s.Data...)
+}
+
+// Status returns a stream's status frame.
+func Status(s wire.StreamStatus) []byte { return s.Append(nil) }
 
 // Encode returns a record with its payload.
 func Encode(r wire.Record) []byte {

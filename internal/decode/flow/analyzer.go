@@ -64,6 +64,8 @@ type Analyzer struct {
 	bodies  recent.Map[bodyKey, *rangeSet]
 	share   int // of sharedEntries, for each flow
 	skipped uint64
+
+	heldBytes int // by the frame readers of calls
 }
 
 // NewAnalyzer returns an Analyzer, which keeps a Trace of each direction if asked to.
@@ -191,7 +193,7 @@ func (a *Analyzer) Finish(end time.Duration) []*Report {
 	for i, f := range a.flows {
 		for _, s := range f.sides {
 			for _, st := range s.streams {
-				st.finish(end)
+				a.finish(st, end)
 			}
 		}
 		reports[i] = f.report(end)

@@ -28,6 +28,9 @@ const (
 	StoppedAnswering Kind = "stopped_answering"
 	CreditStall      Kind = "credit_stall"
 	ReceiveStall     Kind = "receive_stall"
+	ReaderStall      Kind = "reader_stall"
+	SlowCall         Kind = "slow_call"
+	CallFailed       Kind = "call_failed"
 	Rejected         Kind = "rejected"
 	MTU              Kind = "mtu"
 	Loss             Kind = "loss"
@@ -72,6 +75,7 @@ func (f *flow) findings(end time.Duration) []Finding {
 		j.icmp()
 		j.unheard()
 		j.stalls()
+		j.calls()
 		j.events()
 		j.network(j.mtu())
 		all = append(all, j.found...)
@@ -213,12 +217,7 @@ func (j *judge) stalls() {
 		{WindowClosed, "the window to open", "refused an operation, for a bad key, range or right, or for want of room"},
 	} {
 		in := j.incidents[k.kind]
-		if in == nil {
-			continue
-		}
-		// Many short stalls count once they are most of the flow's time.
-		long := in.longest >= minStall || in.total >= 2*minStall && in.total >= (j.flow.last-j.flow.first)/2
-		if !long && k.kind != WindowClosed {
+		if in == nil || !in.isLong(j.flow.last-j.flow.first) && k.kind != WindowClosed {
 			continue
 		}
 		open := ""
@@ -230,6 +229,14 @@ func (j *judge) stalls() {
 		}
 		j.add(k.kind, in.at, in.longest, "%v stalled %s waiting for %s at %s%s%s: %v %s",
 			j.From, decode.Duration(in.longest), k.what, clock(in.at), open, in.again(), j.To, k.hint)
+	}
+	for _, in := range j.readerStalls {
+		hint := "was not reading as fast as the bytes came"
+		if in.open {
+			hint = "never read on"
+		}
+		j.add(ReaderStall, in.at, in.longest, "%v stalled %s waiting for the reader of %s at %s%s: %v %s",
+			j.From, decode.Duration(in.longest), in.detail, clock(in.at), in.again(), j.To, hint)
 	}
 }
 

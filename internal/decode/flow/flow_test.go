@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -373,7 +374,7 @@ func TestResentBytesCountOnce(t *testing.T) {
 		Messages: 3, Bytes: 1500, Goodput: 8 * 1500 / 500e3, Resends: 2, Lost: 1,
 		RoundTrips: 2, MinRTT: Micros(10 * us), MedianRTT: got.MedianRTT, TailRTT: got.TailRTT, MaxRTT: Micros(100 * us), Trace: got.Trace,
 	}
-	if got != want {
+	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
 }

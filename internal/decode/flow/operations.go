@@ -51,20 +51,24 @@ func (a *Analyzer) chunks(st *stream, p *decode.Packet) (news bool) {
 		news = news || fresh > 0
 	}
 	if c := &n.Frames.Body; n.Frames.Has&wire.HasBody != 0 {
-		key := bodyKey{st.id, c.Stream, c.ID}
-		seen, ok := a.bodies.Get(key)
-		if !ok {
-			seen = new(rangeSet)
-			a.bodies.Put(key, seen)
-		}
-		room := cap(*seen)
-		fresh := seen.add(c.Offset, c.Offset+uint64(c.Len), maxRanges)
-		st.side.carried(now, fresh)
-		news = news || fresh > 0
-		a.bodies.Charge(cap(*seen) - room)
+		news = a.body(st, bodyKey{st.id, c.Stream, c.ID}, c.Offset, c.Len, now) || news
 		st.grant.since = now // a sender that is sending a body is not stalled
 	}
-	return news
+	return a.streamFrames(st, p) || news
+}
+
+// body counts n bytes of a body or a pipe, and reports whether any are new.
+func (a *Analyzer) body(st *stream, key bodyKey, offset uint64, n int, now time.Duration) bool {
+	seen, ok := a.bodies.Get(key)
+	if !ok {
+		seen = new(rangeSet)
+		a.bodies.Put(key, seen)
+	}
+	room := cap(*seen)
+	fresh := seen.add(offset, offset+uint64(n), maxRanges)
+	st.side.carried(now, fresh)
+	a.bodies.Charge(cap(*seen) - room)
+	return fresh > 0
 }
 
 func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {

@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
@@ -51,7 +52,7 @@ func (h *path) saw(a *Analyzer, p *decode.Packet) bool {
 	case h.acked.lacks(n.Number, n.Number+1) == 0: // the ack came first in the file, and was taken for that of a missed packet
 		h.missed -= min(h.missed, 1)
 	case has.WantsAck() || p.Inferred:
-		data := has&(wire.HasRequests|wire.HasBody) != 0
+		data := has&(wire.HasRequests|wire.HasBody) != 0 || slices.ContainsFunc(n.Frames.Segments, func(s wire.Segment) bool { return s.Len > 0 })
 		h.flight.insert(sent{number: n.Number, at: p.Elapsed, size: uint16(p.Len), probe: n.Probe(), data: data, late: late}, a.share)
 	}
 	return true

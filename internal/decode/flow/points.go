@@ -230,7 +230,7 @@ func (f *flow) mixedUp() (Finding, bool) {
 // needsOrder reports whether findings of this kind rest on the order and times of packets.
 func (k Kind) needsOrder() bool {
 	switch k {
-	case Reordering, Duplication, Silence, StoppedAnswering, Restarted, RepliesLost, CreditStall, ReceiveStall:
+	case Reordering, Duplication, Silence, StoppedAnswering, Restarted, RepliesLost, CreditStall, ReceiveStall, ReaderStall, SlowCall:
 		return true
 	}
 	return false

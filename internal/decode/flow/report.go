@@ -39,6 +39,9 @@ type Direction struct {
 	// Goodput is Bytes over the time from the first to the ack of the last.
 	Goodput float64 `json:"gbit_per_s"`
 
+	Connections uint64    `json:"connections,omitempty"` // that it dialled, and the peer accepted
+	Methods     []*Method `json:"methods,omitempty"`     // that it called, the slowest first
+
 	Resends uint64 `json:"retransmits"`
 	Lost    uint64 `json:"lost"` // on the native wire, and leaving out MTU probes that were seen
 	// LossUnknown says that too few acks could be read for Lost to be a full count.
@@ -87,6 +90,7 @@ func (f *flow) report(end time.Duration) *Report {
 		h := &s.rtt
 		s.RoundTrips, s.MinRTT, s.MaxRTT = h.n, Micros(h.min), Micros(h.max)
 		s.MedianRTT, s.TailRTT = Micros(h.quantile(0.5)), Micros(h.quantile(0.99))
+		s.Methods = s.sortedMethods()
 		r.Directions[i] = &s.Direction
 	}
 	r.Findings = f.findings(end)
@@ -178,8 +182,9 @@ func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
 	}
 	line("packets", parts...)
 
-	if d.Messages+d.Writes+d.Reads+d.Atomics+d.Bytes > 0 {
+	if d.Messages+d.Writes+d.Reads+d.Atomics+d.Connections+d.Bytes > 0 {
 		parts = nil
+		optional(d.Connections, decode.Count(d.Connections, "connection"))
 		optional(d.Messages, decode.Count(d.Messages, "message"))
 		optional(d.Writes, decode.Count(d.Writes, "write"))
 		optional(d.Reads, decode.Count(d.Reads, "read"))
@@ -189,6 +194,15 @@ func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
 			parts = append(parts, "goodput "+decode.Rate(d.Goodput*1e9))
 		}
 		line("carried", parts...)
+	}
+	for _, m := range d.Methods {
+		parts = []string{fmt.Sprintf("%+q", m.Name), decode.Count(m.Calls, "call")}
+		optional(m.Failed, fmt.Sprintf("%d failed", m.Failed))
+		optional(m.Canceled, fmt.Sprintf("%d canceled", m.Canceled))
+		optional(m.Unfinished, fmt.Sprintf("%d unfinished", m.Unfinished))
+		optional(m.times.n, "p50 "+m.Median.String())
+		optional(m.times.n, "max "+m.Max.String())
+		line("method", parts...)
 	}
 	if d.RoundTrips > 0 {
 		line("round trip", "min "+d.MinRTT.String(), "p50 "+d.MedianRTT.String(), "p99 "+d.TailRTT.String(), "max "+d.MaxRTT.String(), decode.Count(d.RoundTrips, "sample"))

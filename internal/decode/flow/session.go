@@ -11,6 +11,8 @@ import (
 const (
 	// A flow remembers this many sessions, so that their late packets are recognised.
 	keptSessions = 3
+	// It remembers this many while they are private and open, since those run side by side.
+	maxSessions = keptSessions + wire.MaxShards
 	// A sender checks a Reset by sending a Hello at once. This much time allows
 	// for a few of those to be lost.
 	queryWithin = time.Second
@@ -24,6 +26,7 @@ const (
 type offer struct {
 	at                   time.Duration
 	initiator, responder uint64
+	private              bool
 }
 
 // A stream is one direction of a session on the native wire.
@@ -37,7 +40,9 @@ type stream struct {
 	paths       [wire.MaxPaths]*path
 	opaque      bool // the contents of its latest packet were hidden
 	goodbye     bool
+	private     bool // it stands beside the other sessions of its ends
 	operations
+	pipes
 
 	reset   bool // the peer has disowned the session, and not gone on with it
 	resetAt time.Duration
@@ -133,7 +138,9 @@ func (f *flow) welcome(s *side, n *decode.NativePacket, now time.Duration) {
 	if len(f.offers) == keptSessions {
 		f.offers = slices.Delete(f.offers, 0, 1)
 	}
-	f.offers = append(f.offers, offer{now, n.Session, n.Number})
+	purpose, _ := wire.PurposeOf(n.Session)
+	private := n.Version > 1 && (purpose == wire.ForPrivate || purpose == wire.ForMember)
+	f.offers = append(f.offers, offer{now, n.Session, n.Number, private})
 }
 
 // stream returns the stream with an id, which it starts if need be.
@@ -145,10 +152,12 @@ func (a *Analyzer) stream(s *side, id uint64, now time.Duration) *stream {
 	for _, o := range s.flow.offers {
 		switch id {
 		case o.initiator:
-			st.wants = o.responder
+			st.wants, st.private = o.responder, o.private
 		case o.responder:
-			st.wants = o.initiator
-			s.reopened(o.at)
+			st.wants, st.private = o.initiator, o.private
+			if !o.private {
+				s.reopened(o.at)
+			}
 		}
 	}
 	for _, other := range slices.Backward(s.peer.streams) {
@@ -157,11 +166,14 @@ func (a *Analyzer) stream(s *side, id uint64, now time.Duration) *stream {
 			break
 		}
 	}
-	if len(s.streams) == keptSessions {
-		old := s.streams[0]
-		old.finish(old.last)
-		delete(a.streams, old.id)
-		s.streams = slices.Delete(s.streams, 0, 1)
+	if n := len(s.streams); n >= keptSessions {
+		i := slices.IndexFunc(s.streams[:n-keptSessions+1], func(st *stream) bool { return !st.private || st.closed() || n == maxSessions })
+		if i >= 0 {
+			old := s.streams[i]
+			a.finish(old, old.last)
+			delete(a.streams, old.id)
+			s.streams = slices.Delete(s.streams, i, i+1)
+		}
 	}
 	s.streams, a.streams[id] = append(s.streams, st), st
 	return st
@@ -175,7 +187,7 @@ func (s *side) reopened(at time.Duration) {
 	}
 	old := s.streams[len(s.streams)-1]
 	other := old.partner
-	if other == nil || old.closed() || old.reset || other.reset || other.first > at {
+	if other == nil || old.private || old.closed() || old.reset || other.reset || other.first > at {
 		return
 	}
 	if in := s.incidents[Silence]; in != nil && in.at+in.longest >= old.last { // a silence explains it: the side gave up on its peer
@@ -249,11 +261,12 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	if acked := other.paths[n.Path]; acked != nil && has&wire.HasAck != 0 && acked.ack(a, &n.Frames.Ack, now) {
 		s.peer.answered(now)
 		s.needless = repeats{}
+		other.beginReaderStalls(now)
 	}
 }
 
 // finish settles what was still open when the stream ended.
-func (st *stream) finish(end time.Duration) {
+func (a *Analyzer) finish(st *stream, end time.Duration) {
 	for _, p := range st.paths {
 		if p != nil {
 			p.finish()
@@ -263,6 +276,10 @@ func (st *stream) finish(end time.Duration) {
 		end = st.resetAt
 	}
 	st.giveUp(min(end, st.side.flow.last))
+	if st.closed() {
+		end = st.last
+	}
+	a.settleAll(st, end, st.isWhole() && st.partner.isWhole())
 	// A Reset also answers a Goodbye, which encryption may hide. Then it means a
 	// restart only if the sender went on to query it.
 	confirmed := st.partner != nil || st.wants == 0

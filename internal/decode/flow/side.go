@@ -33,6 +33,8 @@ type side struct {
 	wait                 wait
 	sizes                sizes
 	incidents            map[Kind]*incident
+	readerStalls         []incident // of the pipes that waited longest, each named in its detail
+	methods              map[string]*Method
 
 	streams []*stream // the latest sessions on the native wire, oldest first
 	fabric  *fabricSender
@@ -48,7 +50,12 @@ type incident struct {
 }
 
 // note records that something of this kind began at a time and lasted d.
-func (s *side) note(kind Kind, at, d time.Duration, detail string) *incident {
+func (s *side) note(kind Kind, at, d time.Duration, detail string) {
+	s.incident(kind, at, detail).add(at, d, false)
+}
+
+// incident returns the sum for a kind, which it starts if need be.
+func (s *side) incident(kind Kind, at time.Duration, detail string) *incident {
 	in := s.incidents[kind]
 	if in == nil {
 		if s.incidents == nil {
@@ -57,12 +64,23 @@ func (s *side) note(kind Kind, at, d time.Duration, detail string) *incident {
 		in = &incident{at: at, detail: detail}
 		s.incidents[kind] = in
 	}
+	return in
+}
+
+func (in *incident) add(at, d time.Duration, open bool) {
 	in.count++
 	in.total += d
 	if d > in.longest {
 		in.at, in.longest = at, d
 	}
-	return in
+	if d == in.longest {
+		in.open = open
+	}
+}
+
+// isLong reports whether stalls are a finding. Many short ones are once they take most of a span.
+func (in *incident) isLong(span time.Duration) bool {
+	return in.longest >= minStall || in.total >= 2*minStall && in.total >= span/2
 }
 
 // A stall is a time during which a sender waits for its receiver's application.
@@ -83,10 +101,7 @@ func (w *stall) end(s *side, kind Kind, now time.Duration, open bool) {
 		return
 	}
 	w.active = false
-	d := max(now-w.since, 0)
-	if in := s.note(kind, w.since, d, ""); d == in.longest {
-		in.open = open
-	}
+	s.incident(kind, w.since, "").add(w.since, max(now-w.since, 0), open)
 }
 
 // A wait is a sender's attempts since it last had an answer.

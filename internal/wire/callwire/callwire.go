@@ -124,6 +124,15 @@ const (
 	Unreadable
 )
 
+var outcomeNames = [...]string{"ok", "failed", "panicked", "expired", "unknown method", "too large", "busy", "unreadable"}
+
+func (o Outcome) String() string {
+	if int(o) < len(outcomeNames) {
+		return outcomeNames[o]
+	}
+	return fmt.Sprintf("outcome %d", o)
+}
+
 // A Status ends a call.
 type Status struct {
 	Outcome       Outcome
@@ -142,7 +151,8 @@ func (f *Status) Append(b []byte) []byte {
 	return append(appendField(appendField(b, f.Text), f.Details), f.Trailer...)
 }
 
-// Parse sets f from a payload, to whose bytes Trailer goes on to refer.
+// Parse sets f from a payload, to whose bytes Trailer goes on to refer. If that is cut
+// short in the details or later, the fields before those are set all the same.
 func (f *Status) Parse(b []byte) error {
 	if len(b) == 0 {
 		return errShort
@@ -154,6 +164,8 @@ func (f *Status) Parse(b []byte) error {
 	r := reader[[]byte]{rest: b[1:]}
 	code := r.uvarint()
 	text := r.field()
+	f.Code = uint32(code)
+	f.Text = string(text[:min(len(text), MaxText)])
 	details := r.field()
 	switch {
 	case r.failed:
@@ -161,8 +173,6 @@ func (f *Status) Parse(b []byte) error {
 	case code > math.MaxUint32:
 		return errors.New("the status's code has over 32 bits")
 	}
-	f.Code = uint32(code)
-	f.Text = string(text[:min(len(text), MaxText)])
 	f.Details = string(details)
 	f.Trailer = r.rest
 	return CheckMetadata(f.Trailer)
