@@ -41,6 +41,7 @@ func (e *Engine) takeLead(now clock.Instant, ticket int64) bool {
 		return false
 	}
 	e.sentAt.store(0)
+	e.watchdog.alone.Store(false)
 	e.parker.shutGate()
 	return true
 }
@@ -52,7 +53,7 @@ func (e *Engine) giveUpLead(ticket int64, backSoon bool) {
 	switch {
 	case e.simulated() || e.led() || !e.needsPolling():
 	case backSoon && !e.opts.Manual && (e.sleepers.Load() == 0 || e.activeSleepers(e.polledAt.load()) == 0):
-		e.watchdog.hurry()
+		e.watchdog.standGuard()
 	case e.woken.Load() > 0:
 		e.parker.summon() // They are about to make work.
 	default:
@@ -63,6 +64,7 @@ func (e *Engine) giveUpLead(ticket int64, backSoon bool) {
 
 // parkAndUnlock has the background goroutine woken by the next work, which may be now.
 func (e *Engine) parkAndUnlock(setTimer func(*Parker, clock.Instant)) {
+	e.watchdog.alone.Store(false)
 	armed := e.arm(clock.Never, setTimer)
 	e.Unlock()
 	if armed {
@@ -111,11 +113,11 @@ func (e *Engine) background() {
 
 // standBy leaves the polling to the application.
 func (e *Engine) standBy() {
+	e.parker.shutGate()
 	if e.led() {
 		return
 	}
-	e.parker.shutGate()
-	e.watchdog.hurry()
+	e.watchdog.standGuard()
 	if e.sleepers.Load() > 0 {
 		e.attend() // One has come meanwhile.
 	}

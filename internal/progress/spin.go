@@ -39,6 +39,9 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 		if idle%idlePollsPerTurn == 0 || s.way != spinning {
 			var othersRan bool
 			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn || s.way == napping)
+			if idle == 0 && othersRan && s.e.hasCrowd(now) {
+				now, _ = s.giveWay(now, false) // for those that they have started, to share the flush
+			}
 			if done() || ctx.Err() != nil || !slices.ContainsFunc(engines, s.polls) {
 				return done()
 			}

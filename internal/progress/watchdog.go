@@ -18,6 +18,7 @@ type watchdog struct {
 	// another timer that fired with it.
 	timer, spare *time.Timer
 	period       atomic.Int64 // a time.Duration
+	alone atomic.Bool // nobody else would notice if the application stopped polling
 	due          instant
 	restedAt     instant // when the last tick ended
 }
@@ -57,6 +58,12 @@ func (w *watchdog) set(now clock.Instant, period time.Duration) {
 	w.spare.Reset(period + idleTick)
 }
 
+// standGuard is for an engine that is left to the application's next poll.
+func (w *watchdog) standGuard() {
+	w.alone.Store(true)
+	w.hurry()
+}
+
 // hurry has the next tick come within minTick.
 func (w *watchdog) hurry() {
 	if time.Duration(w.period.Load()) != minTick {
@@ -74,20 +81,13 @@ func (e *Engine) tick() {
 	if polledAt > w.restedAt.load() {
 		limit = busyTick
 	}
-	period := min(2*time.Duration(w.period.Load()), limit)
-	if e.isUnattended() {
-		period = minTick
-	}
-	w.set(now, period)
-	if e.needsPolling() && now.Sub(polledAt) > neglect && e.rescue(delay) || e.isUnattended() {
+	w.set(now, min(2*time.Duration(w.period.Load()), limit))
+	if e.needsPolling() && now.Sub(polledAt) > neglect && e.rescue(delay) || w.alone.Load() && !e.opts.Manual {
 		w.hurry()
 	}
 	w.restedAt.store(clock.Now())
 	e.stint.checkJam(now, delay > lateTick)
 }
-
-// isUnattended reports whether only a poll would notice new work.
-func (e *Engine) isUnattended() bool { return e.needsPolling() && !e.parker.isWatching() }
 
 // rescue polls in place of those who should have, for a tick that came after
 // the given delay. It reports whether that was needed.
