@@ -147,6 +147,22 @@ func TestIdleSleepersAreNoCrowd(t *testing.T) {
 	wg.Wait()
 }
 
+func TestACrowdSendsBeforeItsLastCall(t *testing.T) {
+	e := policyEngine(t, Options{})
+	now := clock.Now()
+	e.sleepers.Store(2)
+	e.sleptAt.store(now)
+	sends := 0
+	for range 3 * maxBatch {
+		if !e.Batches(now) {
+			sends++
+		}
+	}
+	if sends != 3 {
+		t.Errorf("%d of %d calls sent, want 3", sends, 3*maxBatch)
+	}
+}
+
 func TestABurstIsBatchedUntilAWait(t *testing.T) {
 	a := startAlarms(t, Options{Spin: time.Hour})
 	now := a.Now()

@@ -53,6 +53,7 @@ type Engine struct {
 	wanted   atomic.Int32 // goroutines blocked in Lock; pollers make way for them
 	putOffAt instant      // since when no poll has had the lock; zero: the last one did
 	sentAt   instant      // when a call last sent for itself; zero: a wait has begun or ended since
+	batched  int          // calls of a crowd since the last poll
 	poller   Poller
 	opts     Options
 
@@ -183,16 +184,28 @@ func (e *Engine) Notify() {
 	}
 }
 
-// burstTime is how long after a call has sent the next ones leave that to a poll. It
-// is the time of a few send calls, so that a loop of writes spends most of its time writing.
-const burstTime = 50 * time.Microsecond
+const (
+	// burstTime is how long after a call has sent the next ones leave that to a poll. It
+	// is the time of a few send calls, so that a loop of writes spends most of its time writing.
+	burstTime = 50 * time.Microsecond
+	// maxBatch is how many calls of a crowd share a flush. If all did, each side
+	// would be idle while the other worked through them.
+	maxBatch = 32
+)
 
 // Batches reports whether a call should leave its sending to the next poll, which
 // gathers the work of many into one system call. It should if there is a crowd and
 // its poller is awake, or if the call closely follows one that sent, with no wait between.
 // The caller holds the lock. It then calls either UnlockBatched, or Sent once it has sent.
 func (e *Engine) Batches(now clock.Instant) bool {
-	return e.worksByItself() && (e.hasCrowd(now) && !e.parker.armed.Load() || now.Sub(e.sentAt.load()) < burstTime)
+	switch {
+	case !e.worksByItself():
+		return false
+	case e.hasCrowd(now) && !e.parker.armed.Load():
+		e.batched++
+		return e.batched%maxBatch != 0
+	}
+	return now.Sub(e.sentAt.load()) < burstTime
 }
 
 // Sent notes that a call has sent for itself.
@@ -249,6 +262,7 @@ func (e *Engine) tryLock(now clock.Instant) bool {
 // poll polls once and reports whether there was work. The caller holds the lock.
 func (e *Engine) poll(now clock.Instant) bool {
 	e.polledAt.store(now)
+	e.batched = 0
 	return !e.stopped.Load() && e.poller.Poll(now)
 }
 

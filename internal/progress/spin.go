@@ -24,11 +24,6 @@ const (
 	idlePollsPerTurn = 8
 	// A turn that takes emptyTurn has let another goroutine run.
 	emptyTurn = time.Microsecond
-	// handOverCost is what a yield of the core is charged if another thread takes
-	// it. The rest of that time is not wasted, unless the thread uses up a time
-	// slice, which is never under lostSlice.
-	handOverCost = 5 * time.Microsecond
-	lostSlice    = 700 * time.Microsecond
 )
 
 // run polls until done reports true, and reports whether it did.
@@ -46,7 +41,8 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 				return done()
 			}
 			if s.way == yielding || s.way == napping && !othersRan {
-				now = s.pause(now)
+				s.pause(now)
+				now = clock.Now()
 			}
 		}
 		busy := pollEach(engines, now)
@@ -101,24 +97,18 @@ func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
 	return true
 }
 
-// pause yields the core or naps, and returns the time after that.
-func (s *spin) pause(now clock.Instant) clock.Instant {
-	e := s.e
+// pause yields the core or naps.
+func (s *spin) pause(now clock.Instant) {
 	if s.way == yielding {
 		yieldCore()
-		after := clock.Now()
-		if took := after.Sub(now); took > handOverCost && took < lostSlice {
-			s.since = s.since.Add(took - handOverCost)
-		}
-		return after
+		return
 	}
-	e.Lock()
-	armed := e.arm(now.Add(ways[napping].limit), (*Parker).prepare)
-	e.Unlock()
-	if armed && e.woken.Load() == 0 {
-		e.parker.nap()
+	s.e.Lock()
+	armed := s.e.arm(now.Add(ways[napping].limit), (*Parker).prepare)
+	s.e.Unlock()
+	if armed && s.e.woken.Load() == 0 {
+		s.e.parker.nap()
 	}
-	return clock.Now()
 }
 
 // giveWay gives other goroutines a turn, those in the global queue too if toAll

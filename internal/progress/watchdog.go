@@ -18,7 +18,7 @@ type watchdog struct {
 	// another timer that fired with it.
 	timer, spare *time.Timer
 	period       atomic.Int64 // a time.Duration
-	alone atomic.Bool // nobody else would notice if the application stopped polling
+	alone        atomic.Bool  // nobody else would notice if the application stopped polling
 	due          instant
 	restedAt     instant // when the last tick ended
 }
