@@ -117,7 +117,7 @@ func (a *attachment) onDialled(key dialKey, overWire bool) {
 	a.key = key
 	if overWire && a.e.set.network != nil {
 		a.settled = make(chan struct{})
-		if a.isMember() || a.isFromOtherPort() {
+		if a.isMember() || a.hasMoved() {
 			a.abortUnlessOpenSoon()
 		}
 	}
@@ -179,8 +179,8 @@ func (a *attachment) onClosed(cause, err error) {
 }
 
 func (a *attachment) onFailedToOpen(err error) {
-	if set := a.e.set; a.isFromOtherPort() && !a.isMember() && !set.vacated.Load() {
-		set.moves.goHome(a.key.AddrPort)
+	if a.hasMoved() && !a.isMember() {
+		a.e.set.moves.goHome(a.key.AddrPort)
 		a.stale = true
 	}
 	if !a.stale {
@@ -204,6 +204,8 @@ func (a *attachment) Stale() bool               { return a.stale }
 func (a *attachment) Reverify() bool { return a.e.peers.policy.Reverify(a.cert.proof) }
 
 func (a *attachment) Unanswered() time.Duration { return a.carrier.Unanswered(a.e.engine.Now()) }
+
+func (a *attachment) IsQuiet() bool { return a.carrier.IsQuiet(a.e.engine.Now()) }
 
 func (a *attachment) Addrs() (local, remote netip.AddrPort) {
 	local = a.e.local

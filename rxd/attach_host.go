@@ -25,7 +25,11 @@ func (h *layerHost) Dial(ctx context.Context, to netip.AddrPort, name string) (l
 	set := (*engineSet)(h)
 	for {
 		e := set.restartDialer(set.moves.dialerFor(to))
-		if e == set.front {
+		switch {
+		case e != set.front:
+		case set.vacated.Load(): // Its port now takes only the flows that it had.
+			e = set.restartDialer(1)
+		default:
 			e = set.shardForDial(dialKey{channel.Address{AddrPort: to}, name})
 		}
 		e.engine.Lock()

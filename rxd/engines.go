@@ -48,7 +48,9 @@ type engineSet struct {
 	cfg     Config     // what a further engine is opened with
 	closed  bool
 	vacated atomic.Bool
-	shards  int
+	// occupant listens at the port again after the front has vacated it. It may be nil.
+	occupant *Endpoint
+	shards   int
 	// The dialers for restarts are apart from those for load, whose ports a draining server already has.
 	forLoad    [wire.MaxShards]*Endpoint
 	forRestart [restartPorts]*Endpoint
@@ -60,6 +62,8 @@ type role struct {
 	shard int // among those that share a port
 	// shards is how many may come to share it, or zero if the engine has its port to itself.
 	shards int
+	// dialsOnly gives the engine a port that the system chooses.
+	dialsOnly bool
 }
 
 // newEngineSet returns the role of a front endpoint, if cfg.Driver is a layer's, and unwraps that.
@@ -149,12 +153,20 @@ func (e *Endpoint) allEngines() []*Endpoint {
 }
 
 // start opens a further engine, or returns nil. The caller holds mu.
-func (set *engineSet) start(r role) (e *Endpoint) {
+func (set *engineSet) start(r role) *Endpoint {
 	if set.closed || set.network == nil {
 		return nil
 	}
+	e, err := set.open(r)
+	if err != nil {
+		set.cfg.Logger.Warn("rxd: no further engine", "local", set.front.local, "err", err)
+	}
+	return e
+}
+
+func (set *engineSet) open(r role) (e *Endpoint, err error) {
 	cfg, port := set.cfg, set.front.local.Port()
-	if r.shards == 0 {
+	if r.dialsOnly {
 		port = 0
 		cfg.Accept = func(netip.AddrPort) bool { return false }
 	}
@@ -163,16 +175,15 @@ func (set *engineSet) start(r role) (e *Endpoint) {
 		host = ""
 	}
 	cfg.Addr = net.JoinHostPort(host, strconv.Itoa(int(port)))
-	err := set.network.Do(func() (err error) {
+	err = set.network.Do(func() (err error) {
 		e, err = open(cfg, &group{contexts: make([]atomic.Pointer[Endpoint], 1)}, 0, r)
 		return err
 	})
 	if err != nil {
-		cfg.Logger.Warn("rxd: no further engine", "local", set.front.local, "err", err)
-		return nil
+		return nil, err
 	}
 	set.all.Store(new(append(slices.Clip(*set.all.Load()), e)))
-	return e
+	return e, nil
 }
 
 // isFull reports whether more load should go to the engines that there are.
@@ -184,7 +195,7 @@ func (set *engineSet) loadDialer(i int) *Endpoint {
 	set.mu.Lock()
 	defer set.mu.Unlock()
 	if i > 0 && set.forLoad[i] == nil && !set.isFull() {
-		set.forLoad[i] = set.start(role{set: set})
+		set.forLoad[i] = set.start(role{set: set, dialsOnly: true})
 	}
 	all := *set.all.Load()
 	return cmp.Or(set.forLoad[i], all[i%len(all)])
@@ -198,7 +209,7 @@ func (set *engineSet) restartDialer(i int) *Endpoint {
 	set.mu.Lock()
 	defer set.mu.Unlock()
 	if set.forRestart[i] == nil {
-		set.forRestart[i] = set.start(role{set: set})
+		set.forRestart[i] = set.start(role{set: set, dialsOnly: true})
 	}
 	return cmp.Or(set.forRestart[i], set.front)
 }

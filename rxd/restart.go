@@ -4,11 +4,13 @@ import (
 	"errors"
 	"maps"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -19,9 +21,17 @@ import (
 // Vacate implements session.Host.
 func (h *layerHost) Vacate() error {
 	set := (*engineSet)(h)
-	set.mu.Lock() // No shard starts from here on.
-	again := set.vacated.Swap(true)
+	set.mu.Lock()           // No shard starts from here on.
+	if set.network == nil { // Without further engines it could not dial afterwards.
+		set.mu.Unlock()
+		return errors.ErrUnsupported
+	}
+	again, occupant := set.vacated.Swap(true), set.occupant
+	set.occupant = nil
 	set.mu.Unlock()
+	if occupant != nil {
+		return occupant.vacate()
+	}
 	if again {
 		return nil
 	}
@@ -32,6 +42,36 @@ func (h *layerHost) Vacate() error {
 	}
 	set.front.eachOtherShard(func(e *Endpoint) { err = errors.Join(err, e.vacate()) })
 	return err
+}
+
+// Occupy implements session.Host. A socket cannot listen again, so a further engine does.
+func (h *layerHost) Occupy() (err error) {
+	set := (*engineSet)(h)
+	for _, former := range set.front.allEngines()[1:] {
+		if !former.dialsOnly && former.shards == 0 && former.hasDrained() {
+			set.remove(former)
+		}
+	}
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if set.vacated.Load() && set.occupant == nil && !set.closed {
+		set.occupant, err = set.open(role{set: set})
+	}
+	return err
+}
+
+func (e *Endpoint) hasDrained() bool {
+	e.engine.Lock()
+	defer e.engine.Unlock()
+	return e.attached.kept != nil && e.peers.live == 0
+}
+
+// remove closes an engine that can get no session any more.
+func (set *engineSet) remove(e *Endpoint) {
+	set.mu.Lock()
+	set.all.Store(new(slices.DeleteFunc(slices.Clone(*set.all.Load()), func(other *Endpoint) bool { return other == e })))
+	set.mu.Unlock()
+	_ = e.Close() // It has nothing to lose.
 }
 
 // vacate keeps only the flows of the sessions that there are.
@@ -56,6 +96,24 @@ func (e *Endpoint) vacate() error {
 	e.attached.kept = kept
 	e.engine.Notify() // It now waits on other sockets.
 	return nil
+}
+
+// keepFlows reports whether the packets of a session that a peer opens will go on arriving.
+// After a Vacate only those of a kept flow do, and it returns that.
+func (e *Endpoint) keepFlows(c channel.Conn) (flows []udpx.Route, reachable bool) {
+	if e.attached.kept == nil {
+		return nil, true
+	}
+	flows = c.(channel.Multiplexer).Flows()[:1]
+	return flows, e.attached.kept[flows[0]] > 0
+}
+
+// holdFlows has the session share flows that are kept already. a may be nil if there are none.
+func (a *attachment) holdFlows(flows []udpx.Route) {
+	for _, flow := range flows {
+		a.e.attached.kept[flow]++
+		a.flows = append(a.flows, flow)
+	}
 }
 
 // releaseFlows leaves an ended session's flows to the successor, unless another session has them too.
@@ -141,8 +199,8 @@ func (set *engineSet) homeOfHandle(h av.Addr) *Endpoint {
 	return set.restartDialer(set.moves.dialerFor(entry.Addr))
 }
 
-// isFromOtherPort reports whether the session leaves from a port that the program does not know of.
-func (a *attachment) isFromOtherPort() bool { return a.e.local.Port() != a.e.front.local.Port() }
+// hasMoved reports whether the session leaves from another port than ours, which it could have used.
+func (a *attachment) hasMoved() bool { return a.e.dialsOnly && !a.e.set.vacated.Load() }
 
 // abortUnlessOpenSoon gives up an opening for which there is another way.
 func (a *attachment) abortUnlessOpenSoon() {

@@ -133,11 +133,15 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 		return nil
 	}
 	e := (*Endpoint)(h)
+	flows, reachable := e.keepFlows(c)
+	if !reachable {
+		return nil
+	}
 	var s *session
 	var f *family
 	if m, ok := c.(channel.Multiplexer); ok && m.IsPrivate() {
 		if parent := m.Peer().Parent; parent != 0 {
-			if f = e.set.familyOf(c, parent); f == nil {
+			if f = e.set.familyOf(c, parent); f == nil || flows != nil {
 				return nil
 			}
 		}
@@ -146,6 +150,7 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 		s = e.newSession(e.holdForNewcomer(from))
 	}
 	s.setConn(c, f)
+	s.attachment.holdFlows(flows)
 	s.certifyOpened()
 	e.peers.refreshHandle(s)
 	e.separate(s.address)

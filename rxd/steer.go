@@ -46,6 +46,8 @@ func (e *Endpoint) steer(h wire.Header, p udpx.Packet) (passed bool) {
 		return false
 	case purpose == wire.ForQuery:
 		to = set.shardWithNumber(hint)
+	case set.vacated.Load():
+		return false // The engine that keeps its flow is the one that it has come to.
 	case purpose == wire.ForMember || purpose == wire.ForPrivate && e.spreadsOpenings():
 		to = set.shardForHint(hint)
 	}

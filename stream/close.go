@@ -7,18 +7,24 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// maxSilence is how long Close waits for a peer that answers nothing. Programs also call
-// Close to give up on such a peer, and TCP does not hold them up then.
-const maxSilence = 2 * time.Second
+// Programs also call Close to give up on a peer that answers nothing, and TCP does not hold them up then.
+const (
+	// maxSilence is how long Close waits for such a peer.
+	maxSilence = 2 * time.Second
+	// A program that has waited for an answer for gaveUpAfter, and has not had even an ack, has given up.
+	gaveUpAfter = 100 * time.Millisecond
+)
 
 // An ending is what a connection needs in order to close.
 type ending struct {
 	linger  time.Duration    // what SetLinger was given; negative: the default
 	alert   uint64           // the size of the last write, if that was a TLS alert
+	wroteAt clock.Instant    // the last write but for that
 	aborted bool             // the program has asked to drop what is left
 	closer  *progress.Waiter // of a Close that waits
 	loss    error            // once the stream is done, or its session has ended
@@ -27,12 +33,14 @@ type ending struct {
 // noteWrite recognizes the record with which TLS ends a connection. Both sides send
 // one, so the second often finds that the first has closed. It is no data of the
 // program's, and tls.Conn.Close would otherwise fail where it does not on TCP.
-func (e *ending) noteWrite(p []byte) {
+func (e *ending) noteWrite(p []byte, now clock.Instant) {
 	const alert, encrypted, headerLen, encryptedAlertLen = 21, 23, 5, 19
 	e.alert = 0
 	if len(p) > headerLen && p[1] == 3 && int(p[3])<<8|int(p[4]) == len(p)-headerLen &&
 		(p[0] == alert || p[0] == encrypted && len(p) == headerLen+encryptedAlertLen) {
 		e.alert = uint64(len(p))
+	} else {
+		e.wroteAt = now
 	}
 }
 
@@ -47,8 +55,8 @@ func (c *Conn) SetLinger(sec int) error {
 // process holds all that was written, so this one may then exit. Otherwise it returns an
 // error that says how many bytes the peer lacks.
 //
-// It gives up once the peer has been silent for two seconds, and after PeerTimeout in any
-// case. Delivery then goes on for as long as the process does, and [Shutdown] waits for it.
+// It gives up once the peer has been silent for two seconds, or at once if the program has
+// itself waited for that peer in vain, and after PeerTimeout in any case. Delivery then goes on for as long as the process does, and [Shutdown] waits for it.
 // If bytes have arrived and are unread, the peer gets a reset in place of io.EOF.
 func (c *Conn) Close() error {
 	c.engine.Lock()
@@ -56,11 +64,18 @@ func (c *Conn) Close() error {
 	if c.closed.Load() {
 		return c.opError("close", net.ErrClosed)
 	}
+	gaveUp := c.hasGivenUp()
 	c.close()
-	if c.stream.Unacked() > 0 {
+	if c.stream.Unacked() > 0 && !gaveUp {
 		return c.opError("close", c.awaitDelivery())
 	}
 	return c.opError("close", c.findLoss())
+}
+
+// hasGivenUp reports whether Close comes because the peer has not answered what was last written.
+func (c *Conn) hasGivenUp() bool {
+	waited := c.reader.waiting.Load() || c.reader.isOverdue() || c.writer.isOverdue() && c.ending.alert == 0
+	return waited && c.ending.linger < 0 && min(c.session.Unanswered(), clock.Now().Sub(c.ending.wroteAt)) >= gaveUpAfter
 }
 
 // close begins to end the connection.

@@ -9,8 +9,10 @@ import (
 	"os"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/session"
@@ -31,6 +33,7 @@ type Conn struct {
 
 	closed         atomic.Bool // It changes under the engine's lock.
 	reader, writer direction
+	calledAt       clock.Instant // of the last Write; the writer's turn guards it
 	inListener     container.Node[Conn]
 
 	// The engine's lock guards the rest.
@@ -47,6 +50,9 @@ type Conn struct {
 const (
 	// firstWindow is how many bytes a connection takes at first, before any is read.
 	firstWindow = 256 << 10
+	// A client that has written nothing for checkAfter checks on its server first, for up to checkWait.
+	checkAfter = time.Second
+	checkWait  = 100 * time.Millisecond
 	// train is about what one send call takes.
 	train = 60 << 10
 )
@@ -101,6 +107,11 @@ func (c *Conn) tryRead(p []byte) (int, error) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.writer.turn.Lock()
 	defer c.writer.turn.Unlock()
+	now := clock.Now()
+	if c.label.number == 0 && now.Sub(c.calledAt) > checkAfter {
+		c.checkServer()
+	}
+	c.calledAt = now
 	for {
 		c.engine.Lock()
 		room, err := c.room()
@@ -115,13 +126,28 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		// A long write lets go of the lock now and then.
 		part := p[n:][:min(len(p)-n, room, firstWindow)]
 		c.stream.Write(part)
-		c.ending.noteWrite(part)
+		c.ending.noteWrite(part, now)
 		n += len(part)
 		c.unlockAfterWrite()
 		if n == len(p) {
 			return n, nil
 		}
 	}
+}
+
+// checkServer asks a server that has been quiet whether it is still there. A kernel would have
+// reset the connection when its process died. A program that learns of that before it has written
+// anything can safely try again, as net/http does.
+func (c *Conn) checkServer() {
+	c.engine.Lock()
+	if c.closed.Load() || c.isAbandoned() || !c.session.IsQuiet() {
+		c.engine.Unlock()
+		return
+	}
+	c.stream.Ping()
+	ctx, cancel := context.WithTimeout(context.Background(), checkWait)
+	defer cancel()
+	_ = c.writer.wait(ctx) // A server that is only slow gets the bytes all the same.
 }
 
 // room returns how many bytes Write can queue. It queues only what the peer's window

@@ -38,10 +38,15 @@ type listener struct {
 }
 
 // Listen makes the transport accept connections at its endpoint's address. It
-// has one listener at a time. Closing that leaves the transport, and the
-// connections that were accepted, open.
+// has one listener at a time. Closing that leaves the transport, and the connections
+// that were accepted, open. Another process can then take the port.
 func (t *Transport) Listen() (net.Listener, error) {
 	l, err := t.listen()
+	if err == nil {
+		if err = t.host.Occupy(); err != nil {
+			l.close()
+		}
+	}
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: t.addr(), Err: err}
 	}

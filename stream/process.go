@@ -135,15 +135,14 @@ func listenedAt(addr string) (found []*Transport) {
 	return found
 }
 
-// releasePort follows the closing of a listener that Listen has opened.
-func (t *Transport) releasePort() {
-	err := t.host.Vacate()
-	t.lease.holdsPort.Store(err != nil)
+// releaseAndHoldPort follows the closing of a listener that Listen has opened, if its port could not be vacated.
+func (t *Transport) releaseAndHoldPort() {
+	t.lease.holdsPort.Store(true)
 	t.release()
 	t.mu.Lock()
 	unused := t.users == 0
 	t.mu.Unlock()
-	if err != nil && unused {
+	if unused {
 		select {
 		case <-t.lease.closed:
 		case <-time.After(goodbyeWait):

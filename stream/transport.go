@@ -115,10 +115,11 @@ func (t *Transport) release() {
 func (t *Transport) stopListening() {
 	t.mu.Lock()
 	t.listener = nil
-	leased := t.lease != nil && !t.closing
+	closing := t.closing
 	t.mu.Unlock()
-	if leased {
-		t.releasePort()
+	vacated := !closing && t.host.Vacate() == nil
+	if t.lease != nil && !closing && !vacated {
+		t.releaseAndHoldPort()
 	} else {
 		t.release()
 	}

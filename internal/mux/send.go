@@ -40,7 +40,7 @@ const minFrameRoom = wire.MaxStreamStatus
 // Contents describe what Append has put into a packet.
 type Contents struct {
 	Resent  bool // bytes that were sent before
-	Awaited bool // the end of a stream whose owner waits for the ack
+	Awaited bool // a frame whose owner waits for the ack
 }
 
 // Append fills b to its capacity with frames, and notes them in sent.
@@ -49,6 +49,7 @@ func (m *Set) Append(b []byte, sent *Sent) (out []byte, has Contents) {
 		before := len(b)
 		s.nameIfNew()
 		if s.status.due {
+			has.Awaited = has.Awaited || s.status.pinging
 			b = s.appendStatus(b, sent)
 		} else {
 			has.Resent = has.Resent || s.out.HasLost()

@@ -46,6 +46,7 @@ type statusState struct {
 	due     bool
 	unacked bool
 	blocked bool   // the next one says so
+	pinging bool   // the owner waits for the next one's ack
 	serial  uint64 // of the latest to be sent
 }
 
@@ -162,6 +163,13 @@ func (s *Stream) slideWindow() {
 // SetLabel gives the peer a number that is not zero, no later than the next window.
 func (s *Stream) SetLabel(label uint64) {
 	s.label = label
+	s.sendStatus()
+}
+
+// Ping sends a status whose ack is wanted at once, and has the owner told of that.
+func (s *Stream) Ping() {
+	s.WatchAcks()
+	s.status.pinging = true
 	s.sendStatus()
 }
 

@@ -49,6 +49,8 @@ type Host interface {
 	Sessions(yield func(Session) bool)
 	// Vacate lets another endpoint bind the address, while the sessions go on.
 	Vacate() error
+	// Occupy undoes Vacate, if that has succeeded. It fails if another endpoint has the address.
+	Occupy() error
 }
 
 // An Engine is a lock, and the poll that runs under it.
@@ -104,6 +106,8 @@ type Session interface {
 
 	// Unanswered returns how long the peer has owed an ack, beyond what the path takes.
 	Unanswered() time.Duration
+	// IsQuiet reports whether the peer has been silent, and unasked, for so long that it may have restarted.
+	IsQuiet() bool
 	// Stale reports whether the session has ended in a way that says nothing against
 	// a new one: the peer has restarted, or one side has left in good order.
 	Stale() bool

@@ -30,6 +30,8 @@ type Multiplexer interface {
 	Peer() PeerInfo
 	// LocalAddr returns our address as the peer uses it. It is unset if the link cannot tell.
 	LocalAddr() netip.Addr
+	// IsQuiet reports whether the peer has been silent, and unasked, for so long that it may have restarted.
+	IsQuiet(now clock.Instant) bool
 	// Unanswered returns how long the peer has owed an ack, beyond what the path takes.
 	Unanswered(now clock.Instant) time.Duration
 }

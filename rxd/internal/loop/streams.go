@@ -40,6 +40,9 @@ func (c *conn) Peer() channel.PeerInfo { return channel.PeerInfo{Service: c.cfg.
 // LocalAddr implements channel.Multiplexer.
 func (c *conn) LocalAddr() netip.Addr { return c.addr }
 
+// IsQuiet implements channel.Multiplexer.
+func (c *conn) IsQuiet(clock.Instant) bool { return false }
+
 // Unanswered implements channel.Multiplexer.
 func (c *conn) Unanswered(clock.Instant) time.Duration { return 0 }
 

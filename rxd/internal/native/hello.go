@@ -171,7 +171,7 @@ func (h *hello) route() udpx.Route {
 // longestWait bounds the backoff.
 func (h *hello) longestWait() time.Duration {
 	c, ch := h.conn, h.conn.ch
-	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Any() || c.icmp != nil {
+	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Any() || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
 		return ch.maxBackoff()
 	}
 	return max(ch.maxBackoff(), h.retries.LongestInSilence(ch.now, ch.PeerTimeout))

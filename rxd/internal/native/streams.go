@@ -87,12 +87,20 @@ const (
 	staleRoundTrips = 100
 )
 
+// IsQuiet implements channel.Multiplexer.
+func (c *conn) IsQuiet(now clock.Instant) bool {
+	return c.state == open && !c.liveness.awaitsAck() && c.isStale(now)
+}
+
+func (c *conn) isStale(now clock.Instant) bool {
+	silence := now.Sub(c.liveness.heardAt)
+	return silence > max(minStaleSilence, staleRoundTrips*c.paths.first.sent.RTT.Min()) || !c.liveness.leaseFresh(now)
+}
+
 // admitStreams lets new streams start, or asks whether the peer is still there.
 func (c *conn) admitStreams(best *path) {
-	silence := c.ch.now.Sub(c.liveness.heardAt)
-	stale := silence > max(minStaleSilence, staleRoundTrips*best.sent.RTT.Min()) || !c.liveness.leaseFresh(c.ch.now)
 	switch {
-	case !stale || c.ch.Service != wire.Calls: // A dial can be repeated anyway.
+	case c.ch.Service != wire.Calls || !c.isStale(c.ch.now): // A dial can be repeated anyway.
 		c.streams.Admit()
 	case best.sent.InFlight() == 0:
 		best.ping = true
