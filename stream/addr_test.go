@@ -12,7 +12,7 @@ func TestEachConnectionOfAHostHasItsOwnAddress(t *testing.T) {
 		take := func() {
 			l := table.take(host)
 			addr := labelledAddr(host, l.number)
-			if _, taken := live[addr.String()]; taken || addr.Port < firstPort || !addr.IP.Equal(host.AsSlice()) {
+			if _, taken := live[addr.String()]; taken || addr.Port < 1<<16-portCount || !addr.IP.Equal(host.AsSlice()) {
 				t.Fatalf("with %d connections, another got the address %v", len(live), addr)
 			}
 			if len(live) < portCount && addr.Zone != host.Zone() {
