@@ -19,7 +19,7 @@ const native = "rxd/internal/native/"
 
 var bugs = []bug{
 	{"ack-without-room", native + "recv.go", "return dropNoRoom", "f.Has = wire.HasPing"},
-	{"goodbye-acks-all", native + "initiator.go", "l.next = min(taken, l.next)", "_ = l"},
+	{"goodbye-acks-all", native + "initiator.go", "l.Next = min(taken, l.Next)", "_ = l"},
 	{"false-not-sent", native + "initiator.go", "op.Started = startOf(op) < taken", "op.Started = false"},
 	{"no-confirm", native + "initiator_start.go", "op.Flags&wire.Confirm == 0", "true"},
 	{"write-passes-read", native + "initiator_start.go", "in.largeReads > 0 && !isLargeRead(&op.Op)", "false"},

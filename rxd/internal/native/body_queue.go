@@ -88,7 +88,7 @@ func (c *sizeClass) next() *outBody {
 // endTurn takes the current body, which waits for another turn if it has more to send.
 func (c *sizeClass) endTurn(b *outBody) {
 	c.current = bodyRef{}
-	if b.next < b.end {
+	if b.Next < b.end {
 		c.waiting.push(b)
 	}
 }

@@ -12,7 +12,7 @@ import (
 type inBody struct {
 	bodyKey
 	end unit.Offset // zero while it is not expected
-	got coverage
+	got container.Coverage[unit.Offset]
 
 	announceID unit.Offset  // of a message or write
 	sink       channel.Sink // likewise
@@ -47,7 +47,7 @@ func (e *expectedBodies) add(b *inBody, key bodyKey, size uint64) {
 		e.byKey = make(map[bodyKey]*inBody)
 	}
 	b.bodyKey, b.end = key, unit.Offset(size)
-	b.got.reset()
+	b.got.Reset()
 	e.byKey[key] = b
 }
 
@@ -76,5 +76,5 @@ func (e *expectedBodies) find(k *wire.Chunk) *inBody {
 
 func (e *expectedBodies) hasRoom(k *wire.Chunk) bool {
 	b := e.find(k)
-	return b == nil || len(b.got.above) < maxBodyGaps || unit.Offset(k.Offset) <= b.got.base
+	return b == nil || len(b.got.Above) < maxBodyGaps || unit.Offset(k.Offset) <= b.got.Base
 }

@@ -69,7 +69,7 @@ func (s *bodySchedule) isEmpty() bool {
 // over the ordered reads.
 func (s *bodySchedule) next(holdReads bool) *outBody {
 	for b := s.resends.front(); b != nil; b = s.resends.front() {
-		if b.hasLost() {
+		if b.HasLost() {
 			return b
 		}
 		b.inResends = false
@@ -108,7 +108,7 @@ func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 		s.unordered.turns.charge(classOf(b), n)
 	}
 	b.sentInTurn += n
-	if b.sentInTurn < bodyTurn && b.next < b.end {
+	if b.sentInTurn < bodyTurn && b.Next < b.end {
 		return
 	}
 	b.sentInTurn = 0
@@ -120,18 +120,18 @@ func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 		s.unordered.bySize[classOf(b)].endTurn(b)
 	case b.stream == wire.MessageBody:
 		s.messages.Pop()
-		if b.next < b.end {
+		if b.Next < b.end {
 			s.messages.push(b)
 		}
-	case b.next == b.end:
+	case b.Next == b.end:
 		s.reads.Pop()
 		s.lastRead = bodyRef{b, b.serial}
 	}
 }
 
 func (s *bodySchedule) markLost(b *outBody, lo, hi unit.Offset) {
-	b.markLost(lo, hi)
-	if b.hasLost() && !b.inResends {
+	b.MarkLost(lo, hi)
+	if b.HasLost() && !b.inResends {
 		b.inResends = true
 		s.resends.push(b)
 	}

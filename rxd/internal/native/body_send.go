@@ -1,6 +1,7 @@
 package native
 
 import (
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -14,7 +15,7 @@ type bodyKey struct {
 
 // An outBody is a large message, a large unordered write or the answer to a large read, on its way out.
 type outBody struct {
-	flow
+	container.Flow[unit.Offset]
 	bodyKey
 	end    unit.Offset
 	serial uint32 // changes when it is dropped, which voids every bodyRef
@@ -35,7 +36,7 @@ func (b *outBody) isOrderedRead() bool { return b.stream == wire.ReadBody && !b.
 // recycle empties b for another use, and keeps its memory.
 func (b *outBody) recycle() {
 	b.frozen.Reset()
-	b.reset()
+	b.Reset()
 	b.serial++
 	b.buffers, b.buffersAt, b.source = nil, 0, nil
 	b.sentInTurn, b.inResends = 0, false

@@ -60,7 +60,7 @@ func (c *conn) abandon(err error) {
 	if c.state == closed {
 		return
 	}
-	if control := c.out.control(); c.state == open && (control.unsent() > 0 || control.hasLost()) {
+	if control := c.out.control(); c.state == open && (control.unsent() > 0 || control.HasLost()) {
 		c.ch.budget = wire.BaseMTU
 		c.paths.best().send(true)
 	}

@@ -51,7 +51,7 @@ func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uin
 // failExpress ends the express messages before an offset of the request lane.
 // The peer cannot have taken one that was not sent in full.
 func (in *initiator) failExpress(before unit.Offset, err error) {
-	in.conn.handler.ExpressDone(uint64(min(before, in.lane().next)), err, true)
+	in.conn.handler.ExpressDone(uint64(min(before, in.lane().Next)), err, true)
 	in.conn.handler.ExpressDone(uint64(before), err, false)
 }
 

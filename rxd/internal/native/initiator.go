@@ -79,7 +79,7 @@ func (in *initiator) hasUnwritten() bool { return !in.queue.isEmpty() || in.writ
 
 // hasStarted reports whether an operation is under way that the peer may have heard of.
 func (in *initiator) hasStarted() bool {
-	return in.started.Len() > 0 || in.expressEnd > in.lane().acked.base
+	return in.started.Len() > 0 || in.expressEnd > in.lane().Acked.Base
 }
 
 // waitsForCredit reports whether a message is queued, or was only announced, for want of credit.
@@ -100,8 +100,8 @@ func (in *initiator) await(op *channel.Op, replyCost unit.Bytes) {
 // must not be empty, and ends the sends that were waiting only for that.
 func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 	c, l := in.conn, in.lane()
-	anyExpress := in.expressEnd > l.acked.base
-	l.markAcked(lo, hi)
+	anyExpress := in.expressEnd > l.Acked.Base
+	l.MarkAcked(lo, hi)
 	for p := l.firstAcked(); p != nil; p = l.firstAcked() {
 		op, completes := p.op, p.completes
 		l.pop(&c.ch.bytes)
@@ -119,7 +119,7 @@ func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 		c.handler.OpDone(op, nil)
 	}
 	if anyExpress {
-		c.handler.ExpressDone(uint64(l.acked.base), nil, true)
+		c.handler.ExpressDone(uint64(l.Acked.Base), nil, true)
 	}
 }
 
@@ -151,10 +151,10 @@ func (in *initiator) finish(op *channel.Op, err error) (next *channel.Op) {
 	if in.writing == op {
 		in.writing = nil
 		c.out.pushRecord(&wire.Op{Kind: wire.Abort}, id)
-	} else if err == nil && endOf(op) <= l.next {
+	} else if err == nil && endOf(op) <= l.Next {
 		in.onRequestsAcked(0, endOf(op)) // Its success shows that all before it arrived.
 	}
-	if endOf(op) > l.acked.base {
+	if endOf(op) > l.Acked.Base {
 		l.detach(&c.ch.bytes, op)
 	}
 	if isLargeRead(&op.Op) {
@@ -250,9 +250,9 @@ func (in *initiator) handleGrant(rec *wire.Record, grantID unit.Offset) error {
 // are safe to retry.
 func (in *initiator) handleGoodbye(taken unit.Offset) {
 	l := in.lane()
-	l.next = min(taken, l.next)
-	if l.next > 0 {
-		in.onRequestsAcked(0, l.next)
+	l.Next = min(taken, l.Next)
+	if l.Next > 0 {
+		in.onRequestsAcked(0, l.Next)
 	}
 	for op := in.started.Front(); op != nil; op = op.Next() {
 		op.Started = startOf(op) < taken

@@ -12,10 +12,10 @@ import (
 // A sendLane is an ordered stream of records. Its bytes exist only as pieces,
 // which point into the user's buffers until they are acked.
 type sendLane struct {
-	flow
+	container.Flow[unit.Offset]
 	end    unit.Offset
 	pieces container.Ring[piece] // cover [acked.base, end), the first perhaps more
-	cursor int                   // the piece that holds flow.next
+	cursor int                   // the piece that holds Flow.Next
 }
 
 // laneWindow is how far a sender runs ahead of the first unacked byte of its
@@ -23,10 +23,10 @@ type sendLane struct {
 const laneWindow = 16 << 20
 
 // unsent returns how many bytes have never been sent.
-func (l *sendLane) unsent() unit.Bytes { return unit.Bytes(l.end - l.next) }
+func (l *sendLane) unsent() unit.Bytes { return unit.Bytes(l.end - l.Next) }
 
 // backlog returns how many bytes there are from the first unacked one on.
-func (l *sendLane) backlog() unit.Bytes { return unit.Bytes(l.end - l.acked.base) }
+func (l *sendLane) backlog() unit.Bytes { return unit.Bytes(l.end - l.Acked.Base) }
 
 // push appends a record with this header, and room in its own for extra bytes of payload.
 func (l *sendLane) push(pool *container.Bytes, header []byte, extra int) *piece {
@@ -54,7 +54,7 @@ const runSize = 8 * channel.MaxExpress
 // size. A run that has begun to be sent takes no more.
 func (l *sendLane) openRun(pool *container.Bytes, size int) (p *piece, isNew bool) {
 	if n := l.pieces.Len(); n > 0 {
-		if p := l.pieces.At(n - 1); p.isRun && p.offset >= l.next && cap(p.own)-len(p.own) >= size {
+		if p := l.pieces.At(n - 1); p.isRun && p.offset >= l.Next && cap(p.own)-len(p.own) >= size {
 			if int(p.stride) != size {
 				p.stride = 0
 			}
@@ -74,7 +74,7 @@ func (l *sendLane) find(offset unit.Offset) int {
 // appendChunk appends as much as fits in b's capacity of what is to be sent
 // next, and notes it in k.
 func (l *sendLane) appendChunk(b []byte, stream wire.Stream, k *cargo) []byte {
-	lo, hi, resend := l.pending(l.end)
+	lo, hi, resend := l.Pending(l.end)
 	i := l.cursor
 	if resend {
 		i = l.find(lo)
@@ -105,7 +105,7 @@ func (l *sendLane) appendChunk(b []byte, stream wire.Stream, k *cargo) []byte {
 		l.cursor = i
 	}
 	wire.FinishChunk(out, stream, skip, n)
-	l.markSent(lo, lo+unit.Offset(n))
+	l.MarkSent(lo, lo+unit.Offset(n))
 	k.laneAt[stream], k.laneLen[stream] = lo, uint16(n)
 	return out
 }
@@ -113,7 +113,7 @@ func (l *sendLane) appendChunk(b []byte, stream wire.Stream, k *cargo) []byte {
 // firstAcked returns the first piece if the peer has all of it.
 func (l *sendLane) firstAcked() *piece {
 	if l.pieces.Len() > 0 {
-		if p := l.pieces.At(0); p.end() <= l.acked.base {
+		if p := l.pieces.At(0); p.end() <= l.Acked.Base {
 			return p
 		}
 	}

@@ -32,12 +32,12 @@ func (w *streamWriter) stretch(p *packetPlan) stretch {
 		}
 	case p.body != nil && !p.lanes[wire.Requests]:
 		b := p.body
-		return stretch{stream: b.stream, id: b.id, lo: b.next, hi: b.end, body: b}
+		return stretch{stream: b.stream, id: b.id, lo: b.Next, hi: b.end, body: b}
 	case p.body == nil && p.lanes[wire.Requests]:
 		l := w.requests()
-		if piece := l.pieces.At(l.cursor); !piece.isRun && l.next > piece.offset {
+		if piece := l.pieces.At(l.cursor); !piece.isRun && l.Next > piece.offset {
 			// The last byte is left to appendChunk, which moves on to the next piece.
-			return stretch{stream: wire.Requests, lo: l.next, hi: piece.end() - 1, piece: piece}
+			return stretch{stream: wire.Requests, lo: l.Next, hi: piece.end() - 1, piece: piece}
 		}
 	}
 	return stretch{}
@@ -68,12 +68,12 @@ func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
 	hi := s.lo + unit.Offset(each*count)
 	if b := s.body; b != nil {
 		k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, s.lo, uint16(each)
-		b.markSent(s.lo, hi)
+		b.MarkSent(s.lo, hi)
 		w.bodies.advance(b, unit.Bytes(each*count))
 		w.addLead(-each * count)
 	} else {
 		k.laneAt[wire.Requests], k.laneLen[wire.Requests] = s.lo, uint16(each)
-		w.requests().markSent(s.lo, hi)
+		w.requests().MarkSent(s.lo, hi)
 		w.addLead(each * count)
 	}
 	return k

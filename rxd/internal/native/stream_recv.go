@@ -107,10 +107,10 @@ func (r *streamReader) receiveBody(k *wire.Chunk) error {
 
 // onBodyBytes notes that a range of b is in its place, and ends b if that was the last.
 func (r *streamReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
-	before := b.got.base
-	b.got.add(lo, hi)
-	r.conn.watchdog.bodyBytesTaken += b.got.base - before
-	if b.got.base < b.end {
+	before := b.got.Base
+	b.got.Add(lo, hi)
+	r.conn.watchdog.bodyBytesTaken += b.got.Base - before
+	if b.got.Base < b.end {
 		return
 	}
 	if b.read != nil {

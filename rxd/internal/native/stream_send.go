@@ -91,7 +91,7 @@ func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 		n += unit.Bytes(in.writing.Len - in.written)
 	}
 	if b := p.body; b != nil {
-		n += unit.Bytes(b.end - b.next)
+		n += unit.Bytes(b.end - b.Next)
 	}
 	if p.streams {
 		n += unit.Bytes(w.conn.streams.Backlog())
@@ -115,9 +115,9 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 		c.initiator.fillLane(want)
 	}
 	switch {
-	case control.hasLost():
+	case control.HasLost():
 		p.lanes[wire.Control], p.resend = true, true
-	case requests.hasLost():
+	case requests.HasLost():
 		p.lanes[wire.Requests], p.resend = true, true
 	default:
 		if !w.bodies.isEmpty() {
@@ -146,7 +146,7 @@ func (w *streamWriter) shareWithBody(p *packetPlan, mtu int) {
 		p.lanes[wire.Requests] = false
 	}
 	switch {
-	case !p.body.hasLost():
+	case !p.body.HasLost():
 	case p.hasLane():
 		p.body = nil
 	default:
@@ -167,7 +167,7 @@ func (w *streamWriter) addStreamLead(n int) {
 // nextBody returns the body that has bytes to send now, or nil.
 func (w *streamWriter) nextBody() *outBody {
 	b := w.bodies.next(false)
-	if b != nil && b.isOrderedRead() && b.next == 0 {
+	if b != nil && b.isOrderedRead() && b.Next == 0 {
 		frozen := w.conn.target.freezeLastRead()
 		if !frozen {
 			return w.bodies.next(true)
@@ -224,7 +224,7 @@ func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []by
 
 // appendBody appends as much of a body as fits in out's capacity.
 func (w *streamWriter) appendBody(out []byte, b *outBody, k *cargo) []byte {
-	lo, hi, resend := b.pending(b.end)
+	lo, hi, resend := b.Pending(b.end)
 	chunk := wire.AppendChunk(out, b.stream, resend, uint64(b.id), uint64(lo))
 	n := int(min(unit.Offset(cap(chunk)-len(chunk)), hi-lo))
 	if status := b.read(chunk[len(chunk):len(chunk)+n], lo); status != wire.OK {
@@ -233,7 +233,7 @@ func (w *streamWriter) appendBody(out []byte, b *outBody, k *cargo) []byte {
 	}
 	chunk = chunk[:len(chunk)+n]
 	wire.FinishChunk(chunk, b.stream, 0, n)
-	b.markSent(lo, lo+unit.Offset(n))
+	b.MarkSent(lo, lo+unit.Offset(n))
 	k.body, k.serial, k.bodyAt, k.bodyLen = b, b.serial, lo, uint16(n)
 	if !resend {
 		w.bodies.advance(b, unit.Bytes(n))
@@ -296,11 +296,11 @@ func (w *streamWriter) endBodyRun(run *ackedRun) {
 	if b == nil {
 		return
 	}
-	before := b.acked.base
-	b.markAcked(run.bodyLo, run.bodyHi)
-	w.conn.watchdog.bodyBytesAcked += b.acked.base - before
+	before := b.Acked.Base
+	b.MarkAcked(run.bodyLo, run.bodyHi)
+	w.conn.watchdog.bodyBytesAcked += b.Acked.Base - before
 	// A message's body stays until its Reply, because the receiver may start it over.
-	if b.stream == wire.ReadBody && b.acked.base == b.end {
+	if b.stream == wire.ReadBody && b.Acked.Base == b.end {
 		w.conn.target.endRead(b, wire.OK)
 	}
 }
@@ -314,7 +314,7 @@ func (w *streamWriter) resend(s sentPackets) {
 	}
 	for i := range w.lanes {
 		if n := k.laneLen[i]; n > 0 {
-			w.lanes[i].markLost(extent(s, k.laneAt[i], n))
+			w.lanes[i].MarkLost(extent(s, k.laneAt[i], n))
 		}
 	}
 	if b := (bodyRef{k.body, k.serial}).get(); b != nil {

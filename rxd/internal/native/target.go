@@ -169,7 +169,7 @@ func (t *target) reply(id unit.Offset, s wire.Status, result []byte, cost unit.B
 
 func (t *target) onControlAcked(lo, hi unit.Offset) {
 	l := t.conn.out.control()
-	l.markAcked(lo, hi)
+	l.MarkAcked(lo, hi)
 	for p := l.firstAcked(); p != nil; p = l.firstAcked() {
 		t.replyCost -= unit.Bytes(p.replyCost)
 		l.pop(&t.conn.ch.bytes)

@@ -239,11 +239,11 @@ func (t *target) freezeLastRead() bool {
 	if b == nil {
 		return true
 	}
-	if unit.Bytes(b.end-b.acked.base)+t.frozenBytes() > min(frozenLimit, 2*c.paths.window()) {
+	if unit.Bytes(b.end-b.Acked.Base)+t.frozenBytes() > min(frozenLimit, 2*c.paths.window()) {
 		return false
 	}
 	c.out.bodies.lastRead = bodyRef{}
-	b.buffers, b.buffersAt = &b.frozen, b.acked.base
+	b.buffers, b.buffersAt = &b.frozen, b.Acked.Base
 	for at := b.buffersAt; at < b.end; at += freezeBlock {
 		block := c.ch.bytes.Get(int(min(freezeBlock, b.end-at)))
 		b.frozen.Many = append(b.frozen.Many, block)

@@ -230,19 +230,19 @@ func TestBodyScheduleServesSmallOnesFirstAndSharesTheRest(t *testing.T) {
 	send := func(trains int) {
 		for range trains {
 			b := s.next(false)
-			n := min(train, b.end-b.next)
-			b.markSent(b.next, b.next+n)
+			n := min(train, b.end-b.Next)
+			b.MarkSent(b.Next, b.Next+n)
 			s.advance(b, unit.Bytes(n))
 		}
 	}
 	ordered, first, second := add(1<<30, false), add(1<<30, true), add(1<<30, true)
 	send(4 * bodyTurn / train)
-	if ordered.next != 2*bodyTurn || first.next != bodyTurn || second.next != bodyTurn {
-		t.Errorf("they have sent %d, %d and %d bytes", ordered.next, first.next, second.next)
+	if ordered.Next != 2*bodyTurn || first.Next != bodyTurn || second.Next != bodyTurn {
+		t.Errorf("they have sent %d, %d and %d bytes", ordered.Next, first.Next, second.Next)
 	}
 	small := add(train, true)
 	send(1)
-	if small.next != small.end {
+	if small.Next != small.end {
 		t.Error("a small body did not go first")
 	}
 }

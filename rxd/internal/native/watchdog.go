@@ -57,7 +57,7 @@ func (c *conn) findStall() error {
 	sending := isStuck(&w.stalls.bodies, c.hasUnackedBody(), w.bodyBytesAcked)
 	for i := range c.out.lanes {
 		l := &c.out.lanes[i]
-		sending = isStuck(&w.stalls.lanes[i], l.awaitsAck(), l.acked.base) || sending
+		sending = isStuck(&w.stalls.lanes[i], l.AwaitsAck(), l.Acked.Base) || sending
 	}
 	if c.streams != nil {
 		sending = isStuck(&w.stalls.streams, c.streams.AwaitsAck(), unit.Offset(c.streams.Progress())) || sending
@@ -90,12 +90,12 @@ func (c *conn) stallError(reason string) error {
 
 func (c *conn) hasUnackedBody() bool {
 	for _, a := range c.initiator.awaited {
-		if a.body != nil && a.body.awaitsAck() {
+		if a.body != nil && a.body.AwaitsAck() {
 			return true
 		}
 	}
 	for _, b := range c.target.reads {
-		if b.awaitsAck() {
+		if b.AwaitsAck() {
 			return true
 		}
 	}
@@ -110,7 +110,7 @@ func (c *conn) isOwedBytes() bool {
 	}
 	in := &c.initiator
 	for _, a := range in.awaited {
-		if a.op != nil && a.replyCost > 0 && a.op != in.writing && endOf(a.op) <= in.lane().acked.base {
+		if a.op != nil && a.replyCost > 0 && a.op != in.writing && endOf(a.op) <= in.lane().Acked.Base {
 			return true
 		}
 	}
