@@ -94,10 +94,6 @@ func coreCases() []benchCase {
 		targets: []target{
 			atLeast("rxd", 0.8).times("tcp-bbr"), atLeast("rxd", 6).times("quic-go"), atLeast("rxd", 1).times("tcp-bbr").asGoal(),
 		},
-	}, benchCase{
-		name: "bw-packet", title: "1 MiB messages, offloads off", metric: gbps,
-		network:    network{Config: testnet.Config{PerPacket: true}},
-		contenders: largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"),
 	})
 }
 

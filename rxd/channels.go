@@ -14,7 +14,7 @@ import (
 
 // A channelSet is the ways in which an endpoint can carry a session.
 type channelSet struct {
-	// all is in order of preference, and ends with wire.
+	// all has loop and wire.
 	all []channel.Carrier
 	// wire takes the link's packets, and reaches every address. What it can
 	// carry is what the endpoint accepts, whichever channel then carries it.
@@ -52,10 +52,8 @@ func (c *channelSet) choose(to *address) channel.Carrier {
 	if to.via != nil {
 		return to.via
 	}
-	for _, ch := range c.all {
-		if s, ok := ch.(channel.Shortcut); ok && s.Reaches(to.Address) {
-			return ch
-		}
+	if c.loop.Reaches(to.Address) {
+		return c.loop
 	}
 	return c.wire
 }

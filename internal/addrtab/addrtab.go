@@ -60,12 +60,9 @@ func (t *Table) SeparateNames() {
 	t.byName = true
 }
 
-// Insert returns the lasting handle of addr. A stranger's handle for the same
-// address becomes that handle.
-func (t *Table) Insert(addr netip.AddrPort) uint64 { return t.InsertNamed(addr, "") }
-
-// InsertNamed is Insert for the result of looking up a name. It never gives an
-// existing handle another name that a certificate could have.
+// InsertNamed returns the lasting handle of addr. A stranger's handle for the same
+// address becomes that handle. The name is the one that was looked up, or empty.
+// An existing handle never gets another name that a certificate could have.
 func (t *Table) InsertNamed(addr netip.AddrPort, name string) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()

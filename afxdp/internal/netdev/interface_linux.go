@@ -21,7 +21,6 @@ type ID struct {
 // addresses and routes. Its frames may come and go through other devices.
 type Interface struct {
 	ID
-	Name     string
 	Ethernet bool
 	Addrs    []netip.Addr
 
@@ -50,7 +49,7 @@ func Lookup(name string) (Interface, error) {
 		return Interface{}, fmt.Errorf("list interfaces: %w", err)
 	}
 	attrs := link.Attrs()
-	iface := Interface{ID: ID{ns.Ino, attrs.Index}, Name: name, Ethernet: attrs.EncapType == "ether"}
+	iface := Interface{ID: ID{ns.Ino, attrs.Index}, Ethernet: attrs.EncapType == "ether"}
 	iface.Addrs, err = listAddrs(new(netlink.Handle), link)
 	if err != nil {
 		return Interface{}, err

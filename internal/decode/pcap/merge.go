@@ -22,7 +22,9 @@ type source struct {
 	frame  frame // the next to be delivered
 	index  int   // among the files given, from 1
 	frames int   // delivered so far
-	clock  int   // see Place.Clock; it is set with the first frame
+	// clock tells apart files that overlap in time, which may come from different hosts.
+	// Files that follow one another share a number. It is set with the first frame.
+	clock int
 }
 
 // blame names the file in an error that does not name one already.

@@ -27,9 +27,6 @@ type Datagram struct {
 
 // A Place says where a frame was seen.
 type Place struct {
-	// Clock tells apart files that overlap in time, which may come from
-	// different hosts. Files that follow one another share a number.
-	Clock uint16
 	// Hops is IP's time to live, added up over any tunnels. It falls at each
 	// router, so of two sightings the one with more is nearer to the sender.
 	Hops      uint16
@@ -123,7 +120,6 @@ func (r *Reader) read(s *source, d *Datagram) bool {
 	if r.several {
 		d.File = s.index
 	}
-	d.Place.Clock = uint16(s.clock)
 	d.Place.Interface = Point(1).with(uint32(s.clock)).with(fr.iface)
 	d.Place.Point = d.Place.Interface.with(uint32(fr.direction))
 

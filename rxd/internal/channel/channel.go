@@ -72,12 +72,6 @@ type Carrier interface {
 	Close(now clock.Instant, err error)
 }
 
-// A Shortcut is a Carrier that reaches some addresses without the link.
-type Shortcut interface {
-	Carrier
-	Reaches(Address) bool
-}
-
 // A Channel is a Carrier that speaks a wire protocol over the endpoint's link.
 type Channel interface {
 	Carrier

@@ -42,9 +42,6 @@ func (c *Complaints) Add(now clock.Instant, e *udpx.ICMPError) (first bool) {
 	return first
 }
 
-// Latest returns the latest error, or nil.
-func (c *Complaints) Latest() *udpx.ICMPError { return c.latest }
-
 // Since returns when the first error came.
 func (c *Complaints) Since() clock.Instant { return c.since }
 

@@ -26,9 +26,6 @@ func (s *Stall) OnSetback(now clock.Instant, position uint64, limit time.Duratio
 	s.latest = now
 }
 
-// Latest returns the time of the latest setback, or zero.
-func (s *Stall) Latest() clock.Instant { return s.latest }
-
 // Length returns how long the setbacks at the latest position have gone on.
 func (s *Stall) Length() time.Duration { return s.length }
 

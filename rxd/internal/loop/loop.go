@@ -13,7 +13,7 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// A Loop is a channel.Shortcut with a session for each of the endpoint's own
+// A Loop is a channel.Carrier with a session for each of the endpoint's own
 // addresses that is in use.
 type Loop struct {
 	cfg   channel.Config
