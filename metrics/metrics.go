@@ -1,6 +1,6 @@
 // Package metrics gives the statistics of rxd endpoints to Prometheus.
 //
-//	prometheus.MustRegister(metrics.NewCollector(ep))
+//	prometheus.MustRegister(metrics.NewProcessCollector())
 //
 // No label names a peer, so the number of series does not grow with the cluster.
 // docs/operating.md lists the metrics.
@@ -12,17 +12,36 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/rxd"
 )
+
+// NewProcessCollector returns a collector of the sums over all endpoints of the process, whoever
+// opens them and whenever. The counts of one that has closed stay in the sums.
+func NewProcessCollector() prometheus.Collector {
+	return &collector{func() ([]rxd.Stats, observe.Counts) {
+		return []rxd.Stats{rxd.ProcessStats()}, observe.CountProcess()
+	}}
+}
 
 // NewCollector returns a collector of the sums over some endpoints, such as the
 // contexts of a scalable one. To tell several collectors apart, register each
 // through [prometheus.WrapRegistererWith].
 func NewCollector(endpoints ...*rxd.Endpoint) prometheus.Collector {
-	return collector(slices.Clone(endpoints))
+	endpoints = slices.Clone(endpoints)
+	return &collector{func() (all []rxd.Stats, counts observe.Counts) {
+		for _, e := range endpoints {
+			all = append(all, e.Stats())
+			observe.CountEndpoint(e, &counts)
+		}
+		return all, counts
+	}}
 }
 
-type collector []*rxd.Endpoint
+// A collector reads the figures for one scrape.
+type collector struct {
+	read func() ([]rxd.Stats, observe.Counts)
+}
 
 // A family is one metric, with at most one label.
 type family struct {
@@ -35,7 +54,7 @@ type family struct {
 type series map[string]float64
 
 func newFamily(kind prometheus.ValueType, name, label, help string, read func(*rxd.Stats) series) family {
-	return family{prometheus.NewDesc("udpfab_"+name, help, strings.Fields(label), nil), kind, read}
+	return family{newDesc(name, help, strings.Fields(label)...), kind, read}
 }
 
 func counters(name, label, help string, read func(*rxd.Stats) series) family {
@@ -58,6 +77,12 @@ func seriesOf(counts map[string]uint64) series {
 	return s
 }
 
+// dropReasons have their series from the start, so that a rate shows the first drops too.
+var dropReasons = strings.Fields(`
+	malformed unknown_version other_wire unknown_session unknown_context duplicate not_authentic wrong_secret refused
+	crossed_opening ack_beyond_sent no_room protocol_violation send_failed foreign stale_opening beyond_window stray_reply
+	unknown_authority expired_certificate wrong_name no_certificate bad_certificate certificate_refused handshake_timeout tls_failed`)
+
 var families = []family{
 	counters("operations", "kind", "Operations that have ended, with or without an error.", func(s *rxd.Stats) series {
 		o := s.Operations
@@ -76,7 +101,13 @@ var families = []family{
 	counters("bytes", "direction", "Bytes of UDP payload sent and received.", func(s *rxd.Stats) series {
 		return series{"sent": float64(s.BytesSent), "received": float64(s.BytesReceived)}
 	}),
-	counters("drops", "reason", "Packets that the endpoint dropped.", func(s *rxd.Stats) series { return seriesOf(s.Drops) }),
+	counters("drops", "reason", "Packets that the endpoint dropped.", func(s *rxd.Stats) series {
+		drops := seriesOf(s.Drops)
+		for _, reason := range dropReasons {
+			drops[reason] += 0
+		}
+		return drops
+	}),
 	counters("limited_seconds", "limit", "Time for which a limit held data back, summed over sessions.", func(s *rxd.Stats) series {
 		l := s.Limited
 		return series{"window": l.Window.Seconds(), "credit": l.Credit.Seconds(), "receiver": l.Receiver.Seconds(), "socket": l.Socket.Seconds()}
@@ -99,13 +130,14 @@ func (collector) Describe(descs chan<- *prometheus.Desc) {
 	for _, f := range families {
 		descs <- f.desc
 	}
+	for _, d := range [...]*prometheus.Desc{roundTrips, connections, openConnections, calls, callTimes, runningCalls, waitingForReader} {
+		descs <- d
+	}
 }
 
 func (c collector) Collect(metrics chan<- prometheus.Metric) {
-	var all []rxd.Stats
-	for _, e := range c {
-		all = append(all, e.Stats())
-	}
+	all, counts := c.read()
+	collectCounts(metrics, &counts)
 	for _, f := range families {
 		sums := make(series)
 		for i := range all {

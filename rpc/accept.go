@@ -7,8 +7,10 @@ import (
 	"io"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
@@ -24,6 +26,7 @@ type served struct {
 	metadata   string // encoded
 	method     *method
 	afterReply func()
+	began      clock.Instant
 
 	// The engine's lock guards the rest.
 	session      *Session
@@ -66,12 +69,13 @@ func (ev *sessionEvents) Accept(stream *mux.Stream) mux.Owner {
 	case peer.serving+peer.replying >= n.limits.callsPerPeer+replySlack:
 		peer.refuse(stream, callwire.Busy, "this caller has not taken its earlier replies")
 	default:
-		s := &served{session: peer, stream: stream}
+		s := &served{session: peer, stream: stream, began: peer.arrived()}
 		s.ctx.node = n
 		s.request = Request{Peer: peer.inner.Peer(), TLS: peer.inner.TLS(), served: s}
 		peer.serving++
 		return s
 	}
+	peer.engine.Counts().AddCall(observe.Server, observe.OtherMethod, observe.Refused, 0)
 	return nil
 }
 
@@ -258,6 +262,7 @@ func (n *Node) uncount(size int) {
 
 // refuse answers a call whose handler has not started.
 func (s *served) refuse(outcome callwire.Outcome, text string) {
+	s.count(observe.Refused, s.session.engine.Now())
 	s.session.refuse(s.stream, outcome, text)
 	s.stream = nil
 	s.drop()
@@ -265,11 +270,17 @@ func (s *served) refuse(outcome callwire.Outcome, text string) {
 
 // abandon ends a call that will get no answer. A handler that runs still has to return.
 func (s *served) abandon(code wire.CloseCode) {
-	if s.stream.PeerLabel() == callwire.LabelExpired {
-		s.ctx.end(context.DeadlineExceeded)
-	} else {
-		s.ctx.end(context.Canceled)
+	outcome, cause := observe.Canceled, context.Canceled
+	switch {
+	case s.stream.PeerLabel() == callwire.LabelExpired:
+		outcome, cause = observe.Expired, context.DeadlineExceeded
+	case s.stream.Err() != nil:
+		outcome = observe.Lost
+	case code == wire.CloseDraining:
+		outcome = observe.Refused
 	}
+	s.count(outcome, s.session.engine.Now())
+	s.ctx.end(cause)
 	s.stream.Abort(code)
 	s.stream = nil
 	s.unreserve()

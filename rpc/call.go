@@ -10,8 +10,10 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
@@ -77,6 +79,7 @@ func callError(method string, err error) error {
 // An order is what each attempt at a call starts from.
 type order struct {
 	method         string
+	counted        observe.Method
 	request, reply []byte
 	streaming      *ClientStream // nil for a call of one request and one reply
 	deadline       time.Time
@@ -87,6 +90,7 @@ type order struct {
 type call struct {
 	order
 	metadata  []byte // encoded
+	began     clock.Instant
 	session   *Session
 	stream    *mux.Stream // nil until it starts, and once the stream is done
 	inWaiting container.Node[call]
@@ -121,6 +125,7 @@ func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOpt
 	case to == av.Any:
 		return nil, notSent(errors.New("it needs a peer, and av.Any names none"))
 	}
+	o.counted = observe.MethodOf(observe.Client, o.method)
 	o.deadline, _ = ctx.Deadline()
 	o.maxReply = n.limits.reply
 	if options.MaxReply > 0 {
@@ -171,6 +176,7 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 		c.inWaiting.Owner = c
 		s.waiting.Insert(&c.inWaiting, 0)
 	}
+	c.began = s.engine.CallTime()
 	s.unlockBatch()
 	return nil
 }

@@ -205,6 +205,7 @@ func (c *call) end(err error) {
 }
 
 func (c *call) finish(err error) {
+	c.count(err)
 	c.ended = true
 	c.err = err
 	c.session.unanswered--

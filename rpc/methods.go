@@ -5,12 +5,14 @@ import (
 	"maps"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
 
 // A method has one of the two kinds of handler.
 type method struct {
 	name      string
+	counted   observe.Method
 	single    Handler
 	streaming StreamHandler
 }
@@ -45,6 +47,7 @@ func (n *Node) handle(m *method) {
 	if len(m.name) > callwire.MaxMethod {
 		panic(fmt.Sprintf("rpc: %v", longMethodError(m.name)))
 	}
+	m.counted = observe.MethodOf(observe.Server, m.name)
 	n.changeMethods(func() { n.methods.named[m.name] = m })
 }
 

@@ -70,6 +70,7 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 		peer.replying++
 		peer.joinBatch()
 		s.writeAnswer(status, reply)
+		s.count(outcomeOf(status.Outcome), peer.engine.CallTime())
 	}
 	isFree := !s.lent
 	if isFree {

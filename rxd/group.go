@@ -23,6 +23,7 @@ func (g *group) add(e *Endpoint) {
 	defer g.mu.Unlock()
 	g.open++
 	g.contexts[e.context].Store(e)
+	e.enterProcess()
 }
 
 // retireLink takes the link of a context that has closed, and closes them all with

@@ -104,7 +104,7 @@ func (e *Endpoint) ownStats() Stats {
 	defer e.engine.Unlock()
 	s := &e.stats
 	return Stats{
-		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited), Drops: maps.Clone(s.Drops),
+		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited(e.engine.Now())), Drops: maps.Clone(s.Drops),
 		Peers: e.peers.live - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
 		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,

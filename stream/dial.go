@@ -10,6 +10,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -194,6 +195,7 @@ func (t *Transport) dialOnce(ctx context.Context, to netip.AddrPort, name string
 	c.local = labelledAddr(local.Addr(), c.stream.PeerLabel())
 	c.remote = net.TCPAddrFromAddrPort(to)
 	c.tls = s.TLS()
+	c.engine.Counts().Connections[observe.Client]++
 	return c, false, nil
 }
 

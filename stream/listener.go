@@ -10,6 +10,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -150,6 +151,7 @@ func (c *Conn) answer() {
 	c.local = net.TCPAddrFromAddrPort(local)
 	c.remote = labelledAddr(remote.Addr(), c.label.number)
 	c.tls = c.session.TLS()
+	c.engine.Counts().Connections[observe.Server]++
 	c.stream.SetLabel(c.label.number)
 	c.stream.SetWindow(firstWindow)
 }

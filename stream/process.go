@@ -83,6 +83,7 @@ func (t *Transport) endLease(ctx context.Context) error {
 
 // Listen listens at the UDP address "host:port", with the default settings. Once the
 // listener is closed, another can take the port while the connections go on.
+// It logs to slog's default logger, as [Dial] does.
 func Listen(addr string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), addr)
 }
@@ -108,7 +109,7 @@ func listen(addr string) (*listener, error) {
 func openListener(addr string) (*listener, error) {
 	t := newLeased(0)
 	l, _ := t.listen() // It comes first, so that no dial finds the port without it.
-	if err := t.open(rxd.Config{Addr: addr}); err != nil {
+	if err := t.open(rxd.Config{Addr: addr, Logger: defaultLog}); err != nil {
 		return nil, err
 	}
 	process.mu.Lock()
@@ -167,7 +168,7 @@ func acquireDialer() (*Transport, error) {
 	t := newLeased(dialerIdle)
 	t.acquire()
 	// It never listens, so nobody has a reason to open a session with it.
-	if err := t.open(rxd.Config{Accept: func(netip.AddrPort) bool { return false }}); err != nil {
+	if err := t.open(rxd.Config{Logger: defaultLog, Accept: func(netip.AddrPort) bool { return false }}); err != nil {
 		return nil, err
 	}
 	process.all[t] = struct{}{}

@@ -97,6 +97,9 @@ func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
 	out.read(b[len(b):][:frame.Len], lo)
 	out.MarkSent(lo, hi)
 	frame.Finish(b[start:])
+	if resend {
+		out.resends++
+	}
 	if !resend && hi == out.limit && (out.end > hi || !out.fin) {
 		s.status.blocked = true
 		s.status.due = true

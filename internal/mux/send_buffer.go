@@ -12,6 +12,7 @@ type sendBuffer struct {
 	container.Flow[uint64]
 	end     uint64
 	limit   uint64 // the peer's
+	resends uint64 // segments
 	fin     bool
 	dropped bool // nothing more will be sent
 

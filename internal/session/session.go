@@ -15,6 +15,7 @@ import (
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/udpx"
@@ -72,6 +73,10 @@ type Engine interface {
 
 	// Now reads the engine's clock.
 	Now() clock.Instant
+	// CallTime is Now for a caller that has taken the lock itself and is about to unlock, which shares the reading.
+	CallTime() clock.Instant
+	// Counts returns the engine's own counts.
+	Counts() *observe.Counts
 	// Defer runs t just before the lock is released. That is the time to wake a goroutine,
 	// since the rest of the poll may have more for it.
 	Defer(t Task)

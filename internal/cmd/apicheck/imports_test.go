@@ -22,6 +22,7 @@ func TestImportsRunOneWay(t *testing.T) {
 			"google.golang.org/protobuf google.golang.org/genproto",
 		"metrics": link + "rxd github.com/flynn/noise golang.org/x/crypto github.com/prometheus github.com/beorn7 github.com/cespare " +
 			"github.com/munnerz google.golang.org/protobuf go.yaml.in",
+		"inspect": link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"shm":     link,
 		"mrail":   link,
 		"afxdp":   link + "github.com/cilium/ebpf github.com/vishvananda",
@@ -38,6 +39,9 @@ func TestImportsRunOneWay(t *testing.T) {
 			t.Errorf("say here what %s may import", name)
 		}
 		delete(allowed, name)
+		if slices.Contains(p.Deps, "net/http") && !slices.Contains([]string{"inspect", "metrics", "grpcfab"}, name) {
+			t.Errorf("%s links net/http", name)
+		}
 		for _, dep := range p.Deps {
 			host, _, _ := strings.Cut(dep, "/")
 			dep, ours := strings.CutPrefix(dep, module)

@@ -3,6 +3,8 @@ package channel
 import (
 	"net/netip"
 	"time"
+
+	"github.com/udpfab/udpfab/internal/observe"
 )
 
 // Traffic counts packets. rxd.Traffic documents the fields.
@@ -20,7 +22,8 @@ type Traffic struct {
 // Stats are a channel's totals.
 type Stats struct {
 	Traffic
-	Limited    Limited
+	Counts     observe.Counts
+	limits     [LimitSocket + 1]limitTotal
 	Unexpected int               // bytes charged to tickets that are not yet settled
 	Drops      map[string]uint64 // packets, by a snake_case reason
 }

@@ -161,6 +161,7 @@ func (c *conn) advance(seq uint64) {
 		t.rtt.addDoubtful(c.e.now.Sub(f.sentAt))
 	default:
 		t.rtt.add(c.e.now.Sub(f.sentAt))
+		c.e.Stats.Counts.RoundTrips.Add(c.e.now.Sub(f.sentAt))
 	}
 	t.cc.acked(n, t.window)
 	t.duplicates, t.probed, t.rewound, t.refusals, t.refused, t.paused = 0, false, false, 0, false, false

@@ -17,6 +17,9 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	c := p.conn
 	now, report := c.ch.now, &c.ch.report
 	p.sent.OnAck(now, arrived, ack, report)
+	if report.RoundTrip > 0 {
+		c.ch.Stats.Counts.RoundTrips.Add(report.RoundTrip)
+	}
 	if report.Newest {
 		p.setPeerWindow(ack.Window)
 	}

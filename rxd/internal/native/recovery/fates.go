@@ -17,6 +17,8 @@ type Report[C any] struct {
 	Bytes    unit.Bytes // by which InFlight has fallen
 	NewMarks uint64     // packets newly reported with ECN's congestion mark
 	Newest   bool       // no earlier ack named a higher packet
+
+	RoundTrip time.Duration // as RTT has taken it; zero if the ack times no packet
 }
 
 // Clear empties the lists, so that a Report keeps no Tracker's memory alive.
@@ -34,8 +36,9 @@ func (t *Tracker[C]) HasSent(ack *wire.Ack) bool {
 // given time. It fills in r, which must be clear. Call NextLost afterwards.
 func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[C]) {
 	ackedTo := unit.PacketNumber(ack.Ranges[0].Hi)
+	r.RoundTrip = 0
 	if ackedTo > t.ackedTo {
-		t.sampleRTT(now, arrived, ack.Hold, ackedTo-1)
+		r.RoundTrip = t.sampleRTT(now, arrived, ack.Hold, ackedTo-1)
 	}
 
 	r.Bytes = 0
@@ -64,28 +67,29 @@ type sample struct {
 
 // sampleRTT times packet n, if this is its first ack. The peer held that ack for
 // a while, and it then arrived at the given time.
-func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n unit.PacketNumber) {
+func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n unit.PacketNumber) time.Duration {
 	arrived = arrived.Add(-held)
 	i := t.find(n)
 	if i == t.records.Len() {
-		return
+		return 0
 	}
 	rec := t.records.At(i)
 	if n < rec.first || rec.outstanding&rec.within(n, n+1) == 0 {
-		return
+		return 0
 	}
 	t.latestRTT = now.Sub(rec.sentAt)
-	if rec.Patient && held < t.latestRTT {
-		t.RTT.AddTotal(t.latestRTT - held) // ProbeAt adds the time that such a packet allows.
-	} else {
-		t.RTT.AddTotal(t.latestRTT)
+	total := t.latestRTT
+	if rec.Patient && held < total {
+		total -= held // ProbeAt adds the time that such a packet allows.
 	}
+	t.RTT.AddTotal(total)
 	flush := time.Duration(rec.flushTime)
 	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
 	if last := &t.lastSample; rec.sentAt == last.sentAt && rec.Size() >= wire.BaseMTU {
 		t.RTT.AddSpacing(rec.sentAt, arrived.Sub(last.arrived)/time.Duration(n-last.number))
 	}
 	t.lastSample = sample{number: n, sentAt: rec.sentAt, arrived: arrived}
+	return total
 }
 
 func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, r *Report[C]) {
