@@ -50,7 +50,7 @@ func TestConnectionThatWaitsForItsReader(t *testing.T) {
 	server, err := l.Accept()
 	rxdtest.Must(t, err)
 	defer server.Close()
-	go client.Write(make([]byte, 1<<20))
+	go func() { _, _ = client.Write(make([]byte, 1<<20)) }()
 
 	session, writer := awaitStream(t, func(s observe.Stream) bool { return s.Limit == "reader" })
 	if writer.Local.String() != client.LocalAddr().String() || writer.Window != 0 || session.RTT <= 0 || session.Window == 0 || session.Service != "stream" {
@@ -79,7 +79,7 @@ func TestRunningCallWithAnAwkwardName(t *testing.T) {
 		<-ctx.Done()
 		return nil, nil
 	})
-	go nodes[0].Call(t.Context(), rxdtest.Handle(t, nodes[0].Endpoint(), nodes[1].Endpoint()), method, nil, nil)
+	go func() { _, _ = nodes[0].Call(t.Context(), rxdtest.Handle(t, nodes[0].Endpoint(), nodes[1].Endpoint()), method, nil, nil) }()
 	for _, side := range observe.Sides {
 		awaitStream(t, func(s observe.Stream) bool {
 			return s.Side == side && s.Method == method && s.Limit == "handler" && s.Age > 0

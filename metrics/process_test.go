@@ -50,7 +50,7 @@ func TestProcessHasTheConnectionsOfListenAndDial(t *testing.T) {
 	server, err := l.Accept()
 	rxdtest.Must(t, err)
 	go func() {
-		client.Write(make([]byte, 1<<20))
+		_, _ = client.Write(make([]byte, 1<<20))
 		client.Close()
 	}()
 	rxdtest.Eventually(t, "the writer waits", func() bool {
@@ -150,11 +150,11 @@ func TestCallsByMethod(t *testing.T) {
 		t.Error("a method has no series before its first call")
 	}
 	for _, body := range []string{"", "", "fail", "cancel"} {
-		client.Call(cancellable, to, "Get", []byte(body), nil)
+		_, _ = client.Call(cancellable, to, "Get", []byte(body), nil)
 	}
 	const strangers = 2 * observe.MaxMethods
 	for i := range strangers {
-		client.Call(ctx, to, fmt.Sprint(i, "\xff"[:i%8/7]), nil, nil)
+		_, _ = client.Call(ctx, to, fmt.Sprint(i, "\xff"[:i%8/7]), nil, nil)
 	}
 	got := scrape(t, both)
 	for name, want := range map[string]float64{

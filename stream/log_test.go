@@ -34,7 +34,7 @@ func TestListenAndDialLogToTheDefaultLogger(t *testing.T) {
 	c, err := stream.Dial(rxdtest.Context(t), other.Addr().String())
 	rxdtest.Must(t, err)
 	defer c.Close()
-	in.SetReadDeadline(time.Now().Add(rxdtest.Patience))
+	rxdtest.Must(t, in.SetReadDeadline(time.Now().Add(rxdtest.Patience)))
 	for lines := bufio.NewScanner(in); !strings.Contains(lines.Text(), `session opened" peer=`+other.Addr().String()); {
 		if !lines.Scan() {
 			t.Fatal(lines.Err())

@@ -34,7 +34,7 @@ func (l *lab) upload(size int, pause time.Duration) int {
 	go func() {
 		if c, err := listener.Accept(); err == nil {
 			time.Sleep(pause)
-			io.Copy(io.Discard, c)
+			_, _ = io.Copy(io.Discard, c)
 			c.Close()
 		}
 	}()

@@ -127,7 +127,7 @@ func (p *pipe) takeStatus(f *wire.StreamStatus, now time.Duration) {
 	theirs.unblock(now, true)
 	if f.Code != wire.CloseClean {
 		p.halves[f.ID&1].ended = true
-		p.call.abort(f, now)
+		p.abort(f, now)
 	}
 }
 
