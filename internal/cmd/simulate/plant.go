@@ -54,7 +54,7 @@ var layerBugs = []bug{
 	{"read-hangs", "stream/conn.go", "c.stream.ReadErr() != nil", "c.stream.ReadErr() != nil && c.stream.Err() == nil"},
 	{"close-hides-loss", "stream/close.go", "|| c.ending.aborted {", "|| c.ending.aborted || c.stream.Err() != nil {"},
 	{"false-loss", "internal/mux/stream.go", "held = s.peerHeld", "held = min(held, s.peerHeld)"},
-	{"shutdown-forgets", "stream/close.go", "if c.ending.loss != nil {", "if false {"},
+	{"shutdown-forgets", "stream/close.go", `c.transport.losses.add(c.opError("close", c.ending.loss))`, "_ = c"},
 	{"dial-after-restart", "stream/dial.go", "s.Stale(), err", "false, err"},
 	{"call-runs-twice", "internal/mux/stream.go", "&& s.id.Number() >= s.set.unseenFrom", ""},
 	{"goodbye-leaves-doubt", native + "close.go", "c.streams.OnUnseen(f.Unseen)", "_ = f"},
