@@ -47,7 +47,7 @@ type Client struct {
 //
 // With cfg.TLS, a replica's certificate must have the host's name as the target has it.
 func NewClient(target string, cfg rxd.Config, options ...ClientOption) (*Client, error) {
-	c, err := newClient(target, cfg, options)
+	c, err := newClient(target, withDefaults(cfg), options)
 	if err != nil {
 		return nil, fmt.Errorf("grpcfab: new client: %w", err)
 	}

@@ -83,7 +83,8 @@ func (c *clientCall) place(ctx context.Context, try func(rpc.CallOptions) error)
 		if err != nil {
 			return asStatusError(err)
 		}
-		err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.format.maxRecv, 1), Once: true})
+		hasOthers := len(*c.client.replicas.up.Load()) > 1
+		err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.format.maxRecv, 1), Once: true, Impatient: hasOthers})
 		if err == nil {
 			return nil
 		}

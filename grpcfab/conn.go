@@ -1,6 +1,7 @@
 package grpcfab
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"time"
@@ -33,6 +34,12 @@ func peerOf(s *rpc.Session, cfg *rxd.Config) *peer.Peer {
 		p.AuthInfo = authInfo{"insecure", credentials.CommonAuthInfo{SecurityLevel: credentials.NoSecurity}}
 	}
 	return p
+}
+
+// withDefaults lets calls outlast a pause or an outage, as they do on TCP.
+func withDefaults(cfg rxd.Config) rxd.Config {
+	cfg.PeerTimeout = cmp.Or(cfg.PeerTimeout, 2*time.Minute)
+	return cfg
 }
 
 func isPrivate(cfg *rxd.Config) bool { return cfg.TLS != nil || cfg.Secret != nil }

@@ -54,6 +54,8 @@ type conn struct {
 const (
 	minProbePause = 10 * time.Millisecond
 	maxProbePause = 2 * time.Second
+	// probeTimeout is how long grpc-go tries to connect.
+	probeTimeout = 20 * time.Second
 	// secondChance is how long a call that has nowhere else to go waits for a replica that was down.
 	secondChance = 250 * time.Millisecond
 )
@@ -101,7 +103,9 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 			r.probing = true
 			r.probedAt = time.Now()
 		})
-		reply, err := c.node.CallWith(ctx, r.handle, probeMethod, nil, nil, rpc.CallOptions{})
+		limited, cancel := context.WithTimeout(ctx, probeTimeout)
+		reply, err := c.node.CallWith(limited, r.handle, probeMethod, nil, nil, rpc.CallOptions{})
+		cancel()
 		if errors.Is(err, rpc.ErrBusy) {
 			err = nil // It is there, and each call finds out whether it has room.
 		}

@@ -157,6 +157,48 @@ func TestBusyReplicaPassesItsCallOn(t *testing.T) {
 	dial(t, addr, rxd.Config{}).awaitUp(t, 1)
 }
 
+func TestSilentReplicaKeepsItsStreamsAndGetsNoCalls(t *testing.T) {
+	fleet, other := startFleet(t, 1)
+	// The endpoint does nothing else while it asks Accept.
+	var pauses atomic.Bool
+	paused, resumed := newSignal(), newSignal()
+	defer resumed.give()
+	slow := serverOf(&scripted{duplex: func(s pb.TestService_FullDuplexCallServer) error {
+		_, err := s.Recv()
+		return errors.Join(err, s.Send(nil))
+	}})
+	addr := serve(t, slow, rxd.Config{Accept: func(netip.AddrPort) bool {
+		if pauses.Load() {
+			paused.give()
+			<-resumed.Done()
+		}
+		return true
+	}})
+	both, alone, ctx := dial(t, other+","+addr, rxd.Config{}), dial(t, addr, rxd.Config{}), rxdtest.Context(t)
+	if both.cfg.PeerTimeout != 2*time.Minute || slow.cfg.PeerTimeout != 2*time.Minute {
+		t.Errorf("PeerTimeout is %v at the client and %v at the server", both.cfg.PeerTimeout, slow.cfg.PeerTimeout)
+	}
+	both.awaitUp(t, 2)
+	s, err := pb.NewTestServiceClient(alone).FullDuplexCall(ctx)
+	rxdtest.Must(t, err)
+
+	pauses.Store(true)
+	dial(t, addr, rxd.Config{})
+	<-paused.Done()
+	time.Sleep(time.Second) // After this much silence, a request waits for an answer to a ping.
+	rxdtest.Must(t, s.Send(nil))
+	for range 4 {
+		rxdtest.Must(t, both.try(ctx))
+	}
+	if ran := fleet[0].ran.Load(); ran != 4 {
+		t.Errorf("the other replica ran %d calls, want 4", ran)
+	}
+	resumed.give()
+	_, err = s.Recv()
+	rxdtest.Must(t, err)
+	both.awaitUp(t, 2)
+}
+
 func TestWaitForReady(t *testing.T) {
 	fleet, target := startFleet(t, 1)
 	fleet[0].Stop()

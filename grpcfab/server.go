@@ -124,7 +124,7 @@ func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
 // Serve opens an endpoint and serves on it, and returns nil once the server has been stopped.
 // It may be called once. After Stop or GracefulStop it returns grpc.ErrServerStopped.
 func (s *Server) Serve(cfg rxd.Config) error {
-	if err := s.open(cfg); err != nil {
+	if err := s.open(withDefaults(cfg)); err != nil {
 		return err
 	}
 	<-s.stopped.Done()

@@ -32,6 +32,9 @@ type CallOptions struct {
 	// Once keeps a call that has not run from starting again in a new session, after
 	// a restart or a shutdown. It is for callers that have other servers to try.
 	Once bool
+	// Impatient has a call fail with rxd.ErrUnreachable and ErrNotSent if its request
+	// has not left within about a second, as when the server is silent. It is for those too.
+	Impatient bool
 }
 
 // A Reply is all that a call has brought. Its metadata may also come with an error.
@@ -84,6 +87,7 @@ type order struct {
 	streaming      *ClientStream // nil for a call of one request and one reply
 	deadline       time.Time
 	maxReply       int
+	impatient      bool
 }
 
 // A call is one attempt at a call of the node's own.
@@ -107,6 +111,7 @@ type answer struct {
 	hasHeader       bool // or will have none
 	hasReply        bool
 	woken           bool
+	overdue         bool // see Session.endOverdue
 	ended           bool
 	mayRestart      bool // it has not run, and a new session may do better
 	err             error
@@ -127,6 +132,7 @@ func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOpt
 	}
 	o.counted = observe.MethodOf(observe.Client, o.method)
 	o.deadline, _ = ctx.Deadline()
+	o.impatient = options.Impatient
 	o.maxReply = n.limits.reply
 	if options.MaxReply > 0 {
 		o.maxReply = options.MaxReply
@@ -169,6 +175,10 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 	}
 	c.session = s
 	s.unanswered++
+	if c.impatient && !s.watching {
+		s.watching = true
+		time.AfterFunc(patience, s.endOverdue)
+	}
 	if s.started < n.limits.callsPerPeer/s.inner.Siblings() {
 		s.joinBatch()
 		c.start()

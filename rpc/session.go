@@ -3,11 +3,15 @@ package rpc
 import (
 	"context"
 	"crypto/tls"
+	"fmt"
 	"net/netip"
+	"slices"
+	"time"
 
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/session"
+	"github.com/udpfab/udpfab/rxd"
 )
 
 // A Session is the endpoint's session that carries a call. It is to calls what a
@@ -22,7 +26,8 @@ type Session struct {
 
 	// The engine's lock guards the rest, and every call of the session.
 
-	batch int // requests and replies that wait for the next send
+	watching bool // endOverdue is due
+	batch    int  // requests and replies that wait for the next send
 
 	unanswered int                  // our calls that have no outcome yet
 	started    int                  // our calls that the peer may still hold
@@ -75,6 +80,36 @@ func (ev *sessionEvents) Ended(err error) {
 	s.crew.sessions--
 	if s.crew.sessions == 0 {
 		s.crew.dismiss()
+	}
+}
+
+// patience is how long, at least, an impatient call waits to leave.
+const patience = 500 * time.Millisecond
+
+// endOverdue fails the impatient calls that have not left since it last ran. One timer
+// for the session spares each call its own.
+func (s *Session) endOverdue() {
+	s.engine.Lock()
+	defer s.engine.Unlock()
+	calls := slices.Collect(s.waiting.All)
+	for stream := range s.inner.Streams().All {
+		if c, ok := stream.Owner().(*call); ok {
+			calls = append(calls, c)
+		}
+	}
+	s.watching = false
+	for _, c := range calls {
+		switch {
+		case c.ended || !c.impatient || !c.isUnseen():
+		case c.overdue:
+			c.end(notSent(fmt.Errorf("%w: the request could not leave in %v", rxd.ErrUnreachable, patience)))
+		default:
+			c.overdue = true
+			s.watching = true
+		}
+	}
+	if s.watching {
+		time.AfterFunc(patience, s.endOverdue)
 	}
 }
 
