@@ -204,7 +204,7 @@ func (p *program) emptyCalls(s *side) {
 
 func (p *program) closeWrite(s *side) {
 	// Once both directions have ended, TCP has no connection to shut down.
-	if !s.peer.closed && !(s.halfClosed && s.peer.halfClosed) {
+	if !s.peer.closed && (!s.halfClosed || !s.peer.halfClosed) {
 		p.note(s, "CloseWrite", 0, s.Conn.(interface{ CloseWrite() error }).CloseWrite())
 		s.halfClosed = true
 	}

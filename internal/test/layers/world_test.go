@@ -10,6 +10,7 @@ import (
 	"maps"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -90,6 +91,9 @@ type world struct {
 	delay   time.Duration
 	nodes   []*node
 	work    sync.WaitGroup
+	tap     tap
+	// reliable says that only outages drop packets. Far less is excused then.
+	reliable bool
 
 	mu      sync.Mutex
 	outages []outage
@@ -139,13 +143,10 @@ func (w *world) populate(defaultTimeout time.Duration) {
 	}
 	w.delay = pick(w.dice, 10*time.Microsecond, 200*time.Microsecond, 5*time.Millisecond)
 	w.logf("timeout %v, secret %v, TLS %v", w.timeout, w.cfg.Secret != nil, w.cfg.TLS != nil)
+	w.reliable = w.chance(0.25)
 	w.changeFaults()
-	if *packets {
-		w.setHook(func(d *sim.Datagram) bool {
-			w.logf("    %v > %v, %d bytes: %x", d.From, d.To, len(d.Data), d.Data[:min(len(d.Data), 56)])
-			return true
-		})
-	}
+	w.tap.dice = w.fork()
+	w.setHook(w.see)
 	for i := range 2 + w.IntN(2) {
 		n := &node{host: w.newHost(), name: string(rune('A' + i))}
 		n.sim.ICMP = w.chance(0.7)
@@ -182,7 +183,7 @@ func (w *world) play() {
 			w.model.begin(n.current, other)
 		case roll < 72:
 			w.changeFaults()
-		case roll < 76:
+		case roll < 76 && !w.reliable:
 			w.disturb(n, other)
 		case roll < 86:
 			w.interrupt(n, pick(w.dice, n, other))
@@ -190,6 +191,7 @@ func (w *world) play() {
 			time.Sleep(w.between(time.Second, 8*w.timeout))
 		case roll < 95:
 			w.shutDown(n.current, pick(w.dice, time.Hour, time.Hour, w.moment()))
+			w.model.begin(other.current, n) // It may cross the goodbye.
 		default:
 			w.end(n.current, w.chance(0.7))
 		}
@@ -215,17 +217,42 @@ func (w *world) changeFaults() {
 	if w.chance(0.15) {
 		f.Limit = sim.Limit{Rate: pick(w.dice, 1e8, 1e9), Queue: pick(w.dice, 20<<10, 128<<10), Police: w.chance(0.2)}
 	}
+	if w.reliable {
+		f = sim.Faults{Delay: w.delay}
+	}
 	w.logf("faults: %+v", f)
 	w.note(func() { w.lossy = w.lossy || f.Loss > 0 || f.Limit.Rate > 0 })
 	w.setFaults(f)
 }
 
+// A tap is what the network's hook remembers, under the network's lock.
+type tap struct {
+	dice
+	recorded  []sim.Datagram
+	deadRoute [2]netip.AddrPort
+	damage    float64 // the share of datagrams that are cut short
+}
+
+func (w *world) see(d *sim.Datagram) (keep bool) {
+	if *packets {
+		w.logf("    %v > %v, %d bytes: %x", d.From, d.To, len(d.Data), d.Data[:min(len(d.Data), 56)])
+	}
+	t := &w.tap
+	if len(t.recorded) < 200 && t.chance(0.3) {
+		t.recorded = append(t.recorded, sim.Datagram{From: d.From, To: d.To, Data: bytes.Clone(d.Data)})
+	}
+	if t.chance(t.damage) {
+		d.Data = d.Data[:t.IntN(len(d.Data))]
+	}
+	return t.deadRoute != [2]netip.AddrPort{d.From, d.To}
+}
+
 // disturb starts a fault that, like loss, gives nothing the right to fail.
 func (w *world) disturb(n, other *node) {
-	kind, mtu, rolls := w.IntN(4), pick(w.dice, 1280, 1400), w.fork()
+	kind, mtu, rolls := w.IntN(7), pick(w.dice, 1280, 1400), w.fork()
 	w.logf("%s: disturbance %d", n.name, kind)
 	w.note(func() { w.lossy = true })
-	w.locked(func() {
+	w.change(func() {
 		switch kind {
 		case 0:
 			w.sim.Path(n.sim.Addr(), other.sim.Addr()).MTU = mtu
@@ -233,6 +260,15 @@ func (w *world) disturb(n, other *node) {
 			w.sim.Path(n.sim.Addr(), other.sim.Addr()).DropTrains = true
 		case 2:
 			n.sim.RecvBuffer = 16 << 10
+		case 3:
+			w.tap.damage = 0.05
+		case 4:
+			w.tap.deadRoute = [2]netip.AddrPort{n.addr(), other.addr()}
+		case 5:
+			for _, d := range w.tap.recorded {
+				d.Delay = rolls.between(w.delay, 40*w.delay)
+				w.sim.Inject(d)
+			}
 		default:
 			n.sim.SendError = func(udpx.Route, int) error {
 				if rolls.chance(0.1) {
