@@ -26,6 +26,7 @@ type ending struct {
 	alert   uint64           // the size of the last write, if that was a TLS alert
 	wroteAt clock.Instant    // the last write but for that
 	aborted bool             // the program has asked to drop what is left
+	byClose bool             // the program has called Close, which reports any loss
 	closer  *progress.Waiter // of a Close that waits
 	loss    error            // once the stream is done, or its session has ended
 }
@@ -56,7 +57,8 @@ func (c *Conn) SetLinger(sec int) error {
 // error that says how many bytes the peer lacks.
 //
 // It gives up once the peer has been silent for two seconds, or at once if the program has
-// itself waited for that peer in vain, and after PeerTimeout in any case. Delivery then goes on for as long as the process does, and [Shutdown] waits for it.
+// itself waited for that peer in vain, and after PeerTimeout in any case. Delivery then
+// goes on for as long as the process does, and [Shutdown] waits for it.
 // If bytes have arrived and are unread, the peer gets a reset in place of io.EOF.
 func (c *Conn) Close() error {
 	c.engine.Lock()
@@ -65,6 +67,7 @@ func (c *Conn) Close() error {
 		return c.opError("close", net.ErrClosed)
 	}
 	gaveUp := c.hasGivenUp()
+	c.ending.byClose = true
 	c.close()
 	if c.stream.Unacked() > 0 && !gaveUp {
 		return c.opError("close", c.awaitDelivery())
@@ -170,13 +173,15 @@ func (e *lossError) Error() string {
 
 func (e *lossError) Unwrap() error { return e.cause }
 
-// recordLoss follows the end of all delivery, and keeps any loss for Shutdown.
+// recordLoss follows the end of all delivery, and keeps any loss for Shutdown. Where both
+// programs have called Close, the bytes that crossed were not wanted: many protocols end so.
 func (c *Conn) recordLoss() {
 	if c.ending.loss != nil {
 		return
 	}
 	c.ending.loss = c.findLoss()
-	if c.ending.loss != nil {
+	_, peerClosed := c.stream.PeerClosed()
+	if c.ending.loss != nil && (!peerClosed || !c.ending.byClose) {
 		c.transport.losses.add(c.opError("close", c.ending.loss))
 	}
 }

@@ -50,6 +50,9 @@ type Conn struct {
 const (
 	// firstWindow is how many bytes a connection takes at first, before any is read.
 	firstWindow = 256 << 10
+	// Two programs may both write before they read, as far as Linux's send buffers go. So
+	// a connection takes up to crossedWindow while its own Write is blocked.
+	crossedWindow = 4 << 20
 	// A client that has written nothing for checkAfter checks on its server first, for up to checkWait.
 	checkAfter = time.Second
 	checkWait  = 100 * time.Millisecond
@@ -120,6 +123,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 			return n, c.opError("write", err)
 		}
 		if room == 0 && len(p) > 0 {
+			c.stream.Widen(crossedWindow)
 			_ = c.writer.wait(context.Background()) // That context never ends.
 			continue
 		}
@@ -217,8 +221,12 @@ func (ev *connEvents) Run() {
 	if c.stream.Posted() > 0 || c.stream.ReadErr() != nil {
 		c.reader.wake()
 	}
-	if c.writer.waiting.Load() && (c.stream.Room() > 0 || c.isAbandoned()) {
+	switch {
+	case !c.writer.waiting.Load():
+	case c.stream.Room() > 0 || c.isAbandoned():
 		c.writer.wake()
+	default:
+		c.stream.Widen(crossedWindow)
 	}
 }
 

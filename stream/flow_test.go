@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"bytes"
 	"io"
 	"net"
 	"runtime"
@@ -25,6 +26,24 @@ func TestUnreadConnectionsHoldUpNoOther(t *testing.T) {
 	}
 	client, server := r.connect(t)
 	transfer(t, client, server, randomBytes(1, 4<<20))
+}
+
+func TestBothSidesCanWriteBeforeTheyRead(t *testing.T) {
+	client, server := newRig(t, rxd.Config{}).connect(t)
+	data := randomBytes(1, 3<<20)
+	var sides sync.WaitGroup
+	for _, c := range []*Conn{client, server} {
+		sides.Go(func() {
+			_ = c.SetDeadline(time.Now().Add(20 * time.Second))
+			got := make([]byte, len(data))
+			_, writeErr := c.Write(data)
+			_, readErr := io.ReadFull(c, got)
+			if writeErr != nil || readErr != nil || !bytes.Equal(got, data) {
+				t.Errorf("Write gave %v and Read %v, want all the bytes", writeErr, readErr)
+			}
+		})
+	}
+	sides.Wait()
 }
 
 func TestWindowGrowsOnALongPath(t *testing.T) {

@@ -150,13 +150,26 @@ func (s *Stream) slideWindow() {
 	in := &s.in
 	if in.peerBlocked && in.readable() == 0 {
 		in.peerBlocked = false
-		if more := min(in.window, MaxWindow-min(in.window, MaxWindow)); s.set.engine.Budget.take(more) {
-			in.window += more
-			in.grown += more
-		}
+		s.doubleWindow(MaxWindow)
 	}
 	if in.limit-in.read <= in.window/2 {
 		s.Grant(in.window)
+	}
+}
+
+// Widen doubles a window that is full of unread bytes, up to a size.
+func (s *Stream) Widen(most uint64) {
+	if s.in.got.Base == s.in.limit && s.in.window < most {
+		s.doubleWindow(most)
+		s.Grant(s.in.window)
+	}
+}
+
+func (s *Stream) doubleWindow(most uint64) {
+	in := &s.in
+	if more := min(in.window, most-min(in.window, most)); s.set.engine.Budget.take(more) {
+		in.window += more
+		in.grown += more
 	}
 }
 

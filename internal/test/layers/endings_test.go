@@ -178,7 +178,12 @@ func TestShutdownNamesEarlierLossesAndNoOthers(t *testing.T) {
 		whole, reader := r.connect()
 		r.want("the peer's Close", refuser.Close(), nil)
 		must(lost.Write(noise[:123]))
-		r.want("Close", lost.Close(), syscall.EPIPE)
+
+		t.Log("bytes that cross where both programs close are reported by Close alone")
+		crossed, other := r.connect()
+		r.want("the peer's Close", other.Close(), nil)
+		must(crossed.Write(noise[:17]))
+		r.want("Close", crossed.Close(), syscall.EPIPE)
 		must(whole.Write(noise[:1000]))
 		time.Sleep(time.Hour)
 
