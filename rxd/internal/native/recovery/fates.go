@@ -80,9 +80,12 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n
 	t.latestRTT = now.Sub(rec.sentAt)
 	total := t.latestRTT
 	if rec.Patient && held < total {
-		total -= held // ProbeAt adds the time that such a packet allows.
+		total -= held
 	}
-	t.RTT.AddTotal(total)
+	// The timers count the hold, which may be a wait for a core, unless the peer's own timer ended it.
+	if !rec.Patient || held < TurnTime {
+		t.RTT.AddTotal(t.latestRTT)
+	}
 	flush := time.Duration(rec.flushTime)
 	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
 	if last := &t.lastSample; rec.sentAt == last.sentAt && rec.Size() >= wire.BaseMTU {
