@@ -39,6 +39,10 @@ func isExpressReceive(op *Op) bool { return op.Kind == OpRecv && op.Counter == n
 // receives like the first, and have no message waiting for them.
 func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
 	in, handle, tagged := &e.inbound, ops[0].Peer, ops[0].Flags&Tagged != 0
+	backlog := in.matcher.HasMessages(tagged)
+	if backlog && (len(ops) == 1 || ops[1].Kind != OpRecv) {
+		return 0 // A lone receive would search the backlog here, and on a hit search it again.
+	}
 	var named *session
 	var source *match.Source[receive, message]
 	if handle != av.Any {
@@ -48,7 +52,7 @@ func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
 		}
 		source = &named.peer.source
 	}
-	ring, backlog := in.expressRing(tagged), in.matcher.HasMessages(tagged)
+	ring := in.expressRing(tagged)
 	for limit := min(len(ops), e.rxRoom()); n < limit; {
 		end := n
 		for ; end < min(limit, n+expressStep); end++ {
