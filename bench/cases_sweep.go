@@ -1,6 +1,9 @@
 package main
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // sweepSizes has a size on each side of every threshold: the express path, a
 // record that is gathered, and a message that is sent unasked.
@@ -8,11 +11,17 @@ var sweepSizes = []int{small, 1 << 10, 1<<10 + 1, 8 << 10, 8<<10 + 1, 32 << 10, 
 
 // sweepCases show a cliff as a rate that falls from one size to the next.
 func sweepCases() []benchCase {
-	var fetches, streams []benchCase
+	var fetches, streams, echoed []benchCase
 	for _, size := range sweepSizes {
 		fetches = append(fetches, benchCase{
 			name: fmt.Sprint("sweep-fetch-", size), title: fmt.Sprintf("One caller fetches replies of %d B", size),
 			metric: gbps, deployment: &deployment{}, contenders: job{Size: small, Reply: size}.requestsBy(),
+		})
+		echo := job{Pattern: echoes, Size: size, Flows: 1}
+		echoed = append(echoed, benchCase{
+			name: fmt.Sprint("sweep-echo-", size), title: fmt.Sprintf("One caller has %d B echoed", size),
+			metric: opsPerSecond, deployment: &deployment{},
+			contenders: []contender{echo.as("stream", "rxd-conns"), echo.as("rpc", "rxd-rpc"), echo.as("tcp", "tcp-conns")},
 		})
 		window := min(smallStream.Window, max(largeStream.Window, largeStream.Window*large/size))
 		streams = append(streams, benchCase{
@@ -20,5 +29,5 @@ func sweepCases() []benchCase {
 			metric: gbps, contenders: job{Pattern: stream, Size: size, Window: window}.byEach("rxd", "tcp"),
 		})
 	}
-	return group("sweep", append(fetches, streams...)...)
+	return group("sweep", slices.Concat(fetches, streams, echoed)...)
 }
