@@ -9,8 +9,8 @@ import (
 )
 
 // BenchmarkRoundTrip has one goroutine play both ends of a polled 64-byte round trip on
-// loopback. No poll is then empty, so callgrind counts the same instructions on every
-// run. docs/performance.md has the commands.
+// loopback. No poll is then empty, so callgrind counts only the work.
+// docs/performance.md has the commands.
 func BenchmarkRoundTrip(b *testing.B) {
 	var ends [2]*rxd.Endpoint
 	for i := range ends {
