@@ -58,8 +58,8 @@ type conn struct {
 	goodbye  goodbye
 
 	paths      pathSet
-	out        streamWriter
-	in         streamReader
+	out        chunkWriter
+	in         chunkReader
 	initiator  initiator
 	target     target
 	sendCredit sendCredit

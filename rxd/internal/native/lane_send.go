@@ -73,7 +73,7 @@ func (l *sendLane) find(offset unit.Offset) int {
 
 // appendChunk appends as much as fits in b's capacity of what is to be sent
 // next, and notes it in k.
-func (l *sendLane) appendChunk(b []byte, stream wire.Stream, k *cargo) []byte {
+func (l *sendLane) appendChunk(b []byte, stream wire.Stream, k *sentRanges) []byte {
 	lo, hi, resend := l.Pending(l.end)
 	i := l.cursor
 	if resend {

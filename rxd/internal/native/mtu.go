@@ -116,7 +116,7 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 }
 
 func (m *mtuState) onAck(s *sentRecord) {
-	if s.Cargo.inTrain {
+	if s.Ranges.inTrain {
 		m.trains.acquit(s.SentAt())
 	}
 	if s.Size() > wire.MinMTU {
@@ -144,7 +144,7 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Durat
 		return false
 	}
 	explained = m.suspectSize(s, roundTrip)
-	if s.Cargo.inTrain {
+	if s.Ranges.inTrain {
 		m.trains.strike(s.SentAt(), roundTrip)
 		if m.trains.strikes == trainStrikes {
 			m.trainsOffAt, m.trains.strikes = now, 0

@@ -6,7 +6,7 @@
 //
 //   - The initiator turns our operations into records and ends them, and the
 //     target serves the peer's.
-//   - The streamWriter and the streamReader carry those records in ordered
+//   - The chunkWriter and the chunkReader carry those records in ordered
 //     lanes, and large messages and reads beside them as unordered bodies.
 //   - A mux.Set has the streams of packages stream and rpc, if the endpoint is theirs.
 //   - sendCredit and recvCredit bound the messages that wait for a receive.
@@ -97,7 +97,7 @@ type Channel struct {
 	record    wire.Record
 	template  wire.HeaderTemplate
 	ack       wire.Ack
-	report    recovery.Report[cargo]
+	report    recovery.Report[sentRanges]
 	run       channel.Run
 	plaintext []byte
 	scratch   []byte

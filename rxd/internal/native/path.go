@@ -30,7 +30,7 @@ type path struct {
 	wayBack     routes.Return
 	tooBig      *udpx.ICMPError // the latest such
 
-	sent  recovery.Tracker[cargo]
+	sent  recovery.Tracker[sentRanges]
 	waits ackWaits
 	acks  recovery.Acks
 	cc    congestion.Controller
@@ -42,8 +42,8 @@ type path struct {
 }
 
 type (
-	sentRecord  = recovery.Record[cargo]
-	sentPackets = recovery.Packets[cargo]
+	sentRecord  = recovery.Record[sentRanges]
+	sentPackets = recovery.Packets[sentRanges]
 )
 
 // maxPeerWindow is above any congestion window, and keeps products with it in range.

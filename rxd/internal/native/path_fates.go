@@ -54,7 +54,7 @@ func (p *path) onAcked(packets []sentPackets) {
 			p.lostInARow = 0
 		}
 		if c.keys != nil {
-			c.keys.onAck(s.Cargo.keyEpoch)
+			c.keys.onAck(s.Ranges.keyEpoch)
 		}
 		if probed := s.Probed(); probed > 0 {
 			c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
@@ -116,7 +116,7 @@ func (p *path) onLost(s sentPackets) {
 	if s.Probed() == 0 {
 		p.conn.out.resend(s)
 	}
-	p.conn.streams.Release(&s.Cargo.streams)
+	p.conn.streams.Release(&s.Ranges.streams)
 	p.conn.activate()
 }
 

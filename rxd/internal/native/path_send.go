@@ -143,7 +143,7 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 	if plan.body != nil && !plan.resend {
 		padding = max(padding, int(min(plan.body.end/bodyPaddingDivisor, wire.MaxMTU)))
 	}
-	b, kind := p.appendFrames(packet[:wire.HeaderLen:end], plan, &s.Cargo)
+	b, kind := p.appendFrames(packet[:wire.HeaderLen:end], plan, &s.Ranges)
 	full := end-len(b) <= maxPadding
 	pending := c.out.replan(plan, t.mtu, best)
 	more = pending && end-len(b) <= padding && t.takesPacketAt(t.used+t.mtu)
@@ -165,14 +165,14 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 		h.AckWait = p.chooseAckWait(s, size, awaited, next, &t.acks)
 		p.ping = false
 	}
-	s.Cargo.inTrain = more || t.packets > 0
+	s.Ranges.inTrain = more || t.packets > 0
 	p.finishPacket(&h, packet[:size], s, kind)
 	t.add(1, size, full || more)
 	return more
 }
 
 // appendFrames fills a packet to b's capacity by the plan, and notes in k what it took.
-func (p *path) appendFrames(b []byte, plan *packetPlan, k *cargo) ([]byte, recovery.Kind) {
+func (p *path) appendFrames(b []byte, plan *packetPlan, k *sentRanges) ([]byte, recovery.Kind) {
 	c, ch := p.conn, p.conn.ch
 	if p.acks.Owed() {
 		p.acks.Fill(ch.now, &ch.ack)
@@ -228,7 +228,7 @@ func (p *path) finishPacket(h *wire.Header, packet []byte, s *sentRecord, kind r
 	h.Put(packet)
 	if h.Sealed {
 		c.keys.encrypt(h, packet)
-		s.Cargo.keyEpoch = c.keys.epoch()
+		s.Ranges.keyEpoch = c.keys.epoch()
 	}
 	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)
 	if kind == recovery.Ping || kind == recovery.Data {

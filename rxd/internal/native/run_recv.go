@@ -19,7 +19,7 @@ type runTarget struct {
 
 // runAfter returns the place for bytes that follow on from the packet just
 // taken, whose frames are f. It has room for none if they would need a closer look.
-func (r *streamReader) runAfter(f *wire.Frames) runTarget {
+func (r *chunkReader) runAfter(f *wire.Frames) runTarget {
 	if n := len(f.Segments); n > 0 {
 		last := &f.Segments[n-1]
 		s, limit := r.conn.streams.RunAfter(last)
@@ -110,7 +110,7 @@ func (c *conn) runData(template *wire.HeaderTemplate, packet []byte) []byte {
 
 // putInsideRequest takes the next bytes of the request lane, which lie within
 // one record's payload and do not end it.
-func (r *streamReader) putInsideRequest(b []byte) {
+func (r *chunkReader) putInsideRequest(b []byte) {
 	l := &r.lanes[wire.Requests]
 	l.next += unit.Offset(len(b))
 	r.putPayload(l.partial, b)

@@ -23,7 +23,7 @@ type stretch struct {
 }
 
 // stretch returns what the plan takes next, or nothing if that is not a stretch.
-func (w *streamWriter) stretch(p *packetPlan) stretch {
+func (w *chunkWriter) stretch(p *packetPlan) stretch {
 	switch {
 	case p.resend || p.lanes[wire.Control]:
 	case p.streams:
@@ -57,8 +57,8 @@ func (s *stretch) read(data []byte, at unit.Offset) wire.Status {
 }
 
 // onRunSent notes that the start of a stretch has gone into count packets of
-// each bytes, and returns the cargo of the first.
-func (w *streamWriter) onRunSent(s *stretch, each, count int) (k cargo) {
+// each bytes, and returns the ranges of the first.
+func (w *chunkWriter) onRunSent(s *stretch, each, count int) (k sentRanges) {
 	if s.stream == wire.StreamBytes {
 		k.streams = s.ofMux.OnSent(each, count)
 		w.addStreamLead(each * count)
@@ -118,8 +118,8 @@ func (p *path) appendRun(t *train, plan *packetPlan) bool {
 	}
 
 	r := p.sent.Begin()
-	r.Cargo = c.out.onRunSent(&s, template.DataLen, count)
-	r.Cargo.inTrain, r.Cargo.keyEpoch = true, c.keys.epoch()
+	r.Ranges = c.out.onRunSent(&s, template.DataLen, count)
+	r.Ranges.inTrain, r.Ranges.keyEpoch = true, c.keys.epoch()
 	p.sent.OnSent(ch.now, r, recovery.Data, t.mtu, count)
 	p.waits.unasked += unit.Bytes(count * t.mtu)
 	ch.focus.onData(ch.now, c)

@@ -108,7 +108,7 @@ func (c *conn) admitStreams(best *path) {
 }
 
 // appendStreams fills a packet with frames of the streams, and notes in the plan whether it resends any.
-func (p *path) appendStreams(b []byte, plan *packetPlan, k *cargo) []byte {
+func (p *path) appendStreams(b []byte, plan *packetPlan, k *sentRanges) []byte {
 	c := p.conn
 	out, has := c.streams.Append(b, &k.streams)
 	plan.resend = has.Resent

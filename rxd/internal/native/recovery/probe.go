@@ -55,8 +55,8 @@ func (t *Tracker[C]) ProbeAt(maxBackoff time.Duration, patient bool) clock.Insta
 // gives the path up with NextAbandoned.
 func (t *Tracker[C]) OnTimeout() { t.timeouts++ }
 
-// StartProbe makes a probe due, and returns the packet whose cargo it should
-// resend, if any. A packet is chosen only once, so that its cargo always has
+// StartProbe makes a probe due, and returns the packet whose bytes it should
+// resend, if any. A packet is chosen only once, so that its bytes always have
 // one copy whose loss will be noticed.
 func (t *Tracker[C]) StartProbe(now clock.Instant) (p Packets[C], ok bool) {
 	t.probeDue = true

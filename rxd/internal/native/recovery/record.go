@@ -15,7 +15,7 @@ const (
 	Untracked Kind = iota // it draws no ack, and so has no fate
 	MTUProbe              // it has a fate, but is outside the window and the timers
 	Ping                  // it draws an ack, and has nothing to resend
-	Data                  // it draws an ack, and its cargo must arrive
+	Data                  // it draws an ack, and its bytes must arrive
 )
 
 // MaxRun is the most packets that one Record stands for.
@@ -23,15 +23,15 @@ const MaxRun = 64
 
 // A Record stands for a run of packets of one kind and size that were sent
 // together, so that a train costs about as much to follow as a single packet.
-// Its Cargo is the caller's note of what to do when they are acked or lost.
+// Its Ranges are the caller's note of what to do when they are acked or lost.
 type Record[C any] struct {
-	Cargo C
+	Ranges C
 	// Patient packets let the peer hold their ack for TurnTime.
 	Patient bool
 
 	first       unit.PacketNumber
 	outstanding packetSet // they draw an ack, and are neither acked nor lost
-	probed      packetSet // a probe has resent their cargo
+	probed      packetSet // a probe has resent their bytes
 
 	sentAt    clock.Instant // the end of their flush, once that is known
 	flushTime uint32        // nanoseconds from their building until sentAt
@@ -70,7 +70,7 @@ type Packets[C any] struct {
 // Number returns the number of the first packet.
 func (p Packets[C]) Number() unit.PacketNumber { return p.first + unit.PacketNumber(p.From) }
 
-// Probed returns how many of the packets have had their cargo resent by a probe.
+// Probed returns how many of the packets have had their bytes resent by a probe.
 func (p Packets[C]) Probed() int { return bits.OnesCount64(uint64(p.probed & p.set())) }
 
 func (p Packets[C]) set() packetSet { return packetRange(p.From, p.From+p.Count) }

@@ -13,20 +13,20 @@ type history struct{ acked, lost, probed, needless []int }
 func (h *history) ack(s *sender, lo, hi uint64) {
 	for _, p := range s.ack(lo, hi).Acked {
 		for i := range p.Count {
-			h.acked = append(h.acked, p.Cargo+p.From+i)
+			h.acked = append(h.acked, p.Ranges+p.From+i)
 		}
 		for range p.Probed() {
 			h.needless = append(h.needless, len(h.lost))
 		}
 	}
 	for p, ok := s.NextLost(s.now); ok; p, ok = s.NextLost(s.now) {
-		h.lost = append(h.lost, p.Cargo+p.From)
+		h.lost = append(h.lost, p.Ranges+p.From)
 	}
 }
 
 func (h *history) probe(s *sender) {
 	if p, ok := s.StartProbe(s.now); ok {
-		h.probed = append(h.probed, p.Cargo+p.From)
+		h.probed = append(h.probed, p.Ranges+p.From)
 	}
 }
 

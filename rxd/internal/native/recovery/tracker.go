@@ -60,7 +60,7 @@ func (t *Tracker[C]) find(n unit.PacketNumber) int {
 }
 
 // Begin returns the record of the next packets, for the caller to fill in its
-// Cargo and Patient. OnSent must follow.
+// Ranges and Patient. OnSent must follow.
 func (t *Tracker[C]) Begin() *Record[C] { return t.records.Push() }
 
 // OnSent completes the record that Begin returned, for up to MaxRun packets of the given size.

@@ -15,7 +15,7 @@ const (
 	size  = 1000
 )
 
-// A sender is a Tracker whose cargo is the number of each record's first packet.
+// A sender is a Tracker whose note is the number of each record's first packet.
 type sender struct {
 	Tracker[int]
 	t   *testing.T
@@ -36,7 +36,7 @@ func (s *sender) send(kind Kind) { s.sendRun(kind, 1) }
 
 func (s *sender) sendRun(kind Kind, count int) {
 	r := s.Begin()
-	r.Cargo = int(s.Next())
+	r.Ranges = int(s.Next())
 	s.OnSent(s.now, r, kind, size, count)
 }
 
@@ -49,7 +49,7 @@ func (s *sender) wantLost(why string, want ...int) {
 	s.t.Helper()
 	var got []int
 	for p, ok := s.NextLost(s.now); ok; p, ok = s.NextLost(s.now) {
-		got = append(got, p.Cargo+p.From)
+		got = append(got, p.Ranges+p.From)
 	}
 	if !slices.Equal(got, want) {
 		s.t.Fatalf("%s: lost %v, want %v", why, got, want)
@@ -115,7 +115,7 @@ func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 		s.OnTimeout()
 		got := -1
 		if p, ok := s.StartProbe(s.now); ok {
-			got = p.Cargo
+			got = p.Ranges
 		}
 		if got != want || s.IsLastDataProbe(s.now) != (i == dataProbes-1) {
 			t.Fatalf("probe %d resends %d, want %d; or it is wrongly the last with data", i, got, want)
@@ -164,7 +164,7 @@ func TestAbandonedPathHasNoTimers(t *testing.T) {
 	s.wantLost("it may only be late")
 	var got []int
 	for p, ok := s.NextAbandoned(); ok; p, ok = s.NextAbandoned() {
-		got = append(got, p.Cargo+p.From)
+		got = append(got, p.Ranges+p.From)
 	}
 	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second, false) != 0 {
 		t.Errorf("it gave up %v, want [0 2] and no timer", got)

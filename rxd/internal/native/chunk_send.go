@@ -9,9 +9,9 @@ import (
 // laneCount is the number of lanes each way. A lane's index is its wire.Stream.
 const laneCount = wire.Control + 1
 
-// A streamWriter holds all that a session has to send. It chooses what goes
+// A chunkWriter holds all that a session has to send. It chooses what goes
 // into each packet, and learns of each packet's fate. It knows no paths.
-type streamWriter struct {
+type chunkWriter struct {
 	conn   *conn
 	lanes  [laneCount]sendLane
 	bodies bodySchedule
@@ -21,9 +21,9 @@ type streamWriter struct {
 	streamLead unit.Bytes
 }
 
-// A cargo is our note of what a sent packet had. The further packets of a run
+// A sentRanges is our note of what a sent packet had. The further packets of a run
 // each have as many bytes again, which follow on in the same stream.
-type cargo struct {
+type sentRanges struct {
 	laneAt   [laneCount]unit.Offset
 	bodyAt   unit.Offset
 	body     *outBody
@@ -60,16 +60,16 @@ const (
 	minChunkRoom = wire.MaxChunkHeader + 16
 )
 
-func (w *streamWriter) requests() *sendLane { return &w.lanes[wire.Requests] }
-func (w *streamWriter) control() *sendLane  { return &w.lanes[wire.Control] }
+func (w *chunkWriter) requests() *sendLane { return &w.lanes[wire.Requests] }
+func (w *chunkWriter) control() *sendLane  { return &w.lanes[wire.Control] }
 
 // hasUnacked reports whether a lane holds a record that the peer may lack.
-func (w *streamWriter) hasUnacked() bool {
+func (w *chunkWriter) hasUnacked() bool {
 	return w.requests().pieces.Len()+w.control().pieces.Len() > 0
 }
 
 // pushRecord adds a record that has no payload to the lane of its kind.
-func (w *streamWriter) pushRecord(header *wire.Op, id unit.Offset) {
+func (w *chunkWriter) pushRecord(header *wire.Op, id unit.Offset) {
 	ch := w.conn.ch
 	w.lanes[header.Kind.Lane()].push(&ch.bytes, header.Append(ch.scratch, uint64(id), 0, 0), 0)
 	w.conn.activate()
@@ -82,7 +82,7 @@ func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil && !p
 func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p.body == nil }
 
 // backlog estimates how many bytes wait to be sent, and is at least one.
-func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
+func (w *chunkWriter) backlog(p *packetPlan) unit.Bytes {
 	n := max(1, w.requests().unsent())
 	if queue := &w.conn.initiator.queue; !queue.isEmpty() {
 		n += unit.Bytes(queue.n) * unit.Bytes(min(queue.front().Len, wire.MaxEager))
@@ -101,7 +101,7 @@ func (w *streamWriter) backlog(p *packetPlan) unit.Bytes {
 
 // plan chooses the streams for the next packet on a path. Resent bytes travel
 // alone, so that a receiver which cannot take one stream does not hold up another.
-func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
+func (w *chunkWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 	*p = packetPlan{}
 	c, control, requests := w.conn, w.control(), w.requests()
 	if c.state != open || c.keys.isSuspended() {
@@ -137,7 +137,7 @@ func (w *streamWriter) plan(p *packetPlan, mtu int, bestPath bool) {
 
 // shareWithBody settles a plan that has a body. Where the request lane alone
 // would fill the packet, the two take turns.
-func (w *streamWriter) shareWithBody(p *packetPlan, mtu int) {
+func (w *chunkWriter) shareWithBody(p *packetPlan, mtu int) {
 	if p.lanes[wire.Requests] && w.requests().unsent() >= unit.Bytes(mtu) {
 		if w.laneLead <= 0 {
 			p.body = nil
@@ -155,17 +155,17 @@ func (w *streamWriter) shareWithBody(p *packetPlan, mtu int) {
 }
 
 // addLead counts bytes of the request lane, or if n is negative, of a body.
-func (w *streamWriter) addLead(n int) {
+func (w *chunkWriter) addLead(n int) {
 	w.laneLead = min(max(w.laneLead+unit.Bytes(n), -maxLead), maxLead)
 }
 
 // addStreamLead counts bytes of the streams, or if n is negative, of the request lane or a body.
-func (w *streamWriter) addStreamLead(n int) {
+func (w *chunkWriter) addStreamLead(n int) {
 	w.streamLead = min(max(w.streamLead+unit.Bytes(n), -maxLead), maxLead)
 }
 
 // nextBody returns the body that has bytes to send now, or nil.
-func (w *streamWriter) nextBody() *outBody {
+func (w *chunkWriter) nextBody() *outBody {
 	b := w.bodies.next(false)
 	if b != nil && b.isOrderedRead() && b.Next == 0 {
 		frozen := w.conn.target.freezeLastRead()
@@ -177,7 +177,7 @@ func (w *streamWriter) nextBody() *outBody {
 }
 
 // replan brings p up to date for a further packet, and reports whether there is anything for it.
-func (w *streamWriter) replan(p *packetPlan, mtu int, bestPath bool) bool {
+func (w *chunkWriter) replan(p *packetPlan, mtu int, bestPath bool) bool {
 	if !w.planStillValid(p) {
 		w.plan(p, mtu, bestPath)
 	}
@@ -186,7 +186,7 @@ func (w *streamWriter) replan(p *packetPlan, mtu int, bestPath bool) bool {
 
 // planStillValid reports whether p can fill another packet without a new look
 // at the streams: it has only new bytes of one, and there are plenty more.
-func (w *streamWriter) planStillValid(p *packetPlan) bool {
+func (w *chunkWriter) planStillValid(p *packetPlan) bool {
 	if p.lanes[wire.Control] || p.resend {
 		return false
 	}
@@ -197,7 +197,7 @@ func (w *streamWriter) planStillValid(p *packetPlan) bool {
 }
 
 // isBulk reports whether p has nothing but part of a long run of new bytes.
-func (w *streamWriter) isBulk(p *packetPlan, mtu int) bool {
+func (w *chunkWriter) isBulk(p *packetPlan, mtu int) bool {
 	if p.streams {
 		return !w.conn.streams.HasUrgent()
 	}
@@ -206,7 +206,7 @@ func (w *streamWriter) isBulk(p *packetPlan, mtu int) bool {
 
 // appendChunks fills b to its capacity by the plan, notes in k what it took,
 // and reports whether that was anything. Control goes first, since the peer waits on it.
-func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []byte, hasData bool) {
+func (w *chunkWriter) appendChunks(b []byte, p *packetPlan, k *sentRanges) (out []byte, hasData bool) {
 	start := len(b)
 	if p.lanes[wire.Control] {
 		b = w.control().appendChunk(b, wire.Control, k)
@@ -223,7 +223,7 @@ func (w *streamWriter) appendChunks(b []byte, p *packetPlan, k *cargo) (out []by
 }
 
 // appendBody appends as much of a body as fits in out's capacity.
-func (w *streamWriter) appendBody(out []byte, b *outBody, k *cargo) []byte {
+func (w *chunkWriter) appendBody(out []byte, b *outBody, k *sentRanges) []byte {
 	lo, hi, resend := b.Pending(b.end)
 	chunk := wire.AppendChunk(out, b.stream, resend, uint64(b.id), uint64(lo))
 	n := int(min(unit.Offset(cap(chunk)-len(chunk)), hi-lo))
@@ -250,9 +250,9 @@ type ackedRun struct {
 	bodyLo, bodyHi         unit.Offset
 }
 
-// onAcked takes the cargo of acked packets. endRun must follow the last of them.
-func (w *streamWriter) onAcked(run *ackedRun, s sentPackets) {
-	k := &s.Cargo
+// onAcked takes the ranges of acked packets. endRun must follow the last of them.
+func (w *chunkWriter) onAcked(run *ackedRun, s sentPackets) {
+	k := &s.Ranges
 	if !k.streams.IsEmpty() {
 		w.conn.streams.OnAcked(&k.streams, s.From, s.Count)
 		return
@@ -278,20 +278,20 @@ func (w *streamWriter) onAcked(run *ackedRun, s sentPackets) {
 	}
 }
 
-func (w *streamWriter) endRun(run *ackedRun) {
+func (w *chunkWriter) endRun(run *ackedRun) {
 	if run.body.body != nil {
 		w.endBodyRun(run)
 	}
 	w.endRequestsRun(run)
 }
 
-func (w *streamWriter) endRequestsRun(run *ackedRun) {
+func (w *chunkWriter) endRequestsRun(run *ackedRun) {
 	if run.requestsLo != run.requestsHi {
 		w.conn.initiator.onRequestsAcked(run.requestsLo, run.requestsHi)
 	}
 }
 
-func (w *streamWriter) endBodyRun(run *ackedRun) {
+func (w *chunkWriter) endBodyRun(run *ackedRun) {
 	b := run.body.get()
 	if b == nil {
 		return
@@ -305,9 +305,9 @@ func (w *streamWriter) endBodyRun(run *ackedRun) {
 	}
 }
 
-// resend has the cargo of a packet that was lost, or is probed for, sent again.
-func (w *streamWriter) resend(s sentPackets) {
-	k := &s.Cargo
+// resend has the ranges of a packet that was lost, or is probed for, sent again.
+func (w *chunkWriter) resend(s sentPackets) {
+	k := &s.Ranges
 	if !k.streams.IsEmpty() {
 		w.conn.streams.Resend(&k.streams, s.From, s.Count)
 		return
@@ -324,7 +324,7 @@ func (w *streamWriter) resend(s sentPackets) {
 }
 
 // startBody queues a body of the given size, whose bytes the caller supplies.
-func (w *streamWriter) startBody(key bodyKey, size uint64, unordered bool) *outBody {
+func (w *chunkWriter) startBody(key bodyKey, size uint64, unordered bool) *outBody {
 	c := w.conn
 	b := c.ch.outBodies.Get()
 	b.bodyKey, b.end, b.unordered = key, unit.Offset(size), unordered
@@ -333,7 +333,7 @@ func (w *streamWriter) startBody(key bodyKey, size uint64, unordered bool) *outB
 }
 
 // dropBody stops a body. Whatever still refers to it finds its bodyRef void.
-func (w *streamWriter) dropBody(b *outBody) {
+func (w *chunkWriter) dropBody(b *outBody) {
 	ch := w.conn.ch
 	for _, block := range b.frozen.Many {
 		ch.bytes.Put(block)
@@ -342,7 +342,7 @@ func (w *streamWriter) dropBody(b *outBody) {
 	ch.outBodies.Put(b)
 }
 
-func (w *streamWriter) trim() {
+func (w *chunkWriter) trim() {
 	for i := range w.lanes {
 		w.lanes[i].pieces.Trim()
 	}

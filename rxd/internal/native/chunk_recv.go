@@ -9,9 +9,9 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A streamReader turns the peer's chunks back into records, in order, and into
+// A chunkReader turns the peer's chunks back into records, in order, and into
 // bodies. It never stalls, because credit has made room for whatever the peer may send.
-type streamReader struct {
+type chunkReader struct {
 	conn       *conn
 	lanes      [laneCount]recvLane
 	earlyBytes unit.Bytes // what the lanes' early chunks cost
@@ -48,33 +48,33 @@ var (
 )
 
 // insideRequest reports whether a record of the request lane has arrived only in part.
-func (r *streamReader) insideRequest() bool { return r.lanes[wire.Requests].partial != nil }
+func (r *chunkReader) insideRequest() bool { return r.lanes[wire.Requests].partial != nil }
 
 // hasRoom reports whether all of a packet's chunks can be taken. If not, the
 // packet is dropped unacked, and they come again.
-func (r *streamReader) hasRoom(f *wire.Frames) bool {
+func (r *chunkReader) hasRoom(f *wire.Frames) bool {
 	return (f.Has&wire.HasControl == 0 || r.laneHasRoom(&r.lanes[wire.Control], &f.Control)) &&
 		(f.Has&wire.HasRequests == 0 || r.conn.target.takesRequests() && r.laneHasRoom(&r.lanes[wire.Requests], &f.Requests)) &&
 		(f.Has&wire.HasBody == 0 || r.bodies.hasRoom(&f.Body))
 }
 
-func (r *streamReader) laneHasRoom(l *recvLane, k *wire.Chunk) bool {
+func (r *chunkReader) laneHasRoom(l *recvLane, k *wire.Chunk) bool {
 	return unit.Offset(k.Offset) <= l.next || r.canKeepEarly(unit.Bytes(k.Len))
 }
 
 // canKeepEarly gives every session its Share, and more while the endpoint's budget lasts.
-func (r *streamReader) canKeepEarly(n unit.Bytes) bool {
+func (r *chunkReader) canKeepEarly(n unit.Bytes) bool {
 	ch, want := r.conn.ch, r.earlyBytes+n+earlyOverhead
 	return want <= channel.Share || want <= 2*laneWindow && ch.earlyBytes+n <= unit.Bytes(ch.MaxUnexpected)
 }
 
-func (r *streamReader) addEarlyBytes(n unit.Bytes) {
+func (r *chunkReader) addEarlyBytes(n unit.Bytes) {
 	r.earlyBytes += n
 	r.conn.ch.earlyBytes += n
 }
 
 // receive takes a packet's chunks. An error says how the peer broke the protocol.
-func (r *streamReader) receive(f *wire.Frames) (err error) {
+func (r *chunkReader) receive(f *wire.Frames) (err error) {
 	if f.Has&wire.HasControl != 0 {
 		err = r.receiveLane(&f.Control)
 	}
@@ -90,7 +90,7 @@ func (r *streamReader) receive(f *wire.Frames) (err error) {
 	return err
 }
 
-func (r *streamReader) receiveBody(k *wire.Chunk) error {
+func (r *chunkReader) receiveBody(k *wire.Chunk) error {
 	b := r.bodies.find(k)
 	if b == nil {
 		return nil
@@ -106,7 +106,7 @@ func (r *streamReader) receiveBody(k *wire.Chunk) error {
 }
 
 // onBodyBytes notes that a range of b is in its place, and ends b if that was the last.
-func (r *streamReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
+func (r *chunkReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
 	before := b.got.Base
 	b.got.Add(lo, hi)
 	r.conn.watchdog.bodyBytesTaken += b.got.Base - before
@@ -120,7 +120,7 @@ func (r *streamReader) onBodyBytes(b *inBody, lo, hi unit.Offset) {
 	}
 }
 
-func (r *streamReader) receiveLane(k *wire.Chunk) error {
+func (r *chunkReader) receiveLane(k *wire.Chunk) error {
 	l, pool := &r.lanes[k.Stream], &r.conn.ch.bytes
 	if unit.Offset(k.Offset) > l.next {
 		data := pool.Get(k.Len)
@@ -144,7 +144,7 @@ func (r *streamReader) receiveLane(k *wire.Chunk) error {
 }
 
 // readRecords reads the bytes b of a lane, which start at or before its next offset.
-func (r *streamReader) readRecords(stream wire.Stream, offset unit.Offset, b []byte) error {
+func (r *chunkReader) readRecords(stream wire.Stream, offset unit.Offset, b []byte) error {
 	l := &r.lanes[stream]
 	if l.next-offset >= unit.Offset(len(b)) {
 		return nil
@@ -185,7 +185,7 @@ func (r *streamReader) readRecords(stream wire.Stream, offset unit.Offset, b []b
 }
 
 // dispatch hands a whole record to the part of the session that it is for.
-func (r *streamReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte) error {
+func (r *chunkReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte) error {
 	c := r.conn
 	switch rec.Kind {
 	case wire.Message:
@@ -213,7 +213,7 @@ func (r *streamReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte
 }
 
 // beginRecord starts a record of whose payload only b has arrived.
-func (r *streamReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset, b []byte) (err error) {
+func (r *chunkReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset, b []byte) (err error) {
 	c := r.conn
 	p := c.ch.partials.Get()
 	spans := append(p.Spans[:0], rec.Spans...)
@@ -235,7 +235,7 @@ func (r *streamReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset
 }
 
 // putPayload stores the next bytes of p's payload.
-func (r *streamReader) putPayload(p *partial, b []byte) {
+func (r *chunkReader) putPayload(p *partial, b []byte) {
 	switch {
 	case p.gathered != nil:
 		copy(p.gathered[p.got:], b)
@@ -247,7 +247,7 @@ func (r *streamReader) putPayload(p *partial, b []byte) {
 	p.got += uint64(len(b))
 }
 
-func (r *streamReader) continueRecord(l *recvLane, b []byte) (err error) {
+func (r *chunkReader) continueRecord(l *recvLane, b []byte) (err error) {
 	c, p := r.conn, l.partial
 	r.putPayload(p, b)
 	if p.got < p.Payload {
@@ -266,7 +266,7 @@ func (r *streamReader) continueRecord(l *recvLane, b []byte) (err error) {
 }
 
 // abandon drops what the lanes hold, and fails a message that has arrived in part.
-func (r *streamReader) abandon() {
+func (r *chunkReader) abandon() {
 	r.addEarlyBytes(-r.earlyBytes)
 	for i := range r.lanes {
 		p := r.lanes[i].partial
@@ -277,7 +277,7 @@ func (r *streamReader) abandon() {
 	}
 }
 
-func (r *streamReader) trim() {
+func (r *chunkReader) trim() {
 	r.bodies = expectedBodies{}
 	if r.earlyBytes == 0 {
 		for i := range r.lanes {
