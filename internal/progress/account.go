@@ -17,6 +17,9 @@ const (
 	parking             // It stops polling, and the background goroutine sleeps on the link.
 )
 
+// polls reports whether w is of use to a spin. A nap watches only one engine's link.
+func (w way) polls(oneEngine bool) bool { return w < napping || w == napping && oneEngine }
+
 // ways has how long each way is tried, and about what it saves if work comes in that time.
 var ways = [parking]struct{ limit, saving time.Duration }{
 	spinning: {30 * time.Microsecond, 40 * time.Microsecond},   // covers a peer that polls
@@ -35,7 +38,7 @@ func (e *Engine) firstWay(w way, now clock.Instant) way {
 func (e *Engine) allows(w way, now clock.Instant) bool {
 	switch {
 	case w == napping:
-		return canNap && e.accounts[w].allows(now)
+		return canNap && e.stint.long.Load() && e.accounts[w].allows(now)
 	case e.opts.Spin != 0:
 		return w == spinning && e.opts.Spin > 0
 	case w == spinning && e.hasCrowd(now):

@@ -80,7 +80,7 @@ func TestLockHolderKeepsItsProcessorInAJam(t *testing.T) {
 			yield()
 		}
 	})
-	for range 2 * maxRenewals {
+	for range 100 {
 		e.Lock()
 		start := clock.Now()
 		for lockedAt.store(start); clock.Now().Sub(start) < time.Millisecond; {
@@ -102,6 +102,8 @@ func TestPollerReachesTheGlobalQueue(t *testing.T) {
 		var w Waiter
 		var polls int64
 		go func() {
+			for start := clock.Now(); clock.Now().Sub(start) <= emptyTurn; {
+			}
 			before := a.polls.Load()
 			runtime.Gosched()
 			polls = a.polls.Load() - before

@@ -31,7 +31,9 @@ func policyEngine(t *testing.T, opts Options) *Engine {
 		t.Fatal(err)
 	}
 	t.Cleanup(p.Close)
-	return &Engine{opts: opts, parker: p}
+	e := &Engine{opts: opts, parker: p}
+	e.stint.long.Store(true)
+	return e
 }
 
 func TestWaitsFollowWhatPays(t *testing.T) {
@@ -103,5 +105,14 @@ func TestSleepEndsThoughAnEarlierTimerHasFired(t *testing.T) {
 	p.sleep()
 	if !rescue.Stop() {
 		t.Error("the new deadline did not end the sleep")
+	}
+}
+
+// A nap would keep the only free processor from the process's other sockets and engines.
+func TestNoNapWhileNobodyElseWatchesTheNetwork(t *testing.T) {
+	e := policyEngine(t, Options{Spin: -1})
+	e.stint.long.Store(false)
+	if w := e.firstWay(spinning, 1); w != parking {
+		t.Errorf("it waits in way %d, want parking", w)
 	}
 }

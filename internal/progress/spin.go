@@ -28,12 +28,13 @@ const (
 
 // run polls until done reports true, and reports whether it did.
 func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, done func() bool) bool {
+	var othersRan, anyRan bool // in the last turn, and in any since the last work
 	for idle := 0; ; now = clock.Now() {
 		// The first turn comes before any poll, for the sake of the handler that
 		// this goroutine has just started, or of callers that can share one flush.
 		if idle%idlePollsPerTurn == 0 || s.way != spinning {
-			var othersRan bool
-			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn || s.way == napping)
+			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn && anyRan || s.way == napping)
+			anyRan = othersRan || anyRan && idle > 0
 			if idle == 0 && othersRan && s.e.hasCrowd(now) {
 				now, _ = s.giveWay(now, false) // for those that they have started, to share the flush
 			}
@@ -57,7 +58,7 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 		case s.chooseWay(now, len(engines) == 1):
 			idle++
 		default:
-			s.e.stint.computing.Store(false) // Holding on may have kept the work from coming.
+			s.e.stint.holdUntil.store(0) // Holding on may have kept the work from coming.
 			return false
 		}
 	}
@@ -79,8 +80,7 @@ func (s *spin) cost(now clock.Instant) time.Duration {
 	return min(now.Sub(s.since), ways[s.way].limit)
 }
 
-// chooseWay follows an idle poll, and reports whether to poll again. A nap
-// watches one link, so it is only for a spin with one engine.
+// chooseWay follows an idle poll, and reports whether to poll again.
 func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
 	if s.since != 0 {
 		if now.Sub(s.since) < s.e.limit(s.way) {
@@ -90,7 +90,7 @@ func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
 		s.way++
 	}
 	s.way, s.since = s.e.firstWay(s.way, now), now
-	if s.way == parking || s.way == napping && !oneEngine {
+	if !s.way.polls(oneEngine) {
 		return false
 	}
 	s.e.parker.shutGate()
@@ -114,7 +114,7 @@ func (s *spin) pause(now clock.Instant) {
 // giveWay gives other goroutines a turn, those in the global queue too if toAll
 // is set, and returns the time after that. What they take is no cost of waiting.
 func (s *spin) giveWay(now clock.Instant, toAll bool) (after clock.Instant, othersRan bool) {
-	if s.e.stint.holdsOn(now) && s.e.woken.Load() == 0 {
+	if now < s.e.stint.holdUntil.load() && s.e.woken.Load() == 0 {
 		return now, false
 	}
 	last := now
@@ -144,7 +144,7 @@ func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
 	var room, otherRoom [4]*Engine
 	mine, others := room[:0], otherRoom[:0]
 	for _, e := range engines {
-		if !e.takeLead(now, s.ticket) {
+		if !e.takeLead(now, s.ticket, len(engines) == 1) {
 			others = append(others, e)
 			continue
 		}

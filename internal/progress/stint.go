@@ -45,11 +45,14 @@ func renewSlice() {
 // shows how busy the program is, without asking the scheduler.
 type stint struct {
 	end       instant
-	computing atomic.Bool // goroutines use up their time slices, so a turn for them is long
-	jammed    atomic.Bool // so many do that one who is preempted is gone for jamDelay
-	renewals  atomic.Uint32
-	leftAt    instant // when the current visit began; zero: there is none
+	holdUntil instant     // pollers give other goroutines no turn before then
+	long      atomic.Bool // keeping the processor delays no socket
+	leftAt    instant     // when the current visit began; zero: there is none
 	network   networkVisit
+
+	jammed    atomic.Bool // a goroutine that is preempted is gone for jamDelay or more
+	renewedAt instant
+	renewals  atomic.Uint32
 }
 
 const (
@@ -59,19 +62,18 @@ const (
 	// longStint is the runtime's own time slice. It applies while another thread
 	// watches the network, and while the program's goroutines take as long.
 	longStint = 10 * time.Millisecond
-	// computeDelay is a wait for a processor that the kernel's time slices seldom explain.
+	// A timer that is computeDelay late has waited for a goroutine that computes. The
+	// kernel's time slices seldom explain that, and another engine's holdTime does not.
 	computeDelay = 5 * time.Millisecond
+	holdTime     = 4 * time.Millisecond
 	// jamDelay is far below the default PeerTimeout, so that a jam is known in time.
 	jamDelay = 250 * time.Millisecond
 	// maxRenewals in a row are allowed, so that a loop of calls cannot keep a processor for ever.
-	maxRenewals = 64
+	maxRenewals = 16
 )
 
-// begin starts a stint for a poller that has waited so long for its processor.
-func (s *stint) begin(now clock.Instant, delay time.Duration, watched bool) {
-	computing := delay > computeDelay
-	s.computing.Store(computing)
-	if computing || watched {
+func (s *stint) begin(now clock.Instant) {
+	if s.long.Load() {
 		s.end.store(now.Add(longStint))
 	} else {
 		s.end.store(now.Add(shortStint))
@@ -81,15 +83,17 @@ func (s *stint) begin(now clock.Instant, delay time.Duration, watched bool) {
 // resume starts a stint, if the last is over, after pollers have left the processor free.
 func (s *stint) resume(now clock.Instant) {
 	if now >= s.end.load() {
-		s.computing.Store(false)
-		s.end.store(now.Add(shortStint))
+		s.begin(now)
 	}
 }
 
-// holdsOn reports whether a poller should go without turns for other goroutines.
-// In a jam it needs them, for the new time slice.
-func (s *stint) holdsOn(now clock.Instant) bool {
-	return s.computing.Load() && now < s.end.load() && !s.jammed.Load()
+// holdOn starts a stint among goroutines that compute, where any turn may take a time slice.
+func (s *stint) holdOn(now clock.Instant) {
+	s.long.Store(true)
+	s.begin(now)
+	if !s.jammed.Load() { // In a jam pollers need their turns, for the new time slice.
+		s.holdUntil.store(now.Add(holdTime))
+	}
 }
 
 // giveWay lets other goroutines run, and returns the time after that.
@@ -109,9 +113,9 @@ func (s *stint) visit() bool {
 	if !s.leftAt.nanos.CompareAndSwap(0, int64(left)) {
 		return false
 	}
-	watched := s.network.wait()
+	s.long.Store(s.network.wait())
 	now := clock.Now()
-	s.begin(now, now.Sub(left), watched)
+	s.begin(now)
 	s.jammed.Store(now.Sub(left) > jamDelay)
 	s.leftAt.store(0)
 	return true
@@ -130,12 +134,17 @@ func (s *stint) checkJam(now clock.Instant, suspected bool) {
 
 // beforeLock keeps the caller from being preempted while it holds the engine's
 // lock in a jam. Nobody could poll until every other goroutine had run.
+//
+// That takes two changes of thread, so it is done only twice in a time slice. If
+// more goroutines than that use the lock, they would stop at it and so end the jam.
 func (s *stint) beforeLock() {
-	switch {
-	case !s.jammed.Load():
-	case s.renewals.Add(1)%maxRenewals == 0:
+	if !s.jammed.Load() || clock.Now().Sub(s.renewedAt.load()) < longStint/2 {
+		return
+	}
+	s.renewedAt.store(clock.Now())
+	if s.renewals.Add(1)%maxRenewals == 0 {
 		yield()
-	default:
+	} else {
 		renewSlice()
 	}
 }

@@ -82,6 +82,9 @@ func (e *Engine) tick() {
 		limit = busyTick
 	}
 	w.set(now, min(2*time.Duration(w.period.Load()), limit))
+	if delay > computeDelay {
+		e.stint.holdOn(now)
+	}
 	if e.needsPolling() && now.Sub(polledAt) > neglect && e.rescue(delay) || w.alone.Load() && !e.opts.Manual {
 		w.hurry()
 	}
@@ -100,7 +103,6 @@ func (e *Engine) rescue(delay time.Duration) (needed bool) {
 	}
 	e.leader.Store(0) // The next goroutine to wait need not rely on one that does not run.
 	now := clock.Now()
-	e.stint.begin(now, delay, false)
 	for end := now.Add(maxRescue); e.poll(now); now = clock.Now() {
 		needed = true
 		if now >= end || e.wanted.Load() > 0 {
