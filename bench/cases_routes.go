@@ -19,7 +19,21 @@ func routeCases() []benchCase {
 		n.midwayOnSpines = func(s *testnet.Spines) { s.From(leaf(s)).Rail(s.Busiest(leaf(s))).Partition() }
 		return benchCase{name: name, title: title, metric: stall, network: n, contenders: []contender{watched}, targets: []target{atMost(watched.name, 100)}}
 	}
+	downloads := job{Pattern: httpRequests, Reply: large, Flows: 16}
+	onStream, onTCP := downloads.as("stream", "rxd-conns"), downloads.as("tcp", "tcp-conns")
+	besideTCP := onStream
+	besideTCP.beside = &onTCP.job
 	return group("routes", benchCase{
+		name: "spines-http", title: "net/http, 16 connections over four routes of 500 Mbit/s, 1 MiB replies", metric: gbps,
+		network: spines(4, 500e6), stretch: 2, deployment: &deployment{},
+		contenders: []contender{onStream, onTCP},
+		targets:    []target{atLeast("stream", 0.8).times("tcp")},
+	}, benchCase{
+		name: "fair-http", title: "net/http, 16 connections beside 16 on TCP: one route of 1 Gbit/s", metric: gbps,
+		network: spines(1, 1e9), stretch: 2,
+		contenders: []contender{besideTCP},
+		targets:    []target{atMost("stream", 1).in(overOther)},
+	}, benchCase{
 		name: "spines", title: "One transfer over four routes of 500 Mbit/s", metric: gbps, network: spines(4, 500e6), stretch: 2,
 		contenders: []contender{striped.by("rxd").named("rxd-paths"), bulk.by("rxd"), bulk.by("tcp")},
 		targets:    []target{atLeast("rxd-paths", 3).times("tcp")},

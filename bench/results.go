@@ -112,8 +112,8 @@ func combine(reports map[string]metrics) metrics {
 		m[cpuPerGB] = cores / (m[gbps] / 8)
 	}
 	if other, ok := reports["other server"]; ok {
-		m[otherGbps] = other[gbps]
-		if a, b := m[gbps], other[gbps]; a > 0 {
+		m[otherGbps] = cmp.Or(other[gbps], reports["other client"][gbps]) // A download is counted at the client.
+		if a, b := m[gbps], m[otherGbps]; a > 0 {
 			m[overOther] = a / max(b, 1e-6)
 			m[imbalance] = max(a, b) / max(min(a, b), 1e-6) // finite even if one starves
 		}

@@ -88,7 +88,10 @@ type Config struct {
 	FailFast bool
 	// Paths is how many flows, from different source ports, carry each session. A
 	// network with several equal routes then spreads them. It is enough that one side
-	// sets it. The default is 1, and the most 8. A link with rails uses those instead.
+	// sets it, and the most is 8. A link with rails uses those instead.
+	//
+	// By default a session has one flow. While the network limits the connections of
+	// package stream or the calls of package rpc, it has one for each that is busy.
 	Paths  int
 	Logger *slog.Logger // nil: silent
 

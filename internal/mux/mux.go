@@ -182,6 +182,14 @@ func (m *Set) All(yield func(*Stream) bool) { m.all.All(yield) }
 // Busy reports whether a stream has something that the peer has yet to ack. m may be nil.
 func (m *Set) Busy() bool { return m != nil && m.owing > 0 }
 
+// BusyStreams returns how many streams make the set Busy. m may be nil.
+func (m *Set) BusyStreams() int {
+	if m == nil {
+		return 0
+	}
+	return m.owing
+}
+
 // HasStarted reports whether there is a stream that the peer may know of. m may be nil.
 func (m *Set) HasStarted() bool { return m != nil && m.byID.Len() > 0 }
 

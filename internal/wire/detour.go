@@ -11,12 +11,14 @@ type DetourKind uint8
 
 // The kinds. A packet with Check or Move may come from any port of the responder.
 const (
-	DetourSpare DetourKind = iota // the initiator's Response comes from a spare port, which is not its name
-	DetourCheck                   // the responder gets no acks on the path
-	DetourMove                    // the responder finds the path congested
+	DetourSpare  DetourKind = iota // the initiator's Response comes from a spare port, which is not its name
+	DetourCheck                    // the responder gets no acks on the path
+	DetourMove                     // the responder finds the path congested
+	DetourWant                     // the responder has use for the paths up to this one
+	DetourClosed                   // the initiator has closed the path
 )
 
-var detourNames = [...]string{"spare", "check", "move"}
+var detourNames = [...]string{"spare", "check", "move", "want", "closed"}
 
 func (k DetourKind) String() string { return name(detourNames[:], k) }
 
@@ -30,7 +32,7 @@ func (d Detour) Append(b []byte) []byte {
 func (d *Detour) parse(r *reader) {
 	bits := r.u8()
 	d.Kind, d.Path = DetourKind(bits>>detourKindShift), bits%MaxPaths
-	if d.Kind > DetourMove {
+	if d.Kind > DetourClosed {
 		r.fail(ErrMalformed)
 	}
 }

@@ -44,7 +44,7 @@ type Options struct {
 	KeyLog io.Writer
 	// KeyLifetime is how many packets a key seals. Zero means the default.
 	KeyLifetime uint64
-	// Paths is how many stripes a session should have. Zero leaves that to the peer.
+	// Paths is how many stripes a session should have. Zero leaves that to the peer, or else to demand.
 	Paths int
 
 	// Context is this endpoint's number among Contexts behind one address.

@@ -26,6 +26,7 @@ type path struct {
 	lostInARow  uint16     // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
+	closeAt     clock.Instant // of a stripe that we have added on demand
 	search      routes.Search
 	wayBack     routes.Return
 	tooBig      *udpx.ICMPError // the latest such
@@ -67,7 +68,11 @@ func (p *path) ecn() udpx.ECN {
 }
 
 func (p *path) conditions() congestion.Conditions {
-	return congestion.Conditions{RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next(), Siblings: p.conn.paths.sharers() - 1}
+	s := &p.conn.paths
+	return congestion.Conditions{
+		RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next(),
+		Siblings: s.sharers() - 1, StreamEach: s.streamEach,
+	}
 }
 
 // hasWork reports whether the path needs a visit even if the streams have

@@ -118,7 +118,7 @@ func (p *path) challengeFrom(port uint16, token uint64) {
 // are left to their balancer.
 func (p *path) returnAt() clock.Instant {
 	c := p.conn
-	if p.route.Port == 0 || !c.ch.info.SlowSparePorts || !c.paths.initiator || c.paths.balancer != nil || c.state != open {
+	if p.route.Port == 0 || !c.ch.info.SlowSparePorts || !c.paths.initiator || c.paths.isStriped() || c.state != open {
 		return 0
 	}
 	return p.wayBack.At(c.liveness.heardAt, p.roundTrip())
@@ -159,11 +159,19 @@ func (p *path) sendDetour(route *udpx.Route, kind wire.DetourKind, about uint8) 
 	p.sendUntracked(route, wire.Detour{Kind: kind, Path: about}.Append(p.conn.ch.scratch))
 }
 
-// handleDetour takes a responder's request.
+// handleDetour takes a responder's request, or an initiator's report.
 func (s *pathSet) handleDetour(d wire.Detour) {
 	p := s.find(d.Path)
 	switch {
-	case p == nil || !p.up || !s.initiator:
+	case !s.initiator:
+		if d.Kind == wire.DetourClosed && p != nil && p.id != 0 && s.first.up {
+			s.closeStripe(p)
+		}
+	case d.Kind == wire.DetourWant && s.stripes == onDemand:
+		s.wantStripes(d.Path)
+	case p == nil:
+		s.reportClosed(d.Path) // The first report may have been lost.
+	case !p.up:
 	case d.Kind == wire.DetourMove:
 		p.leaveCongestion()
 	case p.sent.InFlight() == 0:
@@ -222,9 +230,13 @@ func (p *path) hasLeft(came udpx.Route) bool {
 // from the address that it is known by.
 func (c *conn) isAway() bool { return c.paths.first.route.Peer != c.addr.AddrPort }
 
-// routeToName returns the best way to the peer's own port.
+// routeToName returns the best way to the peer's own port. That is not a stripe,
+// which a balancer or a restart may lead to another endpoint than path 0.
 func (c *conn) routeToName() udpx.Route {
 	route := c.paths.best().route
+	if c.paths.isStriped() {
+		route = c.paths.first.route
+	}
 	if route.Peer.Port() != c.addr.Port() && !c.paths.initiator {
 		route = c.paths.first.route
 		route.Peer = c.addr.AddrPort

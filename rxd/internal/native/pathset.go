@@ -17,10 +17,15 @@ type pathSet struct {
 	all     []*path // in the order of their ids
 	peerMTU int     // the largest packet that the peer can receive
 
-	initiator   bool             // we opened the session, so it is we who change ports
-	peerPort    uint16           // its own, as it says
-	balancer    *routes.Balancer // nil without stripes
+	initiator   bool   // we opened the session, so it is we who change ports
+	peerPort    uint16 // its own, as it says
 	receiveIdle receiveIdle
+
+	stripes        uint8            // how many paths were agreed on, or onDemand
+	streamEach     bool             // they came on demand, and we had a busy stream for each as the last epoch ended
+	balancer       *routes.Balancer // nil until there may be stripes
+	closed         []*path          // the stripes that have gone, for their packet numbers
+	noStripesUntil clock.Instant    // since one has not answered
 
 	// Most sessions have one path, and these spare it two allocations.
 	first     path
@@ -37,8 +42,10 @@ func (s *pathSet) reset(c *conn, route udpx.Route) {
 }
 
 // find returns the path with an id, or nil.
-func (s *pathSet) find(id uint8) *path {
-	for _, p := range s.all {
+func (s *pathSet) find(id uint8) *path { return findPath(s.all, id) }
+
+func findPath(paths []*path, id uint8) *path {
+	for _, p := range paths {
 		if p.id == id {
 			return p
 		}
@@ -50,10 +57,20 @@ func (s *pathSet) find(id uint8) *path {
 func (s *pathSet) add(id uint8, route udpx.Route) *path {
 	p := new(path)
 	p.reset(s.first.conn, id, route)
+	if former := findPath(s.closed, id); former != nil {
+		// Its numbers go on, since a nonce must not repeat and a replay must not pass.
+		p.sent, p.acks = former.sent, former.acks
+		p.sent.RTT.ForgetMin()
+		s.closed = slices.DeleteFunc(s.closed, func(other *path) bool { return other == former })
+	}
 	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
 	p.peerWindow = s.first.peerWindow
-	if s.balancer != nil {
-		p.cc.StartAsStripe(s.balancer.Stripes - 1)
+	if s.stripes == onDemand {
+		// It starts behind a queue, which it must not take for the length of its route.
+		p.sent.RTT.AddNetwork(s.first.sent.RTT.Min(), 0)
+	}
+	if s.stripes != 1 {
+		p.startAsStripe()
 	}
 	s.all = append(s.all, p)
 	slices.SortFunc(s.all, func(a, b *path) int { return cmp.Compare(a.id, b.id) })

@@ -130,7 +130,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		return dropMalformed
 	}
 	p := c.paths.find(h.Path)
-	if p != nil && p.acks.IsDuplicate(number) {
+	if p != nil && p.acks.IsDuplicate(number) || p == nil && c.paths.isLate(h, f) {
 		return dropDuplicate
 	}
 	if f.Has&wire.HasAck != 0 && (p == nil || !p.sent.HasSent(&f.Ack)) {

@@ -58,7 +58,9 @@ func (c *conn) KeepOpen(on bool) {
 // Flows implements channel.Multiplexer.
 func (c *conn) Flows() (flows []udpx.Route) {
 	for _, p := range c.paths.all {
-		flows = append(flows, udpx.Route{Peer: p.route.Peer, Local: cmp.Or(p.route.Local, c.local), Port: p.route.Port})
+		if p.route.Peer.IsValid() { // A path that the peer has added has none before its proof.
+			flows = append(flows, udpx.Route{Peer: p.route.Peer, Local: cmp.Or(p.route.Local, c.local), Port: p.route.Port})
+		}
 	}
 	return append(flows, udpx.Route{Peer: c.addr.AddrPort, Local: c.local})
 }

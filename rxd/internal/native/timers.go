@@ -39,6 +39,7 @@ var pathTimers = [...]timer[path]{
 	{(*path).returnAt, (*path).challengeOwnPort},
 	{func(p *path) clock.Instant { return p.resumeAt }, func(p *path) { p.resumeAt = 0 }},
 	{(*path).nextChallengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
+	{(*path).lapseAt, (*path).lapse},
 }
 
 // deadline returns the earliest of the session's timers.

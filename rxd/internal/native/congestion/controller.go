@@ -22,11 +22,12 @@ import (
 
 // Conditions are what the controller is told about its path with an event.
 type Conditions struct {
-	RTT      *rtt.Estimator
-	MTU      int               // the size of a full packet
-	InFlight unit.Bytes        // sent, and neither acked nor lost
-	Next     unit.PacketNumber // of the next packet to be sent
-	Siblings int               // further paths of the same flow, which may share a bottleneck with this one
+	RTT        *rtt.Estimator
+	MTU        int               // the size of a full packet
+	InFlight   unit.Bytes        // sent, and neither acked nor lost
+	Next       unit.PacketNumber // of the next packet to be sent
+	Siblings   int               // further paths of the same flow, which may share a bottleneck with this one
+	StreamEach bool              // there is a busy stream for each of those paths, which on TCP would be a flow
 }
 
 // A Controller is one path's congestion window and pacer. Call Reset first.

@@ -35,14 +35,20 @@ func (c *cubic) grow(now clock.Instant, path Conditions, window, acked float64, 
 	mtu := float64(path.MTU)
 	// A window goes with the square root of alpha, and the fourth root of the scale.
 	weight := share(path.Siblings)
-	scale := cubicC * weight * weight * weight * weight
+	lossWeight := weight * weight // Delay shrinks all stripes together, but a loss may hit only one.
+	if path.StreamEach {
+		// A full queue often hits them all, and they should have one flow's share even then.
+		// Otherwise they get about the square root of their number, which is still below TCP's.
+		lossWeight = weight
+	}
+	scale := cubicC * lossWeight * lossWeight
 	if c.start == 0 {
 		c.start, c.reno, c.peak = now, window, max(c.peak, window)
 		c.timeToPeak = math.Cbrt((c.peak - window) / mtu / scale)
 	}
 	alpha := renoAlpha * weight
 	if byLoss {
-		alpha *= weight // Delay shrinks all stripes together, but a loss only one.
+		alpha = renoAlpha * lossWeight
 	}
 	if !path.RTT.Long() {
 		alpha *= min(1, window/weight/mtu/smallWindow)

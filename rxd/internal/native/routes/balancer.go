@@ -13,9 +13,6 @@ import (
 // Stripes that share a route are slower than those that do not, so the slowest
 // looks for a better one. Those looks become rare once they stop paying.
 type Balancer struct {
-	// Stripes is how many paths the session should have.
-	Stripes int
-
 	// As the current epoch began:
 	since   clock.Instant
 	sent    [wire.MaxPaths]uint64
@@ -28,8 +25,15 @@ type Balancer struct {
 
 // A Load is what a stripe has carried.
 type Load struct {
-	Sent uint64 // bytes, ever
-	Up   bool
+	Sent    uint64 // bytes, since it was added
+	Movable bool
+}
+
+// A Finding is what an epoch has shown.
+type Finding struct {
+	NetworkIsLimit bool // and not the hosts or the program, which more routes would not help
+	Look           bool // Slowest should look for a better route
+	Slowest        uint8
 }
 
 const (
@@ -44,30 +48,41 @@ const (
 	maxRestDoublings = 9
 )
 
+// StripeRetry is how long no stripe is added on demand after one has not answered.
+const StripeRetry = time.Minute
+
+// StripeTrial returns how long a new stripe has to answer, and to be wanted again.
+func StripeTrial(roundTrip time.Duration) time.Duration { return time.Second + 2*epoch(roundTrip) }
+
+// StripeLinger returns how long a stripe outlasts its being wanted. Stripes that lift
+// the limit are then lost for two epochs or so, which is under a hundredth of that.
+func StripeLinger(roundTrip time.Duration) time.Duration { return 5*time.Second + 2*epoch(roundTrip) }
+
+func epoch(roundTrip time.Duration) time.Duration { return max(minEpoch, epochRoundTrips*roundTrip) }
+
 // IsDue reports whether the epoch is over.
 func (b *Balancer) IsDue(now clock.Instant, roundTrip time.Duration) bool {
-	return now.Sub(b.since) >= max(minEpoch, epochRoundTrips*roundTrip)
+	return now.Sub(b.since) >= epoch(roundTrip)
 }
 
 // EndEpoch takes the load of each path by its id, and for how long congestion windows
-// have ever held the session back. It reports whether a path should look for a better route.
-func (b *Balancer) EndEpoch(now clock.Instant, loads *[wire.MaxPaths]Load, limited time.Duration) (slowest uint8, look bool) {
-	least, total := ^uint64(0), uint64(0)
+// have ever held the session back.
+func (b *Balancer) EndEpoch(now clock.Instant, loads *[wire.MaxPaths]Load, limited time.Duration) (f Finding) {
+	const none = ^uint64(0)
+	least, total := none, uint64(0)
 	for id, load := range loads {
-		sent := load.Sent - b.sent[id]
+		sent := load.Sent - min(b.sent[id], load.Sent)
 		b.sent[id] = load.Sent
 		total += sent
-		if load.Up && sent <= least {
-			slowest, least = uint8(id), sent
+		if load.Movable && sent <= least {
+			f.Slowest, least = uint8(id), sent
 		}
 	}
 	length := now.Sub(b.since)
-	networkIsLimit := limited-b.limited > length/2
+	f.NetworkIsLimit = limited-b.limited > length/2
 	b.since, b.limited = now, limited
-	if !networkIsLimit {
-		return 0, false
-	}
-	return slowest, b.judge(float64(total) / length.Seconds())
+	f.Look = f.NetworkIsLimit && least != none && b.judge(float64(total)/length.Seconds())
+	return f
 }
 
 // judge takes an epoch in which the network was the limit, and reports whether to look.
