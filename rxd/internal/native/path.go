@@ -26,7 +26,6 @@ type path struct {
 	lostInARow  uint16     // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
-	closeAt     clock.Instant // of a stripe that we have added on demand
 	search      routes.Search
 	wayBack     routes.Return
 	tooBig      *udpx.ICMPError // the latest such

@@ -7,7 +7,6 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -17,15 +16,12 @@ type pathSet struct {
 	all     []*path // in the order of their ids
 	peerMTU int     // the largest packet that the peer can receive
 
-	initiator   bool   // we opened the session, so it is we who change ports
-	peerPort    uint16 // its own, as it says
+	initiator   bool      // we opened the session, so it is we who change ports
+	peerPort    uint16    // its own, as it says
+	stripes     uint8     // how many paths were agreed on, or onDemand
+	streamEach  bool      // they came on demand, and we had a busy stream for each as the last epoch ended
+	striping    *striping // nil until there may be stripes
 	receiveIdle receiveIdle
-
-	stripes        uint8            // how many paths were agreed on, or onDemand
-	streamEach     bool             // they came on demand, and we had a busy stream for each as the last epoch ended
-	balancer       *routes.Balancer // nil until there may be stripes
-	closed         []*path          // the stripes that have gone, for their packet numbers
-	noStripesUntil clock.Instant    // since one has not answered
 
 	// Most sessions have one path, and these spare it two allocations.
 	first     path
@@ -57,11 +53,11 @@ func findPath(paths []*path, id uint8) *path {
 func (s *pathSet) add(id uint8, route udpx.Route) *path {
 	p := new(path)
 	p.reset(s.first.conn, id, route)
-	if former := findPath(s.closed, id); former != nil {
+	if former := s.findClosed(id); former != nil {
 		// Its numbers go on, since a nonce must not repeat and a replay must not pass.
 		p.sent, p.acks = former.sent, former.acks
 		p.sent.RTT.ForgetMin()
-		s.closed = slices.DeleteFunc(s.closed, func(other *path) bool { return other == former })
+		s.striping.closed = slices.DeleteFunc(s.striping.closed, func(other *path) bool { return other == former })
 	}
 	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
 	p.peerWindow = s.first.peerWindow

@@ -23,11 +23,33 @@ import (
 // onDemand is the number of stripes that neither side has set.
 const onDemand = 0
 
+// striping is the state of stripes, which most sessions do without.
+type striping struct {
+	balancer routes.Balancer
+	closeAt  [wire.MaxPaths]clock.Instant // of each stripe that we have added on demand
+	closed   []*path                      // the stripes that have gone, for their packet numbers
+	retryAt  clock.Instant                // none is added earlier, since one has not answered
+}
+
+func (s *pathSet) beginStriping() {
+	if s.striping == nil {
+		s.striping = new(striping)
+	}
+}
+
+// findClosed returns the closed stripe with an id, or nil.
+func (s *pathSet) findClosed(id uint8) *path {
+	if s.striping == nil {
+		return nil
+	}
+	return findPath(s.striping.closed, id)
+}
+
 // agreeOnRoutes takes the peer's part of the handshake. The initiator's wish for
 // stripes counts, and the responder's if it has none. Rails take their place.
 func (s *pathSet) agreeOnRoutes(theirs *wire.Params) {
 	ch := s.first.conn.ch
-	s.peerPort, s.balancer = theirs.Port, nil
+	s.peerPort, s.striping = theirs.Port, nil
 	wish := cmp.Or(int(theirs.Paths), ch.opts.Paths)
 	if s.initiator {
 		wish = cmp.Or(ch.opts.Paths, int(theirs.Paths))
@@ -37,7 +59,7 @@ func (s *pathSet) agreeOnRoutes(theirs *wire.Params) {
 	}
 	s.stripes = uint8(min(wish, wire.MaxPaths))
 	if s.stripes > 1 {
-		s.balancer = new(routes.Balancer)
+		s.beginStriping()
 		s.first.startAsStripe()
 	}
 }
@@ -78,13 +100,14 @@ func (s *pathSet) wantStripes(last uint8) {
 		best.sendDetour(&best.route, wire.DetourWant, last)
 		return
 	}
+	s.beginStriping()
 	for id := uint8(1); id <= last; id++ {
 		switch p := s.find(id); {
 		case p != nil && p.up:
-			p.closeAt = now.Add(routes.StripeLinger(roundTrip))
-		case p == nil && now >= s.noStripesUntil:
-			if p = s.addStripe(id); p != nil {
-				p.closeAt = now.Add(routes.StripeTrial(roundTrip))
+			s.striping.closeAt[id] = now.Add(routes.StripeLinger(roundTrip))
+		case p == nil && now >= s.striping.retryAt:
+			if s.addStripe(id) != nil {
+				s.striping.closeAt[id] = now.Add(routes.StripeTrial(roundTrip))
 			}
 		}
 	}
@@ -92,17 +115,18 @@ func (s *pathSet) wantStripes(last uint8) {
 
 // lapseAt returns when a stripe that came on demand goes, or zero.
 func (p *path) lapseAt() clock.Instant {
-	if !p.conn.paths.first.up {
-		return 0 // The session may have no other way.
+	s := &p.conn.paths
+	if s.striping == nil || !s.first.up { // Without path 0, the session may have no other way.
+		return 0
 	}
-	return p.closeAt
+	return s.striping.closeAt[p.id]
 }
 
 // lapse closes a stripe that is no longer wanted, or that does not answer.
 func (p *path) lapse() {
 	s := &p.conn.paths
 	if !p.up {
-		s.noStripesUntil = p.conn.ch.now.Add(routes.StripeRetry)
+		s.striping.retryAt = p.conn.ch.now.Add(routes.StripeRetry)
 	}
 	s.closeStripe(p)
 	s.reportClosed(p.id)
@@ -118,13 +142,14 @@ func (s *pathSet) closeStripe(p *path) {
 	p.acks.Trim()
 	// The caller may be ranging over the paths.
 	s.all = slices.DeleteFunc(slices.Clone(s.all), func(other *path) bool { return other == p })
-	s.closed = append(s.closed, p)
+	s.beginStriping()
+	s.striping.closed = append(s.striping.closed, p)
 }
 
 // isLate reports whether a packet is left over from a stripe that has closed. Only
 // a new challenge of the initiator opens that again.
 func (s *pathSet) isLate(h *wire.Header, f *wire.Frames) bool {
-	p := findPath(s.closed, h.Path)
+	p := s.findClosed(h.Path)
 	return p != nil && (s.initiator || f.Has&wire.HasChallenge == 0 || p.acks.IsDuplicate(unit.PacketNumber(h.Number)))
 }
 
@@ -154,10 +179,10 @@ func (s *pathSet) balance() {
 	c, now := s.first.conn, s.first.conn.ch.now
 	busy := c.streams.BusyStreams()
 	wantsStripes := s.stripes == onDemand && busy > 1
-	if s.balancer == nil && wantsStripes {
-		s.balancer = new(routes.Balancer)
+	if wantsStripes {
+		s.beginStriping()
 	}
-	if s.balancer == nil || !s.balancer.IsDue(now, s.first.roundTrip()) {
+	if s.striping == nil || !s.striping.balancer.IsDue(now, s.first.roundTrip()) {
 		return
 	}
 	s.streamEach = wantsStripes && busy >= len(s.all)
@@ -166,7 +191,7 @@ func (s *pathSet) balance() {
 		loads[p.id] = routes.Load{Sent: p.bytesSent, Movable: p.up && (p.id != 0 || s.stripes != onDemand)}
 	}
 	_, limited := c.stats.limit.Read(now, c.stats.total)
-	found := s.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
+	found := s.striping.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
 	if found.NetworkIsLimit && wantsStripes {
 		s.wantStripes(uint8(min(busy, wire.MaxPaths) - 1))
 	}

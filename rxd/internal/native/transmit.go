@@ -52,7 +52,7 @@ func (c *conn) transmit() {
 	if limit != c.stats.limit.Current() {
 		c.stats.limit.Set(c.ch.now, limit, c.stats.total)
 	}
-	if c.paths.balancer != nil || limit == channel.LimitWindow {
+	if c.paths.striping != nil || limit == channel.LimitWindow {
 		c.paths.balance()
 	}
 }
