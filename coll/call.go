@@ -142,6 +142,12 @@ func (g *Group) agree(n, offset int, mine []byte) []byte {
 
 	first := g.rank*fanOut + 1
 	children := g.lanes[:max(0, min(fanOut, g.Size()-first))]
+	if g.mayBeLeftOut() {
+		g.ask(&g.members[max(0, g.rank-1)/fanOut])
+		for i := range children {
+			g.ask(&g.members[first+i])
+		}
+	}
 	for i := range children {
 		g.transfer(&children[i], 0, nil, first+i, children[i].scratch.sized(maxInject))
 	}

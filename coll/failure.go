@@ -39,6 +39,8 @@ const (
 	disagreed cause = "disagreed"
 	lost      cause = "lost"
 	closed    cause = "closed"
+	// asking is no fault. Such a notice only draws the answer of a rank that has closed the group.
+	asking cause = "asking"
 )
 
 var sentinels = map[cause]error{
@@ -77,14 +79,26 @@ var errClosedGroup = errors.New("it has closed the group")
 
 func (n *node) handleNotice(from av.Addr, m notice) {
 	switch g := n.groups[m.Group]; {
-	case sentinels[m.Cause] == nil:
-	case g != nil:
+	case g != nil && sentinels[m.Cause] != nil:
 		g.notices = append(g.notices, m)
-	case m.Cause != closed:
-		// A group is in the table before any other rank can use it, so it has been
-		// closed here. The sender may be about to wait for us in Shrink.
-		n.tellClosed(from, m.Group, 0)
+	case g == nil && m.Cause == asking:
+		// A group is in the table before any other rank can use it, so it has been closed here.
+		n.tellClosed(from, m.Group, m.Call)
 	}
+}
+
+// ask has m say so if it has closed g. Its own notice may have been given up as undeliverable.
+func (g *Group) ask(m *member) {
+	if n := g.node; m.rank != g.rank && !m.gone {
+		n.tell(n.peers[m.jobRank], expendable, control{Notice: &notice{Group: g.id, Cause: asking, Call: g.calls}})
+	}
+}
+
+// mayBeLeftOut reports whether the last call is so long ago that the others may have given this rank up.
+func (g *Group) mayBeLeftOut() bool {
+	last := g.calledAt
+	g.calledAt = g.node.clock.now()
+	return g.calledAt.Sub(last) > g.node.timeout
 }
 
 func (n *node) tellClosed(to av.Addr, group, call uint64) {

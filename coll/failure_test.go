@@ -296,3 +296,36 @@ func TestShrinkingRoundABrokenPath(t *testing.T) {
 		})
 	}
 }
+
+// The others give a paused rank up, and what they last sent it is still in its socket when it wakes.
+func TestAPausedRankGetsNoGroupWithThoseWhoHaveGoneOn(t *testing.T) {
+	for seed := range uint64(24) {
+		w := newWorld(t, seed, 4)
+		paused, pause := int(seed%4), time.Duration(11+seed/4*4)*time.Second
+		start := w.Now()
+		w.After(10*time.Millisecond, w.procs[paused].Pause)
+		w.After(pause, w.procs[paused].Resume)
+		w.runJob(func(p *proc, g *Group) {
+			isPaused := g.Rank() == paused
+			p.sleep(20 * time.Millisecond)
+			if isPaused {
+				p.sleep(pause)
+			}
+			_ = untilFailure(background, g, 1)
+			g, err := g.Shrink(background)
+			defer g.Close()
+			switch {
+			case !isPaused:
+				must(t, err)
+				for range 120 {
+					wantMembers(t, g, p.cfg.Rank, slices.Delete([]int{0, 1, 2, 3}, paused, paused+1))
+					p.sleep(time.Second)
+				}
+			case err != nil:
+				wantError(t, err, rxd.ErrUnreachable, "gone on without")
+			case g.Size() != 1 || p.Now().Sub(start) > time.Minute:
+				t.Errorf("seed %d: the paused rank got a group of %d after %v", seed, g.Size(), p.Now().Sub(start))
+			}
+		})
+	}
+}

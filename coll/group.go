@@ -5,11 +5,10 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"math/big"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/rxd"
@@ -33,7 +32,8 @@ type Group struct {
 
 	// These belong to the call that holds calling.
 	calling     sync.Mutex
-	calls       uint64 // so far, with this one
+	calls       uint64    // so far, with this one
+	calledAt    time.Time // when the last began, or the group did
 	ctx         context.Context
 	call        call
 	combine     combiner
@@ -59,7 +59,7 @@ func hash(parts ...any) uint64 {
 
 // newGroup starts to collect the notices for a group whose members are not yet known.
 func (n *node) newGroup(id uint64) *Group {
-	g := &Group{node: n, id: id, wake: make(chan struct{}, 1)}
+	g := &Group{node: n, id: id, wake: make(chan struct{}, 1), calledAt: n.clock.now()}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.groups[id] = g
@@ -118,94 +118,6 @@ func (g *Group) Split(ctx context.Context, color, key int) (*Group, error) {
 	}
 	child.populate(ranks)
 	return child, nil
-}
-
-// Shrink closes g, and returns a new group of the ranks that call it, in their old
-// order. It waits until every rank has called Shrink, closed g, or been lost. It breaks
-// g first if nothing has. A rank that dies meanwhile may be in the new group, whose first
-// call then fails.
-func (g *Group) Shrink(ctx context.Context) (*Group, error) {
-	g.begin(ctx, callOf[byte](barrier, 0, 0, 0))
-	defer g.calling.Unlock()
-	g.giveUp(errors.New("it called Shrink"))
-	if !g.isOpen() {
-		return nil, &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
-	}
-	child := g.node.newGroup(hash(g.id, "shrink"))
-	survivors, err := g.agreeOnSurvivors(ctx)
-	if err != nil {
-		child.retire(g, everyone)
-		g.retire(g, everyone)
-		return nil, fmt.Errorf("coll: shrink: %w", err)
-	}
-	var ranks []int
-	for _, m := range g.members {
-		if survivors.Bit(m.rank) == 1 {
-			ranks = append(ranks, m.jobRank)
-		} else {
-			// If it lives and counts on us, it must not wait for ever.
-			g.node.tellClosed(g.node.peers[m.jobRank], child.id, 0)
-		}
-	}
-	child.populate(ranks)
-	g.retire(g, func(*member) bool { return false })
-	return child, nil
-}
-
-// agreeOnSurvivors returns a set of ranks, which is the same on all that stay alive.
-//
-// Each rank reports to those below it, hears from all that are not gone, and then sends
-// a set to those above. That is the set of the highest rank below it that sent one, or
-// else the ranks that have reported. Whatever the lowest survivor sends thus reaches all
-// above it, and is all that they can pass on.
-func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
-	n, heard := g.node, make([]*outcome, g.Size())
-	for m := range g.others {
-		heard[m.rank] = n.post(g.op(rxd.OpRecv, m, shrinkBit, make([]byte, g.Size()/8+1), nil))
-		if m.rank < g.rank {
-			g.sendSet(m, nil)
-		}
-	}
-	set, adopted := new(big.Int).SetBit(new(big.Int), g.rank, 1), false
-	for m := range g.others {
-		o, closing := heard[m.rank], false
-		err := n.await(ctx, g.wake, func() bool {
-			g.readNotices()
-			closing = g.closing
-			if !o.ended || o.Err != nil {
-				return o.ended || m.gone || closing
-			}
-			if m.rank < g.rank {
-				set, adopted = set.SetBytes(o.Buf), true
-			} else if !adopted {
-				set.SetBit(set, m.rank, 1)
-			}
-			return true
-		})
-		if closing {
-			err = causeError{closed, errClosedGroup}
-		}
-		if err != nil {
-			return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)
-		}
-	}
-	for i := g.rank + 1; i < g.Size(); i++ {
-		g.sendSet(&g.members[i], set.Bytes())
-	}
-	if set.Bit(g.rank) == 0 {
-		return nil, fmt.Errorf("the others have gone on without rank %d: %w", g.rank, rxd.ErrUnreachable)
-	}
-	return set, nil
-}
-
-// sendSet sends what must outlast g, unless m has gone.
-func (g *Group) sendSet(m *member, set []byte) {
-	op := g.op(rxd.OpSend, m, shrinkBit, set, nil)
-	op.ID = essential
-	if m.gone {
-		op.ID = expendable
-	}
-	g.node.post(op)
 }
 
 // Close leaves the group, and ends a call that is under way. Other ranks can finish the

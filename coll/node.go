@@ -33,6 +33,7 @@ type node struct {
 type clock struct {
 	wait        func(context.Context, *rxd.Endpoint, []cq.Entry) (int, error)
 	withTimeout func(context.Context, time.Duration) (context.Context, context.CancelFunc)
+	now         func() time.Time
 }
 
 var realClock = clock{
@@ -40,6 +41,7 @@ var realClock = clock{
 		return ep.RxCQ().Wait(ctx, dst)
 	},
 	withTimeout: context.WithTimeout,
+	now:         time.Now,
 }
 
 // A completer is the Context of an operation, and is given its entry under node.mu.

@@ -90,7 +90,7 @@ var background = context.Background()
 func (p *proc) join(ctx context.Context) (*Group, error) {
 	return join(ctx, p.cfg, clock{p.wait, func(_ context.Context, d time.Duration) (context.Context, context.CancelFunc) {
 		return p.within(d), func() {}
-	}})
+	}, func() time.Time { return time.Unix(0, int64(p.Now())) }})
 }
 
 func (p *proc) wake() { p.resume() }

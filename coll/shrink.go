@@ -1,0 +1,164 @@
+package coll
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/big"
+
+	"github.com/udpfab/udpfab/rxd"
+)
+
+// Shrink closes g, and returns a new group of the ranks that call it, in their old
+// order. It waits until every rank has called Shrink, closed g, or been lost. It breaks
+// g first if nothing has. Every rank of the new group has agreed to that very group, but
+// one may die at any time, and then the first call fails.
+func (g *Group) Shrink(ctx context.Context) (*Group, error) {
+	for {
+		child, unanimous, err := g.shrinkOnce(ctx)
+		if err != nil || unanimous {
+			return child, err
+		}
+		g = child
+	}
+}
+
+// shrinkOnce returns a group in which those who have not agreed to it are marked as gone.
+func (g *Group) shrinkOnce(ctx context.Context) (child *Group, unanimous bool, err error) {
+	g.begin(ctx, callOf[byte](barrier, 0, 0, 0))
+	defer g.calling.Unlock()
+	g.giveUp(errors.New("it called Shrink"))
+	if !g.isOpen() {
+		return nil, false, &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
+	}
+	n := g.node
+	child = n.newGroup(hash(g.id, "shrink"))
+	var agreed *big.Int
+	survivors, err := g.agreeOnSurvivors(ctx)
+	if err == nil {
+		agreed, err = g.confirm(ctx, survivors)
+	}
+	if err != nil {
+		child.retire(g, everyone)
+		g.retire(g, everyone)
+		return nil, false, fmt.Errorf("coll: shrink: %w", err)
+	}
+	var ranks []int
+	for _, m := range g.members {
+		if survivors.Bit(m.rank) == 1 {
+			ranks = append(ranks, m.jobRank)
+		}
+		if agreed.Bit(m.rank) == 0 {
+			// If it lives and counts on us, it must not wait for ever.
+			n.tellClosed(n.peers[m.jobRank], g.id, 0)
+		}
+	}
+	child.populate(ranks)
+	for rank, next := 0, 0; rank < g.Size(); rank++ {
+		if survivors.Bit(rank) == 1 {
+			child.members[next].gone = agreed.Bit(rank) == 0
+			next++
+		}
+	}
+	g.retire(g, func(*member) bool { return false })
+	return child, agreed.Cmp(survivors) == 0, nil
+}
+
+// agreeOnSurvivors returns a set of ranks, which is the same on all that stay alive.
+//
+// Each rank reports to those below it, hears from all that are not gone, and then sends
+// a set to those above. That is the set of the highest rank below it that sent one, or
+// else the ranks that have reported. Whatever the lowest survivor sends thus reaches all
+// above it, and is all that they can pass on.
+func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
+	heard := make([]*outcome, g.Size())
+	for m := range g.others {
+		heard[m.rank] = g.receiveSet(m)
+		if m.rank < g.rank {
+			g.sendSet(m, nil)
+		}
+	}
+	set, adopted := new(big.Int).SetBit(new(big.Int), g.rank, 1), false
+	for m := range g.others {
+		theirs, err := g.awaitSet(ctx, m, heard[m.rank])
+		switch {
+		case err != nil:
+			return nil, err
+		case theirs == nil:
+		case m.rank < g.rank:
+			set, adopted = theirs, true
+		case !adopted:
+			set.SetBit(set, m.rank, 1)
+		}
+	}
+	for i := g.rank + 1; i < g.Size(); i++ {
+		g.sendSet(&g.members[i], set.Bytes())
+	}
+	if set.Bit(g.rank) == 0 {
+		return nil, fmt.Errorf("the others have gone on without rank %d: %w", g.rank, rxd.ErrUnreachable)
+	}
+	return set, nil
+}
+
+// confirm exchanges the set with the ranks in it, and returns those that have the same. A rank
+// that was paused can have read reports whose senders have long gone on without it.
+func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed *big.Int, err error) {
+	heard := make([]*outcome, g.Size())
+	for m := range g.others {
+		if set.Bit(m.rank) == 1 && !m.gone {
+			heard[m.rank] = g.receiveSet(m)
+			g.sendSet(m, set.Bytes())
+		}
+	}
+	agreed = new(big.Int).SetBit(new(big.Int), g.rank, 1)
+	for m := range g.others {
+		if heard[m.rank] == nil {
+			continue
+		}
+		theirs, err := g.awaitSet(ctx, m, heard[m.rank])
+		if err != nil {
+			return nil, err
+		}
+		if theirs != nil && theirs.Cmp(set) == 0 {
+			agreed.SetBit(agreed, m.rank, 1)
+		}
+	}
+	return agreed, nil
+}
+
+// receiveSet posts the receive for m's next set.
+func (g *Group) receiveSet(m *member) *outcome {
+	o := g.node.post(g.op(rxd.OpRecv, m, shrinkBit, make([]byte, g.Size()/8+1), nil))
+	g.ask(m)
+	return o
+}
+
+// awaitSet returns what the receive o has got from m, or nil if m has gone.
+func (g *Group) awaitSet(ctx context.Context, m *member, o *outcome) (set *big.Int, err error) {
+	closing := false
+	err = g.node.await(ctx, g.wake, func() bool {
+		g.readNotices()
+		closing = g.closing
+		if o.ended && o.Err == nil {
+			set = new(big.Int).SetBytes(o.Buf)
+		}
+		return o.ended || m.gone || closing
+	})
+	if closing {
+		err = causeError{closed, errClosedGroup}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)
+	}
+	return set, nil
+}
+
+// sendSet sends what must outlast g, unless m has gone.
+func (g *Group) sendSet(m *member, set []byte) {
+	op := g.op(rxd.OpSend, m, shrinkBit, set, nil)
+	op.ID = essential
+	if m.gone {
+		op.ID = expendable
+	}
+	g.node.post(op)
+}
