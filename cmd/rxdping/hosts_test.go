@@ -47,6 +47,7 @@ var hostsFiles = map[string]string{
 	"a heading and a list":   "Host name\n10.0.0.1,node2:9000,fd00::3\n",
 	"a heading and ports":    "Node\n-----\nroot@10.0.0.1\nnode2 9000\nfd00::3 slots = 4\n",
 	"comments in a table":    "Rack #,Host\nrack #1,10.0.0.1 # old\n2,root@node2:9000\n3,fd00::3\n",
+	"kubectl's pods":         "NAME   RESTARTS     IP         NOMINATED NODE\na      2 (3h ago)   10.0.0.1   <none>\nb      0            node2:9000   <none>\nc      0            fd00::3    <none>\n",
 	"kubectl":                "NAME STATUS INTERNAL-IP OS-IMAGE\na Ready 10.0.0.1 Debian 13\nb Ready node2:9000 <none>\nc Ready fd00::3 x\n",
 	"one column":             "Host\n10.0.0.1\nnode2:9000\n[fd00::3]:7471\n",
 	"CSV":                    "Rack,Hostname,Note\n#1,,\n1,10.0.0.1,\"old, slow\"\n2, node2:9000 ,\n,,\n2,[fd00::3]:7471,x\n",

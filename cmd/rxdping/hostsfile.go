@@ -39,6 +39,7 @@ var (
 	groupLine = regexp.MustCompile(`^\s*\[[A-Za-z_][\w.-]*(:vars|:children)?\]\s*([#;].*)?$`)
 	setting   = regexp.MustCompile(`[\s,;]([\w.-]+)\s*=\s*("[^"]*"|'[^']*'|[^\s,;]*)`)
 	word      = regexp.MustCompile(`(\[[^\]\s]*\]|[^\pZ\s,;|"'])+`)
+	wideGap   = regexp.MustCompile(`\s{2,}`)
 	number    = regexp.MustCompile(`^\d+$`)
 	numbers   = regexp.MustCompile(`\[(\d+([-:]\d+)?(,\d+(-\d+)?)*)\]`)
 	// ownNames matches the lines that a system puts in /etc/hosts, which name no other host.
@@ -188,6 +189,7 @@ func appendRange(hosts []string, pattern string) (_ []string, err error) {
 // A hostsTable says where the rows under a line of headings have their hosts.
 type hostsTable struct {
 	delimiter           rune // zero for blanks
+	wide                bool // As kubectl prints it, a single blank is part of a cell.
 	columns, host, port int  // port is -1 if there is none
 }
 
@@ -195,7 +197,9 @@ var withoutSpacing = strings.NewReplacer(" ", "", "_", "", "-", "")
 
 // parseHeadings takes a line for headings if it has a known one, and neither an address nor a setting.
 func parseHeadings(text string) (t hostsTable, ok bool) {
-	if i := strings.IndexAny(text, delimiters); i >= 0 {
+	if strings.HasPrefix(text, "NAME  ") {
+		t.wide = true
+	} else if i := strings.IndexAny(text, delimiters); i >= 0 {
 		t.delimiter = rune(text[i])
 	} else if slices.Contains(hostHeadings, withoutSpacing.Replace(strings.ToLower(text))) {
 		return hostsTable{columns: 1}, true // It is one heading, though it may be two words.
@@ -219,6 +223,9 @@ func parseHeadings(text string) (t hostsTable, ok bool) {
 
 // cells splits a row. It leaves out comments, and the empty cells at the end.
 func (t hostsTable) cells(text string) []string {
+	if cells := wideGap.Split(strings.TrimSpace(text), -1); t.wide && (t.columns == 0 || len(cells) == t.columns) {
+		return cells
+	}
 	if t.delimiter == 0 {
 		return wordsOf(text)
 	}
@@ -243,6 +250,8 @@ func (t hostsTable) hostsInRow(text string) ([]string, error) {
 	// Between blanks, an empty cell or one of two words shifts the rest. An address shows that none came before it.
 	aligned := len(cells) == t.columns || t.delimiter == 0 && t.port < 0 && isAddress(host) || t.delimiter != 0 && len(cells) < t.columns
 	switch {
+	case strings.EqualFold(host, "HostName"):
+		return nil, errors.New("a configuration file of ssh is no list of hosts: put one host on each line")
 	case !aligned:
 		return nil, fmt.Errorf("it has %d cells, under %d headings", len(cells), t.columns)
 	case t.port < 0 || t.port >= len(cells) || cells[t.port] == "":

@@ -183,7 +183,7 @@ func (m *matrix) describeHost(host int) string {
 	case err != nil:
 		return text + errorText(err)
 	}
-	return text + fmt.Sprintf("%d links from it and %d to it are bad, such as %s", badOut, badIn, m.describeLink(worst))
+	return text + fmt.Sprintf("bad links: %d from it and %d to it, such as %s", badOut, badIn, m.describeLink(worst))
 }
 
 // A meshRowJSON has the links from one host.
