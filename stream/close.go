@@ -119,7 +119,7 @@ func (c *Conn) awaitDelivery() error {
 	for c.stream != nil {
 		wait := time.Until(giveUpAt)
 		if c.ending.linger < 0 {
-			wait = min(wait, maxSilence-c.session.Unanswered())
+			wait = min(wait, c.patience()-c.session.Unanswered())
 		}
 		if wait <= 0 {
 			return c.findLoss()
@@ -134,6 +134,14 @@ func (c *Conn) awaitDelivery() error {
 		c.wakeCloser()
 	}
 	return c.ending.loss
+}
+
+// patience returns how long Close waits for a peer that is silent.
+func (c *Conn) patience() time.Duration {
+	if c.stream.Undelivered() <= c.ending.alert {
+		return gaveUpAfter
+	}
+	return maxSilence
 }
 
 func (c *Conn) wakeCloser() {
