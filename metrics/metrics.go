@@ -117,6 +117,7 @@ var families = []family{
 	counter("probes", "Times that acks were overdue.", func(s *rxd.Stats) uint64 { return s.Probes }),
 	counter("congestion_events", "Cuts of a window for loss or ECN.", func(s *rxd.Stats) uint64 { return s.CongestionEvents }),
 	counter("ecn_marks", "Congestion marks on the packets sent.", func(s *rxd.Stats) uint64 { return s.ECNMarks }),
+	counter("peers_lost", "Sessions that ended without a goodbye.", func(s *rxd.Stats) uint64 { return s.PeersLost }),
 	counter("route_changes", "Times that a path moved to a new source port.", func(s *rxd.Stats) uint64 { return s.RouteChanges }),
 	counter("access_refused", "Writes, reads and atomics of peers that were refused.", func(s *rxd.Stats) uint64 { return s.AccessRefused }),
 	counter("link_receive_drops", "Datagrams lost in this host for want of buffer room.", func(s *rxd.Stats) uint64 { return s.Link.RxDropped }),

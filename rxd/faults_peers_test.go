@@ -95,6 +95,9 @@ func TestSimPeerRestartsMidStream(t *testing.T) {
 				t.Fatalf("a pending send ended with %v", err)
 			}
 		}
+		if lost := a.Stats().PeersLost; lost != 1 {
+			t.Errorf("%d peers count as lost, want 1", lost)
+		}
 		if took := n.Now().Sub(start); took > 10*time.Millisecond {
 			t.Errorf("the restart was noticed after %v", took)
 		}

@@ -33,6 +33,7 @@ type peerTable struct {
 	last     *session                // the latest found in byHandle
 	sessions container.List[session] // the live ones
 	live     int                     // how many they are
+	lost     uint64                  // sessions that have ended without a goodbye
 	counted  int                     // live sessions, and ended ones whose messages still wait
 }
 

@@ -226,6 +226,7 @@ func (s *session) Closed(err error) {
 
 func (s *session) logEnd(err error) {
 	if cause, ok := errors.AsType[*channel.PeerError](err); ok && s.opened && !cause.Orderly {
+		s.e.peers.lost++
 		s.e.cfg.Logger.Warn("rxd: peer lost", "peer", s.address.Address, "reason", err)
 	} else {
 		s.e.cfg.Logger.Debug("rxd: session ended", "peer", s.address.Address, "reason", err)

@@ -88,6 +88,8 @@ type Stats struct {
 	Link       udpx.LinkStats
 	// AccessRefused counts the peers' writes, reads and atomics that failed with ErrAccess.
 	AccessRefused uint64
+	// PeersLost counts the open sessions that ended without a goodbye: the peer died, restarted or fell silent.
+	PeersLost uint64
 }
 
 // Stats returns the endpoint's totals.
@@ -106,7 +108,7 @@ func (e *Endpoint) ownStats() Stats {
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited(e.engine.Now())), Drops: maps.Clone(s.Drops),
 		Peers: e.peers.live - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
-		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors,
+		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors, PeersLost: e.peers.lost,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}
 }
