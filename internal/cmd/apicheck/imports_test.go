@@ -21,7 +21,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"grpcfab": link + "rxd rpc github.com/flynn/noise golang.org/x/crypto golang.org/x/text google.golang.org/grpc " +
 			"google.golang.org/protobuf google.golang.org/genproto",
 		"metrics": link + "rxd github.com/flynn/noise golang.org/x/crypto github.com/prometheus github.com/beorn7 github.com/cespare " +
-			"github.com/munnerz google.golang.org/protobuf go.yaml.in",
+			"github.com/matttproud github.com/golang/protobuf google.golang.org/protobuf",
 		"inspect": link + "rxd github.com/flynn/noise golang.org/x/crypto",
 		"shm":     link,
 		"mrail":   link,
