@@ -79,7 +79,9 @@ func TestRunningCallWithAnAwkwardName(t *testing.T) {
 		<-ctx.Done()
 		return nil, nil
 	})
-	go func() { _, _ = nodes[0].Call(t.Context(), rxdtest.Handle(t, nodes[0].Endpoint(), nodes[1].Endpoint()), method, nil, nil) }()
+	go func() {
+		_, _ = nodes[0].Call(t.Context(), rxdtest.Handle(t, nodes[0].Endpoint(), nodes[1].Endpoint()), method, nil, nil)
+	}()
 	for _, side := range observe.Sides {
 		awaitStream(t, func(s observe.Stream) bool {
 			return s.Side == side && s.Method == method && s.Limit == "handler" && s.Age > 0

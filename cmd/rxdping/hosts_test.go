@@ -78,6 +78,7 @@ func TestHostsFiles(t *testing.T) {
 		"10.0.0.1 a 7001\nb\n":                 "not clear",
 		"10.0.0.1 a b\n":                       "not clear",
 		"10.0.0.1,a\n10.0.0.2,b\n":             "not clear",
+		"Host a\n HostName 10.0.0.1\n":         "ssh",
 		"a slots=1 b slots=1\nc\n":             "not clear",
 		"a:4\nb:4\n":                           "slots",
 		"a[1-2]:4\n":                           "slots",
