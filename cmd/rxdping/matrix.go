@@ -104,8 +104,11 @@ func (m *matrix) slowPings(l *diag.MeshLink) bool {
 	return l.Median > max(slowFactor*m.roundTrip, m.roundTrip+slowMargin)
 }
 
+// slowWrites also has a bound that owes nothing to other links. A slow link holds up
+// the acks of the opposite one, and in a mesh of two hosts there is no third.
 func (m *matrix) slowWrites(l *diag.MeshLink) bool {
-	return l.Unfinished || l.Write > max(slowFactor*m.write, m.write+slowWriteMargin)
+	byOthers, byItself := max(slowFactor*m.write, m.write+slowWriteMargin), max(time.Second, 100*l.Median)
+	return l.Unfinished || l.Write > min(byOthers, byItself)
 }
 
 func (m *matrix) small(l *diag.MeshLink) bool {
