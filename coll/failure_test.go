@@ -313,7 +313,6 @@ func TestAPausedRankGetsNoGroupWithThoseWhoHaveGoneOn(t *testing.T) {
 			}
 			_ = untilFailure(background, g, 1)
 			g, err := g.Shrink(background)
-			defer g.Close()
 			switch {
 			case !isPaused:
 				must(t, err)
@@ -326,6 +325,7 @@ func TestAPausedRankGetsNoGroupWithThoseWhoHaveGoneOn(t *testing.T) {
 			case g.Size() != 1 || p.Now().Sub(start) > time.Minute:
 				t.Errorf("seed %d: the paused rank got a group of %d after %v", seed, g.Size(), p.Now().Sub(start))
 			}
+			must(t, g.Close())
 		})
 	}
 }

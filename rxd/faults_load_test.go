@@ -189,7 +189,7 @@ func TestSimFloodOfOpenings(t *testing.T) {
 		proves bool
 		limit  int
 	}{
-		"from addresses that never answer": {false, 8 * openings},
+		"from addresses that never answer": {false, 240_000}, // less than any state for each would take
 		"that stop after the Welcome":      {true, 8192 * 4 << 10},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 	"weak"
 
 	"go.uber.org/goleak"
@@ -86,7 +87,8 @@ func TestCompletedOperationsHoldNoBuffer(t *testing.T) {
 }
 
 // wantNoAllocations runs f until it is warm, and then wants under one
-// allocation in ten runs: a resend or a timer may still grow something.
+// allocation in ten runs: a resend or a timer may still grow something. Slow runs
+// may have more, though never one each, since a late tick of a watchdog takes a timer.
 func wantNoAllocations(t *testing.T, name string, f func()) {
 	t.Helper()
 	ten := func() {
@@ -95,7 +97,9 @@ func wantNoAllocations(t *testing.T, name string, f func()) {
 		}
 	}
 	testing.AllocsPerRun(10, ten)
-	if n := testing.AllocsPerRun(20, ten); n != 0 {
+	start := time.Now()
+	n := testing.AllocsPerRun(20, ten)
+	if lateTicks := time.Since(start) / 20 / (4 * time.Millisecond); int(n) > min(int(lateTicks), 9) {
 		t.Errorf("%s: %v allocations in ten runs", name, n)
 	}
 }

@@ -1,3 +1,7 @@
+//go:build !386
+
+// On 386, socket calls go through socketcall, whose arguments seccomp cannot see.
+
 package udpx_test
 
 import (

@@ -170,6 +170,7 @@ func (c *crowd) wantNoStripes(when string) {
 var sealed = rxd.Config{Secret: bytes.Repeat([]byte{7}, rxd.SecretLen)}
 
 func TestBusyConnectionsTakeEverySpineAndGiveItBack(t *testing.T) {
+	skipBulkUnderRace(t)
 	for seed, upload := range []bool{false, true, false, true} {
 		withFabric(t, fmt.Sprint("upload=", upload), uint64(seed), 4, func(f fabric) {
 			cfg := []rxd.Config{{}, sealed}[seed/2]
@@ -209,6 +210,7 @@ func headerOf(d *sim.Datagram) (h wire.Header) {
 }
 
 func TestCallsTakeEverySpine(t *testing.T) {
+	skipBulkUnderRace(t)
 	const size = 256 << 10
 	withFabric(t, "replies", 1, 4, func(f fabric) {
 		_, clientConfig := f.place(0, rxd.Config{})
@@ -231,6 +233,7 @@ func TestCallsTakeEverySpine(t *testing.T) {
 }
 
 func TestFlowsAreNoMoreThanBusyConnections(t *testing.T) {
+	skipBulkUnderRace(t)
 	for name, test := range map[string]struct {
 		busy, want     int
 		client, server rxd.Config
@@ -253,6 +256,7 @@ func TestFlowsAreNoMoreThanBusyConnections(t *testing.T) {
 }
 
 func TestNoStripesUnlessTheNetworkIsTheLimit(t *testing.T) {
+	skipBulkUnderRace(t)
 	withFabric(t, "the program is", 1, 4, func(f fabric) {
 		c := f.newCrowd(16, true, rxd.Config{}, rxd.Config{})
 		defer f.keepBusy(16, func(i int) error {
@@ -267,6 +271,7 @@ func TestNoStripesUnlessTheNetworkIsTheLimit(t *testing.T) {
 
 // The others each have one connection, and so one flow.
 func TestShareOfOneBottleneck(t *testing.T) {
+	skipBulkUnderRace(t)
 	const others = 2
 	const spread = 1.2 // Even equal flows differ by almost so much.
 	for _, delay := range []time.Duration{0, 5 * time.Millisecond} {
@@ -390,4 +395,10 @@ func TestServerThatMissesTheEndOfStripesAsks(t *testing.T) {
 		stop()
 		c.wantPaths("after a download on one connection", 1)
 	})
+}
+
+func skipBulkUnderRace(t *testing.T) {
+	if raceDetector {
+		t.Skip("the race detector makes simulated bulk transfers slow, and the other tests of stripes run the same code")
+	}
 }

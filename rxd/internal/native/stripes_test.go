@@ -10,7 +10,7 @@ import (
 // One flow with no peer would keep the whole endpoint from vacating its port.
 func TestFlowsLeaveOutAnUnprovedPath(t *testing.T) {
 	s := openScript(t, time.Millisecond)
-	s.packet(wire.Header{Path: 1, Session: s.conn.id}, wire.Pad(wire.AppendChallenge(nil, 1), challengeLen))
+	s.packet(wire.Header{Path: 1, Session: s.conn.id}, wire.Pad(wire.AppendChallenge(make([]byte, 0, challengeLen), 1), challengeLen))
 	if s.conn.paths.find(1) == nil {
 		t.Fatal("the challenge has added no path")
 	}
