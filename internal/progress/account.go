@@ -38,7 +38,7 @@ func (e *Engine) firstWay(w way, now clock.Instant) way {
 func (e *Engine) allows(w way, now clock.Instant) bool {
 	switch {
 	case w == napping:
-		return canNap && e.stint.long.Load() && e.accounts[w].allows(now)
+		return canNap && e.stint.isContested(now) && e.accounts[w].allows(now)
 	case e.opts.Spin != 0:
 		return w == spinning && e.opts.Spin > 0
 	case w == spinning && e.hasCrowd(now):

@@ -33,6 +33,7 @@ func policyEngine(t *testing.T, opts Options) *Engine {
 	t.Cleanup(p.Close)
 	e := &Engine{opts: opts, parker: p}
 	e.stint.long.Store(true)
+	e.stint.lateAt.store(clock.Never) // The program computes throughout.
 	return e
 }
 
@@ -105,6 +106,18 @@ func TestSleepEndsThoughAnEarlierTimerHasFired(t *testing.T) {
 	p.sleep()
 	if !rescue.Stop() {
 		t.Error("the new deadline did not end the sleep")
+	}
+}
+
+// Among many processes on few cores, naps that end in vain halve the throughput.
+func TestNoNapOnceTheProgramHasStoppedComputing(t *testing.T) {
+	e, now := policyEngine(t, Options{Spin: -1}), clock.Instant(time.Hour)
+	e.stint.holdOn(now)
+	if got := e.allows(napping, now); got != canNap {
+		t.Errorf("just after a late tick, a nap is allowed: %v", got)
+	}
+	if e.allows(napping, now.Add(contestTime)) {
+		t.Error("a nap is still allowed long after the last late tick")
 	}
 }
 
