@@ -30,7 +30,7 @@ func routeCases() []benchCase {
 		targets:    []target{atLeast("stream", 0.8).times("tcp")},
 	}, benchCase{
 		name: "fair-http", title: "net/http, 16 connections beside 16 on TCP: one route of 1 Gbit/s", metric: gbps,
-		network: spines(1, 1e9), stretch: 2,
+		network: spines(1, 1e9), stretch: 8, // A reply takes about a second.
 		contenders: []contender{besideTCP},
 		targets:    []target{atMost("stream", 1).in(overOther)},
 	}, benchCase{
