@@ -22,13 +22,14 @@ const (
 
 // An ending is what a connection needs in order to close.
 type ending struct {
-	linger  time.Duration    // what SetLinger was given; negative: the default
-	alert   uint64           // the size of the last write, if that was a TLS alert
-	wroteAt clock.Instant    // the last write but for that
-	aborted bool             // the program has asked to drop what is left
-	byClose bool             // the program has called Close, which reports any loss
-	closer  *progress.Waiter // of a Close that waits
-	loss    error            // once the stream is done, or its session has ended
+	linger   time.Duration    // what SetLinger was given; negative: the default
+	alert    uint64           // the size of the last write, if that was a TLS alert
+	wroteAt  clock.Instant    // the last write but for that
+	aborted  bool             // the program has asked to drop what is left
+	byClose  bool             // the program has called Close, which reports any loss
+	closer   *progress.Waiter // of a Close that waits
+	returned chan struct{}    // closed when that Close returns
+	loss     error            // once the stream is done, or its session has ended
 }
 
 // noteWrite recognizes the record with which TLS ends a connection. Both sides send
@@ -64,15 +65,28 @@ func (c *Conn) Close() error {
 	c.engine.Lock()
 	defer c.engine.UnlockNow()
 	if c.closed.Load() {
+		c.awaitFirstClose()
 		return c.opError("close", net.ErrClosed)
 	}
 	gaveUp := c.hasGivenUp()
 	c.ending.byClose = true
 	c.close()
 	if c.stream.Unacked() > 0 && !gaveUp {
+		c.ending.returned = make(chan struct{})
+		defer close(c.ending.returned)
 		return c.opError("close", c.awaitDelivery())
 	}
 	return c.opError("close", c.findLoss())
+}
+
+// awaitFirstClose holds a second Close until the first has returned, since its caller may be the one
+// that exits, as after http.Server.Shutdown. It releases the lock meanwhile.
+func (c *Conn) awaitFirstClose() {
+	if returned := c.ending.returned; returned != nil {
+		c.engine.Unlock()
+		<-returned
+		c.engine.Lock()
+	}
 }
 
 // hasGivenUp reports whether Close comes because the peer has not answered what was last written.

@@ -172,6 +172,21 @@ func TestTLSClosesCleanlyOnBothSides(t *testing.T) {
 	}
 }
 
+// net/http closes a connection from two goroutines, and the program exits after either.
+func TestSecondCloseAlsoWaitsForDelivery(t *testing.T) {
+	withRig(t, func(r *rig) {
+		client, server := r.connect()
+		must(server.Write(noise[:200_000]))
+		first := make(chan error, 1)
+		go func() { first <- server.Close() }()
+		time.Sleep(time.Microsecond)
+		r.want("the second Close", server.Close(), net.ErrClosed)
+		r.serverHost.kill(r.server.Close)
+		r.want("the first Close", <-first, nil)
+		r.reads(client, noise[:200_000], nil)
+	})
+}
+
 func TestShutdownNamesEarlierLossesAndNoOthers(t *testing.T) {
 	withRig(t, func(r *rig) {
 		lost, refuser := r.connect()
