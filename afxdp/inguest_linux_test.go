@@ -214,7 +214,11 @@ func (g guest) testIgb(t *testing.T) {
 
 	// This card splits trains itself, so bulk traffic leaves by the socket.
 	d.Sockets.NoGSO = false
-	if counters := echoOver(t, "xdp-zerocopy", h, d, h.addr, g.server); counters["tx_bulk_packets"] == 0 {
+	// Bulk needs two trains within a millisecond, which an emulated host does not always manage.
+	for try := 0; try < 8 && counters["tx_bulk_packets"] == 0; try++ {
+		counters = echoOver(t, "xdp-zerocopy", h, d, h.addr, g.server)
+	}
+	if counters["tx_bulk_packets"] == 0 {
 		t.Errorf("nothing went as bulk: %v", counters)
 	}
 	if l := open(t, h, d, h.addr); !l.Info().GSO {
