@@ -43,9 +43,13 @@ func (g *Group) shrinkOnce(ctx context.Context) (child *Group, unanimous bool, e
 		g.retire(g, everyone)
 		return nil, false, fmt.Errorf("coll: shrink: %w", err)
 	}
-	var ranks []int
+	var ranks []int      // in the job
+	var dissenters []int // in the child
 	for _, m := range g.members {
 		if survivors.Bit(m.rank) == 1 {
+			if agreed.Bit(m.rank) == 0 {
+				dissenters = append(dissenters, len(ranks))
+			}
 			ranks = append(ranks, m.jobRank)
 		}
 		if agreed.Bit(m.rank) == 0 {
@@ -54,14 +58,11 @@ func (g *Group) shrinkOnce(ctx context.Context) (child *Group, unanimous bool, e
 		}
 	}
 	child.populate(ranks)
-	for rank, next := 0, 0; rank < g.Size(); rank++ {
-		if survivors.Bit(rank) == 1 {
-			child.members[next].gone = agreed.Bit(rank) == 0
-			next++
-		}
+	for _, rank := range dissenters {
+		child.members[rank].gone = true
 	}
 	g.retire(g, func(*member) bool { return false })
-	return child, agreed.Cmp(survivors) == 0, nil
+	return child, len(dissenters) == 0, nil
 }
 
 // agreeOnSurvivors returns a set of ranks, which is the same on all that stay alive.
