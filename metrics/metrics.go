@@ -7,8 +7,10 @@
 package metrics
 
 import (
+	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -19,9 +21,10 @@ import (
 // NewProcessCollector returns a collector of the sums over all endpoints of the process, whoever
 // opens them and whenever. The counts of one that has closed stay in the sums.
 func NewProcessCollector() prometheus.Collector {
-	return &collector{func() ([]rxd.Stats, observe.Counts) {
-		return []rxd.Stats{rxd.ProcessStats()}, observe.CountProcess()
-	}}
+	return collector(func(out scrape) {
+		out.addStats(rxd.ProcessStats())
+		out.addCounts(observe.CountProcess())
+	})
 }
 
 // NewCollector returns a collector of the sums over some endpoints, such as the
@@ -29,125 +32,122 @@ func NewProcessCollector() prometheus.Collector {
 // through [prometheus.WrapRegistererWith].
 func NewCollector(endpoints ...*rxd.Endpoint) prometheus.Collector {
 	endpoints = slices.Clone(endpoints)
-	return &collector{func() (all []rxd.Stats, counts observe.Counts) {
+	return collector(func(out scrape) {
+		var stats rxd.Stats
+		var counts observe.Counts
 		for _, e := range endpoints {
-			all = append(all, e.Stats())
-			observe.CountEndpoint(e, &counts)
+			observe.Add(&stats, e.Stats())
+			observe.Add(&counts, observe.CountEndpoint(e))
 		}
-		return all, counts
-	}}
-}
-
-// A collector reads the figures for one scrape.
-type collector struct {
-	read func() ([]rxd.Stats, observe.Counts)
-}
-
-// A family is one metric, with at most one label.
-type family struct {
-	desc *prometheus.Desc
-	kind prometheus.ValueType
-	read func(*rxd.Stats) series
-}
-
-// A series has a value for each value of the label, or one under the empty key.
-type series map[string]float64
-
-func newFamily(kind prometheus.ValueType, name, label, help string, read func(*rxd.Stats) series) family {
-	return family{newDesc(name, help, strings.Fields(label)...), kind, read}
-}
-
-func counters(name, label, help string, read func(*rxd.Stats) series) family {
-	return newFamily(prometheus.CounterValue, name+"_total", label, help, read)
-}
-
-func counter(name, help string, read func(*rxd.Stats) uint64) family {
-	return counters(name, "", help, func(s *rxd.Stats) series { return series{"": float64(read(s))} })
-}
-
-func gauge(name, help string, read func(*rxd.Stats) float64) family {
-	return newFamily(prometheus.GaugeValue, name, "", help, func(s *rxd.Stats) series { return series{"": read(s)} })
-}
-
-func seriesOf(counts map[string]uint64) series {
-	s := make(series)
-	for label, n := range counts {
-		s[label] = float64(n)
-	}
-	return s
+		out.addStats(stats)
+		out.addCounts(counts)
+	})
 }
 
 // dropReasons have their series from the start, so that a rate shows the first drops too.
 var dropReasons = strings.Fields(`
 	malformed unknown_version other_wire unknown_session unknown_context duplicate not_authentic wrong_secret refused
 	crossed_opening ack_beyond_sent no_room protocol_violation send_failed foreign stale_opening beyond_window stray_reply
-	unknown_authority expired_certificate wrong_name no_certificate bad_certificate certificate_refused handshake_timeout tls_failed`)
+	unknown_authority expired_certificate wrong_name no_certificate bad_certificate certificate_refused handshake_timeout tls_failed
+	unexpected_certificate too_many_handshakes`)
 
-var families = []family{
-	counters("operations", "kind", "Operations that have ended, with or without an error.", func(s *rxd.Stats) series {
-		o := s.Operations
-		return seriesOf(map[string]uint64{"send": o.Sends, "receive": o.Receives, "write": o.Writes, "read": o.Reads, "atomic": o.Atomics})
-	}),
-	counters("errors", "cause", "Operations that have failed.", func(s *rxd.Stats) series {
-		e := s.Errors
-		return seriesOf(map[string]uint64{
-			"unreachable": e.Unreachable, "peer_restarted": e.PeerRestarted, "access": e.Access, "canceled": e.Canceled,
-			"closed": e.Closed, "truncated": e.Truncated, "too_large": e.TooLarge, "other": e.Other,
-		})
-	}),
-	counters("packets", "direction", "Packets sent and received.", func(s *rxd.Stats) series {
-		return series{"sent": float64(s.PacketsSent), "received": float64(s.PacketsReceived)}
-	}),
-	counters("bytes", "direction", "Bytes of UDP payload sent and received.", func(s *rxd.Stats) series {
-		return series{"sent": float64(s.BytesSent), "received": float64(s.BytesReceived)}
-	}),
-	counters("drops", "reason", "Packets that the endpoint dropped.", func(s *rxd.Stats) series {
-		drops := seriesOf(s.Drops)
-		for _, reason := range dropReasons {
-			drops[reason] += 0
-		}
-		return drops
-	}),
-	counters("limited_seconds", "limit", "Time for which a limit held data back, summed over sessions.", func(s *rxd.Stats) series {
-		l := s.Limited
-		return series{"window": l.Window.Seconds(), "credit": l.Credit.Seconds(), "receiver": l.Receiver.Seconds(), "socket": l.Socket.Seconds()}
-	}),
-	counter("retransmits", "Packets that carried data again.", func(s *rxd.Stats) uint64 { return s.Retransmits }),
-	counter("needless_retransmits", "Packets taken for lost that arrived after all.", func(s *rxd.Stats) uint64 { return s.NeedlessRetransmits }),
-	counter("probes", "Times that acks were overdue.", func(s *rxd.Stats) uint64 { return s.Probes }),
-	counter("congestion_events", "Cuts of a window for loss or ECN.", func(s *rxd.Stats) uint64 { return s.CongestionEvents }),
-	counter("ecn_marks", "Congestion marks on the packets sent.", func(s *rxd.Stats) uint64 { return s.ECNMarks }),
-	counter("peers_lost", "Sessions that ended without a goodbye.", func(s *rxd.Stats) uint64 { return s.PeersLost }),
-	counter("route_changes", "Times that a path moved to a new source port.", func(s *rxd.Stats) uint64 { return s.RouteChanges }),
-	counter("access_refused", "Writes, reads and atomics of peers that were refused.", func(s *rxd.Stats) uint64 { return s.AccessRefused }),
-	counter("link_receive_drops", "Datagrams lost in this host for want of buffer room.", func(s *rxd.Stats) uint64 { return s.Link.RxDropped }),
-	counter("link_send_errors", "Datagrams that the link refused to send.", func(s *rxd.Stats) uint64 { return s.Link.TxErrors }),
-	gauge("sessions", "Sessions now.", func(s *rxd.Stats) float64 { return float64(s.Peers) }),
-	gauge("waiting_message_bytes", "Budget held by messages that wait for a receive.", func(s *rxd.Stats) float64 { return float64(s.Unexpected) }),
-	gauge("allocated_bytes", "The endpoint's own buffers for large messages.", func(s *rxd.Stats) float64 { return float64(s.Allocated) }),
+// A collector reads the figures. Every metric exists from the start, so a reading also describes them.
+type collector func(scrape)
+
+func (c collector) Describe(descs chan<- *prometheus.Desc)   { prometheus.DescribeByCollect(c, descs) }
+func (c collector) Collect(metrics chan<- prometheus.Metric) { c(metrics) }
+
+// A scrape takes the metrics of one reading.
+type scrape chan<- prometheus.Metric
+
+func (out scrape) addStats(s rxd.Stats) {
+	o, e := s.Operations, s.Errors
+	out.counters("operations", "kind", "Operations that have ended, with or without an error.", map[string]uint64{
+		"send": o.Sends, "receive": o.Receives, "write": o.Writes, "read": o.Reads, "atomic": o.Atomics,
+	})
+	out.counters("errors", "cause", "Operations that have failed.", map[string]uint64{
+		"unreachable": e.Unreachable, "peer_restarted": e.PeerRestarted, "access": e.Access, "canceled": e.Canceled,
+		"closed": e.Closed, "truncated": e.Truncated, "too_large": e.TooLarge, "other": e.Other,
+	})
+	out.counters("packets", "direction", "Packets sent and received.", map[string]uint64{"sent": s.PacketsSent, "received": s.PacketsReceived})
+	out.counters("bytes", "direction", "Bytes of UDP payload sent and received.", map[string]uint64{"sent": s.BytesSent, "received": s.BytesReceived})
+
+	drops := make(map[string]uint64)
+	for _, reason := range dropReasons {
+		drops[reason] = 0
+	}
+	maps.Copy(drops, s.Drops)
+	out.counters("drops", "reason", "Packets that the endpoint dropped.", drops)
+
+	l, limited := s.Limited, newDesc("limited_seconds_total", "Time for which a limit held data back, summed over sessions.", "limit")
+	for limit, spent := range map[string]time.Duration{"window": l.Window, "credit": l.Credit, "receiver": l.Receiver, "socket": l.Socket} {
+		out.count(limited, spent.Seconds(), limit)
+	}
+	out.counter("retransmits", "Packets that carried data again.", s.Retransmits)
+	out.counter("needless_retransmits", "Packets taken for lost that arrived after all.", s.NeedlessRetransmits)
+	out.counter("probes", "Times that acks were overdue.", s.Probes)
+	out.counter("congestion_events", "Cuts of a window for loss or ECN.", s.CongestionEvents)
+	out.counter("ecn_marks", "Congestion marks on the packets sent.", s.ECNMarks)
+	out.counter("peers_lost", "Sessions that ended without a goodbye.", s.PeersLost)
+	out.counter("route_changes", "Times that a path moved to a new source port.", s.RouteChanges)
+	out.counter("access_refused", "Writes, reads and atomics of peers that were refused.", s.AccessRefused)
+	out.counter("link_receive_drops", "Datagrams lost in this host for want of buffer room.", s.Link.RxDropped)
+	out.counter("link_send_errors", "Datagrams that the link refused to send.", s.Link.TxErrors)
+	out.gauge("sessions", "Sessions now.", float64(s.Peers))
+	out.gauge("waiting_message_bytes", "Budget held by messages that wait for a receive.", float64(s.Unexpected))
+	out.gauge("allocated_bytes", "The endpoint's own buffers for large messages.", float64(s.Allocated))
 }
 
-func (collector) Describe(descs chan<- *prometheus.Desc) {
-	for _, f := range families {
-		descs <- f.desc
-	}
-	for _, d := range [...]*prometheus.Desc{roundTrips, connections, openConnections, calls, callTimes, runningCalls, waitingForReader} {
-		descs <- d
-	}
-}
+func (out scrape) addCounts(c observe.Counts) {
+	out.histogram(newDesc("round_trip_seconds", "Times from sending a packet to having its ack."), &c.RoundTrips)
+	out.gauge("open_connections", "Connections now.", float64(c.OpenConnections))
+	out.gauge("running_calls", "Calls in progress now, on either side.", float64(c.RunningCalls))
+	out.gauge("waiting_for_reader", "Connections and calls that have filled the peer's window now.", float64(c.WaitingForReader))
 
-func (c collector) Collect(metrics chan<- prometheus.Metric) {
-	all, counts := c.read()
-	collectCounts(metrics, &counts)
-	for _, f := range families {
-		sums := make(series)
-		for i := range all {
-			for label, v := range f.read(&all[i]) {
-				sums[label] += v
+	connections := newDesc("connections_total", "Connections that have opened.", "side")
+	calls := newDesc("calls_total", "Calls that have ended.", "side", "method", "outcome")
+	callTimes := newDesc("call_seconds", "Times from the start of a call to its outcome.", "side", "method")
+	for i, side := range observe.Sides {
+		out.count(connections, float64(c.Connections[i]), side)
+		for method, number := range observe.Methods(observe.Side(i)) {
+			ended := c.Of(observe.Side(i), number)
+			out.histogram(callTimes, &ended.Times, side, method)
+			for outcome, n := range ended.Outcomes {
+				out.count(calls, float64(n), side, method, observe.Outcomes[outcome])
 			}
 		}
-		for label, v := range sums {
-			metrics <- prometheus.MustNewConstMetric(f.desc, f.kind, v, strings.Fields(label)...)
-		}
 	}
+}
+
+func newDesc(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("udpfab_"+name, help, labels, nil)
+}
+
+func (out scrape) count(desc *prometheus.Desc, v float64, labels ...string) {
+	out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, v, labels...)
+}
+
+func (out scrape) counter(name, help string, n uint64) {
+	out.count(newDesc(name+"_total", help), float64(n))
+}
+
+func (out scrape) counters(name, label, help string, byLabel map[string]uint64) {
+	desc := newDesc(name+"_total", help, label)
+	for value, n := range byLabel {
+		out.count(desc, float64(n), value)
+	}
+}
+
+func (out scrape) gauge(name, help string, v float64) {
+	out <- prometheus.MustNewConstMetric(newDesc(name, help), prometheus.GaugeValue, v)
+}
+
+func (out scrape) histogram(desc *prometheus.Desc, h *observe.Histogram, labels ...string) {
+	var count uint64
+	below, last := make(map[float64]uint64), len(h.Buckets)-1
+	for i, n := range h.Buckets[:last] {
+		count += n
+		below[float64(observe.FirstBound<<i)/1e9] = count
+	}
+	out <- prometheus.MustNewConstHistogram(desc, count+h.Buckets[last], h.Seconds, below, labels...)
 }

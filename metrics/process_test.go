@@ -109,7 +109,8 @@ func TestLimitedSecondsMoveDuringAStall(t *testing.T) {
 
 func TestEveryDropHasASeriesFromZero(t *testing.T) {
 	got, reasons := scrape(t, metrics.NewProcessCollector()), 0
-	for _, path := range []string{"rxd/internal/channel/drops.go", "rxd/internal/native/recv.go", "rxd/internal/libfabric/channel.go", "internal/tlsauth/failure.go"} {
+	for _, path := range []string{"rxd/internal/channel/drops.go", "rxd/internal/native/recv.go", "rxd/internal/native/hello_tls.go",
+		"rxd/internal/libfabric/channel.go", "internal/tlsauth/failure.go"} {
 		source, err := os.ReadFile("../" + path)
 		rxdtest.Must(t, err)
 		for _, m := range regexp.MustCompile(`(?:[dD]rop\w*| Kind) += "(\w+)"`).FindAllSubmatch(source, -1) {
@@ -119,7 +120,7 @@ func TestEveryDropHasASeriesFromZero(t *testing.T) {
 			}
 		}
 	}
-	if reasons < 26 {
+	if reasons < 28 {
 		t.Errorf("found only %d reasons", reasons)
 	}
 }

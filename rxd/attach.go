@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,10 +10,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/progress"
 	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
@@ -28,9 +29,7 @@ type attached struct {
 	streams mux.Engine
 	tasks   []layer.Task
 	dialled container.Map[dialKey, *attachment] // the private sessions that take new streams
-	// own has the addresses that the wire has found to be this endpoint's.
-	own  container.Map[channel.Address, bool]
-	kept map[udpx.Route]int // once the port is vacated, how many sessions have each flow
+	kept    map[udpx.Route]int                  // once the port is vacated, how many sessions have each flow
 
 	sessions atomic.Int32 // the live ones
 	members  int          // those of them that the program does not see
@@ -60,7 +59,9 @@ func (l *layerEngine) Wait(ctx context.Context, w *progress.Waiter) error {
 	return w.Wait(ctx, &l.engine)
 }
 
-func (l *layerEngine) Now() clock.Instant { return l.engine.Now() }
+func (l *layerEngine) Now() clock.Instant      { return l.engine.Now() }
+func (l *layerEngine) CallTime() clock.Instant { return (*Endpoint)(l).callTime() }
+func (l *layerEngine) Counts() *observe.Counts { return &l.stats.Counts }
 
 func (l *layerEngine) Defer(t layer.Task) { l.attached.tasks = append(l.attached.tasks, t) }
 
@@ -71,7 +72,7 @@ func (l *layerEngine) Offload(job, done func()) {
 // An attachment is a session as the layer sees it.
 type attachment struct {
 	*session
-	carrier  channel.Multiplexer
+	carrier  channel.Multiplexer // nil for a session with the endpoint itself
 	streams  mux.Set
 	acceptor mux.Acceptor
 	local    netip.Addr // once it has opened
@@ -96,26 +97,28 @@ func (s *session) attach(f *family) {
 	if e.set == nil {
 		return
 	}
-	a := &attachment{session: s, carrier: s.conn.(channel.Multiplexer), family: f}
+	a := &attachment{session: s, family: f, local: s.from.Addr()}
 	s.attachment = a
-	a.local = a.carrier.LocalAddr()
+	if carrier, ok := s.conn.(channel.Multiplexer); ok {
+		a.carrier, a.local = carrier, carrier.LocalAddr()
+	}
 	a.acceptor = e.set.layer.Attach(a)
 	a.streams.Init(&e.attached.streams, a, a.acceptor)
-	a.carrier.Carry(&a.streams)
+	s.conn.(channel.StreamCarrier).Carry(&a.streams)
 	e.attached.sessions.Add(1)
 	if f != nil {
 		e.attached.members++
 	}
 }
 
-// onDialled takes a new session of ours, which may be with the endpoint itself. a may be nil.
-func (a *attachment) onDialled(key dialKey, overWire bool) {
+// onDialled takes a new session of ours. a may be nil.
+func (a *attachment) onDialled(key dialKey) {
 	if a == nil {
 		return
 	}
 	a.dialled = true
 	a.key = key
-	if overWire && a.e.set.network != nil {
+	if a.carrier != nil && a.e.set.network != nil {
 		a.settled = make(chan struct{})
 		if a.isMember() || a.hasMoved() {
 			a.abortUnlessOpenSoon()
@@ -151,9 +154,6 @@ func (a *attachment) onClosed(cause, err error) {
 		return
 	}
 	e := a.e
-	if errors.Is(cause, channel.ErrOwnAddress) {
-		e.attached.own.Set(a.address.Address, true)
-	}
 	peerError, ok := errors.AsType[*channel.PeerError](cause)
 	// What the network said of a peer that has been there may be older than its successor.
 	left := ok && (peerError.Orderly || peerError.Heard && peerError.Cause != nil)
@@ -192,7 +192,9 @@ func (a *attachment) onFailedToOpen(err error) {
 // Activate implements mux.Carrier.
 func (a *attachment) Activate() {
 	a.e.dirty = true
-	a.carrier.Activate()
+	if a.carrier != nil { // The loop looks at every session anyway.
+		a.carrier.Activate()
+	}
 }
 
 func (a *attachment) Engine() layer.Engine      { return (*layerEngine)(a.e) }
@@ -203,31 +205,20 @@ func (a *attachment) Stale() bool               { return a.stale }
 
 func (a *attachment) Reverify() bool { return a.e.peers.policy.Reverify(a.cert.proof) }
 
-func (a *attachment) Unanswered() time.Duration { return a.carrier.Unanswered(a.e.engine.Now()) }
+func (a *attachment) Unanswered() time.Duration {
+	if a.carrier == nil {
+		return 0
+	}
+	return a.carrier.Unanswered(a.e.engine.Now())
+}
 
-func (a *attachment) IsQuiet() bool { return a.carrier.IsQuiet(a.e.engine.Now()) }
+func (a *attachment) IsQuiet() bool { return a.carrier != nil && a.carrier.IsQuiet(a.e.engine.Now()) }
 
 func (a *attachment) Addrs() (local, remote netip.AddrPort) {
-	local = a.e.local
-	if a.local.IsValid() {
-		local = netip.AddrPortFrom(a.local, local.Port())
-	}
-	return local, a.from
+	return netip.AddrPortFrom(cmp.Or(a.local, a.e.local.Addr()), a.e.local.Port()), a.from
 }
 
-func (a *attachment) Peer() av.Addr {
-	if a.isMember() {
-		return a.family.currentHandle()
-	}
-	return a.currentHandle()
-}
-
-func (a *attachment) Siblings() int {
-	if a.family == nil {
-		return 1
-	}
-	return max(len(*a.family.members.Load()), 1)
-}
+func (a *attachment) Siblings() int { return max(len(a.members()), 1) }
 
 func (a *attachment) isRetired() bool { return a.retired || a.family != nil && a.family.retired.Load() }
 
@@ -238,11 +229,5 @@ func (a *attachment) Retire(code wire.CloseCode) {
 	a.retired = true
 	if a.family != nil {
 		a.family.retired.Store(true)
-	}
-}
-
-func (a *attachment) Abort() {
-	if a.err == nil {
-		a.disconnect()
 	}
 }

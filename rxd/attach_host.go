@@ -3,7 +3,6 @@ package rxd
 import (
 	"context"
 	"net/netip"
-	"slices"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/addrtab"
@@ -11,8 +10,7 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// layerHost is an engine set as its layer sees it. It chooses the session for a new stream.
-type layerHost engineSet
+// This file chooses the session for a new stream.
 
 // A dialKey is all that a dial asks for. Only dials that agree on it share a private session.
 type dialKey struct {
@@ -21,8 +19,7 @@ type dialKey struct {
 }
 
 // Dial implements session.Host.
-func (h *layerHost) Dial(ctx context.Context, to netip.AddrPort, name string) (layer.Session, error) {
-	set := (*engineSet)(h)
+func (set *engineSet) Dial(ctx context.Context, to netip.AddrPort, name string) (layer.Session, error) {
 	for {
 		e := set.restartDialer(set.moves.dialerFor(to))
 		switch {
@@ -33,7 +30,11 @@ func (h *layerHost) Dial(ctx context.Context, to netip.AddrPort, name string) (l
 			e = set.shardForDial(dialKey{channel.Address{AddrPort: to}, name})
 		}
 		e.engine.Lock()
-		a, err := e.sessionToDial(addrtab.Entry{Addr: to, Name: name})
+		key, err := e.keyFor(addrtab.Entry{Addr: to, Name: name}, 0)
+		if err != nil {
+			return e.lockedSession(nil, err)
+		}
+		a, err := e.privateSession(key)
 		if err != nil || !a.isCrowded() {
 			return e.lockedSession(a, err)
 		}
@@ -60,17 +61,8 @@ func (a *attachment) isCrowded() bool {
 	return a.load() >= streamsPerSession && (a.family != nil || a.settled != nil && !a.opened)
 }
 
-func (e *Endpoint) sessionToDial(to addrtab.Entry) (*attachment, error) {
-	key, err := e.keyFor(to, 0)
-	if err != nil {
-		return nil, err
-	}
-	return e.privateSession(key)
-}
-
 // Reach implements session.Host.
-func (h *layerHost) Reach(to av.Addr) (layer.Session, error) {
-	set := (*engineSet)(h)
+func (set *engineSet) Reach(to av.Addr) (layer.Session, error) {
 	if member := set.memberForCall(to); member != nil {
 		return member, nil
 	}
@@ -106,9 +98,6 @@ func (e *Endpoint) reach(to av.Addr) (*attachment, error) {
 		return nil, err
 	}
 	defer e.peers.releaseAddress(d.address)
-	if e.attached.own.Get(d.address.Address) {
-		d.address.via = e.channels.loop
-	}
 	s, err := e.sessionFor(&d)
 	switch {
 	case err != nil:
@@ -126,39 +115,17 @@ func (e *Endpoint) privateSession(key dialKey) (*attachment, error) {
 	if a := e.attached.dialled.Get(key); a != nil && !a.isRetired() {
 		return a, nil
 	}
-	a, err := e.dialPrivate(key, nil, channel.Membership{})
-	if err == nil {
-		e.attached.dialled.Set(key, a)
-	}
-	return a, err
-}
-
-// dialPrivate opens a private session, which is a member of f unless that is nil.
-func (e *Endpoint) dialPrivate(key dialKey, f *family, m channel.Membership) (*attachment, error) {
-	if e.life.phase >= goodbye {
-		return nil, e.life.cause
-	}
-	to := newPrivateAddress(key.Address)
-	if e.attached.own.Get(key.Address) {
-		to.via = e.channels.loop
-	}
-	via := e.channels.choose(to)
-	if err := e.checkRoomToDial(via, key.Address); err != nil {
+	s, err := e.dial(newPrivateAddress(key.Address), key.name, nil)
+	if err != nil {
 		return nil, err
 	}
-	s := e.newSession(to)
-	s.setConn(via.(channel.PrivateDialer).DialPrivate(key.Address, s, m), f)
-	s.certifyDialled(key.name)
-	e.peers.refreshHandle(s)
-	s.attachment.onDialled(key, via == e.channels.wire)
-	e.dirty = true
+	e.attached.dialled.Set(key, s.attachment)
 	return s.attachment, nil
 }
 
-// newPrivateAddress returns a held record for one private session. No handle but
-// that session's own leads to it.
+// newPrivateAddress returns a record for one private session. No handle but that session's own leads to it.
 func newPrivateAddress(addr channel.Address) *address {
-	a := &address{Address: addr, peer: new(peer), refs: 1, retired: true, private: true}
+	a := &address{Address: addr, peer: new(peer), retired: true, private: true}
 	a.peer.addresses = []*address{a}
 	return a
 }
@@ -169,21 +136,7 @@ func (s *session) wasDialledFor(d *destination) bool {
 }
 
 // Sessions implements session.Host.
-func (h *layerHost) Sessions(yield func(layer.Session) bool) {
-	for _, e := range h.front.allEngines() {
-		if !e.yieldSessions(yield) {
-			return
-		}
-	}
-}
-
-func (e *Endpoint) yieldSessions(yield func(layer.Session) bool) bool {
-	e.engine.Lock()
-	defer e.unlock()
-	for _, s := range slices.Collect(e.peers.sessions.All) {
-		if s.err == nil && !yield(s.attachment) {
-			return false
-		}
-	}
-	return true
+func (set *engineSet) Sessions(yield func(layer.Session) bool) {
+	more := true
+	eachSession(func(s *session) { more = more && yield(s.attachment) }, *set.all.Load()...)
 }

@@ -47,17 +47,6 @@ func (c *channelSet) open(w Wire, cfg channel.Config, opts native.Options, simul
 	return nil
 }
 
-// choose returns the channel for a new session with an address.
-func (c *channelSet) choose(to *address) channel.Carrier {
-	if to.via != nil {
-		return to.via
-	}
-	if c.loop.Reaches(to.Address) {
-		return c.loop
-	}
-	return c.wire
-}
-
 func (c *channelSet) deadline() clock.Instant {
 	at := clock.Never
 	for _, ch := range c.all {

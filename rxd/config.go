@@ -14,7 +14,9 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -131,8 +133,31 @@ type PeerEvent struct {
 	Err  error // nil if it has opened; otherwise why it ended
 }
 
-// complete checks c and fills in the defaults.
-func (c *Config) complete() error {
+// complete checks c and fills in the defaults. It moves the secrets to the options that it returns.
+func (c *Config) complete() (opts native.Options, err error) {
+	if err := c.check(); err != nil {
+		return opts, err
+	}
+	opts = native.Options{KeyLog: c.KeyLog, Paths: c.Paths}
+	if c.Secret != nil {
+		if opts.Secrets, err = copySecrets(c.Secret, c.OtherSecrets); err != nil {
+			return opts, fmt.Errorf("Config.%w", err)
+		}
+	}
+	if c.TLS != nil {
+		if opts.TLS, err = tlsauth.NewPolicy(c.TLS); err != nil {
+			return opts, fmt.Errorf("Config.TLS: %w", err)
+		}
+	}
+	c.Secret, c.OtherSecrets = nil, nil
+	c.PeerTimeout = min(c.PeerTimeout, maxPeerTimeout)
+	c.AV = cmp.Or(c.AV, av.New())
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	return opts, nil
+}
+
+// check gives the limits their defaults, and refuses what is out of range or does not go together.
+func (c *Config) check() error {
 	for _, f := range []struct {
 		name     string
 		value    *int
@@ -174,13 +199,6 @@ func (c *Config) complete() error {
 		return errors.New("Config.Secret is set, and GODEBUG=fips140=only forbids its handshake and the way in which packets are encrypted")
 	case c.Secret == nil && len(c.OtherSecrets) > 0:
 		return errors.New("Config.OtherSecrets is set without Config.Secret")
-	}
-	c.PeerTimeout = min(c.PeerTimeout, maxPeerTimeout)
-	if c.AV == nil {
-		c.AV = av.New()
-	}
-	if c.Logger == nil {
-		c.Logger = slog.New(slog.DiscardHandler)
 	}
 	return nil
 }

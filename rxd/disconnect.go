@@ -17,11 +17,11 @@ import (
 // like any other. To keep it out, make one of those refuse it first. An inserted
 // handle stays valid, and it is no error if that has no session.
 func (e *Endpoint) Disconnect(peer av.Addr) error {
+	var err error
 	home := e.engineOf(peer)
-	err := home.disconnect(peer)
-	for _, other := range e.allEngines() {
-		if other != home {
-			_ = other.disconnect(peer) // Most engines do not know the handle.
+	for _, e := range e.allEngines() {
+		if failure := e.disconnect(peer); failure != nil && e == home { // Most others do not know the handle.
+			err = fmt.Errorf("rxd: disconnect: %w", failure)
 		}
 	}
 	return err
@@ -30,35 +30,33 @@ func (e *Endpoint) Disconnect(peer av.Addr) error {
 func (e *Endpoint) disconnect(peer av.Addr) error {
 	e.engine.Lock()
 	defer e.unlock()
-	for _, member := range e.membersOf(peer) {
-		member.disconnect()
-	}
 	if e.life.phase == closed {
-		return fmt.Errorf("rxd: disconnect: %w", net.ErrClosed)
+		return net.ErrClosed
 	}
 	d, err := e.resolve(peer)
-	if err != nil {
-		return fmt.Errorf("rxd: disconnect: %w", err)
-	}
 	defer e.peers.releaseAddress(d.address)
 	var sessions []*session
-	for _, a := range d.address.peer.addresses {
-		sessions = append(sessions, a.sessions...)
+	if err == nil {
+		for _, a := range d.address.peer.addresses {
+			sessions = append(sessions, a.sessions...)
+		}
 	}
 	for s := range e.peers.sessions.All {
-		if s.wasDialledFor(&d) {
+		if s.attachment.isMember() && s.Peer() == peer || err == nil && s.wasDialledFor(&d) {
 			sessions = append(sessions, s)
 		}
 	}
 	for _, s := range sessions {
-		if s.err == nil { // It may be listed under two addresses.
-			s.disconnect()
-		}
+		s.Abort()
 	}
-	return nil
+	return err
 }
 
-func (s *session) disconnect() {
+// Abort ends s at once, unless it has ended.
+func (s *session) Abort() {
+	if s.err != nil {
+		return
+	}
 	e := s.e
 	s.conn.Abort(e.callTime(), &channel.PeerError{
 		Err: ErrUnreachable, Peer: s.location(), Reason: "this endpoint has disconnected it", Heard: s.opened, Orderly: true,

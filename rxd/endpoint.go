@@ -20,7 +20,6 @@ import (
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
 	layer "github.com/udpfab/udpfab/internal/session"
-	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native"
@@ -43,6 +42,7 @@ type Endpoint struct {
 	inbox      inbox
 	events     eventQueue
 	closeOnce  sync.Once
+	ledger     ledger // of a front: it and the engines behind it
 
 	// The engine's lock guards everything below.
 	engine   progress.Engine
@@ -89,7 +89,7 @@ func Open(cfg Config) (*Endpoint, error) {
 // its own. They share the address vector and the regions. A sender reaches
 // context i through [av.Addr.WithContext].
 func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
-	err := cfg.complete()
+	opts, err := cfg.complete()
 	switch {
 	case err != nil:
 	case n < 1 || n > 256:
@@ -106,12 +106,13 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 	}
 	g := &group{contexts: make([]atomic.Pointer[Endpoint], n)}
 	var eps []*Endpoint
-	r := newEngineSet(&cfg)
+	r := newEngineSet(&cfg, &opts)
 	for i := range n {
-		e, err := open(cfg, g, i, r)
+		opts.Context = uint8(i)
+		e, err := open(cfg, opts, g, r)
 		if errors.Is(err, errors.ErrUnsupported) && r.shards > 0 { // This system cannot share a port.
 			r.shards = 0
-			e, err = open(cfg, g, i, r)
+			e, err = open(cfg, opts, g, r)
 		}
 		if err != nil {
 			r.set.close()
@@ -142,24 +143,9 @@ func inSynctestBubble() bool {
 	return now == now.Round(0) //nolint:staticcheck // Equal would ignore the monotonic reading.
 }
 
-func open(cfg Config, g *group, context int, r role) (*Endpoint, error) {
-	opts := native.Options{KeyLog: cfg.KeyLog, Context: uint8(context), Contexts: len(g.contexts), Forward: g.forward, Paths: cfg.Paths}
-	if cfg.Secret != nil {
-		var err error
-		opts.Secrets, err = copySecrets(cfg.Secret, cfg.OtherSecrets)
-		if err != nil {
-			return nil, fmt.Errorf("Config.%w", err)
-		}
-	}
-	if cfg.TLS != nil {
-		var err error
-		opts.TLS, err = tlsauth.NewPolicy(cfg.TLS)
-		if err != nil {
-			return nil, fmt.Errorf("Config.TLS: %w", err)
-		}
-	}
-	cfg.Secret, cfg.OtherSecrets = nil, nil
-	burst := udpx.BurstConfig{DontFragment: cfg.Wire == Native, Contexts: len(g.contexts), Context: context, ContextOffset: wire.ContextOffset}
+func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) {
+	opts.Contexts, opts.Forward = len(g.contexts), g.forward
+	burst := udpx.BurstConfig{DontFragment: cfg.Wire == Native, Contexts: len(g.contexts), Context: int(opts.Context), ContextOffset: wire.ContextOffset}
 	if r.shards > 0 {
 		burst.Contexts, burst.Context, burst.ContextOffset = r.shards, r.shard, wire.ShardOffset
 	}
@@ -168,7 +154,7 @@ func open(cfg Config, g *group, context int, r role) (*Endpoint, error) {
 		return nil, err
 	}
 
-	e := &Endpoint{cfg: cfg, group: g, context: uint8(context), local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
+	e := &Endpoint{cfg: cfg, group: g, context: opts.Context, local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	service := e.join(r, &opts)
@@ -238,7 +224,11 @@ func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	if err != nil {
 		return fmt.Errorf("rxd: set secrets: %w", err)
 	}
-	e.set.setSecrets(all)
+	if set := e.set; set != nil {
+		set.mu.Lock()
+		set.opts.Secrets = all
+		set.mu.Unlock()
+	}
 	for _, e := range e.allEngines() {
 		e.engine.Lock()
 		e.channels.wire.(*native.Channel).SetSecrets(e.callTime(), all)

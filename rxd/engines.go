@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"reflect"
 	"runtime"
 	"slices"
 	"strconv"
@@ -30,7 +29,7 @@ import (
 //   - A shard shares the front endpoint's port, and takes the sessions that steer.go gives it.
 //   - A dialer has a port of its own, and only dials. See family.go and restart.go.
 
-// An engineSet is the endpoint that a layer has opened, and those behind it.
+// An engineSet is the endpoint that a layer has opened, and those behind it. It is that layer's session.Host.
 type engineSet struct {
 	front   *Endpoint
 	layer   *layer.Layer
@@ -44,8 +43,8 @@ type engineSet struct {
 	families familyTable
 	moves    moveTable
 
-	mu      sync.Mutex // It is taken under an engine's lock. The holder locks only the engine that it starts.
-	cfg     Config     // what a further engine is opened with
+	mu      sync.Mutex     // It is taken under an engine's lock. The holder locks only the engine that it starts.
+	opts    native.Options // for a further engine
 	closed  bool
 	vacated atomic.Bool
 	// occupant listens at the port again after the front has vacated it. It may be nil.
@@ -67,7 +66,7 @@ type role struct {
 }
 
 // newEngineSet returns the role of a front endpoint, if cfg.Driver is a layer's, and unwraps that.
-func newEngineSet(cfg *Config) role {
+func newEngineSet(cfg *Config, opts *native.Options) role {
 	l, ok := cfg.Driver.(*layer.Layer)
 	if !ok {
 		return role{}
@@ -81,14 +80,8 @@ func newEngineSet(cfg *Config) role {
 	set.network = hostnet.Current()
 	// One processor is left to the program, which has its own work for each message.
 	set.limit = min(max(runtime.GOMAXPROCS(0)-1, 1), wire.MaxShards)
-	serialize(cfg)
-	set.cfg = *cfg
-	set.cfg.TLS = cfg.TLS.Clone()
-	if all, err := copySecrets(cfg.Secret, cfg.OtherSecrets); err == nil {
-		set.setSecrets(all)
-	}
-	set.cfg.TxCQ = nil
-	set.cfg.RxCQ = nil
+	serialize(cfg, opts)
+	set.opts = *opts
 	if set.limit == 1 || runtime.GOOS != "linux" || sockets.Interface != "" || sockets.ReuseAddr {
 		return role{set: set}
 	}
@@ -96,7 +89,7 @@ func newEngineSet(cfg *Config) role {
 }
 
 // serialize keeps several engines from calling what a Config has at the same time.
-func serialize(cfg *Config) {
+func serialize(cfg *Config, opts *native.Options) {
 	if accept := cfg.Accept; accept != nil {
 		var mu sync.Mutex
 		cfg.Accept = func(from netip.AddrPort) bool {
@@ -105,8 +98,8 @@ func serialize(cfg *Config) {
 			return accept(from)
 		}
 	}
-	if cfg.KeyLog != nil {
-		cfg.KeyLog = &serialWriter{w: cfg.KeyLog}
+	if opts.KeyLog != nil {
+		opts.KeyLog = &serialWriter{w: opts.KeyLog}
 	}
 }
 
@@ -131,7 +124,7 @@ func (e *Endpoint) join(r role, opts *native.Options) wire.Service {
 	if set.front == nil {
 		set.front = e
 		set.all.Store(&[]*Endpoint{e})
-		set.layer.Host = (*layerHost)(set)
+		set.layer.Host = set
 		set.steering.byShard[0].Store(e)
 	}
 	e.front = set.front
@@ -159,13 +152,14 @@ func (set *engineSet) start(r role) *Endpoint {
 	}
 	e, err := set.open(r)
 	if err != nil {
-		set.cfg.Logger.Warn("rxd: no further engine", "local", set.front.local, "err", err)
+		set.front.cfg.Logger.Warn("rxd: no further engine", "local", set.front.local, "err", err)
 	}
 	return e
 }
 
 func (set *engineSet) open(r role) (e *Endpoint, err error) {
-	cfg, port := set.cfg, set.front.local.Port()
+	cfg, port := set.front.cfg, set.front.local.Port()
+	cfg.TxCQ, cfg.RxCQ = nil, nil
 	if r.dialsOnly {
 		port = 0
 		cfg.Accept = func(netip.AddrPort) bool { return false }
@@ -176,7 +170,7 @@ func (set *engineSet) open(r role) (e *Endpoint, err error) {
 	}
 	cfg.Addr = net.JoinHostPort(host, strconv.Itoa(int(port)))
 	err = set.network.Do(func() (err error) {
-		e, err = open(cfg, &group{contexts: make([]atomic.Pointer[Endpoint], 1)}, 0, r)
+		e, err = open(cfg, set.opts, &group{contexts: make([]atomic.Pointer[Endpoint], 1)}, r)
 		return err
 	})
 	if err != nil {
@@ -212,16 +206,6 @@ func (set *engineSet) restartDialer(i int) *Endpoint {
 		set.forRestart[i] = set.start(role{set: set, dialsOnly: true})
 	}
 	return cmp.Or(set.forRestart[i], set.front)
-}
-
-// setSecrets has later engines open with these. set may be nil.
-func (set *engineSet) setSecrets(all [][]byte) {
-	if set == nil {
-		return
-	}
-	set.mu.Lock()
-	defer set.mu.Unlock()
-	set.cfg.Secret, set.cfg.OtherSecrets = all[0], all[1:]
 }
 
 // close has no further engine start. set may be nil.
@@ -276,26 +260,4 @@ func (e *Endpoint) sessionsElsewhere() (n int) {
 		}
 	}
 	return n
-}
-
-// addCounters adds the numbers in from to those in to, which are statistics of one type.
-func addCounters(to, from reflect.Value) {
-	switch {
-	case to.CanInt():
-		to.SetInt(to.Int() + from.Int())
-	case to.CanUint():
-		to.SetUint(to.Uint() + from.Uint())
-	case to.Kind() == reflect.Struct:
-		for i := range to.NumField() {
-			addCounters(to.Field(i), from.Field(i))
-		}
-	case to.Kind() == reflect.Map:
-		sums := map[string]uint64{}
-		for _, counts := range [...]reflect.Value{to, from} {
-			for key, n := range counts.Interface().(map[string]uint64) {
-				sums[key] += n
-			}
-		}
-		to.Set(reflect.ValueOf(sums))
-	}
 }

@@ -110,6 +110,14 @@ func (set *engineSet) familyOf(c channel.Conn, parentID uint64) *family {
 
 func (a *attachment) isMember() bool { return a != nil && a.family != nil && a.family.parent != a }
 
+// members returns the open members of a's family. a may be nil.
+func (a *attachment) members() []*attachment {
+	if a == nil || a.family == nil {
+		return nil
+	}
+	return *a.family.members.Load()
+}
+
 // changeMembers replaces the list, and has the parent stay open for as long as that has any.
 func (f *family) changeMembers(change func([]*attachment) []*attachment) {
 	f.mu.Lock()
@@ -164,14 +172,13 @@ func (f *family) grow() (<-chan struct{}, time.Time) {
 	if n := len(*f.members.Load()); f.opening == nil && n < f.width && time.Since(f.failedAt) > memberRetry {
 		f.opening = make(chan struct{})
 		f.openingAt = time.Now()
-		f.opened++
-		go f.openMember(n, f.opened)
+		go f.openMember(n)
 	}
 	return f.opening, f.openingAt
 }
 
 // openMember opens the member that is to have place i.
-func (f *family) openMember(i int, hint uint8) {
+func (f *family) openMember(i int) {
 	set, key := f.parent.e.set, f.parent.key
 	if set.layer.Service == wire.Connections {
 		i++ // The parent has the first.
@@ -179,9 +186,18 @@ func (f *family) openMember(i int, hint uint8) {
 	e := set.loadDialer(i)
 	e.engine.Lock()
 	defer e.unlock()
-	if _, err := e.dialPrivate(key, f, channel.Membership{Parent: f.idAtPeer, Hint: hint}); err != nil {
+	if _, err := e.dial(newPrivateAddress(key.Address), key.name, f); err != nil {
 		f.endOpening(false)
 	}
+}
+
+// nextMembership is for the one opening that is under way. f may be nil.
+func (f *family) nextMembership() channel.Membership {
+	if f == nil {
+		return channel.Membership{}
+	}
+	f.opened++
+	return channel.Membership{Parent: f.idAtPeer, Hint: f.opened}
 }
 
 func (f *family) endOpening(opened bool) {
@@ -281,17 +297,4 @@ func (a *attachment) onCall() {
 	if a.streams.Len() >= streamsPerSession || a.calls%callsBeforeMember == 0 && a.carrier.Peer().Engines > 1 {
 		f.grow()
 	}
-}
-
-// membersOf returns the members on e that stand for a handle. The caller holds the lock.
-func (e *Endpoint) membersOf(h av.Addr) (members []*session) {
-	if e.set == nil {
-		return nil
-	}
-	for s := range e.peers.sessions.All {
-		if s.attachment.isMember() && av.Addr(s.attachment.family.handle.Load()) == h {
-			members = append(members, s)
-		}
-	}
-	return members
 }

@@ -23,7 +23,10 @@ func (g *group) add(e *Endpoint) {
 	defer g.mu.Unlock()
 	g.open++
 	g.contexts[e.context].Store(e)
-	e.enterProcess()
+	e.front.ledger.engines.Store(e, nil)
+	if !e.simulated {
+		process.engines.Store(e, nil)
+	}
 }
 
 // retireLink takes the link of a context that has closed, and closes them all with

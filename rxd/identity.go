@@ -43,10 +43,9 @@ func (p *peer) unwatchIfUnnamed() {
 type address struct {
 	channel.Address
 	peer     *peer
-	sessions []*session      // the live ones that have proved it; the first carries what we send
-	ended    []*session      // with certificates, those that have left messages
-	pending  int             // posted operations that count against TxDepth
-	via      channel.Carrier // the channel that it has been found to need, or nil
+	sessions []*session // the live ones that have proved it; the first carries what we send
+	ended    []*session // with certificates, those that have left messages
+	pending  int        // posted operations that count against TxDepth
 	refs     int
 
 	// retired means that the address is no longer this peer's. The record serves
@@ -72,6 +71,12 @@ func (a *address) movedSession() *session {
 		}
 	}
 	return nil
+}
+
+// addSession has s hold a, as one that has proved it.
+func (a *address) addSession(s *session) {
+	a.refs++
+	a.sessions = append(a.sessions, s)
 }
 
 func (a *address) removeSession(s *session) {
@@ -129,8 +134,8 @@ func (t *peerTable) occupy(s *session) {
 	default:
 		t.retire(a)
 	}
-	a = t.holdAddressOf(s.peer, s.location())
-	a.sessions = append(a.sessions, s)
+	a = t.record(s.peer, s.location())
+	a.addSession(s)
 	s.movedTo = append(s.movedTo, a)
 }
 
@@ -183,12 +188,12 @@ func (t *peerTable) retire(a *address) {
 	t.byAddr.Delete(a.Address)
 }
 
-// holdForNewcomer is holdAddress for a session that a peer has opened.
-func (e *Endpoint) holdForNewcomer(from channel.Address) *address {
+// addressForNewcomer returns the record for a session that a peer has opened.
+func (e *Endpoint) addressForNewcomer(from channel.Address) *address {
 	if a := e.peers.byAddr.Get(from); a != nil && a.movedSession() != nil {
 		e.peers.retire(a)
 	}
-	a := e.peers.holdAddress(from)
+	a := e.peers.record(nil, from)
 	e.disownStrangers(a)
 	return a
 }

@@ -97,7 +97,7 @@ func (e *Endpoint) closeKeepingMessages() error {
 		err = e.group.retireLink(e.link.Endpoint)
 		e.engine.Unlock()
 		e.engine.Join()
-		e.leaveProcess()
+		process.retire(e)
 	})
 	return err
 }

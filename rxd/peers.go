@@ -37,11 +37,8 @@ type peerTable struct {
 	counted  int                     // live sessions, and ended ones whose messages still wait
 }
 
-// holdAddress returns the record of addr, which the caller must release.
-func (t *peerTable) holdAddress(addr channel.Address) *address { return t.holdAddressOf(nil, addr) }
-
-// holdAddressOf is holdAddress, and gives a new record to p unless that is nil.
-func (t *peerTable) holdAddressOf(p *peer, addr channel.Address) *address {
+// record returns the record of addr, which the caller must hold. A new one goes to p, unless that is nil.
+func (t *peerTable) record(p *peer, addr channel.Address) *address {
 	a := t.byAddr.Get(addr)
 	if a == nil {
 		if p == nil {
@@ -51,7 +48,6 @@ func (t *peerTable) holdAddressOf(p *peer, addr channel.Address) *address {
 		p.addresses = append(p.addresses, a)
 		t.byAddr.Set(addr, a)
 	}
-	a.refs++
 	return a
 }
 
@@ -92,9 +88,11 @@ func (t *peerTable) isInserted(a *address) bool {
 func (e *Endpoint) Peers() iter.Seq[av.Addr] {
 	return func(yield func(av.Addr) bool) {
 		var handles []av.Addr
-		for _, e := range e.allEngines() {
-			handles = e.appendOpenHandles(handles)
-		}
+		eachSession(func(s *session) {
+			if s.opened {
+				handles = append(handles, s.Peer())
+			}
+		}, e.allEngines()...)
 		slices.Sort(handles)
 		for _, h := range slices.Compact(handles) {
 			if !yield(h) {
@@ -104,19 +102,25 @@ func (e *Endpoint) Peers() iter.Seq[av.Addr] {
 	}
 }
 
-func (e *Endpoint) appendOpenHandles(handles []av.Addr) []av.Addr {
-	e.engine.Lock()
-	defer e.engine.Unlock()
-	for s := range e.peers.sessions.All {
-		switch {
-		case !s.opened:
-		case s.attachment.isMember():
-			handles = append(handles, s.attachment.Peer())
-		default:
-			handles = append(handles, s.currentHandle())
+// eachSession calls f, which may end it, with each live session of some engines, under that engine's lock.
+func eachSession(f func(*session), engines ...*Endpoint) {
+	for _, e := range engines {
+		e.engine.Lock()
+		for _, s := range slices.Collect(e.peers.sessions.All) {
+			if s.err == nil {
+				f(s)
+			}
 		}
+		e.unlock()
 	}
-	return handles
+}
+
+// Peer returns the handle under which the application knows s, which for a member is its parent's.
+func (s *session) Peer() av.Addr {
+	if s.attachment.isMember() {
+		return s.attachment.family.currentHandle()
+	}
+	return s.currentHandle()
 }
 
 // resolve returns what a handle names. The caller must release its address.
@@ -137,7 +141,9 @@ func (e *Endpoint) resolve(h av.Addr) (destination, error) {
 	if err != nil {
 		return destination{}, err
 	}
-	return destination{address: e.peers.holdAddress(key.Address), name: key.name}, nil
+	a := e.peers.record(nil, key.Address)
+	a.refs++
+	return destination{address: a, name: key.name}, nil
 }
 
 // keyFor returns where a session with a peer must lead, and what name the peer must prove.
@@ -188,7 +194,7 @@ func (t *peerTable) carrierNamed(h av.Addr) *session {
 	return nil
 }
 
-// currentHandle returns the handle under which the application knows s.
+// currentHandle returns s's own handle.
 func (s *session) currentHandle() av.Addr {
 	s.checkHandle()
 	return s.handle

@@ -2,153 +2,102 @@ package rxd
 
 import (
 	"cmp"
-	"maps"
-	"reflect"
+	"iter"
 	"slices"
 	"sync"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/observe"
 )
 
 // This file lets a process look at all of its endpoints. It implements package internal/observe.
 
 func init() {
-	observe.CountProcess = func() observe.Counts { return sumProcess(true).counts }
-	observe.CountEndpoint = func(endpoint any, sum *observe.Counts) {
-		for _, e := range endpoint.(*Endpoint).allEngines() {
-			e.count(sum)
-		}
-	}
+	observe.CountProcess = process.counts
+	observe.CountEndpoint = func(endpoint any) observe.Counts { return endpoint.(*Endpoint).ledger.counts() }
 	observe.List = listSessions
 }
 
-// process has an entry for each engine that is open, and the totals of those that have closed.
-var process = struct {
-	mu     sync.Mutex // It is taken under an engine's lock, and never the other way round.
-	open   map[*Endpoint]*processEntry
-	closed totals
-}{open: make(map[*Endpoint]*processEntry)}
+// A ledger adds up the figures of some engines, and keeps the totals of those that have gone.
+type ledger struct {
+	engines sync.Map // An engine may start under another's lock, so it enters without mu.
 
-// A processEntry keeps a reader that overlaps Close from seeing more than goes into process.closed.
-type processEntry struct {
-	mu    sync.Mutex
-	final *totals // nil until the engine has closed
+	mu         sync.Mutex // It is taken before an engine's lock.
+	goneStats  Stats
+	goneCounts observe.Counts
 }
 
-type totals struct {
-	stats  Stats
-	counts observe.Counts
-}
-
-func (t *totals) add(more *totals) {
-	addCounters(reflect.ValueOf(&t.stats).Elem(), reflect.ValueOf(more.stats))
-	t.counts.Merge(&more.counts)
-}
+// process has every engine but those of simulations, which only their own goroutine may touch.
+var process ledger
 
 // ProcessStats returns the sums over every endpoint that the process has opened, including
 // those behind stream.Listen and stream.Dial. An endpoint that closes stays in the totals.
-func ProcessStats() Stats { return sumProcess(false).stats }
+func ProcessStats() Stats { return process.stats() }
 
-// sumProcess adds up either the counts or the stats of the open engines, and the closed ones' totals.
-func sumProcess(counts bool) (sum totals) {
-	process.mu.Lock()
-	open := maps.Clone(process.open)
-	sum.add(&process.closed)
-	process.mu.Unlock()
-	for e, entry := range open {
-		entry.mu.Lock()
-		switch {
-		case entry.final != nil:
-			sum.add(entry.final)
-		case counts:
-			e.count(&sum.counts)
-		default:
-			sum.add(&totals{stats: e.ownStats()})
-		}
-		entry.mu.Unlock()
+func (l *ledger) stats() Stats           { return addUp(l, &l.goneStats, (*Endpoint).ownStats) }
+func (l *ledger) counts() observe.Counts { return addUp(l, &l.goneCounts, (*Endpoint).ownCounts) }
+
+func addUp[T any](l *ledger, gone *T, read func(*Endpoint) T) (sum T) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	observe.Add(&sum, *gone)
+	for e := range l.engines.Range {
+		observe.Add(&sum, read(e.(*Endpoint)))
 	}
 	return sum
 }
 
-// enterProcess takes an engine that has just opened.
-func (e *Endpoint) enterProcess() {
-	if e.simulated { // Only the simulation's own goroutine may touch it.
-		return
+// retire lets go of an engine that has closed.
+func (l *ledger) retire(e *Endpoint) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if _, listed := l.engines.LoadAndDelete(e); listed {
+		final := e.ownStats()
+		final.Peers, final.Unexpected, final.Allocated = 0, 0, 0
+		observe.Add(&l.goneStats, final)
+		observe.Add(&l.goneCounts, e.ownCounts())
 	}
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	process.open[e] = new(processEntry)
 }
 
-// leaveProcess keeps the totals of an engine that has closed.
-func (e *Endpoint) leaveProcess() {
-	process.mu.Lock()
-	entry := process.open[e]
-	process.mu.Unlock()
-	if entry == nil {
-		return
-	}
-	entry.mu.Lock()
-	defer entry.mu.Unlock()
-	final := &totals{stats: e.ownStats()}
-	final.stats.Peers, final.stats.Unexpected, final.stats.Allocated = 0, 0, 0
-	e.count(&final.counts)
-	entry.final = final
-
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	process.closed.add(final)
-	delete(process.open, e)
-}
-
-// count adds the figures of one engine to sum.
-func (e *Endpoint) count(sum *observe.Counts) {
+func (e *Endpoint) ownCounts() (c observe.Counts) {
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	sum.Merge(&e.stats.Counts)
-	var d observe.Stream
+	observe.Add(&c, e.stats.Counts)
 	for s := range e.peers.sessions.All {
-		s.describeStreams(&d, "", func() {
+		for d := range s.describeStreams("") {
 			switch {
 			case d.State == observe.Opening || d.State == observe.Closing:
 			case d.Kind == observe.KindCall:
-				sum.RunningCalls++
+				c.RunningCalls++
 			default:
-				sum.OpenConnections++
+				c.OpenConnections++
 			}
 			if d.Limit == observe.LimitReader {
-				sum.WaitingForReader++
+				c.WaitingForReader++
 			}
-		})
+		}
 	}
+	return c
 }
 
-// describeStreams puts each connection or call of the session in d, and calls each for it.
-func (s *session) describeStreams(d *observe.Stream, limit string, each func()) {
-	if s.attachment == nil || s.err != nil {
-		return
-	}
-	for stream := range s.attachment.streams.All {
-		if stream.Describe(d, limit) {
-			each()
+// describeStreams yields the connections or calls of a session that has the given limit.
+func (s *session) describeStreams(limit string) iter.Seq[observe.Stream] {
+	return func(yield func(observe.Stream) bool) {
+		if s.attachment == nil {
+			return
+		}
+		var d observe.Stream
+		for stream := range s.attachment.streams.All {
+			if stream.Describe(&d, limit) && !yield(d) {
+				return
+			}
 		}
 	}
 }
 
 func listSessions() []observe.Session {
-	process.mu.Lock()
-	open := slices.Collect(maps.Keys(process.open))
-	process.mu.Unlock()
 	all := []observe.Session{}
-	for _, e := range open {
-		e.engine.Lock()
-		for s := range e.peers.sessions.All {
-			if s.err == nil {
-				all = append(all, s.describe())
-			}
-		}
-		e.engine.Unlock()
+	for e := range process.engines.Range {
+		eachSession(func(s *session) { all = append(all, s.describe()) }, e.(*Endpoint))
 	}
 	slices.SortStableFunc(all, func(a, b observe.Session) int { return cmp.Or(a.Local.Compare(b.Local), a.Remote.Compare(b.Remote)) })
 	return all
@@ -157,7 +106,7 @@ func listSessions() []observe.Session {
 func (s *session) describe() observe.Session {
 	stats := s.stats()
 	d := observe.Session{
-		Local: s.e.local, Remote: s.from, Service: "rxd", State: observe.Opening, Unanswered: stats.Unanswered.Seconds(), Streams: []observe.Stream{},
+		Local: s.e.local, Remote: s.from, Service: "rxd", State: observe.Opening, Unanswered: stats.Unanswered.Seconds(),
 		Flow: observe.Flow{Sent: stats.BytesSent, Received: stats.BytesReceived, Resends: stats.Retransmits, Limit: string(stats.Limit)},
 	}
 	if s.opened {
@@ -174,10 +123,6 @@ func (s *session) describe() observe.Session {
 			d.InFlight += path.InFlight
 		}
 	}
-	var stream observe.Stream
-	s.describeStreams(&stream, d.Limit, func() { d.Streams = append(d.Streams, stream) })
+	d.Streams = slices.AppendSeq([]observe.Stream{}, s.describeStreams(d.Limit))
 	return d
 }
-
-func (l *layerEngine) Counts() *observe.Counts { return &l.stats.Counts }
-func (l *layerEngine) CallTime() clock.Instant { return (*Endpoint)(l).callTime() }

@@ -19,8 +19,7 @@ import (
 // turns away moves: its next session with that address leaves from another port.
 
 // Vacate implements session.Host.
-func (h *layerHost) Vacate() error {
-	set := (*engineSet)(h)
+func (set *engineSet) Vacate() error {
 	set.mu.Lock()           // No shard starts from here on.
 	if set.network == nil { // Without further engines it could not dial afterwards.
 		set.mu.Unlock()
@@ -45,8 +44,7 @@ func (h *layerHost) Vacate() error {
 }
 
 // Occupy implements session.Host. A socket cannot listen again, so a further engine does.
-func (h *layerHost) Occupy() (err error) {
-	set := (*engineSet)(h)
+func (set *engineSet) Occupy() (err error) {
 	for _, former := range set.front.allEngines()[1:] {
 		if !former.dialsOnly && former.shards == 0 && former.hasDrained() {
 			set.remove(former)
@@ -72,6 +70,7 @@ func (set *engineSet) remove(e *Endpoint) {
 	set.all.Store(new(slices.DeleteFunc(slices.Clone(*set.all.Load()), func(other *Endpoint) bool { return other == e })))
 	set.mu.Unlock()
 	_ = e.Close() // It has nothing to lose.
+	set.front.ledger.retire(e)
 }
 
 // vacate keeps only the flows of the sessions that there are.
@@ -84,7 +83,9 @@ func (e *Endpoint) vacate() error {
 	var flows []udpx.Route
 	kept := make(map[udpx.Route]int)
 	for s := range e.peers.sessions.All {
-		s.attachment.flows = s.attachment.carrier.Flows()
+		if s.attachment.carrier != nil {
+			s.attachment.flows = s.attachment.carrier.Flows()
+		}
 		flows = append(flows, s.attachment.flows...)
 		for _, flow := range s.attachment.flows {
 			kept[flow]++

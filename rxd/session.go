@@ -10,6 +10,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // A session is the endpoint's side of a channel.Conn.
@@ -46,11 +47,11 @@ type session struct {
 	inTable  container.Node[session]
 }
 
-// newSession returns a session with no conn and no handle yet. It takes over a hold on a.
+// newSession returns a session with no conn and no handle yet.
 func (e *Endpoint) newSession(a *address) *session {
 	s := &session{e: e, peer: a.peer, address: a, from: a.AddrPort, refs: 1}
 	s.inTable.Owner = s
-	a.sessions = append(a.sessions, s)
+	a.addSession(s)
 	e.peers.sessions.Insert(&s.inTable, 0)
 	e.peers.live++
 	e.peers.counted++
@@ -78,29 +79,35 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	case d.address.retired:
 		return nil, fmt.Errorf("%w: %v: the session has ended, and the address is no longer that peer's", ErrUnreachable, d.address.Address)
 	}
-	via := e.channels.choose(d.address)
-	if err := e.checkRoomToDial(via, d.address.Address); err != nil {
-		return nil, err
+	return e.dial(d.address, d.name, nil)
+}
+
+// dial opens a session whose peer must have a name. It is a member of f, unless that is nil.
+func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
+	own := e.channels.loop.Reaches(to.Address)
+	switch {
+	case e.life.phase >= goodbye:
+		return nil, e.life.cause
+	case !own && e.peers.counted+e.sessionsElsewhere() >= e.cfg.MaxPeers:
+		return nil, &channel.PeerError{
+			Err: ErrUnreachable, Peer: to.Address, Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
+		}
 	}
-	d.address.refs++
-	s := e.newSession(d.address)
-	s.setConn(via.Dial(d.address.Address, s), nil)
-	s.attachment.onDialled(d.key(), via == e.channels.wire)
-	s.certifyDialled(d.name)
+	s := e.newSession(to)
+	switch {
+	case own:
+		s.setConn(e.channels.loop.Dial(to.Address, s), f)
+	case to.private:
+		s.setConn(e.channels.wire.(*native.Channel).DialPrivate(to.Address, s, f.nextMembership()), f)
+	default:
+		s.setConn(e.channels.wire.Dial(to.Address, s), f)
+	}
+	s.attachment.onDialled(dialKey{to.Address, name})
+	s.certifyDialled(name)
 	e.peers.refreshHandle(s)
 	e.dirty = true
 	e.separate(s.address)
 	return s, nil
-}
-
-func (e *Endpoint) checkRoomToDial(via channel.Carrier, to channel.Address) error {
-	if via == e.channels.wire && e.peers.counted+e.sessionsElsewhere() >= e.cfg.MaxPeers {
-		return &channel.PeerError{
-			Err: ErrUnreachable, Peer: to,
-			Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
-		}
-	}
-	return nil
 }
 
 // host is the Endpoint as its channels see it.
@@ -147,7 +154,7 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 		}
 		s = e.newSession(newPrivateAddress(from))
 	} else {
-		s = e.newSession(e.holdForNewcomer(from))
+		s = e.newSession(e.addressForNewcomer(from))
 	}
 	s.setConn(c, f)
 	s.attachment.holdFlows(flows)
@@ -184,7 +191,7 @@ func (s *session) Idle() {
 func (s *session) Closed(err error) {
 	e := s.e
 	if errors.Is(err, channel.ErrOwnAddress) {
-		s.address.via = e.channels.loop
+		e.channels.loop.Adopt(s.address.Address)
 	}
 	cause, superseded := err, errors.Is(err, channel.ErrSuperseded)
 	if superseded {

@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"maps"
 	"net/netip"
-	"reflect"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -93,13 +93,7 @@ type Stats struct {
 }
 
 // Stats returns the endpoint's totals.
-func (e *Endpoint) Stats() Stats {
-	total := e.ownStats()
-	for _, other := range e.allEngines()[1:] {
-		addCounters(reflect.ValueOf(&total).Elem(), reflect.ValueOf(other.ownStats()))
-	}
-	return total
-}
+func (e *Endpoint) Stats() Stats { return e.ledger.stats() }
 
 func (e *Endpoint) ownStats() Stats {
 	e.engine.Lock()
@@ -147,36 +141,31 @@ type PathStats struct {
 
 // PeerStats describes the session with a peer, and reports whether there is one.
 func (e *Endpoint) PeerStats(to av.Addr) (PeerStats, bool) {
-	stats, ok := e.engineOf(to).ownPeerStats(to)
-	if e.set == nil || !ok {
-		return stats, ok
-	}
-	for _, e := range e.allEngines() {
-		e.engine.Lock()
-		for _, member := range e.membersOf(to) {
+	stats, members, ok := e.engineOf(to).ownPeerStats(to)
+	for _, member := range members {
+		member.e.engine.Lock()
+		if member.err == nil {
 			more := member.stats()
-			addCounters(reflect.ValueOf(&stats.Traffic).Elem(), reflect.ValueOf(more.Traffic))
-			addCounters(reflect.ValueOf(&stats.Limited).Elem(), reflect.ValueOf(more.Limited))
+			observe.Add(&stats.Traffic, more.Traffic)
+			observe.Add(&stats.Limited, more.Limited)
 			stats.Limit = cmp.Or(stats.Limit, more.Limit)
 			stats.Paths = append(stats.Paths, more.Paths...)
 		}
-		e.engine.Unlock()
+		member.e.engine.Unlock()
 	}
-	return stats, true
+	return stats, ok
 }
 
-func (e *Endpoint) ownPeerStats(to av.Addr) (PeerStats, bool) {
+func (e *Endpoint) ownPeerStats(to av.Addr) (stats PeerStats, members []*attachment, ok bool) {
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	d, err := e.resolve(to)
-	if err != nil {
-		return PeerStats{}, false
-	}
 	defer e.peers.releaseAddress(d.address)
-	if len(d.address.sessions) == 0 {
-		return PeerStats{}, false
+	if err != nil || len(d.address.sessions) == 0 {
+		return PeerStats{}, nil, false
 	}
-	return cmp.Or(d.bound, d.address.sessions[0]).stats(), true
+	s := cmp.Or(d.bound, d.address.sessions[0])
+	return s.stats(), s.attachment.members(), true
 }
 
 func (s *session) stats() PeerStats {

@@ -161,3 +161,18 @@ func TestANewListenerTakesOverWhileTheOldDrains(t *testing.T) {
 		})
 	}
 }
+
+func TestTotalsKeepWhatAnEarlierListenerCarried(t *testing.T) {
+	const size = 100_000
+	server := open(t, rxd.Config{})
+	for round := range uint64(4) {
+		ln := must(server.Listen())
+		if got := server.Endpoint().Stats().BytesReceived; got < round*size {
+			t.Fatalf("after %d transfers of %d bytes, BytesReceived is %d", round, size, got)
+		}
+		c, s := (&rig{open(t, rxd.Config{}), server, ln}).connect(t)
+		transfer(t, c, s, randomBytes(1, size))
+		check(t, server.Endpoint().Disconnect(s.Peer()))
+		check(t, ln.Close())
+	}
+}

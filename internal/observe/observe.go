@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/bits"
 	"net/netip"
+	"reflect"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -19,11 +20,43 @@ import (
 var (
 	// CountProcess returns the sums over every endpoint that the process has opened.
 	CountProcess func() Counts
-	// CountEndpoint adds the counts of an *rxd.Endpoint to a sum.
-	CountEndpoint func(endpoint any, sum *Counts)
+	// CountEndpoint returns those of an *rxd.Endpoint.
+	CountEndpoint func(endpoint any) Counts
 	// List returns the sessions of the process.
 	List func() []Session
 )
+
+// Add adds each number in some statistics to the same one in a sum, which shares no memory with them.
+func Add[T any](sum *T, more T) { add(reflect.ValueOf(sum).Elem(), reflect.ValueOf(more)) }
+
+func add(sum, more reflect.Value) {
+	switch sum.Kind() {
+	case reflect.Int, reflect.Int64:
+		sum.SetInt(sum.Int() + more.Int())
+	case reflect.Uint64:
+		sum.SetUint(sum.Uint() + more.Uint())
+	case reflect.Float64:
+		sum.SetFloat(sum.Float() + more.Float())
+	case reflect.Struct:
+		for i := range sum.NumField() {
+			add(sum.Field(i), more.Field(i))
+		}
+	case reflect.Array, reflect.Slice:
+		for i := range more.Len() {
+			if i == sum.Len() {
+				sum.Set(reflect.Append(sum, reflect.Zero(sum.Type().Elem())))
+			}
+			add(sum.Index(i), more.Index(i))
+		}
+	case reflect.Map:
+		for key, n := range more.Interface().(map[string]uint64) {
+			if sum.IsNil() {
+				sum.Set(reflect.MakeMap(sum.Type()))
+			}
+			sum.Interface().(map[string]uint64)[key] += n
+		}
+	}
+}
 
 // A Side says which end began a connection or a call.
 type Side uint8
@@ -85,21 +118,6 @@ func (c *Counts) AddCall(side Side, m Method, outcome Outcome, took time.Duratio
 	calls.Times.Add(took)
 }
 
-// Merge adds another's totals, and leaves the figures of the moment alone.
-func (c *Counts) Merge(from *Counts) {
-	c.RoundTrips.merge(&from.RoundTrips)
-	for side := range Side(len(Sides)) {
-		c.Connections[side] += from.Connections[side]
-		for m, calls := range from.Calls[side] {
-			sum := c.Of(side, Method(m))
-			sum.Times.merge(&calls.Times)
-			for outcome, n := range calls.Outcomes {
-				sum.Outcomes[outcome] += n
-			}
-		}
-	}
-}
-
 // A Histogram counts times. Bucket i has those below FirstBound<<i, and the last has the rest.
 type Histogram struct {
 	Buckets [22]uint64
@@ -114,13 +132,6 @@ func (h *Histogram) Add(d time.Duration) {
 	d = max(d, 0)
 	h.Buckets[min(bits.Len64(uint64(d/FirstBound)), len(h.Buckets)-1)]++
 	h.Seconds += float64(d) * 1e-9
-}
-
-func (h *Histogram) merge(from *Histogram) {
-	h.Seconds += from.Seconds
-	for i, n := range from.Buckets {
-		h.Buckets[i] += n
-	}
 }
 
 // A Method stands for a method's name on one side, throughout the process.

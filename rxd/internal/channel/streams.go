@@ -10,11 +10,15 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A Multiplexer is a Conn that can carry streams.
-type Multiplexer interface {
-	mux.Carrier
+// A StreamCarrier is a Conn that can carry streams.
+type StreamCarrier interface {
 	// Carry gives the session its streams, before any packet of data.
 	Carry(*mux.Set)
+}
+
+// A Multiplexer is a StreamCarrier whose peer is another endpoint.
+type Multiplexer interface {
+	mux.Carrier
 	// IsPrivate reports whether the session stands beside any others with its
 	// address, and ends when it has had no streams for a while.
 	IsPrivate() bool
@@ -48,10 +52,4 @@ type PeerInfo struct {
 type Membership struct {
 	Parent uint64 // that session's id at the peer
 	Hint   uint8  // by which the peer chooses a shard
-}
-
-// A PrivateDialer is a Carrier that has private sessions.
-type PrivateDialer interface {
-	// DialPrivate is Dial for a private session. The caller may have others with that address.
-	DialPrivate(to Address, h Handler, m Membership) Conn
 }

@@ -4,7 +4,6 @@ package loop
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -18,6 +17,7 @@ import (
 type Loop struct {
 	cfg   channel.Config
 	local channel.Address
+	found []channel.Address // see Adopt
 	conns []*conn
 	now   clock.Instant // of the last Transmit
 
@@ -28,19 +28,23 @@ type Loop struct {
 // New returns a loop for the endpoint that is bound to local.
 func New(cfg channel.Config, local channel.Address) *Loop { return &Loop{cfg: cfg, local: local} }
 
-// Reaches reports whether an address is plainly the endpoint's own. The wire
-// finds the other cases, when it meets its own opening.
+// Reaches reports whether an address is known to be the endpoint's own.
 func (l *Loop) Reaches(to channel.Address) bool {
-	if to.Context != l.local.Context || to.Port() != l.local.Port() {
-		return false
+	onLoopback := l.local.Addr().IsUnspecified() && to.Addr().IsLoopback() && to.Port() == l.local.Port() && to.Context == l.local.Context
+	return to == l.local || onLoopback || slices.Contains(l.found, to)
+}
+
+// Adopt takes an address at which the wire has met its own opening. That holds until a session with it is aborted.
+func (l *Loop) Adopt(own channel.Address) {
+	if !l.Reaches(own) {
+		l.found = append(l.found, own)
 	}
-	return to.Addr() == l.local.Addr() || l.local.Addr().IsUnspecified() && to.Addr().IsLoopback()
 }
 
 // Dial returns a session that is open. There is no peer to announce, so the
 // handler gets no Opened.
 func (l *Loop) Dial(to channel.Address, h channel.Handler) channel.Conn {
-	c := &conn{loop: l, addr: to.Addr(), cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
+	c := &conn{loop: l, addr: to, cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
 	l.conns = append(l.conns, c)
 	return c
 }
@@ -81,7 +85,7 @@ type conn struct {
 	loop    *Loop
 	cfg     *channel.Config
 	handler channel.Handler
-	addr    netip.Addr
+	addr    channel.Address
 	streams *mux.Set // nil unless the endpoint has a Service
 	queue   channel.List
 	lastID  uint64
@@ -108,6 +112,7 @@ func (c *conn) Watch(bool) {}
 // Abort implements channel.Conn.
 func (c *conn) Abort(_ clock.Instant, err error) {
 	c.loop.conns = slices.DeleteFunc(c.loop.conns, func(other *conn) bool { return other == c })
+	c.loop.found = slices.DeleteFunc(c.loop.found, func(own channel.Address) bool { return own == c.addr })
 	c.close(err)
 }
 

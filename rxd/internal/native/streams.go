@@ -17,7 +17,7 @@ import (
 
 // This file is a session's side of package mux, which has the streams themselves.
 
-// DialPrivate implements channel.PrivateDialer.
+// DialPrivate is Dial for a private session. The caller may have others with that address.
 func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler, m channel.Membership) channel.Conn {
 	c := ch.dial(sessionKey{to, ch.newID()}, h)
 	c.parent, c.hint = m.Parent, m.Hint
@@ -40,7 +40,7 @@ func (c *conn) newHelloID(query uint64) uint64 {
 	})
 }
 
-// Carry implements channel.Multiplexer.
+// Carry implements channel.StreamCarrier.
 func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
 
 // Activate implements mux.Carrier.
