@@ -15,23 +15,21 @@ import (
 
 const sigStop, sigCont = unix.SIGSTOP, unix.SIGCONT
 
-// A namespace has no name in the file system, so it goes when its descriptor,
-// sockets and processes have, however this process ends.
-type namespace struct{ fd netns.NsHandle }
-
-func newNamespace() (ns namespace, err error) {
+// newNamespace makes one whose loopback interface is up. It has no name in the file
+// system, so it goes when its descriptor, sockets and processes have, however this process ends.
+func newNamespace() (ns netns.NsHandle, err error) {
 	err = excursion(func() error {
-		ns.fd, err = netns.New()
-		return err
+		if ns, err = netns.New(); err != nil {
+			return err
+		}
+		return raiseLoopback()
 	})
 	return ns, err
 }
 
-func (ns namespace) close() { ns.fd.Close() }
-
-func (ns namespace) do(f func() error) error {
+func enter(ns netns.NsHandle, f func() error) error {
 	return excursion(func() error {
-		if err := netns.Set(ns.fd); err != nil {
+		if err := netns.Set(ns); err != nil {
 			return err
 		}
 		return f()
@@ -66,8 +64,7 @@ func probe() error {
 	if err != nil {
 		return err
 	}
-	defer ns.close()
-	return ns.do(raiseLoopback)
+	return ns.Close()
 }
 
 // gainPrivileges returns nil if this process can make namespaces. If not, it

@@ -2,7 +2,6 @@ package testnet
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -13,91 +12,131 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Everything in this file runs on a thread that is in the NIC's host.
-
-func raiseLoopback() error {
-	return netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}})
-}
+func raiseLoopback() error { return netlink.LinkSetUp((&NIC{Name: "lo"}).link()) }
 
 func (n *NIC) link() netlink.Link {
 	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: n.Index, Name: n.Name}}
 }
 
-func (n *NIC) create() error {
-	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr, attrs.MTU = n.Name, n.MAC, n.cfg.MTU
-	attrs.NumTxQueues, attrs.NumRxQueues = n.cfg.Queues, n.cfg.Queues
-	veth := netlink.NewVeth(attrs)
-	veth.PeerName, veth.PeerHardwareAddr = n.peer.Name, n.peer.MAC
-	veth.PeerNamespace = netlink.NsFd(n.peer.host.ns.fd)
-	return netlink.LinkAdd(veth)
+// must runs f in the interface's host.
+func (n *NIC) must(doing string, f func() error) {
+	n.host.t.Helper()
+	n.host.must(doing+" "+n.Name, f)
 }
 
-func (n *NIC) configure() error {
-	link, err := netlink.LinkByName(n.Name)
-	if err != nil {
+// state returns what the kernel says of the interface.
+func (n *NIC) state() *netlink.LinkAttrs {
+	var link netlink.Link
+	n.must("look up", func() (err error) {
+		link, err = netlink.LinkByName(n.Name)
 		return err
-	}
-	n.Index = link.Attrs().Index
-	var off []string
+	})
+	return link.Attrs()
+}
+
+func (n *NIC) sentBytes() uint64 { return n.state().Statistics.TxBytes }
+
+func join(a, b *NIC) {
+	a.peer, b.peer = b, a
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.HardwareAddr, attrs.MTU = a.Name, a.MAC, a.cfg.MTU
+	attrs.NumTxQueues, attrs.NumRxQueues = a.cfg.Queues, a.cfg.Queues
+	veth := netlink.NewVeth(attrs)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = b.Name, b.MAC, netlink.NsFd(b.host.ns)
+	a.must("make the veth", func() error { return netlink.LinkAdd(veth) })
+	a.configure()
+	b.configure()
+	a.SetUp(true)
+}
+
+// Recreate deletes the veth that the interface is an end of, and makes it again
+// with the same names and first addresses, and new indexes.
+func (n *NIC) Recreate() {
+	n.must("delete", func() error { return netlink.LinkDel(n.link()) })
+	join(n, n.peer)
+}
+
+func (n *NIC) configure() {
+	n.Index = n.state().Index
 	if n.cfg.PerPacket {
-		off = append(off, "tx-tcp-segmentation", "tx-tcp6-segmentation", "tx-tcp-ecn-segmentation",
+		n.SetFeatures(false, "tx-tcp-segmentation", "tx-tcp6-segmentation", "tx-tcp-ecn-segmentation",
 			"tx-tcp-mangleid-segmentation", "tx-udp-segmentation", "rx-gro")
 	}
 	if n.cfg.NoTxChecksum {
-		off = append(off, "tx-checksum-ip-generic")
+		n.SetFeatures(false, "tx-checksum-ip-generic")
 	}
-	return errors.Join(n.setFeatures(false, off...), n.setUp(true))
+	n.must("bring up", func() error { return netlink.LinkSetUp(n.link()) })
 }
 
-func (n *NIC) setMTU(mtu int) error { return netlink.LinkSetMTU(n.link(), mtu) }
+// SetMTU changes the MTU of this end alone.
+func (n *NIC) SetMTU(mtu int) {
+	n.must("set the MTU of", func() error { return netlink.LinkSetMTU(n.link(), mtu) })
+}
 
-func (n *NIC) setUp(up bool) error {
-	if up {
-		return netlink.LinkSetUp(n.link())
+// SetUp takes the interface down, or brings it back with its addresses, routes
+// and static neighbours and returns once it carries traffic.
+func (n *NIC) SetUp(up bool) {
+	if !up {
+		n.must("take down", func() error { return netlink.LinkSetDown(n.link()) })
+		return
 	}
-	return netlink.LinkSetDown(n.link())
+	n.must("bring up", func() error { return netlink.LinkSetUp(n.link()) })
+	n.settle()
+	n.peer.settle()
 }
 
 // settle waits for the carrier, and adds all that the kernel forgets when a
 // link goes down.
-func (n *NIC) settle() error {
-	if !eventually(5*time.Second, func() bool {
-		link, err := netlink.LinkByIndex(n.Index)
-		return err == nil && link.Attrs().OperState == netlink.OperUp
-	}) {
-		return errors.New("no carrier")
+func (n *NIC) settle() {
+	if !eventually(5*time.Second, func() bool { return n.state().OperState == netlink.OperUp }) {
+		n.host.t.Fatalf("testnet: %s has no carrier", n.Name)
 	}
-	errs := []error{n.addAddrs(n.IPv4, n.IPv6)}
+	n.addAddrs(n.IPv4, n.IPv6)
 	for _, next := range []netip.Addr{n.peer.IPv4, n.peer.IPv6} {
 		if n.router != nil {
 			rail := prefix(next, 16, 32)
 			rail.IP = rail.IP.Mask(rail.Mask)
-			errs = append(errs, netlink.RouteReplace(&netlink.Route{LinkIndex: n.Index, Dst: rail, Gw: next.AsSlice()}))
+			n.host.addRoute(netlink.Route{LinkIndex: n.Index, Dst: rail, Gw: next.AsSlice()})
 		}
 		if n.cfg.StaticNeighbours {
-			errs = append(errs, netlink.NeighSet(&netlink.Neigh{
-				LinkIndex: n.Index, State: netlink.NUD_PERMANENT, IP: next.AsSlice(), HardwareAddr: n.peer.MAC,
-			}))
+			entry := netlink.Neigh{LinkIndex: n.Index, State: netlink.NUD_PERMANENT, IP: next.AsSlice(), HardwareAddr: n.peer.MAC}
+			n.must("add a neighbour of", func() error { return netlink.NeighSet(&entry) })
 		}
 	}
-	return errors.Join(errs...)
 }
 
-func (n *NIC) addAddrs(v4, v6 netip.Addr) error {
+// AddAddrs gives the interface one more address of each family, which the other
+// host can reach. Only IPv4 keeps its first address as the default source.
+func (n *NIC) AddAddrs() (v4, v6 netip.Addr) {
+	v4, v6 = n.addrs(firstExtra + 2*n.added + int(n.IPv4.As4()[3]))
+	n.added++
+	n.addAddrs(v4, v6)
+	return v4, v6
+}
+
+// Renumber replaces the interface's first addresses by new ones.
+func (n *NIC) Renumber() {
+	n.host.Sysctl("net.ipv4.conf."+n.Name+".promote_secondaries", "1")
+	old := []netip.Addr{n.IPv4, n.IPv6}
+	n.IPv4, n.IPv6 = n.AddAddrs()
+	for _, a := range old {
+		n.must("remove an address of", func() error { return netlink.AddrDel(n.link(), &netlink.Addr{IPNet: prefix(a, 24, 64)}) })
+	}
+}
+
+func (n *NIC) addAddrs(v4, v6 netip.Addr) {
 	for _, a := range []netip.Addr{v4, v6} {
-		if err := netlink.AddrReplace(n.link(), &netlink.Addr{IPNet: prefix(a, 24, 64), Flags: unix.IFA_F_NODAD}); err != nil {
-			return fmt.Errorf("add %v: %w", a, err)
-		}
+		addr := netlink.Addr{IPNet: prefix(a, 24, 64), Flags: unix.IFA_F_NODAD}
+		n.must(fmt.Sprintf("add %v to", a), func() error { return netlink.AddrReplace(n.link(), &addr) })
 	}
 	// Even without duplicate detection, a work queue finishes an IPv6 address.
 	if !eventually(5*time.Second, func() bool {
-		routes, err := netlink.RouteGet(v6.AsSlice())
-		return err == nil && len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
+		var routes []netlink.Route
+		n.host.Do(func() { routes, _ = netlink.RouteGet(v6.AsSlice()) })
+		return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
 	}) {
-		return fmt.Errorf("%v never became usable", v6)
+		n.host.t.Fatalf("testnet: %v never became usable", v6)
 	}
-	return nil
 }
 
 func prefix(a netip.Addr, bits4, bits6 int) *net.IPNet {
@@ -107,15 +146,34 @@ func prefix(a netip.Addr, bits4, bits6 int) *net.IPNet {
 	return &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(bits6, 128)}
 }
 
-// setFeatures uses ethtool's netlink family (Linux 5.7), which takes names.
-func (n *NIC) setFeatures(on bool, names ...string) error {
-	if len(names) == 0 {
-		return nil
+func (h *Host) addRoute(r netlink.Route) {
+	h.must(fmt.Sprint("add a route to ", r.Dst), func() error { return netlink.RouteReplace(&r) })
+}
+
+// routeOverSpines has a leaf reach a NIC's addresses through the far ends of all its spines.
+func (h *Host) routeOverSpines(to *NIC) {
+	var v4, v6 []*netlink.NexthopInfo
+	for _, n := range h.NICs[1:] {
+		v4 = append(v4, &netlink.NexthopInfo{LinkIndex: n.Index, Gw: n.peer.IPv4.AsSlice()})
+		v6 = append(v6, &netlink.NexthopInfo{LinkIndex: n.Index, Gw: n.peer.IPv6.AsSlice()})
 	}
-	family, err := ethtoolFamily()
-	if err != nil {
-		return fmt.Errorf("find ethtool's netlink family: %w", err)
+	h.addRoute(netlink.Route{Dst: prefix(to.IPv4, 32, 128), MultiPath: v4})
+	h.addRoute(netlink.Route{Dst: prefix(to.IPv6, 32, 128), MultiPath: v6})
+}
+
+// Reject makes the host answer packets for an address with an ICMP error: that
+// they are prohibited, or else that there is no route.
+func (h *Host) Reject(addr netip.Addr, prohibited bool) {
+	route := netlink.Route{Dst: prefix(addr, 32, 128), Type: unix.RTN_UNREACHABLE}
+	if prohibited {
+		route.Type = unix.RTN_PROHIBIT
 	}
+	h.addRoute(route)
+}
+
+// SetFeatures turns offloads on or off by the kernel's names for them, such as
+// "rx-gro" and "tx-udp-segmentation". It uses ethtool's netlink family (Linux 5.7).
+func (n *NIC) SetFeatures(on bool, names ...string) {
 	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil)
 	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_NAME, nl.ZeroTerminated(n.Name))
 	header.AddRtAttr(unix.ETHTOOL_A_HEADER_FLAGS, nl.Uint32Attr(unix.ETHTOOL_FLAG_OMIT_REPLY))
@@ -128,45 +186,34 @@ func (n *NIC) setFeatures(on bool, names ...string) error {
 			bit.AddRtAttr(unix.ETHTOOL_A_BITSET_BIT_VALUE, nil)
 		}
 	}
-	req := nl.NewNetlinkRequest(family, unix.NLM_F_ACK)
-	req.AddRawData([]byte{unix.ETHTOOL_MSG_FEATURES_SET, unix.ETHTOOL_GENL_VERSION, 0, 0})
-	req.AddRawData(header.Serialize())
-	req.AddRawData(wanted.Serialize())
-	if _, err := req.Execute(unix.NETLINK_GENERIC, 0); err != nil {
-		return fmt.Errorf("%q: %w", names, err)
-	}
-	return nil
+	// netlink.GenlFamilyGet would do, but it reads four bytes of a two-byte struct,
+	// which the race detector's pointer checks refuse.
+	ethtool := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(unix.ETHTOOL_GENL_NAME))
+	reply := n.askFamily("find ethtool's netlink family for", unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, ethtool)
+	attrs, err := nl.ParseRouteAttrAsMap(reply[0][nl.SizeofGenlmsg:])
+	check(n.host.t, "read ethtool's netlink family", err)
+	family := nl.NativeEndian().Uint16(attrs[unix.CTRL_ATTR_FAMILY_ID].Value)
+	n.askFamily(fmt.Sprintf("set the features %q of", names), int(family), unix.ETHTOOL_MSG_FEATURES_SET, header, wanted)
 }
 
-// ethtoolFamily returns the number of ethtool's netlink family.
-// netlink.GenlFamilyGet would do, but it reads four bytes of a two-byte struct,
-// which the race detector's pointer checks refuse.
-func ethtoolFamily() (int, error) {
-	req := nl.NewNetlinkRequest(unix.GENL_ID_CTRL, 0)
-	req.AddRawData([]byte{unix.CTRL_CMD_GETFAMILY, 1, 0, 0}) // struct genlmsghdr, version 1
-	req.AddRawData(nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(unix.ETHTOOL_GENL_NAME)).Serialize())
-	msgs, err := req.Execute(unix.NETLINK_GENERIC, 0)
-	if err != nil {
-		return 0, err
+// askFamily sends a command to version 1 of a generic netlink family.
+func (n *NIC) askFamily(doing string, family int, command byte, attrs ...*nl.RtAttr) (reply [][]byte) {
+	req := nl.NewNetlinkRequest(family, unix.NLM_F_ACK)
+	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr
+	for _, a := range attrs {
+		req.AddRawData(a.Serialize())
 	}
-	for _, m := range msgs {
-		attrs, err := nl.ParseRouteAttr(m[nl.SizeofGenlmsg:])
-		if err != nil {
-			return 0, err
-		}
-		for _, a := range attrs {
-			if a.Attr.Type == unix.CTRL_ATTR_FAMILY_ID {
-				return int(nl.NativeEndian().Uint16(a.Value)), nil
-			}
-		}
-	}
-	return 0, errors.New("the reply has no family number")
+	n.must(doing, func() (err error) {
+		reply, err = req.Execute(unix.NETLINK_GENERIC, 0)
+		return err
+	})
+	return reply
 }
 
 // limitRate puts a token bucket on what the NIC sends, or removes it if rate is
 // zero. The middle routes rather than bridges for its sake: a bridged packet
 // stays charged to its sender's socket, which would feel the queue.
-func (n *NIC) limitRate(rate float64, queue int) error {
+func (n *NIC) limitRate(rate float64, queue int) {
 	tbf := &netlink.Tbf{QdiscAttrs: netlink.QdiscAttrs{
 		LinkIndex: n.Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT,
 	}}
@@ -176,8 +223,8 @@ func (n *NIC) limitRate(rate float64, queue int) error {
 	burst := max(min(tbf.Rate/1000, 48<<10), 2*uint64(n.cfg.MTU+ethHeader))
 	tbf.Buffer = netlink.Xmittime(tbf.Rate, uint32(burst))
 	tbf.Limit = uint32(cmp.Or(queue, 128<<10))
-	if err := netlink.QdiscReplace(tbf); err != nil || rate > 0 {
-		return err
+	n.must("limit the rate of", func() error { return netlink.QdiscReplace(tbf) })
+	if rate == 0 {
+		n.must("lift the limit of", func() error { return netlink.QdiscDel(tbf) })
 	}
-	return netlink.QdiscDel(tbf)
 }

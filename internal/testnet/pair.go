@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+
+	"github.com/vishvananda/netns"
 )
 
 // A Config describes a pair of hosts. The zero value is one veth with the
@@ -44,7 +46,7 @@ type Host struct {
 	NICs []*NIC // by rail
 
 	t  TB
-	ns namespace
+	ns netns.NsHandle
 }
 
 // A NIC is one end of a veth.
@@ -81,17 +83,12 @@ const (
 // the test if it cannot have namespaces.
 func NewPair(t TB, cfg Config) *Pair {
 	t.Helper()
-	cfg.MTU, cfg.Queues, cfg.Rails = cmp.Or(cfg.MTU, 1500), cmp.Or(cfg.Queues, 1), cmp.Or(cfg.Rails, 1)
 	p := &Pair{A: NewHost(t), B: NewHost(t)}
-	for rail := range cfg.Rails {
+	for rail := range cmp.Or(cfg.Rails, 1) {
 		var a, b *NIC
 		if cfg.Middle {
-			r := &router{Host: NewHost(t)}
-			r.setForwarding(true)
-			a, b = p.A.newNIC(cfg, rail, 1, hostA), p.B.newNIC(cfg, rail, 2, hostB)
-			a.router, b.router = r, r
-			join(a, r.newNIC(cfg, rail, 1, gateway))
-			join(b, r.newNIC(cfg, rail, 2, gateway))
+			r := newRouter(t)
+			a, b = r.connect(p.A, cfg, rail, hostA), r.connect(p.B, cfg, rail, hostB)
 		} else {
 			a, b = p.A.newNIC(cfg, rail, 0, hostA), p.B.newNIC(cfg, rail, 0, hostB)
 			join(a, b)
@@ -101,6 +98,9 @@ func NewPair(t TB, cfg Config) *Pair {
 	return p
 }
 
+// Router returns the middle of the first rail. It needs Config.Middle.
+func (p *Pair) Router() *Host { return p.A.router.Host }
+
 // NewHost makes a host with only a loopback interface, and so a nil NIC, or
 // skips the test if it cannot have namespaces.
 func NewHost(t TB) *Host {
@@ -108,9 +108,8 @@ func NewHost(t TB) *Host {
 	NeedNamespaces(t)
 	ns, err := newNamespace()
 	check(t, "make a namespace", err)
-	t.Cleanup(ns.close)
+	t.Cleanup(func() { ns.Close() })
 	h := &Host{t: t, ns: ns}
-	h.must("raise the loopback interface", raiseLoopback)
 	for _, scope := range []string{"all", "default"} {
 		h.Sysctl("net.ipv4.conf."+scope+".rp_filter", "0")
 		h.Sysctl("net.ipv6.conf."+scope+".accept_dad", "0")
@@ -128,7 +127,7 @@ func (h *Host) Do(f func()) {
 
 func (h *Host) must(doing string, f func() error) {
 	h.t.Helper()
-	check(h.t, doing, h.ns.do(f))
+	check(h.t, doing, enter(h.ns, f))
 }
 
 // Sysctl changes a setting of this host, such as "net.ipv4.ip_no_pmtu_disc".
@@ -144,6 +143,20 @@ func (h *Host) Sysctl(name, value string) {
 	})
 }
 
+func newRouter(t TB) *router {
+	r := &router{Host: NewHost(t)}
+	r.setForwarding(true)
+	return r
+}
+
+// connect gives h an interface to the router, in a subnet that has h's number.
+func (r *router) connect(h *Host, cfg Config, rail, number int) *NIC {
+	n := h.newNIC(cfg, rail, number, number)
+	n.router = r
+	join(n, r.newNIC(cfg, rail, number, gateway))
+	return n
+}
+
 func (r *router) setForwarding(on bool) {
 	value := "0"
 	if on {
@@ -154,6 +167,7 @@ func (r *router) setForwarding(on bool) {
 }
 
 func (h *Host) newNIC(cfg Config, rail, subnet, number int) *NIC {
+	cfg.MTU, cfg.Queues = cmp.Or(cfg.MTU, 1500), cmp.Or(cfg.Queues, 1)
 	n := &NIC{
 		Name: fmt.Sprint("eth", len(h.NICs)),
 		MAC:  net.HardwareAddr{2, 0, 0, byte(rail), byte(subnet), byte(number)},
@@ -170,46 +184,4 @@ func (n *NIC) addrs(number int) (v4, v6 netip.Addr) {
 	rail, subnet, last := byte(n.rail), byte(n.subnet), byte(number)
 	return netip.AddrFrom4([4]byte{10, rail, subnet, last}),
 		netip.AddrFrom16([16]byte{0: 0xfd, 3: rail, 5: subnet, 15: last})
-}
-
-func join(a, b *NIC) {
-	a.peer, b.peer = b, a
-	a.host.must("make a veth", a.create)
-	a.host.must("configure "+a.Name, a.configure)
-	b.host.must("configure "+b.Name, b.configure)
-	a.SetUp(true)
-}
-
-// AddAddrs gives the interface one more address of each family, which the other
-// host can reach. Only IPv4 keeps its first address as the default source.
-func (n *NIC) AddAddrs() (v4, v6 netip.Addr) {
-	n.host.t.Helper()
-	v4, v6 = n.addrs(firstExtra + 2*n.added + int(n.IPv4.As4()[3]))
-	n.added++
-	n.host.must("add addresses", func() error { return n.addAddrs(v4, v6) })
-	return v4, v6
-}
-
-// SetUp takes the interface down, or brings it back with its addresses, routes
-// and static neighbours and returns once it carries traffic.
-func (n *NIC) SetUp(up bool) {
-	n.host.t.Helper()
-	n.host.must("set the state of "+n.Name, func() error { return n.setUp(up) })
-	if up {
-		n.host.must("bring up "+n.Name, n.settle)
-		n.peer.host.must("bring up the peer of "+n.Name, n.peer.settle)
-	}
-}
-
-// SetMTU changes the MTU of this end alone.
-func (n *NIC) SetMTU(mtu int) {
-	n.host.t.Helper()
-	n.host.must("set the MTU of "+n.Name, func() error { return n.setMTU(mtu) })
-}
-
-// SetFeatures turns offloads on or off by the kernel's names for them, such as
-// "rx-gro" and "tx-udp-segmentation".
-func (n *NIC) SetFeatures(on bool, names ...string) {
-	n.host.t.Helper()
-	n.host.must("set features of "+n.Name, func() error { return n.setFeatures(on, names...) })
 }

@@ -18,26 +18,19 @@ import (
 //
 //	server := p.B.Start(echo.Command("9000"))
 //	server.ReadLine() // it prints a line once it listens
-type Program string
+type Program struct{ name string }
 
-var programs = map[Program]func(args []string) error{}
+var programs = map[string]func(args []string) error{}
 
 // Register names a program. Call it before Init, as a package-level variable's
 // initializer does. If main returns an error, the process prints it and exits
 // with status 1.
 func Register(name string, main func(args []string) error) Program {
-	if programs[Program(name)] != nil {
+	if programs[name] != nil {
 		panic("testnet: two programs are named " + name)
 	}
-	programs[Program(name)] = main
-	return Program(name)
-}
-
-func (p Program) run(args []string) error {
-	if programs[p] == nil {
-		return errors.New("no such program is registered")
-	}
-	return programs[p](args)
+	programs[name] = main
+	return Program{name}
 }
 
 // Command returns a command that runs the program, for [Host.Start].
@@ -45,7 +38,7 @@ func (p Program) Command(args ...string) *exec.Cmd {
 	self, err := os.Executable()
 	cmd := exec.Command(self, args...)
 	cmd.Err = errors.Join(err, cmd.Err)
-	cmd.Env = append(os.Environ(), programEnv+"="+string(p))
+	cmd.Env = append(os.Environ(), programEnv+"="+p.name)
 	return cmd
 }
 

@@ -30,7 +30,9 @@ const (
 // still apply. One goroutine owns everything but the shapes.
 type relay struct {
 	lanes   [2]lane
-	fds     []unix.PollFd // two for each lane, then the event that stops the relay
+	fds     []unix.PollFd                            // two for each lane, then the event that stops the relay
+	held    container.Heap[clock.Instant, heldFrame] // by when they are due
+	arrival clock.Instant                            // of the last frame; no two have the same, so that they keep their order
 	buffers container.Bytes
 	rand    *rand.Rand
 }
@@ -40,13 +42,11 @@ type lane struct {
 	shape  atomic.Pointer[Shape]
 	out    *NIC
 	socket int // bound to out
-	// Within each queue the delay is the same, so the front is due first.
-	onTime, late container.Ring[heldFrame]
-	held         int
+	held   int // bytes
 }
 
 type heldFrame struct {
-	due  clock.Instant
+	lane *lane
 	data []byte
 }
 
@@ -106,11 +106,7 @@ func (r *relay) run() error {
 	defer hurry()()
 	scratch := make([]byte, 128<<10)
 	for {
-		var timeout *unix.Timespec
-		if next := min(r.release(&r.lanes[0]), r.release(&r.lanes[1])); next != clock.Never {
-			timeout = new(unix.NsecToTimespec(max(0, int64(next.Sub(clock.Now())))))
-		}
-		if _, err := unix.Ppoll(r.fds, timeout, nil); err != nil && !errors.Is(err, unix.EINTR) {
+		if _, err := unix.Ppoll(r.fds, r.release(), nil); err != nil && !errors.Is(err, unix.EINTR) {
 			return err
 		}
 		if r.fds[len(r.fds)-1].Revents != 0 {
@@ -155,13 +151,14 @@ func (r *relay) admit(l *lane, frame []byte) {
 		copies = 2
 	}
 	for range copies {
-		queue, delay := &l.onTime, s.Delay
+		delay := s.Delay
 		if r.rand.Float64() < s.Reorder {
-			queue, delay = &l.late, delay+cmp.Or(s.ReorderDelay, 200*time.Microsecond)
+			delay += cmp.Or(s.ReorderDelay, 200*time.Microsecond)
 		}
 		data := r.buffers.Get(len(frame))
 		l.held += copy(data, frame)
-		*queue.Push() = heldFrame{clock.Now().Add(delay), data}
+		r.arrival = max(r.arrival+1, clock.Now())
+		r.held.Push(r.arrival.Add(delay), heldFrame{l, data})
 	}
 }
 
@@ -178,27 +175,16 @@ func (l *lane) carries(frame []byte) bool {
 	return false
 }
 
-// release sends what is due, and returns when the next frame is.
-func (r *relay) release(l *lane) clock.Instant {
-	for now := clock.Now(); ; {
-		queue := &l.onTime
-		if firstDue(&l.late) < firstDue(queue) {
-			queue = &l.late
+// release sends what is due, and returns the time until the next frame is, or nil.
+func (r *relay) release() *unix.Timespec {
+	for now := clock.Now(); r.held.Len() > 0; r.held.Pop() {
+		due, f := r.held.Min()
+		if due > now {
+			return new(unix.NsecToTimespec(max(0, int64(due.Sub(clock.Now())))))
 		}
-		if due := firstDue(queue); due > now {
-			return due
-		}
-		data := queue.At(0).data
-		_, _ = unix.Write(l.socket, data) // a full bottleneck or a dead link loses the packet
-		l.held -= len(data)
-		r.buffers.Put(data)
-		queue.Pop()
+		_, _ = unix.Write(f.lane.socket, f.data) // a full bottleneck or a dead link loses the packet
+		f.lane.held -= len(f.data)
+		r.buffers.Put(f.data)
 	}
-}
-
-func firstDue(queue *container.Ring[heldFrame]) clock.Instant {
-	if queue.Len() == 0 {
-		return clock.Never
-	}
-	return queue.At(0).due
+	return nil
 }

@@ -1,10 +1,5 @@
 package testnet
 
-import (
-	"cmp"
-	"net/netip"
-)
-
 // Spines is two hosts with several equal routes between them. Each host has a
 // leaf router, and the leaves choose among the veths that join them by a hash of
 // addresses and ports. As a Path it stands for those veths, each being one rail.
@@ -20,32 +15,28 @@ type Spines struct {
 // cannot have namespaces. It needs Linux 5.14. Path.From takes a leaf.
 func NewSpines(t TB, cfg Config) *Spines {
 	t.Helper()
-	cfg.MTU, cfg.Queues = cmp.Or(cfg.MTU, 1500), cmp.Or(cfg.Queues, 1)
 	s := &Spines{A: NewHost(t), B: NewHost(t), seen: make(map[*NIC]uint64)}
-	s.LeafA, s.LeafB = newLeaf(s.A, cfg, 1, hostA), newLeaf(s.B, cfg, 2, hostB)
+	s.LeafA, s.LeafB = newLeaf(s.A, cfg, hostA), newLeaf(s.B, cfg, hostB)
 	const spineSubnet = 3
 	for rail := range cfg.Rails {
 		a, b := s.LeafA.newNIC(cfg, rail, spineSubnet, hostA), s.LeafB.newNIC(cfg, rail, spineSubnet, hostB)
 		join(a, b)
 		s.senders = append(s.senders, a, b)
 	}
-	s.LeafA.must("route over the spines", func() error { return routeOver(s.LeafA.NICs[1:], s.B.NIC) })
-	s.LeafB.must("route over the spines", func() error { return routeOver(s.LeafB.NICs[1:], s.A.NIC) })
+	s.LeafA.routeOverSpines(s.B.NIC)
+	s.LeafB.routeOverSpines(s.A.NIC)
 	return s
 }
 
-func newLeaf(h *Host, cfg Config, subnet, number int) *Host {
-	r := &router{Host: NewHost(h.t)}
-	r.setForwarding(true)
+func newLeaf(h *Host, cfg Config, number int) *Host {
+	r := newRouter(h.t)
 	for _, family := range []string{"ipv4", "ipv6"} {
 		// The usual policy for ports would take the hash that a veth carries
 		// over from the sender's socket. This one reads the packet.
 		r.Sysctl("net."+family+".fib_multipath_hash_policy", "3")
 		r.Sysctl("net."+family+".fib_multipath_hash_fields", "0x37")
 	}
-	nic := h.newNIC(cfg, 0, subnet, number)
-	nic.router = r
-	join(nic, r.newNIC(cfg, 0, subnet, gateway))
+	r.connect(h, cfg, 0, number)
 	return r.Host
 }
 
@@ -53,7 +44,7 @@ func newLeaf(h *Host, cfg Config, subnet, number int) *Host {
 // a queue of so many bytes.
 func (s *Spines) LimitEach(rate float64, queue int) {
 	for _, n := range s.senders {
-		n.host.must("limit the rate", func() error { return n.limitRate(rate, queue) })
+		n.limitRate(rate, queue)
 	}
 }
 
@@ -68,18 +59,4 @@ func (s *Spines) Busiest(leaf *Host) (rail int) {
 		s.seen[n] = total
 	}
 	return rail
-}
-
-// Masquerade makes A's leaf a NAT: A's flows leave with the leaf's address and a
-// port of its choosing.
-func (s *Spines) Masquerade() *Fault { return &Fault{[]*table{masquerade(s.LeafA)}} }
-
-// Router returns the middle of the first rail. It needs Config.Middle.
-func (p *Pair) Router() *Host { return p.A.router.Host }
-
-// Reject makes the host answer packets for an address with an ICMP error: that
-// they are prohibited, or else that there is no route.
-func (h *Host) Reject(addr netip.Addr, prohibited bool) {
-	h.t.Helper()
-	h.must("add a route that rejects", func() error { return addRejectingRoute(addr, prohibited) })
 }

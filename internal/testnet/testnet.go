@@ -70,7 +70,7 @@ func Init() {
 	if name, ok := os.LookupEnv(programEnv); ok {
 		os.Unsetenv(programEnv)
 		unavailable = probe()
-		if err := Program(name).run(os.Args[1:]); err != nil {
+		if err := programs[name](os.Args[1:]); err != nil {
 			fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
 			os.Exit(1)
 		}

@@ -17,7 +17,7 @@ func (h *Host) Loopback(cfg Config) Path {
 	h.t.Helper()
 	lo := &NIC{Name: "lo", host: h, cfg: cfg}
 	lo.peer = lo
-	h.must("configure the loopback interface", lo.configure)
+	lo.configure()
 	lo.SetMTU(cmp.Or(cfg.MTU, 1500))
 	return Path{[]*NIC{lo}}
 }
@@ -36,12 +36,6 @@ func (p Path) without(drop func(*NIC) bool) Path {
 	return Path{rest}
 }
 
-// A Fault is a set of nftables rules. It lasts until Remove or the test's end.
-// Faults add up, and they spare ARP and ICMPv6 so that neighbours stay known.
-type Fault struct {
-	tables []*table
-}
-
 // Loss drops each packet with the given probability.
 func (p Path) Loss(probability float64) *Fault { return p.drop(probability, 0) }
 
@@ -52,46 +46,6 @@ func (p Path) Partition() *Fault { return p.drop(1, 0) }
 // Config.PerPacket a train counts as one packet, so a size of the MTU makes
 // trains vanish while single datagrams pass.
 func (p Path) DropAbove(size int) *Fault { return p.drop(1, size) }
-
-func (p Path) drop(probability float64, above int) *Fault {
-	f := new(Fault)
-	for _, n := range p.senders {
-		f.tables = append(f.tables, dropOnArrival(n.peer, probability, above))
-	}
-	return f
-}
-
-// RefuseSends makes each UDP send in the host fail with EPERM, with the given
-// probability, as a firewall's output rule does.
-func (h *Host) RefuseSends(probability float64) *Fault {
-	return &Fault{[]*table{dropOnOutput(h, probability)}}
-}
-
-// NAT makes the host's UDP port private appear as public to everyone else, and
-// drops what is still sent to private. Remove it before mapping the port anew.
-func (h *Host) NAT(private, public uint16) *Fault {
-	return &Fault{[]*table{translatePort(h, private, public)}}
-}
-
-// Redirect has what the host itself sends to one UDP port go to another.
-func (h *Host) Redirect(from, to uint16) *Fault { return &Fault{[]*table{redirectPort(h, from, to)}} }
-
-// Hits returns how many packets the fault has dropped.
-func (f *Fault) Hits() int {
-	hits := 0
-	for _, t := range f.tables {
-		hits += t.hits()
-	}
-	return hits
-}
-
-// Remove ends the fault. Hits is zero from then on.
-func (f *Fault) Remove() {
-	for _, t := range f.tables {
-		t.remove()
-	}
-	f.tables = nil
-}
 
 // A Shape is what the middle does to one direction of a rail.
 type Shape struct {
@@ -118,7 +72,7 @@ func (p Path) Shape(s Shape) {
 			return
 		}
 		side := slices.Index(r.NICs, n.peer)
-		r.must("limit the rate", func() error { return r.NICs[1-side].limitRate(s.Rate, s.Queue) })
+		r.NICs[1-side].limitRate(s.Rate, s.Queue)
 		if r.relay == nil && (s.Delay > 0 || s.Reorder > 0 || s.Duplicate > 0) {
 			r.setForwarding(false)
 			r.relay = startRelay(r.Host)
