@@ -9,7 +9,6 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -20,7 +19,8 @@ func scriptedEntries(t *testing.T, seed uint64, expressOff bool) (log []string) 
 	n := &simNet{Network: sim.New(1), t: t}
 	open := func() *simNode {
 		host := n.NewHost()
-		e, err := rxd.Open(rxd.Config{Addr: ":7000", Driver: rxdtest.SimHost{Host: host, NoExpress: expressOff}})
+		host.NoExpress = expressOff
+		e, err := rxd.Open(rxd.Config{Addr: ":7000", Driver: host})
 		if err != nil {
 			t.Fatal(err)
 		}

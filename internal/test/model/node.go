@@ -9,7 +9,6 @@ import (
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
@@ -110,11 +109,11 @@ func (w *world) build() {
 		}
 		n.host = w.net.NewHost(n.addrs...)
 		n.host.Rails, n.host.NoOffload = w.rails, w.chance(0.2)
-		n.host.ICMP = w.chance(0.5)
+		n.host.ICMP, n.host.NoExpress = w.chance(0.5), w.noExpress
 		n.host.MTU = pick(w, 1500, 1500, 1280, 9000)
 		n.host.RecvBuffer = pick(w, 0, 0, 200<<10, 16<<10)
 		n.cfg = rxd.Config{
-			Addr: fmt.Sprint(":", port), Driver: rxdtest.SimHost{Host: n.host, NoExpress: w.noExpress}, Secret: w.secret, TLS: w.tls,
+			Addr: fmt.Sprint(":", port), Driver: n.host, Secret: w.secret, TLS: w.tls,
 			PeerTimeout:   w.timeout * pick[time.Duration](w, 1, 1, 2),
 			Paths:         pick(w, 0, 0, 0, 2, 4),
 			TxDepth:       pick(w, 4096, 4096, 32, 4),

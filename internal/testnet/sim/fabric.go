@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math"
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -27,8 +28,6 @@ type Cable struct {
 	// Loss is the probability that a datagram vanishes. At 1 the cable is a
 	// hole that the switches do not know of.
 	Loss float64
-	// Carried counts the datagrams that have passed.
-	Carried int
 }
 
 // A Fabric is a leaf-and-spine network. A leaf chooses a datagram's spine by a
@@ -38,11 +37,9 @@ type Cable struct {
 // A datagram between two of its hosts meets the Faults of its path first, and
 // then crosses the fabric one queue at a time. DefaultDelay does not apply.
 type Fabric struct {
-	net      *Network
 	topology Topology
 	salt     uint64
-	up, down [][]Cable // by leaf, and then by spine
-	routed   []int     // the spines that the leaves choose among
+	up, down []Cable // by leaf, and then by spine
 }
 
 // An attachment is a host's place in a fabric.
@@ -54,62 +51,25 @@ type attachment struct {
 
 // NewFabric adds a leaf-and-spine network that has no hosts yet.
 func (n *Network) NewFabric(t Topology) *Fabric {
-	f := &Fabric{net: n, topology: t, salt: n.dice.Uint64()}
-	toEachSpine := func() []Cable {
-		cables := make([]Cable, t.Spines)
-		for i := range cables {
-			cables[i] = f.newCable(t.Core)
-		}
-		return cables
-	}
-	for range t.Leaves {
-		f.up = append(f.up, toEachSpine())
-		f.down = append(f.down, toEachSpine())
-	}
-	for spine := range t.Spines {
-		f.routed = append(f.routed, spine)
-	}
-	return f
+	core := slices.Repeat([]Cable{t.cable(t.Core)}, t.Leaves*t.Spines)
+	return &Fabric{topology: t, salt: n.dice.Uint64(), up: core, down: slices.Clone(core)}
 }
 
-func (f *Fabric) newCable(l Limit) Cable {
-	return Cable{Bottleneck: Bottleneck{Limit: l}, Delay: f.topology.Delay}
+func (t Topology) cable(l Limit) Cable {
+	return Cable{Bottleneck: Bottleneck{Limit: l}, Delay: t.Delay}
 }
 
 // Attach connects a host to a leaf.
 func (f *Fabric) Attach(h *Host, leaf int) {
-	if f.net.attachments == nil {
-		f.net.attachments = make(map[*Host]*attachment)
-	}
-	edge := f.topology.Edge
-	f.net.attachments[h] = &attachment{
-		fabric: f, leaf: leaf,
-		out: f.newCable(Limit{Rate: edge.Rate, Queue: math.MaxInt}),
-		in:  f.newCable(edge),
-	}
+	t := f.topology
+	h.attachment = &attachment{f, leaf, t.cable(Limit{Rate: t.Edge.Rate, Queue: math.MaxInt}), t.cable(t.Edge)}
 }
 
 // Up returns the cable from a leaf to a spine, for the caller to read or change.
-func (f *Fabric) Up(leaf, spine int) *Cable { return &f.up[leaf][spine] }
+func (f *Fabric) Up(leaf, spine int) *Cable { return &f.up[leaf*f.topology.Spines+spine] }
 
 // Down returns the cable from a spine to a leaf.
-func (f *Fabric) Down(spine, leaf int) *Cable { return &f.down[leaf][spine] }
-
-// FailSpine makes a spine drop everything, while the leaves go on choosing it.
-func (f *Fabric) FailSpine(spine int) { f.setSpineLoss(spine, 1) }
-
-// RepairSpine undoes FailSpine.
-func (f *Fabric) RepairSpine(spine int) { f.setSpineLoss(spine, 0) }
-
-func (f *Fabric) setSpineLoss(spine int, loss float64) {
-	for leaf := range f.down {
-		f.Down(spine, leaf).Loss = loss
-	}
-}
-
-// RouteOver has the leaves choose among the given spines from now on, as they
-// do once routing has learnt of a failure. Any flow may move.
-func (f *Fabric) RouteOver(spines ...int) { f.routed = append(f.routed[:0], spines...) }
+func (f *Fabric) Down(spine, leaf int) *Cable { return &f.down[leaf*f.topology.Spines+spine] }
 
 // Spine returns the spine that a flow crosses if its hosts are on different leaves.
 func (f *Fabric) Spine(from, to netip.AddrPort) int {
@@ -120,7 +80,7 @@ func (f *Fabric) Spine(from, to netip.AddrPort) int {
 		hash = mix(hash ^ binary.BigEndian.Uint64(ip[8:]))
 		hash = mix(hash ^ uint64(end.Port()))
 	}
-	return f.routed[hash%uint64(len(f.routed))]
+	return int(hash % uint64(f.topology.Spines))
 }
 
 // mix spreads each bit of x over the result. The factor is 2^64 over the golden ratio.
@@ -134,40 +94,35 @@ func mix(x uint64) uint64 {
 // A journey lists the cables that a packet has yet to cross. A nil one ends it.
 type journey [4]*Cable
 
-// journey returns the way between two hosts, which is empty unless they share a fabric.
-func (n *Network) journey(src, dst *Host, d *Datagram) journey {
-	from, to := n.attachments[src], n.attachments[dst]
-	switch {
-	case from == nil || to == nil || from == to || from.fabric != to.fabric:
+// journeyTo returns the way to a host, which is empty unless the two share a fabric.
+func (h *Host) journeyTo(dst *Host, d *Datagram) journey {
+	if dst == nil || dst == h {
+		return journey{}
+	}
+	switch from, to := h.attachment, dst.attachment; {
+	case from == nil || to == nil || from.fabric != to.fabric:
 		return journey{}
 	case from.leaf == to.leaf:
 		return journey{&from.out, &to.in}
+	default:
+		f, spine := from.fabric, from.fabric.Spine(d.From, d.To)
+		return journey{&from.out, f.Up(from.leaf, spine), f.Down(spine, to.leaf), &to.in}
 	}
-	f := from.fabric
-	spine := f.Spine(d.From, d.To)
-	return journey{&from.out, f.Up(from.leaf, spine), f.Down(spine, to.leaf), &to.in}
 }
 
 func (j *journey) isOver() bool { return j[0] == nil }
 
-// crossCable takes a packet to the far end of its next cable, or drops it.
-func (n *Network) crossCable(p *packet) {
+// crossCable takes a packet to the far end of its next cable, and reports whether it got there.
+func (n *Network) crossCable(p *packet) bool {
 	c := p.ahead[0]
 	p.ahead = journey{p.ahead[1], p.ahead[2], p.ahead[3]}
 	if n.chance(c.Loss) {
 		n.Stats.Lost++
-		p.free()
-		return
+		return false
 	}
-	left, mark, ok := c.admit(n.now, wireSize(p.To.Addr(), len(p.Data)))
-	if !ok {
-		n.Stats.Congested++
-		p.free()
-		return
+	left, ok := n.admit(&c.Bottleneck, &p.Datagram)
+	if ok {
+		n.schedule(&p.event, left.Add(c.Delay))
 	}
-	if mark {
-		n.mark(&p.ECN)
-	}
-	c.Carried++
-	n.schedule(&p.event, left.Add(c.Delay))
+	return ok
 }

@@ -84,17 +84,9 @@ func TestFabricFailures(t *testing.T) {
 		}
 	}
 	want("all is well", true, true)
-	if up, down := f.Up(0, out).Carried, f.Down(back, 0).Carried; up != 1 || down != 1 {
-		t.Errorf("the cables that Spine names carried %d and %d, want 1 each", up, down)
-	}
 	f.Up(0, out).Loss = 1
 	want("one direction is cut", false, true)
 	f.Up(0, out).Loss = 0
-	f.FailSpine(out)
-	want("a spine has failed", false, back != out)
-	f.RepairSpine(out)
-	want("it is repaired", true, true)
-	f.FailSpine(out)
-	f.RouteOver((out + 1) % 4)
-	want("routing avoids it", true, true)
+	f.Down(back, 0).Loss = 1
+	want("the other is cut", true, false)
 }

@@ -45,16 +45,19 @@ type Host struct {
 	BehindNAT bool
 	// ICMP makes the host answer datagrams for a closed port, as often as Linux does.
 	ICMP bool
+	// NoExpress turns off the express path of the endpoints that are opened afterwards.
+	NoExpress bool
 
-	net      *Network
-	addrs    []netip.Addr
-	lastPort uint16
-	opened   *link             // for Attach
-	public   map[uint16]uint16 // the NAT's mapping, by private port
-	private  map[uint16]uint16 // and by public port
-	stalled  clock.Instant     // until when nothing can be sent
-	paused   bool
-	overdue  []*link // their polls fell due during the pause
+	net        *Network
+	addrs      []netip.Addr
+	lastPort   uint16
+	links      []*link           // in the order of opening
+	attachment *attachment       // nil outside a fabric
+	public     map[uint16]uint16 // the NAT's mapping, by private port
+	private    map[uint16]uint16 // and by public port
+	stalled    clock.Instant     // until when nothing can be sent
+	paused     bool
+	overdue    []*link // their polls fell due during the pause
 
 	spares     map[uint16]*link
 	flows      map[flow]bool
@@ -66,15 +69,13 @@ var (
 	_ progress.Simulation = (*Host)(nil)
 )
 
-type hostPort struct {
-	host *Host
-	port uint16
-}
-
 // NewHost adds a host with the given addresses, or else with the next free one
 // from 10.0.0.1 on. It panics if another host has one of them.
 func (n *Network) NewHost(addrs ...netip.Addr) *Host {
-	h := &Host{net: n, addrs: slices.Clone(addrs), spares: make(map[uint16]*link), flows: make(map[flow]bool)}
+	h := &Host{
+		net: n, addrs: slices.Clone(addrs), public: map[uint16]uint16{}, private: map[uint16]uint16{},
+		spares: map[uint16]*link{}, flows: map[flow]bool{}, icmpPaidTo: map[netip.Addr]clock.Instant{},
+	}
 	for len(h.addrs) == 0 {
 		n.lastAddr = n.lastAddr.Next()
 		if n.hosts.Get(n.lastAddr) == nil {
@@ -109,7 +110,6 @@ func (h *Host) Pause() { h.paused = true }
 func (h *Host) Resume() {
 	h.paused = false
 	for _, l := range h.overdue {
-		l.overdue = false
 		l.wake()
 	}
 	h.overdue = nil
@@ -129,9 +129,6 @@ func (h *Host) Rebind(port uint16) uint16 {
 
 // RebindTo is Rebind with a chosen public number, which no other port may have.
 func (h *Host) RebindTo(port, public uint16) {
-	if h.public == nil {
-		h.public, h.private = make(map[uint16]uint16), make(map[uint16]uint16)
-	}
 	delete(h.private, h.public[port])
 	h.public[port], h.private[public] = public, port
 }
@@ -141,7 +138,7 @@ func (h *Host) freePort() uint16 {
 	const first = 1 << 15
 	for range first {
 		h.lastPort = max(h.lastPort+1, first)
-		if h.net.ports.Get(hostPort{h, h.lastPort}) == nil && h.private[h.lastPort] == 0 && h.spares[h.lastPort] == nil {
+		if h.linkOn(h.lastPort) == nil && h.private[h.lastPort] == 0 && h.spares[h.lastPort] == nil {
 			return h.lastPort
 		}
 	}
@@ -165,37 +162,24 @@ func (h *Host) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	if l.port == 0 {
 		l.port = h.freePort()
 	}
-	key := hostPort{h, l.port}
-	l.sibling = h.net.ports.Get(key)
-	taken := l.port == 0 || h.spares[l.port] != nil
-	for o := l.sibling; o != nil; o = o.sibling {
-		overlap := !l.bound.IsValid() || o.listensOn(l.bound)
-		taken = taken || overlap && (!l.shared || !o.shared || l.context == o.context)
-	}
-	if taken {
+	if l.port == 0 || h.spares[l.port] != nil || slices.ContainsFunc(h.links, l.conflictsWith) {
 		return nil, fmt.Errorf("sim: bind %v: %w", cfg.Addr, syscall.EADDRINUSE)
 	}
-	h.net.ports.Set(key, l)
-	h.opened = l
+	h.links = append(h.links, l)
 	return l, nil
 }
 
-func (h *Host) unbind(l *link) {
-	if h.opened == l {
-		h.opened = nil
+func (l *link) conflictsWith(o *link) bool {
+	overlap := l.port == o.port && (!l.bound.IsValid() || o.listensOn(l.bound))
+	return overlap && (!l.shared || !o.shared || l.context == o.context)
+}
+
+// linkOn returns one of the links that have a port, or nil.
+func (h *Host) linkOn(port uint16) *link {
+	if i := slices.IndexFunc(h.links, func(l *link) bool { return l.port == port }); i >= 0 {
+		return h.links[i]
 	}
-	key := hostPort{h, l.port}
-	first := h.net.ports.Get(key)
-	at := &first
-	for *at != l {
-		at = &(*at).sibling
-	}
-	*at = l.sibling
-	if first == nil {
-		h.net.ports.Delete(key)
-	} else {
-		h.net.ports.Set(key, first)
-	}
+	return nil
 }
 
 // receiver returns the link that an arriving packet belongs to, or nil.
@@ -209,9 +193,9 @@ func (h *Host) receiver(p *packet) *link {
 		return l
 	}
 	var rest *link
-	for l := h.net.ports.Get(hostPort{h, port}); l != nil; l = l.sibling {
+	for _, l := range h.links {
 		switch {
-		case !l.listensOn(p.To.Addr()):
+		case l.port != port || !l.listensOn(p.To.Addr()):
 		case l.context == 0:
 			rest = l
 		case p.train != 0 && l.context == p.lead, p.train == 0 && l.context == byteAt(p.Data, l.contextOffset):
@@ -232,6 +216,9 @@ func byteAt(b []byte, offset int) int {
 func (h *Host) mtu() int        { return cmp.Or(h.MTU, 1500) }
 func (h *Host) recvBuffer() int { return cmp.Or(h.RecvBuffer, defaultRecvBuffer) }
 
+// ExpressOff is what rxd.Open looks for in a driver.
+func (h *Host) ExpressOff() bool { return h.NoExpress }
+
 // Now implements progress.Simulation.
 func (h *Host) Now() clock.Instant { return h.net.now }
 
@@ -245,7 +232,7 @@ func (h *Host) Seed() (seed [32]byte) {
 
 // Attach implements progress.Simulation.
 func (h *Host) Attach(step func() clock.Instant) (wake func()) {
-	l := h.opened
+	l := h.links[len(h.links)-1]
 	l.step = step
 	l.wake()
 	return l.wake

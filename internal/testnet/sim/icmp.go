@@ -2,10 +2,8 @@ package sim
 
 import (
 	"bytes"
-	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -58,9 +56,6 @@ func (n *Network) Complain(d Datagram, e udpx.ICMPError) {
 func (h *Host) answerClosedPort(d Datagram) {
 	if !h.ICMP {
 		return
-	}
-	if h.icmpPaidTo == nil {
-		h.icmpPaidTo = make(map[netip.Addr]clock.Instant)
 	}
 	now, sender := h.net.now, d.From.Addr()
 	paidTo := max(h.icmpPaidTo[sender], now.Add(-icmpBurst*icmpInterval)).Add(icmpInterval)

@@ -3,12 +3,14 @@ package sim
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
 	"syscall"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -24,15 +26,13 @@ const (
 // one holds no buffers.
 type link struct {
 	event
-	host    *Host
-	sibling *link      // the next on the same port
-	bound   netip.Addr // unset: every address
-	port    uint16
-	spares  []uint16
+	host  *Host
+	bound netip.Addr // unset: every address
+	port  uint16
 
 	dontFragment, shared   bool
 	context, contextOffset int
-	overdue, closed        bool
+	closed                 bool
 	polled                 clock.Instant // when step last ran
 
 	step  func() clock.Instant // nil without an attached endpoint
@@ -41,10 +41,11 @@ type link struct {
 	report     func(udpx.ICMPError, []byte)
 	complaints []complaint
 
-	inbox, lent, outbox packetList
-	waiting             int // bytes in inbox
-	reserved            *packet
-	stats               udpx.LinkStats
+	inbox        container.Ring[*packet]
+	lent, outbox []*packet
+	waiting      int // bytes in inbox
+	reserved     *packet
+	stats        udpx.LinkStats
 }
 
 func (l *link) listensOn(a netip.Addr) bool { return !l.bound.IsValid() || l.bound == a }
@@ -72,8 +73,8 @@ func (l *link) wake() {
 func (l *link) fire(n *Network) (visible bool) {
 	h := l.host
 	if h.paused {
-		if !l.overdue {
-			l.overdue, h.overdue = true, append(h.overdue, l)
+		if !slices.Contains(h.overdue, l) {
+			h.overdue = append(h.overdue, l)
 		}
 		return true
 	}
@@ -89,7 +90,7 @@ func (l *link) fire(n *Network) (visible bool) {
 		}
 		l.wakeAt(next)
 	}
-	if l.outbox.len > 0 && h.stalled > n.now {
+	if len(l.outbox) > 0 && h.stalled > n.now {
 		l.wakeAt(h.stalled)
 	}
 	return true
@@ -97,13 +98,13 @@ func (l *link) fire(n *Network) (visible bool) {
 
 // accept queues an arriving packet, if there is room.
 func (l *link) accept(p *packet) bool {
-	if l.inbox.len > 0 && l.waiting+cost(p) > l.host.recvBuffer() {
+	if l.inbox.Len() > 0 && l.waiting+cost(p) > l.host.recvBuffer() {
 		l.stats.RxDropped++
 		return false
 	}
 	p.arrived = l.host.net.now
 	l.waiting += cost(p)
-	l.inbox.push(p)
+	*l.inbox.Push() = p
 	if l.step != nil || l.waker != nil {
 		l.wakeAt(p.arrived)
 	}
@@ -118,11 +119,11 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 		return 0, net.ErrClosed
 	}
 	l.unreserve()
-	l.lent.free()
+	l.lent = freeAll(l.lent)
 	l.reportComplaints()
 	n := 0
-	for ; n < len(pkts) && l.inbox.len > 0; n++ {
-		first := l.inbox.head
+	for ; n < len(pkts) && l.inbox.Len() > 0; n++ {
+		first := *l.inbox.At(0)
 		pkt := udpx.Packet{
 			Route: udpx.Route{Peer: first.From, Local: first.To.Addr(), Port: first.spare},
 			Age:   l.host.net.now.Sub(first.arrived),
@@ -133,19 +134,20 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 		if l.hasRails() {
 			pkt.Route.Rail = uint8(slices.Index(l.host.addrs, pkt.Route.Local))
 		}
+		whole := first
 		if count, size := l.run(); count == 1 {
-			l.lent.push(l.take())
+			l.take()
 		} else {
 			pkt.Segment = len(first.Data)
-			whole := newPacket(size)
+			whole = newPacket(size)
 			for rest := whole.Data; count > 0; count-- {
 				p := l.take()
 				rest = rest[copy(rest, p.Data):]
 				p.free()
 			}
-			l.lent.push(whole)
 		}
-		pkt.Data = l.lent.tail.Data
+		l.lent = append(l.lent, whole)
+		pkt.Data = whole.Data
 		pkts[n] = pkt
 	}
 	if n > 0 {
@@ -156,13 +158,14 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 
 // run measures the datagrams at the front of the inbox that GRO would join.
 func (l *link) run() (count, size int) {
-	first := l.inbox.head
+	first := *l.inbox.At(0)
 	segment := len(first.Data)
 	count, size = 1, segment
 	if first.train == 0 || l.host.NoOffload {
 		return count, size
 	}
-	for p := first.next; p != nil && size == count*segment && count < maxSegments; p = p.next {
+	for size == count*segment && count < min(l.inbox.Len(), maxSegments) {
+		p := *l.inbox.At(count)
 		if p.train != first.train || p.ECN != first.ECN || p.From != first.From || p.To != first.To ||
 			len(p.Data) == 0 || len(p.Data) > segment || size+len(p.Data) > maxDatagram {
 			break
@@ -173,7 +176,8 @@ func (l *link) run() (count, size int) {
 }
 
 func (l *link) take() *packet {
-	p := l.inbox.pop()
+	p := *l.inbox.At(0)
+	l.inbox.Pop()
 	l.waiting -= cost(p)
 	l.stats.RxPackets++
 	l.stats.RxBytes += uint64(len(p.Data))
@@ -182,7 +186,7 @@ func (l *link) take() *packet {
 
 func (l *link) Reserve(r *udpx.Route, size int) []byte {
 	l.unreserve()
-	if l.closed || l.outbox.len >= maxTrains {
+	if l.closed || len(l.outbox) >= maxTrains {
 		return nil
 	}
 	count := min(maxSegments, maxDatagram/size)
@@ -206,12 +210,12 @@ func (l *link) Commit(t udpx.Train) {
 	p := l.reserved
 	p.Data, p.ECN, p.token = p.Data[:t.Len], t.ECN, t.Token
 	l.reserved = nil
-	l.outbox.push(p)
+	l.outbox = append(l.outbox, p)
 }
 
 func (l *link) Flush(failed func(udpx.Failure)) (pending bool) {
 	l.unreserve()
-	if l.outbox.len == 0 {
+	if len(l.outbox) == 0 {
 		return false
 	}
 	if l.host.stalled > l.host.net.now {
@@ -219,8 +223,7 @@ func (l *link) Flush(failed func(udpx.Failure)) (pending bool) {
 		return true
 	}
 	l.stats.TxCalls++
-	for l.outbox.len > 0 {
-		p := l.outbox.pop()
+	for _, p := range l.outbox {
 		count := max(1, (len(p.Data)+p.segment-1)/p.segment)
 		if err := l.transmit(p, count); err != nil {
 			l.stats.TxErrors += uint64(count)
@@ -229,8 +232,8 @@ func (l *link) Flush(failed func(udpx.Failure)) (pending bool) {
 			l.stats.TxPackets += uint64(count)
 			l.stats.TxBytes += uint64(len(p.Data))
 		}
-		p.free()
 	}
+	l.outbox = freeAll(l.outbox)
 	return false
 }
 
@@ -254,8 +257,8 @@ func (l *link) transmit(p *packet, count int) error {
 	if count > 1 {
 		h.net.sequence++
 		train = h.net.sequence
-		if peer := h.net.ports.Get(hostPort{h.net.hosts.Get(r.Peer.Addr()), r.Peer.Port()}); peer != nil {
-			lead = byteAt(p.Data[:p.segment], peer.contextOffset)
+		if peer := h.net.hosts.Get(r.Peer.Addr()); peer != nil && peer.linkOn(r.Peer.Port()) != nil {
+			lead = byteAt(p.Data[:p.segment], peer.linkOn(r.Peer.Port()).contextOffset)
 		}
 	}
 	d := Datagram{From: netip.AddrPortFrom(from, h.publicPort(l.sourcePort(r), r.Peer)), To: r.Peer, ECN: p.ECN}
@@ -297,7 +300,7 @@ func (l *link) source(r udpx.Route) (netip.Addr, error) {
 func (l *link) Arm(w *udpx.Waker) (ready bool) {
 	l.unreserve()
 	l.waker = w
-	return l.inbox.len > 0 || len(l.complaints) > 0 || l.outbox.len > 0 && l.host.stalled <= l.host.net.now
+	return l.inbox.Len() > 0 || len(l.complaints) > 0 || len(l.outbox) > 0 && l.host.stalled <= l.host.net.now
 }
 
 func (l *link) MaxPayload(r udpx.Route) int {
@@ -328,19 +331,14 @@ func (l *link) Info() udpx.LinkInfo {
 
 func (l *link) Stats() udpx.LinkStats { return l.stats }
 
+// Close leaves its packets to the garbage collector, but for those lent, which it wipes.
 func (l *link) Close() error {
-	if l.closed {
-		return nil
-	}
+	h := l.host
 	l.closed, l.step, l.waker = true, nil, nil
-	l.unreserve()
-	l.inbox.free()
-	l.lent.free()
-	l.outbox.free()
-	l.host.net.cancel(&l.event)
-	l.host.unbind(l)
-	for len(l.spares) > 0 {
-		l.ClosePort(l.spares[0])
-	}
+	l.inbox.Reset()
+	l.lent, l.outbox = freeAll(l.lent), nil
+	h.net.cancel(&l.event)
+	h.links = slices.DeleteFunc(h.links, func(o *link) bool { return o == l })
+	maps.DeleteFunc(h.spares, func(_ uint16, o *link) bool { return o == l })
 	return nil
 }

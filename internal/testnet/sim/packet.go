@@ -19,11 +19,10 @@ type Datagram struct {
 }
 
 // A packet is a datagram that the network owns, or a train that awaits Flush.
-// It is in the agenda or in one packetList.
+// It is in the agenda or in one queue of a link.
 type packet struct {
 	event
 	Datagram
-	next    *packet
 	room    []byte        // all of the buffer under Data
 	train   uint64        // the same for datagrams that left together; zero if alone
 	lead    int           // the train's first datagram's byte at ContextOffset
@@ -75,34 +74,11 @@ func wireSize(to netip.Addr, size int) int {
 	return 40 + 8 + size
 }
 
-// A packetList is a queue that holds no memory of its own.
-type packetList struct {
-	head, tail *packet
-	len        int
-}
-
-func (l *packetList) push(p *packet) {
-	if l.head == nil {
-		l.head = p
-	} else {
-		l.tail.next = p
+// freeAll frees the packets, and returns their slice emptied.
+func freeAll(packets []*packet) []*packet {
+	for _, p := range packets {
+		p.free()
 	}
-	l.tail = p
-	l.len++
-}
-
-func (l *packetList) pop() *packet {
-	p := l.head
-	l.head, p.next = p.next, nil
-	if l.head == nil {
-		l.tail = nil
-	}
-	l.len--
-	return p
-}
-
-func (l *packetList) free() {
-	for l.head != nil {
-		l.pop().free()
-	}
+	clear(packets)
+	return packets[:0]
 }

@@ -44,21 +44,27 @@ type Bottleneck struct {
 	drained clock.Instant
 }
 
-// admit returns when a packet that arrives at t has left, if it is not dropped.
-func (b *Bottleneck) admit(t clock.Instant, size int) (left clock.Instant, mark, ok bool) {
+// admit returns when a datagram that reaches b now has left it, if it is not dropped.
+func (n *Network) admit(b *Bottleneck, d *Datagram) (left clock.Instant, ok bool) {
 	if b == nil || b.Rate == 0 {
-		return t, false, true
+		return n.now, true
 	}
-	start := max(t.Add(-b.timeFor(b.Burst)), b.drained)
-	waiting := int(start.Sub(t).Seconds() * b.Rate / 8)
+	size := wireSize(d.To.Addr(), len(d.Data))
+	start := max(n.now.Add(-b.timeFor(b.Burst)), b.drained)
+	waiting := int(start.Sub(n.now).Seconds() * b.Rate / 8)
 	if waiting > 0 && waiting+size > cmp.Or(b.Queue, 128<<10) {
-		return t, false, false
+		n.Stats.Congested++
+		return 0, false
+	}
+	if b.MarkAbove > 0 && waiting > b.MarkAbove && (d.ECN == udpx.ECT0 || d.ECN == udpx.ECT1) {
+		d.ECN = udpx.CE
+		n.Stats.Marked++
 	}
 	b.drained = start.Add(b.timeFor(size))
-	if !b.Police {
-		t = max(t, b.drained)
+	if b.Police {
+		return n.now, true
 	}
-	return t, b.MarkAbove > 0 && waiting > b.MarkAbove, true
+	return max(n.now, b.drained), true
 }
 
 func (l *Limit) timeFor(bytes int) time.Duration { return time.Duration(float64(bytes) * 8e9 / l.Rate) }
@@ -75,9 +81,6 @@ type path struct {
 func (n *Network) path(d direction) *path {
 	p := n.paths[d]
 	if p == nil {
-		if n.paths == nil {
-			n.paths = make(map[direction]*path)
-		}
 		p = new(path)
 		n.paths[d] = p
 	}
@@ -96,9 +99,6 @@ func (n *Network) Path(from, to netip.Addr) *Faults {
 
 // Partition drops all that a and b send each other from now until Heal.
 func (n *Network) Partition(a, b *Host) {
-	if n.partitions == nil {
-		n.partitions = make(map[[2]*Host]bool)
-	}
 	n.partitions[[2]*Host{a, b}], n.partitions[[2]*Host{b, a}] = true, true
 }
 
@@ -128,7 +128,7 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 		}
 	}
 	dst := n.hosts.Get(d.To.Addr())
-	ahead := n.journey(src, dst, &d)
+	ahead := src.journeyTo(dst, &d)
 	launch := func(at clock.Instant) {
 		p := copyOf(d)
 		p.train, p.lead, p.ahead = train, lead, ahead
@@ -144,8 +144,7 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 	if p != nil && p.faults != nil {
 		f = p.faults
 	}
-	size := wireSize(way.to, len(d.Data))
-	if f.MTU > 0 && size > f.MTU {
+	if f.MTU > 0 && wireSize(way.to, len(d.Data)) > f.MTU {
 		n.Stats.TooBig++
 		return
 	}
@@ -153,13 +152,20 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 		n.Stats.Lost++
 		return
 	}
-	if p == nil && (f.Limit.Rate > 0 || f.Jitter > 0) {
+	var own *Bottleneck
+	if f.Limit.Rate > 0 || f.Jitter > 0 {
 		p = n.path(way)
+		own, p.own.Limit = &p.own, f.Limit
 	}
-	at, ok := n.queue(f, p, size, &d.ECN)
-	if !ok {
-		n.Stats.Congested++
-		return
+	// Both bottlenecks see the packet now, so that a shared one sees packets in
+	// order. The slower decides.
+	var at clock.Instant
+	for _, b := range [...]*Bottleneck{own, f.Shared} {
+		left, ok := n.admit(b, &d)
+		if !ok {
+			return
+		}
+		at = max(at, left)
 	}
 	at = at.Add(f.Delay)
 	if f.Delay == 0 && ahead.isOver() {
@@ -184,35 +190,6 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 	}
 }
 
-// queue takes a packet through the path's bottlenecks, and returns when it has
-// left the last. Both see it now, so that a shared one sees packets in order,
-// and the slower decides.
-func (n *Network) queue(f *Faults, p *path, size int, ecn *udpx.ECN) (at clock.Instant, ok bool) {
-	var own *Bottleneck
-	if p != nil {
-		own, p.own.Limit = &p.own, f.Limit
-	}
-	for _, b := range [...]*Bottleneck{own, f.Shared} {
-		left, mark, ok := b.admit(n.now, size)
-		if !ok {
-			return 0, false
-		}
-		if mark {
-			n.mark(ecn)
-		}
-		at = max(at, left)
-	}
-	return at, true
-}
-
-// mark sets the congestion mark, if the packet is ECN-capable.
-func (n *Network) mark(ecn *udpx.ECN) {
-	if *ecn == udpx.ECT0 || *ecn == udpx.ECT1 {
-		*ecn = udpx.CE
-		n.Stats.Marked++
-	}
-}
-
 func (n *Network) chance(p float64) bool { return p > 0 && n.dice.Float64() < p }
 
 func (n *Network) upTo(d time.Duration) time.Duration {
@@ -222,7 +199,9 @@ func (n *Network) upTo(d time.Duration) time.Duration {
 // fire is the packet's arrival, at a switch or at its destination.
 func (p *packet) fire(n *Network) (visible bool) {
 	if !p.ahead.isOver() {
-		n.crossCable(p)
+		if !n.crossCable(p) {
+			p.free()
+		}
 		return false
 	}
 	var l *link

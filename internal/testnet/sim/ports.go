@@ -3,7 +3,6 @@ package sim
 import (
 	"net"
 	"net/netip"
-	"slices"
 	"syscall"
 
 	"github.com/udpfab/udpfab/udpx"
@@ -22,14 +21,12 @@ func (l *link) OpenPort() (uint16, error) {
 		return 0, syscall.EMFILE
 	}
 	h.spares[port] = l
-	l.spares = append(l.spares, port)
 	return port, nil
 }
 
 // ClosePort implements udpx.PortOpener.
 func (l *link) ClosePort(port uint16) {
-	if i := slices.Index(l.spares, port); i >= 0 {
-		l.spares = slices.Delete(l.spares, i, i+1)
+	if l.host.spares[port] == l {
 		delete(l.host.spares, port)
 	}
 }

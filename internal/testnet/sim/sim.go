@@ -58,13 +58,11 @@ type Network struct {
 	dice     *rand.Rand // for faults
 	seeds    *rand.Rand // for endpoints
 
-	hosts       container.Map[netip.Addr, *Host]
-	ports       container.Map[hostPort, *link] // the first of those that share the port
-	paths       map[direction]*path
-	partitions  map[[2]*Host]bool
-	attachments map[*Host]*attachment
-	lastAddr    netip.Addr
-	seen        Datagram // Hook's argument, here so that it is not allocated
+	hosts      container.Map[netip.Addr, *Host]
+	paths      map[direction]*path
+	partitions map[[2]*Host]bool
+	lastAddr   netip.Addr
+	seen       Datagram // Hook's argument, here so that it is not allocated
 }
 
 // Stats counts datagrams. Once none is in flight, Sent and Duplicated add up to
@@ -85,8 +83,10 @@ func New(seed uint64) *Network {
 	stream := func(i uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, i*0x9e3779b97f4a7c15)) }
 	return &Network{
 		Rand: stream(1), dice: stream(2), seeds: stream(3),
-		now:      Start,
-		lastAddr: netip.AddrFrom4([4]byte{10, 0, 0, 0}),
+		now:        Start,
+		paths:      make(map[direction]*path),
+		partitions: make(map[[2]*Host]bool),
+		lastAddr:   netip.AddrFrom4([4]byte{10, 0, 0, 0}),
 	}
 }
 
@@ -112,7 +112,7 @@ func (n *Network) Run(d time.Duration) { n.RunUntil(func() bool { return false }
 func (n *Network) RunUntil(cond func() bool, limit time.Duration) bool {
 	end := n.now.Add(min(limit, clock.Never.Sub(n.now)))
 	for visible := true; !visible || !cond(); visible = n.fire() {
-		if n.Idle() || n.events[0].at > end {
+		if n.Idle() || n.Next() > end {
 			n.now = max(n.now, end)
 			return cond()
 		}
