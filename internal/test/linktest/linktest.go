@@ -4,9 +4,11 @@ package linktest
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -21,9 +23,8 @@ type Pair struct {
 	A, B udpx.Link
 	// ToA and ToB are the routes to each. Unset, they are its LocalAddr.
 	ToA, ToB udpx.Route
-	// Step, if set, is called whenever the suite waits for something. A
-	// simulation advances its clock in it, and is spared the tests of Arm.
-	Step func()
+	// Simulated says that the links' clock advances in Recv. They are spared the tests of Arm.
+	Simulated bool
 	// NoECN says that the links do not carry ECN bits.
 	NoECN bool
 	// Allocates says that the links allocate for each packet.
@@ -78,59 +79,115 @@ func Queue(l udpx.Link, r udpx.Route, data []byte, size int, train udpx.Train) b
 }
 
 // Flush flushes until nothing is pending, and returns the failures.
-func Flush(t testing.TB, l udpx.Link) []udpx.Failure {
+func Flush(t testing.TB, l udpx.Link) (failures []udpx.Failure) {
 	t.Helper()
-	return Pair{}.flush(t, l)
+	Until(t, "Flush to finish", func() bool {
+		return !l.Flush(func(f udpx.Failure) { failures = append(failures, f) })
+	})
+	return failures
 }
 
 // Send sends one datagram, and fails the test if the link refuses it.
 func Send(t testing.TB, l udpx.Link, r udpx.Route, data []byte) {
 	t.Helper()
-	Pair{}.send(t, l, r, data, len(data), udpx.NotECT)
+	send(t, l, r, data, len(data), udpx.NotECT)
 }
 
-// Recv waits for n datagrams and returns copies of them, one to a packet.
-func Recv(t testing.TB, l udpx.Link, n int) []udpx.Packet {
+func send(t testing.TB, l udpx.Link, r udpx.Route, data []byte, size int, ecn udpx.ECN) {
 	t.Helper()
-	return Pair{}.recv(t, l, n)
+	if !Queue(l, r, data, size, udpx.Train{ECN: ecn}) {
+		t.Fatalf("an idle link has no room for %d bytes in datagrams of %d", len(data), size)
+	}
+	if f := Flush(t, l); len(f) > 0 {
+		t.Fatalf("sending %d bytes in datagrams of %d: %v", len(data), size, f[0].Err)
+	}
+}
+
+// Recv waits for n datagrams and returns copies of them, one to a packet. Meanwhile
+// it flushes the senders, which must report no failure.
+func Recv(t testing.TB, l udpx.Link, n int, senders ...udpx.Link) (got []udpx.Packet) {
+	t.Helper()
+	Until(t, "datagrams", func() bool {
+		for _, s := range senders {
+			s.Flush(func(f udpx.Failure) { t.Errorf("late failure: %v", f.Err) })
+		}
+		got = append(got, Poll(t, l)...)
+		return len(got) >= n
+	})
+	Equal(t, "the number of datagrams", len(got), n)
+	return got
 }
 
 // Poll calls Recv once and returns copies of the datagrams, one to a packet.
-func Poll(t testing.TB, l udpx.Link) []udpx.Packet {
+func Poll(t testing.TB, l udpx.Link) (got []udpx.Packet) {
 	t.Helper()
 	var pkts [16]udpx.Packet
 	n, err := l.Recv(pkts[:])
-	if err != nil {
-		t.Fatalf("Recv: %v", err)
+	Equal(t, "the error of Recv", err, nil)
+	for _, p := range pkts[:n] {
+		for _, data := range datagrams(bytes.Clone(p.Data), cmp.Or(p.Segment, len(p.Data))) {
+			p.Data, p.Segment = data, 0
+			got = append(got, p)
+		}
 	}
-	return split(pkts[:n])
+	return got
 }
 
-func split(pkts []udpx.Packet) (out []udpx.Packet) {
-	for _, p := range pkts {
-		rest, size := bytes.Clone(p.Data), p.Segment
-		if size == 0 {
-			size = len(rest)
-		}
-		for first := true; first || len(rest) > 0; first = false {
-			n := min(size, len(rest))
-			p.Data, p.Segment, rest = rest[:n], 0, rest[n:]
-			out = append(out, p)
-		}
+// datagrams cuts a train into those of size bytes. An empty train is one datagram.
+func datagrams(train []byte, size int) [][]byte {
+	if len(train) == 0 {
+		return [][]byte{train}
 	}
-	return out
+	return slices.Collect(slices.Chunk(train, size))
 }
 
 // Quiet fails the test if l receives anything in the next few milliseconds.
 func Quiet(t testing.TB, l udpx.Link) {
 	t.Helper()
-	Pair{}.quiet(t, l)
+	for i := range 210 {
+		if got := Poll(t, l); len(got) > 0 {
+			t.Fatalf("got an unexpected datagram of %d bytes from %v", len(got[0].Data), got[0].Route.Peer)
+		}
+		pause(i)
+	}
 }
 
 // Until calls done until it reports true, or fails the test in the end.
 func Until(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	Pair{}.until(t, what, done)
+	for start, i := time.Now(), 0; !done(); i++ {
+		if time.Since(start) > patience {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+		pause(i)
+	}
+}
+
+func pause(round int) {
+	if round > 200 {
+		time.Sleep(100 * time.Microsecond)
+	}
+}
+
+// Equal ends the test unless got is want.
+func Equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s: got %+v, want %+v", what, got, want)
+	}
+}
+
+// Same ends the test unless got has the bytes of want.
+func Same(t testing.TB, got, want []byte) {
+	t.Helper()
+	if bytes.Equal(got, want) {
+		return
+	}
+	at := 0
+	for at < min(len(got), len(want)) && got[at] == want[at] {
+		at++
+	}
+	t.Fatalf("got %d bytes, want %d; they differ from offset %d", len(got), len(want), at)
 }
 
 // A Sleeper parks on a link as an endpoint would.
@@ -140,9 +197,7 @@ type Sleeper struct{ parker *progress.Parker }
 func NewSleeper(t testing.TB) Sleeper {
 	t.Helper()
 	p, err := progress.NewParker()
-	if err != nil {
-		t.Fatal(err)
-	}
+	Equal(t, "the error of NewParker", err, nil)
 	t.Cleanup(p.Close)
 	return Sleeper{p}
 }
@@ -155,67 +210,4 @@ func (s Sleeper) Park(d time.Duration) bool {
 	deadline := clock.Now().Add(d)
 	s.parker.Park(deadline)
 	return clock.Now() < deadline
-}
-
-func (p Pair) until(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for start, i := time.Now(), 0; !done(); i++ {
-		if time.Since(start) > patience {
-			t.Fatalf("gave up waiting for %s", what)
-		}
-		p.pause(i)
-	}
-}
-
-func (p Pair) pause(round int) {
-	if p.Step != nil {
-		p.Step()
-	} else if round > 200 {
-		time.Sleep(100 * time.Microsecond)
-	}
-}
-
-func (p Pair) flush(t testing.TB, l udpx.Link) (failures []udpx.Failure) {
-	t.Helper()
-	p.until(t, "Flush to finish", func() bool {
-		return !l.Flush(func(f udpx.Failure) { failures = append(failures, f) })
-	})
-	return failures
-}
-
-func (p Pair) send(t testing.TB, l udpx.Link, r udpx.Route, data []byte, size int, ecn udpx.ECN) {
-	t.Helper()
-	if !Queue(l, r, data, size, udpx.Train{ECN: ecn}) {
-		t.Fatalf("an idle link has no room for %d bytes in datagrams of %d", len(data), size)
-	}
-	if f := p.flush(t, l); len(f) > 0 {
-		t.Fatalf("sending %d bytes in datagrams of %d: %v", len(data), size, f[0].Err)
-	}
-}
-
-func (p Pair) recv(t testing.TB, l udpx.Link, n int) (got []udpx.Packet) {
-	t.Helper()
-	p.until(t, "datagrams", func() bool {
-		for _, peer := range []udpx.Link{p.A, p.B} {
-			if peer != nil && peer != l {
-				peer.Flush(func(f udpx.Failure) { t.Errorf("late failure: %v", f.Err) })
-			}
-		}
-		got = append(got, Poll(t, l)...)
-		return len(got) >= n
-	})
-	if len(got) > n {
-		t.Fatalf("got %d datagrams, want %d", len(got), n)
-	}
-	return got
-}
-
-func (p Pair) quiet(t testing.TB, l udpx.Link) {
-	t.Helper()
-	for i := range 210 {
-		if got := Poll(t, l); len(got) > 0 {
-			t.Fatalf("got an unexpected datagram of %d bytes from %v", len(got[0].Data), got[0].Route.Peer)
-		}
-		p.pause(i)
-	}
 }

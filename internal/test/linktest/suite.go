@@ -2,7 +2,10 @@ package linktest
 
 import (
 	"bytes"
+	"cmp"
+	"fmt"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"testing"
 	"time"
@@ -10,61 +13,43 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
+// The exported methods of a suite are its cases.
+type suite Pair
+
 // Run runs the suite as subtests, each on a new pair.
 func Run(t *testing.T, open func(t *testing.T) Pair) {
-	for _, c := range []struct {
-		name string
-		run  func(Pair, *testing.T)
-	}{
-		{"Info", Pair.testInfo},
-		{"Sizes", Pair.testSizes},
-		{"Reply", Pair.testReply},
-		{"Trains", Pair.testTrains},
-		{"Reserve", Pair.testReserve},
-		{"Lending", Pair.testLending},
-		{"ECN", Pair.testECN},
-		{"Stream", Pair.testStream},
-		{"Full", Pair.testFull},
-		{"Stats", Pair.testStats},
-		{"Wake", Pair.testWake},
-		{"Sleep", Pair.testSleep},
-		{"Allocations", Pair.testAllocations},
-		{"Close", Pair.testClose},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			p := open(t)
+	for c := range reflect.TypeFor[suite]().Methods() {
+		t.Run(c.Name, func(t *testing.T) {
+			p := suite(open(t))
 			defer p.A.Close()
 			defer p.B.Close()
-			if !p.ToA.Peer.IsValid() {
-				p.ToA = To(p.A)
-			}
-			if !p.ToB.Peer.IsValid() {
-				p.ToB = To(p.B)
-			}
-			c.run(p, t)
+			p.ToA, p.ToB = cmp.Or(p.ToA, To(p.A)), cmp.Or(p.ToB, To(p.B))
+			c.Func.Interface().(func(suite, *testing.T))(p, t)
 		})
 	}
 }
 
-// expect receives data, cut into datagrams of size bytes, on B.
-func (p Pair) expect(t *testing.T, data []byte, size int) {
+// expect receives these datagrams on B.
+func (p suite) expect(t *testing.T, want ...[]byte) {
 	t.Helper()
-	want := slices.Collect(slices.Chunk(data, size))
-	for i, got := range p.recv(t, p.B, len(want)) {
-		if !bytes.Equal(got.Data, want[i]) {
-			t.Fatalf("datagram %d of %d differs: %d bytes, want %d", i, len(want), len(got.Data), len(want[i]))
-		}
+	for i, got := range Recv(t, p.B, len(want), p.A) {
+		Same(t, got.Data, want[i])
 	}
 }
 
-func (p Pair) testInfo(t *testing.T) {
+// pass sends data from A to B, in datagrams of size bytes.
+func (p suite) pass(t *testing.T, data []byte, size int) {
+	t.Helper()
+	send(t, p.A, p.ToB, data, size, udpx.NotECT)
+	p.expect(t, datagrams(data, size)...)
+}
+
+func (p suite) Info(t *testing.T) {
 	info := p.A.Info()
 	if info.Name == "" || info.LocalAddr.Port() == 0 || info.RecvBuffer <= 0 {
 		t.Errorf("Info = %+v, want a name, a port and a receive buffer", info)
 	}
-	if info.LocalAddr.Addr().Is4In6() {
-		t.Errorf("LocalAddr %v is in mapped form", info.LocalAddr)
-	}
+	Equal(t, "LocalAddr in unmapped form", info.LocalAddr.Addr(), info.LocalAddr.Addr().Unmap())
 	if n := p.A.MaxPayload(p.ToB); n < 1200 || n > info.MaxDatagram {
 		t.Errorf("MaxPayload = %d, want 1200 to MaxDatagram, %d", n, info.MaxDatagram)
 	}
@@ -74,126 +59,110 @@ func (p Pair) testInfo(t *testing.T) {
 	if n, err := p.A.Recv(nil); n != 0 || err != nil {
 		t.Errorf("Recv(nil) = %d, %v", n, err)
 	}
-	p.quiet(t, p.B)
+	Quiet(t, p.B)
 }
 
-func (p Pair) testSizes(t *testing.T) {
+func (p suite) Sizes(t *testing.T) {
 	largest := p.A.MaxPayload(p.ToB)
 	for _, size := range []int{1, 0, 2, 17, 63, 64, 65, 1199, 1200, largest - 1, largest} {
-		data := Pattern(size, size)
-		p.send(t, p.A, p.ToB, data, size, udpx.NotECT)
-		if got := p.recv(t, p.B, 1)[0]; !bytes.Equal(got.Data, data) {
-			t.Errorf("sent %d bytes, got %d or different ones", size, len(got.Data))
-		}
+		p.pass(t, Pattern(size, size), size)
 	}
-	p.quiet(t, p.B)
+	Quiet(t, p.B)
 }
 
-func (p Pair) testReply(t *testing.T) {
+func (p suite) Reply(t *testing.T) {
 	start := time.Now()
-	p.send(t, p.A, p.ToB, []byte("ping"), 4, udpx.NotECT)
-	ping := p.recv(t, p.B, 1)[0]
-	if ping.Route.Peer != p.ToA.Peer {
-		t.Errorf("the ping came from %v, want %v", ping.Route.Peer, p.ToA.Peer)
-	}
+	Send(t, p.A, p.ToB, []byte("ping"))
+	ping := Recv(t, p.B, 1, p.A)[0]
+	Equal(t, "the ping's sender", ping.Route.Peer, p.ToA.Peer)
 	if local := ping.Route.Local; local.IsValid() && local != p.ToB.Peer.Addr() {
 		t.Errorf("the ping came to %v, want %v", local, p.ToB.Peer.Addr())
 	}
-	if ping.Age < 0 || p.Step == nil && ping.Age > time.Since(start)+10*time.Millisecond {
+	if ping.Age < 0 || !p.Simulated && ping.Age > time.Since(start)+10*time.Millisecond {
 		t.Errorf("Age = %v, but it was sent %v ago", ping.Age, time.Since(start))
 	}
-	p.send(t, p.B, ping.Route, []byte("pong"), 4, udpx.NotECT)
-	if pong := p.recv(t, p.A, 1)[0]; string(pong.Data) != "pong" || pong.Route.Peer != p.ToB.Peer {
-		t.Errorf("got %q from %v, want a pong from %v", pong.Data, pong.Route.Peer, p.ToB.Peer)
-	}
+	Send(t, p.B, ping.Route, []byte("pong"))
+	pong := Recv(t, p.A, 1, p.B)[0]
+	Equal(t, "the answer", string(pong.Data), "pong")
+	Equal(t, "its sender", pong.Route.Peer, p.ToB.Peer)
 }
 
-func (p Pair) testTrains(t *testing.T) {
+func (p suite) Trains(t *testing.T) {
 	for _, c := range []struct{ size, total int }{
 		{1200, 1200}, {1200, 1201}, {1200, 2399}, {1200, 2400}, {1200, 40*1200 + 7}, {1200, 5}, {1, 3}, {64, 100 * 64},
 	} {
-		data := Pattern(c.total, c.total)
-		p.send(t, p.A, p.ToB, data, c.size, udpx.NotECT)
-		p.expect(t, data, c.size)
+		p.pass(t, Pattern(c.total, c.total), c.size)
 	}
-	p.quiet(t, p.B)
+	Quiet(t, p.B)
 }
 
-func (p Pair) testReserve(t *testing.T) {
+func (p suite) Reserve(t *testing.T) {
 	for _, size := range []int{1, 7, 1200, p.A.MaxPayload(p.ToB), p.A.Info().MaxDatagram} {
 		room := p.A.Reserve(&p.ToB, size)
 		if len(room) == 0 || len(room)%size != 0 {
 			t.Errorf("Reserve(%d) lent %d bytes, want a whole number of datagrams", size, len(room))
 		}
 	}
-	p.flush(t, p.A)
-	p.quiet(t, p.B) // none of that was committed
+	Flush(t, p.A)
+	Quiet(t, p.B) // none of that was committed
 
 	route := p.ToB
 	room := p.A.Reserve(&route, 4)
 	route = p.ToA // the link must not have kept the pointer
 	p.A.Commit(udpx.Train{Len: copy(room, "kept")})
 	copy(p.A.Reserve(&p.ToB, 4), "left")
-	p.flush(t, p.A)
-	p.expect(t, []byte("kept"), 4)
-	p.quiet(t, p.B)
+	Flush(t, p.A)
+	p.expect(t, []byte("kept"))
+	Quiet(t, p.B)
 }
 
-// testLending checks that a received packet outlives all calls but Recv.
-func (p Pair) testLending(t *testing.T) {
+// Lending checks that a received packet outlives all calls but Recv.
+func (p suite) Lending(t *testing.T) {
 	data := Pattern(1, 1000)
-	p.send(t, p.A, p.ToB, data, 1000, udpx.NotECT)
+	Send(t, p.A, p.ToB, data)
 	var lent [1]udpx.Packet
-	p.until(t, "a datagram", func() bool {
+	Until(t, "a datagram", func() bool {
 		n, _ := p.B.Recv(lent[:])
 		return n == 1
 	})
 	more := Pattern(2, 20*1000)
-	p.send(t, p.A, p.ToB, more, 1000, udpx.NotECT)
-	p.send(t, p.B, lent[0].Route, more, 1000, udpx.NotECT)
-	p.recv(t, p.A, 20)
+	send(t, p.A, p.ToB, more, 1000, udpx.NotECT)
+	send(t, p.B, lent[0].Route, more, 1000, udpx.NotECT)
+	Recv(t, p.A, 20, p.B)
 	p.B.Stats()
-	if p.Step == nil {
+	if !p.Simulated {
 		NewSleeper(t).Arm(p.B)
 	}
-	if !bytes.Equal(lent[0].Data, data) {
-		t.Error("lent data changed before the next Recv")
-	}
+	Same(t, lent[0].Data, data)
 
 	var got []byte // one packet at a time loses none
-	p.until(t, "the rest", func() bool {
+	Until(t, "the rest", func() bool {
 		if n, _ := p.B.Recv(lent[:]); n == 1 {
 			got = append(got, lent[0].Data...)
 		}
 		return len(got) >= len(more)
 	})
-	if !bytes.Equal(got, more) {
-		t.Error("the later datagrams differ")
-	}
+	Same(t, got, more)
 }
 
-func (p Pair) testECN(t *testing.T) {
-	if says := p.B.Info().ECN; says == p.NoECN {
-		t.Errorf("Info().ECN is %v", says)
-	}
+func (p suite) ECN(t *testing.T) {
+	Equal(t, "Info().ECN", p.B.Info().ECN, !p.NoECN)
 	// A long run of one value, in case the link makes that its default.
 	marks := slices.Repeat([]udpx.ECN{udpx.ECT0}, 40)
 	for i, ecn := range append(marks, udpx.NotECT, udpx.ECT1, udpx.CE, udpx.ECT0) {
 		count := 1 + i%3
-		p.send(t, p.A, p.ToB, Pattern(i, count*100), 100, ecn)
+		send(t, p.A, p.ToB, Pattern(i, count*100), 100, ecn)
 		if p.NoECN {
 			ecn = udpx.NotECT
 		}
-		for _, got := range p.recv(t, p.B, count) {
-			if got.ECN != ecn {
-				t.Fatalf("train %d arrived with ECN %d, want %d", i, got.ECN, ecn)
-			}
+		for _, got := range Recv(t, p.B, count, p.A) {
+			Equal(t, fmt.Sprint("the ECN of train ", i), got.ECN, ecn)
 		}
 	}
 }
 
-// testStream sends several megabytes, so that every ring wraps.
-func (p Pair) testStream(t *testing.T) {
+// Stream sends several megabytes, so that every ring wraps.
+func (p suite) Stream(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	largest := min(p.A.MaxPayload(p.ToB), 20000)
 	source := Pattern(3, 100000)
@@ -207,20 +176,16 @@ func (p Pair) testStream(t *testing.T) {
 			}
 			want = slices.AppendSeq(want, slices.Chunk(data, size))
 		}
-		if f := p.flush(t, p.A); len(f) > 0 {
+		if f := Flush(t, p.A); len(f) > 0 {
 			t.Fatal(f[0].Err)
 		}
-		for i, got := range p.recv(t, p.B, len(want)) {
-			if !bytes.Equal(got.Data, want[i]) {
-				t.Fatalf("datagram %d of a burst differs: %d bytes, want %d", i, len(got.Data), len(want[i]))
-			}
-		}
+		p.expect(t, want...)
 	}
 }
 
-// testFull floods a link that nobody reads. Loss is allowed, but not blocking,
+// Full floods a link that nobody reads. Loss is allowed, but not blocking,
 // damage, reordering or a link that stays stuck.
-func (p Pair) testFull(t *testing.T) {
+func (p suite) Full(t *testing.T) {
 	const size, most = 1200, 12000
 	datagram := func(i int) []byte { return append([]byte{byte(i >> 8), byte(i)}, Pattern(i, size-2)...) }
 	sent := 0
@@ -228,7 +193,7 @@ func (p Pair) testFull(t *testing.T) {
 		sent++
 	}
 	last := -1
-	p.until(t, "a datagram after the flood", func() bool {
+	Until(t, "a datagram after the flood", func() bool {
 		if !p.A.Flush(func(udpx.Failure) {}) {
 			Queue(p.A, p.ToB, []byte("end"), 3, udpx.Train{})
 		}
@@ -249,10 +214,8 @@ func (p Pair) testFull(t *testing.T) {
 	}
 }
 
-func (p Pair) testStats(t *testing.T) {
-	data := Pattern(4, 10*500+1)
-	p.send(t, p.A, p.ToB, data, 500, udpx.NotECT)
-	p.expect(t, data, 500)
+func (p suite) Stats(t *testing.T) {
+	p.pass(t, Pattern(4, 10*500+1), 500)
 	if s := p.A.Stats(); s.TxPackets != 11 || s.TxBytes != 5001 || s.TxErrors != 0 || s.RxPackets != 0 {
 		t.Errorf("the sender of 11 datagrams and 5001 bytes counts %+v", s)
 	}
@@ -261,18 +224,17 @@ func (p Pair) testStats(t *testing.T) {
 	}
 }
 
-// testWake sleeps as an endpoint does, with the datagram sent before Arm, after
+// Wake sleeps as an endpoint does, with the datagram sent before Arm, after
 // it, and at about the same time.
-func (p Pair) testWake(t *testing.T) {
-	if p.Step != nil {
+func (p suite) Wake(t *testing.T) {
+	if p.Simulated {
 		t.Skip("a simulation wakes its links itself")
 	}
 	s := NewSleeper(t)
 	for i := range 150 {
 		if i == 100 { // a link may put its wake-ups away while it is polled
 			for range 200 {
-				p.send(t, p.A, p.ToB, []byte("x"), 1, udpx.NotECT)
-				p.recv(t, p.B, 1)
+				p.pass(t, []byte("x"), 1)
 			}
 		}
 		sent := make(chan struct{})
@@ -304,12 +266,12 @@ func (p Pair) testWake(t *testing.T) {
 	}
 }
 
-// testSleep checks that a link with nothing to do lets its endpoint sleep.
-func (p Pair) testSleep(t *testing.T) {
-	if p.Step != nil {
+// Sleep checks that a link with nothing to do lets its endpoint sleep.
+func (p suite) Sleep(t *testing.T) {
+	if p.Simulated {
 		t.Skip("a simulation wakes its links itself")
 	}
-	p.testReply(t)
+	p.Reply(t)
 	for _, l := range []udpx.Link{p.A, p.B} {
 		s, rounds := NewSleeper(t), 0
 		for ; s.Arm(l) || s.Park(20*time.Millisecond); rounds++ {
@@ -321,7 +283,7 @@ func (p Pair) testSleep(t *testing.T) {
 	}
 }
 
-func (p Pair) testAllocations(t *testing.T) {
+func (p suite) Allocations(t *testing.T) {
 	if p.Allocates {
 		t.Skip("this link allocates")
 	}
@@ -335,37 +297,31 @@ func (p Pair) testAllocations(t *testing.T) {
 		for n, i := 0, 0; n == 0 && time.Now().Before(deadline); i++ {
 			p.A.Flush(failed)
 			n, _ = p.B.Recv(pkts[:])
-			p.pause(i)
+			pause(i)
 		}
 	}
 	for range 200 {
 		exchange()
 	}
-	if n := testing.AllocsPerRun(200, exchange); n != 0 {
-		t.Errorf("%v allocations for each datagram", n)
-	}
-	if got := p.B.Stats().RxPackets; got != 401 {
-		t.Errorf("%d of 401 datagrams arrived", got)
-	}
+	Equal(t, "allocations for each datagram", testing.AllocsPerRun(200, exchange), 0)
+	Equal(t, "datagrams that arrived", p.B.Stats().RxPackets, 401)
 }
 
-// testClose closes with work in both directions, and then the peer sends on.
-func (p Pair) testClose(t *testing.T) {
-	p.testReply(t)
-	p.send(t, p.A, p.ToB, []byte("unread"), 6, udpx.NotECT)
+// Close closes with work in both directions, and then the peer sends on.
+func (p suite) Close(t *testing.T) {
+	p.Reply(t)
+	Send(t, p.A, p.ToB, []byte("unread"))
 	Queue(p.B, p.ToA, []byte("unsent"), 6, udpx.Train{})
-	if p.Step == nil {
+	if !p.Simulated {
 		NewSleeper(t).Arm(p.B)
 	}
-	if err := p.B.Close(); err != nil {
-		t.Errorf("Close: %v", err)
-	}
+	Equal(t, "the error of Close", p.B.Close(), nil)
 	if s := p.B.Stats(); s.RxPackets != 1 || p.B.Info().Name == "" {
 		t.Errorf("after Close, Stats = %+v and Info = %+v", s, p.B.Info())
 	}
 	for range 3 {
 		Queue(p.A, p.ToB, []byte("late"), 4, udpx.Train{})
-		p.flush(t, p.A)
+		Flush(t, p.A)
 		Poll(t, p.A) // a peer's going does not break the link
 	}
 }

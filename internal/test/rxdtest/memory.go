@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -21,36 +22,40 @@ func words(values ...uint64) (b []byte) {
 	return b
 }
 
-func testWriteAndRead(p *Pair) {
-	sizes := boundaries()
-	total := 0
+func sum(sizes []int) (total int) {
 	for _, n := range sizes {
-		total += n + 1
+		total += n
 	}
+	return total
+}
+
+func (p suite) WriteAndRead() {
+	sizes := boundaries()
+	total := sum(sizes) + len(sizes) // A byte lies between the ranges, and must stay zero.
 	r := p.B.Expose(make([]byte, total), readWrite)
 	data, want, got := Pattern(5, total), make([]byte, total), make([]byte, total)
-	// A byte lies between the ranges, and must stay zero.
+	var entries []cq.Entry
 	at := 0
 	for i, n := range sizes {
-		copy(want[at:], data[at:at+n])
+		write, read, part := sendID+uint64(i), recvID+uint64(i), data[at:at+n]
+		copy(want[at:], part)
 		p.A.Start(
-			rxd.Op{Kind: rxd.OpWrite, ID: sendID + uint64(i), Key: r.Key(), Offset: uint64(at), Buf: data[at : at+n]},
-			rxd.Op{Kind: rxd.OpRead, ID: recvID + uint64(i), Key: r.Key(), Offset: uint64(at), Buf: got[at : at+n]},
+			rxd.Op{Kind: rxd.OpWrite, ID: write, Key: r.Key(), Offset: uint64(at), Buf: part},
+			rxd.Op{Kind: rxd.OpRead, ID: read, Key: r.Key(), Offset: uint64(at), Buf: got[at : at+n]},
 		)
+		entries = append(entries,
+			cq.Entry{ID: write, Flags: rxd.Write, Len: n, Peer: p.A.Peer},
+			cq.Entry{ID: read, Flags: rxd.Read, Len: n, Peer: p.A.Peer, Buf: part})
 		at += n + 1
 	}
-	at = 0
-	for i, n := range sizes {
-		write, read := sendID+uint64(i), recvID+uint64(i)
-		p.wantEntry(p.A.Next(write), cq.Entry{ID: write, Flags: rxd.Write, Len: n, Peer: p.A.Peer})
-		p.wantEntry(p.A.Next(read), cq.Entry{ID: read, Flags: rxd.Read, Len: n, Peer: p.A.Peer, Buf: data[at : at+n]})
-		at += n + 1
+	for _, e := range entries {
+		p.wantEntry(p.A.Next(e.ID), e)
 	}
 	Same(p.t, got, want)
 	Same(p.t, Snapshot(r), want)
 }
 
-func testSpans(p *Pair) {
+func (p suite) Spans() {
 	for _, n := range classes {
 		x, y := p.B.Expose(make([]byte, n), readWrite), p.B.Expose(make([]byte, n), readWrite)
 		q := n / 4
@@ -69,7 +74,7 @@ func testSpans(p *Pair) {
 	}
 }
 
-func testWriteWithData(p *Pair) {
+func (p suite) WriteWithData() {
 	p.B.Start(rxd.Op{Kind: rxd.OpRecv, ID: recvID}) // which no write may use
 	for _, n := range classes {
 		mem, data := make([]byte, n), Pattern(n, n)
@@ -88,11 +93,11 @@ func testWriteWithData(p *Pair) {
 		Same(p.t, mem, data) // the entry makes the bytes ours to read
 		p.A.Want(sendID, nil)
 	}
-	p.cancel(p.B, recvID)
+	p.B.cancel(recvID)
 }
 
-// testAccessOrder posts a chain in which every step depends on the one before.
-func testAccessOrder(p *Pair) {
+// AccessOrder posts a chain in which every step depends on the one before.
+func (p suite) AccessOrder() {
 	mem := make([]byte, large)
 	r := p.B.Expose(mem, readWrite)
 	first, second, between, last := Pattern(6, large), Pattern(7, large), make([]byte, large), uint64(large-8)
@@ -104,27 +109,23 @@ func testAccessOrder(p *Pair) {
 		{Kind: rxd.OpAtomic, Key: r.Key(), Offset: last, AtomicOp: rxd.AtomicSum, Datatype: rxd.Uint64, Buf: words(1)},
 		{Kind: rxd.OpSend},
 	}
-	for i := range ops {
-		ops[i].ID = sendID
-	}
 	p.A.Start(ops...)
 	p.B.Run(rxd.Op{Kind: rxd.OpRecv})
 	Same(p.t, mem, slices.Concat(second[:last], words(101)))
 	for range ops {
-		p.A.Want(sendID, nil)
+		p.A.Want(0, nil)
 	}
 	Same(p.t, between, first)
 }
 
-func testAtomics(p *Pair) {
+func (p suite) Atomics() {
 	r := p.B.Expose(make([]byte, p.A.Info().MaxAtomic), readWrite)
 	key := r.Key()
 	wantOld := func(want uint64) func(uint64, error) {
 		return func(old uint64, err error) {
 			p.t.Helper()
-			if err != nil || old != want {
-				p.t.Fatalf("the old value is %d (error %v), want %d", old, err, want)
-			}
+			Must(p.t, err)
+			linktest.Equal(p.t, "the old value", old, want)
 		}
 	}
 	wantOld(0)(p.A.FetchAdd(p.A.Ctx, p.A.Peer, key, 8, 5))
@@ -135,7 +136,7 @@ func testAtomics(p *Pair) {
 	array := func(kind rxd.Kind, fn rxd.AtomicOp, operands, compares, result []byte) cq.Entry {
 		return p.A.Run(rxd.Op{Kind: kind, AtomicOp: fn, Datatype: rxd.Int64, Key: key, Buf: operands, CompareBuf: compares, Result: result})
 	}
-	p.wantFlags(array(rxd.OpAtomic, rxd.AtomicSum, words(1, 2, 3), nil, nil), rxd.Atomic|rxd.Write)
+	linktest.Equal(p.t, "flags", array(rxd.OpAtomic, rxd.AtomicSum, words(1, 2, 3), nil, nil).Flags, rxd.Atomic|rxd.Write)
 	Same(p.t, array(rxd.OpFetch, rxd.AtomicMax, words(5, 5, 5), nil, make([]byte, 24)).Buf, words(1, 9, 3))
 	Same(p.t, array(rxd.OpCompare, rxd.AtomicSwapGt, words(0, 0, 0), words(6, 6, 5), make([]byte, 24)).Buf, words(5, 9, 5))
 	Same(p.t, array(rxd.OpFetch, rxd.AtomicRead, nil, nil, make([]byte, 32)).Buf, words(0, 9, 5, 0))
@@ -144,12 +145,12 @@ func testAtomics(p *Pair) {
 	before := Snapshot(r)
 	data := Pattern(8, len(before))
 	e := array(rxd.OpCompare, rxd.AtomicSwapEq, data, before, make([]byte, len(data)))
-	p.wantFlags(e, rxd.Atomic|rxd.Read)
+	linktest.Equal(p.t, "flags", e.Flags, rxd.Atomic|rxd.Read)
 	Same(p.t, e.Buf, before)
 	Same(p.t, Snapshot(r), data)
 }
 
-func testConcurrentAtomics(p *Pair) {
+func (p suite) ConcurrentAtomics() {
 	const workers, each = 8, 25
 	r := p.B.Expose(make([]byte, 8), readWrite)
 	olds := make([]uint64, workers*each)
@@ -166,13 +167,11 @@ func testConcurrentAtomics(p *Pair) {
 	Must(p.t, errors.Join(errs...))
 	slices.Sort(olds)
 	for i, old := range olds {
-		if old != uint64(i) {
-			p.t.Fatalf("the old value %d stands where %d should", old, i)
-		}
+		linktest.Equal(p.t, "the next old value", old, uint64(i))
 	}
 }
 
-func testBadAccess(p *Pair) {
+func (p suite) BadAccess() {
 	mem := Pattern(9, 2*large)
 	both, closed := p.B.Expose(mem, readWrite).Key(), p.B.Expose(mem, readWrite)
 	readOnly, writeOnly := p.B.Expose(mem, rxd.RemoteRead).Key(), p.B.Expose(mem, rxd.RemoteWrite).Key()
@@ -209,24 +208,24 @@ func testBadAccess(p *Pair) {
 	}
 	// A good read follows each. Only a write or an atomic takes it down.
 	good := rxd.Op{Kind: rxd.OpRead, ID: recvID, Key: readOnly, Buf: make([]byte, 16)}
-	for i, op := range ops {
+	for _, op := range ops {
 		op.ID = sendID
 		p.A.Start(op, good)
 		p.A.Want(sendID, rxd.ErrAccess)
 		if op.Kind != rxd.OpRead {
 			p.A.Want(recvID, rxd.ErrNotSent)
 			p.A.Start(good)
-		} else if bytes.Count(op.Buf, []byte{0}) != len(op.Buf) {
-			p.t.Fatalf("refused read %d returned bytes", i)
+		} else {
+			Same(p.t, op.Buf, make([]byte, len(op.Buf)))
 		}
 		Same(p.t, p.A.Want(recvID, nil).Buf, mem[:16])
 	}
 	Same(p.t, mem, Pattern(9, len(mem)))
 }
 
-// testBehindFailure posts every kind of operation behind a write that fails: in the
+// BehindFailure posts every kind of operation behind a write that fails: in the
 // same call, and again once its failure is in the queue.
-func testBehindFailure(p *Pair) {
+func (p suite) BehindFailure() {
 	r := p.B.Expose(make([]byte, large), readWrite)
 	behind := []rxd.Op{{Kind: rxd.OpFetch, Key: r.Key(), AtomicOp: rxd.AtomicSum, Datatype: rxd.Uint64, Operand: 1}}
 	for _, n := range classes {
@@ -245,7 +244,7 @@ func testBehindFailure(p *Pair) {
 			p.A.Want(0, rxd.ErrNotSent)
 		}
 		p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: []byte("after")})
-		Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, []byte("after"))
+		p.B.wantMessage([]byte("after"))
 	}
 	Same(p.t, Snapshot(r), make([]byte, large))
 
@@ -259,8 +258,8 @@ func testBehindFailure(p *Pair) {
 	p.A.Want(sendID, rxd.ErrAccess)
 }
 
-// testTriggers has B forward what A writes, with no part taken by its application.
-func testTriggers(p *Pair) {
+// Triggers has B forward what A writes, with no part taken by its application.
+func (p suite) Triggers() {
 	mem, data := make([]byte, large), Pattern(10, large)
 	r := p.B.Expose(mem, readWrite)
 	var written cq.Counter
@@ -275,15 +274,15 @@ func testTriggers(p *Pair) {
 	p.B.Sync()
 	p.A.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Peek}, rxd.ErrNoMessage)
 	p.A.Run(rxd.Op{Kind: rxd.OpWrite, Key: r.Key(), Offset: 10, Buf: data[10:]})
-	Same(p.t, p.A.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, data)
+	p.A.wantMessage(data)
 	p.B.Want(sendID, nil)
-	if err := p.cancel(p.B, sendID+1).Err; !errors.Is(err, rxd.ErrNotSent) {
+	if err := p.B.cancel(sendID + 1).Err; !errors.Is(err, rxd.ErrNotSent) {
 		p.t.Fatalf("a trigger that never fired ended with %v, want ErrNotSent", err)
 	}
 }
 
-// testCancelAccess cancels writes and reads under way, and takes their buffers back.
-func testCancelAccess(p *Pair) {
+// CancelAccess cancels writes and reads under way, and takes their buffers back.
+func (p suite) CancelAccess() {
 	data := bytes.Repeat([]byte{1}, 1<<20)
 	r := p.B.Expose(slices.Clone(data), readWrite)
 	for _, kind := range []rxd.Kind{rxd.OpWrite, rxd.OpRead} {

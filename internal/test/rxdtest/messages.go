@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -32,7 +33,7 @@ func boundaries() (sizes []int) {
 	return append(sizes, eager-100, eager-50, 1<<20+1)
 }
 
-func (p *Pair) wantEntry(got, want cq.Entry) {
+func (p suite) wantEntry(got, want cq.Entry) {
 	p.t.Helper()
 	if _, certified := p.B.PeerTLS(got.Session); certified {
 		want.Session = got.Session
@@ -44,44 +45,35 @@ func (p *Pair) wantEntry(got, want cq.Entry) {
 	}
 }
 
-func (p *Pair) wantFlags(e cq.Entry, want rxd.Flags) {
+// wantLen checks the entry of a message of n bytes, none of which are in its Buf.
+func (p suite) wantLen(e cq.Entry, n int) {
 	p.t.Helper()
-	if e.Flags != want {
-		p.t.Fatalf("entry %d has the flags %v, want %v", e.ID, e.Flags, want)
-	}
+	linktest.Equal(p.t, "Len", e.Len, n)
+	linktest.Equal(p.t, "bytes in Buf", len(e.Buf), 0)
 }
 
 // eachOrder passes a message from A to B twice: to a receive that is posted
 // already, then to one that comes late. It gives check the receive's entry.
-func (p *Pair) eachOrder(send rxd.Op, recv func() rxd.Op, want error, check func(cq.Entry)) {
+func (p suite) eachOrder(send, recv rxd.Op, want error, check func(cq.Entry)) {
 	p.t.Helper()
-	send.Kind, send.ID = rxd.OpSend, sendID
-	for _, late := range []bool{false, true} {
-		op := recv()
-		op.Kind, op.ID = rxd.OpRecv, recvID
-		if late {
-			p.A.Start(send)
-			p.A.Sync()
-			p.B.Start(op)
-		} else {
-			p.B.Start(op)
-			p.A.Start(send)
-		}
-		check(p.B.Want(recvID, want))
-		p.A.Want(sendID, p.sendOutcome(&send, want))
-	}
-}
-
-// sendOutcome returns the error of a send whose receive has ended with received.
-// The two are the same if the send waited for the receive.
-func (p *Pair) sendOutcome(send *rxd.Op, received error) error {
+	send.Kind, send.ID, recv.Kind, recv.ID = rxd.OpSend, sendID, rxd.OpRecv, recvID
+	var sendErr error // that of the receive, if the send waits for it
 	if p.A.Info().Wire == rxd.Native && len(send.Buf) > eager || send.Flags&rxd.DeliveryComplete != 0 {
-		return received
+		sendErr = want
 	}
-	return nil
+	p.B.Start(recv)
+	p.A.Start(send)
+	check(p.B.Want(recvID, want))
+	p.A.Want(sendID, sendErr)
+
+	p.A.Start(send)
+	p.A.Sync()
+	p.B.Start(recv)
+	check(p.B.Want(recvID, want))
+	p.A.Want(sendID, sendErr)
 }
 
-func testEcho(p *Pair) {
+func (p suite) Echo() {
 	buf := make([]byte, 100)
 	for i := range 20 {
 		data := Pattern(i, i*5)
@@ -93,16 +85,14 @@ func testEcho(p *Pair) {
 		n, from, err = p.A.Recv(p.A.Ctx, buf)
 		Must(p.t, err)
 		Same(p.t, buf[:n], data)
-		if from != p.A.Peer {
-			p.t.Fatalf("the echo came from %d, want %d", from, p.A.Peer)
-		}
+		linktest.Equal(p.t, "the echo's sender", from, p.A.Peer)
 	}
 }
 
-func testSizesExpected(p *Pair)   { p.passSizes(false) }
-func testSizesUnexpected(p *Pair) { p.passSizes(true) }
+func (p suite) SizesExpected()   { p.passSizes(false) }
+func (p suite) SizesUnexpected() { p.passSizes(true) }
 
-func (p *Pair) passSizes(late bool) {
+func (p suite) passSizes(late bool) {
 	sizes := boundaries()
 	data := Pattern(2, 2<<20)
 	var sends, recvs []rxd.Op
@@ -110,14 +100,13 @@ func (p *Pair) passSizes(late bool) {
 		sends = append(sends, rxd.Op{Kind: rxd.OpSend, ID: sendID + uint64(i), Buf: data[i:][:n]})
 		recvs = append(recvs, rxd.Op{Kind: rxd.OpRecv, ID: recvID + uint64(i), Buf: make([]byte, n+i%2)})
 	}
+	if !late {
+		p.B.Start(recvs...)
+	}
+	p.A.Start(sends...)
+	p.A.Want(sendID, nil)
 	if late {
-		p.A.Start(sends...)
-		p.A.Want(sendID, nil)
 		p.B.Start(recvs...)
-	} else {
-		p.B.Start(recvs...)
-		p.A.Start(sends...)
-		p.A.Want(sendID, nil)
 	}
 	for i, op := range sends {
 		Same(p.t, p.B.Want(recvs[i].ID, nil).Buf, op.Buf)
@@ -127,7 +116,7 @@ func (p *Pair) passSizes(late bool) {
 	}
 }
 
-func testBothWaysInOrder(p *Pair) {
+func (p suite) BothWaysInOrder() {
 	const n = 500
 	sides := []*Side{p.A, p.B}
 	for i := range uint64(n) {
@@ -143,7 +132,7 @@ func testBothWaysInOrder(p *Pair) {
 	}
 }
 
-func testEntries(p *Pair) {
+func (p suite) Entries() {
 	const tag, extra = 0xfedcba9876543210, 0x8000000000000001
 	for _, n := range classes {
 		data := Pattern(n, n)
@@ -168,47 +157,44 @@ func cut(b []byte, step int) (pieces [][]byte) {
 	return pieces
 }
 
-func testGatherScatter(p *Pair) {
+func (p suite) GatherScatter() {
 	for _, n := range classes {
 		data, got := Pattern(n, n), make([]byte, n)
-		p.eachOrder(rxd.Op{Bufs: cut(data, 3)}, func() rxd.Op { return rxd.Op{Bufs: cut(got, 5)} }, nil, func(e cq.Entry) {
+		p.eachOrder(rxd.Op{Bufs: cut(data, 3)}, rxd.Op{Bufs: cut(got, 5)}, nil, func(e cq.Entry) {
 			Same(p.t, got, data)
-			if e.Len != n || e.Buf != nil {
-				p.t.Fatalf("a scattered receive of %d bytes has Len %d and %d bytes in Buf", n, e.Len, len(e.Buf))
-			}
+			linktest.Equal(p.t, "Len", e.Len, n)
+			linktest.Equal(p.t, "Buf is nil", e.Buf == nil, true)
 			clear(got)
 		})
 	}
 }
 
-func testTruncation(p *Pair) {
+func (p suite) Truncation() {
 	for _, n := range classes[1:] {
 		data := Pattern(n, n)
 		for _, room := range []int{0, 1, n - 1} {
 			buf := make([]byte, n)
-			p.eachOrder(rxd.Op{Buf: data}, func() rxd.Op { return rxd.Op{Buf: buf[:room]} }, rxd.ErrTruncated, func(e cq.Entry) {
+			p.eachOrder(rxd.Op{Buf: data}, rxd.Op{Buf: buf[:room]}, rxd.ErrTruncated, func(e cq.Entry) {
 				Same(p.t, e.Buf, data[:room])
 				Same(p.t, buf[room:], make([]byte, n-room))
-				if e.Len != n {
-					p.t.Fatalf("a truncated message of %d bytes has Len %d", n, e.Len)
-				}
+				linktest.Equal(p.t, "Len", e.Len, n)
 				clear(buf)
 			})
 		}
 	}
 }
 
-func testSmallOvertakesLarge(p *Pair) {
+func (p suite) SmallOvertakesLarge() {
 	data := Pattern(3, large)
 	p.A.Start(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: 1, ID: sendID, Buf: data})
 	p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: data[:eager]})
-	Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, data[:eager])
+	p.B.wantMessage(data[:eager])
 	p.A.WantNoEntry()
 	Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc | rxd.Tagged, Tag: 1}).Buf, data)
 	p.A.Want(sendID, nil)
 }
 
-func testTags(p *Pair) {
+func (p suite) Tags() {
 	sends := []rxd.Op{
 		{Flags: rxd.Tagged, Tag: 0x11},
 		{},
@@ -250,7 +236,7 @@ func testTags(p *Pair) {
 	}
 }
 
-func testNamedPeer(p *Pair) {
+func (p suite) NamedPeer() {
 	if p.A.Endpoint != p.B.Endpoint {
 		// B's own message is the older one, and must be passed over.
 		self := Handle(p.t, p.B.Endpoint, p.B.Endpoint)
@@ -258,12 +244,12 @@ func testNamedPeer(p *Pair) {
 		defer func() { Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc, Peer: self}).Buf, []byte("own")) }()
 	}
 	data := []byte("from A")
-	p.eachOrder(rxd.Op{Buf: data}, func() rxd.Op { return rxd.Op{Flags: rxd.Alloc, Peer: p.B.Peer} }, nil, func(e cq.Entry) {
+	p.eachOrder(rxd.Op{Buf: data}, rxd.Op{Flags: rxd.Alloc, Peer: p.B.Peer}, nil, func(e cq.Entry) {
 		Same(p.t, e.Buf, data)
 	})
 }
 
-func testInject(p *Pair) {
+func (p suite) Inject() {
 	for _, n := range []int{0, 1, 2000, p.A.Info().MaxInject} {
 		data := Pattern(n, n)
 		buf := slices.Clone(data)
@@ -272,12 +258,12 @@ func testInject(p *Pair) {
 		clear(buf)
 		p.A.Want(sendID, nil)
 		for range 2 {
-			Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, data)
+			p.B.wantMessage(data)
 		}
 	}
 }
 
-func testSilentAndMore(p *Pair) {
+func (p suite) SilentAndMore() {
 	var sent, received cq.Counter
 	var bufs [][]byte
 	for _, n := range classes {
@@ -294,12 +280,11 @@ func testSilentAndMore(p *Pair) {
 
 	p.A.Start(rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Silent, Counter: &sent, ID: sendID, Key: 0xbad})
 	p.A.Want(sendID, rxd.ErrAccess)
-	if sent.Errors() != 1 || sent.Value() != uint64(len(classes)) {
-		p.t.Fatalf("the counter has %d successes and %d errors, want %d and 1", sent.Value(), sent.Errors(), len(classes))
-	}
+	linktest.Equal(p.t, "errors counted", sent.Errors(), 1)
+	linktest.Equal(p.t, "successes counted", sent.Value(), uint64(len(classes)))
 }
 
-func testDeliveryComplete(p *Pair) {
+func (p suite) DeliveryComplete() {
 	for _, n := range classes {
 		data := Pattern(n, n)
 		p.A.Start(rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete, ID: sendID, Buf: data})
@@ -307,13 +292,10 @@ func testDeliveryComplete(p *Pair) {
 		p.A.WantNoEntry()
 		p.B.Start(rxd.Op{Kind: rxd.OpRecv, ID: recvID, Buf: make([]byte, n)})
 		p.A.Want(sendID, nil)
-		if p.B.Cancel(recvID) != 0 {
-			p.t.Fatalf("a send of %d bytes completed before its receive", n)
-		}
+		linktest.Equal(p.t, "receives pending after the send", p.B.Cancel(recvID), 0)
 		Same(p.t, p.B.Want(recvID, nil).Buf, data)
 	}
 	for _, n := range classes[1:] {
-		short := func() rxd.Op { return rxd.Op{Buf: make([]byte, n-1)} }
-		p.eachOrder(rxd.Op{Flags: rxd.DeliveryComplete, Buf: make([]byte, n)}, short, rxd.ErrTruncated, func(cq.Entry) {})
+		p.eachOrder(rxd.Op{Flags: rxd.DeliveryComplete, Buf: make([]byte, n)}, rxd.Op{Buf: make([]byte, n-1)}, rxd.ErrTruncated, func(cq.Entry) {})
 	}
 }

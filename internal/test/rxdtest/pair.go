@@ -41,21 +41,8 @@ func Eventually(t testing.TB, what string, cond func() bool) {
 	}
 }
 
-// Pattern returns n bytes that depend on seed and do not repeat.
-func Pattern(seed, n int) []byte { return linktest.Pattern(seed, n) }
-
-// Same ends the test unless got has the bytes of want.
-func Same(t testing.TB, got, want []byte) {
-	t.Helper()
-	if string(got) == string(want) {
-		return
-	}
-	at := 0
-	for at < min(len(got), len(want)) && got[at] == want[at] {
-		at++
-	}
-	t.Fatalf("got %d bytes, want %d; they differ from offset %d", len(got), len(want), at)
-}
+// The tests of endpoints make and compare bytes as those of links do.
+var Pattern, Same = linktest.Pattern, linktest.Same
 
 // Open returns an endpoint that closes when the test ends.
 func Open(t testing.TB, cfg rxd.Config) *rxd.Endpoint {
@@ -86,10 +73,7 @@ func Handle(t testing.TB, from, to *rxd.Endpoint) av.Addr {
 }
 
 // A Pair is two endpoints that know each other.
-type Pair struct {
-	A, B *Side
-	t    testing.TB
-}
+type Pair struct{ A, B *Side }
 
 // A Side is one endpoint of a pair. Its own methods end the test on a surprise,
 // so they belong to the test's goroutine.
@@ -123,7 +107,7 @@ func Loopback(t testing.TB, cfg rxd.Config) *Pair {
 
 func (p *Pair) bind(t testing.TB) {
 	ctx := Context(t)
-	p.t, p.A.t, p.B.t, p.A.Ctx, p.B.Ctx = t, t, t, ctx, ctx
+	p.A.t, p.B.t, p.A.Ctx, p.B.Ctx = t, t, ctx, ctx
 }
 
 // aim points anything but a receive at the other side, unless it has a peer.
@@ -191,6 +175,19 @@ func (s *Side) Want(id uint64, want error) cq.Entry {
 		s.t.Fatalf("entry %d (%v, %d bytes): got error %v, want %v", id, entry.Flags, entry.Len, entry.Err, want)
 	}
 	return entry
+}
+
+// wantMessage receives the next untagged message, which must have these bytes.
+func (s *Side) wantMessage(want []byte) {
+	s.t.Helper()
+	Same(s.t, s.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, want)
+}
+
+// cancel cancels an operation that cannot have completed.
+func (s *Side) cancel(id uint64) cq.Entry {
+	s.t.Helper()
+	linktest.Equal(s.t, "operations that Cancel found", s.Cancel(id), 1)
+	return s.Want(id, rxd.ErrCanceled)
 }
 
 // WantNoEntry checks that no entry is waiting to be taken.

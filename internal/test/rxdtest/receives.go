@@ -6,14 +6,15 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
-func testAlloc(p *Pair) {
+func (p suite) Alloc() {
 	for _, n := range append([]int{maxMessage}, classes...) {
 		data := Pattern(n, n)
 		var kept [][]byte
-		p.eachOrder(rxd.Op{Buf: data}, func() rxd.Op { return rxd.Op{Flags: rxd.Alloc} }, nil, func(e cq.Entry) {
+		p.eachOrder(rxd.Op{Buf: data}, rxd.Op{Flags: rxd.Alloc}, nil, func(e cq.Entry) {
 			kept = append(kept, e.Buf)
 		})
 		Same(p.t, kept[0], data)
@@ -21,18 +22,13 @@ func testAlloc(p *Pair) {
 		Same(p.t, kept[1], data)
 	}
 	p.A.Start(rxd.Op{Kind: rxd.OpSend, ID: sendID, Buf: make([]byte, maxMessage+1)})
-	if e := p.B.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}, rxd.ErrTooLarge); e.Len != maxMessage+1 || len(e.Buf) != 0 {
-		p.t.Fatalf("a message beyond MaxMessage has Len %d and %d bytes in Buf", e.Len, len(e.Buf))
-	}
+	p.wantLen(p.B.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}, rxd.ErrTooLarge), maxMessage+1)
 	p.A.Want(sendID, rxd.ErrTooLarge)
 }
 
-func testMultiRecv(p *Pair) {
+func (p suite) MultiRecv() {
 	// The messages fill the buffer exactly. They may complete in any order.
-	total := 0
-	for _, n := range classes {
-		total += n
-	}
+	total := sum(classes)
 	p.B.Start(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.MultiRecv, ID: recvID, Buf: make([]byte, total)})
 	for _, n := range classes {
 		p.A.Start(rxd.Op{Kind: rxd.OpSend, ID: sendID, Buf: Pattern(n, n)})
@@ -45,28 +41,26 @@ func testMultiRecv(p *Pair) {
 			want &^= rxd.More
 		}
 		entries = append(entries, p.B.Want(recvID, nil))
-		p.wantFlags(entries[i], want)
+		linktest.Equal(p.t, "flags", entries[i].Flags, want)
 	}
 	for _, e := range entries {
 		Same(p.t, e.Buf, Pattern(e.Len, e.Len))
 		total -= e.Len
 	}
-	if total != 0 {
-		p.t.Fatalf("%d bytes of the buffer are in no entry", total)
-	}
+	linktest.Equal(p.t, "bytes of the buffer that are in no entry", total, 0)
 
 	// A message that does not fit releases the buffer and goes to the next.
 	p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: Pattern(1, 60)})
 	p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: Pattern(2, 60)})
 	p.B.Start(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.MultiRecv, ID: recvID, Buf: make([]byte, 100)})
 	Same(p.t, p.B.Want(recvID, nil).Buf, Pattern(1, 60))
-	p.wantFlags(p.B.Want(recvID, nil), rxd.MultiRecv)
+	linktest.Equal(p.t, "flags", p.B.Want(recvID, nil).Flags, rxd.MultiRecv)
 	p.B.Start(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.MultiRecv, ID: recvID, Buf: make([]byte, 100)})
 	Same(p.t, p.B.Want(recvID, nil).Buf, Pattern(2, 60))
-	p.cancel(p.B, recvID)
+	p.B.cancel(recvID)
 }
 
-func testPeekAndClaim(p *Pair) {
+func (p suite) PeekAndClaim() {
 	tagged := func(flags rxd.Flags) rxd.Op {
 		return rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | flags, Tag: 7, ID: recvID}
 	}
@@ -87,15 +81,11 @@ func testPeekAndClaim(p *Pair) {
 	}
 }
 
-func testDiscard(p *Pair) {
+func (p suite) Discard() {
 	for _, n := range classes {
 		send := rxd.Op{Kind: rxd.OpSend, ID: sendID, Buf: make([]byte, n)}
-		check := func(e cq.Entry) {
-			if e.Len != n || len(e.Buf) != 0 {
-				p.t.Fatalf("a discarded message of %d bytes has Len %d and %d bytes in Buf", n, e.Len, len(e.Buf))
-			}
-		}
-		p.eachOrder(send, func() rxd.Op { return rxd.Op{Flags: rxd.Discard} }, nil, check)
+		check := func(e cq.Entry) { p.wantLen(e, n) }
+		p.eachOrder(send, rxd.Op{Flags: rxd.Discard}, nil, check)
 
 		p.A.Start(send, send)
 		p.A.Sync()
@@ -110,45 +100,34 @@ func testDiscard(p *Pair) {
 	}
 }
 
-// cancel cancels an operation that cannot have completed.
-func (p *Pair) cancel(s *Side, id uint64) cq.Entry {
-	p.t.Helper()
-	if n := s.Cancel(id); n != 1 {
-		p.t.Fatalf("Cancel found %d operations, want 1", n)
-	}
-	return s.Want(id, rxd.ErrCanceled)
-}
-
-func testCancelRecv(p *Pair) {
+func (p suite) CancelRecv() {
 	buf := make([]byte, 4)
 	p.B.Start(rxd.Op{Kind: rxd.OpRecv, ID: recvID, Buf: buf})
-	p.cancel(p.B, recvID)
-	if n := p.B.Cancel(recvID); n != 0 {
-		p.t.Fatalf("a second Cancel found %d operations", n)
-	}
+	p.B.cancel(recvID)
+	linktest.Equal(p.t, "operations that a second Cancel found", p.B.Cancel(recvID), 0)
 	ctx, stop := context.WithTimeout(p.B.Ctx, time.Millisecond)
 	defer stop()
 	if _, _, err := p.B.Recv(ctx, buf); !errors.Is(err, rxd.ErrCanceled) || !errors.Is(err, context.DeadlineExceeded) {
 		p.t.Fatalf("Recv past its deadline: %v", err)
 	}
 	p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: []byte("late")})
-	Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, []byte("late"))
+	p.B.wantMessage([]byte("late"))
 	Same(p.t, buf, make([]byte, 4))
 }
 
-func testCancelSend(p *Pair) {
+func (p suite) CancelSend() {
 	data := Pattern(4, large)
 	p.A.Start(rxd.Op{Kind: rxd.OpSend, ID: sendID, Buf: data})
 	p.A.Sync()
-	p.cancel(p.A, sendID)
+	p.A.cancel(sendID)
 	clear(data)
 	p.A.Run(rxd.Op{Kind: rxd.OpSend, Buf: []byte("next")})
-	Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, []byte("next"))
+	p.B.wantMessage([]byte("next"))
 }
 
-// testCancelRace cancels receives while their messages arrive. Each message
+// CancelRace cancels receives while their messages arrive. Each message
 // must come exactly once, and a cancelled buffer must be left alone.
-func testCancelRace(p *Pair) {
+func (p suite) CancelRace() {
 	for i := range 24 {
 		n := classes[i%len(classes)]
 		data, buf := Pattern(i, n), make([]byte, n)
@@ -162,7 +141,7 @@ func testCancelRace(p *Pair) {
 		} else {
 			clear(buf)
 			p.B.Want(recvID, rxd.ErrCanceled)
-			Same(p.t, p.B.Run(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Alloc}).Buf, data)
+			p.B.wantMessage(data)
 			Same(p.t, buf, make([]byte, n))
 		}
 		p.A.Want(sendID, nil)

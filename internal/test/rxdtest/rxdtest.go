@@ -4,6 +4,7 @@ package rxdtest
 
 import (
 	"crypto/tls"
+	"reflect"
 	"slices"
 	"testing"
 
@@ -29,17 +30,21 @@ func Run(t *testing.T, open func(t *testing.T, cfg rxd.Config) (a, b *rxd.Endpoi
 		t.Run(mode.Name, func(t *testing.T) {
 			a, b := open(t, rxd.Config{Secret: mode.Secret, TLS: mode.TLS, MaxMessage: maxMessage})
 			p := Join(t, a, b)
-			for _, c := range cases {
-				if slices.Contains(without, c.name) {
-					continue
-				}
+			for c := range reflect.TypeFor[suite]().Methods() {
+				run := func(t *testing.T) { p.on(t, c.Func.Interface().(func(suite))) }
 				// The cases share the pair, so a failure would spoil the rest.
-				if !t.Run(c.name, func(t *testing.T) { p.on(t, c.run) }) {
+				if !slices.Contains(without, c.Name) && !t.Run(c.Name, run) {
 					return
 				}
 			}
 		})
 	}
+}
+
+// The exported methods of a suite are its cases.
+type suite struct {
+	*Pair
+	t *testing.T
 }
 
 // A Mode is a way to protect packets.
@@ -65,54 +70,15 @@ const (
 // several unasked, and by rendezvous.
 var classes = []int{0, 100, 20_000, large}
 
-var cases = []struct {
-	name string
-	run  func(*Pair)
-}{
-	{"Echo", testEcho},
-	{"SizesExpected", testSizesExpected},
-	{"SizesUnexpected", testSizesUnexpected},
-	{"BothWaysInOrder", testBothWaysInOrder},
-	{"Entries", testEntries},
-	{"GatherScatter", testGatherScatter},
-	{"Truncation", testTruncation},
-	{"SmallOvertakesLarge", testSmallOvertakesLarge},
-	{"Tags", testTags},
-	{"NamedPeer", testNamedPeer},
-	{"Inject", testInject},
-	{"SilentAndMore", testSilentAndMore},
-	{"DeliveryComplete", testDeliveryComplete},
-	{"Alloc", testAlloc},
-	{"MultiRecv", testMultiRecv},
-	{"PeekAndClaim", testPeekAndClaim},
-	{"Discard", testDiscard},
-	{"WriteAndRead", testWriteAndRead},
-	{"Spans", testSpans},
-	{"WriteWithData", testWriteWithData},
-	{"AccessOrder", testAccessOrder},
-	{"Atomics", testAtomics},
-	{"ConcurrentAtomics", testConcurrentAtomics},
-	{"BadAccess", testBadAccess},
-	{"BehindFailure", testBehindFailure},
-	{"Triggers", testTriggers},
-	{"CancelRecv", testCancelRecv},
-	{"CancelSend", testCancelSend},
-	{"CancelRace", testCancelRace},
-	{"CancelAccess", testCancelAccess},
-}
-
 // on runs one case, which must leave no entry and no message behind.
-func (p *Pair) on(t *testing.T, run func(*Pair)) {
+func (p *Pair) on(t *testing.T, run func(suite)) {
 	p.bind(t)
-	run(p)
-	for _, s := range []*Side{p.A, p.B} {
-		s.Sync()
-	}
+	run(suite{p, t})
+	p.A.Sync()
+	p.B.Sync()
 	for _, s := range []*Side{p.A, p.B} {
 		s.WantNoEntry()
-		for _, op := range []rxd.Op{{Flags: rxd.Peek}, {Flags: rxd.Peek | rxd.Tagged, Ignore: ^uint64(0)}} {
-			op.Kind = rxd.OpRecv
-			s.Fail(op, rxd.ErrNoMessage)
-		}
+		s.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Peek}, rxd.ErrNoMessage)
+		s.Fail(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Peek | rxd.Tagged, Ignore: ^uint64(0)}, rxd.ErrNoMessage)
 	}
 }

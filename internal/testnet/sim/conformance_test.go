@@ -21,9 +21,9 @@ func TestConformance(t *testing.T) {
 					a, b := n.NewHost(addr), n.NewHost(addr.Next())
 					a.NoOffload, b.NoOffload = noOffload, noOffload
 					return linktest.Pair{
-						A:         linktest.Open(t, a, udpx.LinkConfig{}),
-						B:         linktest.Open(t, b, udpx.LinkConfig{}),
-						Step:      func() { n.Run(sim.DefaultDelay) },
+						A:         running{linktest.Open(t, a, udpx.LinkConfig{}), n},
+						B:         running{linktest.Open(t, b, udpx.LinkConfig{}), n},
+						Simulated: true,
 						Allocates: raceDetector(), // under it, sync.Pool discards at random
 					}
 				})
@@ -35,4 +35,15 @@ func TestConformance(t *testing.T) {
 func raceDetector() bool {
 	info, ok := debug.ReadBuildInfo()
 	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// A running link lets time pass whenever it is polled.
+type running struct {
+	udpx.Link
+	net *sim.Network
+}
+
+func (l running) Recv(pkts []udpx.Packet) (int, error) {
+	l.net.Run(sim.DefaultDelay)
+	return l.Link.Recv(pkts)
 }
