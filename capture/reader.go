@@ -1,6 +1,8 @@
 package capture
 
 import (
+	"cmp"
+	"errors"
 	"io"
 	"net/netip"
 	"time"
@@ -68,7 +70,7 @@ func NewReader(r io.Reader) (*Reader, error) {
 func (r *Reader) Next() (Datagram, error) {
 	var d pcap.Datagram
 	if err := r.r.Next(&d); err != nil {
-		return Datagram{}, err
+		return Datagram{}, cmp.Or(errors.Join(r.r.CutShort...), err)
 	}
 	return Datagram{Frame: d.Frame, Time: d.Time, Src: d.Src, Dst: d.Dst, Data: d.Data, Len: d.Len, ECN: udpx.ECN(d.ECN)}, nil
 }

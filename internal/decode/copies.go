@@ -76,8 +76,8 @@ func identify(p *Packet) identity {
 	return id
 }
 
-// isCopy notes that p was seen with an IP id, and reports whether that sending of it was known already.
-func (c *copyFilter) isCopy(p *Packet, ipID uint32) bool {
+// isCopy notes that p was seen, and reports whether that sending of it was known already.
+func (c *copyFilter) isCopy(p *Packet) bool {
 	key := maphash.Comparable(c.seed, identify(p))
 	s, _ := c.seen.Get(key)
 	age := (p.Elapsed - s.last).Abs()
@@ -88,14 +88,14 @@ func (c *copyFilter) isCopy(p *Packet, ipID uint32) bool {
 	for i < maxPoints-1 && s.counts[i] > 0 && s.points[i] != p.Place.Point {
 		i++
 	}
-	if s.counts[i] == s.sent && s.sent > 0 && ipID != 0 && ipID == s.ipID && age <= mirrorWindow {
+	if s.counts[i] == s.sent && s.sent > 0 && p.IPID != 0 && p.IPID == s.ipID && age <= mirrorWindow {
 		return true
 	}
 	s.points[i], s.last = p.Place.Point, p.Elapsed
 	s.counts[i]++
 	known := s.counts[i] <= s.sent && s.counts[i] > 0
 	if !known {
-		s.sent, s.ipID = s.counts[i], ipID
+		s.sent, s.ipID = s.counts[i], p.IPID
 	}
 	c.seen.Put(key, s)
 	return known

@@ -3,7 +3,6 @@ package decode
 import (
 	"errors"
 	"io"
-	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -31,15 +30,14 @@ func (o *Options) allow(d *pcap.Datagram) bool {
 
 // Totals count what a Decoder has read.
 type Totals struct {
-	Frames   int
-	Duration time.Duration // from the first frame to the last
-	Packets  uint64        // of rxd
-	Copies   uint64        // further sightings of those, at other points
-	ICMP     uint64        // errors about them
-	Other    uint64        // UDP datagrams that are not rxd
-	Filtered uint64        // UDP datagrams that the options left out
-	// Skipped names the traffic that is not rxd, the commonest first.
-	Skipped []pcap.Count
+	Packets  uint64        `json:"packets"` // of rxd
+	Frames   int           `json:"frames"`
+	Copies   uint64        `json:"copies"`            // further sightings of packets, at other points
+	Other    uint64        `json:"other_datagrams"`   // UDP datagrams that are not rxd
+	ICMP     uint64        `json:"icmp_errors"`       // about packets of rxd
+	Skipped  []pcap.Count  `json:"skipped,omitempty"` // the traffic that is not rxd, the commonest first
+	Filtered uint64        `json:"-"`                 // UDP datagrams that the options left out
+	Duration time.Duration `json:"-"`                 // from the first frame to the last
 }
 
 // A Decoder yields the rxd packets of one capture, and the ICMP errors about
@@ -52,15 +50,13 @@ type Decoder struct {
 	// damaged to be recognised is shown all the same.
 	known recent.Map[[2]netip.AddrPort, Wire]
 
-	datagram pcap.Datagram
-	at       int // where the datagram's next packet starts
-	size     int // of its packet before that
-	packet   Packet
-	plain    []byte // room for a decrypted body
+	train  pcap.Datagram // what is left of it
+	size   int           // of the train's latest packet
+	packet Packet
+	plain  []byte // room for a decrypted body
 
-	totals                                              Totals
-	cut, inferred, headless, malformed, noKey, wrongKey uint64
-	skipped                                             pcap.Tally // UDP datagrams and ICMP errors
+	totals                                    Totals
+	cut, inferred, malformed, noKey, wrongKey uint64
 }
 
 // NewDecoder reads enough of r to tell that it is a capture.
@@ -83,121 +79,77 @@ func Merge(files []pcap.File, opts Options) (*Decoder, error) {
 // Next returns the next packet, which is good until the next call. It returns
 // io.EOF after the last, also if the file is cut short: that is a warning.
 func (d *Decoder) Next() (*Packet, error) {
-	g, p := &d.datagram, &d.packet
-	if d.at >= g.Len {
-		if err := d.nextDatagram(); err != nil {
+	g, p := &d.train, &d.packet
+	first := g.Len == 0
+	for found := !first; !found; found = p.Wire != "" {
+		if err := d.file.Next(g); err != nil {
+			g.Len = 0
 			return nil, err
 		}
+		p.Wire = d.recognize(g)
 	}
-	if p.ICMP != nil {
-		d.quotation()
-		return p, nil
+	p.Datagram, p.Cut, p.Inferred, p.Err = *g, false, false, nil
+	switch {
+	case p.ICMP != nil:
+		p.Native.reset()
+		if p.Native.Header.Parse(p.Data) != nil {
+			p.Native.Header = wire.Header{}
+		}
+	case p.Wire == Native:
+		d.native(p, first)
+	default:
+		d.libfabric(p, first)
 	}
-	data := g.Data[min(d.at, len(g.Data)):]
-	if p.Wire == Native {
-		d.native(data, g.Len-d.at)
-	} else {
-		d.libfabric(data, g.Len-d.at)
-	}
-	d.at += p.Len
-	p.Copy = d.copies.isCopy(p, g.IPID)
+	captured := min(p.Len, len(g.Data))
+	p.Data, g.Data, g.Len = g.Data[:captured], g.Data[captured:], g.Len-p.Len
+	p.Copy = d.copies.isCopy(p)
 	if p.Wire == Native && p.Native.Opaque && !p.Cut && p.Err == nil {
-		d.decrypt(data[:p.Len])
+		d.decrypt(p)
 	}
 	d.count(p)
 	return p, nil
 }
 
-// nextDatagram reads up to a datagram of rxd, and sets what its packets share.
-func (d *Decoder) nextDatagram() error {
-	g, p := &d.datagram, &d.packet
-	p.Wire = ""
-	for p.Wire == "" {
-		switch err := d.file.Next(g); {
-		case errors.Is(err, pcap.ErrCutShort):
-			g.Len = 0
-			return io.EOF
-		case err != nil:
-			g.Len = 0
-			return err
-		case !d.opts.allow(g):
-			d.totals.Filtered++
-		case g.ICMP != nil:
-			p.Wire = d.recognizeQuotation(g)
-		default:
-			p.Wire, d.size = d.recognize(g)
-		}
+// recognize is like Recognize, but it also goes by the options and by what the
+// two addresses have exchanged before, and counts what it rejects.
+func (d *Decoder) recognize(g *pcap.Datagram) (w Wire) {
+	if !d.opts.allow(g) {
+		d.totals.Filtered++
+		return ""
 	}
-	d.at = 0
-	p.File, p.Frame, p.Place, p.ICMP = g.File, g.Frame, g.Place, g.ICMP
-	p.Time, p.Elapsed, p.Untimed = g.Time, g.Time.Sub(d.file.Start()), g.Untimed
-	p.Src, p.Dst, p.Marked = g.Src, g.Dst, g.ECN == pcap.ECNMarked
-	return nil
-}
-
-// recognize is like Recognize, but it also goes by what the two addresses have
-// exchanged before, and counts what it rejects.
-func (d *Decoder) recognize(g *pcap.Datagram) (Wire, int) {
 	pair := [2]netip.AddrPort{g.Src, g.Dst}
-	w, size := Recognize(g.Data, g.Len)
+	w, d.size = Recognize(g.Data, g.Len)
 	if w != "" {
 		d.known.Put(pair, w)
-		return w, size
+		return w
 	}
-	w, _ = d.known.Get(pair)
-	switch {
+	switch w, _ := d.known.Get(pair); {
+	case g.ICMP != nil && w != "": // Many routers quote nothing after the UDP header.
+		return w
+	case g.ICMP != nil:
+		d.file.Skipped.Add(pcap.OtherICMP)
 	case len(g.Data) < min(g.Len, wire.HeaderLen) && (startsNative(g.Data) || g.Data[0] == fiwire.Version):
-		d.headless++
-		return "", 0
+		d.file.Headless++
 	case w == Native && len(g.Data) >= 2 && startsNative(g.Data):
-		return w, g.Len
+		return w
 	case w == Libfabric && len(g.Data) > 0 && g.Data[0] == fiwire.Version:
-		return w, LibfabricSize(g.Data, g.Len)
+		d.size = LibfabricSize(g.Data, g.Len)
+		return w
+	default:
+		d.totals.Other++
+		d.file.Skipped.Add(otherTraffic(g))
 	}
-	d.totals.Other++
-	d.skipped.Add(otherTraffic(g))
-	return "", 0
-}
-
-// recognizeQuotation returns the wire of the datagram that an ICMP error is
-// about. Many routers quote nothing after the UDP header, and then only the
-// addresses can tell.
-func (d *Decoder) recognizeQuotation(g *pcap.Datagram) Wire {
-	w, _ := Recognize(g.Data, g.Len)
-	if w == "" {
-		w, _ = d.known.Get([2]netip.AddrPort{g.Src, g.Dst})
-	}
-	if w == "" {
-		d.skipped.Add(pcap.OtherICMP)
-	}
-	return w
-}
-
-// quotation makes the packet of an ICMP error. Of the packet at fault it keeps
-// only a native header, which names the session.
-func (d *Decoder) quotation() {
-	g, p := &d.datagram, &d.packet
-	d.at = g.Len
-	p.Len, p.Cut, p.Inferred, p.Err = g.Len, false, false, nil
-	p.Native.reset()
-	if p.Native.Header.Parse(g.Data) != nil {
-		p.Native.Header = wire.Header{}
-	}
-	p.Copy = d.copies.isCopy(p, g.IPID)
-	if !p.Copy {
-		d.totals.ICMP++
-	}
+	return ""
 }
 
 var errLength = errors.New("its length field disagrees with the datagram")
 
-// native decodes the packet that starts data, which is the captured part of rest bytes.
-func (d *Decoder) native(data []byte, rest int) {
-	p, n := &d.packet, &d.packet.Native
-	p.Inferred = d.at > 0 && len(data) < min(rest, wire.HeaderLen)
-	if p.Inferred {
+// native decodes the first packet of what p has of a train, and gives p its length.
+func (d *Decoder) native(p *Packet, first bool) {
+	n := &p.Native
+	if !first && len(p.Data) < min(p.Len, wire.HeaderLen) {
 		n.reset()
-		p.Len, p.Cut, p.Err = min(d.size, rest), true, nil
+		p.Len, p.Cut, p.Inferred = min(d.size, p.Len), true, true
 		n.Len, n.Opaque = p.Len, true
 		if n.Type == wire.TypeData {
 			n.Number++
@@ -205,24 +157,21 @@ func (d *Decoder) native(data []byte, rest int) {
 		return
 	}
 	n.Header = wire.Header{}
-	p.Err, p.Len = n.Parse(data), n.Len
-	if n.Len < wire.HeaderLen || n.Len > rest {
+	p.Err = n.Parse(p.Data)
+	if n.Len < wire.HeaderLen || n.Len > p.Len {
 		n.reset()
-		p.Len, p.Err = rest, errLength
+		p.Err = errLength
+	} else {
+		p.Len = n.Len
 	}
-	p.Cut, d.size = len(data) < p.Len, p.Len
+	p.Cut, d.size = len(p.Data) < p.Len, p.Len
 }
 
 // decrypt reads the body of an encrypted packet, if the key log has its key.
-func (d *Decoder) decrypt(packet []byte) {
-	p, n := &d.packet, &d.packet.Native
-	var keys *keyChain
-	if d.opts.Keys != nil {
-		keys = d.opts.Keys.chain(n.Session)
-	}
-	failures := &d.noKey
-	if keys != nil {
-		if body, ok := keys.open(d.plain, &n.Header, packet); ok {
+func (d *Decoder) decrypt(p *Packet) {
+	n, failures := &p.Native, &d.noKey
+	if keys := d.opts.Keys.chain(n.Session); keys != nil {
+		if body, ok := keys.open(d.plain, &n.Header, p.Data); ok {
 			p.Err = n.parseFrames(body)
 			return
 		}
@@ -234,16 +183,15 @@ func (d *Decoder) decrypt(packet []byte) {
 }
 
 // libfabric is like native.
-func (d *Decoder) libfabric(data []byte, rest int) {
-	p, f := &d.packet, &d.packet.Libfabric
-	p.Len = min(d.size, rest)
-	p.Cut, p.Err = len(data) < p.Len, nil
-	p.Inferred = d.at > 0 && len(data) < min(p.Len, fiwire.BaseLen)
-	if p.Inferred {
-		*f = successor(f)
+func (d *Decoder) libfabric(p *Packet, first bool) {
+	f := &p.Libfabric
+	p.Len = min(d.size, p.Len)
+	p.Cut = len(p.Data) < p.Len
+	if !first && len(p.Data) < min(p.Len, fiwire.BaseLen) {
+		*f, p.Inferred = successor(f), true
 		return
 	}
-	switch err := f.Parse(data[:min(p.Len, len(data))]); {
+	switch err := f.Parse(p.Data[:min(p.Len, len(p.Data))]); {
 	case err == nil:
 		p.Err = f.Check(p.Len)
 	case !p.Cut || !errors.Is(err, fiwire.ErrShort):
@@ -266,12 +214,17 @@ func successor(f *fiwire.Packet) fiwire.Packet {
 }
 
 func (d *Decoder) count(p *Packet) {
-	if p.Copy {
-		d.totals.Copies++
-		return
-	}
-	d.totals.Packets++
 	switch {
+	case p.Copy && p.ICMP != nil:
+	case p.Copy:
+		d.totals.Copies++
+	case p.ICMP != nil:
+		d.totals.ICMP++
+	default:
+		d.totals.Packets++
+	}
+	switch {
+	case p.Copy:
 	case p.Err != nil:
 		d.malformed++
 	case p.Inferred:
@@ -283,13 +236,7 @@ func (d *Decoder) count(p *Packet) {
 
 // Totals returns the counts so far.
 func (d *Decoder) Totals() Totals {
-	t, s := d.totals, d.file.Stats()
-	t.Frames, t.Duration = s.Frames, s.End.Sub(s.Start)
-	all := make(pcap.Tally)
-	maps.Copy(all, s.Skipped)
-	for kind, frames := range d.skipped {
-		all[kind] += frames
-	}
-	t.Skipped = all.Sorted()
+	t := d.totals
+	t.Frames, t.Duration, t.Skipped = d.file.Frames, d.file.Duration, d.file.Skipped.Sorted()
 	return t
 }

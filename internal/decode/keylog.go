@@ -107,8 +107,11 @@ func (k *KeyLog) parse(line string) error {
 	return nil
 }
 
-// chain returns the keys of a session, or nil.
+// chain returns the keys of a session, or nil. A nil log has none.
 func (k *KeyLog) chain(session uint64) *keyChain {
+	if k == nil {
+		return nil
+	}
 	if c, ok := k.active.Get(session); ok {
 		return c
 	}

@@ -5,12 +5,11 @@ package decode
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
@@ -25,25 +24,14 @@ const (
 
 // A Packet is one sighting of an rxd packet in a capture, or of an ICMP error about one.
 type Packet struct {
-	File     int // counted from 1, or 0 if the capture is a single file
-	Frame    int // the capture's record, which the packets of a train share
-	Time     time.Time
-	Elapsed  time.Duration // since the capture's first frame
-	Untimed  bool          // the capture has no time for it, so Time is that of a frame nearby
-	Src, Dst netip.AddrPort
-	Len      int
-	Marked   bool // with ECN's "congestion experienced"
-	Wire     Wire
+	// The Datagram is this packet alone, also of a train. Of the packet that an
+	// ICMP error quotes, only a native header is decoded.
+	pcap.Datagram
+	Wire Wire
 
 	// Copy says that the packet has been yielded before, as seen at another
 	// Place. It was sent only once, so a copy is not to be shown or counted.
-	Copy  bool
-	Place pcap.Place
-
-	// ICMP, if it is not nil, is an error about a packet of Len bytes from Src
-	// to Dst. Native then has that packet's header, if the error quoted it.
-	ICMP *pcap.ICMP
-
+	Copy bool
 	// Cut says that the snap length took some of the packet. Inferred says
 	// that it took the header too, which is then worked out from the packet
 	// before it in the train.
@@ -54,6 +42,9 @@ type Packet struct {
 	Native    NativePacket
 	Libfabric fiwire.Packet
 }
+
+// Marked reports whether the packet has ECN's "congestion experienced".
+func (p *Packet) Marked() bool { return p.ECN == pcap.ECNMarked }
 
 // A NativePacket is a packet of the native wire, as far as it can be read.
 type NativePacket struct {
@@ -199,4 +190,36 @@ func (n *NativePacket) parseRecords(c *wire.Chunk) error {
 		at += uint64(r.Size) + r.Payload
 	}
 	return nil
+}
+
+// dropCutFrame forgets a frame of a stream whose fields the snap length may have cut.
+func dropCutFrame(f *wire.Frames) {
+	if last := len(f.Segments) - 1; last >= 0 && f.Segments[last].Len == 0 {
+		f.Segments = f.Segments[:last]
+	} else if last < 0 || len(f.Segments[last].Data) == f.Segments[last].Len {
+		f.Statuses = f.Statuses[:max(len(f.Statuses)-1, 0)]
+	}
+}
+
+// CallIn returns the open frame or the status of a call, if a segment starts the caller's
+// bytes or has all of the server's. Other segments cannot be told from a connection's.
+func CallIn(s *wire.Segment) (*callwire.Open, *callwire.Status) {
+	for rest := s.Data; s.Offset == 0; {
+		kind, size, start, _ := callwire.ParseHead(rest)
+		if start == 0 || size > uint64(len(rest)-start) {
+			break
+		}
+		payload := rest[start:][:size]
+		rest = rest[start+len(payload):]
+		if s.ID.OpenedBySender() {
+			if open := new(callwire.Open); kind == callwire.KindOpen && open.Parse(payload) == nil {
+				return open, nil
+			}
+			break
+		}
+		if status := new(callwire.Status); kind == callwire.KindStatus && s.Fin && len(rest) == 0 && status.Parse(payload) == nil {
+			return nil, status
+		}
+	}
+	return nil, nil
 }

@@ -3,6 +3,7 @@ package decode
 import (
 	"bytes"
 	"fmt"
+	"strconv"
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
 )
@@ -13,18 +14,18 @@ const bareMagic = "rxdp"
 const portIPsec = 4500
 
 // otherTraffic names a UDP datagram that is not rxd.
-func otherTraffic(g *pcap.Datagram) pcap.Traffic {
+func otherTraffic(g *pcap.Datagram) string {
 	const wireGuardData = "\x04\x00\x00\x00"
 	switch src, dst := g.Src.Port(), g.Dst.Port(); {
 	case bytes.HasPrefix(g.Data, []byte(bareMagic)):
-		return pcap.Named("bare datagrams of rxdping --dgram, which do not use rxd")
+		return "bare datagrams of rxdping --dgram, which do not use rxd"
 	case bytes.HasPrefix(g.Data, []byte(wireGuardData)) && g.Len >= 32:
-		return pcap.Named("WireGuard (encrypted; capture inside the tunnel)")
+		return "WireGuard (encrypted; capture inside the tunnel)"
 	case src == portIPsec || dst == portIPsec:
 		return pcap.IPsec
 	default:
 		// A service's port is usually below the one that its client is given.
-		return pcap.UDPPort(min(src, dst))
+		return "UDP port " + strconv.Itoa(int(min(src, dst)))
 	}
 }
 
@@ -36,7 +37,7 @@ func (d *Decoder) Warnings() []string {
 			w = append(w, fmt.Sprintf(format, Count(n, noun)))
 		}
 	}
-	s := d.file.Stats()
+	s := &d.file.Stats
 	for _, err := range s.CutShort {
 		w = append(w, err.Error())
 	}
@@ -46,7 +47,7 @@ func (d *Decoder) Warnings() []string {
 		w = append(w, fmt.Sprintf("skipped %s: cannot read %s; %s", Count(link.Frames, "frame"), link.What, pcap.LinkAdvice))
 	}
 	warn(s.Incomplete, "datagram", "skipped %s with IP fragments missing: they were lost, or a filter on ports left them out")
-	warn(s.Headless+d.headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 256 or more")
+	warn(s.Headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 256 or more")
 	warn(d.cut, "packet", "the capture's snap length cut the payload of %s; any further messages in a cut part are not counted")
 	warn(d.inferred, "packet", "the snap length hid %s inside GSO or GRO trains; their numbers are inferred and their contents are not counted")
 	warn(d.malformed, "packet", "could not parse %s")

@@ -84,7 +84,8 @@ func TestMemoryIsBounded(t *testing.T) {
 		"too many at once": func(i int) int { return i % (MaxFlows + 100) },
 	} {
 		before, a := heapInUse(), NewAnalyzer(true)
-		p := decode.Packet{Wire: decode.Native, Len: 100, Dst: netip.MustParseAddrPort("10.0.0.2:2")}
+		p := decode.Packet{Wire: decode.Native}
+		p.Len, p.Dst = 100, netip.MustParseAddrPort("10.0.0.2:2")
 		for i := range 300_000 {
 			f, n := flowOf(i), &p.Native
 			n.Version = wire.Version

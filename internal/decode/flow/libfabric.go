@@ -62,7 +62,7 @@ func (a *Analyzer) libfabric(s *side, p *decode.Packet) {
 		s.fabric, s.peer.fabric = new(fabricSender), new(fabricSender)
 	}
 	now, ours := p.Elapsed, s.fabric
-	if p.Marked {
+	if p.Marked() {
 		s.Marked++
 	}
 	h := &p.Libfabric

@@ -215,7 +215,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 		s.Resends++
 	}
 	s.Trace.sending(now, n.Number, resend, a.share)
-	if p.Marked {
+	if p.Marked() {
 		s.Marked++
 	}
 	if n.Opaque {

@@ -41,10 +41,8 @@ type frame struct {
 	length    int // before the snap length applied
 }
 
-// A format reads the frames of one kind of file.
-type format interface {
-	next(*frame) error
-}
+// A format reads the next frame from one kind of file.
+type format func(*frame) error
 
 // An input lends the bytes of a file, without waiting for more than it is
 // asked for, so that a live capture is decoded as it arrives.
@@ -125,13 +123,11 @@ func open(r io.Reader, stats *Stats) (format, error) {
 	case len(magic) < 4:
 		return nil, fmt.Errorf("not a capture: it has only %d bytes", len(magic))
 	case be.Uint32(magic) == blockSection:
-		return &ngFile{in: in, stats: stats}, nil
+		f := &ngFile{in: in, stats: stats}
+		return f.next, nil
 	case isClassic(magic):
 		f := &classicFile{in: in}
-		if err := f.readHeader(); err != nil {
-			return nil, err
-		}
-		return f, nil
+		return f.next, f.readHeader()
 	}
 	head, _ := in.r.Peek(min(in.r.Buffered(), 64))
 	return nil, fmt.Errorf("not a pcap or pcapng capture: %s", identify(head))

@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/google/gopacket/layers"
 )
 
 const (
@@ -18,25 +20,13 @@ const (
 
 // A reassembler joins IP fragments, in bounded memory.
 type reassembler struct {
-	partials  []*partial // oldest first
-	abandoned uint64
-	done      [8]fragmentKey // the latest to be completed
-}
-
-// incomplete returns how many datagrams have lacked fragments so far.
-func (r *reassembler) incomplete() uint64 {
-	n := r.abandoned
-	for _, d := range r.partials {
-		if !d.echo {
-			n++
-		}
-	}
-	return n
+	partials []*partial     // oldest first
+	done     [8]fragmentKey // the latest to be completed
 }
 
 type fragmentKey struct {
 	id       uint32
-	protocol uint8
+	protocol layers.IPProtocol
 	point    Point
 	src, dst netip.Addr
 }
@@ -52,59 +42,61 @@ type partial struct {
 }
 
 type piece struct {
-	offset, length int
-	data           []byte
+	offset, end int
+	data        []byte
 }
 
-// add takes a fragment. If that completes a datagram, it makes p the whole
-// and reports true.
-func (r *reassembler) add(p *ipPacket, at Point, now time.Time) bool {
-	if p.length == 0 || p.offset+p.length > maxDatagram {
+// reassemble takes the rest of the frame, which is a fragment. If that completes
+// a datagram, it makes the whole the rest of the frame and reports true.
+func (w *walk) reassemble(h *ipHeader) bool {
+	r, now := &w.r.fragments, w.d.Time
+	if w.length == 0 || h.offset+w.length > maxDatagram {
 		return false
 	}
 	for len(r.partials) > 0 && (len(r.partials) == maxPartials || now.Sub(r.partials[0].began) > fragmentLife) {
-		if !r.partials[0].echo {
-			r.abandoned++
-		}
 		r.partials = slices.Delete(r.partials, 0, 1)
 	}
-	key := fragmentKey{p.id, p.protocol, at, p.src, p.dst}
+	key := fragmentKey{h.id, h.protocol, w.d.Place.Point, h.src, h.dst}
 	i := slices.IndexFunc(r.partials, func(d *partial) bool { return d.key == key })
 	if i < 0 {
 		i = len(r.partials)
 		r.partials = append(r.partials, &partial{key: key, began: now, echo: slices.Contains(r.done[:], key)})
+		if !r.partials[i].echo {
+			w.r.Incomplete++
+		}
 	}
 	d := r.partials[i]
-	d.insert(p)
+	d.insert(piece{h.offset, h.offset + w.length, slices.Clone(w.data)}, !h.more)
 	if d.length == 0 || d.have != d.length {
 		return false
+	}
+	if !d.echo {
+		w.r.Incomplete--
 	}
 	r.partials = slices.Delete(r.partials, i, i+1)
 	copy(r.done[1:], r.done[:])
 	r.done[0] = key
-	p.data, p.length = make([]byte, 0, d.length), d.length
+	w.data, w.length = make([]byte, 0, d.length), d.length
 	for _, c := range d.pieces {
-		if c.offset != len(p.data) { // the snap length cut the one before
-			break
+		if c.offset == len(w.data) { // or else the snap length cut one before
+			w.data = append(w.data, c.data...)
 		}
-		p.data = append(p.data, c.data...)
 	}
 	return true
 }
 
 // insert ignores a fragment that overlaps or contradicts the others.
-func (d *partial) insert(p *ipPacket) {
-	end := p.offset + p.length
+func (d *partial) insert(p piece, last bool) {
 	i, _ := slices.BinarySearchFunc(d.pieces, p.offset, func(c piece, offset int) int { return c.offset - offset })
 	switch {
-	case len(d.pieces) == maxFragments, d.length != 0 && end > d.length:
-	case i > 0 && d.pieces[i-1].offset+d.pieces[i-1].length > p.offset:
-	case i < len(d.pieces) && (d.pieces[i].offset < end || !p.more):
+	case len(d.pieces) == maxFragments, d.length != 0 && p.end > d.length:
+	case i > 0 && d.pieces[i-1].end > p.offset:
+	case i < len(d.pieces) && (d.pieces[i].offset < p.end || last):
 	default:
-		d.pieces = slices.Insert(d.pieces, i, piece{p.offset, p.length, slices.Clone(p.data)})
-		d.have += p.length
-		if !p.more {
-			d.length = end
+		d.pieces = slices.Insert(d.pieces, i, p)
+		d.have += p.end - p.offset
+		if last {
+			d.length = p.end
 		}
 	}
 }

@@ -1,6 +1,9 @@
 package pcap
 
-import "net/netip"
+import (
+	"cmp"
+	"net/netip"
+)
 
 // A Problem is what an ICMP error reports, in the same words for IPv4 and IPv6.
 type Problem string
@@ -27,79 +30,41 @@ type ICMP struct {
 	Tunnel string
 }
 
-const icmpHeaderLen = 8
+// The types of ICMP message that are errors, each with its problems by code. The
+// numbers are those of RFC 792 and RFC 1812 for IPv4, and of RFC 4443 for IPv6.
+var (
+	problems4 = map[uint8]map[uint8]Problem{
+		3: {
+			0: NetworkUnreachable, 6: NetworkUnreachable, 11: NetworkUnreachable,
+			1: HostUnreachable, 7: HostUnreachable, 12: HostUnreachable,
+			9: Prohibited, 10: Prohibited, 13: Prohibited,
+			3: PortUnreachable, 4: TooBig,
+		},
+		11: {0: HopsExceeded},
+		12: {}, // a bad parameter
+	}
+	problems6 = map[uint8]map[uint8]Problem{
+		1: {0: NetworkUnreachable, 1: Prohibited, 3: HostUnreachable, 4: PortUnreachable, 5: Prohibited, 6: Prohibited},
+		2: {0: TooBig},
+		3: {0: HopsExceeded},
+		4: {}, // a bad parameter
+	}
+)
 
 // icmp consumes the header of an ICMP error, which the packet at fault follows.
-func (w *walk) icmp(version layer) layer {
-	b := w.data
-	if len(b) < icmpHeaderLen {
-		return w.short()
+func (w *walk) icmp() step {
+	b, problems := w.take(8), problems6
+	if w.d.Src.Addr().Is4() {
+		problems = problems4
 	}
-	e := ICMP{From: w.d.Src.Addr(), To: w.d.Dst.Addr(), Type: b[0], Code: b[1]}
-	if version == layerICMP4 {
-		e.Problem = problem4(e.Type, e.Code)
-	} else {
-		e.Problem = problem6(e.Type, e.Code)
-	}
-	if e.Problem == "" || w.d.ICMP != nil {
+	byCode, isError := problems[b[0]]
+	if !isError || w.d.ICMP != nil {
 		return w.skip(OtherICMP)
 	}
+	e := &ICMP{From: w.d.Src.Addr(), To: w.d.Dst.Addr(), Type: b[0], Code: b[1], Problem: cmp.Or(byCode[b[1]], Undeliverable)}
 	if e.Problem == TooBig {
 		e.MTU = int(be.Uint16(b[6:]))
 	}
-	w.r.icmp = e
-	w.d.ICMP = &w.r.icmp
-	return w.past(icmpHeaderLen, layerIP)
-}
-
-// problem4 reads the numbers of RFC 792 and RFC 1812. It returns "" for a message that is no error.
-func problem4(kind, code uint8) Problem {
-	const unreachable, timeExceeded, badParameter = 3, 11, 12
-	switch {
-	case kind == timeExceeded && code == 0:
-		return HopsExceeded
-	case kind == timeExceeded, kind == badParameter:
-		return Undeliverable
-	case kind != unreachable:
-		return ""
-	}
-	switch code {
-	case 0, 6, 11:
-		return NetworkUnreachable
-	case 1, 7, 12:
-		return HostUnreachable
-	case 3:
-		return PortUnreachable
-	case 4:
-		return TooBig
-	case 9, 10, 13:
-		return Prohibited
-	}
-	return Undeliverable
-}
-
-// problem6 is like problem4, with the numbers of RFC 4443.
-func problem6(kind, code uint8) Problem {
-	const unreachable, tooBig, timeExceeded, badParameter = 1, 2, 3, 4
-	switch {
-	case kind == tooBig:
-		return TooBig
-	case kind == timeExceeded && code == 0:
-		return HopsExceeded
-	case kind == timeExceeded, kind == badParameter:
-		return Undeliverable
-	case kind != unreachable:
-		return ""
-	}
-	switch code {
-	case 0:
-		return NetworkUnreachable
-	case 1, 5, 6:
-		return Prohibited
-	case 3:
-		return HostUnreachable
-	case 4:
-		return PortUnreachable
-	}
-	return Undeliverable
+	w.d.ICMP = e
+	return (*walk).ip
 }

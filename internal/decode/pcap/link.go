@@ -3,9 +3,11 @@ package pcap
 import (
 	"encoding/binary"
 	"time"
+
+	"github.com/google/gopacket/layers"
 )
 
-// Link types, as tcpdump.org registers them.
+// Link types, as tcpdump.org registers them. gopacket has only eight bits for one.
 const (
 	linkNull       = 0
 	linkEthernet   = 1
@@ -25,108 +27,84 @@ const LinkAdvice = "capture on an Ethernet, loopback or raw IP interface, or wit
 
 const (
 	etherMin     = 0x0600 // a smaller value is a length
-	etherIPv4    = 0x0800
-	etherARP     = 0x0806
-	etherBridged = 0x6558 // a whole Ethernet frame follows
-	etherVLAN    = 0x8100
-	etherIPv6    = 0x86dd
-	etherMPLS    = 0x8847
-	etherPPPoE   = 0x8864
-	etherQinQ    = 0x88a8
+	etherBridged = layers.EthernetTypeTransparentEthernetBridging
 	etherOldQinQ = 0x9100
 
 	ethernetLen = 14
-	cookedLen   = 16
-	cooked2Len  = 20
 )
 
+func etherType(b []byte) layers.EthernetType { return layers.EthernetType(be.Uint16(b)) }
+
 // link consumes the header that the file's link type puts on every frame.
-func (w *walk) link(fr *frame) layer {
-	b := w.data
+func (w *walk) link(fr *frame) step {
 	switch fr.linkType {
 	case linkEthernet:
-		return layerEthernet
+		return (*walk).ethernet
 	case linkRaw, linkRawBSD, linkRawOpenBSD, linkIPv4, linkIPv6:
-		return layerIP
+		return (*walk).ip
 	case linkNull, linkLoop:
 		// The header is an address family, whose number and byte order vary by
 		// system. IP's own version field says the same.
-		return w.past(4, layerIP)
+		w.take(4)
+		return (*walk).ip
 	case linkCooked:
-		if len(b) < cookedLen {
-			return w.short()
-		}
+		b := w.take(16)
 		w.note(be.Uint32(b)) // the direction and the kind of device
-		return w.etherPayload(cookedLen, be.Uint16(b[14:]))
+		return w.etherPayload(etherType(b[14:]))
 	case linkCooked2:
-		if len(b) < cooked2Len {
-			return w.short()
-		}
+		b := w.take(20)
 		iface, direction := be.Uint32(b[4:]), uint32(b[10])
 		w.d.Place.Interface = w.d.Place.Interface.with(iface)
 		w.note(iface)
 		w.note(direction)
-		return w.etherPayload(cooked2Len, be.Uint16(b))
+		return w.etherPayload(etherType(b))
 	case linkNFLOG:
 		return w.nflog(fr.order)
 	}
-	w.r.stats.Unreadable.Add(Traffic{byLinkType, int(fr.linkType)})
-	return layerNone
+	w.r.unreadable++
+	w.r.Unreadable.Add(linkName(fr.linkType))
+	return nil
 }
 
-func (w *walk) ethernet() layer {
-	if len(w.data) < ethernetLen {
-		return w.short()
+func (w *walk) ethernet() step { return w.etherPayload(etherType(w.take(ethernetLen)[12:])) }
+
+// etherPayload returns the step for what an EtherType announces.
+func (w *walk) etherPayload(t layers.EthernetType) step {
+	switch t {
+	case layers.EthernetTypeIPv4, layers.EthernetTypeIPv6:
+		return (*walk).ip
+	case layers.EthernetTypeDot1Q, layers.EthernetTypeQinQ, etherOldQinQ:
+		return (*walk).vlan
+	case layers.EthernetTypeMPLSUnicast:
+		return (*walk).mpls
+	case etherBridged:
+		return (*walk).ethernet
+	case layers.EthernetTypePPPoESession:
+		if protocol := layers.PPPType(be.Uint16(w.take(8)[6:])); protocol == layers.PPPTypeIPv4 || protocol == layers.PPPTypeIPv6 {
+			return (*walk).ip
+		}
 	}
-	return w.etherPayload(ethernetLen, be.Uint16(w.data[12:]))
+	return w.skip(etherName(t))
 }
 
-// etherPayload consumes a header of n bytes that gave an EtherType, and any
-// tags or labels that follow it.
-func (w *walk) etherPayload(n int, etherType uint16) layer {
-	b := w.data
-	for etherType == etherVLAN || etherType == etherQinQ || etherType == etherOldQinQ {
-		if len(b) < n+4 {
-			return w.short()
-		}
-		w.note(uint32(be.Uint16(b[n:]) & 0xfff))
-		etherType = be.Uint16(b[n+2:])
-		n += 4
-	}
-	switch {
-	case etherType == etherIPv4, etherType == etherIPv6:
-		return w.past(n, layerIP)
-	case etherType == etherBridged:
-		return w.past(n, layerEthernet)
-	case etherType == etherMPLS:
-		return w.mpls(n)
-	case etherType == etherPPPoE && len(b) >= n+pppoeLen && isPPPIP(be.Uint16(b[n+6:])):
-		return w.past(n+pppoeLen, layerIP)
-	case etherType < etherMin:
-		return w.skip(Named("LLC, such as spanning tree"))
-	}
-	return w.skip(Traffic{byEtherType, int(etherType)})
+func (w *walk) vlan() step {
+	b := w.take(4)
+	w.note(uint32(be.Uint16(b) & 0xfff))
+	return w.etherPayload(etherType(b[2:]))
 }
 
-// pppoeLen includes PPP's protocol number, which is its last two bytes.
-const pppoeLen = 8
-
-func isPPPIP(protocol uint16) bool { return protocol == 0x21 || protocol == 0x57 }
-
-// mpls consumes n bytes and the stack of labels after them.
-func (w *walk) mpls(n int) layer {
-	for b := w.data; len(b) > n+4; n += 4 {
-		w.note(be.Uint32(b[n:]))
-		if bottom := b[n+2]&1 != 0; !bottom {
-			continue
-		}
-		// Nothing says what the labels carry, but IP shows by its version.
-		if version := b[n+4] >> 4; version != 4 && version != 6 {
-			return w.skip(Named("MPLS that does not carry IP"))
-		}
-		return w.past(n+4, layerIP)
+// mpls consumes one label of a stack.
+func (w *walk) mpls() step {
+	b := w.take(4)
+	w.note(be.Uint32(b))
+	if bottom := b[2]&1 != 0; !bottom {
+		return (*walk).mpls
 	}
-	return w.short()
+	// Nothing says what the labels carry, but IP shows by its version.
+	if len(w.data) > 0 && w.data[0]>>4 != 4 && w.data[0]>>4 != 6 {
+		return w.skip("MPLS that does not carry IP")
+	}
+	return (*walk).ip
 }
 
 // The attributes of an NFLOG frame that matter here.
@@ -142,30 +120,29 @@ const (
 )
 
 // nflog consumes netfilter's attributes, up to the one that holds the packet.
-func (w *walk) nflog(order binary.ByteOrder) layer {
+func (w *walk) nflog(order binary.ByteOrder) step {
 	// The record has the time of the handing over. Only some packets carry
 	// their own, and the latest of those is the best guess for the others.
-	b, d := w.data, w.d
+	d := w.d
 	d.Untimed = true
 	if d.Time.Sub(w.r.lastStamp).Abs() < nflogDelay {
 		d.Time = w.r.lastStamp
 	}
-	for at := 4; at+4 <= len(b); {
-		size, kind := int(order.Uint16(b[at:])), order.Uint16(b[at+2:])
+	w.take(4) // the address family and the log's group
+	for !w.short {
+		head := w.take(4)
+		size, kind := int(order.Uint16(head))-4, order.Uint16(head[2:])
 		if kind == nflogPacket {
-			return w.past(at+4, layerIP)
-		}
-		if size < 4 || at+size > len(b) {
 			break
 		}
-		switch value := b[at+4 : at+size]; {
+		switch value := w.take(size); {
 		case kind == nflogTime && len(value) == 16:
 			d.Time, d.Untimed = time.Unix(int64(be.Uint64(value)), int64(be.Uint64(value[8:]))*1000), false
 			w.r.lastStamp = d.Time
 		case (kind == nflogHook || kind == nflogInDevice || kind == nflogOutDevice) && len(value) == 4:
 			w.note(be.Uint32(value))
 		}
-		at += (size + 3) &^ 3
+		w.take(-size & 3) // padding
 	}
-	return w.short()
+	return (*walk).ip
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"iter"
+	"math"
 	"math/bits"
 	"time"
 )
@@ -186,11 +187,7 @@ func unitsPerSecond(resolution byte) uint64 {
 	if resolution > 19 {
 		return 0
 	}
-	n := uint64(1)
-	for range resolution {
-		n *= 10
-	}
-	return n
+	return uint64(math.Pow10(int(resolution)))
 }
 
 // countDrops reads a statistics block, whose counts run from the start of the capture.

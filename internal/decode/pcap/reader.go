@@ -1,9 +1,14 @@
 package pcap
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"io"
+	"io/fs"
 	"net/netip"
+	"slices"
+	"sort"
 	"time"
 )
 
@@ -12,7 +17,8 @@ type Datagram struct {
 	File     int // counted from 1, or 0 if only one file is being read
 	Frame    int // in its file, counted from 1 as Wireshark does; of the last fragment, if several
 	Time     time.Time
-	Untimed  bool // the file has no time for it, so Time is that of a frame nearby
+	Elapsed  time.Duration // since the capture's first frame
+	Untimed  bool          // the file has no time for it, so Time is that of a frame nearby
 	Src, Dst netip.AddrPort
 	Data     []byte // what was captured of the payload
 	Len      int    // of the payload
@@ -43,98 +49,142 @@ func (p Point) with(v uint32) Point { return (p ^ Point(v)) * 16777619 }
 
 // Stats count what a Reader has read.
 type Stats struct {
-	Start, End time.Time // of the first frame and of the latest
 	Frames     int
-	Dropped    uint64  // packets that the file says its writer missed
-	Incomplete uint64  // datagrams that lack a fragment
-	Headless   uint64  // frames that the snap length cut before the end of a UDP header
-	Untimed    uint64  // frames stored without a time
-	Unreadable Tally   // frames of link types that are not supported
-	Skipped    Tally   // frames that hold something other than UDP
-	CutShort   []error // one for each file that ends too soon
+	Duration   time.Duration // from the first frame to the latest
+	Dropped    uint64        // packets that the file says its writer missed
+	Incomplete uint64        // datagrams that lack a fragment
+	Headless   uint64        // frames that the snap length cut before the end of their headers
+	Untimed    uint64        // frames stored without a time
+	Unreadable Tally         // frames of link types that are not supported
+	Skipped    Tally         // frames that hold other traffic
+	CutShort   []error       // one for each file that ends too soon
 }
 
-// A Reader reads the datagrams of a capture. It is for one goroutine at a time.
+// A File is a capture to be read. Its name, if it has one, goes before its errors.
+type File struct {
+	Name string
+	io.Reader
+}
+
+// blame names the file in an error that does not name one already.
+func (f File) blame(err error) error {
+	if f.Name == "" || errors.As(err, new(*fs.PathError)) {
+		return err
+	}
+	return fmt.Errorf("%s: %w", f.Name, err)
+}
+
+// A source is a file that is being read.
+type source struct {
+	File
+	next   format
+	frame  frame
+	loaded bool // the frame has yet to be delivered
+	index  int  // among several files, from 1
+	frames int  // delivered so far
+	// clock tells apart files that overlap in time, which may come from different hosts.
+	// Files that follow one another share a number. It is set with the first frame.
+	clock uint32
+}
+
+// A Reader reads the datagrams of one or more files, in order of time. A damaged
+// file ends alone, and the others are read on. It is for one goroutine at a time.
 type Reader struct {
 	// LookInside makes the Reader yield the datagrams inside tunnels and ICMP
 	// errors. Otherwise a tunnel over UDP is a datagram like any other.
 	LookInside bool
+	Stats
 
-	files     *merger
-	several   bool
-	fragments reassembler
-	lastStamp time.Time // the latest time that netfilter gave a packet
-	icmp      ICMP
-	stats     Stats
-	err       error
+	queue      []*source // in order of their frames' times, so with those not yet begun first
+	failure    error
+	walk       walk
+	fragments  reassembler
+	start      time.Time // of the first frame
+	lastStamp  time.Time // the latest time that netfilter gave a packet
+	unreadable int       // frames, of whatever link type
 }
 
-// NewReader reads enough of each file to recognise its format. The files are
-// then read as one capture, in order of time.
+// NewReader reads enough of each file to recognise its format.
 func NewReader(files ...File) (*Reader, error) {
-	r := &Reader{several: len(files) > 1}
-	merged, err := newMerger(files, &r.stats)
-	if err != nil {
-		return nil, err
+	r := &Reader{Stats: Stats{Unreadable: Tally{}, Skipped: Tally{}}}
+	for i, f := range files {
+		switch next, err := open(f, &r.Stats); {
+		case err == nil && len(files) == 1:
+			r.queue = append(r.queue, &source{File: f, next: next})
+		case err == nil:
+			r.queue = slices.Insert(r.queue, 0, &source{File: f, next: next, index: i + 1})
+		case len(files) > 1 && (errors.Is(err, errEmpty) || errors.Is(err, ErrCutShort)):
+			// tcpdump leaves such a file when it is killed just after starting a new one.
+			r.CutShort = append(r.CutShort, f.blame(err))
+		default:
+			return nil, f.blame(err)
+		}
 	}
-	r.files = merged
 	return r, nil
 }
 
-// Next reads the next datagram into d, whose Data and ICMP are good until the
-// next call. It returns io.EOF after the last one. Every error is final.
+// Next reads the next datagram into d, whose Data is good until the next call. It
+// reads no further than that, so a live capture is never held back. It returns
+// io.EOF after the last one, also of a file that is cut short. Every error is final.
 func (r *Reader) Next(d *Datagram) error {
-	for r.err == nil {
-		s := r.files.next()
-		if s == nil {
-			r.err = r.end()
-		} else if r.read(s, d) {
+	for len(r.queue) > 0 {
+		if s := r.queue[0]; !s.loaded {
+			r.load(s)
+		} else if r.deliver(s, d) {
 			return nil
 		}
 	}
-	return r.err
-}
-
-func (r *Reader) end() error {
-	err, s := r.files.end(), &r.stats
-	if errors.Is(err, io.EOF) && s.Frames > 0 && s.Unreadable.Total() == uint64(s.Frames) {
-		return errors.New("cannot read " + s.Unreadable.Sorted()[0].What + "; " + LinkAdvice)
+	if r.failure != nil {
+		return r.failure
 	}
-	return err
+	if r.Frames > 0 && r.unreadable == r.Frames {
+		return errors.New("cannot read " + r.Unreadable.Sorted()[0].What + "; " + LinkAdvice)
+	}
+	return io.EOF
 }
 
-// Stats returns the counts so far.
-func (r *Reader) Stats() Stats {
-	s := r.stats
-	s.Incomplete, s.CutShort = r.fragments.incomplete(), r.files.cutShort
-	return s
+// load reads the next frame of the queue's first source, and moves that to its place.
+func (r *Reader) load(s *source) {
+	err, rest := s.next(&s.frame), r.queue[1:]
+	switch {
+	case err == nil:
+		i := sort.Search(len(rest), func(i int) bool { return !rest[i].frame.time.Before(s.frame.time) })
+		copy(r.queue, rest[:i])
+		r.queue[i], s.loaded = s, true
+		return
+	case errors.Is(err, io.EOF):
+	case errors.Is(err, ErrCutShort):
+		r.CutShort = append(r.CutShort, s.blame(err))
+	case errors.Is(err, context.Canceled) && r.failure != nil: // every file reports the same Ctrl-C
+	default:
+		r.failure = errors.Join(r.failure, s.blame(err))
+	}
+	r.queue = slices.Delete(r.queue, 0, 1)
 }
 
-// Start returns the time of the first frame.
-func (r *Reader) Start() time.Time { return r.stats.Start }
-
-// read reports whether the frame that s holds is, or completes, a UDP datagram.
-func (r *Reader) read(s *source, d *Datagram) bool {
+// deliver reports whether the frame that s holds is, or completes, a UDP datagram.
+func (r *Reader) deliver(s *source, d *Datagram) bool {
+	for s.frames == 0 && slices.ContainsFunc(r.queue, func(o *source) bool { return o.frames > 0 && o.clock == s.clock }) {
+		s.clock++
+	}
+	s.frames++
+	s.loaded = false
 	fr := &s.frame
-	*d = Datagram{Frame: s.frames, Time: fr.time, Untimed: fr.untimed}
-	if r.several {
-		d.File = s.index
-	}
-	d.Place.Interface = Point(1).with(uint32(s.clock)).with(fr.iface)
+	*d = Datagram{File: s.index, Frame: s.frames, Time: fr.time, Untimed: fr.untimed}
+	d.Place.Interface = Point(1).with(s.clock).with(fr.iface)
 	d.Place.Point = d.Place.Interface.with(uint32(fr.direction))
 
-	w := walk{r: r, d: d, data: fr.data, length: fr.length, cut: fr.length > len(fr.data)}
-	found := w.run(w.link(fr))
+	r.walk = walk{r: r, d: d, data: fr.data, length: fr.length}
+	found := r.walk.run(fr)
 
-	r.stats.Frames++
-	if r.stats.Start.IsZero() {
-		r.stats.Start = d.Time
+	r.Frames++
+	if r.start.IsZero() {
+		r.start = d.Time
 	}
-	if d.Time.After(r.stats.End) {
-		r.stats.End = d.Time
-	}
+	d.Elapsed = d.Time.Sub(r.start)
+	r.Duration = max(r.Duration, d.Elapsed)
 	if d.Untimed {
-		r.stats.Untimed++
+		r.Untimed++
 	}
 	return found
 }

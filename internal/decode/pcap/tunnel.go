@@ -1,9 +1,6 @@
 package pcap
 
-import (
-	"github.com/google/gopacket"
-	"github.com/google/gopacket/layers"
-)
+import "github.com/google/gopacket/layers"
 
 const (
 	portGRE        = 4754
@@ -15,7 +12,6 @@ const (
 
 	vxlanLen  = 8
 	geneveLen = 8 // without options
-	maxGRELen = 20
 
 	greERSPAN  = 0x88be // types I and II
 	greERSPAN3 = 0x22eb
@@ -29,35 +25,35 @@ func (w *walk) enter(tunnel string, id uint32) {
 	}
 }
 
-// udpTunnel consumes a tunnel's header, or returns layerPayload if the datagram
-// has none. A port alone proves nothing, since rxd may use any.
-func (w *walk) udpTunnel(port uint16) layer {
-	b := w.data
-	if len(b) < vxlanLen {
-		return layerPayload
-	}
-	switch {
+// udpPayload consumes a tunnel's header, or else ends the walk with a datagram.
+// A port alone proves nothing, since rxd may use any.
+func (w *walk) udpPayload() step {
+	switch b, port := w.data, w.d.Dst.Port(); {
+	case !w.r.LookInside || len(b) < vxlanLen:
 	case isVXLAN(b, port):
-		w.enter("VXLAN", be.Uint32(b[4:]))
-		return w.past(vxlanLen, layerEthernet)
+		w.enter("VXLAN", be.Uint32(w.take(vxlanLen)[4:]))
+		return (*walk).ethernet
 	case port == portVXLANGPE && b[0]&0xfc == 0x0c && b[3] >= 1 && b[3] <= 3:
-		w.enter("VXLAN", be.Uint32(b[4:]))
-		return w.etherPayload(vxlanLen, [...]uint16{1: etherIPv4, 2: etherIPv6, 3: etherBridged}[b[3]])
-	case port == portGeneve && b[0]>>6 == 0 && isCarried(be.Uint16(b[2:])):
+		w.enter("VXLAN", be.Uint32(w.take(vxlanLen)[4:]))
+		return w.etherPayload([...]layers.EthernetType{1: layers.EthernetTypeIPv4, 2: layers.EthernetTypeIPv6, 3: etherBridged}[b[3]])
+	case port == portGeneve && b[0]>>6 == 0 && isCarried(etherType(b[2:])):
 		// gopacket's Geneve layer counts options in a byte, which long ones overflow.
-		w.enter("Geneve", be.Uint32(b[4:]))
-		return w.etherPayload(geneveLen+4*int(b[0]), be.Uint16(b[2:]))
-	case port == portGRE && b[0]&0x4f == 0 && isCarried(be.Uint16(b[2:])):
-		return layerGRE
+		w.enter("Geneve", be.Uint32(w.take(geneveLen + 4*int(b[0]))[4:]))
+		return w.etherPayload(etherType(b[2:]))
+	case port == portGRE && b[0]&0x4f == 0 && isCarried(etherType(b[2:])):
+		return (*walk).gre
 	case port == portTZSP && b[0] == 1 && b[1] <= 1 && be.Uint16(b[2:]) == linkEthernet:
-		return w.tzsp()
+		return (*walk).tzsp
 	}
-	return layerPayload
+	w.found = true
+	return nil
 }
 
-func isCarried(etherType uint16) bool {
-	return etherType == etherBridged || etherType == etherIPv4 || etherType == etherIPv6
+func isIP(t layers.EthernetType) bool {
+	return t == layers.EthernetTypeIPv4 || t == layers.EthernetTypeIPv6
 }
+
+func isCarried(t layers.EthernetType) bool { return t == etherBridged || isIP(t) }
 
 // isVXLAN recognises VXLAN by its flags on the usual ports. Networks often
 // choose another, and there the frame inside must look right too.
@@ -71,54 +67,52 @@ func isVXLAN(b []byte, port uint16) bool {
 	case len(b) < vxlanLen+ethernetLen || be.Uint32(b) != hasID<<24 || b[7] != 0:
 		return false
 	}
-	inner := be.Uint16(b[vxlanLen+12:])
-	return inner == etherIPv4 || inner == etherIPv6 || inner == etherARP
+	inner := etherType(b[vxlanLen+12:])
+	return isIP(inner) || inner == layers.EthernetTypeARP
 }
 
 // gre consumes a GRE header, and that of a switch's mirror (ERSPAN) if one follows.
-func (w *walk) gre() layer {
-	// gopacket checks no lengths, so it gets only headers that must fit.
-	const hasRouting = 0x40
-	if len(w.data) < maxGRELen {
-		return w.short()
+func (w *walk) gre() step {
+	const hasChecksum, hasRouting, hasKey, hasSequence = 0x80, 0x40, 0x20, 0x10
+	b := w.take(4)
+	flags, protocol := b[0], etherType(b[2:])
+	if flags&hasRouting != 0 {
+		return w.skip("GRE with source routing")
 	}
-	var gre layers.GRE
-	if w.data[0]&hasRouting != 0 || gre.DecodeFromBytes(w.data, gopacket.NilDecodeFeedback) != nil {
-		return w.skip(Named("GRE with source routing"))
-	}
-	w.enter("GRE", gre.Key)
-	n, rest := len(gre.Contents), gre.Payload
-	switch {
-	case gre.Protocol == greERSPAN && !gre.SeqPresent: // type I has no header of its own
-		return w.past(n, layerEthernet)
-	case gre.Protocol == greERSPAN:
-		return w.past(n+8, layerEthernet)
-	case gre.Protocol == greERSPAN3 && len(rest) < 12:
-		return w.short()
-	case gre.Protocol == greERSPAN3:
-		const ipFrame = 2
-		frameType, subheaderLen := rest[10]>>2&0x1f, 8*int(rest[11]&1)
-		if frameType == ipFrame {
-			return w.past(n+12+subheaderLen, layerIP)
+	optional := func(flag byte) uint32 {
+		if flags&flag == 0 {
+			return 0
 		}
-		return w.past(n+12+subheaderLen, layerEthernet)
+		return be.Uint32(w.take(4))
 	}
-	return w.etherPayload(n, uint16(gre.Protocol))
+	optional(hasChecksum)
+	w.enter("GRE", optional(hasKey))
+	optional(hasSequence)
+	switch {
+	case protocol == greERSPAN3:
+		const ipFrame = 2
+		b := w.take(12)
+		w.take(8 * int(b[11]&1)) // the platform's subheader
+		if b[10]>>2&0x1f == ipFrame {
+			return (*walk).ip
+		}
+	case protocol != greERSPAN:
+		return w.etherPayload(protocol)
+	case flags&hasSequence != 0: // type II; type I has no header of its own
+		w.take(8)
+	}
+	return (*walk).ethernet
 }
 
 // tzsp consumes the header and tags of a mirror as MikroTik's routers send it.
-func (w *walk) tzsp() layer {
+func (w *walk) tzsp() step {
 	const tagPadding, tagEnd = 0, 1
 	w.enter("TZSP", 0)
-	for b, at := w.data, 4; at+1 < len(b); {
-		switch b[at] {
-		case tagEnd:
-			return w.past(at+1, layerEthernet)
-		case tagPadding:
-			at++
-		default:
-			at += 2 + int(b[at+1])
+	w.take(4)
+	for tag := w.take(1)[0]; tag != tagEnd && !w.short; tag = w.take(1)[0] {
+		if tag != tagPadding {
+			w.take(int(w.take(1)[0]))
 		}
 	}
-	return w.short()
+	return (*walk).ethernet
 }
