@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"net"
 	"strconv"
 	"strings"
@@ -29,6 +30,11 @@ type Failure struct {
 	Kind  Kind
 	Text  string // about the peer, which it calls "it"; all printable
 	Cause error  // from crypto/tls or a callback; may be nil
+}
+
+// Fail returns a Failure that has no Cause.
+func Fail(kind Kind, format string, args ...any) *Failure {
+	return &Failure{Kind: kind, Text: fmt.Sprintf(format, args...)}
 }
 
 func (f *Failure) Error() string { return f.Text }

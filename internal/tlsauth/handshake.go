@@ -19,7 +19,7 @@ type Handshake struct {
 	conn    *tls.Conn
 	proof   *Proof
 	pipe    pipe
-	script  func() Progress
+	request []byte // nil unless we have dialled
 	started bool
 	cancel  context.CancelFunc
 }
@@ -28,42 +28,31 @@ type Handshake struct {
 type Progress struct {
 	Output  []byte   // for the peer; after a Failure it may hold an alert
 	Done    bool     // no Step may follow
-	Message []byte   // the peer's, once Done without a Failure
 	Failure *Failure // only once Done
+
+	// These are set once it is Done without a Failure.
+	Message []byte // the peer's
+	Proof   *Proof
 }
 
 // Dial returns the side that proves the peer to have a name, and sends it a request.
-func (p *Policy) Dial(local, remote netip.AddrPort, name string, request []byte) *Handshake {
+// Unless client is nil, the request is a question to the client of that earlier handshake.
+// That client will do as well as a peer with the name, since it need have no name at all.
+func (p *Policy) Dial(local, remote netip.AddrPort, name string, client *Proof, request []byte) *Handshake {
 	cfg := p.client.Clone()
 	cfg.ServerName = name
-	return dial(local, remote, cfg, request)
-}
-
-// DialBack is Dial for a question to the client of an earlier handshake. That client
-// will do as well as a peer with the name, since it need have no name at all.
-func (p *Policy) DialBack(local, remote netip.AddrPort, earlier *Proof, name string, request []byte) *Handshake {
-	cfg := p.client.Clone()
-	cfg.ServerName, cfg.InsecureSkipVerify, cfg.VerifyPeerCertificate = name, true, nil
-	cfg.VerifyConnection = func(state tls.ConnectionState) error {
-		if earlier.isOfSamePeer(&state) {
-			return nil
+	if client != nil {
+		cfg.InsecureSkipVerify, cfg.VerifyPeerCertificate = true, nil
+		cfg.VerifyConnection = func(state tls.ConnectionState) error {
+			if client.isOfSamePeer(&state) {
+				return nil
+			}
+			return p.verifyAsServer(state, name)
 		}
-		return p.verifyAsServer(state, name)
 	}
-	return dial(local, remote, cfg, request)
-}
-
-func dial(local, remote netip.AddrPort, cfg *tls.Config, request []byte) *Handshake {
 	h := newHandshake(local, remote)
 	h.proof.watch(cfg)
-	h.conn = tls.Client(&h.pipe, cfg)
-	h.script = func() Progress {
-		if err := h.conn.HandshakeContext(h.pipe.ctx); err != nil {
-			return Progress{Done: true, Failure: explain(err)}
-		}
-		h.writeMessage(request)
-		return h.readMessage()
-	}
+	h.conn, h.request = tls.Client(&h.pipe, cfg), request
 	return h
 }
 
@@ -71,12 +60,6 @@ func dial(local, remote netip.AddrPort, cfg *tls.Config, request []byte) *Handsh
 func (p *Policy) Accept(local, remote netip.AddrPort) *Handshake {
 	h := newHandshake(local, remote)
 	h.conn = tls.Server(&h.pipe, p.acceptConfig(h.proof))
-	h.script = func() Progress {
-		if err := h.conn.HandshakeContext(h.pipe.ctx); err != nil {
-			return Progress{Done: true, Failure: explain(err)}
-		}
-		return h.readMessage()
-	}
 	return h
 }
 
@@ -95,21 +78,41 @@ func (h *Handshake) Step(input []byte) Progress {
 		h.pipe.resume <- input
 	} else {
 		h.started, h.pipe.input = true, input
-		go func() { h.pipe.pause(h.script()) }()
+		go func() { h.pipe.pause(h.run()) }()
 	}
 	return <-h.pipe.paused
+}
+
+// maxMessage is several times what the parameters of a session can take.
+const maxMessage = 4096
+
+// run takes the handshake as far as the peer's message.
+func (h *Handshake) run() Progress {
+	if err := h.conn.HandshakeContext(h.pipe.ctx); err != nil {
+		return Progress{Done: true, Failure: explain(err)}
+	}
+	if h.request != nil {
+		h.writeMessage(h.request)
+	}
+	var size uint16
+	if err := binary.Read(h.conn, binary.LittleEndian, &size); err != nil {
+		return Progress{Done: true, Failure: explain(err)}
+	}
+	if size > maxMessage {
+		return Progress{Done: true, Failure: Fail(Other, "it speaks another protocol inside TLS")}
+	}
+	message := make([]byte, size)
+	if _, err := io.ReadFull(h.conn, message); err != nil {
+		return Progress{Done: true, Failure: explain(err)}
+	}
+	h.proof.State = h.conn.ConnectionState()
+	return Progress{Done: true, Message: message, Proof: h.proof}
 }
 
 // Answer returns the bytes that carry the answer to the request. It does not block.
 func (h *Handshake) Answer(message []byte) []byte {
 	h.writeMessage(message)
-	return h.pipe.takeOutput()
-}
-
-// Proof describes a handshake that is Done without a Failure.
-func (h *Handshake) Proof() *Proof {
-	h.proof.State = h.conn.ConnectionState()
-	return h.proof
+	return h.pipe.output
 }
 
 // Close ends the handshake, and cancels the context that its callbacks were given.
@@ -119,25 +122,6 @@ func (h *Handshake) Close() { h.cancel() }
 func (h *Handshake) writeMessage(message []byte) {
 	framed := append(binary.LittleEndian.AppendUint16(nil, uint16(len(message))), message...)
 	_, _ = h.conn.Write(framed) // The pipe takes everything.
-}
-
-// maxMessage is several times what the parameters of a session can take.
-const maxMessage = 4096
-
-func (h *Handshake) readMessage() Progress {
-	var length [2]byte
-	if _, err := io.ReadFull(h.conn, length[:]); err != nil {
-		return Progress{Done: true, Failure: explain(err)}
-	}
-	size := binary.LittleEndian.Uint16(length[:])
-	if size > maxMessage {
-		return Progress{Done: true, Failure: &Failure{Kind: Other, Text: "it speaks another protocol inside TLS"}}
-	}
-	message := make([]byte, size)
-	if _, err := io.ReadFull(h.conn, message); err != nil {
-		return Progress{Done: true, Failure: explain(err)}
-	}
-	return Progress{Done: true, Message: message}
 }
 
 // A pipe is the connection that crypto/tls sees. A Read with nothing to give
@@ -150,14 +134,8 @@ type pipe struct {
 	paused        chan Progress
 }
 
-func (p *pipe) takeOutput() []byte {
-	output := p.output
-	p.output = nil
-	return output
-}
-
 func (p *pipe) pause(progress Progress) {
-	progress.Output = p.takeOutput()
+	progress.Output, p.output = p.output, nil
 	p.paused <- progress
 }
 

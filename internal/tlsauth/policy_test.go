@@ -37,7 +37,7 @@ func policyOf(t *testing.T, cfg *tls.Config) *Policy {
 // shake runs a handshake until the server has the request, and returns the first failure.
 func shake(t *testing.T, client, server *Policy, name string) *Failure {
 	t.Helper()
-	return finish(t, client.Dial(anywhere, anywhere, name, nil), server.Accept(anywhere, anywhere))
+	return finish(t, client.Dial(anywhere, anywhere, name, nil, []byte{}), server.Accept(anywhere, anywhere))
 }
 
 func finish(t *testing.T, sides ...*Handshake) *Failure {
@@ -57,7 +57,7 @@ func TestOlderVersionsAreRefused(t *testing.T) {
 	old.MaxVersion, old.ClientCAs, old.ClientAuth = tls.VersionTLS12, old.RootCAs, tls.RequireAndVerifyClientCert
 	old.ServerName = "member"
 	ours := policyOf(t, lax)
-	oldClient := func() *Handshake { return dial(anywhere, anywhere, old.Clone(), nil) }
+	oldClient := func() *Handshake { return (&Policy{client: old}).Dial(anywhere, anywhere, "member", nil, []byte{}) }
 	oldServer := func() *Handshake {
 		h := ours.Accept(anywhere, anywhere)
 		h.conn = tls.Server(&h.pipe, old)
@@ -65,7 +65,7 @@ func TestOlderVersionsAreRefused(t *testing.T) {
 	}
 	for role, failure := range map[string]*Failure{
 		"server": finish(t, oldClient(), ours.Accept(anywhere, anywhere)),
-		"client": finish(t, ours.Dial(anywhere, anywhere, "member", nil), oldServer()),
+		"client": finish(t, ours.Dial(anywhere, anywhere, "member", nil, []byte{}), oldServer()),
 	} {
 		if failure == nil || !strings.Contains(failure.Text, "version") {
 			t.Errorf("as the %s, a peer with TLS 1.2 gave %v", role, failure)

@@ -11,12 +11,13 @@ type Fragment struct {
 	Data   []byte // may be empty
 }
 
-const (
-	// MaxTLSBytes is the most that either side of a TLS handshake may send.
-	MaxTLSBytes = 64 << 10
-	// MaxFragmentOverhead is the most that a TLS packet has beside its Data.
-	MaxFragmentOverhead = HeaderLen + 1 + 3 + 3 + crc32.Size
-)
+// MaxTLSBytes is the most that either side of a TLS handshake may send.
+const MaxTLSBytes = 64 << 10
+
+// Overhead returns the size of the fragment's packet without its Data.
+func (f *Fragment) Overhead() int {
+	return HeaderLen + 1 + intLen(f.Ack) + intLen(f.Offset) + crc32.Size
+}
 
 // AppendPacket appends a whole packet with header h. It ends in a checksum,
 // because TLS cannot go on after a damaged byte as it can after a lost one.

@@ -103,7 +103,7 @@ func (c *conn) timeOut() {
 		return
 	}
 	if c.state == opening && c.hello != nil && c.hello.tls.IsUnderWay() {
-		c.hello.tls.TimeOut()
+		c.hello.tls.TimeOut(c.ch.now)
 		return
 	}
 	c.failSilent(c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))

@@ -23,9 +23,10 @@ type hello struct {
 	search routes.OpeningSearch
 
 	noise       handshake.NoiseInitiator
-	secret      int               // the index of the one that it tries
-	wrongSecret bool              // the responder has refused that one
-	tls         *handshake.Dialer // once it has begun
+	secret      int                 // the index of the one that it tries
+	wrongSecret bool                // the responder has refused that one
+	tls         *handshake.Exchange // once it has begun
+	tlsRoute    udpx.Route          // along which that has last advanced
 
 	due      bool
 	retries  handshake.Retries
@@ -36,17 +37,13 @@ type hello struct {
 // minPeerLease keeps a peer from making us ping it without pause.
 const minPeerLease = 10 * time.Millisecond
 
-// features returns the feature bits that this endpoint offers.
-func (ch *Channel) features() uint64 {
+func (ch *Channel) params() *wire.Params {
+	var features uint64
 	if ch.info.ECN {
-		return wire.FeatureECN
+		features = wire.FeatureECN
 	}
-	return 0
-}
-
-func (ch *Channel) params() wire.Params {
-	return wire.Params{
-		Features: ch.features(),
+	return &wire.Params{
+		Features: features,
 		Endpoint: ch.cookies.EndpointName(),
 		Paths:    uint8(ch.opts.Paths),
 		Service:  ch.Service,
@@ -107,13 +104,11 @@ func (c *conn) endHello() {
 	if h.id != c.id {
 		c.ch.sessions.byID.Delete(h.id)
 	}
-	if h.tls != nil {
-		h.tls.Close()
-	}
+	h.tls.Close()
 	c.hello = nil
 }
 
-func (h *hello) params() wire.Params {
+func (h *hello) params() *wire.Params {
 	params := h.conn.ch.params()
 	params.Query = h.query
 	params.Private, params.Parent = h.conn.IsPrivate(), h.conn.parent

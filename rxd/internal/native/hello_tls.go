@@ -1,9 +1,11 @@
 package native
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"net/netip"
+	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/tlsauth"
@@ -17,8 +19,9 @@ import (
 
 // A TLSHost is what a channel with certificates needs of its endpoint.
 type TLSHost interface {
-	// Offload and ExpectedNames are those of handshake.Host.
+	// Offload runs job on another goroutine, and afterwards done in the poll.
 	Offload(job func(), done func(now clock.Instant))
+	// ExpectedNames returns the names under which the application has inserted an address.
 	ExpectedNames(channel.Address) []string
 	// OnRejected reports why a peer's handshake opened no session.
 	OnRejected(from channel.Address, err error)
@@ -54,35 +57,60 @@ func (c *conn) nameToDial() string {
 	return cmp.Or(c.identity.expected, c.ch.opts.TLS.Name("", c.addr.Addr()))
 }
 
+func (ch *Channel) offload(job func(), done func(now clock.Instant)) {
+	ch.opts.Offload(job, func(now clock.Instant) {
+		ch.now = now
+		done(now)
+	})
+}
+
+func (ch *Channel) sendTLS(route *udpx.Route, train []byte) {
+	ch.sendTrain(route, train, wire.MinMTU, 0)
+}
+
 // startTLS begins the handshake. That waits for a cookie, so that an address
 // where nothing answers costs no key pair and no goroutine.
 func (h *hello) startTLS() {
 	c, ch := h.conn, h.conn.ch
-	route, header, params := h.route(), h.header(), h.params()
-	h.tls = ch.tls.Dial(h, route, &header, &params, func(request []byte) *tlsauth.Handshake {
-		if !c.paths.initiator {
-			return ch.opts.TLS.DialBack(ch.localAddr(&route), route.Peer, c.identity.proof, c.nameToDial(), request)
-		}
-		return ch.opts.TLS.Dial(ch.localAddr(&route), route.Peer, c.nameToDial(), request)
-	})
-}
-
-// OnTLSSpoken implements handshake.Owner.
-func (h *hello) OnTLSSpoken() {
-	h.retries.OnSpoken(h.conn.ch.now)
-	h.conn.wakeBy(h.retries.At())
-}
-
-// OnTLSPassed implements handshake.Owner.
-func (h *hello) OnTLSPassed(route udpx.Route, r *handshake.Result) {
-	if c := h.conn; h.query == 0 {
-		c.identity.proof, c.identity.proved = r.Proof, []string{c.nameToDial()}
+	route, params := h.route(), h.params()
+	request := params.Append(handshake.Prologue(h.id, ch.opts.Context, c.addr.Context))
+	var client *tlsauth.Proof
+	if !c.paths.initiator {
+		client = c.identity.proof
 	}
-	h.finish(route, r.PeerID, &r.Params, &r.Keys)
+	h.tls = &handshake.Exchange{
+		Handshake: ch.opts.TLS.Dial(ch.localAddr(&route), route.Peer, c.nameToDial(), client, request),
+		Route:     route, Header: wire.Header{To: c.addr.Context, From: ch.opts.Context, Number: h.id}, OnStep: h.onTLSStep,
+	}
+	ch.tls.Dial(ch.now, h.tls)
 }
 
-// OnTLSFailed implements handshake.Owner.
-func (h *hello) OnTLSFailed(f *tlsauth.Failure) {
+func (h *hello) onTLSStep(p *tlsauth.Progress) {
+	c, x := h.conn, h.tls
+	h.retries.OnSpoken(c.ch.now)
+	c.wakeBy(h.retries.At())
+	if !p.Done {
+		return
+	}
+	x.Send() // The last ack frees the responder's half, and an alert has one try at telling it why.
+	x.Close()
+	var params wire.Params
+	switch answer := p.Message; {
+	case p.Failure != nil:
+		h.failTLS(p.Failure)
+	case len(answer) > 0 && wire.Refusal(answer[0]) != wire.NotRefused:
+		h.failTLS(&tlsauth.Failure{Kind: channel.DropRefused, Text: handshake.RefusedBecause(wire.Refusal(answer[0]))})
+	case len(answer) == 0 || params.Parse(answer[1:]) != nil:
+		h.failTLS(tlsauth.Fail(tlsauth.Other, "it sent malformed parameters"))
+	default:
+		if h.query == 0 {
+			c.identity.proof, c.identity.proved = p.Proof, []string{c.nameToDial()}
+		}
+		h.finish(h.tlsRoute, x.Header.Session, &params, x.Keys(p.Proof))
+	}
+}
+
+func (h *hello) failTLS(f *tlsauth.Failure) {
 	c := h.conn
 	c.ch.Stats.Drop(string(f.Kind))
 	if h.query != 0 {
@@ -95,9 +123,17 @@ func (h *hello) OnTLSFailed(f *tlsauth.Failure) {
 	c.close(&channel.PeerError{Err: channel.ErrUnreachable, Cause: f.Cause, Peer: c.addr, Reason: f.Text, Heard: true})
 }
 
+// An acceptor is the TLS server for one Hello.
+type acceptor struct {
+	handshake.Exchange
+	ch        *Channel
+	admission wire.Refusal // an opening is refused for this, but a query is answered
+	theirs    wire.Params
+}
+
 // acceptTLS takes a Hello that has proved its address and asks for TLS.
 func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Address, message []byte) drop {
-	if ch.tls.IsAccepting(route, h) {
+	if ch.tls.Find(route.Peer, h.From, h.Number) != nil {
 		return dropDuplicate
 	}
 	admission := ch.admit(peer)
@@ -105,11 +141,81 @@ func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Addr
 		ch.refuse(route, h, admission)
 		return dropRefused
 	}
-	if !ch.tls.MakeRoom(ch.now, route.Peer.Addr()) {
+	if !ch.tls.MakeRoom(ch.now, peer.Addr()) {
 		return dropTooManyHandshakes
 	}
-	ch.tls.Accept(ch.now, &handshake.Request{Route: route, Hello: *h, Local: ch.localAddr(&route), Peer: peer, ID: ch.newID(), Admission: admission})
+	a := &acceptor{ch: ch, admission: admission}
+	a.Exchange = handshake.Exchange{
+		Handshake: ch.opts.TLS.Accept(ch.localAddr(&route), route.Peer), Peer: peer, Route: route,
+		Header: wire.Header{To: h.From, From: h.To, Session: h.Number, Number: ch.newID()}, OnStep: a.onStep,
+	}
+	ch.tls.Accept(ch.now, &a.Exchange)
 	return ""
+}
+
+func (a *acceptor) onStep(p *tlsauth.Progress) {
+	message, bound := bytes.CutPrefix(p.Message, handshake.Prologue(a.Header.Session, a.Header.To, a.Header.From))
+	switch {
+	case !p.Done:
+	case p.Failure != nil:
+		a.ch.Stats.Drop(string(p.Failure.Kind))
+		a.ch.opts.OnRejected(a.Peer, p.Failure)
+	case !bound || a.theirs.Parse(message) != nil:
+		a.Fail(tlsauth.Fail(tlsauth.Other, "its parameters are malformed, or belong to another Hello"))
+	case a.theirs.Query != 0:
+		a.answer(wire.NotRefused)
+	case a.theirs.Private:
+		a.open(p.Proof, nil)
+	default:
+		a.checkNames(p.Proof, a.ch.opts.ExpectedNames(a.Peer))
+	}
+}
+
+// checkNames has a peer prove one of the names under which its address has been
+// inserted, if there are any, since it would replace the session of that peer.
+func (a *acceptor) checkNames(proof *tlsauth.Proof, names []string) {
+	if len(names) == 0 {
+		a.open(proof, nil)
+		return
+	}
+	var failure *tlsauth.Failure
+	a.Offload(func() {
+		names = slices.DeleteFunc(names, func(name string) bool {
+			failure = a.ch.opts.TLS.CheckAsDialled(proof.State, name)
+			return failure != nil
+		})
+	}, func() {
+		if len(names) > 0 {
+			a.open(proof, names)
+			return
+		}
+		failure.Text += ", and this endpoint has inserted its address"
+		a.answer(wire.RefusedUnexpectedPeer)
+		a.Fail(failure)
+	})
+}
+
+// open makes a tentative session for an initiator that has passed, or refuses it.
+func (a *acceptor) open(proof *tlsauth.Proof, names []string) {
+	ch, peerID := a.ch, a.Header.Session
+	if ch.draining {
+		a.admission = wire.RefusedClosing
+	}
+	if a.admission == wire.NotRefused {
+		c := ch.newTentative(a.Peer, a.Route, a.Header.Number, peerID, &a.theirs, a.Keys(proof))
+		c.identity.proof, c.identity.proved = proof, names
+	} else {
+		ch.Stats.Drop(string(dropRefused))
+	}
+	a.answer(a.admission)
+}
+
+func (a *acceptor) answer(refusal wire.Refusal) {
+	message := []byte{byte(refusal)}
+	if refusal == wire.NotRefused {
+		message = a.ch.answerParams(&a.theirs).Append(message)
+	}
+	a.Answer(message)
 }
 
 // asksAboutItsSession reports whether the message of a Hello for TLS names a session
@@ -129,20 +235,23 @@ func (ch *Channel) receiveTLS(route udpx.Route, h *wire.Header, body []byte) dro
 		return dropMalformed
 	}
 	if ours := ch.helloWithID(h.Session); ours != nil && ours.tls != nil {
-		advanced, why := ours.tls.Receive(route, h, &f)
+		advanced, why := ours.tls.Receive(ch.now, h.Number, &f)
 		if advanced {
-			ours.refusals.Latest = wire.NotRefused
+			ours.tlsRoute, ours.refusals.Latest = route, wire.NotRefused
 			ours.resetBackoff()
 			ours.onRouteWorks()
 		}
 		return drop(why)
 	}
-	found, why := ch.tls.Receive(ch.now, route, h, &f)
-	if !found && h.Session != 0 && f.Again {
+	if x := ch.tls.Find(route.Peer, h.From, h.Number); x != nil && (h.Session == 0 || h.Session == x.Header.Number) {
+		_, why := x.Receive(ch.now, h.Number, &f)
+		return drop(why)
+	}
+	if h.Session != 0 && f.Again {
 		// Only an initiator asks, and it must start over now that we have lost our half.
 		ch.sendBack(route, h, wire.Header{Type: wire.TypeReset, Number: h.Number}, nil)
 	}
-	return drop(why)
+	return dropDuplicate
 }
 
 // localAddr returns our address on a route, as far as it is known.
@@ -151,42 +260,4 @@ func (ch *Channel) localAddr(route *udpx.Route) netip.AddrPort {
 		return netip.AddrPortFrom(route.Local, ch.info.LocalAddr.Port())
 	}
 	return ch.info.LocalAddr
-}
-
-// handshakeHost is the Channel as a handshake.Host.
-type handshakeHost struct{ ch *Channel }
-
-func (h handshakeHost) Offload(job func(), done func(now clock.Instant)) {
-	h.ch.opts.Offload(job, func(now clock.Instant) {
-		h.ch.now = now
-		done(now)
-	})
-}
-
-func (h handshakeHost) Send(route *udpx.Route, packet []byte) { h.ch.sendStateless(route, packet, 0) }
-
-func (h handshakeHost) ExpectedNames(peer channel.Address) []string {
-	return h.ch.opts.ExpectedNames(peer)
-}
-
-func (h handshakeHost) Answer(theirs *wire.Params) wire.Params { return h.ch.answerParams(theirs) }
-
-func (h handshakeHost) Reject(from channel.Address, f *tlsauth.Failure) {
-	h.ch.Stats.Drop(string(f.Kind))
-	h.ch.opts.OnRejected(from, f)
-}
-
-func (h handshakeHost) Open(request *handshake.Request, r *handshake.Result) wire.Refusal {
-	ch, refusal := h.ch, request.Admission
-	if ch.draining {
-		refusal = wire.RefusedClosing
-	}
-	if refusal != wire.NotRefused {
-		ch.Stats.Drop(string(dropRefused))
-		return refusal
-	}
-	c := ch.newTentative(keyFor(request.Peer, r.PeerID, &r.Params), request.Route, request.ID)
-	c.adoptHandshake(r.PeerID, &r.Params, &r.Keys)
-	c.identity.proof, c.identity.proved = r.Proof, r.Names
-	return wire.NotRefused
 }

@@ -120,7 +120,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 	opener, _ := cfg.Link.(udpx.PortOpener)
 	ch.ports = routes.NewPorts(opener)
 	ch.random(ch.cookies.Key[:])
-	ch.tls = handshake.NewTLS(handshakeHost{ch}, opts.TLS, cfg.PeerTimeout)
+	ch.tls = handshake.TLS{Timeout: cfg.PeerTimeout, Offload: ch.offload, Send: ch.sendTLS}
 	return ch
 }
 
@@ -295,11 +295,22 @@ func (ch *Channel) Close(now clock.Instant, err error) {
 
 // sendStateless sends a packet that belongs to no open session.
 func (ch *Channel) sendStateless(route *udpx.Route, packet []byte, token uint64) {
-	if buf := ch.Link.Reserve(route, len(packet)); buf != nil {
-		ch.Link.Commit(udpx.Train{Len: copy(buf, packet), Token: token})
+	ch.sendTrain(route, packet, len(packet), token)
+}
+
+// sendTrain is sendStateless for packets of one size, the last of which may be shorter.
+func (ch *Channel) sendTrain(route *udpx.Route, packets []byte, size int, token uint64) {
+	for len(packets) > 0 {
+		buf := ch.Link.Reserve(route, min(size, len(packets)))
+		if buf == nil {
+			return
+		}
+		n := copy(buf, packets)
+		ch.Link.Commit(udpx.Train{Len: n, Token: token})
+		packets = packets[n:]
 		ch.committed = true
-		ch.Stats.PacketsSent++
-		ch.Stats.BytesSent += uint64(len(packet))
+		ch.Stats.PacketsSent += uint64((n + size - 1) / size)
+		ch.Stats.BytesSent += uint64(n)
 	}
 }
 

@@ -2,7 +2,6 @@ package native
 
 import (
 	"github.com/udpfab/udpfab/internal/container"
-	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
@@ -22,14 +21,6 @@ type sessionKey struct {
 }
 
 func (c *conn) key() sessionKey { return sessionKey{c.addr, c.private} }
-
-// keyFor returns the key of the session that a peer asks for, given its id.
-func keyFor(from channel.Address, peerID uint64, theirs *wire.Params) sessionKey {
-	if theirs.Private {
-		return sessionKey{from, peerID}
-	}
-	return sessionKey{Address: from}
-}
 
 // openedBy returns the session for a peer's Hello with this id, or nil.
 func (t *sessionTable) openedBy(from channel.Address, peerID uint64) *conn {

@@ -83,8 +83,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		}
 	}
 
-	ours := ch.answerParams(&theirs)
-	message = ours.Append(nil)
+	message = ch.answerParams(&theirs).Append(nil)
 	var agreed *handshake.Keys
 	if h.Sealed {
 		message, agreed = noise.Write(message)
@@ -98,8 +97,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return ""
 	}
 
-	c := ch.newTentative(keyFor(from, h.Number, &theirs), route, ch.newID())
-	c.adoptHandshake(h.Number, &theirs, agreed)
+	c := ch.newTentative(from, route, ch.newID(), h.Number, &theirs, agreed)
 	welcome.Number = c.id
 	c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
 	ch.sendStateless(&route, c.welcome.packet, 0)
@@ -134,7 +132,7 @@ func (ch *Channel) admit(from channel.Address) wire.Refusal {
 }
 
 // answerParams returns our parameters, with the answer to any query in the initiator's.
-func (ch *Channel) answerParams(theirs *wire.Params) wire.Params {
+func (ch *Channel) answerParams(theirs *wire.Params) *wire.Params {
 	ours := ch.params()
 	if c := ch.sessions.byID.Get(theirs.Query); c != nil && c.id == theirs.Query {
 		ours.Query = c.queryAnswer(c.id)
@@ -152,7 +150,11 @@ func (w *sentWelcome) answers(hello []byte) bool { return w.helloHash == sha256.
 
 // newTentative returns a session for a Hello. It ends an earlier such between
 // the same addresses, and the oldest if there are too many.
-func (ch *Channel) newTentative(from sessionKey, route udpx.Route, id uint64) *conn {
+func (ch *Channel) newTentative(peer channel.Address, route udpx.Route, id, peerID uint64, theirs *wire.Params, agreed *handshake.Keys) *conn {
+	from := sessionKey{Address: peer}
+	if theirs.Private {
+		from.private = peerID
+	}
 	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
 		if c.state == tentative && c.local == route.Local {
 			c.close(channel.ErrSuperseded)
@@ -172,13 +174,14 @@ func (ch *Channel) newTentative(from sessionKey, route udpx.Route, id uint64) *c
 	c.liveness.onAsked(ch.now)
 	c.wakeBy(c.deadline())
 	*ch.tentatives.Push() = c.id
+	c.adoptHandshake(peerID, theirs, agreed)
 	return c
 }
 
 // confirm opens a tentative session on its first packet. That packet cannot be
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
-	c.ch.tls.OnConfirmed(channel.Address{AddrPort: c.paths.first.route.Peer, Context: c.addr.Context}, c.peerID)
+	c.ch.tls.Find(c.paths.first.route.Peer, c.addr.Context, c.peerID).Close()
 	for _, s := range c.ch.sessions.siblings(c) {
 		// A NAT has given the port of a peer on a detour to another of its hosts' endpoints.
 		if s.state == open && s.isAway() && s.paths.peerPort != c.paths.peerPort {

@@ -3,7 +3,7 @@
 //   - Cookies prove an initiator's address, and cost the responder no state.
 //   - Retries and Refusals tell an initiator when to repeat its Hello, and when to give up.
 //   - NoiseInitiator and NoiseResponder agree on keys under a shared secret.
-//   - TLS does so with certificates, in a Dialer on one side and an acceptor on the other.
+//   - An Exchange does so with certificates, and TLS holds those of an endpoint.
 //
 // It knows no session, and has no clock or socket. It is told the time, and gives
 // its caller what to send and what has been agreed.

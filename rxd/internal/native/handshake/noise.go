@@ -21,35 +21,35 @@ func newHandshake(initiator bool, secret, prologue []byte, random io.Reader) *no
 	return hs
 }
 
-// A NoiseInitiator keeps the inputs of its handshake rather than the state,
-// so that a forged Welcome cannot spoil it for the real one.
+// A NoiseInitiator keeps the inputs of its handshake beside the state, so that
+// a forged Welcome cannot spoil it for the real one.
 type NoiseInitiator struct {
 	secret, prologue, payload []byte
 	ephemeral                 [32]byte
+	hs                        *noise.HandshakeState
 }
 
 // Start returns the first message.
 func (n *NoiseInitiator) Start(secret, prologue, payload []byte, random io.Reader) []byte {
 	*n = NoiseInitiator{secret: secret, prologue: prologue, payload: payload}
 	_, _ = io.ReadFull(random, n.ephemeral[:]) // An endpoint's source never fails.
-	_, message := n.replay()
-	return message
+	return n.restart()
 }
 
-func (n *NoiseInitiator) replay() (*noise.HandshakeState, []byte) {
-	hs := newHandshake(true, n.secret, n.prologue, bytes.NewReader(n.ephemeral[:]))
-	message, _, _, err := hs.WriteMessage(nil, n.payload)
+func (n *NoiseInitiator) restart() []byte {
+	n.hs = newHandshake(true, n.secret, n.prologue, bytes.NewReader(n.ephemeral[:]))
+	message, _, _, err := n.hs.WriteMessage(nil, n.payload)
 	if err != nil {
 		panic(err) // The payload is short, and the reader has enough.
 	}
-	return hs, message
+	return message
 }
 
 // Finish reads the second message, and returns no keys if it is not authentic.
 func (n *NoiseInitiator) Finish(message []byte) (payload []byte, k *Keys) {
-	hs, _ := n.replay()
-	payload, a, b, err := hs.ReadMessage(nil, message)
+	payload, a, b, err := n.hs.ReadMessage(nil, message)
 	if err != nil {
+		n.restart()
 		return nil, nil
 	}
 	return payload, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey(), Secret: n.secret}

@@ -18,8 +18,8 @@ type tlsBuffer struct {
 	rewinds     int
 
 	in      []byte
-	arrived container.RangeSet[uint64]
-	taken   int
+	arrived container.Coverage[uint64]
+	taken   uint64
 
 	owesAck, asksAgain bool
 }
@@ -33,26 +33,12 @@ const (
 	maxTLSGaps = 64
 )
 
-// write queues bytes, and reports false if the peer would refuse so many.
-func (s *tlsBuffer) write(b []byte) bool {
-	s.out = append(s.out, b...)
-	return len(s.out) <= wire.MaxTLSBytes
-}
-
 func (s *tlsBuffer) allAcked() bool { return s.acked == len(s.out) }
-
-// inOrder returns how many bytes have arrived before the first gap.
-func (s *tlsBuffer) inOrder() int {
-	if len(s.arrived) == 0 || s.arrived[0].Lo > 0 {
-		return 0
-	}
-	return int(s.arrived[0].Hi)
-}
 
 // take returns the bytes that are newly in order.
 func (s *tlsBuffer) take() []byte {
-	b := slices.Clone(s.in[s.taken:s.inOrder()])
-	s.taken += len(b)
+	b := slices.Clone(s.in[s.taken:s.arrived.Base])
+	s.taken = s.arrived.Base
 	return b
 }
 
@@ -62,21 +48,21 @@ func (s *tlsBuffer) receive(f *wire.Fragment) (advanced bool, drop string) {
 	if f.Ack > uint64(len(s.out)) || end > wire.MaxTLSBytes {
 		return false, channel.DropMalformed
 	}
-	before := s.acked + s.inOrder()
+	acked, inOrder := s.acked, s.arrived.Base
 	s.acked = max(s.acked, int(f.Ack))
 	s.sent = max(s.sent, s.acked)
 	if f.Again && s.rewinds < maxRewinds {
 		s.rewind()
 	}
 	s.owesAck = s.owesAck || f.Again || len(f.Data) > 0
-	if len(s.arrived) > maxTLSGaps && f.Offset > uint64(s.inOrder()) {
+	if len(s.arrived.Above) >= maxTLSGaps && f.Offset > inOrder {
 		drop = channel.DropNoRoom
 	} else if len(f.Data) > 0 {
 		s.in = append(s.in, make([]byte, max(0, int(end)-len(s.in)))...)
 		copy(s.in[f.Offset:], f.Data)
 		s.arrived.Add(f.Offset, end)
 	}
-	return s.acked+s.inOrder() > before, drop
+	return s.acked > acked || s.arrived.Base > inOrder, drop
 }
 
 func (s *tlsBuffer) rewind() {
@@ -86,21 +72,14 @@ func (s *tlsBuffer) rewind() {
 	}
 }
 
-// retry goes back to what is unacked, and asks the peer to do the same.
-func (s *tlsBuffer) retry() {
-	s.rewind()
-	s.asksAgain = true
-}
-
-// next returns the next fragment to send, if there is one.
+// next returns the next fragment to send, if there is one. All but the last fill a packet of wire.MinMTU.
 func (s *tlsBuffer) next() (f wire.Fragment, ok bool) {
-	n := 0
+	f = wire.Fragment{Again: s.asksAgain, Ack: s.arrived.Base, Offset: uint64(s.sent)}
 	if s.sent-s.acked < tlsWindow {
-		n = min(len(s.out)-s.sent, wire.MinMTU-wire.MaxFragmentOverhead)
+		f.Data = s.out[s.sent:min(len(s.out), s.sent+wire.MinMTU-f.Overhead())]
 	}
-	f = wire.Fragment{Again: s.asksAgain, Ack: uint64(s.inOrder()), Offset: uint64(s.sent), Data: s.out[s.sent:][:n]}
-	ok = n > 0 || s.owesAck || s.asksAgain
-	s.sent += n
+	ok = len(f.Data) > 0 || s.owesAck || s.asksAgain
+	s.sent += len(f.Data)
 	s.owesAck, s.asksAgain = false, false
 	return f, ok
 }

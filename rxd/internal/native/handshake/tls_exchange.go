@@ -1,9 +1,7 @@
 package handshake
 
 import (
-	"crypto/tls"
 	"encoding/binary"
-	"fmt"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -13,178 +11,196 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// TLS runs the handshakes of an endpoint with certificates. A Hello then only proves
-// the initiator's address. The two sides run TLS over a tlsBuffer, and send inside it
-// the parameters that a Hello and a Welcome would carry.
-type TLS struct {
-	host      Host
-	policy    *tlsauth.Policy
-	timeout   time.Duration
-	acceptors acceptorTable
-	unsent    []*exchange // those that may have something to send
-}
+// An Exchange is either side of a TLS handshake, which follows a Hello that has proved
+// its address. It passes bytes between the network and crypto/tls, which it runs off the
+// poll. Inside TLS, the two sides send the parameters that a Hello and a Welcome would carry.
+//
+// The caller sets the exported fields, and then gives it to TLS.Dial or TLS.Accept.
+type Exchange struct {
+	Handshake *tlsauth.Handshake
+	Peer      channel.Address // as the session will know it
+	Route     udpx.Route
+	Header    wire.Header // of our packets; Session is zero until the peer's id is known
+	// OnStep runs in the poll whenever TLS has had its say, and when the exchange fails.
+	OnStep func(*tlsauth.Progress)
 
-// A Host is what TLS handshakes need of their endpoint.
-type Host interface {
-	// Offload runs job on another goroutine, and afterwards done in the poll.
-	Offload(job func(), done func(now clock.Instant))
-	Send(route *udpx.Route, packet []byte)
+	all    *TLS
+	buffer tlsBuffer
 
-	// ExpectedNames returns the names under which the application has inserted an
-	// address. If there are any, a peer that dials from there must prove one.
-	ExpectedNames(channel.Address) []string
-	// Answer returns our parameters for an initiator that has sent these.
-	Answer(theirs *wire.Params) wire.Params
-	// Open makes a tentative session for an initiator that has passed, or refuses it.
-	Open(*Request, *Result) wire.Refusal
-	// Reject reports why a peer's handshake has opened no session.
-	Reject(from channel.Address, f *tlsauth.Failure)
-}
+	startedAt, advancedAt clock.Instant
 
-// A Result is what a TLS handshake has agreed.
-type Result struct {
-	PeerID uint64
-	Params wire.Params // the peer's
-	Keys   Keys
-	Proof  *tlsauth.Proof
-	Names  []string // that an initiator has proved
-}
-
-// NewTLS returns the handshakes of an endpoint, each of which may take up to timeout.
-// An endpoint without certificates has a nil policy, and neither dials nor accepts.
-func NewTLS(host Host, policy *tlsauth.Policy, timeout time.Duration) TLS {
-	return TLS{host: host, policy: policy, timeout: timeout}
-}
-
-// An exchange is what the roles have in common. It passes bytes between the
-// network and crypto/tls, which it runs off the poll.
-type exchange struct {
-	all       *TLS
-	route     udpx.Route
-	header    wire.Header // of our packets; Session is zero until the peer's id is known
-	buffer    tlsBuffer
-	handshake *tlsauth.Handshake
-	role      role
-
+	dialled bool
 	working bool // a job is running off the poll
 	done    bool // TLS takes no more bytes
+	settled bool // it has failed or answered, and lasts only until the peer has its last byte
 	closed  bool
-	queued  bool // it is in all.unsent
+	queued  bool // it is in all.active
 }
 
-// A role follows an exchange. Its methods run in the poll.
-type role interface {
-	// onMessage takes the peer's message, which ends a handshake that has passed.
-	onMessage(message []byte)
-	onFailure(*tlsauth.Failure)
-	// onJobEnded comes after each job, even once the exchange has closed.
-	onJobEnded(now clock.Instant)
-}
+// Answered reports whether the responder has taken the Hello. x may be nil.
+func (x *Exchange) Answered() bool { return x != nil && x.Header.Session != 0 }
 
-var errChainTooLong = &tlsauth.Failure{
-	Kind: tlsauth.Other,
-	Text: fmt.Sprintf("this endpoint's certificates take more than the %d KiB of a handshake", wire.MaxTLSBytes>>10),
-}
+// Closed reports whether the handshake has ended.
+func (x *Exchange) Closed() bool { return x.closed }
 
-// receive takes a fragment, and reports whether the exchange has advanced.
-func (x *exchange) receive(f *wire.Fragment) (advanced bool, drop string) {
-	advanced, drop = x.buffer.receive(f)
-	x.sendSoon()
-	x.feed()
-	return advanced, drop
-}
+// IsUnderWay reports whether a timeout would be the handshake's and not the network's. x may be nil.
+func (x *Exchange) IsUnderWay() bool { return x != nil && (x.Answered() || x.working) }
 
-// feed gives TLS the bytes that have arrived, if it is waiting for them.
-func (x *exchange) feed() {
-	if !x.working && !x.done && x.buffer.inOrder() > x.buffer.taken {
-		x.step(x.buffer.take())
+// Retry follows a silence. Only an initiator has a timer, which is that of its Hello.
+func (x *Exchange) Retry(route udpx.Route) {
+	x.Route = route
+	if x.Answered() || !x.buffer.allAcked() {
+		x.buffer.rewind()
+		x.buffer.asksAgain = true
+		x.Send()
 	}
 }
 
-func (x *exchange) step(input []byte) {
-	var progress tlsauth.Progress
-	x.offload(func() { progress = x.handshake.Step(input) }, func() { x.handleProgress(&progress) })
+// Receive takes a fragment from the side with an id, and reports whether the exchange has
+// advanced. Unless drop is empty, it is the key of Stats.Drops for a packet that was not taken.
+func (x *Exchange) Receive(now clock.Instant, peerID uint64, f *wire.Fragment) (advanced bool, drop string) {
+	if x.closed || x.Answered() && peerID != x.Header.Session {
+		return false, channel.DropDuplicate
+	}
+	x.Header.Session = peerID
+	advanced, drop = x.buffer.receive(f)
+	if advanced {
+		x.advancedAt = now
+	}
+	if f.Again {
+		x.Send() // A callback may hold up the next step for long.
+	}
+	x.visitSoon()
+	x.closeIfDelivered()
+	return advanced, drop
 }
 
-// offload runs job off the poll, and then then, unless the exchange has closed meanwhile.
-func (x *exchange) offload(job, then func()) {
-	x.working = true
-	x.all.host.Offload(job, func(now clock.Instant) {
-		x.working = false
-		x.role.onJobEnded(now)
-		if !x.closed {
-			then()
+// visit gives TLS the bytes that have arrived, if it is waiting for them. Their
+// ack then leaves with what TLS has to say, and otherwise now.
+func (x *Exchange) visit() {
+	switch {
+	case x.working || x.closed:
+	case !x.done && x.buffer.arrived.Base > x.buffer.taken:
+		x.step(x.buffer.take())
+	default:
+		x.Send()
+	}
+}
+
+func (x *Exchange) step(input []byte) {
+	var p tlsauth.Progress
+	x.Offload(func() { p = x.Handshake.Step(input) }, func() {
+		x.done = p.Done
+		x.write(p.Output)
+		switch {
+		case x.closed:
+		case p.Failure != nil:
+			x.Fail(p.Failure)
+		default:
+			x.OnStep(&p)
 		}
 	})
 }
 
-func (x *exchange) handleProgress(p *tlsauth.Progress) {
-	x.done = p.Done
-	if !x.write(p.Output) {
-		x.Close()
-		x.role.onFailure(errChainTooLong)
-		return
-	}
-	switch {
-	case p.Failure != nil:
-		x.role.onFailure(p.Failure)
-	case p.Done:
-		x.role.onMessage(p.Message)
-	default:
-		x.feed()
-	}
-}
-
-func (x *exchange) write(b []byte) (fits bool) {
-	x.sendSoon()
-	return x.buffer.write(b)
-}
-
-// sendSoon leaves the sending to the next Transmit, so that one ack covers a burst.
-func (x *exchange) sendSoon() {
-	if !x.queued {
-		x.queued = true
-		x.all.unsent = append(x.all.unsent, x)
-	}
-}
-
-// Transmit sends what the handshakes have to say.
-func (t *TLS) Transmit() {
-	if len(t.unsent) == 0 {
-		return
-	}
-	for _, x := range t.unsent {
-		x.queued = false
-		x.send()
-	}
-	t.unsent = nil
-}
-
-func (x *exchange) send() {
-	var packet []byte
-	for !x.closed {
-		f, ok := x.buffer.next()
-		if !ok {
+// Offload runs job off the poll, and then then, unless the exchange has closed meanwhile.
+func (x *Exchange) Offload(job, then func()) {
+	x.working = true
+	x.all.Offload(job, func(now clock.Instant) {
+		x.working, x.advancedAt = false, now
+		if x.closed {
+			x.all.forgetClosed()
 			return
 		}
-		packet = f.AppendPacket(packet[:0], x.header)
-		x.all.host.Send(&x.route, packet)
+		then()
+	})
+}
+
+func (x *Exchange) write(b []byte) {
+	x.visitSoon()
+	x.buffer.out = append(x.buffer.out, b...)
+	if len(x.buffer.out) > wire.MaxTLSBytes {
+		x.Close()
+		x.Fail(tlsauth.Fail(tlsauth.Other, "this endpoint's certificates take more than the %d KiB of a handshake", wire.MaxTLSBytes>>10))
 	}
 }
 
-// Close ends the handshake, and cancels the context of its callbacks.
-func (x *exchange) Close() {
-	x.closed = true
-	x.handshake.Close()
+// Answer sends the responder's message.
+func (x *Exchange) Answer(message []byte) {
+	x.settled = true
+	x.write(x.Handshake.Answer(message))
 }
 
-// exportKeys returns the keys of a session as its initiator sees them. They are
-// bound to both ids, and through the handshake to both sides' parameters.
-func exportKeys(state *tls.ConnectionState, initiatorID, responderID uint64) Keys {
-	context := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, initiatorID), responderID)
-	b, err := state.ExportKeyingMaterial("EXPORTER-udpfab-rxd", context, 2*wire.KeyLen)
+// Fail reports a failure to OnStep. What has been written, such as an alert, is still sent.
+func (x *Exchange) Fail(f *tlsauth.Failure) {
+	x.settled = true
+	x.OnStep(&tlsauth.Progress{Done: true, Failure: f})
+	x.closeIfDelivered()
+}
+
+// TimeOut ends a handshake that has taken too long.
+func (x *Exchange) TimeOut(now clock.Instant) {
+	x.Close()
+	if x.settled {
+		return
+	}
+	f := tlsauth.Fail(tlsauth.TimedOut, "the TLS handshake did not finish in %v", now.Sub(x.startedAt).Round(time.Millisecond))
+	if x.working {
+		f.Text += "; a callback of Config.TLS has not returned"
+	}
+	x.Fail(f)
+}
+
+func (x *Exchange) closeIfDelivered() {
+	if x.settled && x.buffer.allAcked() {
+		x.Close()
+	}
+}
+
+// Close ends the handshake, and cancels the context of its callbacks. x may be nil.
+func (x *Exchange) Close() {
+	if x != nil && !x.closed {
+		x.closed = true
+		x.Handshake.Close()
+		x.all.forgetClosed()
+	}
+}
+
+// visitSoon leaves the rest to the next Transmit, so that one step and one ack cover a burst.
+func (x *Exchange) visitSoon() {
+	if !x.queued {
+		x.queued = true
+		x.all.active = append(x.all.active, x)
+	}
+}
+
+// Send sends what the exchange has to say. That is one train, unless one may have vanished before.
+func (x *Exchange) Send() {
+	var train []byte
+	for f, ok := x.buffer.next(); ok && !x.closed; f, ok = x.buffer.next() {
+		train = f.AppendPacket(train, x.Header)
+		if x.buffer.rewinds > 0 {
+			x.all.Send(&x.Route, train)
+			train = train[:0]
+		}
+	}
+	x.all.Send(&x.Route, train)
+}
+
+// Keys returns the keys of the session, given the handshake's proof. They are bound
+// to both ids, and through the handshake to both sides' parameters.
+func (x *Exchange) Keys(proof *tlsauth.Proof) *Keys {
+	k := new(Keys)
+	initiator, responder := x.Header.Number, x.Header.Session
+	fromInitiator, fromResponder := &k.Send, &k.Recv
+	if !x.dialled {
+		initiator, responder = responder, initiator
+		fromInitiator, fromResponder = fromResponder, fromInitiator
+	}
+	context := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, initiator), responder)
+	b, err := proof.State.ExportKeyingMaterial("EXPORTER-udpfab-rxd", context, 2*wire.KeyLen)
 	if err != nil {
 		panic(err) // TLS 1.3 without renegotiation can always export.
 	}
-	return Keys{Send: [wire.KeyLen]byte(b), Recv: [wire.KeyLen]byte(b[wire.KeyLen:])}
+	*fromInitiator, *fromResponder = [wire.KeyLen]byte(b), [wire.KeyLen]byte(b[wire.KeyLen:])
+	return k
 }
