@@ -73,29 +73,26 @@ func (h header) call() call {
 	return call{collective(h[0]), Op(h[1]), reflect.Kind(h[2]), int(h[3]), int(root), count}
 }
 
-// combiner returns nil if the call's type lacks its Op. For a call that only moves
-// data it adds bytes, so that ranks with nothing to give can give zeros.
-func (c call) combiner() combiner {
-	switch {
-	case c.collective < reduce:
-		return combiners[reflect.Uint8][Sum]
-	case c.op > Max:
-		return nil
+// combine adds bytes in a call that only moves data, so that ranks with nothing to give can give zeros.
+func (c *call) combine(dst, src []byte) {
+	if c.collective < reduce {
+		add(dst, src)
+	} else {
+		combiners[c.kind](c.op, dst, src)
 	}
-	return combiners[c.kind][c.op]
 }
 
 // begin starts a call, which end must follow. Once the group is broken, the steps
 // between the two do nothing.
 func (g *Group) begin(ctx context.Context, c call) {
 	g.calling.Lock()
-	g.ctx, g.call, g.combine = ctx, c, c.combiner()
+	g.ctx, g.call = ctx, c
 	g.calls++
 	g.wait(func() bool { return ctx.Err() == nil })
 	switch {
 	case c.root < 0 || c.root >= g.Size():
 		g.giveUp(fmt.Errorf("%v: the group has only ranks 0 to %d", c, g.Size()-1))
-	case g.combine == nil:
+	case c.collective >= reduce && (c.op < Sum || c.op > Max || c.op > Prod && c.kind >= reflect.Complex64):
 		g.giveUp(fmt.Errorf("%v: the type has no such operation", c))
 	}
 }
@@ -153,7 +150,7 @@ func (g *Group) agree(n, offset int, mine []byte) []byte {
 	}
 	for i := range children {
 		if theirs := g.checked(&children[i], message); g.err == nil {
-			g.combine(vector, theirs)
+			g.call.combine(vector, theirs)
 		}
 	}
 	if l, parent := &g.lanes[0], (g.rank-1)/fanOut; g.rank > 0 {
@@ -177,7 +174,7 @@ func (g *Group) checked(l *lane, ours []byte) []byte {
 	}
 	theirs := l.scratch.sized(len(ours))
 	if h := header(theirs); h != header(ours) || l.received != len(ours) {
-		g.fail(fault{rank: l.from.rank, cause: disagreed, err: fmt.Errorf("it called %v, and rank %d called %v", h.call(), g.rank, g.call)})
+		g.fail(l.from.fault(disagreed, fmt.Errorf("it called %v, and rank %d called %v", h.call(), g.rank, g.call)))
 		return nil
 	}
 	return theirs[len(header{}):]

@@ -47,37 +47,31 @@ var sentinels = map[cause]error{
 	gaveUp: errors.New("gave up"), disagreed: ErrMismatch, lost: rxd.ErrUnreachable, closed: net.ErrClosed,
 }
 
-// A fault is what breaks a group.
-type fault struct {
-	rank    int
-	cause   cause
-	err     error
-	call    uint64 // the first that fails; earlier ones can still finish
-	hearsay bool
-}
-
-// A causeError matches its cause's sentinel, and reads as its reason.
-type causeError struct {
-	cause  cause
-	reason error
-}
-
-func (e causeError) Error() string { return fmt.Sprintf("%s: %v", e.cause, e.reason) }
-
-func (e causeError) Unwrap() []error { return []error{sentinels[e.cause], e.reason} }
-
-// A notice tells another rank of a fault.
+// A notice is a fault that breaks a group. Its exported fields tell other ranks of it.
+// As an error it matches its cause's sentinel and its reason.
 type notice struct {
 	Group   uint64
 	JobRank int
 	Cause   cause
 	Reason  string
-	Call    uint64
+	Call    uint64 // the first that fails; earlier ones can still finish
+
+	culprit *member
+	err     error
+	hearsay bool
 }
 
-var errClosedGroup = errors.New("it has closed the group")
+func (f *notice) Error() string { return fmt.Sprintf("%s: %v", f.Cause, f.err) }
 
-func (n *node) handleNotice(from av.Addr, m notice) {
+func (f *notice) Unwrap() []error { return []error{sentinels[f.Cause], f.err} }
+
+func (m *member) fault(c cause, err error) *notice {
+	return &notice{Group: m.group.id, JobRank: m.jobRank, Cause: c, Reason: err.Error(), culprit: m, err: err}
+}
+
+var errClosed = &notice{Cause: closed, err: errors.New("it has closed the group")}
+
+func (n *node) handleNotice(from av.Addr, m *notice) {
 	switch g := n.groups[m.Group]; {
 	case g != nil && sentinels[m.Cause] != nil:
 		g.notices = append(g.notices, m)
@@ -102,7 +96,7 @@ func (g *Group) mayBeLeftOut() bool {
 }
 
 func (n *node) tellClosed(to av.Addr, group, call uint64) {
-	n.tell(to, expendable, control{Notice: &notice{group, n.rank, closed, errClosedGroup.Error(), call}})
+	n.tell(to, expendable, control{Notice: &notice{Group: group, JobRank: n.rank, Cause: closed, Reason: errClosed.err.Error(), Call: call}})
 }
 
 // peerText makes what a peer sent fit to print.
@@ -134,7 +128,7 @@ func (l *lane) complete(e *cq.Entry) {
 
 func (m *member) lose(err error) {
 	if g := m.group; g.loss == nil && !errors.Is(err, rxd.ErrCanceled) {
-		g.loss = &fault{rank: m.rank, cause: lost, err: err}
+		g.loss = m.fault(lost, err)
 	}
 }
 
@@ -146,24 +140,25 @@ func (g *Group) readNotices() {
 		if rank < 0 {
 			continue
 		}
+		m.culprit, m.err, m.hearsay = &g.members[rank], peerText(m.Reason), true
 		if m.Cause == lost || m.Cause == closed {
-			g.members[rank].gone = true
+			m.culprit.gone = true
 		}
-		if g.heard == nil || m.Call < g.heard.call {
-			g.heard = &fault{rank: rank, cause: m.Cause, err: peerText(m.Reason), call: m.Call, hearsay: true}
+		if g.heard == nil || m.Call < g.heard.Call {
+			g.heard = m
 		}
 	}
 	g.notices = nil
 }
 
 // dueFault returns what fails the current call, or nil. The caller holds node.mu.
-func (g *Group) dueFault() *fault {
+func (g *Group) dueFault() *notice {
 	g.readNotices()
 	switch {
-	case g.heard != nil && g.heard.call <= g.calls:
+	case g.heard != nil && g.heard.Call <= g.calls:
 		return g.heard
 	case g.closing:
-		return &fault{rank: g.rank, cause: closed, err: errClosedGroup, call: g.calls}
+		return g.members[g.rank].fault(closed, errClosed.err)
 	}
 	return g.loss
 }
@@ -174,43 +169,42 @@ func (g *Group) wait(done func() bool) bool {
 	if g.err != nil {
 		return false
 	}
-	var f *fault
+	var f *notice
 	err := g.node.await(g.ctx, g.wake, func() bool {
 		f = g.dueFault()
 		return f != nil || done()
 	})
 	if f != nil {
-		g.fail(*f)
+		g.fail(f)
 	} else if err != nil {
 		g.giveUp(err)
 	}
 	return g.err == nil
 }
 
-func (g *Group) giveUp(err error) { g.fail(fault{rank: g.rank, cause: gaveUp, err: err}) }
+func (g *Group) giveUp(err error) { g.fail(g.members[g.rank].fault(gaveUp, err)) }
 
 // fail breaks the group, takes back the caller's slices, and tells the other ranks.
 //
 // The first to notice tells them all, since those between might be computing. The rest
 // tell only ranks that they have a session with. Any rank that waits for them is among
 // those, and so learns the cause even if the first has died, or they now leave.
-func (g *Group) fail(f fault) {
+func (g *Group) fail(f *notice) {
 	if g.err != nil {
 		return
 	}
-	n, culprit := g.node, &g.members[f.rank]
-	g.err = &RankError{Rank: f.rank, Err: causeError{f.cause, f.err}}
+	n := g.node
+	g.err = &RankError{Rank: f.culprit.rank, Err: f}
 	n.ep.Cancel(g.id)
-	if f.cause == lost {
-		culprit.gone = true
+	if f.Cause == lost {
+		f.culprit.gone = true
 	} else {
-		f.call = g.calls
+		f.Call = g.calls
 	}
-	c := control{Notice: &notice{Group: g.id, JobRank: culprit.jobRank, Cause: f.cause, Reason: f.err.Error(), Call: f.call}}
 	var sends []*outcome
 	for m := range g.others {
 		if _, open := n.ep.PeerStats(n.peers[m.jobRank]); !m.gone && (open || !f.hearsay) {
-			sends = append(sends, n.tell(n.peers[m.jobRank], essential, c))
+			sends = append(sends, n.tell(n.peers[m.jobRank], essential, control{Notice: f}))
 		}
 	}
 	if !f.hearsay {

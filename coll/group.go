@@ -25,8 +25,8 @@ type Group struct {
 	wake    chan struct{}
 
 	// These are guarded by node.mu.
-	notices     []notice
-	heard, loss *fault
+	notices     []*notice
+	heard, loss *notice
 	sending     int // sends that use the caller's slices
 	closing     bool
 
@@ -36,8 +36,8 @@ type Group struct {
 	calledAt    time.Time // when the last began, or the group did
 	ctx         context.Context
 	call        call
-	combine     combiner
 	err         error // not nil once the group is broken
+	retired     bool
 	lanes       [laneCount]lane
 	small, work buffer
 	ops         [2]rxd.Op
@@ -111,10 +111,13 @@ func (g *Group) Split(ctx context.Context, color, key int) (*Group, error) {
 	for i, rank := range ranks {
 		ranks[i] = g.members[rank].jobRank
 	}
-	if err := g.end(); err != nil || color < 0 {
-		// Other ranks may have finished, and would wait for us in the new group.
-		child.retire(g, func(*member) bool { return err != nil })
+	if err := g.end(); err != nil {
+		child.retire(g.members) // Other ranks may have finished, and would wait for us in it.
 		return nil, err
+	}
+	if color < 0 {
+		child.retire(nil)
+		return nil, nil
 	}
 	child.populate(ranks)
 	return child, nil
@@ -134,23 +137,15 @@ func (g *Group) Close() error {
 	g.sweep() // Its entry wakes a call that is waiting.
 	g.calling.Lock()
 	defer g.calling.Unlock()
-	if g.isOpen() {
-		g.retire(g, everyone)
+	if !g.retired {
+		g.retire(g.members)
 	}
 	return nil
 }
 
-func (g *Group) isOpen() bool {
-	g.node.mu.Lock()
-	defer g.node.mu.Unlock()
-	return g.node.groups[g.id] == g
-}
-
-func everyone(*member) bool { return true }
-
-// retire forgets g, and tells those members of audience for which tell reports true.
-// The end of the last group closes the endpoint instead, which tells everyone.
-func (g *Group) retire(audience *Group, tell func(*member) bool) {
+// retire forgets g, and tells the audience. The end of the last group closes the
+// endpoint instead, which tells everyone.
+func (g *Group) retire(audience []member) {
 	n := g.node
 	n.mu.Lock()
 	delete(n.groups, g.id)
@@ -161,30 +156,29 @@ func (g *Group) retire(audience *Group, tell func(*member) bool) {
 		limit = grace
 		n.ep.Cancel(g.id)
 	}
-	g.err = &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
+	g.retired, g.err = true, &RankError{Rank: g.rank, Err: errClosed}
 	if last {
 		n.close(limit)
 		return
 	}
-	for m := range audience.others {
-		if !m.gone && tell(m) {
+	for _, m := range audience {
+		if !m.gone && m.jobRank != n.rank {
 			n.tellClosed(n.peers[m.jobRank], g.id, g.calls+1)
 		}
 	}
 	g.sweep()
 }
 
-// A sweeper drops the messages of failed calls, which would otherwise wait for ever.
-type sweeper Group
-
+// sweep drops the messages of failed calls, which would otherwise wait for ever.
 func (g *Group) sweep() {
 	_, _ = g.node.ep.Post(rxd.Op{ // Only a closed endpoint refuses.
-		Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Peek | rxd.Discard, Tag: g.tag, Ignore: tagMask, Context: (*sweeper)(g),
+		Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Peek | rxd.Discard, Tag: g.tag, Ignore: tagMask, Context: g,
 	})
 }
 
-func (s *sweeper) complete(e *cq.Entry) {
+// complete goes on sweeping until nothing is left.
+func (g *Group) complete(e *cq.Entry) {
 	if e.Err == nil {
-		(*Group)(s).sweep()
+		g.sweep()
 	}
 }

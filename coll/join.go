@@ -47,12 +47,11 @@ func join(ctx context.Context, cfg Config, c clock) (g *Group, err error) {
 	if err != nil {
 		return nil, err
 	}
+	meet := n.visit
 	if cfg.Rank == 0 {
-		g, err = n.host(ctx, cfg)
-	} else {
-		g, err = n.visit(ctx, cfg)
+		meet = n.host
 	}
-	if err != nil {
+	if g, err = meet(ctx, cfg); err != nil {
 		n.close(grace)
 		return nil, err
 	}
@@ -144,19 +143,24 @@ func (n *node) visit(ctx context.Context, cfg Config) (*Group, error) {
 	}
 	n.peers[0] = root
 	rootAddr, _ := n.ep.AV().Lookup(root)
-	for rank := 1; rank < cfg.Size; rank++ {
-		addr := r.Addrs[rank]
+	for rank, addr := range r.Addrs {
 		// A rank that reached rank 0 on loopback is on rank 0's host.
 		if a, _ := netip.ParseAddrPort(addr); a.Addr().IsLoopback() && !rootAddr.Addr().IsLoopback() {
-			addr = netip.AddrPortFrom(rootAddr.Addr(), a.Port()).String()
+			r.Addrs[rank] = netip.AddrPortFrom(rootAddr.Addr(), a.Port()).String()
 		}
-		if n.peers[rank], err = n.ep.AV().Resolve(ctx, addr); err != nil {
+	}
+	n.listen()
+	return n.adopt(ctx, r)
+}
+
+// adopt gives every rank but 0 a handle, and returns the job's group.
+func (n *node) adopt(ctx context.Context, r roster) (_ *Group, err error) {
+	for rank := 1; rank < len(r.Addrs); rank++ {
+		if n.peers[rank], err = n.ep.AV().Resolve(ctx, r.Addrs[rank]); err != nil {
 			return nil, fmt.Errorf("rank %d: %w", rank, peerText(err.Error()))
 		}
 	}
-	g := n.newGroup(hash(r.Token))
-	n.listen()
-	return g, nil
+	return n.newGroup(hash(r.Token)), nil
 }
 
 func isIP(host string) bool {
@@ -206,18 +210,20 @@ type lobby struct {
 	node    *node
 	job     string
 	seats   []*seat // by rank; nil where there is none
-	missing int
-	refused string // the last mismatch
+	missing int     // empty seats
+	probes  int     // that are under way
+	refused string  // the last mismatch
 	full    bool
 }
 
 // A seat is one rank's place. As a completer, it frees the place if the rank dies.
 type seat struct {
-	lobby *lobby
-	rank  int
-	peer  av.Addr
-	from  netip.AddrPort
-	host  string
+	lobby  *lobby
+	rank   int
+	peer   av.Addr
+	from   netip.AddrPort
+	host   string
+	probes int
 }
 
 // host is Join for rank 0.
@@ -225,7 +231,7 @@ func (n *node) host(ctx context.Context, cfg Config) (*Group, error) {
 	l := &lobby{node: n, job: cfg.Job, seats: make([]*seat, cfg.Size), missing: cfg.Size - 1}
 	n.lobby = l
 	n.listen()
-	if err := n.await(ctx, nil, func() bool { return l.missing == 0 }); err != nil {
+	if err := n.await(ctx, nil, func() bool { return l.missing+l.probes == 0 }); err != nil {
 		for _, s := range l.seats {
 			if s != nil {
 				l.answer(s.peer, encode(roster{Missing: "rank 0 gave up: " + l.absentees()}))
@@ -238,17 +244,16 @@ func (n *node) host(ctx context.Context, cfg Config) (*Group, error) {
 	r := roster{Token: rand.Text(), Addrs: make([]string, cfg.Size)}
 	for _, s := range l.seats[1:] {
 		r.Addrs[s.rank] = net.JoinHostPort(cmp.Or(s.host, s.from.Addr().String()), strconv.Itoa(int(s.from.Port())))
-		// The handle of a stranger would end with its session.
-		var err error
-		if n.peers[s.rank], err = n.ep.AV().Resolve(ctx, r.Addrs[s.rank]); err != nil {
-			return nil, fmt.Errorf("rank %d: %w", s.rank, peerText(err.Error()))
-		}
+	}
+	g, err := n.adopt(ctx, r) // The handle of a stranger would end with its session.
+	if err != nil {
+		return nil, err
 	}
 	b := encode(r)
 	for _, peer := range n.peers[1:] {
 		l.answer(peer, b)
 	}
-	return n.newGroup(hash(r.Token)), nil
+	return g, nil
 }
 
 func (l *lobby) answer(to av.Addr, roster []byte) {
@@ -265,17 +270,20 @@ func (l *lobby) handleHello(peer av.Addr, from netip.AddrPort, h hello) {
 	case h.Rank < 1 || h.Rank >= h.Size || len(h.Host) > 253:
 		mismatch = "its rank or host name is out of range"
 	case l.seats[h.Rank] == nil && !h.Leaving:
-		s := &seat{l, h.Rank, peer, from, h.Host}
+		s := &seat{lobby: l, rank: h.Rank, peer: peer, from: from, host: h.Host}
 		l.seats[h.Rank] = s
 		l.missing--
 		// Nothing is sent with this tag, so the receive ends only with the session.
 		_, _ = l.node.ep.Post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Peer: peer, Tag: rosterTag, ID: watching, Context: s})
+		if l.missing == 0 {
+			l.probe()
+		}
 	case l.seats[h.Rank] == nil:
 	case l.seats[h.Rank].peer != peer:
 		mismatch = fmt.Sprintf("rank %d is repeated: it has already joined from %v", h.Rank, l.seats[h.Rank].from)
 	case h.Leaving && !l.full:
 		l.answer(peer, encode(roster{Missing: l.absentees()}))
-		l.seats[h.Rank].complete(nil)
+		l.seats[h.Rank].free()
 	}
 	if mismatch != "" {
 		l.refused = fmt.Sprintf(" (refused %v: %s)", from, mismatch)
@@ -283,7 +291,28 @@ func (l *lobby) handleHello(peer av.Addr, from netip.AddrPort, h hello) {
 	}
 }
 
-func (s *seat) complete(*cq.Entry) {
+// probe sends every rank an empty message, so that one which has died unnoticed loses its
+// seat rather than breaks the group.
+func (l *lobby) probe() {
+	for _, s := range l.seats[1:] {
+		// It is refused only if the session has ended, and then so has the seat's receive.
+		n, _ := l.node.ep.Post(rxd.Op{Kind: rxd.OpSend, Peer: s.peer, ID: expendable, Context: s})
+		s.probes += n
+		l.probes += n
+	}
+}
+
+func (s *seat) complete(e *cq.Entry) {
+	if e.Flags&rxd.Send != 0 {
+		s.probes--
+		s.lobby.probes--
+	}
+	if e.Err != nil {
+		s.free()
+	}
+}
+
+func (s *seat) free() {
 	if l := s.lobby; !l.full && l.seats[s.rank] == s {
 		l.seats[s.rank] = nil
 		l.missing++
@@ -295,7 +324,7 @@ func (l *lobby) absentees() string {
 	var runs []string
 	for rank := 1; rank < len(l.seats); rank++ {
 		first := rank
-		for rank < len(l.seats) && l.seats[rank] == nil {
+		for rank < len(l.seats) && (l.seats[rank] == nil || l.seats[rank].probes > 0) {
 			rank++
 		}
 		if last := rank - 1; last > first {

@@ -131,6 +131,35 @@ func TestARankMayBeRestartedWhileOthersJoin(t *testing.T) {
 	}
 }
 
+// Rank 1 dies a moment before rank 2 comes, so that rank 0 has not noticed.
+func TestARankThatDiesJustBeforeTheLastComesLosesOnlyItsPlace(t *testing.T) {
+	for _, replaced := range []bool{true, false} {
+		for _, silent := range []bool{false, true} {
+			w := newWorld(t, 1, 3)
+			early := w.add(1, 3)
+			early.ICMP = !silent
+			w.After(time.Second-time.Millisecond, early.kill)
+			w.run(func(p *proc) {
+				if p == early {
+					_, err := p.join(background)
+					wantError(t, err, nil)
+					return
+				}
+				p.sleep([]time.Duration{0, 15 * time.Second, time.Second}[p.cfg.Rank])
+				if replaced {
+					g, err := p.join(background)
+					must(t, err)
+					defer g.Close()
+					must(t, everyCall(background, g, 0, 1))
+				} else if p.cfg.Rank != 1 {
+					_, err := p.join(p.within(5 * time.Second))
+					wantError(t, err, nil, "missing ranks: 1")
+				}
+			})
+		}
+	}
+}
+
 func TestBadConfigs(t *testing.T) {
 	const root = "127.0.0.1:7000"
 	for text, cfg := range map[string]Config{

@@ -168,7 +168,7 @@ func (n *node) complete(e *cq.Entry) {
 	case c.Hello != nil && n.lobby != nil:
 		n.lobby.handleHello(e.Peer, e.From, *c.Hello)
 	case c.Notice != nil:
-		n.handleNotice(e.Peer, *c.Notice)
+		n.handleNotice(e.Peer, c.Notice)
 	}
 }
 

@@ -32,20 +32,15 @@ func (op Op) String() string {
 	return [...]string{Sum: "Sum", Prod: "Prod", Min: "Min", Max: "Max"}[op]
 }
 
-// A combiner combines each element of src into that of dst. The two are equally long,
-// and aligned for their type.
-type combiner func(dst, src []byte)
-
-// combiners has nil where a type lacks an operation.
-var combiners = [...][Max + 1]combiner{
-	reflect.Int: ordered[int](), reflect.Uint: ordered[uint](), reflect.Uintptr: ordered[uintptr](),
-	reflect.Int8: ordered[int8](), reflect.Uint8: ordered[uint8](),
-	reflect.Int16: ordered[int16](), reflect.Uint16: ordered[uint16](),
-	reflect.Int32: ordered[int32](), reflect.Uint32: ordered[uint32](),
-	reflect.Int64: ordered[int64](), reflect.Uint64: ordered[uint64](),
-	reflect.Float32: ordered[float32](), reflect.Float64: ordered[float64](),
-	reflect.Complex64:  {Sum: onBytes(add[complex64]), Prod: onBytes(multiply[complex64])},
-	reflect.Complex128: {Sum: onBytes(add[complex128]), Prod: onBytes(multiply[complex128])},
+// combiners has the function for each kind of Number.
+var combiners = [...]func(op Op, dst, src []byte){
+	reflect.Int: combineOrdered[int], reflect.Uint: combineOrdered[uint], reflect.Uintptr: combineOrdered[uintptr],
+	reflect.Int8: combineOrdered[int8], reflect.Uint8: combineOrdered[uint8],
+	reflect.Int16: combineOrdered[int16], reflect.Uint16: combineOrdered[uint16],
+	reflect.Int32: combineOrdered[int32], reflect.Uint32: combineOrdered[uint32],
+	reflect.Int64: combineOrdered[int64], reflect.Uint64: combineOrdered[uint64],
+	reflect.Float32: combineOrdered[float32], reflect.Float64: combineOrdered[float64],
+	reflect.Complex64: combine[complex64], reflect.Complex128: combine[complex128],
 }
 
 type orderedNumber interface {
@@ -53,12 +48,33 @@ type orderedNumber interface {
 	cmp.Ordered
 }
 
-func ordered[T orderedNumber]() [Max + 1]combiner {
-	return [...]combiner{Sum: onBytes(add[T]), Prod: onBytes(multiply[T]), Min: onBytes(least[T]), Max: onBytes(greatest[T])}
+// combineOrdered combines each element of from into that of to. The two are equally
+// long, and aligned for T.
+func combineOrdered[T orderedNumber](op Op, to, from []byte) {
+	switch dst, src := view[T](to), view[T](from); op {
+	case Min:
+		for i, x := range src {
+			dst[i] = min(dst[i], x)
+		}
+	case Max:
+		for i, x := range src {
+			dst[i] = max(dst[i], x)
+		}
+	default:
+		combine[T](op, to, from)
+	}
 }
 
-func onBytes[T Number](f func(dst, src []T)) combiner {
-	return func(dst, src []byte) { f(view[T](dst), view[T](src)) }
+// combine is combineOrdered for Sum and Prod, which every Number has.
+func combine[T Number](op Op, to, from []byte) {
+	dst, src := view[T](to), view[T](from)
+	if op == Sum {
+		add(dst, src)
+		return
+	}
+	for i, x := range src {
+		dst[i] *= x
+	}
 }
 
 // add is unrolled, because sums are most of what jobs ask for.
@@ -71,24 +87,6 @@ func add[T Number](dst, src []T) {
 	}
 	for i, x := range src {
 		dst[i] += x
-	}
-}
-
-func multiply[T Number](dst, src []T) {
-	for i, x := range src {
-		dst[i] *= x
-	}
-}
-
-func least[T orderedNumber](dst, src []T) {
-	for i, x := range src {
-		dst[i] = min(dst[i], x)
-	}
-}
-
-func greatest[T orderedNumber](dst, src []T) {
-	for i, x := range src {
-		dst[i] = max(dst[i], x)
 	}
 }
 

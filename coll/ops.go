@@ -13,13 +13,18 @@ func (g *Group) Barrier(ctx context.Context) error {
 // that element of all ranks.
 func AllReduce[T Number](ctx context.Context, g *Group, op Op, data []T) error {
 	g.begin(ctx, callOf[T](allReduce, op, 0, len(data)))
-	if b := view[byte](data); len(b) <= maxSmall {
-		copy(b, g.agree(len(b), 0, b))
-	} else {
-		g.check()
-		g.circulate(reducing|spreading, b)
-	}
+	g.reduce(reducing|spreading, view[byte](data))
 	return g.end()
+}
+
+// reduce runs phases on data. If that is small it has them both.
+func (g *Group) reduce(p phases, data []byte) {
+	if len(data) <= maxSmall {
+		copy(data, g.agree(len(data), 0, data))
+		return
+	}
+	g.check()
+	g.circulate(p, data)
 }
 
 // Reduce is [AllReduce] that changes data only on the rank root.
@@ -29,11 +34,8 @@ func Reduce[T Number](ctx context.Context, g *Group, root int, op Op, data []T) 
 	if g.rank != root {
 		b = g.work.copyOf(b)
 	}
-	if len(b) <= maxSmall {
-		copy(b, g.agree(len(b), 0, b))
-	} else {
-		g.check()
-		g.circulate(reducing, b)
+	g.reduce(reducing, b)
+	if len(b) > maxSmall {
 		g.gather(b, g.cut(b).block(g.rank))
 	}
 	return g.end()
@@ -44,14 +46,8 @@ func Reduce[T Number](ctx context.Context, g *Group, root int, op Op, data []T) 
 func ReduceScatter[T Number](ctx context.Context, g *Group, op Op, dst, src []T) error {
 	g.begin(ctx, callOf[T](reduceScatter, op, 0, len(dst)))
 	g.needBlocks("src", len(src))
-	b := view[byte](src)
-	if len(b) <= maxSmall {
-		b = g.agree(len(b), 0, b)
-	} else {
-		g.check()
-		b = g.work.copyOf(b)
-		g.circulate(reducing, b)
-	}
+	b := g.work.copyOf(view[byte](src))
+	g.reduce(reducing, b)
 	copy(view[byte](dst), g.cut(b).block(g.rank))
 	return g.end()
 }

@@ -28,41 +28,37 @@ func (g *Group) shrinkOnce(ctx context.Context) (child *Group, unanimous bool, e
 	g.begin(ctx, callOf[byte](barrier, 0, 0, 0))
 	defer g.calling.Unlock()
 	g.giveUp(errors.New("it called Shrink"))
-	if !g.isOpen() {
-		return nil, false, &RankError{Rank: g.rank, Err: causeError{closed, errClosedGroup}}
+	if g.retired {
+		return nil, false, g.err
 	}
 	n := g.node
 	child = n.newGroup(hash(g.id, "shrink"))
-	var agreed *big.Int
+	var agreed map[int]bool
 	survivors, err := g.agreeOnSurvivors(ctx)
 	if err == nil {
 		agreed, err = g.confirm(ctx, survivors)
 	}
 	if err != nil {
-		child.retire(g, everyone)
-		g.retire(g, everyone)
+		child.retire(g.members)
+		g.retire(g.members)
 		return nil, false, fmt.Errorf("coll: shrink: %w", err)
 	}
-	var ranks []int      // in the job
-	var dissenters []int // in the child
+	var ranks []int
 	for _, m := range g.members {
 		if survivors.Bit(m.rank) == 1 {
-			if agreed.Bit(m.rank) == 0 {
-				dissenters = append(dissenters, len(ranks))
-			}
 			ranks = append(ranks, m.jobRank)
 		}
-		if agreed.Bit(m.rank) == 0 {
+		if !agreed[m.jobRank] {
 			// If it lives and counts on us, it must not wait for ever.
 			n.tellClosed(n.peers[m.jobRank], g.id, 0)
 		}
 	}
 	child.populate(ranks)
-	for _, rank := range dissenters {
-		child.members[rank].gone = true
+	for m := range child.others {
+		m.gone = !agreed[m.jobRank]
 	}
-	g.retire(g, func(*member) bool { return false })
-	return child, len(dissenters) == 0, nil
+	g.retire(nil)
+	return child, len(agreed) == len(ranks), nil
 }
 
 // agreeOnSurvivors returns a set of ranks, which is the same on all that stay alive.
@@ -101,9 +97,9 @@ func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
 	return set, nil
 }
 
-// confirm exchanges the set with the ranks in it, and returns those that have the same. A rank
-// that was paused can have read reports whose senders have long gone on without it.
-func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed *big.Int, err error) {
+// confirm exchanges the set with the ranks in it, and returns those that have the same, by
+// job rank. A rank that was paused can have read reports whose senders have long gone on without it.
+func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed map[int]bool, err error) {
 	heard := make([]*outcome, g.Size())
 	for m := range g.others {
 		if set.Bit(m.rank) == 1 && !m.gone {
@@ -111,7 +107,7 @@ func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed *big.Int, err
 			g.sendSet(m, set.Bytes())
 		}
 	}
-	agreed = new(big.Int).SetBit(new(big.Int), g.rank, 1)
+	agreed = map[int]bool{g.node.rank: true}
 	for m := range g.others {
 		if heard[m.rank] == nil {
 			continue
@@ -121,7 +117,7 @@ func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed *big.Int, err
 			return nil, err
 		}
 		if theirs != nil && theirs.Cmp(set) == 0 {
-			agreed.SetBit(agreed, m.rank, 1)
+			agreed[m.jobRank] = true
 		}
 	}
 	return agreed, nil
@@ -146,7 +142,7 @@ func (g *Group) awaitSet(ctx context.Context, m *member, o *outcome) (set *big.I
 		return o.ended || m.gone || closing
 	})
 	if closing {
-		err = causeError{closed, errClosedGroup}
+		err = errClosed
 	}
 	if err != nil {
 		return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)

@@ -54,9 +54,9 @@ func (g *Group) finishStep(lane int) *lane {
 	l := &g.lanes[lane%laneCount]
 	if l.want > 0 && g.wait(l.idle) {
 		if l.received != l.want {
-			g.fail(fault{rank: l.from.rank, cause: disagreed, err: fmt.Errorf("it sent %d bytes in place of %d", l.received, l.want)})
+			g.fail(l.from.fault(disagreed, fmt.Errorf("it sent %d bytes in place of %d", l.received, l.want)))
 		} else if l.target != nil {
-			g.combine(l.target, l.scratch.sized(l.want))
+			g.call.combine(l.target, l.scratch.sized(l.want))
 		}
 	}
 	l.want, l.target = 0, nil
