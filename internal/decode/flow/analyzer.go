@@ -52,9 +52,15 @@ func (e End) wildcard() End {
 	return End{netip.AddrPortFrom(ip, e.Addr.Port()), e.Context}
 }
 
+// limits bound the tables of each flow.
+type limits struct {
+	entries int // its share of sharedEntries
+	ranges  int // in a set
+	points  int // in a Series; zero if no traces are kept
+}
+
 // An Analyzer takes a capture's packets in order. It is for one goroutine at a time.
 type Analyzer struct {
-	traces  bool
 	flows   []*flow
 	sides   map[[2]End]*side // by sender and receiver
 	streams map[uint64]*stream
@@ -62,7 +68,7 @@ type Analyzer struct {
 	// field. It finds that side whatever a NAT has done to the addresses.
 	senders recent.Map[uint64, *side]
 	bodies  recent.Map[bodyKey, *rangeSet]
-	share   int // of sharedEntries, for each flow
+	limit   limits
 	skipped uint64
 
 	heldBytes int // by the frame readers of calls
@@ -70,19 +76,22 @@ type Analyzer struct {
 
 // NewAnalyzer returns an Analyzer, which keeps a Trace of each direction if asked to.
 func NewAnalyzer(traces bool) *Analyzer {
-	a := &Analyzer{traces: traces, sides: make(map[[2]End]*side), streams: make(map[uint64]*stream)}
+	a := &Analyzer{sides: make(map[[2]End]*side), streams: make(map[uint64]*stream)}
 	a.bodies.Limit, a.senders.Limit = 1<<14, 2*MaxFlows
+	if traces {
+		a.limit.points = maxPoints
+	}
 	return a
 }
 
 // A flow is all that passed between two ends, over any number of sessions and rails.
 type flow struct {
-	wire        decode.Wire
-	first, last time.Duration
-	sides       [2]*side // the first spoke first
-	offers      []offer
-	copied      bool // some of its packets were seen at more than one point
-	untimed     bool // the capture has no time for some of its packets
+	Report
+	sides   [2]*side // the first spoke first
+	offers  []offer
+	tls     run  // the packets of a TLS handshake
+	copied  bool // some of its packets were seen at more than one point
+	untimed bool // the capture has no time for some of its packets
 }
 
 // Add takes the next packet, and does not keep it.
@@ -97,7 +106,7 @@ func (a *Analyzer) Add(p *decode.Packet) {
 		return
 	}
 	s.flow.untimed = s.flow.untimed || p.Untimed
-	s.flow.last = max(s.flow.last, p.Elapsed)
+	s.flow.End = max(s.flow.End, p.Elapsed)
 	s.place = p.Place
 	s.Packets++
 	s.WireBytes += uint64(p.Len)
@@ -106,10 +115,10 @@ func (a *Analyzer) Add(p *decode.Packet) {
 	case p.Wire == decode.Native:
 		a.native(s, p)
 	default:
-		a.libfabric(s, p)
+		s.libfabric(p)
 	}
 	if s.flow.copied {
-		a.timeAtStations(s, p)
+		s.timeAtStations(p)
 	}
 }
 
@@ -165,26 +174,22 @@ func (a *Analyzer) sender(p *decode.Packet) *side {
 }
 
 func (a *Analyzer) newFlow(p *decode.Packet) *flow {
-	f := &flow{wire: p.Wire, first: p.Elapsed, last: p.Elapsed, sides: [2]*side{{}, {}}}
+	f := &flow{Report: Report{Wire: p.Wire, Start: p.Elapsed, End: p.Elapsed}, sides: [2]*side{{}, {}}}
 	for i, s := range f.sides {
-		s.flow, s.peer = f, f.sides[1-i]
-		if a.traces {
-			s.Trace = new(Trace)
-		}
+		*s = side{flow: f, peer: f.sides[1-i], limit: &a.limit, incidents: make(map[Kind]incident)}
 	}
 	a.flows = append(a.flows, f)
 	// Each time that the flows double in number, their shares are halved.
 	if n := len(a.flows); bits.OnesCount(uint(n)) == 1 {
-		a.share = sharedEntries / n
+		share := sharedEntries / n
+		a.limit = limits{share, min(share, maxRanges), min(share, a.limit.points)}
 		for _, f := range a.flows {
-			f.sides[0].shrink(a.share)
-			f.sides[1].shrink(a.share)
+			f.sides[0].shrink()
+			f.sides[1].shrink()
 		}
 	}
 	return f
 }
-
-func (a *Analyzer) rangeLimit() int { return min(a.share, maxRanges) }
 
 // Finish returns the flows in order of appearance, given the time of the
 // capture's last frame. Nothing may be added afterwards.

@@ -56,10 +56,10 @@ func TestQuantilesAreWithinTwoPercent(t *testing.T) {
 func TestThinningKeepsLonePointsAndAllBytes(t *testing.T) {
 	var tr Trace
 	for i := range 100_000 {
-		tr.Sent.add(time.Duration(i)*us, 1, sharedEntries)
+		tr.Sent.add(time.Duration(i)*us, 1, maxPoints)
 		tr.Goodput.add(time.Duration(i)*us, 3)
 	}
-	tr.Sent.add(time.Second, 2, sharedEntries)
+	tr.Sent.add(time.Second, 2, maxPoints)
 	var sum uint64
 	for _, n := range tr.Goodput.Bytes {
 		sum += n

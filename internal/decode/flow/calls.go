@@ -3,7 +3,6 @@ package flow
 import (
 	"bytes"
 	"cmp"
-	"maps"
 	"slices"
 	"time"
 
@@ -150,18 +149,21 @@ func (c *call) abort(f *wire.StreamStatus, now time.Duration) {
 	}
 }
 
-func (a *Analyzer) countCall(p *pipe, now time.Duration, whole bool) {
-	s, name := p.opener.side, p.method
-	if s.methods[name] == nil && len(s.methods) >= min(a.share, maxMethods) {
-		name = otherMethods
+// method returns the figures for a name, which it starts if need be.
+func (s *side) method(name string) *Method {
+	if i := slices.IndexFunc(s.Methods, func(m *Method) bool { return m.Name == name }); i >= 0 {
+		return s.Methods[i]
 	}
-	if s.methods == nil {
-		s.methods = make(map[string]*Method)
+	if len(s.Methods) >= min(s.limit.entries, maxMethods) && name != otherMethods {
+		return s.method(otherMethods)
 	}
-	if s.methods[name] == nil {
-		s.methods[name] = &Method{Name: name}
-	}
-	m := s.methods[name]
+	s.Methods = append(s.Methods, &Method{Name: name})
+	return s.Methods[len(s.Methods)-1]
+}
+
+func (p *pipe) countCall(now time.Duration, whole bool) {
+	s := p.opener.side
+	m := s.method(p.method)
 	m.Calls++
 	switch p.outcome {
 	case "":
@@ -171,9 +173,7 @@ func (a *Analyzer) countCall(p *pipe, now time.Duration, whole bool) {
 	case callwire.OK.String():
 	default:
 		m.Failed++
-		if m.Failed == 1 {
-			m.failed = incident{at: p.first, detail: p.outcome}
-		}
+		m.failed = m.failed.plus(once(p.first, p.outcome))
 	}
 	if p.outcome != "" {
 		m.times.add(max(now-p.first, 0))
@@ -182,34 +182,30 @@ func (a *Analyzer) countCall(p *pipe, now time.Duration, whole bool) {
 		p.answered = now
 	}
 	if took := p.answered - p.asked - s.rtt.min; took >= minSlowCall && !p.streaming && p.halves[0].ended {
-		m.slow.add(p.asked, took, !p.hasAnswer)
+		m.slow = m.slow.plus(lasting(p.asked, p.asked+took, !p.hasAnswer))
 	}
 }
 
-// sortedMethods returns the side's methods, the slowest first.
-func (s *side) sortedMethods() []*Method {
-	for _, m := range s.methods {
+// sortMethods completes the side's methods, and puts the slowest first.
+func (s *side) sortMethods() {
+	for _, m := range s.Methods {
 		m.Median, m.Max = Micros(m.times.quantile(0.5)), Micros(m.times.max)
 	}
-	return slices.SortedFunc(maps.Values(s.methods), func(a, b *Method) int {
+	slices.SortFunc(s.Methods, func(a, b *Method) int {
 		return cmp.Or(cmp.Compare(b.Max, a.Max), cmp.Compare(a.Name, b.Name))
 	})
 }
 
 // calls finds the methods that were slow or failed.
-func (j *judge) calls() {
-	for _, m := range j.Methods {
+func (s *side) calls() {
+	for _, m := range s.Methods {
 		if in := &m.slow; in.count > 0 {
-			open := ""
-			if in.open {
-				open = ", and no answer came"
-			}
-			j.add(SlowCall, in.at, in.longest, "a call of %+q waited %s for %v at %s%s%s",
-				m.Name, decode.Duration(in.longest), j.To, clock(in.at), open, in.again())
+			s.find(SlowCall, in.at, in.longest, "a call of %+q waited %s for %v at %s%s%s",
+				m.Name, decode.Duration(in.longest), s.To, clock(in.at), when(in.open, ", and no answer came"), in.again())
 		}
 		if in := &m.failed; m.Failed > 0 {
-			j.add(CallFailed, in.at, 0, "%d of %s of %+q to %v did not succeed, the first at %s: %s",
-				m.Failed, decode.Count(m.Calls, "call"), m.Name, j.To, clock(in.at), in.detail)
+			s.find(CallFailed, in.at, 0, "%d of %s of %+q to %v did not succeed, the first at %s: %s",
+				m.Failed, decode.Count(m.Calls, "call"), m.Name, s.To, clock(in.at), in.detail)
 		}
 	}
 }

@@ -61,56 +61,38 @@ const (
 	resendShare = 0.05
 )
 
-// A judge collects the findings about one sender.
-type judge struct {
-	*side
-	found []Finding
-}
-
-func (f *flow) findings(end time.Duration) []Finding {
-	var all []Finding
+// judge adds the flow's findings to its report, given the time of the capture's last frame.
+func (f *flow) judge(end time.Duration) {
 	for _, s := range f.sides {
-		j := judge{side: s}
-		j.answers(end)
-		j.icmp()
-		j.unheard()
-		j.stalls()
-		j.calls()
-		j.events()
-		j.network(j.mtu())
-		all = append(all, j.found...)
+		s.answers(end)
+		s.icmp()
+		s.unheard()
+		s.stalls()
+		s.calls()
+		s.events()
+		s.network(s.mtu())
 	}
-	all = append(all, f.unfinishedTLS()...)
+	// The alert that ends a TLS handshake is encrypted, so the capture cannot tell why.
+	if a, b := f.sides[0], f.sides[1]; f.tls.count > 0 && len(a.streams)+len(b.streams) == 0 {
+		a.find(TLSUnfinished, f.tls.first, 0, "the session never opened: the TLS handshake began at %s and did not finish. Unless packets were lost or the capture ended first, one end turned down the other's certificate, and its error or log says why",
+			clock(f.tls.first))
+	}
 	if mixed, ok := f.mixedUp(); ok {
-		all = append(slices.DeleteFunc(all, func(f Finding) bool { return f.Kind.needsOrder() }), mixed)
+		f.Findings = append(slices.DeleteFunc(f.Findings, func(f Finding) bool { return f.Kind.needsOrder() }), mixed)
 	}
-	slices.SortStableFunc(all, func(a, b Finding) int { return cmp.Compare(a.At, b.At) })
-	return all
+	slices.SortStableFunc(f.Findings, func(a, b Finding) int { return cmp.Compare(a.At, b.At) })
 }
 
-// unfinishedTLS finds a TLS handshake that no session followed. The alert that
-// ends one is encrypted, so the capture cannot tell why.
-func (f *flow) unfinishedTLS() []Finding {
-	var first *side
-	for _, s := range f.sides {
-		if len(s.streams) > 0 {
-			return nil
-		}
-		if s.tlsPackets > 0 && (first == nil || s.tlsAt < first.tlsAt) {
-			first = s
-		}
-	}
-	if first == nil {
-		return nil
-	}
-	j := judge{side: first}
-	j.add(TLSUnfinished, first.tlsAt, 0, "the session never opened: the TLS handshake began at %s and did not finish. Unless packets were lost or the capture ended first, one end turned down the other's certificate, and its error or log says why",
-		clock(first.tlsAt))
-	return j.found
+func (s *side) find(kind Kind, at, d time.Duration, format string, args ...any) {
+	s.flow.Findings = append(s.flow.Findings, Finding{Kind: kind, Text: fmt.Sprintf(format, args...), At: at, For: d})
 }
 
-func (j *judge) add(kind Kind, at, d time.Duration, format string, args ...any) {
-	j.found = append(j.found, Finding{Kind: kind, Text: fmt.Sprintf(format, args...), At: at, For: d})
+// when returns a remark if it applies, and otherwise "".
+func when(applies bool, remark string) string {
+	if applies {
+		return remark
+	}
+	return ""
 }
 
 // clock spells a time since the capture began.
@@ -125,7 +107,7 @@ func clock(at time.Duration) string {
 }
 
 // again returns a remark on how often the incident happened, or "" if that adds nothing.
-func (in *incident) again() string {
+func (in incident) again() string {
 	switch {
 	case in.count == 1:
 		return ""
@@ -138,191 +120,179 @@ func (in *incident) again() string {
 }
 
 // answers finds a peer that does not answer.
-func (j *judge) answers(end time.Duration) {
-	first, w := j.flow.first, j.wait
-	ignored, span := j.ignored(w.latest), j.flow.last-first
-	switch tried := decode.Count(j.Packets, "packet"); {
-	case j.peer.Packets > 0:
-	case j.openings == j.Packets && (j.Packets > 1 || end-first > time.Second), ignored && 2*j.Resends >= j.Packets:
-		advice := fmt.Sprintf(": check the address, the port, any firewall, and that both ends use the %s wire", j.flow.wire)
-		if j.bouncedDuring(first, end) {
-			advice = "" // the ICMP error has a finding of its own, with the cause
-		}
-		j.add(NeverAnswered, first, span, "%v never answered %s in %s%s", j.To, tried, decode.Duration(max(span, end-first)), advice)
+func (s *side) answers(end time.Duration) {
+	first, w := s.flow.Start, s.wait
+	ignored, span := s.ignored(w.latest), s.flow.End-first
+	switch tried := decode.Count(s.Packets, "packet"); {
+	case s.peer.Packets > 0:
+	case s.openings == s.Packets && (s.Packets > 1 || end-first > time.Second), ignored && 2*s.Resends >= s.Packets:
+		advice := fmt.Sprintf(": check the address, the port, any firewall, and that both ends use the %s wire", s.flow.Wire)
+		// An ICMP error has a finding of its own, with the cause.
+		s.find(NeverAnswered, first, span, "%v never answered %s in %s%s", s.To, tried, decode.Duration(max(span, end-first)), when(!s.bouncedDuring(first, end), advice))
 		return
 	default:
-		if j.Packets >= minEvents {
-			j.add(OneWay, first, 0, "nothing from %v is in the capture: it never answered, or only one direction was captured", j.To)
+		if s.Packets >= minEvents {
+			s.find(OneWay, first, 0, "nothing from %v is in the capture: it never answered, or only one direction was captured", s.To)
 		}
 		return
 	}
-	if in := j.incidents[Silence]; in != nil {
-		guess := ": it was paused, or the path was down"
-		if j.bouncedDuring(in.at, in.at+in.longest) {
-			guess = ""
-		}
-		j.add(Silence, in.at, in.longest, "%v answered nothing for %s at %s%s%s", j.To, decode.Duration(in.longest), clock(in.at), in.again(), guess)
+	if in := s.incidents[Silence]; in.count > 0 {
+		guess := when(!s.bouncedDuring(in.at, in.at+in.longest), ": it was paused, or the path was down")
+		s.find(Silence, in.at, in.longest, "%v answered nothing for %s at %s%s%s", s.To, decode.Duration(in.longest), clock(in.at), in.again(), guess)
 	}
 	// With no answer to the end, enough tries make a shorter silence count.
-	if ignored || w.attempts >= 2*minAttempts && w.latest-w.since >= max(minStall, 4*j.rtt.min) {
-		j.unansweredToTheEnd(end)
+	if ignored || w.count >= 2*minAttempts && s.waited(w.latest, minStall) {
+		s.unansweredToTheEnd(end)
 	}
 }
 
 // unansweredToTheEnd tells a peer that has gone from one that cannot hear.
-func (j *judge) unansweredToTheEnd(end time.Duration) {
-	w, hint := j.wait, ""
-	if n := len(j.streams); n > 0 {
-		if theirs := j.streams[n-1].partner; theirs != nil && theirs.last-w.since >= max(minSilence, 4*j.rtt.min) {
-			if !j.peer.needless.persistent() { // or else the peer has this finding already
-				j.add(RepliesLost, w.since, w.latest-w.since, "packets from %v do not reach %v, which goes on sending but has acknowledged none of %d tries since %s. %s",
-					j.From, j.To, w.attempts, clock(w.since), routeAdvice)
+func (s *side) unansweredToTheEnd(end time.Duration) {
+	w, hint := s.wait, ""
+	if n := len(s.streams); n > 0 {
+		if theirs := s.streams[n-1].partner; theirs != nil && s.waited(theirs.last, minSilence) {
+			if !s.peer.needless.persistent() { // or else the peer has this finding already
+				s.find(RepliesLost, w.first, w.span(), "packets from %v do not reach %v, which goes on sending but has acknowledged none of %d tries since %s. %s",
+					s.From, s.To, w.count, clock(w.first), routeAdvice)
 			}
 			return
 		}
 	}
-	if p := j.stuck(); p != nil && !j.bouncedDuring(w.since, end) {
+	if p := s.stuck(); p != nil && !s.bouncedDuring(w.first, end) {
 		hint = fmt.Sprintf("; no packet of %d bytes has ever been acknowledged, so check the path's MTU too", p.size)
 	}
-	j.add(StoppedAnswering, w.since, w.latest-w.since, "%v stopped answering at %s, and ignored %d tries over %s%s",
-		j.To, clock(w.since), w.attempts, decode.Duration(w.latest-w.since), hint)
+	s.find(StoppedAnswering, w.first, w.span(), "%v stopped answering at %s, and ignored %d tries over %s%s",
+		s.To, clock(w.first), w.count, decode.Duration(w.span()), hint)
 }
 
 const routeAdvice = "They are dropped past the capture point, so check the route in that direction, and any firewall on it"
 
 // unheard finds answers that are in the capture, and that the side never acts on.
-func (j *judge) unheard() {
-	r, what := j.opening.repeats, "the same opening"
+func (s *side) unheard() {
+	r, what := s.opening.repeats, "the same opening"
 	if !r.persistent() {
-		r, what = j.needless, "data"
+		r, what = s.needless, "data"
 	}
 	if r.persistent() {
-		j.add(RepliesLost, r.first, r.latest-r.first, "replies do not reach %v: it repeated %s %d times over %s, though %v had answered. %s",
-			j.From, what, r.count, decode.Duration(r.latest-r.first), j.To, routeAdvice)
+		s.find(RepliesLost, r.first, r.span(), "replies do not reach %v: it repeated %s %d times over %s, though %v had answered. %s",
+			s.From, what, r.count, decode.Duration(r.span()), s.To, routeAdvice)
 	}
 }
 
 // stalls finds a receiver that holds its sender back.
-func (j *judge) stalls() {
-	if j.fabric != nil {
-		j.fabric.window.end(j.side, WindowClosed, j.flow.last, true)
-		j.fabric.busy.end(j.side, CreditStall, j.flow.last, true)
+func (s *side) stalls() {
+	if s.fabric != nil {
+		s.note(WindowClosed, s.fabric.window.end(s.flow.End, true))
+		s.note(CreditStall, s.fabric.busy.end(s.flow.End, true))
 	}
 	for _, k := range [...]struct {
-		kind       Kind
-		what, hint string
+		kind              Kind
+		what, never, hint string
 	}{
-		{CreditStall, "credit", "is not receiving its messages as fast as they come"},
-		{ReceiveStall, "a receive", "had not posted one that matches a large message"},
-		{WindowClosed, "the window to open", "refused an operation, for a bad key, range or right, or for want of room"},
+		{CreditStall, "credit", ", which never came", "is not receiving its messages as fast as they come"},
+		{ReceiveStall, "a receive", ", which never came", "had not posted one that matches a large message"},
+		{WindowClosed, "the window to open", ", which it never did", "refused an operation, for a bad key, range or right, or for want of room"},
 	} {
-		in := j.incidents[k.kind]
-		if in == nil || !in.isLong(j.flow.last-j.flow.first) && k.kind != WindowClosed {
+		in := s.incidents[k.kind]
+		if in.count == 0 || !in.isLong(s.flow.End-s.flow.Start) && k.kind != WindowClosed {
 			continue
 		}
-		open := ""
-		if in.open {
-			open = ", which never came"
-		}
-		if in.open && k.kind == WindowClosed {
-			open = ", which it never did"
-		}
-		j.add(k.kind, in.at, in.longest, "%v stalled %s waiting for %s at %s%s%s: %v %s",
-			j.From, decode.Duration(in.longest), k.what, clock(in.at), open, in.again(), j.To, k.hint)
+		s.find(k.kind, in.at, in.longest, "%v stalled %s waiting for %s at %s%s%s: %v %s",
+			s.From, decode.Duration(in.longest), k.what, clock(in.at), when(in.open, k.never), in.again(), s.To, k.hint)
 	}
-	for _, in := range j.readerStalls {
+	for _, in := range s.readerStalls {
 		hint := "was not reading as fast as the bytes came"
 		if in.open {
 			hint = "never read on"
 		}
-		j.add(ReaderStall, in.at, in.longest, "%v stalled %s waiting for the reader of %s at %s%s: %v %s",
-			j.From, decode.Duration(in.longest), in.detail, clock(in.at), in.again(), j.To, hint)
+		s.find(ReaderStall, in.at, in.longest, "%v stalled %s waiting for the reader of %s at %s%s: %v %s",
+			s.From, decode.Duration(in.longest), in.detail, clock(in.at), in.again(), s.To, hint)
 	}
 }
 
 // events finds what the side did at a moment.
-func (j *judge) events() {
-	if in := j.incidents[Refused]; in != nil {
-		j.add(Refused, in.at, 0, "%v refused the session at %s%s: %s", j.From, clock(in.at), in.again(), in.detail)
+func (s *side) events() {
+	if in := s.incidents[Refused]; in.count > 0 {
+		s.find(Refused, in.at, 0, "%v refused the session at %s%s: %s", s.From, clock(in.at), in.again(), in.detail)
 	}
-	if in := j.incidents[Restarted]; in != nil {
-		j.add(Restarted, in.at, 0, "%v restarted at %s%s: %s", j.From, clock(in.at), in.again(), in.detail)
+	if in := s.incidents[Restarted]; in.count > 0 {
+		s.find(Restarted, in.at, 0, "%v restarted at %s%s: %s", s.From, clock(in.at), in.again(), in.detail)
 	}
-	if in := j.incidents[Rejected]; in != nil {
-		j.add(Rejected, in.at, 0, "%v rejected %s, the first at %s: %s", j.From, decode.Count(in.count, "operation"), clock(in.at), in.detail)
+	if in := s.incidents[Rejected]; in.count > 0 {
+		s.find(Rejected, in.at, 0, "%v rejected %s, the first at %s: %s", s.From, decode.Count(in.count, "operation"), clock(in.at), in.detail)
 	}
-	if in := j.incidents[StaleSegments]; in != nil {
-		j.add(StaleSegments, in.at, 0, "%v sent an atomic that claims several segments at %s%s: this fault in libfabric skips sequence numbers, and hangs or crashes a libfabric peer",
-			j.From, clock(in.at), in.again())
+	if in := s.incidents[StaleSegments]; in.count > 0 {
+		s.find(StaleSegments, in.at, 0, "%v sent an atomic that claims several segments at %s%s: this fault in libfabric skips sequence numbers, and hangs or crashes a libfabric peer",
+			s.From, clock(in.at), in.again())
 	}
 }
 
 // mtu finds a limit on size, and returns how many lost packets that explains.
-func (j *judge) mtu() uint64 {
+func (s *side) mtu() uint64 {
 	headers := 48
-	if j.From.Addr.Addr().Is4() {
+	if s.From.Addr.Addr().Is4() {
 		headers = 28
 	}
-	if p := j.stuck(); p != nil && j.fabric.repeats >= minEvents {
-		j.add(MTU, p.at, 0, "packets of %d bytes (%d with IP and UDP headers) never arrive at %v, though smaller ones do: the path's MTU is too small for this wire, which cannot adapt",
-			p.size, int(p.size)+headers, j.To)
+	if p := s.stuck(); p != nil && s.fabric.repeats >= minEvents {
+		s.find(MTU, p.at, 0, "packets of %d bytes (%d with IP and UDP headers) never arrive at %v, though smaller ones do: the path's MTU is too small for this wire, which cannot adapt",
+			p.size, int(p.size)+headers, s.To)
 		return 0
 	}
-	l, ok := j.sizes.limit()
+	l, ok := s.sizes.limit()
 	if !ok {
 		return 0
 	}
 	if l.size <= wire.BaseMTU && l.carried < wire.MinMTU {
-		j.add(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
-			clock(l.at), l.size, l.size+headers, j.To, l.packets, l.carried, wire.MinMTU)
+		s.find(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
+			clock(l.at), l.size, l.size+headers, s.To, l.packets, l.carried, wire.MinMTU)
 		return l.data
 	}
 	effect := "they were only probes, and the sender keeps to smaller packets"
 	if l.data > 0 {
 		effect = fmt.Sprintf("%d of them had data, from %s on", l.data, clock(l.at))
 	}
-	j.add(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
-		l.size, l.size+headers, j.To, l.carried, l.packets, effect)
+	s.find(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
+		l.size, l.size+headers, s.To, l.carried, l.packets, effect)
 	return l.data
 }
 
 // network finds packets that are lost, marked, reordered or duplicated. It leaves
 // out as many losses as were oversize, since those have their own finding.
-func (j *judge) network(oversize uint64) {
-	first, total := j.flow.first, j.Packets+j.lostBefore+j.gaps
+func (s *side) network(oversize uint64) {
+	first, total := s.flow.Start, s.Packets+s.lostBefore+s.gaps
 	many := func(n uint64) bool { return n >= minEvents && float64(n) >= minShare*float64(total) }
 	share := func(n uint64) string {
-		return fmt.Sprintf("%d of %d packets to %v (%.1f%%)", n, total, j.To, 100*float64(n)/float64(total))
+		return fmt.Sprintf("%d of %d packets to %v (%.1f%%)", n, total, s.To, 100*float64(n)/float64(total))
 	}
-	before, past := j.lostBefore, j.lostPast-min(oversize, j.lostPast)
+	before, past := s.lostBefore, s.lostPast-min(oversize, s.lostPast)
 	switch {
-	case j.fabric != nil:
-		if j.Resends >= minResends && float64(j.Resends) >= resendShare*float64(total) {
-			j.add(Resends, first, 0, "%s were resends: on this wire one loss, or an ack that is a millisecond late, can repeat a whole window", share(j.Resends))
+	case s.fabric != nil:
+		if s.Resends >= minResends && float64(s.Resends) >= resendShare*float64(total) {
+			s.find(Resends, first, 0, "%s were resends: on this wire one loss, or an ack that is a millisecond late, can repeat a whole window", share(s.Resends))
 		}
-	case (j.Opaque > 0 || j.acksHidden > j.acksRead) && many(j.gaps) && j.gaps > before+past:
-		j.add(Loss, first, 0, "%s are missing: they were lost before the capture point, or the capture missed them", share(j.gaps))
-	case !j.LossUnknown && many(before+past) && j.Resends+j.Opaque > 0:
+	case (s.Opaque > 0 || s.acksHidden > s.acksRead) && many(s.gaps) && s.gaps > before+past:
+		s.find(Loss, first, 0, "%s are missing: they were lost before the capture point, or the capture missed them", share(s.gaps))
+	case !s.LossUnknown && many(before+past) && s.Resends+s.Opaque > 0:
 		where := fmt.Sprintf("%d before the capture point and %d past it", before, past)
 		if before == 0 {
 			where = "past the capture point (on the path, or in the receiver's socket buffer)"
 		} else if past == 0 {
 			where = "before the capture point"
 		}
-		if j.flow.copied {
+		if s.flow.copied {
 			where = strings.Replace(where, "the capture point", "the first capture point", 1)
 		}
-		j.add(Loss, first, 0, "%s were lost, %s", share(before+past), where)
-	case j.LossUnknown && j.acksHidden > 0 && many(j.Resends):
-		j.add(Resends, first, 0, "%s were resends, which usually means loss; the snap length cut the acks that would tell, so capture with -s 256 or more", share(j.Resends))
+		s.find(Loss, first, 0, "%s were lost, %s", share(before+past), where)
+	case s.LossUnknown && s.acksHidden > 0 && many(s.Resends):
+		s.find(Resends, first, 0, "%s were resends, which usually means loss; the snap length cut the acks that would tell, so capture with -s 256 or more", share(s.Resends))
 	}
-	if many(j.Marked) {
-		j.add(ECN, first, 0, "%s were marked by ECN: a router or switch on the way says that it is congested", share(j.Marked))
+	if many(s.Marked) {
+		s.find(ECN, first, 0, "%s were marked by ECN: a router or switch on the way says that it is congested", share(s.Marked))
 	}
-	if many(j.Reordered) {
-		j.add(Reordering, first, 0, "%s arrived out of order", share(j.Reordered))
+	if many(s.Reordered) {
+		s.find(Reordering, first, 0, "%s arrived out of order", share(s.Reordered))
 	}
-	if many(j.Duplicates) {
-		j.add(Duplication, first, 0, "%s were duplicated by the network", share(j.Duplicates))
+	if many(s.Duplicates) {
+		s.find(Duplication, first, 0, "%s were duplicated by the network", share(s.Duplicates))
 	}
 }

@@ -12,27 +12,25 @@ import (
 
 // A bounce sums up the ICMP errors that report one problem with a side's packets.
 type bounce struct {
-	pcap.ICMP                  // the first of them, or else the one with the least MTU
-	about       netip.AddrPort // where its packet was going, which on a rail is not the side's To
-	count       uint64
-	first, last time.Duration
+	pcap.ICMP                // the first of them, or else the one with the least MTU
+	about     netip.AddrPort // where its packet was going, which on a rail is not the side's To
+	run
 }
 
 // bounced notes an ICMP error about one of the side's packets.
 func (s *side) bounced(p *decode.Packet) {
-	e, now := p.ICMP, p.Elapsed
+	e := p.ICMP
 	// A last ack or Goodbye often finds that its peer has exited, which is no fault.
-	if e.Problem == pcap.PortUnreachable && s.wait.attempts == 0 {
+	if e.Problem == pcap.PortUnreachable && s.wait.count == 0 {
 		return
 	}
 	i := slices.IndexFunc(s.bounces, func(b bounce) bool { return b.Problem == e.Problem })
 	if i < 0 {
 		i = len(s.bounces)
-		s.bounces = append(s.bounces, bounce{ICMP: *e, about: p.Dst, first: now})
+		s.bounces = append(s.bounces, bounce{ICMP: *e, about: p.Dst})
 	}
 	b := &s.bounces[i]
-	b.count++
-	b.last = now
+	b.add(p.Elapsed)
 	if e.MTU < b.MTU {
 		b.ICMP = *e
 	}
@@ -41,15 +39,15 @@ func (s *side) bounced(p *decode.Packet) {
 // bouncedDuring reports whether an ICMP error explains why nothing came back
 // between two times. One about size does not, since smaller packets still pass.
 func (s *side) bouncedDuring(from, to time.Duration) bool {
-	return slices.ContainsFunc(s.bounces, func(b bounce) bool { return b.Problem != pcap.TooBig && b.first <= to && b.last >= from })
+	return slices.ContainsFunc(s.bounces, func(b bounce) bool { return b.Problem != pcap.TooBig && b.first <= to && b.latest >= from })
 }
 
 // icmp passes on what the network said.
-func (j *judge) icmp() {
-	for _, b := range j.bounces {
-		when := "at " + clock(b.first)
+func (s *side) icmp() {
+	for _, b := range s.bounces {
+		times := "at " + clock(b.first)
 		if b.count > 1 {
-			when = fmt.Sprintf("%d times from %s", b.count, clock(b.first))
+			times = fmt.Sprintf("%d times from %s", b.count, clock(b.first))
 		}
 		subject := fmt.Sprint("packets to ", b.about)
 		if b.Tunnel != "" {
@@ -57,14 +55,14 @@ func (j *judge) icmp() {
 		}
 		switch {
 		case b.Problem == pcap.TooBig && b.MTU > 0:
-			j.add(MTU, b.first, 0, "%v reported an MTU of %d bytes, headers included, for %s (ICMP, %s)", b.From, b.MTU, subject, when)
+			s.find(MTU, b.first, 0, "%v reported an MTU of %d bytes, headers included, for %s (ICMP, %s)", b.From, b.MTU, subject, times)
 		case b.Problem == pcap.TooBig:
-			j.add(MTU, b.first, 0, "%v reported %q for %s, and gave no MTU (ICMP, %s)", b.From, b.Problem, subject, when)
+			s.find(MTU, b.first, 0, "%v reported %q for %s, and gave no MTU (ICMP, %s)", b.From, b.Problem, subject, times)
 		case b.Problem == pcap.PortUnreachable && b.Tunnel == "" && b.about.Addr() == b.From:
-			j.add(PortClosed, b.first, 0, "%v reported that its port %d is closed (ICMP, %s): nothing listens there, or the host's firewall rejects the port",
-				b.From, b.about.Port(), when)
+			s.find(PortClosed, b.first, 0, "%v reported that its port %d is closed (ICMP, %s): nothing listens there, or the host's firewall rejects the port",
+				b.From, b.about.Port(), times)
 		default:
-			j.add(Unreachable, b.first, 0, "%v reported %q for %s (ICMP, %s): %s", b.From, b.Problem, subject, when, b.meaning())
+			s.find(Unreachable, b.first, 0, "%v reported %q for %s (ICMP, %s): %s", b.From, b.Problem, subject, times, b.meaning())
 		}
 	}
 }

@@ -19,13 +19,10 @@ const (
 // A fabricSender follows one direction on libfabric's wire, where a resend is
 // the same packet again and acks are cumulative.
 type fabricSender struct {
-	seen     rangeSet
-	flight   flight
-	order    order
+	path
 	gapAt    time.Duration // when a number was last skipped
-	acked    uint64        // the next number that the peer expects
-	firstAck time.Duration // when acked first rose above zero
-	repeats  int           // acks since acked last rose
+	firstAck time.Duration // when a packet was first acknowledged
+	repeats  int           // acks since the latest that had news
 	window   stall         // the peer's window is closed, for a reason that it cannot give
 	busy     stall         // the peer says that it has no room
 	refused  uint64        // one more than the last packet that the peer turned down
@@ -46,20 +43,20 @@ func (s *side) identify(id uint32, now time.Duration) {
 		return
 	}
 	// After a restart the other end may take a new id too, which is not a second restart.
-	if ours.id != 0 && ours.id != id && !ours.reopened && len(ours.seen)+len(theirs.seen) > 0 {
-		s.note(Restarted, now, 0, "it shook hands again under a new id")
+	if ours.id != 0 && ours.id != id && !ours.reopened && ours.seen.end()+theirs.seen.end() > 0 {
+		s.note(Restarted, once(now, "it shook hands again under a new id"))
 		ours.reopened, theirs.reopened = true, true
 	}
 	ours.id = id
 }
 
 func (f *fabricSender) established(now time.Duration) bool {
-	return f.acked > 0 && now-f.firstAck > settled
+	return f.acked.end() > 0 && now-f.firstAck > settled
 }
 
-func (a *Analyzer) libfabric(s *side, p *decode.Packet) {
+func (s *side) libfabric(p *decode.Packet) {
 	if s.fabric == nil {
-		s.fabric, s.peer.fabric = new(fabricSender), new(fabricSender)
+		s.fabric, s.peer.fabric = &fabricSender{path: path{side: s}}, &fabricSender{path: path{side: s.peer}}
 	}
 	now, ours := p.Elapsed, s.fabric
 	if p.Marked() {
@@ -71,7 +68,6 @@ func (a *Analyzer) libfabric(s *side, p *decode.Packet) {
 	}
 	switch h.Type {
 	case fiwire.TypeRTS:
-		s.openings++
 		s.hello(now, helloKey{id: h.RTSAddr})
 		s.identify(uint32(h.RTSAddr), now)
 		if ours.established(now) && !ours.reopened {
@@ -83,14 +79,14 @@ func (a *Analyzer) libfabric(s *side, p *decode.Packet) {
 	case fiwire.TypeAck:
 		s.peer.answered(now)
 		if !p.Cut {
-			a.fabricAck(s.peer, h, now)
+			s.peer.fabricAck(h, now)
 		}
 	default:
-		a.fabricSend(s, p)
+		s.fabricSend(p)
 	}
 }
 
-func (a *Analyzer) fabricSend(s *side, p *decode.Packet) {
+func (s *side) fabricSend(p *decode.Packet) {
 	f, h, now := s.fabric, &p.Libfabric, p.Elapsed
 	if h.IsProbe() {
 		s.ask(now)
@@ -99,42 +95,42 @@ func (a *Analyzer) fabricSend(s *side, p *decode.Packet) {
 	if h.Seq == 0 && (f.reopened || f.suspect) {
 		if !f.reopened {
 			s.peer.fabric.reopened = true
-			s.note(Restarted, f.reopenedAt, 0, "it shook hands again and counted from 0; a libfabric peer keeps its old count, and acknowledges packets that it drops")
+			s.note(Restarted, once(f.reopenedAt, "it shook hands again and counted from 0; a libfabric peer keeps its old count, and acknowledges packets that it drops"))
 		}
-		*f = fabricSender{id: f.id}
-		if theirs := s.peer.fabric; len(theirs.seen) == 0 {
+		*f = fabricSender{path: path{side: s}, id: f.id}
+		if theirs := s.peer.fabric; theirs.seen.end() == 0 {
 			theirs.reopened = false // it has no count to start again
 		}
 	}
-	if h.Seq >= f.acked {
+	end, unacked := f.seen.end(), h.Seq >= f.acked.end()
+	if unacked {
 		s.ask(now)
 	}
-	end := f.seen.end()
-	fresh := f.seen.add(h.Seq, h.Seq+h.Numbers(), a.rangeLimit()) > 0
-	late := s.isLate(f.order.saw(p.Place.Point, h.Seq), h.Seq < end)
-	if fresh || h.Seq >= f.acked {
-		s.needless = repeats{}
+	fresh, late := f.arrive(p, h.Seq, h.Numbers())
+	if fresh || unacked {
+		s.needless = run{}
 	} else {
 		s.needless.add(now)
 	}
 	resend := !fresh || late && now-f.gapAt >= reorderWithin
 	switch {
 	case resend:
-		s.Resends++
 	case late:
 		s.Reordered++
 	case h.Seq > end && end > 0:
 		f.gapAt = now
 	}
-	s.Trace.sending(now, h.Seq, resend, a.share)
-	if !fresh {
-		if rest := f.flight.from(h.Seq); len(rest) > 0 && rest[0].number == h.Seq && rest[0].tries < math.MaxUint8 {
-			rest[0].tries++
-		}
-		return
+	s.sending(now, h.Seq, resend)
+	if fresh && unacked {
+		f.flight.insert(sent{number: h.Seq, at: now, size: uint16(p.Len), data: true}, s.limit.entries)
 	}
-	if h.Seq >= f.acked {
-		f.flight.insert(sent{number: h.Seq, at: now, size: uint16(p.Len), tries: 1, late: h.Seq < end}, a.share)
+	if h.Seq < end { // This may not be its first try, even if it is the first in the capture.
+		if rest := f.flight.from(h.Seq); len(rest) > 0 && rest[0].number == h.Seq && rest[0].repeats < math.MaxUint8 {
+			rest[0].repeats++
+		}
+	}
+	if !fresh {
+		return
 	}
 	s.carried(now, uint64(max(p.Len-h.HeaderLen(), 0)))
 	switch {
@@ -147,40 +143,27 @@ func (a *Analyzer) fabricSend(s *side, p *decode.Packet) {
 	case h.Type.IsAtomic():
 		s.Atomics++
 		if h.NumSegs > 1 {
-			s.note(StaleSegments, now, 0, "")
+			s.note(StaleSegments, once(now, ""))
 		}
 	}
 }
 
 // fabricAck takes an ack of what s has sent.
-func (a *Analyzer) fabricAck(s *side, h *fiwire.Packet, now time.Duration) {
+func (s *side) fabricAck(h *fiwire.Packet, now time.Duration) {
 	f := s.fabric
 	if !s.fabricState(h, now) {
 		return
 	}
 	if h.Seq == 0 && f.established(now) && !f.reopened {
-		s.peer.note(Restarted, now, 0, "its acks went back to 0")
+		s.peer.note(Restarted, once(now, "its acks went back to 0"))
 		f.reopened, s.peer.fabric.reopened = true, true
 	}
-	if h.Seq <= f.acked {
-		f.repeats++
-		return
-	}
-	if f.acked == 0 {
+	if f.acked.end() == 0 {
 		f.firstAck = now
 	}
-	f.acked, f.repeats = h.Seq, 0
-	s.peer.needless = repeats{}
-	s.Trace.acking(now, h.Seq-1, a.share)
-	clean := true // so far no packet was resent; otherwise we could not tell which try the ack answers
-	for ; len(f.flight) > 0 && f.flight[0].number < h.Seq; f.flight = f.flight[1:] {
-		p := &f.flight[0]
-		s.sizes.arrived(int(p.size))
-		s.lastByte = max(s.lastByte, now)
-		clean = clean && p.tries == 1 && !p.late
-		if clean && p.number == h.Seq-1 {
-			s.roundTrip(now, now-p.at, a.share)
-		}
+	f.repeats++
+	if h.Seq > 0 && f.ack(&wire.Ack{Ranges: []wire.Range{{Hi: h.Seq}}}, now) {
+		f.repeats, s.peer.needless = 0, run{}
 	}
 }
 
@@ -193,21 +176,21 @@ func (s *side) fabricState(h *fiwire.Packet, now time.Duration) bool {
 	if h.Window == 0 && r.State == fiwire.Ready {
 		f.window.begin(now)
 	} else {
-		f.window.end(s, WindowClosed, now, false)
+		s.note(WindowClosed, f.window.end(now, false))
 	}
 	if r.State == fiwire.Busy {
 		f.busy.begin(now)
 	} else {
-		f.busy.end(s, CreditStall, now, false)
+		s.note(CreditStall, f.busy.end(now, false))
 	}
 	switch {
 	case r.State == fiwire.Refused && f.refused != h.Seq+1:
 		f.refused = h.Seq + 1
-		s.peer.note(Rejected, now, 0, r.Status.String())
+		s.peer.note(Rejected, once(now, r.Status.String()))
 	case r.State == fiwire.Closed:
 		theirs.reopened, f.reopened = true, true
 	case r.State == fiwire.Unknown && !theirs.reopened:
-		s.peer.note(Restarted, now, 0, "it no longer knew the session")
+		s.peer.note(Restarted, once(now, "it no longer knew the session"))
 		theirs.reopened, f.reopened = true, true
 	}
 	return r.State != fiwire.Unknown
@@ -220,7 +203,7 @@ func (s *side) stuck() *sent {
 	if f == nil || len(f.flight) == 0 || f.window.active || f.busy.active {
 		return nil
 	}
-	if p := &f.flight[0]; p.number == f.acked && p.tries > minOversize && int(p.size) > max(s.sizes.largest, wire.MinMTU) {
+	if p := &f.flight[0]; p.number == f.acked.end() && p.repeats >= minOversize && int(p.size) > max(s.sizes.largest, wire.MinMTU) {
 		return p
 	}
 	return nil

@@ -37,7 +37,7 @@ func (a *Analyzer) translate(s *side, p *decode.Packet) {
 // begins in mid-session starts both before any copy shows that they belong together.
 func (a *Analyzer) join(s, reply *side) {
 	f, gone := s.flow, reply.flow
-	f.first, f.last = min(f.first, gone.first), max(f.last, gone.last)
+	f.Start, f.End = min(f.Start, gone.Start), max(f.End, gone.End)
 	f.untimed = f.untimed || gone.untimed
 	a.flows = slices.DeleteFunc(a.flows, func(other *flow) bool { return other == gone })
 
@@ -50,9 +50,7 @@ func (a *Analyzer) join(s, reply *side) {
 	reply.flow, reply.peer, s.peer = f, s, reply
 	f.sides = [2]*side{s, reply}
 	for _, end := range f.sides {
-		if id := end.opening.key.id; id != 0 {
-			a.expect(end.peer, id)
-		}
+		a.expect(end.peer, end.opening.key.id)
 	}
 	if len(s.streams) > 0 && len(reply.streams) > 0 {
 		ours, theirs := s.streams[len(s.streams)-1], reply.streams[len(reply.streams)-1]

@@ -41,12 +41,12 @@ func (a *Analyzer) chunks(st *stream, p *decode.Packet) (news bool) {
 		seen := &st.lanes[lane]
 		var headers uint64
 		for i := range n.Records {
-			if r := &n.Records[i]; r.Lane == lane && seen.lacks(r.Offset, r.Offset+1) == 1 {
+			if r := &n.Records[i]; r.Lane == lane && !seen.Contains(r.Offset) {
 				headers += uint64(r.Size)
-				a.record(st, r, now)
+				st.record(r, now)
 			}
 		}
-		fresh := seen.add(c.Offset, c.Offset+uint64(c.Len), a.rangeLimit())
+		fresh := seen.add(c.Offset, c.Offset+uint64(c.Len), a.limit.ranges)
 		st.side.carried(now, fresh-min(fresh, headers))
 		news = news || fresh > 0
 	}
@@ -64,14 +64,14 @@ func (a *Analyzer) body(st *stream, key bodyKey, offset uint64, n int, now time.
 		seen = new(rangeSet)
 		a.bodies.Put(key, seen)
 	}
-	room := cap(*seen)
+	room := cap(seen.RangeSet)
 	fresh := seen.add(offset, offset+uint64(n), maxRanges)
 	st.side.carried(now, fresh)
-	a.bodies.Charge(cap(*seen) - room)
+	a.bodies.Charge(cap(seen.RangeSet) - room)
 	return fresh > 0
 }
 
-func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
+func (st *stream) record(r *decode.Record, now time.Duration) {
 	s := st.side
 	switch r.Kind {
 	case wire.Message:
@@ -80,7 +80,7 @@ func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
 	case wire.Announce:
 		s.Messages++
 		st.progress(now)
-		st.announce(r, now, a.rangeLimit())
+		st.announce(r, now)
 	case wire.Write:
 		s.Writes++
 		st.progress(now)
@@ -96,7 +96,7 @@ func (a *Analyzer) record(st *stream, r *decode.Record, now time.Duration) {
 		}
 	case wire.Reply:
 		if r.Status != wire.OK && r.Status != wire.Aborted && r.Status != wire.Skipped {
-			s.note(Rejected, now, 0, r.Status.String())
+			s.note(Rejected, once(now, r.Status.String()))
 		}
 	}
 	switch asker := st.partner; {
@@ -117,11 +117,11 @@ func (st *stream) progress(now time.Duration) {
 	st.credit.since, st.grant.since = now, now
 }
 
-func (st *stream) announce(r *decode.Record, now time.Duration, limit int) {
+func (st *stream) announce(r *decode.Record, now time.Duration) {
 	if st.announced == nil {
 		st.announced = make(map[uint64]struct{})
 	}
-	if len(st.announced) < limit {
+	if len(st.announced) < st.side.limit.ranges {
 		st.announced[r.Offset] = struct{}{}
 		st.squeezed = st.squeezed || st.tight && r.Len <= wire.MaxEager
 		st.grant.begin(now)
@@ -149,7 +149,7 @@ func (st *stream) endCreditStall(now time.Duration, open bool) {
 	if st.credit.active && st.squeezed {
 		st.grant.since = now
 	}
-	st.credit.end(st.side, CreditStall, now, open)
+	st.side.note(CreditStall, st.credit.end(now, open))
 }
 
 func (st *stream) endGrantStall(now time.Duration, open bool) {
@@ -157,13 +157,13 @@ func (st *stream) endGrantStall(now time.Duration, open bool) {
 	if st.squeezed {
 		kind, st.credit.since = CreditStall, now
 	}
-	st.grant.end(st.side, kind, now, open)
+	st.side.note(kind, st.grant.end(now, open))
 }
 
 // giveUp ends the stalls of a stream that is over.
 func (st *stream) giveUp(now time.Duration) {
 	// Without the peer's whole control lane, the relief may have gone unseen.
-	if p := st.partner; p != nil && !p.opaque && len(p.lanes[wire.Control]) <= 1 {
+	if p := st.partner; p != nil && !p.opaque && len(p.lanes[wire.Control].RangeSet) <= 1 {
 		st.endCreditStall(now, true)
 		st.endGrantStall(now, true)
 	}

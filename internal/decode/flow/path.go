@@ -2,6 +2,7 @@ package flow
 
 import (
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
@@ -15,16 +16,52 @@ const (
 	lostAfter        = time.Second
 )
 
-// A path follows one sequence of packet numbers on the native wire. A number
+// A sent is a packet that awaits its ack.
+type sent struct {
+	number  uint64
+	at      time.Duration
+	size    uint16
+	repeats uint8 // on libfabric's wire, where a resend keeps its number
+	probe   bool
+	data    bool // it has operations or their bytes
+	late    bool // already counted as reordered
+	acked   bool
+}
+
+// A flight is packets in order of number.
+type flight []sent
+
+// from returns the packets numbered n or higher.
+func (f flight) from(n uint64) flight {
+	return f[sort.Search(len(f), func(i int) bool { return f[i].number >= n }):]
+}
+
+// maxShift bounds the work of inserting a packet that came late.
+const maxShift = 256
+
+// insert adds a packet. It forgets the oldest to stay within limit.
+func (f *flight) insert(p sent, limit int) {
+	if later := len(f.from(p.number)); later <= maxShift {
+		*f = slices.Insert(*f, len(*f)-later, p)
+		*f = (*f)[max(len(*f)-limit, 0):]
+	}
+}
+
+func (f *flight) shrink(limit int) {
+	*f = slices.Clone((*f)[max(len(*f)-limit, 0):])
+}
+
+// A path follows one sequence of packet numbers. On the native wire, a number
 // that was acknowledged arrived; one that was seen and never acknowledged was
 // lost past the capture point; one that was neither was lost before it.
 type path struct {
 	side        *side
 	seen, acked rangeSet
 	flight      flight
-	distinct    uint64 // numbers seen
-	missed      uint64 // numbers acknowledged but not seen
-	order       order
+	first       uint64  // the lowest number seen
+	distinct    uint64  // numbers seen
+	missed      uint64  // numbers acknowledged but not seen
+	orders      []order // at the latest points
 
 	// The acks have a running count of ECN marks. If the capture began after the
 	// path did, the first ack shows only how many came before.
@@ -32,65 +69,78 @@ type path struct {
 	marksKnown bool
 }
 
-// saw notes a packet, and reports whether its number is new.
-func (h *path) saw(a *Analyzer, p *decode.Packet) bool {
+// arrive notes a packet's numbers. It reports whether any is new, and whether a higher one came first.
+func (h *path) arrive(p *decode.Packet, number, count uint64) (fresh, late bool) {
+	s, lateHere := h.side, h.isLate(p, number)
+	late = lateHere
+	if !s.flow.copied { // Then the points are parallel links, and the order in the whole capture counts.
+		late = number < h.seen.end()
+	}
+	fresh = h.seen.add(number, number+count, s.limit.ranges) > 0
+	if !fresh && !lateHere && p.Wire == decode.Native {
+		s.strays++
+	}
+	return fresh, late
+}
+
+// saw takes a native packet, and reports whether its number is new.
+func (h *path) saw(p *decode.Packet) bool {
 	n, s := &p.Native, h.side
-	lateHere := h.order.saw(p.Place.Point, n.Number)
-	late := s.isLate(lateHere, n.Number < h.seen.end())
-	if h.seen.add(n.Number, n.Number+1, a.rangeLimit()) == 0 {
+	fresh, late := h.arrive(p, n.Number, 1)
+	if !fresh {
 		s.Duplicates++
-		if !lateHere {
-			s.strays++
-		}
 		return false
 	}
 	h.distinct++
+	h.first = h.seen.RangeSet[0].Lo
 	if late {
 		s.Reordered++
 	}
 	switch has := n.Frames.Has; {
-	case h.acked.lacks(n.Number, n.Number+1) == 0: // the ack came first in the file, and was taken for that of a missed packet
+	case h.acked.Contains(n.Number): // the ack came first in the file, and was taken for that of a missed packet
 		h.missed -= min(h.missed, 1)
 	case has.WantsAck() || p.Inferred:
 		data := has&(wire.HasRequests|wire.HasBody) != 0 || slices.ContainsFunc(n.Frames.Segments, func(s wire.Segment) bool { return s.Len > 0 })
-		h.flight.insert(sent{number: n.Number, at: p.Elapsed, size: uint16(p.Len), probe: n.Probe(), data: data, late: late}, a.share)
+		h.flight.insert(sent{number: n.Number, at: p.Elapsed, size: uint16(p.Len), probe: n.Probe(), data: data, late: late}, s.limit.entries)
 	}
 	return true
 }
 
 // ack takes an ack, and reports whether it has news.
-func (h *path) ack(a *Analyzer, ack *wire.Ack, now time.Duration) (news bool) {
+func (h *path) ack(ack *wire.Ack, now time.Duration) (news bool) {
 	s, before, top := h.side, h.acked.end(), ack.Ranges[0].Hi-1
 	if h.marksKnown && ack.Marked > h.marks {
 		s.reportedMarks += ack.Marked - h.marks
 	}
 	h.marks, h.marksKnown = max(h.marks, ack.Marked), true
+	clean := true // So far no packet was repeated, or else we could not tell which try the ack answers.
 	for _, r := range ack.Ranges {
 		h.acked.gaps(r.Lo, r.Hi, func(lo, hi uint64) {
 			news = true
-			h.missed += h.seen.lacks(max(lo, h.seen[0].Lo), hi)
+			h.missed += h.seen.lacks(max(lo, h.first), hi)
 			for rest := h.flight.from(lo); len(rest) > 0 && rest[0].number < hi; rest = rest[1:] {
 				p := &rest[0]
 				p.acked = true
 				if p.data {
 					s.lastByte = max(s.lastByte, now)
 				}
-				if p.number == top {
-					s.roundTrip(now, now-p.at-ack.Hold, a.share)
+				clean = clean && p.repeats == 0
+				if clean && p.number == top {
+					s.roundTrip(now, now-p.at-ack.Hold, s.limit.points)
 				}
 				if p.number < before && !p.late { // a later packet overtook it past the capture point
 					s.Reordered++
 				}
 			}
 		})
-		h.acked.add(r.Lo, r.Hi, a.rangeLimit())
+		h.acked.add(r.Lo, r.Hi, s.limit.ranges)
 	}
 	if top >= before {
-		s.Trace.acking(now, top, a.share)
+		s.Trace.Acked.add(now, float64(top), s.limit.points)
 	}
 	end := h.acked.end()
 	h.settle(func(p *sent) bool {
-		return p.number < end && (end-p.number > lostAfterPackets || now-p.at > lostAfter || len(h.flight) >= a.share)
+		return p.number < end && (end-p.number > lostAfterPackets || now-p.at > lostAfter || len(h.flight) >= s.limit.entries)
 	})
 	return news
 }
@@ -117,9 +167,9 @@ func (h *path) finish() {
 	h.settle(func(p *sent) bool { return p.number < end })
 	h.flight = nil
 
-	first, last := h.seen[0].Lo, max(h.seen.end(), end)
-	unseen := last - first - h.distinct
-	unknown := h.seen.lacks(max(first, end), last)
+	last := max(h.seen.end(), end)
+	unseen := last - h.first - h.distinct
+	unknown := h.seen.lacks(max(h.first, end), last)
 	s.Missed += h.missed
 	s.gaps += unknown
 	s.lostBefore += unseen - min(unseen, unknown+h.missed)

@@ -56,10 +56,10 @@ func (a *Analyzer) pipe(st *stream, id wire.StreamID, now time.Duration) *pipe {
 	if opener == nil {
 		return nil
 	}
-	if p := opener.open[number]; p != nil || opener.settled.lacks(number, number+1) == 0 {
+	if p := opener.open[number]; p != nil || opener.settled.Contains(number) {
 		return p
 	}
-	if len(opener.open) >= a.share {
+	if len(opener.open) >= a.limit.entries {
 		a.settleAll(opener, now, false)
 	}
 	if opener.open == nil {
@@ -90,7 +90,7 @@ func (a *Analyzer) streamFrames(st *stream, packet *decode.Packet) (news bool) {
 		}
 		h.ended = h.ended || f.Fin
 		if h.end == h.limit {
-			st.block(h, n, a.share)
+			st.block(h, n)
 		}
 		if p.label == 0 {
 			a.callSegment(p, f, now)
@@ -102,7 +102,7 @@ func (a *Analyzer) streamFrames(st *stream, packet *decode.Packet) (news bool) {
 		if p := a.pipe(st, f.ID, now); p != nil {
 			p.takeStatus(f, now)
 			if f.Blocked {
-				st.block(&p.halves[f.ID&1], n, a.share)
+				st.block(&p.halves[f.ID&1], n)
 			}
 			a.settleIfOver(p, now)
 		}
@@ -132,8 +132,8 @@ func (p *pipe) takeStatus(f *wire.StreamStatus, now time.Duration) {
 }
 
 // block notes that a packet has taken h to its limit, unless a higher one is on its way.
-func (st *stream) block(h *half, n *decode.NativePacket, limit int) {
-	if !h.blocked && !h.ended && h.limit <= h.end && len(st.unacked) < min(limit, maxRanges) {
+func (st *stream) block(h *half, n *decode.NativePacket) {
+	if !h.blocked && !h.ended && h.limit <= h.end && len(st.unacked) < st.side.limit.ranges {
 		h.blocked, h.path, h.packet = true, n.Path, n.Number
 		st.unacked = append(st.unacked, h)
 	}
@@ -151,10 +151,7 @@ func (st *stream) beginReaderStalls(now time.Duration) {
 
 // unblock ends any wait for the reader. Open says that it was never relieved.
 func (h *half) unblock(now time.Duration, open bool) {
-	if h.stall.active {
-		h.stalls.add(h.stall.since, max(now-h.stall.since, 0), open)
-	}
-	h.blocked, h.stall.active = false, false
+	h.blocked, h.stalls = false, h.stalls.plus(h.stall.end(now, open))
 }
 
 func (a *Analyzer) settleIfOver(p *pipe, now time.Duration) {
@@ -178,7 +175,7 @@ func (st *stream) isWhole() bool {
 // settle adds a pipe to the figures of its sides, and forgets it.
 func (a *Analyzer) settle(p *pipe, now time.Duration, whole bool) {
 	delete(p.opener.open, p.number)
-	p.opener.settled.add(p.number, p.number+1, a.rangeLimit())
+	p.opener.settled.add(p.number, p.number+1, a.limit.ranges)
 	for i, s := range [...]*side{p.opener.side, p.opener.side.peer} {
 		h := &p.halves[i]
 		h.stall.active = h.stall.active && whole
@@ -192,7 +189,7 @@ func (a *Analyzer) settle(p *pipe, now time.Duration, whole bool) {
 		}
 	}
 	if p.named {
-		a.countCall(p, now, whole)
+		p.countCall(now, whole)
 	}
 }
 

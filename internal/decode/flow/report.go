@@ -3,6 +3,7 @@ package flow
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -58,7 +59,7 @@ type Direction struct {
 	TailRTT    Micros `json:"rtt_p99_us,omitempty"`
 	MaxRTT     Micros `json:"rtt_max_us,omitempty"`
 
-	Trace *Trace `json:"-"` // nil unless asked for
+	Trace Trace `json:"-"` // empty unless asked for
 }
 
 // Micros is a duration that JSON shows in microseconds.
@@ -70,31 +71,30 @@ func (m Micros) MarshalJSON() ([]byte, error) { return json.Marshal(float64(m) /
 func (m Micros) String() string { return decode.Duration(time.Duration(m)) }
 
 func (f *flow) report(end time.Duration) *Report {
-	r := &Report{Wire: f.wire, Start: f.first, End: f.last}
 	_, mixed := f.mixedUp()
 	for i, s := range f.sides {
 		s.Marked = max(s.Marked, s.reportedMarks)
 		s.Lost = s.lostBefore + s.lostPast
-		s.LossUnknown = f.wire == decode.Native && s.Packets > 0 && (s.acksRead == 0 || s.Opaque == 0 && s.acksHidden > s.acksRead)
+		s.LossUnknown = f.Wire == decode.Native && s.Packets > 0 && (s.acksRead == 0 || s.Opaque == 0 && s.acksHidden > s.acksRead)
 		if s.lastByte > s.firstByte {
 			s.Goodput = 8 * float64(s.Bytes) / float64(s.lastByte-s.firstByte)
 		}
 		if mixed {
 			s.Reordered = 0
 		}
+		s.timing = s.bestTiming()
 		if mixed || f.untimed {
-			s.useRoundTrips(histogram{}, Series{})
-		} else {
-			s.chooseRoundTrips()
+			s.timing = timing{}
 		}
 		h := &s.rtt
+		s.Trace.RTT = s.trace
 		s.RoundTrips, s.MinRTT, s.MaxRTT = h.n, Micros(h.min), Micros(h.max)
 		s.MedianRTT, s.TailRTT = Micros(h.quantile(0.5)), Micros(h.quantile(0.99))
-		s.Methods = s.sortedMethods()
-		r.Directions[i] = &s.Direction
+		s.sortMethods()
+		f.Directions[i] = &s.Direction
 	}
-	r.Findings = f.findings(end)
-	return r
+	f.judge(end)
+	return &f.Report
 }
 
 // MarshalJSON returns an object of type "flow".
@@ -122,10 +122,8 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 // String returns several lines, each with its end, that fit decode.Columns.
 func (r *Report) String() string {
 	var b strings.Builder
-	d, wire := r.Directions[0], fmt.Sprintf(" %s wire,", r.Wire)
-	if d.Sealed {
-		wire += " encrypted,"
-	}
+	d := r.Directions[0]
+	wire := fmt.Sprintf(" %s wire,%s", r.Wire, when(d.Sealed, " encrypted,"))
 	b.WriteString(decode.Wrap("", 1, d.From.String(), "<> "+d.To.String(), wire, decode.Duration(r.End-r.Start)+" from "+clock(r.Start)))
 	for _, d := range r.Directions {
 		d.describe(&b, r.Wire)
@@ -133,78 +131,62 @@ func (r *Report) String() string {
 	for _, f := range r.Findings {
 		b.WriteString(decode.WrapText("  finding: ", 4, f.Text))
 	}
-	if len(r.Findings) == 0 {
-		b.WriteString("  no findings\n")
-	}
-	return b.String()
+	return b.String() + when(len(r.Findings) == 0, "  no findings\n")
 }
 
 func (d *Direction) describe(b *strings.Builder, w decode.Wire) {
 	b.WriteString(decode.Wrap("  ", 2, d.From.String(), "> "+d.To.String()))
+	// line leaves out the parts that are empty.
 	line := func(label string, parts ...string) {
+		parts = slices.DeleteFunc(parts, func(part string) bool { return part == "" })
 		for i := range len(parts) - 1 {
 			parts[i] += ","
 		}
 		label = fmt.Sprintf("    %-11s ", label)
 		b.WriteString(decode.Wrap(label, len(label), parts...))
 	}
+	some := func(n uint64, what string) string { return when(n > 0, fmt.Sprint(n, " ", what)) }
+	count := func(n uint64, noun string) string { return when(n > 0, decode.Count(n, noun)) }
+
 	if d.Translated != (End{}) {
 		line("NAT", "also seen as "+d.Translated.String())
 	}
-	var parts []string
-	optional := func(n uint64, text string) {
-		if n > 0 {
-			parts = append(parts, text)
-		}
-	}
-
 	if d.Packets == 0 {
 		line("packets", "0")
 		return
 	}
-	hidden := d.Opaque > 0 && d.Bytes == 0 && d.Messages == 0
-	parts = []string{fmt.Sprintf("%d (%s)", d.Packets, decode.Bytes(d.WireBytes))}
-	if !hidden {
-		parts = append(parts, fmt.Sprintf("%d resent", d.Resends))
-	}
-	switch {
-	case d.LossUnknown:
-		parts = append(parts, "loss unknown")
-	case !hidden && w == decode.Native:
-		parts = append(parts, fmt.Sprintf("%d lost", d.Lost))
-	}
-	parts = append(parts, fmt.Sprintf("%d reordered", d.Reordered))
-	optional(d.Duplicates, fmt.Sprintf("%d duplicated", d.Duplicates))
-	optional(d.Marked, fmt.Sprintf("%d marked by ECN", d.Marked))
-	optional(d.Opaque, fmt.Sprintf("%d with contents hidden", d.Opaque))
-	if d.Paths > 1 {
-		parts = append(parts, fmt.Sprintf("on %d paths", d.Paths))
-	}
-	line("packets", parts...)
-
+	legible := d.Opaque == 0 || d.Bytes+d.Messages > 0
+	line("packets",
+		fmt.Sprintf("%d (%s)", d.Packets, decode.Bytes(d.WireBytes)),
+		when(legible, fmt.Sprint(d.Resends, " resent")),
+		when(d.LossUnknown, "loss unknown"),
+		when(!d.LossUnknown && legible && w == decode.Native, fmt.Sprint(d.Lost, " lost")),
+		fmt.Sprint(d.Reordered, " reordered"),
+		some(d.Duplicates, "duplicated"),
+		some(d.Marked, "marked by ECN"),
+		some(d.Opaque, "with contents hidden"),
+		when(d.Paths > 1, fmt.Sprintf("on %d paths", d.Paths)))
 	if d.Messages+d.Writes+d.Reads+d.Atomics+d.Connections+d.Bytes > 0 {
-		parts = nil
-		optional(d.Connections, decode.Count(d.Connections, "connection"))
-		optional(d.Messages, decode.Count(d.Messages, "message"))
-		optional(d.Writes, decode.Count(d.Writes, "write"))
-		optional(d.Reads, decode.Count(d.Reads, "read"))
-		optional(d.Atomics, decode.Count(d.Atomics, "atomic"))
-		parts = append(parts, decode.Bytes(d.Bytes))
-		if d.Goodput > 0 {
-			parts = append(parts, "goodput "+decode.Rate(d.Goodput*1e9))
-		}
-		line("carried", parts...)
+		line("carried",
+			count(d.Connections, "connection"),
+			count(d.Messages, "message"),
+			count(d.Writes, "write"),
+			count(d.Reads, "read"),
+			count(d.Atomics, "atomic"),
+			decode.Bytes(d.Bytes),
+			when(d.Goodput > 0, "goodput "+decode.Rate(d.Goodput*1e9)))
 	}
 	for _, m := range d.Methods {
-		parts = []string{fmt.Sprintf("%+q", m.Name), decode.Count(m.Calls, "call")}
-		optional(m.Failed, fmt.Sprintf("%d failed", m.Failed))
-		optional(m.Canceled, fmt.Sprintf("%d canceled", m.Canceled))
-		optional(m.Unfinished, fmt.Sprintf("%d unfinished", m.Unfinished))
-		optional(m.times.n, "p50 "+m.Median.String())
-		optional(m.times.n, "max "+m.Max.String())
-		line("method", parts...)
+		line("method",
+			fmt.Sprintf("%+q", m.Name),
+			count(m.Calls, "call"),
+			some(m.Failed, "failed"),
+			some(m.Canceled, "canceled"),
+			some(m.Unfinished, "unfinished"),
+			when(m.times.n > 0, "p50 "+m.Median.String()),
+			when(m.times.n > 0, "max "+m.Max.String()))
 	}
 	if d.RoundTrips > 0 {
-		line("round trip", "min "+d.MinRTT.String(), "p50 "+d.MedianRTT.String(), "p99 "+d.TailRTT.String(), "max "+d.MaxRTT.String(), decode.Count(d.RoundTrips, "sample"))
+		line("round trip", "min "+d.MinRTT.String(), "p50 "+d.MedianRTT.String(), "p99 "+d.TailRTT.String(), "max "+d.MaxRTT.String(), count(d.RoundTrips, "sample"))
 	}
 }

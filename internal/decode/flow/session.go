@@ -93,9 +93,6 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 	case wire.TypeHello:
 		a.expect(s.peer, n.Number)
 		s.hello(now, helloKey{n.Number, n.Cookie})
-		if !n.Cookie {
-			s.openings++
-		}
 		for _, st := range s.streams {
 			st.queried = st.queried || st.reset && now-st.resetAt < queryWithin
 		}
@@ -111,12 +108,9 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 	case wire.TypeRefuse:
 		s.peer.greeted(now)
 		s.peer.opening.answered = false // Anyone can forge a refusal, so its receiver rightly tries again.
-		s.note(Refused, now, 0, wire.Refusal(n.Number).String())
+		s.note(Refused, once(now, wire.Refusal(n.Number).String()))
 	case wire.TypeTLS:
-		if s.tlsPackets == 0 {
-			s.tlsAt = now
-		}
-		s.tlsPackets++
+		s.flow.tls.add(now)
 	case wire.TypeReset:
 		s.peer.answered(now)
 		if st := a.streams[n.Number]; st != nil && !st.reset {
@@ -190,11 +184,11 @@ func (s *side) reopened(at time.Duration) {
 	if other == nil || old.private || old.closed() || old.reset || other.reset || other.first > at {
 		return
 	}
-	if in := s.incidents[Silence]; in != nil && in.at+in.longest >= old.last { // a silence explains it: the side gave up on its peer
+	if in := s.incidents[Silence]; in.count > 0 && in.at+in.longest >= old.last { // a silence explains it: the side gave up on its peer
 		return
 	}
 	if at-old.last < freshSession {
-		s.note(Restarted, at, 0, "it opened a new session without ending the old one")
+		s.note(Restarted, once(at, "it opened a new session without ending the old one"))
 	}
 }
 
@@ -206,15 +200,12 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 		s.Paths = max(s.Paths, int(n.Path)+1)
 	}
 	h := st.paths[n.Path]
-	allArrived := len(h.flight) == 0 && len(h.acked) > 0
-	if !h.saw(a, p) {
+	allArrived := len(h.flight) == 0 && h.acked.end() > 0
+	if !h.saw(p) {
 		return
 	}
 	resend := n.Resend()
-	if resend {
-		s.Resends++
-	}
-	s.Trace.sending(now, n.Number, resend, a.share)
+	s.sending(now, n.Number, resend)
 	if p.Marked() {
 		s.Marked++
 	}
@@ -225,7 +216,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	st.goodbye = st.goodbye || has&wire.HasGoodbye != 0
 	switch {
 	case st.closed():
-		s.wait, s.peer.wait = wait{}, wait{}
+		s.wait, s.peer.wait = run{}, run{}
 		st.giveUp(now)
 		if st.partner != nil {
 			st.partner.giveUp(now)
@@ -237,7 +228,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 
 	switch fresh := a.chunks(st, p); {
 	case fresh || !allArrived && resend:
-		s.needless = repeats{}
+		s.needless = run{}
 	case resend && n.HasChunkHeader():
 		s.needless.add(now)
 	}
@@ -258,9 +249,9 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	if other.queried && !p.Inferred {
 		other.reset, other.queried = false, false
 	}
-	if acked := other.paths[n.Path]; acked != nil && has&wire.HasAck != 0 && acked.ack(a, &n.Frames.Ack, now) {
+	if acked := other.paths[n.Path]; acked != nil && has&wire.HasAck != 0 && acked.ack(&n.Frames.Ack, now) {
 		s.peer.answered(now)
-		s.needless = repeats{}
+		s.needless = run{}
 		other.beginReaderStalls(now)
 	}
 }
@@ -275,7 +266,7 @@ func (a *Analyzer) finish(st *stream, end time.Duration) {
 	if st.reset {
 		end = st.resetAt
 	}
-	st.giveUp(min(end, st.side.flow.last))
+	st.giveUp(min(end, st.side.flow.End))
 	if st.closed() {
 		end = st.last
 	}
@@ -284,6 +275,6 @@ func (a *Analyzer) finish(st *stream, end time.Duration) {
 	// restart only if the sender went on to query it.
 	confirmed := st.partner != nil || st.wants == 0
 	if st.reset && confirmed && !st.closed() && (st.queried || !st.opaque) {
-		st.side.peer.note(Restarted, st.resetAt, 0, "it no longer knew the session")
+		st.side.peer.note(Restarted, once(st.resetAt, "it no longer knew the session"))
 	}
 }

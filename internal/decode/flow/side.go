@@ -9,18 +9,17 @@ import (
 // A side is one end of a flow, as a sender.
 type side struct {
 	Direction
-	flow *flow
-	peer *side
+	timing // by the first sighting of each packet
+	flow   *flow
+	peer   *side
+	limit  *limits
 
-	rtt                  histogram
 	firstByte, lastByte  time.Duration // when payload was first sent, and last sent or acknowledged
 	openings             uint64        // packets that began a handshake
-	helloAt              time.Duration
-	hellos               int // since the peer last answered one
+	hellos               run           // since the peer last answered one
 	opening              opening
-	tlsPackets           uint64
-	tlsAt                time.Duration // when it sent the first of those
-	needless             repeats       // resends of what the peer had acknowledged
+	needless             run // resends of what the peer had acknowledged
+	wait                 run // its attempts since it last had an answer
 	handshakeRTT         time.Duration
 	lostBefore, lostPast uint64     // Lost, by which side of the capture point
 	gaps                 uint64     // packet numbers not seen, whose fate no ack tells
@@ -30,11 +29,9 @@ type side struct {
 	place                pcap.Place // of its latest packet
 	stations             []*station
 	bounces              []bounce
-	wait                 wait
 	sizes                sizes
-	incidents            map[Kind]*incident
+	incidents            map[Kind]incident
 	readerStalls         []incident // of the pipes that waited longest, each named in its detail
-	methods              map[string]*Method
 
 	streams []*stream // the latest sessions on the native wire, oldest first
 	fabric  *fabricSender
@@ -49,37 +46,37 @@ type incident struct {
 	detail         string // of the first
 }
 
-// note records that something of this kind began at a time and lasted d.
-func (s *side) note(kind Kind, at, d time.Duration, detail string) {
-	s.incident(kind, at, detail).add(at, d, false)
+// once returns an incident that happened at a moment.
+func once(at time.Duration, detail string) incident {
+	return incident{count: 1, at: at, detail: detail}
 }
 
-// incident returns the sum for a kind, which it starts if need be.
-func (s *side) incident(kind Kind, at time.Duration, detail string) *incident {
-	in := s.incidents[kind]
-	if in == nil {
-		if s.incidents == nil {
-			s.incidents = make(map[Kind]*incident)
-		}
-		in = &incident{at: at, detail: detail}
-		s.incidents[kind] = in
+// lasting returns one that happened between two times. Open says that it was never relieved.
+func lasting(from, to time.Duration, open bool) incident {
+	d := max(to-from, 0)
+	return incident{count: 1, at: from, longest: d, total: d, open: open}
+}
+
+// plus returns the sum of in and a later incident.
+func (in incident) plus(next incident) incident {
+	if in.count == 0 {
+		return next
+	}
+	in.count, in.total = in.count+next.count, in.total+next.total
+	if next.longest > in.longest {
+		in.at, in.longest, in.open = next.at, next.longest, next.open
 	}
 	return in
 }
 
-func (in *incident) add(at, d time.Duration, open bool) {
-	in.count++
-	in.total += d
-	if d > in.longest {
-		in.at, in.longest = at, d
-	}
-	if d == in.longest {
-		in.open = open
+func (s *side) note(kind Kind, in incident) {
+	if in.count > 0 {
+		s.incidents[kind] = s.incidents[kind].plus(in)
 	}
 }
 
 // isLong reports whether stalls are a finding. Many short ones are once they take most of a span.
-func (in *incident) isLong(span time.Duration) bool {
+func (in incident) isLong(span time.Duration) bool {
 	return in.longest >= minStall || in.total >= 2*minStall && in.total >= span/2
 }
 
@@ -95,20 +92,34 @@ func (w *stall) begin(now time.Duration) {
 	}
 }
 
-// end notes the stall, if there is one. Open says that it was never relieved.
-func (w *stall) end(s *side, kind Kind, now time.Duration, open bool) {
+// end returns the stall as an incident, which is zero if there was none.
+func (w *stall) end(now time.Duration, open bool) incident {
 	if !w.active {
-		return
+		return incident{}
 	}
 	w.active = false
-	s.incident(kind, w.since, "").add(w.since, max(now-w.since, 0), open)
+	return lasting(w.since, now, open)
 }
 
-// A wait is a sender's attempts since it last had an answer.
-type wait struct {
-	since, latest time.Duration
-	attempts      int
+// A run counts packets of one kind.
+type run struct {
+	count         uint64
+	first, latest time.Duration
 }
+
+func (r *run) add(now time.Duration) {
+	if r.count == 0 {
+		r.first = now
+	}
+	r.count++
+	r.latest = now
+}
+
+func (r run) span() time.Duration { return r.latest - r.first }
+
+// persistent reports whether packets that ask again for an answer, which the capture
+// already has, go on too long for it to be merely on its way.
+func (r run) persistent() bool { return r.count >= minAttempts && r.span() >= 2*minSilence }
 
 const (
 	// Packets closer together than this are one attempt.
@@ -120,52 +131,33 @@ const (
 
 // ask notes a packet that calls for an answer.
 func (s *side) ask(now time.Duration) {
-	switch w := &s.wait; {
-	case w.attempts == 0:
-		*w = wait{now, now, 1}
-	case now-w.latest >= attemptGap:
-		w.latest = now
-		w.attempts++
+	if s.wait.count == 0 || now-s.wait.latest >= attemptGap {
+		s.wait.add(now)
 	}
+}
+
+// waited reports whether by now the side's wait has lasted a given time, and several round trips.
+func (s *side) waited(now, least time.Duration) bool {
+	return now-s.wait.first >= max(least, 4*s.rtt.min)
 }
 
 // ignored reports whether the side has been kept waiting too long by now.
 func (s *side) ignored(now time.Duration) bool {
-	return s.wait.attempts >= minAttempts && now-s.wait.since >= max(minSilence, 4*s.rtt.min)
+	return s.wait.count >= minAttempts && s.waited(now, minSilence)
 }
 
 func (s *side) answered(now time.Duration) {
 	if s.ignored(now) {
-		s.note(Silence, s.wait.since, now-s.wait.since, "")
+		s.note(Silence, lasting(s.wait.first, now, false))
 	}
-	s.wait = wait{}
-}
-
-// repeats counts a side's packets that ask again for an answer which the capture
-// already has. A long run of them means that answers do not get through.
-type repeats struct {
-	count         uint64
-	first, latest time.Duration
-}
-
-func (r *repeats) add(now time.Duration) {
-	if r.count == 0 {
-		r.first = now
-	}
-	r.count++
-	r.latest = now
-}
-
-// persistent reports whether the run is too long for answers to be merely on their way.
-func (r *repeats) persistent() bool {
-	return r.count >= minAttempts && r.latest-r.first >= 2*minSilence
+	s.wait = run{}
 }
 
 // An opening is a side's handshake, until the side goes on to send something else.
 type opening struct {
 	key      helloKey // of the latest hello
 	answered bool
-	repeats
+	repeats  run // of that hello, after its answer
 }
 
 // A helloKey is the same for a hello and its repeats.
@@ -180,20 +172,32 @@ func (s *side) hello(now time.Duration, key helloKey) {
 	case o.key != key:
 		*o = opening{key: key}
 	case o.answered:
-		o.add(now)
+		o.repeats.add(now)
+	}
+	if !key.cookie {
+		s.openings++
 	}
 	s.ask(now)
-	s.helloAt = now
-	s.hellos++
+	s.hellos.add(now)
 }
 
 // greeted notes the answer to a hello.
 func (s *side) greeted(now time.Duration) {
-	if s.hellos == 1 && s.handshakeRTT == 0 {
-		s.handshakeRTT = max(now-s.helloAt, 0)
+	if s.hellos.count == 1 && s.handshakeRTT == 0 {
+		s.handshakeRTT = max(now-s.hellos.first, 0)
 	}
-	s.hellos, s.opening.answered = 0, true
+	s.hellos, s.opening.answered = run{}, true
 	s.answered(now)
+}
+
+// sending notes a packet number going by.
+func (s *side) sending(now time.Duration, number uint64, resend bool) {
+	series := &s.Trace.Sent
+	if resend {
+		s.Resends++
+		series = &s.Trace.Resent
+	}
+	series.add(now, float64(number), s.limit.points)
 }
 
 // carried counts n bytes of payload that had not been seen before.
@@ -206,38 +210,28 @@ func (s *side) carried(now time.Duration, n uint64) {
 	}
 	s.Bytes += n
 	s.lastByte = max(s.lastByte, now)
-	if s.Trace != nil {
+	if s.limit.points > 0 {
 		s.Trace.Goodput.add(now, n)
 	}
 }
 
-func (s *side) roundTrip(now, d time.Duration, share int) {
-	d = max(d, 0)
-	s.rtt.add(d)
-	if s.Trace != nil {
-		s.Trace.RTT.add(now, float64(d), share)
-	}
-}
-
-// shrink brings the side's tables within a smaller share.
-func (s *side) shrink(share int) {
+// shrink brings the side's tables within limits that have fallen.
+func (s *side) shrink() {
 	for _, st := range s.streams {
 		for _, p := range st.paths {
 			if p != nil {
-				p.flight.shrink(share)
+				p.flight.shrink(s.limit.entries)
 			}
 		}
 	}
-	for _, at := range s.stations {
-		at.flight.shrink(stationShare(share))
-		at.trace.thin(stationShare(share))
-	}
 	if s.fabric != nil {
-		s.fabric.flight.shrink(share)
+		s.fabric.flight.shrink(s.limit.entries)
 	}
-	if t := s.Trace; t != nil {
-		for _, series := range []*Series{&t.Sent, &t.Resent, &t.Acked, &t.RTT} {
-			series.thin(share)
-		}
+	for _, at := range s.stations {
+		at.flight.shrink(s.limit.entries / maxStations)
+		at.trace.thin(s.limit.entries / maxStations)
+	}
+	for _, series := range []*Series{&s.Trace.Sent, &s.Trace.Resent, &s.Trace.Acked, &s.trace} {
+		series.thin(s.limit.points)
 	}
 }

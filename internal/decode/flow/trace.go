@@ -24,40 +24,29 @@ type Point struct {
 	Value float64
 }
 
-// A Series keeps points at least a gap apart, and widens the gap when it is
+// A Series keeps one point in each step of time, and doubles the step when it is
 // full. Lone points therefore survive, where keeping every nth would lose them.
 type Series struct {
 	Points []Point
-	gap    time.Duration
+	shift  uint8 // the step is 1<<shift nanoseconds
 }
 
-func (s *Series) add(at time.Duration, v float64, share int) {
-	if n := len(s.Points); n > 0 && (at-s.Points[n-1].At).Abs() < s.gap {
-		return
+func (s *Series) sameStep(a, b Point) bool { return uint64(a.At^b.At)>>s.shift == 0 }
+
+// add does nothing if the limit is zero.
+func (s *Series) add(at time.Duration, v float64, limit int) {
+	p, n := Point{at, v}, len(s.Points)
+	if limit > 0 && (n == 0 || !s.sameStep(s.Points[n-1], p)) {
+		s.Points = append(s.Points, p)
+		s.thin(limit)
 	}
-	s.Points = append(s.Points, Point{at, v})
-	s.thin(share)
 }
 
-func (s *Series) thin(share int) {
-	limit := min(share, maxPoints)
-	if len(s.Points) <= limit {
-		return
+func (s *Series) thin(limit int) {
+	for len(s.Points) > limit {
+		s.shift++
+		s.Points = slices.Clone(slices.CompactFunc(s.Points, s.sameStep))
 	}
-	for len(s.Points) > limit*3/4 {
-		s.gap = max(s.gap+s.gap/2, time.Microsecond)
-		if s.gap > 1<<60 { // the times are absurd, and widening further would overflow
-			s.Points, s.gap = s.Points[:limit/2], 1<<60
-		}
-		kept := s.Points[:1]
-		for _, p := range s.Points[1:] {
-			if (p.At - kept[len(kept)-1].At).Abs() >= s.gap {
-				kept = append(kept, p)
-			}
-		}
-		s.Points = kept
-	}
-	s.Points = slices.Clone(s.Points)
 }
 
 // Bins count bytes in equal steps of time, which widen to keep their number down.
@@ -83,21 +72,4 @@ func (b *Bins) add(at time.Duration, n uint64) {
 		b.Bytes = append(b.Bytes, 0)
 	}
 	b.Bytes[i] += n
-}
-
-// sending notes a packet number going by.
-func (t *Trace) sending(at time.Duration, number uint64, resend bool, share int) {
-	switch {
-	case t == nil:
-	case resend:
-		t.Resent.add(at, float64(number), share)
-	default:
-		t.Sent.add(at, float64(number), share)
-	}
-}
-
-func (t *Trace) acking(at time.Duration, number uint64, share int) {
-	if t != nil {
-		t.Acked.add(at, float64(number), share)
-	}
 }
