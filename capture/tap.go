@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"fmt"
 	"io"
 	"net/netip"
 	"sync"
@@ -48,8 +49,9 @@ type TapStats struct {
 
 // A batch holds copies of trains, back to back in data.
 type batch struct {
-	trains []train
-	data   []byte
+	trains    []train
+	data      []byte
+	datagrams uint64
 }
 
 type train struct {
@@ -108,7 +110,10 @@ func (t *Tap) Close() error {
 	t.mu.Unlock()
 	t.signal()
 	<-t.done
-	return t.err
+	if t.err != nil {
+		return fmt.Errorf("write capture: %w", t.err)
+	}
+	return nil
 }
 
 func (t *Tap) signal() {
@@ -129,6 +134,7 @@ func (t *Tap) record(tr train, data []byte) {
 		t.stats.Dropped += tr.datagrams()
 	default:
 		q.trains, q.data = append(q.trains, tr), append(q.data, data...)
+		q.datagrams += tr.datagrams()
 		if len(q.trains) == 1 {
 			t.signal()
 		}
@@ -155,22 +161,18 @@ func (t *Tap) run(w io.Writer) {
 		if len(b.data) < maxBatchBytes/16 {
 			time.Sleep(writePause)
 		}
-		b.trains, b.data = b.trains[:0], b.data[:0]
+		*b = batch{trains: b.trains[:0], data: b.data[:0]}
 	}
 }
 
 // settle adds a batch to the statistics. If writing it failed at any point, all of it counts as dropped.
 func (t *Tap) settle(b *batch, err error) {
-	var n uint64
-	for i := range b.trains {
-		n += b.trains[i].datagrams()
-	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.err = err
 	if err != nil {
-		t.stats.Dropped += n
+		t.stats.Dropped += b.datagrams
 	} else {
-		t.stats.Written += n
+		t.stats.Written += b.datagrams
 	}
 }

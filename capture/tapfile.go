@@ -2,8 +2,8 @@ package capture
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
-	"fmt"
 	"io"
 	"time"
 
@@ -14,7 +14,7 @@ import (
 
 // A fileWriter turns batches into pcapng.
 type fileWriter struct {
-	out     *bufio.Writer
+	out     *bufio.Writer    // ng takes it for its own buffer
 	ng      *pcapgo.NgWriter // nil until the first batch
 	ifaces  map[*source]int
 	dropped uint64 // as the file last gave it
@@ -26,6 +26,7 @@ type fileWriter struct {
 	ip4      layers.IPv4
 	ip6      layers.IPv6
 	udp      layers.UDP
+	payload  gopacket.Payload
 }
 
 func newFileWriter(w io.Writer) *fileWriter {
@@ -33,12 +34,7 @@ func newFileWriter(w io.Writer) *fileWriter {
 }
 
 // write writes and flushes a batch, and the count of dropped datagrams if that has grown.
-func (f *fileWriter) write(b *batch, dropped uint64) (err error) {
-	defer func() {
-		if err != nil {
-			err = fmt.Errorf("write capture: %w", err)
-		}
-	}()
+func (f *fileWriter) write(b *batch, dropped uint64) error {
 	data := b.data
 	for i := range b.trains {
 		t := &b.trains[i]
@@ -59,10 +55,7 @@ func (f *fileWriter) write(b *batch, dropped uint64) (err error) {
 			return err
 		}
 	}
-	if err := f.ng.Flush(); err != nil {
-		return err
-	}
-	return f.out.Flush()
+	return f.ng.Flush()
 }
 
 // iface returns a link's number in the file, and describes the link if it is new.
@@ -88,10 +81,7 @@ func (f *fileWriter) writeTrain(t *train, data []byte) error {
 		return err
 	}
 	for range t.datagrams() {
-		n := len(data)
-		if t.segment > 0 {
-			n = min(n, t.segment)
-		}
+		n := min(len(data), cmp.Or(t.segment, len(data)))
 		packet, err := f.wrap(t, data[:n])
 		if err != nil {
 			return err
@@ -112,35 +102,29 @@ func (f *fileWriter) wrap(t *train, payload []byte) ([]byte, error) {
 	f.udp.SrcPort, f.udp.DstPort, f.udp.Checksum = layers.UDPPort(t.src.Port()), layers.UDPPort(t.dst.Port()), 0
 	var ip gopacket.SerializableLayer = &f.ip4
 	f.ether = layers.Ethernet{SrcMAC: f.mac[:], DstMAC: f.mac[:], EthernetType: layers.EthernetTypeIPv4}
-	v6 := !t.dst.Addr().Is4()
-	if v6 {
+	// The UDP checksum is most of the cost of writing, and only IPv6 requires one.
+	options := gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: !t.dst.Addr().Is4()}
+	if options.ComputeChecksums {
 		f.ip6 = layers.IPv6{Version: 6, TrafficClass: uint8(t.ecn), HopLimit: hops, NextHeader: layers.IPProtocolUDP, SrcIP: f.src[:], DstIP: f.dst[:]}
-		if err := f.udp.SetNetworkLayerForChecksum(&f.ip6); err != nil {
-			return nil, err
-		}
+		_ = f.udp.SetNetworkLayerForChecksum(&f.ip6) // It fails only for a layer that is not IP.
 		ip, f.ether.EthernetType = &f.ip6, layers.EthernetTypeIPv6
 	} else {
 		f.ip4 = layers.IPv4{Version: 4, TOS: uint8(t.ecn), TTL: hops, Protocol: layers.IPProtocolUDP, SrcIP: f.src[12:], DstIP: f.dst[12:]}
 	}
-	if err := f.buf.Clear(); err != nil {
-		return nil, err
-	}
-	if err := gopacket.Payload(payload).SerializeTo(f.buf, gopacket.SerializeOptions{}); err != nil {
-		return nil, err
-	}
-	// The UDP checksum is most of the cost of writing, and only IPv6 requires one.
-	if err := f.udp.SerializeTo(f.buf, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: v6}); err != nil {
+	f.payload = payload
+	if err := gopacket.SerializeLayers(f.buf, options, &f.udp, &f.payload); err != nil {
 		return nil, err
 	}
 	// In UDP a checksum of 0 means "none", so a sum that comes to 0 is sent as
 	// all ones (RFC 768). gopacket does not do that.
-	if v6 && f.udp.Checksum == 0 {
+	if options.ComputeChecksums && f.udp.Checksum == 0 {
 		const checksumOffset = 6
 		binary.BigEndian.PutUint16(f.buf.Bytes()[checksumOffset:], 0xffff)
 	}
-	if err := ip.SerializeTo(f.buf, gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}); err != nil {
+	options.ComputeChecksums = true
+	if err := ip.SerializeTo(f.buf, options); err != nil {
 		return nil, err
 	}
-	err := f.ether.SerializeTo(f.buf, gopacket.SerializeOptions{})
+	err := f.ether.SerializeTo(f.buf, options)
 	return f.buf.Bytes(), err
 }

@@ -70,10 +70,19 @@ are read as one capture, in order of time.`,
 }
 
 // A decodeResult is what was learned of a capture, even one that proved damaged.
+// In JSON it is the summary.
 type decodeResult struct {
-	totals   decode.Totals
-	flows    []*flow.Report
-	warnings []string
+	Type string `json:"type"`
+	decode.Totals
+	Flows       int      `json:"flows"`
+	Messages    uint64   `json:"messages"`
+	Bytes       uint64   `json:"bytes"`
+	Retransmits uint64   `json:"retransmits"`
+	Findings    int      `json:"findings"`
+	Warnings    []string `json:"warnings,omitempty"`
+	Error       string   `json:"error,omitempty"`
+
+	flows []*flow.Report
 }
 
 func (f *decodeFlags) run(cmd *cobra.Command, paths []string, warnf func(string, ...any)) error {
@@ -85,11 +94,11 @@ func (f *decodeFlags) run(cmd *cobra.Command, paths []string, warnf func(string,
 	var writeErr error
 	if f.json {
 		writeErr = f.printJSON(out, res, err)
-	} else if f.summary && res.totals.Packets > 0 {
+	} else if f.summary && res.Packets > 0 {
 		res.print(out)
 	}
 	writeErr = cmp.Or(writeErr, out.Flush())
-	for _, w := range res.warnings {
+	for _, w := range res.Warnings {
 		warnf("%s", w)
 	}
 	return cmp.Or(writeErr, err)
@@ -132,16 +141,16 @@ func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer
 
 	analyzer := flow.NewAnalyzer(f.plot != "")
 	err = f.printPackets(out, d, analyzer)
-	res.totals, res.warnings = d.Totals(), d.Warnings()
-	res.flows = analyzer.Finish(res.totals.Duration)
+	res.Totals, res.Warnings = d.Totals(), d.Warnings()
+	res.flows = analyzer.Finish(res.Duration)
 	if f.summary {
-		res.warnings = append(res.warnings, analyzer.Warnings()...)
+		res.Warnings = append(res.Warnings, analyzer.Warnings()...)
 	}
 	if cmd.Context().Err() != nil && !live {
-		res.warnings = append(res.warnings, "interrupted after "+decode.Count(uint64(res.totals.Frames), "frame")+"; the rest of the file was not read")
+		res.Warnings = append(res.Warnings, "interrupted after "+decode.Count(uint64(res.Frames), "frame")+"; the rest of the file was not read")
 	}
-	if res.totals.Packets == 0 && err == nil {
-		res.warnings = append(res.warnings, "found no rxd packets"+decodeRest(res.totals))
+	if res.Packets == 0 && err == nil {
+		res.Warnings = append(res.Warnings, "found no rxd packets"+decodeRest(res.Totals))
 	}
 	return res, err
 }
@@ -179,41 +188,21 @@ func (res *decodeResult) print(out *bufio.Writer) {
 	for _, r := range res.flows {
 		fmt.Fprintln(out, r)
 	}
-	t := res.totals
-	last := decode.Count(t.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(t)
+	last := decode.Count(res.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(res.Totals)
 	fmt.Fprint(out, decode.WrapText("", 2, last))
 }
 
 // printJSON prints the last lines: the flows, if they were asked for, and the summary.
 func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) error {
-	totals, flows := res.totals, res.flows
-	s := struct {
-		Type        string       `json:"type"`
-		Packets     uint64       `json:"packets"`
-		Frames      int          `json:"frames"`
-		Copies      uint64       `json:"copies"`
-		Other       uint64       `json:"other_datagrams"`
-		ICMP        uint64       `json:"icmp_errors"`
-		Skipped     []pcap.Count `json:"skipped,omitempty"`
-		Flows       int          `json:"flows"`
-		Messages    uint64       `json:"messages"`
-		Bytes       uint64       `json:"bytes"`
-		Retransmits uint64       `json:"retransmits"`
-		Findings    int          `json:"findings"`
-		Warnings    []string     `json:"warnings,omitempty"`
-		Error       string       `json:"error,omitempty"`
-	}{
-		Type: "summary", Packets: totals.Packets, Frames: totals.Frames, Copies: totals.Copies, Other: totals.Other,
-		ICMP: totals.ICMP, Skipped: totals.Skipped, Flows: len(flows), Warnings: res.warnings,
-	}
+	res.Type, res.Flows = "summary", len(res.flows)
 	if failure != nil {
-		s.Error = failure.Error()
+		res.Error = failure.Error()
 	}
 	enc := json.NewEncoder(out)
-	for _, r := range flows {
-		s.Findings += len(r.Findings)
+	for _, r := range res.flows {
+		res.Findings += len(r.Findings)
 		for _, d := range r.Directions {
-			s.Messages, s.Bytes, s.Retransmits = s.Messages+d.Messages, s.Bytes+d.Bytes, s.Retransmits+d.Resends
+			res.Messages, res.Bytes, res.Retransmits = res.Messages+d.Messages, res.Bytes+d.Bytes, res.Retransmits+d.Resends
 		}
 		if f.summary {
 			if err := enc.Encode(r); err != nil {
@@ -221,7 +210,7 @@ func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) 
 			}
 		}
 	}
-	return enc.Encode(s)
+	return enc.Encode(res)
 }
 
 // decodeRest describes what a capture holds besides its rxd packets.

@@ -7,6 +7,7 @@ import (
 	"image/color"
 	"io"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -50,9 +51,6 @@ func Draw(w io.Writer, flows []*flow.Report) error {
 	}
 	c.unit, c.unitName = timeUnit(c.flow.End - c.flow.Start)
 	panels := []*plot.Plot{c.sequence(), c.roundTrips(), c.goodput()}
-	if c.err != nil {
-		return c.err
-	}
 	panels[2].X.Label.Text = "time since the capture began (" + c.unitName + ")"
 	canvas := vgsvg.New(width, height)
 	c.arrange(draw.New(canvas), panels, []vg.Length{0.5, 0.23, 0.27})
@@ -70,7 +68,6 @@ type chart struct {
 	dir      *flow.Direction
 	unit     time.Duration // of the time axis
 	unitName string
-	err      error // the first
 }
 
 func timeUnit(d time.Duration) (time.Duration, string) {
@@ -117,16 +114,10 @@ func (c *chart) scatter(p *plot.Plot, name string, series flow.Series, unit floa
 	if len(series.Points) == 0 {
 		return
 	}
-	xys := make(plotter.XYs, len(series.Points))
-	for i, pt := range series.Points {
-		xys[i] = plotter.XY{X: c.x(pt.At), Y: pt.Value / unit}
+	s := &plotter.Scatter{GlyphStyle: style}
+	for _, pt := range series.Points {
+		s.XYs = append(s.XYs, plotter.XY{X: c.x(pt.At), Y: pt.Value / unit})
 	}
-	s, err := plotter.NewScatter(xys)
-	if err != nil {
-		c.err = errors.Join(c.err, err)
-		return
-	}
-	s.GlyphStyle = style
 	p.Add(s)
 	if name != "" {
 		p.Legend.Add(name, s)
@@ -152,10 +143,7 @@ func (c *chart) roundTrips() *plot.Plot {
 
 func (c *chart) goodput() *plot.Plot {
 	bins := c.dir.Trace.Goodput
-	var peak uint64
-	for _, n := range bins.Bytes {
-		peak = max(peak, n)
-	}
+	peak := slices.Max(append(bins.Bytes, 0))
 	rate := func(n uint64) float64 { return 8 * float64(n) / bins.Width.Seconds() }
 	unit, name := 1e3, "kbit/s"
 	for _, larger := range []string{"Mbit/s", "Gbit/s"} {
@@ -184,23 +172,20 @@ func (c *chart) arrange(page draw.Canvas, panels []*plot.Plot, shares []vg.Lengt
 	page = draw.Crop(page, 10, -16, 8, -8)
 	from, to := c.x(c.flow.Start), c.x(c.flow.End)
 	margin := max((to-from)/100, math.Abs(to)*1e-9, 1e-3)
-	var left, right vg.Length
-	areas, top := make([]draw.Canvas, len(panels)), page.Max.Y
-	for i, p := range panels {
+	var rows [][]*plot.Plot
+	for _, p := range panels {
 		p.X.Min, p.X.Max = from-margin, to+margin
 		if math.IsInf(p.Y.Max, 0) { // it is empty
 			p.Y.Min, p.Y.Max = 0, 1
 		}
 		p.Y.Max += max((p.Y.Max-p.Y.Min)/20, math.Abs(p.Y.Max)*1e-9, 1e-3)
-		areas[i] = page
-		areas[i].Max.Y, areas[i].Min.Y = top, top-shares[i]*page.Size().Y+6
-		top = areas[i].Min.Y - 6
-		data := p.DataCanvas(areas[i])
-		left, right = max(left, data.Min.X-page.Min.X), max(right, page.Max.X-data.Max.X)
+		rows = append(rows, []*plot.Plot{p})
 	}
-	for i, p := range panels {
-		data := p.DataCanvas(areas[i])
-		p.Draw(draw.Crop(areas[i], page.Min.X+left-data.Min.X, page.Max.X-right-data.Max.X, 0, 0))
+	top := page.Max.Y
+	for i, row := range plot.Align(rows, draw.Tiles{Rows: len(rows), Cols: 1}, page) {
+		row[0].Max.Y, row[0].Min.Y = top, top-shares[i]*page.Size().Y+6
+		top = row[0].Min.Y - 6
+		panels[i].Draw(row[0])
 	}
 }
 
