@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -31,7 +32,7 @@ type Server struct {
 
 	conns sync.Map // for each *rpc.Session, a func() context.Context
 
-	opened, stopped signal
+	opened signal
 
 	mu       sync.Mutex
 	services map[string]service
@@ -67,7 +68,7 @@ const (
 
 // NewServer returns a server with no services.
 func NewServer(options ...ServerOption) *Server {
-	s := &Server{format: defaultFormat(), services: make(map[string]service), opened: newSignal(), stopped: newSignal()}
+	s := &Server{format: defaultFormat(), services: make(map[string]service), opened: newSignal()}
 	for _, apply := range options {
 		apply(s)
 	}
@@ -121,13 +122,17 @@ func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
 	return infos
 }
 
-// Serve opens an endpoint and serves on it, and returns nil once the server has been stopped.
-// It may be called once. After Stop or GracefulStop it returns grpc.ErrServerStopped.
+// Serve opens an endpoint and serves on it, and returns nil once the server has been stopped, or
+// an error if its link fails. It may be called once. After Stop or GracefulStop it returns grpc.ErrServerStopped.
 func (s *Server) Serve(cfg rxd.Config) error {
 	if err := s.open(withDefaults(cfg)); err != nil {
 		return err
 	}
-	<-s.stopped.Done()
+	<-s.node.Context().Done()
+	if cause := context.Cause(s.node.Context()); !errors.Is(cause, net.ErrClosed) {
+		s.Stop()
+		return fmt.Errorf("grpcfab: serve: %w", cause)
+	}
 	return nil
 }
 
@@ -202,7 +207,6 @@ func (s *Server) stop(how func(*rpc.Node) error) {
 	if node != nil {
 		_ = how(node) // It may have been stopped before, which grpc-go allows.
 	}
-	s.stopped.give()
 }
 
 // connOf returns a context with the values that the calls of a session share.

@@ -27,6 +27,8 @@ import (
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/stream"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 func TestHealthAndReflection(t *testing.T) {
@@ -184,4 +186,58 @@ func TestPanicAndConnectionsAreReported(t *testing.T) {
 	for _, d := range []*connDiary{&atServer, &atClient} {
 		rxdtest.Eventually(t, "all is reported", func() bool { return d.has("*stats.ConnBegin", "end Internal map[]", "*stats.ConnEnd") })
 	}
+}
+
+// A breakable is a link that fails at its first poll after broken is set.
+type breakable struct {
+	udpx.Link
+	broken atomic.Bool
+}
+
+var errBroken = errors.New("the link was broken on purpose")
+
+func (b *breakable) Open(cfg udpx.LinkConfig) (_ udpx.Link, err error) {
+	b.Link, err = udpx.Sockets{}.Open(cfg)
+	return b, err
+}
+
+func (b *breakable) Recv(packets []udpx.Packet) (int, error) {
+	if b.broken.Load() {
+		return 0, errBroken
+	}
+	return b.Link.Recv(packets)
+}
+
+func TestServeAndAcceptReturnWhenTheLinkFails(t *testing.T) {
+	link, results := new(breakable), make(chan error)
+	cfg := rxd.Config{Addr: loopback, Driver: link, Logger: slog.New(slog.DiscardHandler)}
+	wantFailure := func(at netip.AddrPort) {
+		t.Helper()
+		link.broken.Store(true)
+		dial(t, at.String(), rxd.Config{}) // Its probe draws a poll.
+		select {
+		case err := <-results:
+			if !errors.Is(err, errBroken) {
+				t.Errorf("got error %v, want the link's", err)
+			}
+		case <-rxdtest.Context(t).Done():
+			t.Fatal("it has not returned")
+		}
+	}
+	server := NewServer()
+	go func() { results <- server.Serve(cfg) }()
+	wantFailure(server.Addr())
+
+	link = new(breakable)
+	cfg.Driver = link
+	transport, err := stream.Open(cfg)
+	rxdtest.Must(t, err)
+	defer transport.Close()
+	ln, err := transport.Listen()
+	rxdtest.Must(t, err)
+	go func() {
+		_, err := ln.Accept()
+		results <- err
+	}()
+	wantFailure(transport.Endpoint().LocalAddr())
 }

@@ -3,6 +3,7 @@ package inspect_test
 import (
 	"context"
 	"encoding/json"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"regexp"
@@ -101,5 +102,20 @@ func TestRunningCallWithAnAwkwardName(t *testing.T) {
 func TestUnknownFormat(t *testing.T) {
 	if page := get("?format=xml"); page.Code != http.StatusBadRequest || !strings.Contains(page.Body.String(), `"xml"`) {
 		t.Errorf("got %d: %s", page.Code, page.Body)
+	}
+}
+
+func TestDialThatIsOpeningShowsItsAddresses(t *testing.T) {
+	silent, err := net.ListenPacket("udp", "127.0.0.1:0")
+	rxdtest.Must(t, err)
+	defer silent.Close()
+	transport, err := stream.Open(rxd.Config{Addr: "127.0.0.1:0"})
+	rxdtest.Must(t, err)
+	defer transport.Close()
+	go func() { _, _ = transport.Dial(t.Context(), silent.LocalAddr().String()) }()
+
+	_, dial := awaitStream(t, func(s observe.Stream) bool { return s.State == observe.Opening })
+	if dial.Local != transport.Endpoint().LocalAddr() || dial.Remote.String() != silent.LocalAddr().String() {
+		t.Errorf("got %+v", dial)
 	}
 }

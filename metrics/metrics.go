@@ -104,6 +104,7 @@ func (out scrape) addCounts(c observe.Counts) {
 	out.gauge("running_calls", "Calls in progress now, on either side.", float64(c.RunningCalls))
 	out.gauge("waiting_for_reader", "Connections and calls that have filled the peer's window now.", float64(c.WaitingForReader))
 
+	out.count(newDesc("failed_dials_total", "Dials that were refused, found no route or timed out."), float64(c.FailedDials))
 	connections := newDesc("connections_total", "Connections that have opened.", "side")
 	calls := newDesc("calls_total", "Calls that have ended.", "side", "method", "outcome")
 	callTimes := newDesc("call_seconds", "Times from the start of a call to its outcome.", "side", "method")

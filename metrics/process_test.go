@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -65,6 +66,18 @@ func TestProcessHasTheConnectionsOfListenAndDial(t *testing.T) {
 	if grew("connections_total client") != 1 || grew("connections_total server") != 1 || grew("bytes_total received") < 1<<20 ||
 		grew("round_trip_seconds") == 0 || got["open_connections"]+got["waiting_for_reader"]+got["sessions"] != 0 {
 		t.Errorf("after the endpoints have closed: %v", got)
+	}
+}
+
+func TestARefusedDialIsCounted(t *testing.T) {
+	deaf, err := stream.Open(rxd.Config{Addr: "127.0.0.1:0"})
+	rxdtest.Must(t, err)
+	defer deaf.Close()
+	if _, err := deaf.Dial(rxdtest.Context(t), deaf.Endpoint().LocalAddr().String()); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Fatalf("the dial gave %v", err)
+	}
+	if got := scrape(t, metrics.NewCollector(deaf.Endpoint()))["failed_dials_total"]; got != 1 {
+		t.Errorf("%v dials have failed, want 1", got)
 	}
 }
 

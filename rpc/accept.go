@@ -7,7 +7,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/observe"
@@ -26,15 +25,12 @@ type served struct {
 	metadata   string // encoded
 	method     *method
 	afterReply func()
-	began      clock.Instant
 
-	// The engine's lock guards the rest.
-	session      *Session
-	stream       *mux.Stream   // nil once it is done, or the caller has gone
+	// The engine's lock guards the rest. The stream is nil once it is done, or the caller has gone.
+	half
 	streaming    *ServerStream // nil unless the method is of that kind
 	extras       *extras       // nil until needed
 	buf          *buffer       // holds request.Body
-	in           frameReader
 	inUploads    container.Node[served]
 	reserved     int // its part of Session.buffered
 	phase        phase
@@ -48,8 +44,7 @@ type phase uint8
 
 const (
 	opening      phase = iota // it lacks its open frame
-	lacksHandler              // see awaitHandler
-	lacksRequest              // the request has no buffer yet
+	lacksHandler              // the node is starting
 	reading
 	running
 	answered // or refused, or given up
@@ -60,29 +55,20 @@ const replySlack = 1024
 
 // Accept implements mux.Acceptor.
 func (ev *sessionEvents) Accept(stream *mux.Stream) mux.Owner {
-	peer := (*Session)(ev)
-	switch n := peer.node; {
+	peer, n := (*Session)(ev), ev.node
+	s := &served{half: half{session: peer, stream: stream, began: peer.arrived()}, method: noMethod}
+	s.ctx.node = n
+	s.request = Request{Peer: peer.inner.Peer(), TLS: peer.inner.TLS(), served: s}
+	peer.serving++
+	switch {
 	case n.draining.Load():
-		stream.Abort(wire.CloseDraining)
-	case peer.serving >= n.limits.callsPerPeer:
-		peer.refuse(stream, callwire.Busy, "this caller has reached its MaxCallsPerPeer")
-	case peer.serving+peer.replying >= n.limits.callsPerPeer+replySlack:
-		peer.refuse(stream, callwire.Busy, "this caller has not taken its earlier replies")
-	default:
-		s := &served{session: peer, stream: stream, began: peer.arrived()}
-		s.ctx.node = n
-		s.request = Request{Peer: peer.inner.Peer(), TLS: peer.inner.TLS(), served: s}
-		peer.serving++
-		return s
+		s.abandon(wire.CloseDraining)
+	case peer.serving > n.limits.callsPerPeer:
+		s.refuse(refusal{callwire.Busy, "this caller has reached its MaxCallsPerPeer"})
+	case peer.serving+peer.replying > n.limits.callsPerPeer+replySlack:
+		s.refuse(refusal{callwire.Busy, "this caller has not taken its earlier replies"})
 	}
-	peer.engine.Counts().AddCall(observe.Server, observe.OtherMethod, observe.Refused, 0)
-	return nil
-}
-
-func (s *Session) refuse(stream *mux.Stream, outcome callwire.Outcome, text string) {
-	status := callwire.Status{Outcome: outcome, Text: text}
-	stream.Write(status.Append(s.crew.writing[:0]))
-	stream.Close()
+	return s
 }
 
 // Changed implements mux.Owner.
@@ -92,44 +78,19 @@ func (s *served) Changed() {
 	case s.stream.Done():
 		s.onDelivered()
 	case s.phase == answered:
-	case isAbandoned(s.stream):
+	case s.stream.Abandoned():
 		s.abandon(wire.CloseReset)
 	case s.streaming != nil:
-		s.streaming.wakeIfReady(s.stream, &s.in)
-	default:
-		s.advance()
-	}
-}
-
-// advance acts on the frames that have arrived, until the handler starts.
-func (s *served) advance() {
-	for {
-		before := s.phase
-		var err error
-		switch s.phase {
-		case opening:
-			err = s.readOpen()
-		case lacksRequest:
-			err = s.readSize()
-		case reading:
-			err = s.readRequest()
-		default:
-		}
-		if err == io.EOF { //nolint:errorlint // A stream does not wrap it.
-			err = errors.New("the call has no request")
-		}
-		if err != nil {
-			s.refuse(callwire.Unreadable, err.Error())
-		}
-		if s.phase == before {
-			return
-		}
+		s.wakeIfReady(&s.streaming.duplex)
+	case s.phase == opening:
+		s.refuse(s.readOpen())
+	case s.phase == reading:
+		s.refuse(s.readRequest())
 	}
 }
 
 func (s *served) readOpen() error {
-	peer := s.session
-	kind, payload, err := s.in.next(s.stream, &peer.crew.reading)
+	kind, payload, err := s.next()
 	if kind == 0 {
 		return err
 	}
@@ -141,134 +102,132 @@ func (s *served) readOpen() error {
 		return err
 	}
 	if open.Timeout > 0 {
-		s.ctx.deadline = time.Now().Add(open.Timeout - peer.inner.Streams().Age(peer.engine.Now()))
+		s.ctx.deadline = time.Now().Add(open.Timeout - max(s.session.engine.Now().Sub(s.session.arrived()), 0))
 	}
 	s.awaitsAccept = open.AwaitsAccept
 	s.metadata = string(open.Metadata)
-	m := peer.node.find(open.Method)
-	if m != nil && m.name == string(open.Method) {
-		s.request.Method = m.name
-	} else {
-		s.request.Method = string(open.Method)
+	return s.route(open.Method)
+}
+
+// route gives the call its method, and goes on from there.
+func (s *served) route(name []byte) error {
+	s.method = s.session.node.find(name)
+	s.request.Method = s.method.name
+	if s.method.name != string(name) {
+		s.request.Method = string(name)
 	}
-	if m == nil {
-		if wait, _ := peer.node.startingFor(s.ctx.deadline); wait > 0 {
-			s.phase = lacksHandler
-			go s.awaitHandler()
-			return nil
+	if s.method == noMethod {
+		return s.awaitHandler()
+	}
+	if s.method.streaming != nil {
+		if err := s.start(); err != nil {
+			return err
 		}
 	}
-	s.route(m)
-	return nil
-}
-
-// route gives the call its method, which is nil if there is none.
-func (s *served) route(m *method) {
-	s.method = m
-	switch {
-	case m == nil && s.session.node.draining.Load():
-		s.abandon(wire.CloseDraining)
-		return
-	case m == nil:
-		s.refuse(callwire.UnknownMethod, "")
-		return
-	case m.streaming != nil:
-		s.start()
-	default:
-		s.phase = lacksRequest
+	if s.awaitsAccept {
+		s.write(callwire.AppendHead(s.frames(), callwire.KindAccept, 0))
 	}
-	if s.awaitsAccept && s.phase != answered {
-		s.stream.Write(callwire.AppendHead(s.session.crew.writing[:0], callwire.KindAccept, 0))
+	if s.phase == running {
+		return nil
 	}
-}
-
-func (s *served) readSize() error {
-	peer := s.session
-	kind, _, err := s.in.next(s.stream, &peer.crew.reading)
-	switch limit := peer.node.limits.request; {
-	case kind == 0:
-		return err
-	case kind != callwire.KindMessage:
-		return misplaced(kind)
-	case s.in.size > uint64(limit):
-		s.refuse(callwire.TooLarge, fmt.Sprintf("the request has %d bytes, and MaxRequest is %d", s.in.size, limit))
-	case s.in.size > maxCopied && peer.node.exceedsRunningBytes(peer.node.runningBytes.Load(), int(s.in.size)):
-		s.refuse(callwire.Busy, textRunningBytes)
-	case s.reserve():
-		s.allocateBody()
-	}
-	return nil
-}
-
-func (s *served) allocateBody() {
-	size := int(s.in.size)
-	s.buf = newBuffer(size)
-	s.request.Body = s.buf.bytes[:size:size] // The rest of the buffer has bytes of other calls.
 	s.phase = reading
+	return s.readRequest()
 }
 
-// longBytes returns the size of the request's buffer, if that is long enough to be counted.
-func (s *served) longBytes() int {
-	if s.buf == nil || len(s.buf.bytes) <= maxCopied {
-		return 0
+// admitMessage reports whether a message is next, and may have its buffer.
+func (s *served) admitMessage() (bool, error) {
+	kind, _, err := s.next()
+	switch limit := s.session.node.limits.request; {
+	case kind == 0:
+		return false, err
+	case kind != callwire.KindMessage:
+		return false, misplaced(kind)
+	case s.size > uint64(limit):
+		return false, refusal{callwire.TooLarge, fmt.Sprintf("the message has %d bytes, and MaxRequest is %d", s.size, limit)}
 	}
-	return len(s.buf.bytes)
+	return s.reserve(), nil
 }
 
 func (s *served) readRequest() error {
-	done, err := s.in.fill(s.stream, s.request.Body)
-	if done {
-		s.start()
+	if s.buf == nil {
+		admitted, err := s.admitMessage()
+		switch n := s.session.node; {
+		case !admitted:
+			return err
+		case s.size > maxCopied && n.exceedsRunningBytes(n.runningBytes.Load(), int64(s.size)):
+			return errRunningBytes
+		}
+		s.buf = newBuffer(int(s.size))
+		s.request.Body = s.buf.bytes[:0:s.size] // The rest of the buffer has bytes of other calls.
 	}
-	return err
+	if done, err := s.fill(&s.request.Body); !done {
+		return err
+	}
+	return s.start()
 }
 
-const textRunningBytes = "the requests that it is running take its MaxRunningBytes"
+// longBytes returns the size of the request's buffer, if that is long enough to be counted.
+func (s *served) longBytes() int64 {
+	if s.buf == nil || len(s.buf.bytes) <= maxCopied {
+		return 0
+	}
+	return int64(len(s.buf.bytes))
+}
 
-func (n *Node) exceedsRunningBytes(others int64, size int) bool {
-	return others > 0 && others+int64(size) > int64(n.limits.runningBytes)
+var errRunningBytes = refusal{callwire.Busy, "the requests that it is running take its MaxRunningBytes"}
+
+func (n *Node) exceedsRunningBytes(others, size int64) bool {
+	return others > 0 && others+size > int64(n.limits.runningBytes)
 }
 
 // start has the handler run, if the node has room for it. A call counts against the node only
 // from here on, so that slow uploads cannot use up what other peers need.
-func (s *served) start() {
-	peer, n, size := s.session, s.session.node, s.longBytes()
+func (s *served) start() error {
+	n, size := s.session.node, s.longBytes()
 	handlers := n.running.Add(1)
-	tooManyBytes := size > 0 && n.exceedsRunningBytes(n.runningBytes.Add(int64(size))-int64(size), size)
+	tooManyBytes := size > 0 && n.exceedsRunningBytes(n.runningBytes.Add(size)-size, size)
 	switch {
 	case handlers > int64(n.limits.handlers):
 		n.uncount(size)
-		s.refuse(callwire.Busy, "it is running its MaxHandlers")
+		return refusal{callwire.Busy, "it is running its MaxHandlers"}
 	case tooManyBytes:
 		n.uncount(size)
-		s.refuse(callwire.Busy, textRunningBytes)
-	default:
-		s.phase = running
-		if s.method.streaming != nil {
-			s.streaming = &ServerStream{Request: &s.request}
-		}
-		s.unreserve()
-		peer.crew.run(s)
+		return errRunningBytes
 	}
+	s.phase = running
+	if s.method.streaming != nil {
+		s.streaming = &ServerStream{Request: &s.request}
+	}
+	s.unreserve()
+	s.session.crew.run(s)
+	return nil
 }
 
 // uncount takes back what start has counted against the node.
-func (n *Node) uncount(size int) {
+func (n *Node) uncount(size int64) {
 	n.running.Add(-1)
 	if size > 0 {
-		n.runningBytes.Add(-int64(size))
+		n.runningBytes.Add(-size)
 	}
 }
 
-// refuse answers a call whose handler has not started.
-func (s *served) refuse(outcome callwire.Outcome, text string) {
-	s.count(observe.Refused, s.session.engine.Now())
-	s.session.refuse(s.stream, outcome, text)
-	s.stream = nil
-	s.drop()
+// refuse answers a call whose handler has not started with err, unless that is nil.
+func (s *served) refuse(err error) {
+	if err == nil {
+		return
+	}
+	status := callwire.Status{Outcome: callwire.Unreadable, Text: err.Error()}
+	if r, ok := errors.AsType[refusal](err); ok {
+		status = callwire.Status{Outcome: r.outcome, Text: r.text}
+	} else if errors.Is(err, io.EOF) {
+		status.Text = "the call has no request"
+	}
+	s.write(status.Append(s.frames()))
+	s.stream.Close()
+	s.drop(observe.Refused)
 }
 
-// abandon ends a call that will get no answer. A handler that runs still has to return.
+// abandon ends a call that will get no answer.
 func (s *served) abandon(code wire.CloseCode) {
 	outcome, cause := observe.Canceled, context.Canceled
 	switch {
@@ -279,25 +238,23 @@ func (s *served) abandon(code wire.CloseCode) {
 	case code == wire.CloseDraining:
 		outcome = observe.Refused
 	}
-	s.count(outcome, s.session.engine.Now())
-	s.ctx.end(cause)
+	_ = s.ctx.end(cause) // It may have ended.
 	s.stream.Abort(code)
-	s.stream = nil
-	s.unreserve()
-	if s.streaming != nil {
-		s.streaming.wake()
-	}
-	if s.phase != running {
-		s.drop()
-	}
+	s.drop(outcome)
 }
 
-// drop forgets a call whose handler has not started.
-func (s *served) drop() {
-	s.phase = answered
-	s.session.serving--
-	s.freeRequest()
-	s.session.node.noteEnd()
+// drop lets go of a stream that has been closed. A handler that runs still has to return.
+func (s *served) drop(outcome observe.Outcome) {
+	s.count(observe.Server, s.method.counted, outcome, s.session.engine.Now())
+	s.stream = nil
+	s.unreserve()
+	if s.phase != running {
+		s.phase = answered
+		s.session.serving--
+		s.freeRequest()
+	} else if s.streaming != nil {
+		s.streaming.wakeAll()
+	}
 }
 
 func (s *served) freeRequest() {

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,9 +11,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
-	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
@@ -58,16 +57,9 @@ func (n *Node) Call(ctx context.Context, to av.Addr, method string, request, rep
 
 // CallWith is Call with options, and with the metadata that the handler has set.
 func (n *Node) CallWith(ctx context.Context, to av.Addr, method string, request, reply []byte, options CallOptions) (Reply, error) {
-	c, err := n.place(ctx, to, &order{method: method, request: request, reply: reply}, &options)
-	result := Reply{Body: reply}
-	if c != nil {
-		result.Header = c.header
-		result.Trailer = c.trailer
-		result.Session = c.session
-		if err == nil {
-			result.Body = c.reply
-		}
-		c.release()
+	result, err := n.place(ctx, to, &order{method: method, request: request, reply: reply}, &options)
+	if err != nil {
+		result.Body = reply
 	}
 	return result, callError(method, err)
 }
@@ -92,26 +84,21 @@ type order struct {
 
 // A call is one attempt at a call of the node's own.
 type call struct {
-	order
-	metadata  []byte // encoded
-	began     clock.Instant
-	session   *Session
-	stream    *mux.Stream // nil until it starts, and once the stream is done
-	inWaiting container.Node[call]
-	answer
-
-	waiter  progress.Waiter // until the call has ended, or the server has accepted its stream
-	holders atomic.Int32    // the caller, and the stream until it is done
+	attempt
+	metadata []byte          // encoded
+	waiter   progress.Waiter // until the call has ended, or the server has accepted its stream
+	holders  atomic.Int32    // the caller, and the stream until it is done
 }
 
-// An answer is what has come of a call so far.
-type answer struct {
-	in              frameReader
+// An attempt is the part of a call that starts afresh at each use. It has a stream from its turn until that is done.
+type attempt struct {
+	order
+	half
+	inWaiting       container.Node[call]
 	header, trailer Metadata
+	accepted        bool
 	hasHeader       bool // or will have none
 	hasReply        bool
-	woken           bool
-	overdue         bool // see Session.endOverdue
 	ended           bool
 	mayRestart      bool // it has not run, and a new session may do better
 	err             error
@@ -122,41 +109,50 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 // maxAttempts lets a call leave a stale session, be refused by a server that drains, and reach its successor.
 const maxAttempts = 3
 
-// place makes attempts at a call, and returns the last unless that got no session. The caller must release it.
-func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOptions) (*call, error) {
+// place makes attempts at a call, and returns what the last has brought.
+func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOptions) (Reply, error) {
 	switch {
 	case len(o.method) > callwire.MaxMethod:
-		return nil, notSent(fmt.Errorf("%w: %w", ErrTooLarge, longMethodError(o.method)))
+		return Reply{}, notSent(fmt.Errorf("%w: %w", ErrTooLarge, longMethodError(o.method)))
 	case to == av.Any:
-		return nil, notSent(errors.New("it needs a peer, and av.Any names none"))
+		return Reply{}, notSent(errors.New("it needs a peer, and av.Any names none"))
 	}
 	o.counted = observe.MethodOf(observe.Client, o.method)
 	o.deadline, _ = ctx.Deadline()
 	o.impatient = options.Impatient
-	o.maxReply = n.limits.reply
-	if options.MaxReply > 0 {
-		o.maxReply = options.MaxReply
-	}
+	o.maxReply = cmp.Or(max(options.MaxReply, 0), n.limits.reply)
 	shutDown := false
-	for attempt := 1; ; attempt++ {
-		c := calls.Get().(*call)
-		c.order = *o
-		c.holders.Store(1)
-		if err := n.submit(ctx, to, c, options.Metadata); err != nil {
-			c.release()
-			return nil, notSent(err)
-		}
-		mayRestart, err := c.await(ctx)
+	for attempts := 1; ; attempts++ {
+		reply, mayRestart, err := n.try(ctx, to, o, options.Metadata)
 		if shutDown && errors.Is(err, rxd.ErrUnreachable) && errors.Is(err, ErrNotSent) {
-			return c, fmt.Errorf("%w, and no other has its address: %w", ErrShutdown, err)
+			return reply, fmt.Errorf("%w, and no other has its address: %w", ErrShutdown, err)
 		}
 		refusedAgain := shutDown && errors.Is(err, ErrShutdown)
-		if !mayRestart || refusedAgain || options.Once || attempt == maxAttempts {
-			return c, err
+		if !mayRestart || refusedAgain || options.Once || attempts == maxAttempts {
+			return reply, err
 		}
 		shutDown = shutDown || errors.Is(err, ErrShutdown)
-		c.release()
 	}
+}
+
+// try makes one attempt, and waits for its outcome. That of a stream is nil once it has been accepted.
+func (n *Node) try(ctx context.Context, to av.Addr, o *order, md Metadata) (_ Reply, mayRestart bool, _ error) {
+	c := calls.Get().(*call)
+	c.order = *o
+	c.holders.Store(1)
+	if err := n.submit(ctx, to, c, md); err != nil {
+		c.release()
+		return Reply{}, false, notSent(err)
+	}
+	if cause := c.session.engine.Wait(ctx, &c.waiter); cause != nil {
+		c.giveUp(cause)
+	}
+	if c.accepted {
+		o.streaming.call = c // It is never released, since the stream's methods may be called at any time.
+		return Reply{}, false, nil
+	}
+	defer c.release()
+	return Reply{Body: c.reply, Header: c.header, Trailer: c.trailer, Session: c.session}, c.mayRestart, c.err
 }
 
 // submit gives c to a session.
@@ -175,9 +171,8 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 	}
 	c.session = s
 	s.unanswered++
-	if c.impatient && !s.watching {
-		s.watching = true
-		time.AfterFunc(patience, s.endOverdue)
+	if c.impatient {
+		s.watch()
 	}
 	if s.started < n.limits.callsPerPeer/s.inner.Siblings() {
 		s.joinBatch()
@@ -210,28 +205,12 @@ func (n *Node) reach(ctx context.Context, to av.Addr) (*Session, error) {
 	}
 }
 
-// await waits for the outcome of an attempt. That of a stream is nil once it has been accepted.
-func (c *call) await(ctx context.Context) (mayRestart bool, err error) {
-	e := c.session.engine
-	if cause := e.Wait(ctx, &c.waiter); cause != nil {
-		e.Lock()
-		c.giveUp(cause)
-		e.Unlock()
-	}
-	if c.streaming != nil && c.streaming.accepted {
-		return false, nil
-	}
-	return c.mayRestart, c.err
-}
-
 func (c *call) release() {
 	if c.holders.Add(-1) > 0 {
 		return
 	}
-	c.order = order{}
+	c.attempt = attempt{}
 	c.metadata = c.metadata[:0]
-	c.session = nil
-	c.answer = answer{}
 	c.waiter.Reset()
 	calls.Put(c)
 }

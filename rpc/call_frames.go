@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
@@ -24,15 +25,12 @@ func (c *call) start() {
 	if !c.deadline.IsZero() {
 		open.Timeout = max(time.Until(c.deadline), 1)
 	}
-	frames := open.Append(s.crew.writing[:0])
-	if c.streaming == nil {
-		frames = writeMessage(c.stream, frames, c.request, c.lends())
+	if c.streaming != nil {
+		c.write(open.Append(c.frames()))
+		return
 	}
-	c.stream.Write(frames)
-	s.crew.writing = frames
-	if c.streaming == nil {
-		c.stream.CloseWrite()
-	}
+	c.write(c.appendMessage(open.Append(c.frames()), c.request, c.lends()))
+	c.stream.CloseWrite()
 }
 
 func (c *call) lends() bool { return len(c.request) > maxCopied }
@@ -51,8 +49,8 @@ func (c *call) Changed() {
 	case c.ended:
 	default:
 		c.advance()
-		if c.streaming != nil && !c.ended {
-			c.streaming.wakeIfReady(c.stream, &c.in)
+		if c.accepted && !c.ended {
+			c.wakeIfReady(&c.streaming.duplex)
 		}
 	}
 }
@@ -60,7 +58,7 @@ func (c *call) Changed() {
 // advance acts on the frames that have arrived, up to a message that is for Recv.
 func (c *call) advance() {
 	for !c.ended {
-		kind, payload, err := c.in.next(c.stream, &c.session.crew.reading)
+		kind, payload, err := c.next()
 		more := false
 		if kind != 0 {
 			more, err = c.take(kind, payload)
@@ -76,13 +74,13 @@ func (c *call) advance() {
 
 // take acts on one frame, and reports whether it is done with it.
 func (c *call) take(kind callwire.Kind, payload []byte) (done bool, err error) {
-	unaccepted := c.streaming != nil && !c.streaming.accepted
+	unaccepted := c.streaming != nil && !c.accepted
 	switch {
 	case kind == callwire.KindStatus:
 		return true, c.takeStatus(payload)
 	case kind == callwire.KindAccept && unaccepted:
-		c.streaming.accepted = true
-		c.wake()
+		c.accepted = true
+		c.waiter.Finish()
 		return true, nil
 	case unaccepted:
 	case kind == callwire.KindMessage:
@@ -106,19 +104,19 @@ func (c *call) setHeader(md Metadata) {
 	c.hasHeader = true
 	c.header = md
 	if c.streaming != nil {
-		c.streaming.headerReader.wake()
+		c.streaming.headerReader.Wake()
 	}
 }
 
 func (c *call) takeMessage() (done bool, err error) {
 	switch {
-	case c.in.size > uint64(c.maxReply):
-		c.end(fmt.Errorf("%w: the reply has %d bytes, and MaxReply is %d", ErrTooLarge, c.in.size, c.maxReply))
+	case c.size > uint64(c.maxReply):
+		c.end(fmt.Errorf("%w: the reply has %d bytes, and MaxReply is %d", ErrTooLarge, c.size, c.maxReply))
 	case c.streaming != nil:
 	case c.hasReply:
 		c.end(errors.New("the handler sent more than one reply"))
 	default:
-		c.hasReply, err = c.in.appendTo(c.stream, &c.reply)
+		c.hasReply, err = c.fill(&c.reply)
 		return c.hasReply, err
 	}
 	return false, nil
@@ -135,7 +133,7 @@ func (c *call) takeStatus(payload []byte) error {
 	case err != nil:
 	case c.streaming == nil && !c.hasReply:
 		err = errors.New("the handler sent no reply")
-	case c.streaming != nil && !c.streaming.accepted:
+	case c.streaming != nil && !c.accepted:
 		return misplaced(callwire.KindStatus)
 	}
 	// What the server has yet to ack is of no more use, but dropping it takes a frame.
@@ -180,8 +178,10 @@ func (c *call) fail(err error) {
 	c.end(notSent(err))
 }
 
-// giveUp ends the call because its context has, unless it has ended already.
+// giveUp ends the call because its context has, unless it has ended already. It takes the lock.
 func (c *call) giveUp(cause error) {
+	c.session.engine.Lock()
+	defer c.session.engine.Unlock()
 	switch {
 	case c.ended:
 	case c.isUnseen():
@@ -205,20 +205,16 @@ func (c *call) end(err error) {
 }
 
 func (c *call) finish(err error) {
-	c.count(err)
+	if err == nil {
+		c.count(observe.Client, c.counted, observe.OK, c.session.arrived())
+	} else {
+		c.count(observe.Client, c.counted, outcomeOf(err), c.session.engine.Now())
+	}
 	c.ended = true
 	c.err = err
 	c.session.unanswered--
-	c.session.node.noteEnd()
-	if c.streaming != nil && c.streaming.accepted {
+	if c.accepted {
 		c.streaming.onEnded()
 	}
-	c.wake()
-}
-
-func (c *call) wake() {
-	if !c.woken {
-		c.woken = true
-		c.waiter.Finish()
-	}
+	c.waiter.Finish()
 }

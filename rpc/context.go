@@ -30,14 +30,7 @@ func (c *handlerContext) AfterFunc(f func()) (stop func() bool) {
 	return context.AfterFunc(c.waitable(), f)
 }
 
-func (c *handlerContext) Err() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.err == nil && c.overdue() {
-		c.endLocked(context.DeadlineExceeded)
-	}
-	return c.err
-}
+func (c *handlerContext) Err() error { return c.end(nil) }
 
 func (c *handlerContext) Value(key any) any {
 	if key == (handlerKey{c.node}) {
@@ -45,8 +38,6 @@ func (c *handlerContext) Value(key any) any {
 	}
 	return nil
 }
-
-func (c *handlerContext) overdue() bool { return !c.deadline.IsZero() && time.Until(c.deadline) <= 0 }
 
 func (c *handlerContext) waitable() context.Context {
 	c.mu.Lock()
@@ -65,22 +56,19 @@ func (c *handlerContext) waitable() context.Context {
 	return c.inner
 }
 
-// end ends the context with err, unless it has ended already.
-func (c *handlerContext) end(err error) {
+// end ends the context with err, unless that is nil or it has ended already. It returns the context's error.
+func (c *handlerContext) end(err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case c.err != nil:
-	case c.overdue():
-		c.endLocked(context.DeadlineExceeded)
-	default:
-		c.endLocked(err)
+	if c.err != nil {
+		return c.err
 	}
-}
-
-func (c *handlerContext) endLocked(err error) {
+	if !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
+		err = context.DeadlineExceeded
+	}
 	c.err = err
-	if c.cancel != nil {
+	if err != nil && c.cancel != nil {
 		c.cancel()
 	}
+	return err
 }

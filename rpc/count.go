@@ -6,7 +6,6 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/observe"
-	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
 
 // This file counts and describes calls for packages metrics and inspect, under the engine's lock.
@@ -19,54 +18,26 @@ func (s *Session) arrived() clock.Instant {
 	return s.engine.Now()
 }
 
-func outcomeOf(o callwire.Outcome) observe.Outcome {
-	switch o {
-	case callwire.OK:
-		return observe.OK
-	case callwire.Failed:
-		return observe.Failed
-	case callwire.Panicked:
-		return observe.Panicked
-	case callwire.Expired:
-		return observe.Expired
-	}
-	return observe.Refused
+func (h *half) count(side observe.Side, m observe.Method, outcome observe.Outcome, now clock.Instant) {
+	h.session.engine.Counts().AddCall(side, m, outcome, now.Sub(h.began))
 }
 
-// count takes the caller's outcome.
-func (c *call) count(err error) {
-	s := c.session
-	outcome, now := observe.OK, s.arrived()
-	if err != nil {
-		outcome, now = outcomeOfError(err), s.engine.Now()
+// outcomeOf returns how a caller's error is counted.
+func outcomeOf(err error) observe.Outcome {
+	for _, o := range outcomes {
+		if errors.Is(err, o.err) {
+			return o.counted
+		}
 	}
-	s.engine.Counts().AddCall(observe.Client, c.counted, outcome, now.Sub(c.began))
-}
-
-func outcomeOfError(err error) observe.Outcome {
-	_, failed := errors.AsType[*HandlerError](err)
-	switch {
+	switch _, failed := errors.AsType[*HandlerError](err); {
 	case failed:
 		return observe.Failed
-	case errors.Is(err, ErrPanic):
-		return observe.Panicked
-	case errors.Is(err, context.DeadlineExceeded):
-		return observe.Expired
 	case errors.Is(err, context.Canceled):
 		return observe.Canceled
-	case errors.Is(err, ErrUnknownMethod), errors.Is(err, ErrTooLarge), errors.Is(err, ErrBusy), errors.Is(err, ErrShutdown):
+	case errors.Is(err, ErrShutdown):
 		return observe.Refused
 	}
 	return observe.Lost
-}
-
-// count takes the server's outcome. Only a name that the program has given to Handle becomes a label.
-func (s *served) count(outcome observe.Outcome, now clock.Instant) {
-	counted := observe.OtherMethod
-	if s.method != nil {
-		counted = s.method.counted
-	}
-	s.session.engine.Counts().AddCall(observe.Server, counted, outcome, now.Sub(s.began))
 }
 
 // Describe implements observe.Describer.
@@ -86,10 +57,7 @@ func (c *call) Describe(d *observe.Stream) {
 	}
 }
 
-var phaseNames = [...]string{
-	opening: "receiving", lacksHandler: "queued", lacksRequest: "receiving",
-	reading: "receiving", running: "running", answered: "sending",
-}
+var phaseNames = [...]string{opening: "receiving", lacksHandler: "queued", reading: "receiving", running: "running", answered: "sending"}
 
 // Describe implements observe.Describer.
 func (s *served) Describe(d *observe.Stream) {

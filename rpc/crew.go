@@ -17,12 +17,10 @@ import (
 // On a busy one a worker goes from one call to the next without sleeping.
 type crew struct {
 	engine   session.Engine
-	sessions int
+	life     context.Context         // the node's
 	ready    container.Ring[*served] // calls that wait for a worker
 	summoned bool                    // a worker is on its way to them
 	idle     []*worker               // the latest last
-	unneeded int                     // how many have been idle since the last sweep
-	sweeper  *time.Timer
 	sweepDue bool
 
 	reading, writing []byte
@@ -33,17 +31,8 @@ type worker struct {
 	dismissed bool
 }
 
-// sweepInterval is how long, at least, a worker is kept without use.
-const sweepInterval = 500 * time.Millisecond
-
-func (n *Node) crewOf(e session.Engine) *crew {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.crews[e] == nil {
-		n.crews[e] = &crew{engine: e}
-	}
-	return n.crews[e]
-}
+// sweepInterval is how often the idle workers are let go.
+const sweepInterval = time.Second
 
 // run has a worker serve a call.
 func (c *crew) run(s *served) {
@@ -63,11 +52,8 @@ func (c *crew) summon() {
 		go c.work()
 		return
 	}
-	w := c.idle[last]
-	c.idle[last] = nil
+	c.idle[last].waiter.Finish()
 	c.idle = c.idle[:last]
-	c.unneeded = min(c.unneeded, last)
-	w.waiter.Finish()
 }
 
 func (c *crew) work() {
@@ -98,42 +84,21 @@ func (c *crew) next(w *worker) *served {
 // rest takes back a worker that is about to wait.
 func (c *crew) rest(w *worker) {
 	c.idle = append(c.idle, w)
-	switch {
-	case c.sessions == 0:
-		c.dismiss()
-	case c.sweeper == nil:
-		c.sweeper = time.AfterFunc(sweepInterval, c.sweep)
-	case !c.sweepDue:
-		c.sweeper.Reset(sweepInterval)
+	if !c.sweepDue {
+		c.sweepDue = true
+		go c.sweep()
 	}
-	c.sweepDue = c.sessions > 0
 }
 
-// sweep lets go of the workers that have had no use since it last ran.
+// sweep dismisses the workers that are idle after sweepInterval, or when the node has closed.
 func (c *crew) sweep() {
+	session.Pause(c.life, sweepInterval, nil)
 	c.engine.Lock()
 	defer c.engine.Unlock()
-	c.dismissOldest(c.unneeded)
-	c.sweepDue = len(c.idle) > 0
-	if c.sweepDue {
-		c.sweeper.Reset(sweepInterval)
-	}
-}
-
-func (c *crew) dismiss() {
-	c.dismissOldest(len(c.idle))
-	if c.sweeper != nil {
-		c.sweeper.Stop()
-	}
-	c.sweepDue = false
-}
-
-func (c *crew) dismissOldest(count int) {
-	for _, w := range c.idle[:count] {
+	for _, w := range c.idle {
 		w.dismissed = true
 		w.waiter.Finish()
 	}
-	clear(c.idle[:count])
-	c.idle = c.idle[count:]
-	c.unneeded = len(c.idle)
+	c.idle = nil
+	c.sweepDue = false
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -82,25 +83,46 @@ func failure(err error) callwire.Status {
 	return status
 }
 
+// A refusal is why a server does not take a request or a message.
+type refusal struct {
+	outcome callwire.Outcome
+	text    string
+}
+
+func (r refusal) Unwrap() error { return outcomes[r.outcome].err }
+
+// Error quotes the text, because it may come from another process.
+func (r refusal) Error() string {
+	if r.text == "" {
+		return r.Unwrap().Error()
+	}
+	return fmt.Sprintf("%v: %q", r.Unwrap(), r.text)
+}
+
+// outcomes has the error that each outcome of the wire stands for, and how metrics count it.
+var outcomes = [...]struct {
+	err     error
+	counted observe.Outcome
+}{
+	callwire.OK:            {nil, observe.OK},
+	callwire.Failed:        {nil, observe.Failed},
+	callwire.Panicked:      {ErrPanic, observe.Panicked},
+	callwire.Expired:       {context.DeadlineExceeded, observe.Expired},
+	callwire.UnknownMethod: {ErrUnknownMethod, observe.Refused},
+	callwire.TooLarge:      {ErrTooLarge, observe.Refused},
+	callwire.Busy:          {ErrBusy, observe.Refused},
+	callwire.Unreadable:    {errors.New("the server could not read the request"), observe.Refused},
+}
+
 // statusError returns the error that a status stands for, if any.
 func statusError(s *callwire.Status) error {
-	switch s.Outcome {
-	case callwire.OK:
-		return nil
-	case callwire.Failed:
+	switch {
+	case s.Outcome == callwire.Failed:
 		return &HandlerError{Message: s.Text, Code: s.Code, Details: s.Details}
-	case callwire.Panicked:
-		return ErrPanic
-	case callwire.Expired:
-		return context.DeadlineExceeded
-	case callwire.UnknownMethod:
-		return notSent(ErrUnknownMethod)
-	case callwire.TooLarge:
-		return notSent(fmt.Errorf("%w: %q", ErrTooLarge, s.Text))
-	case callwire.Busy:
-		return notSent(fmt.Errorf("%w: %q", ErrBusy, s.Text))
-	case callwire.Unreadable:
-		return notSent(fmt.Errorf("the server could not read the request: %q", s.Text))
+	case s.Outcome < callwire.UnknownMethod:
+		return outcomes[s.Outcome].err
+	case int(s.Outcome) < len(outcomes):
+		return notSent(refusal{s.Outcome, s.Text})
 	}
 	return fmt.Errorf("the reply has the unknown status %d: %q", s.Outcome, s.Text)
 }

@@ -1,15 +1,14 @@
 package rpc
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"sync"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/mux"
-	"github.com/udpfab/udpfab/internal/progress"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
@@ -25,8 +24,12 @@ func misplaced(kind callwire.Kind) error {
 	return malformed{fmt.Errorf("a frame of kind %d is out of place", kind)}
 }
 
-// A frameReader takes the frames of a stream as their bytes arrive.
-type frameReader struct {
+// A half is one side of a call. It takes the other's frames as their bytes arrive.
+type half struct {
+	session *Session
+	stream  *mux.Stream // nil while the call has none
+	began   clock.Instant
+
 	size   uint64        // of the current frame's payload
 	kind   callwire.Kind // zero between frames
 	posted bool          // the stream has a buffer for the current message
@@ -34,12 +37,13 @@ type frameReader struct {
 
 // next returns the kind of the next frame, or zero if too little of it has arrived. A
 // message stays the next frame until fill has read it. Any other is returned once, with its
-// payload, which lies in scratch. After the last frame the error is io.EOF.
-func (r *frameReader) next(s *mux.Stream, scratch *[]byte) (kind callwire.Kind, payload []byte, err error) {
-	if r.kind == 0 {
+// payload, which is valid until the next call. After the last frame the error is io.EOF.
+func (h *half) next() (kind callwire.Kind, payload []byte, err error) {
+	s := h.stream
+	if h.kind == 0 {
 		var head [callwire.MaxHead]byte
 		var start int
-		r.kind, r.size, start, err = callwire.ParseHead(head[:s.Peek(head[:])])
+		h.kind, h.size, start, err = callwire.ParseHead(head[:s.Peek(head[:])])
 		switch {
 		case err != nil:
 			return 0, nil, malformed{err}
@@ -50,18 +54,18 @@ func (r *frameReader) next(s *mux.Stream, scratch *[]byte) (kind callwire.Kind, 
 		}
 		s.Discard(start)
 	}
-	kind = r.kind
+	kind = h.kind
 	if kind == callwire.KindMessage {
 		return kind, nil, nil
 	}
-	if uint64(s.Readable()) < r.size {
+	if uint64(s.Readable()) < h.size {
 		return 0, nil, cutBy(s) // The windows of rules have room for the rest.
 	}
-	*scratch = slices.Grow((*scratch)[:0], int(r.size))
-	payload = (*scratch)[:r.size]
-	s.Read(payload)
-	r.kind = 0
-	return kind, payload, nil
+	crew := h.session.crew
+	crew.reading = slices.Grow(crew.reading[:0], int(h.size))[:h.size]
+	s.Read(crew.reading)
+	h.kind = 0
+	return kind, crew.reading, nil
 }
 
 // cutBy returns why the rest of a frame will not come, or nil if it may.
@@ -73,37 +77,22 @@ func cutBy(s *mux.Stream) error {
 	return err
 }
 
-// fill has the current message read into dst, which has its size and stays the same until
-// fill reports that it is done.
-func (r *frameReader) fill(s *mux.Stream, dst []byte) (done bool, err error) {
-	if !r.posted {
-		r.posted = true
-		s.Grant(r.size)
-		s.Post(dst)
+// fill appends the current message to *buf, which the caller leaves alone until fill reports that it is done.
+func (h *half) fill(buf *[]byte) (done bool, err error) {
+	s, size := h.stream, int(h.size)
+	if !h.posted {
+		h.posted = true
+		*buf = slices.Grow(*buf, size)[:len(*buf)+size]
+		s.Grant(h.size)
+		s.Post((*buf)[len(*buf)-size:])
 	}
-	if s.Posted() < len(dst) {
+	if s.Posted() < size {
 		return false, cutBy(s)
 	}
 	s.Unpost()
-	*r = frameReader{}
+	h.kind = 0
+	h.posted = false
 	return true, nil
-}
-
-// appendTo is fill for a message that is appended to *buf.
-func (r *frameReader) appendTo(s *mux.Stream, buf *[]byte) (done bool, err error) {
-	size := int(r.size)
-	if !r.posted {
-		*buf = slices.Grow(*buf, size)[:len(*buf)+size]
-	}
-	return r.fill(s, (*buf)[len(*buf)-size:])
-}
-
-// canGoOn reports whether a goroutine that waits for a message has something to do.
-func (r *frameReader) canGoOn(s *mux.Stream) bool {
-	if r.posted {
-		return uint64(s.Posted()) == r.size || s.ReadErr() != nil
-	}
-	return r.kind != 0 || s.Readable() > 0 || s.ReadErr() != nil
 }
 
 const (
@@ -115,87 +104,75 @@ const (
 	maxUnsent = 256 << 10
 )
 
-// writeMessage writes some frames and then a message, and lends its body if it may. It
-// returns what is left for the caller to write, after any frames that it appends.
-func writeMessage(s *mux.Stream, frames, body []byte, lend bool) (rest []byte) {
+// frames returns an empty buffer, in which to build frames for write.
+func (h *half) frames() []byte { return h.session.crew.writing[:0] }
+
+func (h *half) write(frames []byte) {
+	h.session.crew.writing = frames
+	h.stream.Write(frames)
+}
+
+// appendMessage appends a message to some frames. If it is long, it writes them all, and lends the body if it may.
+func (h *half) appendMessage(frames, body []byte, lend bool) (rest []byte) {
 	frames = callwire.AppendHead(frames, callwire.KindMessage, len(body))
 	if len(body) <= maxJoined {
 		return append(frames, body...)
 	}
-	s.Write(frames)
+	h.stream.Write(frames)
 	if lend {
-		s.Lend(body)
+		h.stream.Lend(body)
 	} else {
-		s.Write(body)
+		h.stream.Write(body)
 	}
 	return frames[:0]
 }
 
-// send writes some frames, which lie in c.writing, and a copy of a message.
-func (c *crew) send(s *mux.Stream, frames, message []byte) {
-	c.writing = writeMessage(s, frames, message, false)
-	s.Write(c.writing)
-}
-
-// isAbandoned reports whether the peer takes no more of a stream.
-func isAbandoned(s *mux.Stream) bool {
-	_, closed := s.PeerClosed()
-	return closed || s.Err() != nil
-}
-
-// A seat is where one goroutine at a time waits for a stream, and polls meanwhile.
-type seat struct {
-	turn    sync.Mutex
-	waiting bool
-	waiter  progress.Waiter
-}
-
-// enter takes the seat's turn and then the lock of e, which it returns.
-func (g *seat) enter(e session.Engine) session.Engine {
-	g.turn.Lock()
-	e.Lock()
-	return e
-}
-
-func (g *seat) leave(e session.Engine) {
-	e.Unlock()
-	g.turn.Unlock()
-}
-
-// wait releases the lock until wake is called or ctx ends.
-func (g *seat) wait(ctx context.Context, e session.Engine) {
-	g.waiting = true
-	e.Unlock()
-	_ = e.Wait(ctx, &g.waiter) // The caller looks at ctx.
-	e.Lock()
-	g.wake()
-	g.waiter.Reset()
-}
-
-func (g *seat) wake() {
-	if g.waiting {
-		g.waiting = false
-		g.waiter.Finish()
-	}
-}
-
 // A duplex has the goroutines that use one side of a streaming call.
-type duplex struct{ sender, receiver seat }
+type duplex struct{ sender, receiver, headerReader seat }
+
+// A seat serves one call of a method at a time.
+type seat struct {
+	turn sync.Mutex
+	session.Seat
+}
+
+// enter takes the seat's turn and then the engine's lock.
+func (h *half) enter(s *seat) *seat {
+	s.turn.Lock()
+	h.session.engine.Lock()
+	return s
+}
+
+func (h *half) leave(s *seat) {
+	h.session.engine.Unlock()
+	s.turn.Unlock()
+}
+
+// isBacklogged reports whether a sender must wait. If so, the stream changes at the next ack.
+func (h *half) isBacklogged() bool {
+	if h.stream.Unsent() < maxUnsent {
+		return false
+	}
+	h.stream.WatchAcks()
+	return true
+}
 
 // wakeIfReady wakes those that can go on.
-func (d *duplex) wakeIfReady(s *mux.Stream, in *frameReader) {
-	if d.receiver.waiting && in.canGoOn(s) {
-		d.receiver.wake()
+func (h *half) wakeIfReady(d *duplex) {
+	hasNews := h.kind != 0 || h.stream.Readable() > 0
+	if h.posted {
+		hasNews = uint64(h.stream.Posted()) == h.size
 	}
-	if d.sender.waiting {
-		s.WatchAcks()
+	if hasNews || h.stream.ReadErr() != nil {
+		d.receiver.Wake()
 	}
-	if d.sender.waiting && (s.Unsent() < maxUnsent || isAbandoned(s)) {
-		d.sender.wake()
+	if d.sender.IsTaken() && !h.isBacklogged() {
+		d.sender.Wake()
 	}
 }
 
-func (d *duplex) wake() {
-	d.sender.wake()
-	d.receiver.wake()
+func (d *duplex) wakeAll() {
+	d.sender.Wake()
+	d.receiver.Wake()
+	d.headerReader.Wake()
 }

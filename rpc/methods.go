@@ -1,11 +1,14 @@
 package rpc
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
+	"strings"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/observe"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
 
@@ -17,11 +20,11 @@ type method struct {
 	streaming StreamHandler
 }
 
-// A methodTable has a node's handlers.
-type methodTable struct {
-	named map[string]*method
-	other *method // may be nil
-}
+// noMethod is that of a call for which no handler has been found.
+var noMethod = &method{counted: observe.OtherMethod}
+
+// others is the key of what HandleOthers has given. It is too long for a method's name.
+var others = strings.Repeat("*", callwire.MaxMethod+1)
 
 // Handle makes h serve a method from now on, in place of any earlier handler.
 // It panics if h is nil or the name is longer than 255 bytes.
@@ -34,21 +37,16 @@ func (n *Node) HandleStream(name string, h StreamHandler) {
 
 // HandleOthers makes h serve every method that has no handler of its own. It panics if h is nil.
 func (n *Node) HandleOthers(h StreamHandler) {
-	if h == nil {
-		panic("rpc: the handler of other methods is nil")
-	}
-	n.changeMethods(func() { n.methods.other = &method{streaming: h} })
+	n.add(others, &method{streaming: h, counted: observe.OtherMethod})
 }
 
+// handle adds a method with a name. Only such a name becomes a label of the server's metrics.
 func (n *Node) handle(m *method) {
-	if m.single == nil && m.streaming == nil {
-		panic(fmt.Sprintf("rpc: the handler of method %q is nil", m.name))
-	}
 	if len(m.name) > callwire.MaxMethod {
 		panic(fmt.Sprintf("rpc: %v", longMethodError(m.name)))
 	}
 	m.counted = observe.MethodOf(observe.Server, m.name)
-	n.changeMethods(func() { n.methods.named[m.name] = m })
+	n.add(m.name, m)
 }
 
 func longMethodError(name string) error {
@@ -60,68 +58,62 @@ func longMethodError(name string) error {
 const (
 	firstHandlerWait = 10 * time.Second
 	nextHandlerWait  = 500 * time.Millisecond
+	// lookAgainAfter is how often such a call looks for its handler.
+	lookAgainAfter = 5 * time.Millisecond
 )
 
-func (n *Node) changeMethods(change func()) {
+func (n *Node) add(key string, m *method) {
+	if m.single == nil && m.streaming == nil {
+		panic(fmt.Sprintf("rpc: the handler of method %q is nil", m.name))
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	change()
-	n.snapshot.Store(nil)
-	if len(n.methods.named) <= 1 || time.Now().Before(n.startedBy) {
+	if len(n.methods) == 0 || time.Now().Before(n.startedBy) {
 		n.startedBy = time.Now().Add(nextHandlerWait)
 	}
-	close(n.methodsChanged)
-	n.methodsChanged = make(chan struct{})
+	n.methods[key] = m
+	n.snapshot.Store(nil)
 }
 
-// find returns the method that serves a name, or nil. It takes a lock only after a change.
+// find returns the method that serves a name. It takes a lock only after a change.
 func (n *Node) find(name []byte) *method {
-	table := n.snapshot.Load()
-	if table == nil {
+	methods := n.snapshot.Load()
+	if methods == nil {
 		n.mu.Lock()
-		table = &methodTable{named: maps.Clone(n.methods.named), other: n.methods.other}
-		n.snapshot.Store(table)
+		methods = new(maps.Clone(n.methods))
+		n.snapshot.Store(methods)
 		n.mu.Unlock()
 	}
-	if m := table.named[string(name)]; m != nil {
+	if m := (*methods)[string(name)]; m != nil {
 		return m
 	}
-	return table.other
+	return cmp.Or((*methods)[others], noMethod)
 }
 
-// startingFor returns how much longer a call with a deadline, which may be zero, waits for
-// its handler, and a channel that closes if that changes. Once the node has some handlers, the
-// call keeps time enough to be refused.
-func (n *Node) startingFor(deadline time.Time) (time.Duration, <-chan struct{}) {
+// awaitHandler has the call routed again soon, if the node is starting. Once the node has some
+// handlers, the call keeps half of its time to be refused in.
+func (s *served) awaitHandler() error {
+	n, e := s.session.node, s.session.engine
 	n.mu.Lock()
-	defer n.mu.Unlock()
 	wait := time.Until(n.startedBy)
-	if len(n.methods.named) > 0 && !deadline.IsZero() {
-		wait = min(wait, time.Until(deadline)/2)
+	if len(n.methods) > 0 && !s.ctx.deadline.IsZero() {
+		wait = min(wait, (time.Until(s.ctx.deadline)-e.Now().Sub(s.began))/2)
 	}
-	return wait, n.methodsChanged
-}
-
-// awaitHandler runs on a goroutine of its own, for a call that has come while the node starts.
-func (s *served) awaitHandler() {
-	n, name := s.session.node, []byte(s.request.Method)
-	for waiting := true; waiting; {
-		wait, changed := n.startingFor(s.ctx.deadline)
-		if n.find(name) != nil || n.draining.Load() {
-			break
-		}
-		select {
-		case <-changed:
-		case <-time.After(wait):
-			waiting = false
-		case <-s.ctx.Done():
-			waiting = false
-		}
+	n.mu.Unlock()
+	switch {
+	case n.draining.Load():
+		s.abandon(wire.CloseDraining)
+	case wait <= 0:
+		return refusal{outcome: callwire.UnknownMethod}
+	default:
+		s.phase = lacksHandler
+		time.AfterFunc(min(wait, lookAgainAfter), func() {
+			e.Lock()
+			defer e.Unlock()
+			if s.phase == lacksHandler {
+				s.refuse(s.route([]byte(s.request.Method)))
+			}
+		})
 	}
-	s.session.engine.Lock()
-	defer s.session.engine.Unlock()
-	if s.phase == lacksHandler {
-		s.route(n.find(name))
-		s.advance()
-	}
+	return nil
 }

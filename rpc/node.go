@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -22,19 +21,16 @@ type Node struct {
 	host   session.Host
 	limits limits
 	logger *slog.Logger // may be nil
+	life   context.Context
+	crews  sync.Map // for each session.Engine, its *crew
 
-	snapshot atomic.Pointer[methodTable] // a copy of methods; nil after a change
-	draining atomic.Bool                 // Shutdown or Close has been called
-	ended    chan struct{}               // While draining, it gets a token whenever a call ends.
-	closed   context.Context
-	close    context.CancelFunc
+	snapshot atomic.Pointer[map[string]*method] // a copy of methods; nil after a change
+	draining atomic.Bool                        // Shutdown or Close has been called
 
 	// mu is taken under an engine's lock and never the other way round, and not for each call.
-	mu             sync.Mutex
-	methods        methodTable
-	methodsChanged chan struct{}
-	startedBy      time.Time // see firstHandlerWait
-	crews          map[session.Engine]*crew
+	mu        sync.Mutex
+	methods   map[string]*method
+	startedBy time.Time // see firstHandlerWait
 
 	// These are last, so that they share no cache line with what every call reads.
 	running      atomic.Int64 // handlers
@@ -58,17 +54,9 @@ func Open(cfg rxd.Config, options ...Option) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("rpc: open: %w", err)
 	}
-	n := &Node{
-		limits:         limits,
-		logger:         cfg.Logger,
-		ended:          make(chan struct{}, 1),
-		methods:        methodTable{named: make(map[string]*method)},
-		methodsChanged: make(chan struct{}),
-		startedBy:      time.Now().Add(firstHandlerWait),
-		crews:          make(map[session.Engine]*crew),
-	}
-	n.closed, n.close = context.WithCancel(context.Background())
+	n := &Node{limits: limits, logger: cfg.Logger, methods: make(map[string]*method), startedBy: time.Now().Add(firstHandlerWait)}
 	layer := &session.Layer{Driver: cfg.Driver, Service: wire.Calls, Rules: rules, Attach: n.attach}
+	n.life, layer.Stopped = context.WithCancelCause(context.Background())
 	layer.MaxSessions = max(limits.callsPerPeer/leastCallsPerSession, 1)
 	cfg.Driver = layer
 	n.ep, err = rxd.Open(cfg)
@@ -79,60 +67,41 @@ func Open(cfg rxd.Config, options ...Option) (*Node, error) {
 	return n, nil
 }
 
-func (n *Node) log() *slog.Logger { return cmp.Or(n.logger, slog.Default()) }
-
 // Endpoint returns the node's endpoint, for its address vector, its statistics and any
 // operation of package rxd.
 func (n *Node) Endpoint() *rxd.Endpoint { return n.ep }
+
+// Context returns a context that ends when the node has closed or its link has failed. Its cause
+// is net.ErrClosed or that failure.
+func (n *Node) Context() context.Context { return n.life }
 
 // Shutdown refuses new calls, and lets another process bind the node's address. It waits
 // until the calls in progress in both directions have been answered, says goodbye to each
 // peer and closes the node. Meanwhile a running handler may still make calls under its own
 // context. If ctx ends first, Shutdown closes the node at once and returns ctx's error.
 func (n *Node) Shutdown(ctx context.Context) error {
-	n.startDraining()
+	n.draining.Store(true)
 	_ = n.host.Vacate() // A link that cannot do so keeps the address until the end.
-	for !n.isIdle() && n.closed.Err() == nil {
-		select {
-		case <-n.ended:
-		case <-n.closed.Done():
-		case <-ctx.Done():
-			_ = n.Close() // The context's error says more.
-			return ctx.Err()
-		}
+	if !session.Await(ctx, n.isIdle) {
+		_ = n.Close() // The context's error says more.
+		return ctx.Err()
 	}
-	defer n.close()
 	return n.ep.Shutdown(ctx)
 }
 
+// isIdle reports whether Shutdown has nothing to wait for.
 func (n *Node) isIdle() bool {
-	for s := range n.host.Sessions {
-		if !sessionOf(s).isIdle() {
+	for inner := range n.host.Sessions {
+		if sessionOf(inner).calls() > 0 {
 			return false
 		}
 	}
-	return n.running.Load() == 0
-}
-
-// noteEnd tells Shutdown that it may have less to wait for.
-func (n *Node) noteEnd() {
-	if n.draining.Load() {
-		select {
-		case n.ended <- struct{}{}:
-		default:
-		}
-	}
+	return n.running.Load() == 0 || n.life.Err() != nil
 }
 
 // Close closes the node at once. Its own calls fail with net.ErrClosed, and the
 // contexts of its handlers end. It does not wait for the handlers to return.
 func (n *Node) Close() error {
-	n.startDraining()
-	defer n.close()
-	return n.ep.Close()
-}
-
-func (n *Node) startDraining() {
 	n.draining.Store(true)
-	n.changeMethods(func() {}) // The calls that wait for a handler are refused.
+	return n.ep.Close()
 }

@@ -60,7 +60,7 @@ func (r *Request) addToHeader(md Metadata, send bool) error {
 		}
 		x.hasHeader = x.hasHeader || send || len(x.header) > 0
 		if send {
-			s.stream.Write(s.appendHeader(s.session.crew.writing[:0]))
+			s.write(s.appendHeader(s.frames()))
 		}
 		return nil
 	})

@@ -1,10 +1,13 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"runtime/debug"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
 
@@ -14,9 +17,13 @@ import (
 func (s *served) serve(w *worker) *served {
 	returned := false
 	defer func() {
-		if !returned { // The handler has called runtime.Goexit, so the worker is lost.
-			s.logPanic("runtime.Goexit")
+		if !returned { // The handler has panicked or called runtime.Goexit, which is the end of its worker.
+			// The value goes only to the log, since it may hold secrets of the server.
+			value, log := cmp.Or(recover(), any("runtime.Goexit")), cmp.Or(s.session.node.logger, slog.Default())
+			log.Error("rpc: handler panicked", "method", s.request.Method, "panic", value, "stack", string(debug.Stack()))
 			s.answer(nil, &callwire.Status{Outcome: callwire.Panicked}, nil)
+			w.dismissed = true
+			w.waiter.Finish()
 		}
 	}()
 	status, reply := s.runHandler()
@@ -25,20 +32,14 @@ func (s *served) serve(w *worker) *served {
 }
 
 func (s *served) runHandler() (status callwire.Status, reply []byte) {
-	if s.ctx.Err() != nil {
-		return callwire.Status{Outcome: callwire.Expired}, nil
-	}
-	defer func() {
-		if value := recover(); value != nil {
-			s.logPanic(value)
-			status = callwire.Status{Outcome: callwire.Panicked}
-		}
-	}()
 	var err error
-	if s.method.single != nil {
-		reply, err = s.method.single(&s.ctx, &s.request)
-	} else {
+	switch {
+	case s.ctx.Err() != nil:
+		err = context.DeadlineExceeded
+	case s.streaming != nil:
 		err = s.method.streaming(&s.ctx, s.streaming)
+	default:
+		reply, err = s.method.single(&s.ctx, &s.request)
 	}
 	switch {
 	case err == nil:
@@ -50,38 +51,32 @@ func (s *served) runHandler() (status callwire.Status, reply []byte) {
 	return failure(err), nil
 }
 
-// logPanic is all that becomes of a panic's value, which may hold secrets of the server.
-func (s *served) logPanic(value any) {
-	s.session.node.log().Error("rpc: handler panicked", "method", s.request.Method, "panic", value, "stack", string(debug.Stack()))
-}
-
 // answer ends a call whose handler has returned, and returns the next call of its worker, which may be nil.
 func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next *served) {
-	s.ctx.end(context.Canceled)
+	_ = s.ctx.end(context.Canceled) // It may have ended.
 	peer := s.session
 	peer.engine.Lock()
 	s.phase = answered
 	peer.serving--
 	peer.node.uncount(s.longBytes())
 	if s.streaming != nil {
-		s.streaming.wake()
+		s.streaming.wakeAll()
 	}
 	if s.stream != nil {
 		peer.replying++
 		peer.joinBatch()
 		s.writeAnswer(status, reply)
-		s.count(outcomeOf(status.Outcome), peer.engine.CallTime())
+		s.count(observe.Server, s.method.counted, outcomes[status.Outcome].counted, peer.engine.CallTime())
 	}
 	isFree := !s.lent
 	if isFree {
 		s.freeRequest()
 	} else {
-		s.charge(s.longBytes()) // The reply may lie in the request's buffer.
+		s.charge(int(s.longBytes())) // The reply may lie in the request's buffer.
 	}
 	if w != nil {
 		next = peer.crew.next(w)
 	}
-	peer.node.noteEnd()
 	peer.unlockBatch()
 	if isFree && s.afterReply != nil {
 		s.afterReply()
@@ -90,17 +85,15 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 }
 
 func (s *served) writeAnswer(status *callwire.Status, reply []byte) {
-	crew := s.session.crew
-	frames := s.appendHeader(crew.writing[:0])
+	frames := s.appendHeader(s.frames())
 	if status.Outcome == callwire.OK && s.streaming == nil {
 		s.lent = len(reply) > maxCopied
-		frames = writeMessage(s.stream, frames, reply, s.lent)
+		frames = s.appendMessage(frames, reply, s.lent)
 	}
 	if s.extras != nil {
 		status.Trailer = s.extras.trailer
 	}
-	crew.writing = status.Append(frames)
-	s.stream.Write(crew.writing)
+	s.write(status.Append(frames))
 	s.stream.Close()
 }
 
@@ -114,5 +107,4 @@ func (s *served) onDelivered() {
 			go s.afterReply()
 		}
 	}
-	s.session.node.noteEnd()
 }

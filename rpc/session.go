@@ -60,8 +60,8 @@ func (s *Session) Context() context.Context { return s.ctx }
 func (n *Node) attach(inner session.Session) mux.Acceptor {
 	s := &Session{node: n, inner: inner, engine: inner.Engine()}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	s.crew = n.crewOf(s.engine)
-	s.crew.sessions++
+	shared, _ := n.crews.LoadOrStore(s.engine, &crew{engine: s.engine, life: n.life})
+	s.crew = shared.(*crew)
 	return (*sessionEvents)(s)
 }
 
@@ -77,17 +77,12 @@ func (ev *sessionEvents) Ended(err error) {
 		c.fail(err)
 	}
 	s.end(err)
-	s.crew.sessions--
-	if s.crew.sessions == 0 {
-		s.crew.dismiss()
-	}
 }
 
 // patience is how long, at least, an impatient call waits to leave.
 const patience = 500 * time.Millisecond
 
-// endOverdue fails the impatient calls that have not left since it last ran. One timer
-// for the session spares each call its own.
+// endOverdue fails the impatient calls that have not left in time. One timer for the session spares each call its own.
 func (s *Session) endOverdue() {
 	s.engine.Lock()
 	defer s.engine.Unlock()
@@ -101,14 +96,18 @@ func (s *Session) endOverdue() {
 	for _, c := range calls {
 		switch {
 		case c.ended || !c.impatient || !c.isUnseen():
-		case c.overdue:
+		case s.engine.Now().Sub(c.began) > patience:
 			c.end(notSent(fmt.Errorf("%w: the request could not leave in %v", rxd.ErrUnreachable, patience)))
 		default:
-			c.overdue = true
-			s.watching = true
+			s.watch()
 		}
 	}
-	if s.watching {
+}
+
+// watch sees to it that endOverdue is due.
+func (s *Session) watch() {
+	if !s.watching {
+		s.watching = true
 		time.AfterFunc(patience, s.endOverdue)
 	}
 }
@@ -127,7 +126,7 @@ func (s *Session) joinBatch() {
 // unlockBatch comes after that. The engine would gather all of a session's calls into one
 // send, and the two ends would then work in turns. With four batches under way both work at once.
 func (s *Session) unlockBatch() {
-	if s.batch < max(minBatch, (s.unanswered+s.serving+s.replying)/4) {
+	if s.batch < max(minBatch, s.calls()/4) {
 		s.engine.Unlock()
 		return
 	}
@@ -135,5 +134,5 @@ func (s *Session) unlockBatch() {
 	s.engine.UnlockNow()
 }
 
-// isIdle reports whether Shutdown has nothing to wait for in the session.
-func (s *Session) isIdle() bool { return s.unanswered+s.serving+s.replying == 0 }
+// calls returns how many are in progress, in both directions.
+func (s *Session) calls() int { return s.unanswered + s.serving + s.replying }

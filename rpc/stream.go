@@ -1,9 +1,9 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 
 	"github.com/udpfab/udpfab/av"
@@ -18,8 +18,6 @@ type ClientStream struct {
 
 	// The engine's lock guards the rest.
 	duplex
-	headerReader seat
-	accepted     bool
 	sendClosed   bool
 	stopWatching func() bool
 }
@@ -28,64 +26,49 @@ type ClientStream struct {
 // those of Call, so a call that was refused is safe to repeat before any message has been sent.
 func (n *Node) Stream(ctx context.Context, to av.Addr, method string, options CallOptions) (*ClientStream, error) {
 	s := new(ClientStream)
-	c, err := n.place(ctx, to, &order{method: method, streaming: s}, &options)
-	if err != nil {
+	if _, err := n.place(ctx, to, &order{method: method, streaming: s}, &options); err != nil {
 		return nil, callError(method, err)
 	}
-	s.call = c // It is never released, since the stream's methods may be called at any time.
-	e := c.session.engine
-	stop := context.AfterFunc(ctx, func() {
-		cause := ctx.Err()
-		e.Lock()
-		defer e.Unlock()
-		c.giveUp(cause)
-	})
-	e.Lock()
-	defer e.Unlock()
+	stop := context.AfterFunc(ctx, func() { s.call.giveUp(ctx.Err()) })
+	defer s.call.leave(s.call.enter(&s.sender))
 	s.stopWatching = stop
-	if c.ended {
+	if s.call.ended {
 		stop()
 	}
 	return s, nil
 }
 
 func (s *ClientStream) onEnded() {
-	s.wake()
-	s.headerReader.wake()
+	s.wakeAll()
 	if s.stopWatching != nil {
 		s.stopWatching()
 	}
 }
 
-// Session returns the session that carries the call.
-func (s *ClientStream) Session() *Session { return s.call.session }
-
 // Send queues a copy of a message, and first waits while many bytes are queued. If the
 // server takes no more, it returns io.EOF, and Recv has the reason.
 func (s *ClientStream) Send(message []byte) error {
 	c := s.call
-	e := s.sender.enter(c.session.engine)
-	defer s.sender.leave(e)
+	defer c.leave(c.enter(&s.sender))
 	for {
 		switch {
 		case s.sendClosed:
 			return callError(c.method, errors.New("a message after CloseSend"))
-		case c.ended || isAbandoned(c.stream):
+		case c.ended || c.stream.Abandoned():
 			return io.EOF
-		case c.stream.Unsent() < maxUnsent:
-			c.session.crew.send(c.stream, c.session.crew.writing[:0], message)
+		case !c.isBacklogged():
+			c.write(c.appendMessage(c.frames(), message, false))
 			return nil
 		}
-		c.stream.WatchAcks()
-		s.sender.wait(context.Background(), e)
+		s.sender.Wait(context.Background(), c.session.engine)
 	}
 }
 
 // CloseSend ends the caller's messages. The handler's Recv then returns io.EOF.
 func (s *ClientStream) CloseSend() {
 	c := s.call
-	defer s.sender.leave(s.sender.enter(c.session.engine))
-	if !c.ended && !s.sendClosed {
+	defer c.leave(c.enter(&s.sender))
+	if !c.ended {
 		c.stream.CloseWrite()
 	}
 	s.sendClosed = true
@@ -95,11 +78,10 @@ func (s *ClientStream) CloseSend() {
 // last message it returns io.EOF if the handler has succeeded, and otherwise an error as Call does.
 func (s *ClientStream) Recv(buf []byte) ([]byte, error) {
 	c := s.call
-	e := s.receiver.enter(c.session.engine)
-	defer s.receiver.leave(e)
+	defer c.leave(c.enter(&s.receiver))
 	for result := buf; !c.ended; {
-		if c.in.kind == callwire.KindMessage {
-			done, err := c.in.appendTo(c.stream, &result)
+		if c.kind == callwire.KindMessage {
+			done, err := c.fill(&result)
 			if done {
 				c.advance()
 				return result, nil
@@ -109,22 +91,18 @@ func (s *ClientStream) Recv(buf []byte) ([]byte, error) {
 				break
 			}
 		}
-		s.receiver.wait(context.Background(), e)
+		s.receiver.Wait(context.Background(), c.session.engine)
 	}
-	if c.err == nil {
-		return buf, io.EOF
-	}
-	return buf, callError(c.method, c.err)
+	return buf, cmp.Or(callError(c.method, c.err), io.EOF)
 }
 
 // Header waits for the handler's header or its first message, and returns the header, which
 // may be empty. It reports false if the call has ended with neither.
 func (s *ClientStream) Header() (Metadata, bool) {
 	c := s.call
-	e := s.headerReader.enter(c.session.engine)
-	defer s.headerReader.leave(e)
+	defer c.leave(c.enter(&s.headerReader))
 	for !c.hasHeader && !c.ended {
-		s.headerReader.wait(context.Background(), e)
+		s.headerReader.Wait(context.Background(), c.session.engine)
 	}
 	return c.header, c.hasHeader
 }
@@ -152,16 +130,13 @@ type ServerStream struct {
 // Send queues a copy of a message, and first waits while many bytes are queued.
 func (s *ServerStream) Send(message []byte) error {
 	c := s.served
-	e := s.sender.enter(c.session.engine)
-	defer s.sender.leave(e)
+	defer c.leave(c.enter(&s.sender))
 	for c.ctx.Err() == nil {
-		if c.stream.Unsent() < maxUnsent {
-			crew := c.session.crew
-			crew.send(c.stream, c.appendHeader(crew.writing[:0]), message)
+		if !c.isBacklogged() {
+			c.write(c.appendMessage(c.appendHeader(c.frames()), message, false))
 			return nil
 		}
-		c.stream.WatchAcks()
-		s.sender.wait(&c.ctx, e)
+		s.sender.Wait(&c.ctx, c.session.engine)
 	}
 	return c.ctx.Err()
 }
@@ -170,44 +145,22 @@ func (s *ServerStream) Send(message []byte) error {
 // last it returns io.EOF. A message over MaxRequest gives ErrTooLarge, as does every later Recv.
 func (s *ServerStream) Recv(buf []byte) ([]byte, error) {
 	c := s.served
-	e := s.receiver.enter(c.session.engine)
-	defer s.receiver.leave(e)
-	for result := buf; c.ctx.Err() == nil; {
-		if s.failure != nil {
-			return buf, s.failure
+	defer c.leave(c.enter(&s.receiver))
+	defer c.unreserve()
+	for result := buf; c.ctx.Err() == nil && s.failure == nil; {
+		var ready bool
+		if ready, s.failure = c.admitMessage(); ready {
+			ready, s.failure = c.fill(&result)
 		}
-		var done bool
-		done, s.failure = s.tryRecv(&result)
-		if done {
+		if ready {
 			return result, nil
 		}
 		if s.failure == nil {
-			s.receiver.wait(&c.ctx, e)
+			s.receiver.Wait(&c.ctx, c.session.engine)
 		}
 	}
 	if c.stream != nil {
 		c.stream.Unpost()
-		c.unreserve()
 	}
-	return buf, c.ctx.Err()
-}
-
-func (s *ServerStream) tryRecv(buf *[]byte) (done bool, err error) {
-	c := s.served
-	kind, _, err := c.in.next(c.stream, &c.session.crew.reading)
-	switch limit := c.session.node.limits.request; {
-	case kind == 0:
-		return false, err
-	case kind != callwire.KindMessage:
-		return false, misplaced(kind)
-	case c.in.size > uint64(limit):
-		return false, fmt.Errorf("%w: the message has %d bytes, and MaxRequest is %d", ErrTooLarge, c.in.size, limit)
-	case !c.reserve():
-		return false, nil
-	}
-	done, err = c.in.appendTo(c.stream, buf)
-	if done || err != nil {
-		c.unreserve()
-	}
-	return done, err
+	return buf, cmp.Or(c.ctx.Err(), s.failure)
 }

@@ -11,10 +11,10 @@ const maxBuffered = 16 << 20
 func (s *served) reserve() bool {
 	peer := s.session
 	switch {
-	case s.in.size <= maxCopied || s.reserved > 0:
+	case s.size <= maxCopied || s.reserved > 0:
 		return true
 	case peer.uploads.Empty() && peer.hasRoomFor(s):
-		s.charge(int(s.in.size))
+		s.charge(int(s.size))
 		return true
 	case !s.inUploads.Listed():
 		s.inUploads.Owner = s
@@ -24,7 +24,7 @@ func (s *served) reserve() bool {
 }
 
 func (s *Session) hasRoomFor(upload *served) bool {
-	return s.buffered == 0 || uint64(s.buffered)+upload.in.size <= maxBuffered
+	return s.buffered == 0 || uint64(s.buffered)+upload.size <= maxBuffered
 }
 
 func (s *served) charge(size int) {
@@ -42,7 +42,7 @@ func (s *served) unreserve() {
 	s.reserved = 0
 	for next := peer.uploads.First(); next != nil && peer.hasRoomFor(next); next = peer.uploads.First() {
 		peer.uploads.Remove(&next.inUploads)
-		next.charge(int(next.in.size))
-		next.stream.Wake()
+		next.charge(int(next.size))
+		next.stream.Notify()
 	}
 }

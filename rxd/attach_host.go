@@ -135,6 +135,9 @@ func (s *session) wasDialledFor(d *destination) bool {
 	return s.address.private && d.bound == nil && s.attachment != nil && s.attachment.key == d.key()
 }
 
+// Engine implements session.Host.
+func (set *engineSet) Engine() layer.Engine { return (*layerEngine)(set.front) }
+
 // Sessions implements session.Host.
 func (set *engineSet) Sessions(yield func(layer.Session) bool) {
 	more := true

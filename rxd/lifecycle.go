@@ -118,6 +118,9 @@ func (e *Endpoint) stop(err error) {
 		}
 	}
 	e.publish()
+	if e.set != nil && e == e.front && e.set.layer.Stopped != nil {
+		e.set.layer.Stopped(err)
+	}
 	e.engine.Stop()
 	e.completions.tx.batch.Queue.Unbind(&e.engine)
 	e.completions.rx.batch.Queue.Unbind(&e.engine)

@@ -7,14 +7,15 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -33,18 +34,23 @@ type Conn struct {
 
 	closed         atomic.Bool // It changes under the engine's lock.
 	reader, writer direction
-	calledAt       clock.Instant // of the last Write; the writer's turn guards it
-	inListener     container.Node[Conn]
+	closing        sync.WaitGroup // the first Close
 
 	// The engine's lock guards the rest.
 	stream      *mux.Stream // nil once it is done
-	waitsIn     *listener   // that has yet to answer the dial, or nil
+	stopWaiting func()      // takes a dial out of those that wait for the listener; may be nil
 	deferred    bool        // a connEvents.Run is due
 	got         int         // by the Read that has just been woken
 	readClosed  bool
 	writeClosed bool
 	mayDelay    bool
-	ending      ending
+
+	wroteAt clock.Instant // of the last write that was no alert
+	alert   uint64        // the size of the last write, if that was TLS's closing alert
+	linger  time.Duration // what SetLinger was given; negative: the default
+	byClose bool          // the program has called Close, which reports any loss
+	closer  session.Seat
+	loss    error // once the stream is done, or its session has ended
 }
 
 const (
@@ -61,12 +67,18 @@ const (
 )
 
 func newConn(t *Transport, s session.Session) *Conn {
-	c := &Conn{transport: t, session: s, engine: s.Engine()}
+	c := &Conn{transport: t, session: s, engine: s.Engine(), linger: -1}
 	c.reader.conn = c
 	c.writer.conn = c
-	c.inListener.Owner = c
-	c.ending.linger = -1
 	return c
+}
+
+// onAnswered completes a connection whose dial has been answered.
+func (c *Conn) onAnswered(side observe.Side, local, remote *net.TCPAddr) {
+	c.local = local
+	c.remote = remote
+	c.tls = c.session.TLS()
+	c.engine.Counts().Connections[side]++
 }
 
 // Read implements net.Conn. Bytes that arrived before a failure are read before it is reported.
@@ -81,7 +93,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 			return n, c.opError("read", err)
 		}
 		c.stream.Post(p)
-		_ = c.reader.wait(context.Background()) // That context never ends.
+		c.reader.wait(context.Background())
 		if c.got > 0 {
 			return c.got, nil
 		}
@@ -111,12 +123,11 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	c.writer.turn.Lock()
 	defer c.writer.turn.Unlock()
 	now := clock.Now()
-	if c.label.number == 0 && now.Sub(c.calledAt) > checkAfter {
-		c.checkServer()
-	}
-	c.calledAt = now
 	for {
 		c.engine.Lock()
+		if n == 0 && c.label.number == 0 && now.Sub(c.wroteAt) > checkAfter {
+			c.checkServer()
+		}
 		room, err := c.room()
 		if err != nil {
 			c.engine.Unlock()
@@ -124,13 +135,13 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 		}
 		if room == 0 && len(p) > 0 {
 			c.stream.Widen(crossedWindow)
-			_ = c.writer.wait(context.Background()) // That context never ends.
+			c.writer.wait(context.Background())
 			continue
 		}
 		// A long write lets go of the lock now and then.
 		part := p[n:][:min(len(p)-n, room, firstWindow)]
 		c.stream.Write(part)
-		c.ending.noteWrite(part, now)
+		c.noteWrite(part, now)
 		n += len(part)
 		c.unlockAfterWrite()
 		if n == len(p) {
@@ -141,17 +152,17 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 
 // checkServer asks a server that has been quiet whether it is still there. A kernel would have
 // reset the connection when its process died. A program that learns of that before it has written
-// anything can safely try again, as net/http does.
+// anything can safely try again, as net/http does. A server that is only slow gets the bytes all the same.
 func (c *Conn) checkServer() {
-	c.engine.Lock()
-	if c.closed.Load() || c.isAbandoned() || !c.session.IsQuiet() {
-		c.engine.Unlock()
+	if room, _ := c.room(); room == 0 || c.stream.Abandoned() || !c.session.IsQuiet() {
 		return
 	}
 	c.stream.Ping()
 	ctx, cancel := context.WithTimeout(context.Background(), checkWait)
 	defer cancel()
-	_ = c.writer.wait(ctx) // A server that is only slow gets the bytes all the same.
+	c.writer.wait(ctx)
+	c.engine.Lock()
+	c.writer.Wake()
 }
 
 // room returns how many bytes Write can queue. It queues only what the peer's window
@@ -202,10 +213,13 @@ func (ev *connEvents) Changed() {
 	}
 	switch {
 	case c.stream.Done():
-		c.finish()
-	case c.waitsIn != nil && c.isAbandoned():
+		c.stream = nil
+		labels.free(c.label)
+		c.closer.Wake()
+		c.transport.release()
+	case c.stopWaiting != nil && c.stream.Abandoned():
 		c.drop(wire.CloseReset)
-	case !c.deferred && (c.reader.waiting.Load() || c.writer.waiting.Load()):
+	case !c.deferred && (c.reader.IsTaken() || c.writer.IsTaken()):
 		c.deferred = true
 		c.engine.Defer(ev)
 	}
@@ -222,18 +236,12 @@ func (ev *connEvents) Run() {
 		c.reader.wake()
 	}
 	switch {
-	case !c.writer.waiting.Load():
-	case c.stream.Room() > 0 || c.isAbandoned():
+	case !c.writer.IsTaken():
+	case c.stream.Room() > 0 || c.stream.Abandoned():
 		c.writer.wake()
 	default:
 		c.stream.Widen(crossedWindow)
 	}
-}
-
-// isAbandoned reports whether the peer takes no more bytes.
-func (c *Conn) isAbandoned() bool {
-	_, closed := c.stream.PeerClosed()
-	return closed || c.stream.Err() != nil
 }
 
 // set makes a change under the lock, unless the connection is closed.
@@ -290,6 +298,19 @@ func (c *Conn) Peer() av.Addr {
 	defer c.engine.Unlock()
 	return c.session.Peer()
 }
+
+// PeerTLS describes the handshake in which the other side of c proved its
+// certificate, for as long as you keep c. It reports false if c is not from this
+// package, if the transport has no Config.TLS, or if it has dialled itself.
+func PeerTLS(c net.Conn) (tls.ConnectionState, bool) {
+	if conn, ok := c.(*Conn); ok && conn.tls != nil {
+		return *conn.tls, true
+	}
+	return tls.ConnectionState{}, false
+}
+
+// PeerTLS is the package's PeerTLS.
+func (c *Conn) PeerTLS() (tls.ConnectionState, bool) { return PeerTLS(c) }
 
 // opError wraps any error but nil and io.EOF.
 func (c *Conn) opError(op string, err error) error {

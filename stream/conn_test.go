@@ -107,7 +107,7 @@ func TestAfterClose(t *testing.T) {
 	client, server := newRig(t, rxd.Config{}).connect(t)
 	blocked := make(chan error)
 	go func() { blocked <- readError(client) }()
-	eventually(t, "the reader sleeps", func() bool { return client.reader.waiting.Load() })
+	eventually(t, "the reader sleeps", func() bool { return client.reader.IsTaken() })
 	check(t, client.Close())
 
 	wantOpError(t, <-blocked, "read", false, net.ErrClosed)
@@ -160,11 +160,11 @@ func TestDeadlineMovesWhileBlocked(t *testing.T) {
 		result := make(chan error, 1)
 		go func() { result <- readError(client) }()
 		eventually(t, "the reader sleeps", func() bool {
-			return len(result) > 0 || client.reader.waiting.Load()
+			return len(result) > 0 || client.reader.IsTaken()
 		})
 		second := time.Now().Add(100 * time.Millisecond)
 		check(t, client.SetReadDeadline(second))
-		movedInTime := client.reader.waiting.Load()
+		movedInTime := client.reader.IsTaken()
 		wantOpError(t, <-result, "read", true, os.ErrDeadlineExceeded)
 		if early := time.Until(second); movedInTime && early > 0 {
 			t.Errorf("the read ended %v before its deadline", early)

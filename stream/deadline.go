@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"sync"
@@ -8,18 +9,17 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/session"
 )
 
 // A direction is the reading or the writing side of a connection: its one blocked
 // call, and its deadline. Programs move deadlines all the time, so that takes no
 // lock and touches no timer unless a call is blocked.
 type direction struct {
+	session.Seat
 	conn     *Conn
 	turn     sync.Mutex   // held for the whole of a call
 	deadline atomic.Int64 // a clock.Instant; zero: none
-	waiting  atomic.Bool  // It changes under the engine's lock.
-	waiter   progress.Waiter
 
 	// The engine's lock guards these. The timer may be due before the deadline, but not after.
 	timer   *time.Timer
@@ -31,38 +31,25 @@ func (d *direction) isOverdue() bool {
 	return at != 0 && at <= clock.Now()
 }
 
-// wait releases the engine's lock, and polls until wake is called or ctx ends.
-func (d *direction) wait(ctx context.Context) error {
-	e := d.conn.engine
-	d.waiting.Store(true)
+// wait is a Seat's Take and Sleep, and also ends at the deadline.
+func (d *direction) wait(ctx context.Context) {
+	d.Take()
 	d.watchDeadline()
-	e.Unlock()
-	err := e.Wait(ctx, &d.waiter)
-	if err != nil {
-		e.Lock()
-		d.wake()
-		e.Unlock()
-	}
-	d.waiter.Reset()
-	return err
+	d.Sleep(ctx, d.conn.engine)
 }
 
 // wake ends the wait, if there is one. A reader gets its buffer back.
 func (d *direction) wake() {
-	if !d.waiting.Load() {
-		return
-	}
-	if c := d.conn; d == &c.reader {
+	if c := d.conn; d == &c.reader && d.IsTaken() {
 		c.got = c.stream.Unpost()
 	}
-	d.waiting.Store(false)
-	d.waiter.Finish()
+	d.Wake()
 }
 
 // watchDeadline sees to it that a blocked call is woken in time.
 func (d *direction) watchDeadline() {
 	at := clock.Instant(d.deadline.Load())
-	if at == 0 || !d.waiting.Load() {
+	if at == 0 || !d.IsTaken() {
 		return
 	}
 	switch wait := at.Sub(clock.Now()); {
@@ -105,7 +92,7 @@ func (d *direction) setDeadline(t time.Time) error {
 		at = clock.Now().Add(min(max(time.Until(t), -time.Second), farAway))
 	}
 	d.deadline.Store(int64(at))
-	if at != 0 && d.waiting.Load() {
+	if at != 0 && d.IsTaken() {
 		c.engine.Lock()
 		d.watchDeadline()
 		c.engine.Unlock()
@@ -115,10 +102,7 @@ func (d *direction) setDeadline(t time.Time) error {
 
 // SetDeadline implements net.Conn.
 func (c *Conn) SetDeadline(t time.Time) error {
-	if err := c.reader.setDeadline(t); err != nil {
-		return err
-	}
-	return c.writer.setDeadline(t)
+	return cmp.Or(c.reader.setDeadline(t), c.writer.setDeadline(t))
 }
 
 // SetReadDeadline implements net.Conn.

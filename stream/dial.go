@@ -1,11 +1,11 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/addrtab"
@@ -47,7 +47,14 @@ func (t *Transport) dial(ctx context.Context, family, addr string) (net.Conn, er
 			return c, nil
 		})
 	}
-	return race(ctx, nextAddressWait, attempts)
+	c, err := race(ctx, nextAddressWait, attempts)
+	if err != nil && !errors.Is(err, context.Canceled) {
+		e := t.host.Engine()
+		e.Lock()
+		defer e.Unlock()
+		e.Counts().FailedDials++
+	}
+	return c, err
 }
 
 // resolve returns the addresses of "host:port", and the host if that is a name.
@@ -104,40 +111,30 @@ func race(ctx context.Context, wait time.Duration, attempts []attempt) (net.Conn
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	conns, errs := make([]net.Conn, len(attempts)), make([]error, len(attempts))
-	ended := make(chan int, len(attempts))
-	var winner net.Conn
-	next := time.NewTimer(0)
-	defer next.Stop()
-	for started, running := 0, 0; running > 0 || winner == nil && started < len(attempts); {
-		select {
-		case <-next.C:
-			if i := started; winner == nil && i < len(attempts) {
-				started++
-				running++
-				next.Reset(wait)
-				go func() {
-					conns[i], errs[i] = attempts[i](ctx)
-					ended <- i
-				}()
-			}
-		case i := <-ended:
-			running--
-			switch {
-			case errs[i] != nil:
-				next.Reset(0)
-			case winner != nil:
-				discard(conns[i])
-			default:
-				winner = conns[i]
-				cancel()
-			}
+	failed, others := make(chan struct{}), make(chan net.Conn)
+	go func() {
+		var other net.Conn
+		if session.Pause(ctx, wait, failed) {
+			other, _ = race(ctx, wait, attempts[1:])
 		}
+		if other != nil {
+			cancel()
+		}
+		others <- other
+	}()
+	first, err := attempts[0](ctx)
+	if err == nil {
+		cancel()
 	}
-	if winner == nil {
-		return nil, errs[0]
+	close(failed)
+	other := <-others
+	if other == nil {
+		return first, err
 	}
-	return winner, nil
+	if err == nil {
+		discard(first)
+	}
+	return other, nil
 }
 
 // dialAddress connects to one address. Nothing is written before a dial is answered, so
@@ -159,15 +156,12 @@ func (t *Transport) dialAddress(ctx context.Context, to netip.AddrPort, name str
 		default:
 			return nil, dialError(err)
 		}
-		select {
-		case <-time.After(pause):
-		case <-limited.Done():
-		}
+		session.Pause(limited, pause, nil)
 	}
-	if ctx.Err() != nil {
-		return nil, contextError(ctx)
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return nil, errDialExpired
 	}
-	return nil, &failure{syscall.ETIMEDOUT, errNoAnswer}
+	return nil, cmp.Or[error](ctx.Err(), errNoAnswer)
 }
 
 // dialOnce opens a stream and waits for its answer. It reports whether a failure was that of a stale session.
@@ -192,10 +186,7 @@ func (t *Transport) dialOnce(ctx context.Context, to netip.AddrPort, name string
 		return nil, s.Stale(), err
 	}
 	local, _ := s.Addrs()
-	c.local = labelledAddr(local.Addr(), c.stream.PeerLabel())
-	c.remote = net.TCPAddrFromAddrPort(to)
-	c.tls = s.TLS()
-	c.engine.Counts().Connections[observe.Client]++
+	c.onAnswered(observe.Client, labelledAddr(local.Addr(), c.stream.PeerLabel()), net.TCPAddrFromAddrPort(to))
 	return c, false, nil
 }
 
@@ -223,13 +214,10 @@ func (c *Conn) awaitAnswer(ctx context.Context) error {
 				c.session.Retire(code)
 			}
 			return mux.Reset(code)
-		case c.stream.Err() != nil:
-			return c.stream.Err()
-		case ctx.Err() != nil:
-			return ctx.Err()
+		case c.stream.Err() != nil || ctx.Err() != nil:
+			return cmp.Or(c.stream.Err(), ctx.Err())
 		}
-		_ = c.writer.wait(ctx) // The next turn looks at ctx.
-		c.engine.Lock()
+		c.writer.Wait(ctx, c.engine)
 	}
 	return net.ErrClosed
 }

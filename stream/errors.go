@@ -30,18 +30,10 @@ func (f *failure) Timeout() bool { return f.errno == syscall.ETIMEDOUT }
 var (
 	errWriteClosed = &failure{syscall.EPIPE, errors.New("the connection is closed for writing")}
 	errPeerClosed  = &failure{syscall.EPIPE, errors.New("the peer has closed the connection")}
-
-	errNoAnswer  = errors.New("no listener has answered")
-	errStillOwed = errors.New("they are still being sent")
+	errStillOwed   = &failure{syscall.ETIMEDOUT, errors.New("they are still being sent")}
+	errNoAnswer    = &failure{syscall.ETIMEDOUT, errors.New("no listener has answered")}
+	errDialExpired = &failure{syscall.ETIMEDOUT, context.DeadlineExceeded}
 )
-
-// contextError returns what a dial reports when its context ends.
-func contextError(ctx context.Context) error {
-	if errors.Is(ctx.Err(), context.Canceled) {
-		return ctx.Err()
-	}
-	return &failure{syscall.ETIMEDOUT, context.DeadlineExceeded}
-}
 
 // isTimeout reports whether a session ended because nothing answered.
 func isTimeout(err error) bool {

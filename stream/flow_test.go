@@ -19,7 +19,7 @@ func TestUnreadConnectionsHoldUpNoOther(t *testing.T) {
 	for range 40 {
 		client, server := r.connect(t)
 		go func() { _, _ = client.Write(data) }()
-		eventually(t, "the writer is blocked", func() bool { return client.writer.waiting.Load() && unread(server) >= firstWindow })
+		eventually(t, "the writer is blocked", func() bool { return client.writer.IsTaken() && unread(server) >= firstWindow })
 		if held := unread(server); held != firstWindow {
 			t.Fatalf("an unread connection holds %d bytes, want %d", held, firstWindow)
 		}

@@ -1,14 +1,14 @@
 package stream
 
 import (
+	"container/list"
+	"context"
 	"errors"
 	"net"
 	"os"
-	"sync"
 	"syscall"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
@@ -25,17 +25,17 @@ const (
 // A listener is a transport's queue of connections that peers have dialled.
 type listener struct {
 	transport *Transport
-	tcp       net.Listener // with ListenConfig.AlsoTCP, or nil
+	life      context.Context // Its cause is what Accept then fails with.
+	end       context.CancelCauseFunc
+	queue     chan *Conn // It is added to only under the lock.
+	fromTCP   chan net.Conn
 
-	mu         sync.Mutex // It is taken under an engine's lock, and never the other way round.
-	ready      sync.Cond  // Accept waits on it.
-	drained    sync.Cond  // acceptTCP waits on it.
-	queue      container.Ring[net.Conn]
-	unanswered container.List[Conn]
-	waiting    int // how many those are
+	// The transport's lock guards the rest.
+	tcp        net.Listener // with ListenConfig.AlsoTCP, or nil
+	unanswered list.List    // of *Conn
 	closed     bool
-	deadline   time.Time
-	timer      *time.Timer
+	period     context.Context // It ends with life, at the deadline, or when another is set.
+	endPeriod  context.CancelFunc
 }
 
 // Listen makes the transport accept connections at its endpoint's address. It
@@ -45,7 +45,7 @@ func (t *Transport) Listen() (net.Listener, error) {
 	l, err := t.listen()
 	if err == nil {
 		if err = t.host.Occupy(); err != nil {
-			l.close()
+			_ = l.Close() // The first error says more.
 		}
 	}
 	if err != nil {
@@ -55,19 +55,18 @@ func (t *Transport) Listen() (net.Listener, error) {
 }
 
 func (t *Transport) listen() (*listener, error) {
-	l := &listener{transport: t}
-	l.ready.L = &l.mu
-	l.drained.L = &l.mu
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
 	case t.closing:
 		return nil, net.ErrClosed
-	case t.listener != nil:
+	case t.listener != nil && !t.listener.closed:
 		return nil, &failure{syscall.EADDRINUSE, errors.New("the transport has a listener")}
 	}
+	l := &listener{transport: t, queue: make(chan *Conn, backlog), fromTCP: make(chan net.Conn)}
+	l.life, l.end = context.WithCancelCause(t.life)
+	l.period, l.endPeriod = context.WithCancel(l.life)
 	t.listener = l
-	t.hasListened = true
 	t.users++
 	return l, nil
 }
@@ -97,6 +96,20 @@ func (a *acceptor) Accept(s *mux.Stream) mux.Owner {
 	return (*connEvents)(c)
 }
 
+// admit is acquire for a peer's dial. It returns the listener, or else why there is none.
+func (t *Transport) admit() (*listener, wire.CloseCode) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.listener == nil:
+		return nil, wire.CloseNoListener
+	case t.listener.closed:
+		return nil, wire.CloseDraining
+	}
+	t.users++
+	return t.listener, wire.CloseClean
+}
+
 // offerIfValid has the peer dial again in a new session if the certificates of this one no longer serve.
 func (c *Conn) offerIfValid(l *listener) {
 	var valid bool
@@ -111,33 +124,31 @@ func (c *Conn) offerIfValid(l *listener) {
 
 // offer answers a dial if the backlog has room, and otherwise keeps it waiting, as TCP does.
 func (l *listener) offer(c *Conn) {
-	if c.closed.Load() {
-		return
-	}
-	refusal := wire.CloseReset
-	if !c.isAbandoned() {
-		refusal = l.enqueue(c)
-	}
-	if refusal != wire.CloseClean {
+	c.stopWaiting = nil
+	if c.closed.Load() || c.stream.Abandoned() {
+		c.drop(wire.CloseReset)
+	} else if refusal := l.enqueue(c); refusal != wire.CloseClean {
 		c.drop(refusal)
 	}
 }
 
 func (l *listener) enqueue(c *Conn) (refusal wire.CloseCode) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c.waitsIn = nil
+	mu := &l.transport.mu
+	mu.Lock()
+	defer mu.Unlock()
 	switch {
 	case l.closed:
 		return wire.CloseDraining
-	case l.queue.Len() < backlog:
+	case len(l.queue) < backlog:
 		c.answer()
-		*l.queue.Push() = c
-		l.ready.Signal()
-	case l.waiting < maxUnanswered:
-		c.waitsIn = l
-		l.unanswered.Insert(&c.inListener, 0)
-		l.waiting++
+		l.queue <- c
+	case l.unanswered.Len() < maxUnanswered:
+		place := l.unanswered.PushBack(c)
+		c.stopWaiting = func() {
+			mu.Lock()
+			defer mu.Unlock()
+			l.unanswered.Remove(place)
+		}
 	default:
 		return wire.CloseFull
 	}
@@ -148,23 +159,9 @@ func (l *listener) enqueue(c *Conn) (refusal wire.CloseCode) {
 func (c *Conn) answer() {
 	local, remote := c.session.Addrs()
 	c.label = labels.take(remote.Addr())
-	c.local = net.TCPAddrFromAddrPort(local)
-	c.remote = labelledAddr(remote.Addr(), c.label.number)
-	c.tls = c.session.TLS()
-	c.engine.Counts().Connections[observe.Server]++
+	c.onAnswered(observe.Server, net.TCPAddrFromAddrPort(local), labelledAddr(remote.Addr(), c.label.number))
 	c.stream.SetLabel(c.label.number)
 	c.stream.SetWindow(firstWindow)
-}
-
-// forget takes out a dial that no longer waits for an answer.
-func (l *listener) forget(c *Conn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c.waitsIn = nil
-	if c.inListener.Listed() {
-		l.unanswered.Remove(&c.inListener)
-		l.waiting--
-	}
 }
 
 // answerWaiting offers the waiting dials again, for as long as they get an answer.
@@ -177,92 +174,78 @@ func (l *listener) answerWaiting() {
 }
 
 func (l *listener) nextToAnswer() *Conn {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c := l.unanswered.First()
-	if c == nil || l.queue.Len() >= backlog {
+	l.transport.mu.Lock()
+	defer l.transport.mu.Unlock()
+	if l.unanswered.Len() == 0 || len(l.queue) == backlog {
 		return nil
 	}
-	l.unanswered.Remove(&c.inListener)
-	l.waiting--
-	return c
+	return l.unanswered.Remove(l.unanswered.Front()).(*Conn)
 }
 
 func (l *listener) Accept() (net.Conn, error) {
-	c, err := l.next()
-	if err != nil {
-		return nil, l.opError("accept", err)
-	}
-	l.answerWaiting()
-	return c, nil
-}
-
-func (l *listener) next() (net.Conn, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	for {
+		l.transport.mu.Lock()
+		period := l.period
+		l.transport.mu.Unlock()
 		switch {
-		case l.closed:
-			return nil, net.ErrClosed
-		case !l.deadline.IsZero() && time.Until(l.deadline) <= 0:
-			return nil, os.ErrDeadlineExceeded
-		case l.queue.Len() > 0:
-			c := *l.queue.At(0)
-			l.queue.Pop()
-			l.drained.Signal()
-			return c, nil
+		case l.life.Err() != nil:
+			return nil, l.opError("accept", context.Cause(l.life))
+		case errors.Is(period.Err(), context.DeadlineExceeded):
+			return nil, l.opError("accept", os.ErrDeadlineExceeded)
 		}
-		l.ready.Wait()
+		select {
+		case c, isOpen := <-l.queue:
+			if isOpen {
+				l.answerWaiting()
+				return c, nil
+			}
+		case c := <-l.fromTCP:
+			return c, nil
+		case <-period.Done():
+		}
 	}
 }
 
 // SetDeadline is that of *net.TCPListener.
 func (l *listener) SetDeadline(t time.Time) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.transport.mu.Lock()
+	defer l.transport.mu.Unlock()
 	if l.closed {
 		return l.opError("set", net.ErrClosed)
 	}
-	l.deadline = t
-	if l.timer != nil {
-		l.timer.Stop()
+	if t.IsZero() {
+		t = time.Now().Add(farAway)
 	}
-	l.timer = time.AfterFunc(time.Until(t), func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.ready.Broadcast()
-	})
+	l.endPeriod()
+	l.period, l.endPeriod = context.WithDeadline(l.life, t)
 	return nil
 }
 
+// Close resets the connections that were not accepted.
 func (l *listener) Close() error {
-	if !l.close() {
+	t := l.transport
+	t.mu.Lock()
+	wasClosed, isClosing := l.closed, t.closing
+	l.closed = true
+	t.mu.Unlock()
+	if wasClosed {
 		return l.opError("close", net.ErrClosed)
 	}
-	return nil
-}
-
-// close resets the connections that were not accepted, and reports whether the listener was open.
-func (l *listener) close() bool {
-	l.mu.Lock()
-	wasOpen, queue := !l.closed, l.queue
-	l.closed = true
-	l.queue.Reset()
-	l.ready.Broadcast()
-	l.drained.Broadcast()
-	l.mu.Unlock()
-	if !wasOpen {
-		return false
-	}
+	l.end(net.ErrClosed)
 	if l.tcp != nil {
 		_ = l.tcp.Close() // It is open, since nobody else closes it.
 	}
-	for i := range queue.Len() {
-		discard(*queue.At(i))
+	close(l.queue)
+	for c := range l.queue {
+		discard(c)
 	}
 	l.answerWaiting()
-	l.transport.stopListening()
-	return true
+	holdsPort := !isClosing && t.host.Vacate() != nil && t.lease != nil
+	t.holdsPort.Store(holdsPort)
+	if isLast := t.release(); isLast && holdsPort && !session.Pause(t.life, goodbyeWait, nil) {
+		_ = t.endpoint.Close() // It has stopped, and this waits for its socket to close.
+	}
+	return nil
 }
 
 // discard resets a connection of either kind that the program will never get.

@@ -11,13 +11,15 @@ import (
 // Describe implements observe.Describer.
 func (ev *connEvents) Describe(d *observe.Stream) {
 	d.Kind, d.Local, d.Remote = observe.KindConnection, ev.local.AddrPort(), ev.remote.AddrPort()
-	_, peerClosed := ev.stream.PeerClosed()
+	if ev.local == nil {
+		d.Local, d.Remote = ev.session.Addrs()
+	}
 	switch {
 	case ev.closed.Load():
 		d.State = observe.Closing
 	case ev.local == nil:
 		d.State = observe.Opening
-	case peerClosed || ev.stream.ReadErr() != nil:
+	case ev.stream.Abandoned() || ev.stream.ReadErr() != nil:
 		d.State = "peer-closed"
 	default:
 		d.State = "open"

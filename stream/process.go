@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -16,22 +15,13 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// process has the transports that Listen and Dial have opened.
+// process has the transports that Listen and Dial have opened, and the network namespace of each.
 var process = struct {
 	mu      sync.Mutex
-	all     map[*Transport]struct{}
-	dialers map[hostnet.ID]*Transport
+	all     map[*Transport]hostnet.ID
 	losses  lossLog
-}{all: make(map[*Transport]struct{}), dialers: make(map[hostnet.ID]*Transport)}
-
-// A lease closes a transport of the process once it has had no use for a while.
-type lease struct {
-	idle   time.Duration
-	timer  *time.Timer // The transport's lock guards it.
-	closed chan struct{}
-	// holdsPort says that the listener has closed, and the port could not be vacated.
-	holdsPort atomic.Bool
-}
+	dialing sync.Mutex // It keeps two dials from each opening a transport.
+}{all: make(map[*Transport]hostnet.ID)}
 
 const (
 	// dialerIdle is how long a socket and its sessions are kept for the next Dial.
@@ -41,16 +31,36 @@ const (
 	goodbyeWait = 100 * time.Millisecond
 )
 
-func newLeased(idle time.Duration) *Transport {
-	return newTransport(&process.losses, &lease{idle: idle, closed: make(chan struct{})})
+// leasedHere returns the transports of the process in the calling thread's namespace.
+func leasedHere() (found []*Transport) {
+	here := hostnet.CurrentID()
+	process.mu.Lock()
+	defer process.mu.Unlock()
+	for t, namespace := range process.all {
+		if namespace == here {
+			found = append(found, t)
+		}
+	}
+	return found
 }
 
-func (l *lease) onUnused(t *Transport) {
-	if l.timer == nil {
-		l.timer = time.AfterFunc(l.idle, t.closeIfUnused)
-	} else {
-		l.timer.Reset(l.idle)
+// openLeased opens t, which has its first user, as a transport of the process. It closes once it has had none for t.idle.
+func (t *Transport) openLeased(cfg rxd.Config) error {
+	cfg.Logger = defaultLog
+	t.losses = &process.losses
+	t.lease = time.AfterFunc(t.idle, t.closeIfUnused)
+	if err := t.open(cfg); err != nil {
+		return err
 	}
+	process.mu.Lock()
+	defer process.mu.Unlock()
+	process.all[t] = hostnet.CurrentID()
+	context.AfterFunc(t.life, func() {
+		process.mu.Lock()
+		defer process.mu.Unlock()
+		delete(process.all, t)
+	})
+	return nil
 }
 
 func (t *Transport) closeIfUnused() {
@@ -59,26 +69,10 @@ func (t *Transport) closeIfUnused() {
 	t.closing = t.closing || unused
 	t.mu.Unlock()
 	if unused {
-		ctx, cancel := context.WithTimeout(context.Background(), maxSilence)
+		ctx, cancel := context.WithTimeout(context.Background(), longPatience)
 		defer cancel()
-		_ = t.endLease(ctx) // Nothing is owed, so only a goodbye can fail.
+		_ = t.endpoint.Shutdown(ctx) // Nothing is owed, so only a goodbye can fail.
 	}
-}
-
-// endLease shuts a transport of the process down.
-func (t *Transport) endLease(ctx context.Context) error {
-	err := t.shutdown(ctx)
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	if _, listed := process.all[t]; listed {
-		delete(process.all, t)
-		maps.DeleteFunc(process.dialers, func(_ hostnet.ID, dialer *Transport) bool { return dialer == t })
-		close(t.lease.closed)
-	}
-	if errors.Is(err, net.ErrClosed) { // Another call was first.
-		return nil
-	}
-	return err
 }
 
 // Listen listens at the UDP address "host:port", with the default settings. Once the
@@ -97,58 +91,27 @@ func listen(addr string) (*listener, error) {
 		return l, err
 	}
 	// A system that cannot vacate a port leaves it with the transport of the last listener.
-	for _, old := range listenedAt(addr) {
-		if l, err := old.listen(); !errors.Is(err, net.ErrClosed) {
-			return l, err
+	for _, old := range leasedHere() {
+		if old.holdsPort.Load() && old.isAt(addr) {
+			if l, err := old.listen(); !errors.Is(err, net.ErrClosed) {
+				return l, err
+			}
+			_ = old.endpoint.Close() // It had only goodbyes left to say.
 		}
-		<-old.lease.closed
 	}
 	return openListener(addr)
 }
 
 func openListener(addr string) (*listener, error) {
-	t := newLeased(0)
+	t := newTransport()
 	l, _ := t.listen() // It comes first, so that no dial finds the port without it.
-	if err := t.open(rxd.Config{Addr: addr, Logger: defaultLog}); err != nil {
-		return nil, err
-	}
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	process.all[t] = struct{}{}
-	return l, nil
+	return l, t.openLeased(rxd.Config{Addr: addr})
 }
 
-// listenedAt returns the transports that Listen has opened at addr, and that still hold the port.
-func listenedAt(addr string) (found []*Transport) {
+func (t *Transport) isAt(addr string) bool {
+	has := net.UDPAddrFromAddrPort(t.endpoint.LocalAddr())
 	want, err := net.ResolveUDPAddr("udp", addr)
-	if err != nil {
-		return nil
-	}
-	wildcard := want.IP == nil || want.IP.IsUnspecified()
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	for t := range process.all {
-		has := net.UDPAddrFromAddrPort(t.endpoint.LocalAddr())
-		if has.Port == want.Port && (has.IP.Equal(want.IP) || wildcard && has.IP.IsUnspecified()) && t.lease.holdsPort.Load() {
-			found = append(found, t)
-		}
-	}
-	return found
-}
-
-// releaseAndHoldPort follows the closing of a listener that Listen has opened, if its port could not be vacated.
-func (t *Transport) releaseAndHoldPort() {
-	t.lease.holdsPort.Store(true)
-	t.release()
-	t.mu.Lock()
-	unused := t.users == 0
-	t.mu.Unlock()
-	if unused {
-		select {
-		case <-t.lease.closed:
-		case <-time.After(goodbyeWait):
-		}
-	}
+	return err == nil && has.Port == want.Port && (has.IP.Equal(want.IP) || has.IP.IsUnspecified() && (want.IP == nil || want.IP.IsUnspecified()))
 }
 
 // Dial connects to a listener at "host:port", as [Transport.Dial] does. The connections that
@@ -159,21 +122,18 @@ func Dial(ctx context.Context, addr string) (net.Conn, error) {
 
 // acquireDialer returns the transport for the calling thread's dials. The caller must release it.
 func acquireDialer() (*Transport, error) {
-	id := hostnet.CurrentID()
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	if t := process.dialers[id]; t != nil && t.acquire() {
-		return t, nil
+	process.dialing.Lock()
+	defer process.dialing.Unlock()
+	for _, t := range leasedHere() {
+		if t.idle == dialerIdle && t.acquire() {
+			return t, nil
+		}
 	}
-	t := newLeased(dialerIdle)
+	t := newTransport()
+	t.idle = dialerIdle
 	t.acquire()
 	// It never listens, so nobody has a reason to open a session with it.
-	if err := t.open(rxd.Config{Logger: defaultLog, Accept: func(netip.AddrPort) bool { return false }}); err != nil {
-		return nil, err
-	}
-	process.all[t] = struct{}{}
-	process.dialers[id] = t
-	return t, nil
+	return t, t.openLeased(rxd.Config{Accept: func(netip.AddrPort) bool { return false }})
 }
 
 // Shutdown does [Transport.Shutdown] for all that [Listen] and [Dial] have opened. A
@@ -186,7 +146,11 @@ func Shutdown(ctx context.Context) error {
 	errs := make([]error, len(all))
 	var wg sync.WaitGroup
 	for i, t := range all {
-		wg.Go(func() { errs[i] = t.endLease(ctx) })
+		wg.Go(func() {
+			if err := t.shutdown(ctx); !errors.Is(err, net.ErrClosed) { // Otherwise another call was first.
+				errs[i] = err
+			}
+		})
 	}
 	wg.Wait()
 	return shutdownError(append(errs, process.losses.take())...)

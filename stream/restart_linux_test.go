@@ -47,7 +47,7 @@ func TestAnIdleClientWritesNothingToARestartedServer(t *testing.T) {
 		next := p.B.Start(echoServer.Command(addr))
 		defer next.Kill()
 		next.ReadLine()
-		unnoticed := !locked(c.(*Conn), c.(*Conn).isAbandoned)
+		unnoticed := !locked(c.(*Conn), c.(*Conn).stream.Abandoned)
 		n, err := c.Write([]byte("pay"))
 		return unnoticed && n == 0 && errors.Is(err, syscall.ECONNRESET)
 	})
@@ -57,14 +57,17 @@ func TestCloseDoesNotHoldUpATimeout(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{})
 	client, _ := newRigOn(t, p, rxd.Config{}).connect(t)
 	p.Partition()
+	isImpatient := func() bool {
+		return locked(client, func() bool { silence, _ := client.patience(); return silence == shortPatience })
+	}
 	check(t, writeError(client))
-	eventually(t, "the peer is overdue", func() bool { return locked(client, client.session.Unanswered) >= gaveUpAfter })
-	if locked(client, client.hasGivenUp) {
+	eventually(t, "the peer is overdue", func() bool { return locked(client, client.session.Unanswered) >= shortPatience })
+	if isImpatient() {
 		t.Error("a program that has not waited for an answer counts as having given up")
 	}
 	check(t, client.SetReadDeadline(time.Now()))
 	wantOpError(t, readError(client), "read", true, os.ErrDeadlineExceeded)
-	if !locked(client, client.hasGivenUp) {
+	if !isImpatient() {
 		t.Error("a program whose read has timed out must wait for Close too")
 	}
 	if err := client.Close(); !errors.Is(err, syscall.ETIMEDOUT) {

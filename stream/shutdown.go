@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/udpfab/udpfab/internal/session"
-	"github.com/udpfab/udpfab/internal/wire"
 )
 
 // A lossLog remembers the connections that have ended with bytes undelivered.
@@ -59,45 +57,29 @@ func shutdownError(errs ...error) error {
 
 func (t *Transport) shutdown(ctx context.Context) error {
 	t.refuseNew()
-	t.eachConn(func(c *Conn) {
-		if c.local == nil { // Its dial has not been answered.
-			c.drop(wire.CloseDraining)
-		} else {
-			c.close()
-		}
-	})
-	look := time.NewTicker(maxSilence / 20)
-	defer look.Stop()
-	for ctx.Err() == nil && t.isDelivering() {
-		select {
-		case <-t.unused:
-		case <-look.C:
-		case <-ctx.Done():
+	for s := range t.host.Sessions {
+		for stream := range s.Streams().All {
+			if c, ok := stream.Owner().(*connEvents); ok {
+				(*Conn)(c).close()
+			}
 		}
 	}
+	session.Await(ctx, t.hasDelivered)
 	return t.endpoint.Shutdown(ctx)
 }
 
-// isDelivering reports whether a connection is not done. It gives up on a silent
+// hasDelivered reports whether every connection is done. It gives up on a silent
 // peer that lacks nothing but the news that its connections have closed.
-func (t *Transport) isDelivering() (delivering bool) {
+func (t *Transport) hasDelivered() bool {
 	for s := range t.host.Sessions {
-		switch {
-		case s.Streams().Len() == 0:
-		case s.Unanswered() >= maxSilence && !isOwedBytes(s):
+		for stream := range s.Streams().All {
+			if stream.Unacked() > 0 || s.Unanswered() < longPatience {
+				return false
+			}
+		}
+		if s.Streams().Len() > 0 {
 			s.Abort()
-		default:
-			delivering = true
 		}
 	}
-	return delivering
-}
-
-func isOwedBytes(s session.Session) bool {
-	for stream := range s.Streams().All {
-		if stream.Unacked() > 0 {
-			return true
-		}
-	}
-	return false
+	return true
 }

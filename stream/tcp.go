@@ -3,7 +3,6 @@ package stream
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
 	"slices"
 	"strconv"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/session"
 )
 
 // A ListenConfig has the options of [Listen]. Like it, it does not encrypt, so that
@@ -38,7 +38,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, addr string) (net.Listener, 
 		if err == nil {
 			return l, nil
 		}
-		l.close()
+		_ = l.Close() // The first error says more.
 		// The port that the system chose may be free for UDP only.
 		if anyPort := port == "" || port == "0"; !anyPort || !errors.Is(err, syscall.EADDRINUSE) || draw == portDraws {
 			return nil, err
@@ -55,8 +55,8 @@ func (l *listener) addTCP(ctx context.Context, host string) error {
 	if err != nil {
 		return err
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	l.transport.mu.Lock()
+	defer l.transport.mu.Unlock()
 	if l.closed { // Shutdown has been called.
 		return errors.Join(net.ErrClosed, tcp.Close())
 	}
@@ -65,33 +65,21 @@ func (l *listener) addTCP(ctx context.Context, host string) error {
 	return nil
 }
 
-// acceptTCP moves TCP connections into the queue while that has room.
+// acceptTCP hands TCP connections to Accept. The kernel keeps their backlog.
 func (l *listener) acceptTCP() {
 	const pauseAfterError = 10 * time.Millisecond // as when the process is out of descriptors
-	for {
+	for l.life.Err() == nil {
 		c, err := l.tcp.Accept()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil:
-			time.Sleep(pauseAfterError)
-		case !l.enqueueTCP(c):
+		if err != nil {
+			session.Pause(l.life, pauseAfterError, nil)
+			continue
+		}
+		select {
+		case l.fromTCP <- c:
+		case <-l.life.Done():
 			discard(c)
 		}
 	}
-}
-
-func (l *listener) enqueueTCP(c net.Conn) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for l.queue.Len() > backlog && !l.closed { // It has a place of its own, which other dials cannot take.
-		l.drained.Wait()
-	}
-	if !l.closed {
-		*l.queue.Push() = c
-		l.ready.Signal()
-	}
-	return !l.closed
 }
 
 // A Dialer has the options of [Dial]. Like it, it does not encrypt, so that nothing can
@@ -134,44 +122,20 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 		})
 		return c, err
 	}}
-	tcpFirst := tcpWinners.has(addr)
+	_, tcpFirst := tcpWinners.Load(addr)
 	if tcpFirst {
 		slices.Reverse(attempts)
 	}
 	c, raceErr := race(ctx, d.FallbackTCP, attempts)
-	if _, byTCP := c.(*net.TCPConn); byTCP != tcpFirst {
-		tcpWinners.set(addr, byTCP)
+	if _, byTCP := c.(*net.TCPConn); !byTCP {
+		tcpWinners.Delete(addr)
+	} else if _, known := tcpWinners.LoadOrStore(addr, true); !known {
+		time.AfterFunc(winnerMemory, func() { tcpWinners.Delete(addr) })
 	}
 	return c, raceErr
 }
 
-var tcpWinners = winnerTable{until: make(map[string]time.Time)}
-
-// A winnerTable remembers the addresses where TCP has lately won.
-type winnerTable struct {
-	mu      sync.Mutex
-	until   map[string]time.Time
-	sweptAt time.Time
-}
+// tcpWinners has the addresses where TCP has won, for winnerMemory.
+var tcpWinners sync.Map
 
 const winnerMemory = time.Minute
-
-func (w *winnerTable) has(addr string) bool {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return time.Now().Before(w.until[addr])
-}
-
-func (w *winnerTable) set(addr string, won bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	now := time.Now()
-	if now.Sub(w.sweptAt) > winnerMemory {
-		w.sweptAt = now
-		maps.DeleteFunc(w.until, func(_ string, until time.Time) bool { return now.After(until) })
-	}
-	delete(w.until, addr)
-	if won {
-		w.until[addr] = now.Add(winnerMemory)
-	}
-}

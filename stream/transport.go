@@ -2,10 +2,12 @@ package stream
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/mux"
@@ -21,14 +23,18 @@ type Transport struct {
 	host        session.Host
 	peerTimeout time.Duration
 	losses      *lossLog
-	lease       *lease        // nil unless Listen or Dial has opened it
-	unused      chan struct{} // It gets a token whenever users falls to zero.
+	life        context.Context // It ends when the endpoint has closed or its link has failed.
+	end         context.CancelCauseFunc
 
-	mu          sync.Mutex // It is taken under an engine's lock, and never the other way round.
-	listener    *listener
-	hasListened bool
-	users       int // the listener, and the connections that are not done
-	closing     bool
+	// These are for a transport that Listen or Dial has opened.
+	lease     *time.Timer
+	idle      time.Duration
+	holdsPort atomic.Bool // the listener has closed, and the port could not be vacated
+
+	mu       sync.Mutex // It is taken under an engine's lock, and never the other way round.
+	listener *listener  // the latest, which may have closed
+	users    int        // the listener, and the connections that are not done
+	closing  bool
 }
 
 // defaultPeerTimeout lets a connection outlast a pause or an outage, as TCP's does.
@@ -36,15 +42,17 @@ const defaultPeerTimeout = 2 * time.Minute
 
 // Open returns a transport on a new endpoint. The default of cfg.PeerTimeout is two minutes.
 func Open(cfg rxd.Config) (*Transport, error) {
-	t := newTransport(new(lossLog), nil)
+	t := newTransport()
 	if err := t.open(cfg); err != nil {
 		return nil, fmt.Errorf("stream: %w", err)
 	}
 	return t, nil
 }
 
-func newTransport(losses *lossLog, l *lease) *Transport {
-	return &Transport{losses: losses, lease: l, unused: make(chan struct{}, 1)}
+func newTransport() *Transport {
+	t := &Transport{losses: new(lossLog)}
+	t.life, t.end = context.WithCancelCause(context.Background())
+	return t
 }
 
 func (t *Transport) open(cfg rxd.Config) (err error) {
@@ -53,7 +61,7 @@ func (t *Transport) open(cfg rxd.Config) (err error) {
 	}
 	// Both windows start shut, so a dial holds no bytes until it has been answered.
 	layer := &session.Layer{
-		Driver: cfg.Driver, Service: wire.Connections, Rules: mux.Rules{AwaitsEnds: true},
+		Driver: cfg.Driver, Service: wire.Connections, Rules: mux.Rules{AwaitsEnds: true}, Stopped: t.end,
 		Attach: func(s session.Session) mux.Acceptor { return &acceptor{transport: t, session: s} },
 	}
 	cfg.Driver = layer
@@ -70,59 +78,26 @@ func (t *Transport) Endpoint() *rxd.Endpoint { return t.endpoint }
 
 func (t *Transport) addr() net.Addr { return net.TCPAddrFromAddrPort(t.endpoint.LocalAddr()) }
 
-// acquire counts a new connection, unless the transport is closing.
+// acquire counts a new user, unless the transport is closing.
 func (t *Transport) acquire() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !t.closing {
-		t.users++
+	if t.closing || t.life.Err() != nil {
+		return false
 	}
-	return !t.closing
+	t.users++
+	return true
 }
 
-// admit is acquire for a peer's dial. It returns the listener, or else why there is none.
-func (t *Transport) admit() (*listener, wire.CloseCode) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	switch {
-	case t.listener != nil:
-		t.users++
-		return t.listener, wire.CloseClean
-	case t.hasListened:
-		return nil, wire.CloseDraining
-	}
-	return nil, wire.CloseNoListener
-}
-
-// release undoes acquire or admit.
-func (t *Transport) release() {
+// release takes a user away, and reports whether that was the last.
+func (t *Transport) release() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.users--
-	if t.users > 0 {
-		return
+	if t.users == 0 && t.lease != nil && !t.closing {
+		t.lease.Reset(t.idle)
 	}
-	select {
-	case t.unused <- struct{}{}:
-	default:
-	}
-	if t.lease != nil && !t.closing {
-		t.lease.onUnused(t)
-	}
-}
-
-// stopListening follows the closing of the listener.
-func (t *Transport) stopListening() {
-	t.mu.Lock()
-	t.listener = nil
-	closing := t.closing
-	t.mu.Unlock()
-	vacated := !closing && t.host.Vacate() == nil
-	if t.lease != nil && !closing && !vacated {
-		t.releaseAndHoldPort()
-	} else {
-		t.release()
-	}
+	return t.users == 0
 }
 
 // refuseNew ends dialling and accepting.
@@ -132,22 +107,7 @@ func (t *Transport) refuseNew() {
 	l := t.listener
 	t.mu.Unlock()
 	if l != nil {
-		l.close()
-	}
-}
-
-// eachConn calls f for each connection that is still open, under its engine's lock.
-func (t *Transport) eachConn(f func(*Conn)) {
-	for s := range t.host.Sessions {
-		var open []*Conn
-		for stream := range s.Streams().All {
-			if c, ok := stream.Owner().(*connEvents); ok && !c.closed.Load() {
-				open = append(open, (*Conn)(c))
-			}
-		}
-		for _, c := range open {
-			f(c)
-		}
+		_ = l.Close() // It may have been closed.
 	}
 }
 

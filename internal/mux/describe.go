@@ -1,9 +1,6 @@
 package mux
 
-import (
-	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/observe"
-)
+import "github.com/udpfab/udpfab/internal/observe"
 
 // Describe fills in d, and reports whether the stream has an owner that shows it.
 // Bytes that could leave are held back by whatever limits the session.
@@ -31,6 +28,3 @@ func (s *Stream) Describe(d *observe.Stream, sessionLimit string) bool {
 	owner.Describe(d)
 	return true
 }
-
-// Arrived returns when the latest packet reached this host, or zero if the session does not say.
-func (m *Set) Arrived() clock.Instant { return m.arrived }

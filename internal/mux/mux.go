@@ -12,7 +12,6 @@ package mux
 import (
 	"math"
 	"sync/atomic"
-	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
@@ -118,7 +117,7 @@ type Set struct {
 
 	schedule schedule
 	progress uint64
-	arrived  clock.Instant // of the latest packet; zero if the session does not say
+	arrived  clock.Instant
 }
 
 // Init prepares a set, which must not be copied afterwards.
@@ -129,8 +128,7 @@ func (m *Set) Init(e *Engine, c Carrier, a Acceptor) {
 // Open returns a new stream. The peer hears of it with its first bytes, or its
 // first window. The session must not have ended.
 func (m *Set) Open(owner Owner) *Stream {
-	rules := &m.engine.Rules
-	s := m.newStream(rules.OpenerWindow, rules.AcceptorWindow)
+	s := m.newStream(m.engine.Rules.OpenerWindow, m.engine.Rules.AcceptorWindow)
 	s.owner = owner
 	return s
 }
@@ -176,8 +174,16 @@ func (m *Set) Len() int {
 	return int(m.count.Load())
 }
 
-// All yields the streams that are not done, oldest first. The loop must not close any.
-func (m *Set) All(yield func(*Stream) bool) { m.all.All(yield) }
+// All yields the streams that are not done, oldest first. The loop may close the one that it has got.
+func (m *Set) All(yield func(*Stream) bool) {
+	for n := m.all.Front(); n != nil; {
+		s := n.Owner
+		n = m.all.After(n)
+		if !yield(s) {
+			return
+		}
+	}
+}
 
 // Busy reports whether a stream has something that the peer has yet to ack. m may be nil.
 func (m *Set) Busy() bool { return m != nil && m.owing > 0 }
@@ -212,13 +218,8 @@ func (m *Set) Progress() uint64 { return m.progress }
 // OnArrival notes when the packet that Receive is about to take reached this host.
 func (m *Set) OnArrival(at clock.Instant) { m.arrived = at }
 
-// Age returns how long ago the latest packet reached this host.
-func (m *Set) Age(now clock.Instant) time.Duration {
-	if m.arrived == 0 {
-		return 0
-	}
-	return max(now.Sub(m.arrived), 0)
-}
+// Arrived returns what OnArrival was last given, or zero if the session does not say.
+func (m *Set) Arrived() clock.Instant { return m.arrived }
 
 // Err returns why the session ended, or nil.
 func (m *Set) Err() error { return m.err }
@@ -243,12 +244,10 @@ func (m *Set) Fail(err error) {
 		return
 	}
 	m.err = err
-	for n := m.all.Front(); n != nil; {
-		s := n.Owner
-		n = m.all.After(n)
+	for s := range m.All {
 		s.dropOutput()
 		s.status = statusState{}
-		s.notify()
+		s.Notify()
 		s.update()
 	}
 	if w, ok := m.acceptor.(Watcher); ok {

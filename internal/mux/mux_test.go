@@ -125,8 +125,8 @@ func TestWaitingBytesTakeAtMostFourTimesTheirSize(t *testing.T) {
 			for i := range s.out.pieces.Len() {
 				held += cap(s.out.pieces.At(i).data)
 			}
-			if held > 4*int(s.Written()) {
-				t.Fatalf("%d bytes in writes of %d take %d", s.Written(), size, held)
+			if held > 4*int(s.out.end) {
+				t.Fatalf("%d bytes in writes of %d take %d", s.out.end, size, held)
 			}
 		}
 	}
@@ -201,4 +201,30 @@ func FuzzFrames(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestALostBlockedStatusStillGrowsTheWindow(t *testing.T) {
+	for _, overtaken := range []bool{false, true} {
+		a, b := newPair(t)
+		s := a.Open(nil)
+		s.Lend(zeros[:testWindow])
+		for p := a.send(1400); p != nil; p = a.send(1400) {
+			if len(p.frames.Statuses) == 0 {
+				p.arrive()
+				p.ack()
+				continue
+			}
+			if overtaken {
+				s.SetLabel(1)
+				a.settle()
+			}
+			p.lose()
+			a.settle()
+		}
+		reader := b.accepted[0]
+		reader.Discard(reader.Readable())
+		if reader.in.window != 2*testWindow {
+			t.Errorf("overtaken %v: the window is %d, want it doubled", overtaken, reader.in.window)
+		}
+	}
 }

@@ -76,7 +76,7 @@ func (m *Set) receiveStatus(f *wire.StreamStatus) (err error) {
 	} else {
 		s.out.limit = max(s.out.limit, f.Limit)
 	}
-	s.notify()
+	s.Notify()
 	s.update()
 	return err
 }
@@ -146,6 +146,6 @@ func (s *Stream) Put(data []byte, at uint64) {
 		s.slideWindow()
 	}
 	if at <= s.in.got.Base {
-		s.notify()
+		s.Notify()
 	}
 }

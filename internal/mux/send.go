@@ -100,9 +100,8 @@ func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
 	if resend {
 		out.resends++
 	}
-	if !resend && hi == out.limit && (out.end > hi || !out.fin) {
-		s.status.blocked = true
-		s.status.due = true
+	if !resend && out.isBlocked() {
+		s.sendBlocked()
 	}
 	sent.add(s.set.engine, note{id: s.id, at: lo, len: uint32(hi - lo)})
 	return b[:len(b)+frame.Len]
@@ -158,7 +157,7 @@ func (m *Set) OnAcked(sent *Sent, from, count int) {
 		}
 		if s.watched {
 			s.watched = false
-			s.notify()
+			s.Notify()
 		}
 		s.update()
 	}
@@ -173,6 +172,8 @@ func (m *Set) Resend(sent *Sent, from, count int) {
 			continue
 		}
 		switch {
+		case n.isStatus && s.out.isBlocked(): // It may have been the one that said so.
+			s.sendBlocked()
 		case n.isStatus && n.at == s.status.serial:
 			s.status.due = s.status.due || s.status.unacked
 		case !n.isStatus && !s.out.dropped:

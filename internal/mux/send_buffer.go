@@ -90,6 +90,11 @@ func (b *sendBuffer) ready() uint64 {
 	return b.stop() - b.Next
 }
 
+// isBlocked reports whether what has been sent fills the peer's window, and more may follow.
+func (b *sendBuffer) isBlocked() bool {
+	return !b.dropped && b.Next > 0 && b.Next == b.limit && (b.end > b.limit || !b.fin)
+}
+
 func (b *sendBuffer) isOwed() bool { return !b.dropped && b.Acked.Base < b.last() }
 
 // read fills dst from an offset.

@@ -211,9 +211,6 @@ func (s *Stream) CloseWrite() {
 	s.update()
 }
 
-// Written returns how many bytes Write and Lend have been given.
-func (s *Stream) Written() uint64 { return s.out.end }
-
 // Unsent returns how many bytes have yet to leave for the first time.
 func (s *Stream) Unsent() uint64 {
 	if s.out.dropped {
@@ -224,9 +221,6 @@ func (s *Stream) Unsent() uint64 {
 
 // WatchAcks has the owner told of the next ack, by when Unsent may have fallen.
 func (s *Stream) WatchAcks() { s.watched = true }
-
-// Wake has the owner told of a change, though there may be none.
-func (s *Stream) Wake() { s.notify() }
 
 // Unacked returns how many bytes the stream keeps for the peer.
 func (s *Stream) Unacked() uint64 {
@@ -251,6 +245,9 @@ func (s *Stream) Undelivered() uint64 {
 func (s *Stream) PeerClosed() (code wire.CloseCode, closed bool) {
 	return s.peerClosure.code, s.peerClosure.closed
 }
+
+// Abandoned reports whether the peer takes no more bytes, because it has closed the stream or the session has ended.
+func (s *Stream) Abandoned() bool { return s.peerClosure.closed || s.set.err != nil }
 
 // Err returns why the session ended, or nil.
 func (s *Stream) Err() error { return s.set.err }
@@ -305,6 +302,12 @@ func (s *Stream) Done() bool { return s.done }
 
 func (s *Stream) dropOutput() { s.out.drop(&s.set.engine.blocks) }
 
+// sendBlocked has the next status tell the peer that its window holds us back.
+func (s *Stream) sendBlocked() {
+	s.status.blocked = true
+	s.status.due = true
+}
+
 func (s *Stream) sendStatus() {
 	s.status.due = s.set.err == nil
 	s.update()
@@ -327,12 +330,12 @@ func (s *Stream) update() {
 	if s.closure.closed && !owing && !s.done {
 		s.done = true
 		m.forget(s)
-		s.notify()
+		s.Notify()
 	}
 }
 
-// notify has the next Engine.Notify tell the owner.
-func (s *Stream) notify() {
+// Notify has the next Engine.Notify tell the owner of a change.
+func (s *Stream) Notify() {
 	if !s.inChanged.Listed() {
 		s.set.engine.changed.Insert(&s.inChanged, 0)
 	}

@@ -91,6 +91,7 @@ var Outcomes = [...]string{"ok", "failed", "panicked", "expired", "canceled", "r
 type Counts struct {
 	RoundTrips  Histogram
 	Connections [len(Sides)]uint64
+	FailedDials uint64
 	Calls       [len(Sides)][]Calls // by Method
 
 	// These are how many there are now. Only a reader fills them in.

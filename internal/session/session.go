@@ -32,6 +32,8 @@ type Layer struct {
 	MaxSessions int
 	// Attach takes each new session, under its lock, perhaps before rxd.Open has returned.
 	Attach func(Session) mux.Acceptor
+	// Stopped is called under the lock once the endpoint has closed or its link has failed. It may be nil.
+	Stopped func(cause error)
 
 	// Host is set by rxd.Open.
 	Host Host
@@ -48,6 +50,8 @@ type Host interface {
 	Reach(av.Addr) (Session, error)
 	// Sessions yields the sessions that have not ended, each with its engine locked.
 	Sessions(yield func(Session) bool)
+	// Engine returns the endpoint's first engine.
+	Engine() Engine
 	// Vacate lets another endpoint bind the address, while the sessions go on.
 	Vacate() error
 	// Occupy undoes Vacate, if that has succeeded. It fails if another endpoint has the address.
