@@ -42,6 +42,7 @@ func (m *remoteMemory) lockRegion(r *Region) {
 }
 
 // An access is a peer's write, read or atomic, once its spans have been checked.
+// It is the channel.Sink of a write, and the channel.Source of a read.
 type access struct {
 	session *session
 	spans   []span
@@ -128,12 +129,6 @@ func (a *access) transfer(b []byte, offset uint64) wire.Status {
 	return a.status
 }
 
-// writeSink and readSource are an access as a channel sees it.
-type (
-	writeSink  access
-	readSource access
-)
-
 // Write implements channel.MemoryHandler.
 func (s *session) Write(op *wire.Op, t channel.Ticket) (channel.Sink, wire.Status) {
 	s.refs++
@@ -143,22 +138,26 @@ func (s *session) Write(op *wire.Op, t channel.Ticket) (channel.Sink, wire.Statu
 		return nil, status
 	}
 	a.ticket, a.hasData, a.data = t, op.Flags&wire.HasData != 0, op.Data
-	return (*writeSink)(a), wire.OK
+	return a, wire.OK
 }
 
-func (w *writeSink) Put(b []byte, offset uint64) { (*access)(w).transfer(b, offset) }
+func (a *access) Put(b []byte, offset uint64) { a.transfer(b, offset) }
 
-func (w *writeSink) Finish(whole bool) wire.Status {
-	s, status := w.session, w.status
+func (a *access) Get(b []byte, offset uint64) wire.Status { return a.transfer(b, offset) }
+
+func (a *access) Finish(whole bool) wire.Status {
+	s, status := a.session, a.status
 	done := whole && status == wire.OK
-	if done && w.hasData {
-		entry := s.e.completions.addRemote(s, w.ticket, wire.OK)
+	switch {
+	case a.rights == RemoteRead: // It has no ticket.
+	case done && a.hasData:
+		entry := s.e.completions.addRemote(s, a.ticket, wire.OK)
 		s.checkHandle()
-		s.describeInbound(entry, &envelope{size: w.size, data: w.data, flags: Remote | Write | HasData})
-	} else {
-		s.settle(w.ticket, status)
+		s.describeInbound(entry, &envelope{size: a.size, data: a.data, flags: Remote | Write | HasData})
+	default:
+		s.settle(a.ticket, status)
 	}
-	(*access)(w).end(done)
+	a.end(done)
 	return status
 }
 
@@ -168,14 +167,8 @@ func (s *session) Read(op *wire.Op) (channel.Source, wire.Status) {
 	if status != wire.OK {
 		return nil, status
 	}
-	return (*readSource)(a), wire.OK
+	return a, wire.OK
 }
-
-func (r *readSource) Get(b []byte, offset uint64) wire.Status {
-	return (*access)(r).transfer(b, offset)
-}
-
-func (r *readSource) Finish(whole bool) { (*access)(r).end(whole) }
 
 // Atomic implements channel.MemoryHandler.
 func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {

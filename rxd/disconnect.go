@@ -62,7 +62,7 @@ func (s *session) Abort() {
 		Err: ErrUnreachable, Peer: s.location(), Reason: "this endpoint has disconnected it", Heard: s.opened, Orderly: true,
 	})
 	e.dirty = true
-	if s.refs == 0 {
-		e.peers.certificates.remove(departure{s.cert.handles, s.cert.state})
+	if s.refs == 0 && s.cert.ended != nil {
+		e.peers.certificates.remove(s.cert.ended)
 	}
 }

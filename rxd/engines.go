@@ -40,8 +40,10 @@ type engineSet struct {
 	all      atomic.Pointer[[]*Endpoint] // The front is first.
 	byHandle sync.Map                    // the engines of private sessions, but for the front's
 	steering steering
-	families familyTable
 	moves    moveTable
+
+	familyByParentID sync.Map // those whose parent a peer has opened
+	familyByHandle   sync.Map // those of ours whose members take the calls to a handle
 
 	mu      sync.Mutex     // It is taken under an engine's lock. The holder locks only the engine that it starts.
 	opts    native.Options // for a further engine

@@ -39,12 +39,6 @@ type family struct {
 	failedAt  time.Time // when a member last could not open, as through a balancer or a firewall
 }
 
-// A familyTable finds the families of an engine set.
-type familyTable struct {
-	byParentID sync.Map // those whose parent a peer has opened
-	byHandle   sync.Map // those of ours whose members take the calls to a handle
-}
-
 const (
 	// streamsPerSession is how many streams are in use on each session before another opens.
 	streamsPerSession = 4
@@ -72,7 +66,7 @@ func (a *attachment) foundFamily() {
 	a.family = f
 	a.refreshFamily()
 	if !a.dialled {
-		set.families.byParentID.Store(f.idHere, f)
+		set.familyByParentID.Store(f.idHere, f)
 	}
 }
 
@@ -95,7 +89,7 @@ func (set *engineSet) familyOf(c channel.Conn, parentID uint64) *family {
 	if set == nil {
 		return nil
 	}
-	found, _ := set.families.byParentID.Load(parentID)
+	found, _ := set.familyByParentID.Load(parentID)
 	f, _ := found.(*family)
 	if f == nil || len(*f.members.Load()) >= wire.MaxShards {
 		return nil
@@ -144,7 +138,7 @@ func (f *family) onOpened(member *attachment) {
 	if member.e.set.layer.Service == wire.Calls {
 		f.atParent(func() {
 			f.parent.refreshFamily()
-			member.e.set.families.byHandle.Store(f.parent.handle, f)
+			member.e.set.familyByHandle.Store(f.parent.handle, f)
 		})
 	}
 }
@@ -153,8 +147,8 @@ func (f *family) onClosed(a *attachment) {
 	switch {
 	case a == f.parent:
 		f.retired.Store(true)
-		a.e.set.families.byParentID.Delete(f.idHere)
-		a.e.set.families.byHandle.CompareAndDelete(av.Addr(f.handle.Load()), f)
+		a.e.set.familyByParentID.Delete(f.idHere)
+		a.e.set.familyByHandle.CompareAndDelete(av.Addr(f.handle.Load()), f)
 	case a.opened:
 		f.changeMembers(func(all []*attachment) []*attachment {
 			return slices.DeleteFunc(all, func(member *attachment) bool { return member == a })
@@ -228,62 +222,55 @@ func (f *family) choose(first *attachment) (best *attachment, hasRoom bool) {
 	return best, best != nil && best.load() < streamsPerSession
 }
 
-// claim locks a session's engine, and reports whether the session takes a new stream.
-// If not, it has unlocked it again.
-func (a *attachment) claim() bool {
+// claim returns a with its engine locked, or nil if it takes no new stream.
+func (a *attachment) claim() *attachment {
 	a.claims.Add(1)
 	a.e.engine.Lock()
 	a.claims.Add(-1)
 	if a.isRetired() {
 		a.e.engine.Unlock()
-		return false
+		return nil
 	}
-	return true
+	return a
 }
 
 // sessionForConnection returns a claimed session, or nil. A connection stays where it
 // begins, so it waits a little for a session of its own.
 func (f *family) sessionForConnection(ctx context.Context) *attachment {
-	a, hasRoom := f.choose(f.parent)
-	for !hasRoom && f.awaitMember(ctx) {
-		a, hasRoom = f.choose(f.parent)
+	for {
+		a, hasRoom := f.choose(f.parent)
+		if hasRoom {
+			return a.claim()
+		}
+		ended, since := f.grow()
+		if ended == nil {
+			return a.claim()
+		}
+		select {
+		case <-ended:
+			continue
+		case <-time.After(time.Until(since.Add(memberWait))):
+		case <-ctx.Done():
+		}
+		return a.claim()
 	}
-	if !a.claim() {
-		return nil
-	}
-	return a
-}
-
-// awaitMember reports whether an opening has ended in time.
-func (f *family) awaitMember(ctx context.Context) bool {
-	ended, since := f.grow()
-	if ended == nil {
-		return false
-	}
-	select {
-	case <-ended:
-		return true
-	case <-time.After(time.Until(since.Add(memberWait))):
-	case <-ctx.Done():
-	}
-	return false
 }
 
 // memberForCall returns a claimed member for a call to a handle, or nil. It takes no lock but that member's.
 func (set *engineSet) memberForCall(to av.Addr) *attachment {
-	found, _ := set.families.byHandle.Load(to)
+	found, _ := set.familyByHandle.Load(to)
 	f, _ := found.(*family)
 	if f == nil || f.version.Load() != set.front.peers.vector.Version() || av.Addr(f.handle.Load()) != to {
 		return nil
 	}
 	a, hasRoom := f.choose(nil)
-	if a != nil && !hasRoom && len(*f.members.Load()) < f.width {
-		f.grow()
-	}
-	if a == nil || !a.claim() {
+	if a == nil {
 		return nil
 	}
-	return a
+	if !hasRoom && len(*f.members.Load()) < f.width {
+		f.grow()
+	}
+	return a.claim()
 }
 
 // onCall counts a call that a parent of ours carries itself.

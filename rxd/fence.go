@@ -16,8 +16,8 @@ import (
 
 // A fenceTable has the failed fences whose entries may be unread.
 type fenceTable struct {
-	byPeer container.Map[fencedPeer, []failedFence]
-	unread container.Ring[fenceEntry] // in the order of the queue
+	byPeer container.Map[dialKey, []failedFence] // A key outlasts the sessions with that peer.
+	unread container.Ring[fenceEntry]            // in the order of the queue
 
 	// While a fence is being cancelled, the operations that fail behind it wait
 	// in withheld. They end after it, and after any other that Cancel is for.
@@ -25,14 +25,8 @@ type fenceTable struct {
 	withheld    []*outbound
 }
 
-// A fencedPeer is what a handle stands for. It outlasts the sessions with that peer.
-type fencedPeer struct {
-	address channel.Address
-	name    string // see expectedName
-}
-
 type fenceEntry struct {
-	peer fencedPeer
+	peer dialKey
 	nth  uint64 // counts the entries of TxCQ from 1
 }
 
@@ -44,7 +38,7 @@ type failedFence struct {
 
 // noteFailedFence is for a fence that has just made its entry and told its counter.
 func (o *outbound) noteFailedFence() {
-	e, peer := o.e, fencedPeer{o.address.Address, o.name}
+	e, peer := o.e, o.key()
 	t := &e.fences
 	e.forgetReadFences()
 	f := failedFence{nthEntry: e.completions.tx.made, counter: (*progress.Counter)(o.counter)}
@@ -62,7 +56,7 @@ func (e *Endpoint) fenceError(a *address, name string) error {
 		return nil
 	}
 	e.forgetReadFences()
-	if e.unreportedFences(fencedPeer{a.Address, name}) == 0 {
+	if e.unreportedFences(dialKey{a.Address, name}) == 0 {
 		return nil
 	}
 	return errUnreadFailure
@@ -79,7 +73,7 @@ func (e *Endpoint) forgetReadFences() {
 
 // unreportedFences forgets a peer's oldest failures for as long as the application
 // has been handed them, by the queue or by a counter, and returns how many are left.
-func (e *Endpoint) unreportedFences(peer fencedPeer) int {
+func (e *Endpoint) unreportedFences(peer dialKey) int {
 	failures, read := e.fences.byPeer.Get(peer), e.completions.tx.tally.Read()
 	first := slices.IndexFunc(failures, func(f failedFence) bool {
 		return f.nthEntry > read && (f.counter == nil || f.nthError > f.counter.Reported())
@@ -96,18 +90,14 @@ func (e *Endpoint) unreportedFences(peer fencedPeer) int {
 // its peer to prove a name. No channel has the operations behind it yet.
 func (o *outbound) withholdBehindName() {
 	for _, s := range o.address.sessions {
-		check := s.cert.find(o.name)
-		if check == nil {
-			continue
-		}
 		behind := false
-		check.waiting = slices.DeleteFunc(check.waiting, func(w waitingOp) bool {
-			later, isOutbound := w.request.(*outbound)
-			fails := behind && isOutbound && w.isPending() && !later.op.IsUnordered()
+		s.cert.takeWaiting(func(other *operation) bool {
+			later, isOutbound := other.request.(*outbound)
+			fails := behind && isOutbound && later.name == o.name && !later.op.IsUnordered()
 			if fails {
 				o.e.fences.withheld = append(o.e.fences.withheld, later)
 			}
-			behind = behind || later == o && w.isPending()
+			behind = behind || later == o
 			return fails
 		})
 	}

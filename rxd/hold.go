@@ -19,7 +19,6 @@ type holdTable struct {
 	sessions container.List[session] // those that hold one, or lag
 	reviewAt clock.Instant           // zero: there are none
 	round    uint64                  // counts the reviews
-	scratch  []*session
 }
 
 // A holder is one session's part of that.
@@ -65,25 +64,21 @@ func (t *holdTable) deadline() clock.Instant { return cmp.Or(t.reviewAt, clock.N
 func (e *Endpoint) reviewHolds(now clock.Instant) {
 	t, matcher := &e.inbound.holds, &e.inbound.matcher
 	t.round++
-	sessions := t.scratch
-	for s := range t.sessions.All {
-		sessions = append(sessions, s)
-	}
-	for _, s := range sessions {
-		h := &s.holder
+	for node := t.sessions.Front(); node != nil; {
+		s, h := node.Owner, &node.Owner.holder
+		node = t.sessions.After(node)
 		h.review()
 		matcher.SetLagging(&s.peer.source, h.busyRounds >= patientRounds || h.gaveWay > 0)
 		if h.held.Empty() && h.gaveWay == 0 {
 			t.sessions.Remove(&h.inTable)
 		}
 	}
-	for _, s := range sessions {
+	for s := range t.sessions.All {
 		for gave := true; gave; {
 			gave = s.giveWay(nil)
 		}
 	}
-	clear(sessions)
-	t.scratch, t.reviewAt = sessions[:0], 0
+	t.reviewAt = 0
 	if !t.sessions.Empty() {
 		t.reviewAt = now.Add(reviewEvery)
 	}

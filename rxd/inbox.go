@@ -17,7 +17,6 @@ type inbox struct {
 	draining bool
 
 	mu      sync.Mutex
-	fired   []*trigger
 	packets []udpx.Packet
 	calls   []func(now clock.Instant)
 }
@@ -81,8 +80,8 @@ func (e *Endpoint) drainInbox(now clock.Instant) {
 	in := &e.inbox
 	in.pending.Store(false)
 	in.mu.Lock()
-	fired, packets, calls := in.fired, in.packets, in.calls
-	in.fired, in.packets, in.calls = nil, nil, nil
+	packets, calls := in.packets, in.calls
+	in.packets, in.calls = nil, nil
 	in.mu.Unlock()
 	in.draining = true
 	for i := range packets {
@@ -91,12 +90,6 @@ func (e *Endpoint) drainInbox(now clock.Instant) {
 	in.draining = false
 	for _, f := range calls {
 		f(now)
-	}
-	for _, t := range fired {
-		if o := t.waiting; o.trigger == t { // otherwise it has been cancelled since
-			o.trigger = nil
-			o.request.start()
-		}
 	}
 	e.completions.remote.settleRead()
 }

@@ -61,6 +61,7 @@ type message struct {
 
 	heldSince uint64 // the first review at which it held a receive; zero: it has held none
 	gaveWay   bool
+	claimID   uint64 // its key in inbound.claimed
 
 	match                      match.Message[message]
 	inParts, inHeld, inWaiting container.Node[message]
@@ -223,7 +224,7 @@ func (m *message) Finish(whole bool) wire.Status {
 		r.deliver(m, m.buf)
 	case whole:
 		m.state = buffered
-		m.refuseOnArrival()
+		m.refuseIfStranded()
 	case r != nil:
 		m.drop()
 		r.resume()

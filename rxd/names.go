@@ -23,21 +23,22 @@ import (
 // without certificates, which passes under every name.
 type certification struct {
 	conn    channel.Certified
-	state   *tls.ConnectionState // nil until the session has opened
-	proof   *tlsauth.Proof       // likewise; state is a part of it
-	checks  []*nameCheck
-	handles []av.Addr // once it has ended, those that stood for it
-	expects bool      // conn has been given a name
+	state   *tls.ConnectionState  // nil until the session has opened
+	proof   *tlsauth.Proof        // likewise; state is a part of it
+	first   string                // the name that passed first, which conn expects
+	checks  map[string]checkState // by name
+	waiting []waitingOp
+	ended   *departure // nil unless it has opened and ended
 }
 
-// A nameCheck finds out whether a session's peer has a name.
-type nameCheck struct {
-	name    string
-	passed  bool // or it is the name dialled, without which the session does not open
-	failed  bool // the last time that it ran
-	running bool
-	waiting []waitingOp
-}
+// A checkState is how far it is known whether a session's peer has a name.
+type checkState uint8
+
+const (
+	checkPassed checkState = 1 << iota // or it is the name dialled, without which the session does not open
+	checkFailed                        // the last time that it ran
+	checkRunning
+)
 
 // A waitingOp is an operation that goes on when a check ends, unless it has been cancelled.
 type waitingOp struct {
@@ -88,7 +89,7 @@ func (s *session) isExpectedAt(addr channel.Address) bool {
 // certifyDialled has a session that we dial open only if its peer has a name.
 func (s *session) certifyDialled(name string) {
 	if s.cert.conn != nil {
-		s.cert.pass(s.cert.check(name))
+		s.pass(name)
 	}
 }
 
@@ -101,60 +102,61 @@ func (s *session) certifyOpened() {
 	proof, names := c.conn.TLS()
 	c.proof, c.state = proof, &proof.State
 	for _, name := range names {
-		c.pass(c.check(name))
+		s.pass(name)
 	}
 	s.id = av.Addr(s.e.peers.vector.NewSessionHandle())
 	s.e.peers.certificates.byHandle.Set(s.id, c.state)
-	for _, check := range c.checks {
-		s.runCheck(check)
-	}
-}
-
-func (c *certification) find(name string) *nameCheck {
-	for _, check := range c.checks {
-		if check.name == name {
-			return check
+	for _, w := range c.waiting {
+		if w.isPending() {
+			s.runCheck(w.name)
 		}
 	}
-	return nil
 }
 
-// check returns the check of a name, which may be new.
-func (c *certification) check(name string) *nameCheck {
-	check := c.find(name)
-	if check == nil {
-		check = &nameCheck{name: name}
-		c.checks = append(c.checks, check)
+// pass notes that s's peer has a name.
+func (s *session) pass(name string) {
+	c := &s.cert
+	c.checks[name] = checkPassed
+	if c.first == "" && s.err == nil {
+		c.first = name
+		c.conn.Expect(name)
 	}
-	return check
 }
 
-func (c *certification) pass(check *nameCheck) {
-	check.passed = true
-	if !c.expects {
-		c.expects = true
-		c.conn.Expect(check.name)
+// takeWaiting takes out the pending operations that picks selects, and forgets those that have ended.
+func (c *certification) takeWaiting(picks func(*operation) bool) (taken []waitingOp) {
+	c.waiting = slices.DeleteFunc(c.waiting, func(w waitingOp) bool {
+		picked := w.isPending() && picks(w.operation)
+		if picked {
+			taken = append(taken, w)
+		}
+		return picked || !w.isPending()
+	})
+	return taken
+}
+
+// release has operations go on, or else ends them with err. One may end another.
+func release(waiting []waitingOp, err error) {
+	for _, w := range waiting {
+		switch {
+		case !w.isPending():
+		case err != nil:
+			w.request.cancel(err)
+		default:
+			w.resume()
+		}
 	}
 }
 
 // hasProved reports whether s's peer is known to have a name, which may be empty.
 func (s *session) hasProved(name string) bool {
-	if name == "" || s.cert.conn == nil {
-		return true
-	}
-	check := s.cert.find(name)
-	return check != nil && check.passed
+	return name == "" || s.cert.conn == nil || name == s.cert.first || s.cert.checks[name] == checkPassed
 }
 
 // mayProve reports whether s's peer has a name, or is likely to pass its check.
 func (s *session) mayProve(name string) bool {
-	if s.hasProved(name) {
-		return true
-	}
-	if check := s.cert.find(name); s.cert.state == nil || check != nil && check.failed {
-		return false
-	}
-	return !s.e.peers.policy.RulesOut(s.cert.state, name)
+	c := &s.cert
+	return s.hasProved(name) || c.state != nil && c.checks[name]&checkFailed == 0 && !s.e.peers.policy.RulesOut(c.state, name)
 }
 
 // checkInsertedNames has s's peer prove the names of its address ahead of any
@@ -162,7 +164,7 @@ func (s *session) mayProve(name string) bool {
 func (s *session) checkInsertedNames() {
 	for _, name := range s.e.peers.namesAt(s.name()) {
 		if !s.hasProved(name) && s.mayProve(name) {
-			s.runCheck(s.cert.check(name))
+			s.runCheck(name)
 		}
 	}
 }
@@ -170,26 +172,26 @@ func (s *session) checkInsertedNames() {
 // awaitName has o wait for s's peer to prove o's name, and then calls resume. A name
 // that has failed is checked again, because a callback may have changed its mind.
 func (s *session) awaitName(o *operation, resume func()) {
-	check := s.cert.check(o.name)
-	if len(check.waiting) == cap(check.waiting) {
-		check.waiting = slices.DeleteFunc(check.waiting, func(w waitingOp) bool { return !w.isPending() })
-		check.waiting = slices.Grow(check.waiting, len(check.waiting))
+	c := &s.cert
+	if len(c.waiting) == cap(c.waiting) {
+		c.takeWaiting(func(*operation) bool { return false })
+		c.waiting = slices.Grow(c.waiting, len(c.waiting))
 	}
-	check.waiting = append(check.waiting, waitingOp{o, o.serial, resume})
-	s.runCheck(check)
+	c.waiting = append(c.waiting, waitingOp{o, o.serial, resume})
+	s.runCheck(o.name)
 }
 
 // runCheck starts a check off the poll, unless it is needless or must wait for the handshake.
-func (s *session) runCheck(check *nameCheck) {
+func (s *session) runCheck(name string) {
 	e, state := s.e, s.cert.state
-	if check.passed || check.running || state == nil {
+	if s.cert.checks[name]&(checkPassed|checkRunning) != 0 || state == nil {
 		return
 	}
-	check.running = true
+	s.cert.checks[name] |= checkRunning
 	var failure *tlsauth.Failure
 	e.offload(func() {
-		failure = checkWithin(e.cfg.PeerTimeout, e.peers.policy, state, check.name)
-	}, func(clock.Instant) { s.endCheck(check, failure) })
+		failure = checkWithin(e.cfg.PeerTimeout, e.peers.policy, state, name)
+	}, func(clock.Instant) { s.endCheck(name, failure) })
 }
 
 // checkWithin is Policy.CheckAsDialled that gives up on a callback.
@@ -204,32 +206,20 @@ func checkWithin(limit time.Duration, policy *tlsauth.Policy, state *tls.Connect
 	}
 }
 
-func (s *session) endCheck(check *nameCheck, failure *tlsauth.Failure) {
-	e, waiting := s.e, check.waiting
-	check.running, check.failed, check.waiting = false, failure != nil, nil
+func (s *session) endCheck(name string, failure *tlsauth.Failure) {
+	waiting := s.cert.takeWaiting(func(o *operation) bool { return o.name == name })
 	var err error
-	switch {
-	case failure != nil:
-		e.stats.Drop(string(failure.Kind))
-		err = &channel.PeerError{Err: ErrUnreachable, Cause: failure.Cause, Peer: s.location(), Reason: failure.Text, Heard: true}
-		if s.reject() {
-			err = nil
-		}
-	case s.err != nil:
-		check.passed = true
-	default:
-		s.cert.pass(check)
-	}
-	e.dirty = true
-	for _, w := range waiting {
-		switch {
-		case !w.isPending():
-		case err != nil:
-			w.request.cancel(err)
-		default:
-			w.resume()
+	if failure == nil {
+		s.pass(name)
+	} else {
+		s.cert.checks[name] = checkFailed
+		s.e.stats.Drop(string(failure.Kind))
+		if outOfTheWay := s.reject(); !outOfTheWay {
+			err = &channel.PeerError{Err: ErrUnreachable, Cause: failure.Cause, Peer: s.location(), Reason: failure.Text, Heard: true}
 		}
 	}
+	s.e.dirty = true
+	release(waiting, err)
 }
 
 // reject follows a failed check. A live session gives up a handle for that name.
@@ -249,25 +239,15 @@ func (s *session) reject() (outOfTheWay bool) {
 
 // releaseChecks deals with the operations that wait for a name when s ends.
 func (s *session) releaseChecks(superseded bool) {
+	err := s.err
 	// A handshake that has failed under one name may pass under another.
-	cause, ok := errors.AsType[*channel.PeerError](s.err)
-	again := superseded || !s.opened && ok && cause.Heard
-	for _, check := range s.cert.checks {
-		waiting := check.waiting
-		check.waiting = nil
-		for _, w := range waiting {
-			_, isReceive := w.request.(*receive)
-			switch {
-			case !w.isPending():
-			case isReceive && s.opened: // Its message may have arrived.
-				check.waiting = append(check.waiting, w)
-			case again:
-				w.resume()
-			default:
-				w.request.cancel(s.err)
-			}
-		}
+	if cause, ok := errors.AsType[*channel.PeerError](err); superseded || !s.opened && ok && cause.Heard {
+		err = nil
 	}
+	release(s.cert.takeWaiting(func(o *operation) bool {
+		_, isReceive := o.request.(*receive)
+		return !isReceive || !s.opened // Otherwise its message may have arrived.
+	}), err)
 }
 
 // unproved returns a session whose messages count as those of a, and whose peer has

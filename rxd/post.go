@@ -6,6 +6,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/progress"
 )
 
@@ -41,7 +42,6 @@ func (e *Endpoint) Post(ops ...Op) (n int, err error) {
 type trigger struct {
 	progress.Trigger
 	counter *progress.Counter
-	waiting *operation
 }
 
 // disarm stops o from waiting for a counter, if it does.
@@ -69,14 +69,15 @@ func (e *Endpoint) PostAfter(c *cq.Counter, threshold uint64, ops ...Op) (n int,
 		if err != nil {
 			return n, err
 		}
-		t := &trigger{counter: (*progress.Counter)(c), waiting: r.common()}
-		t.Threshold, t.Fire = threshold, func() {
-			e.inbox.mu.Lock()
-			e.inbox.fired = append(e.inbox.fired, t)
-			e.inbox.mu.Unlock()
-			e.poke()
+		o, t := r.common(), &trigger{counter: (*progress.Counter)(c)}
+		start := func(clock.Instant) {
+			if o.trigger == t { // otherwise it has been cancelled since
+				o.trigger = nil
+				r.start()
+			}
 		}
-		t.waiting.trigger = t
+		t.Threshold, t.Fire = threshold, func() { e.callInPoll(start) }
+		o.trigger = t
 		t.counter.Bind(&e.engine)
 		t.counter.Set(&t.Trigger)
 	}

@@ -308,7 +308,7 @@ func (r *receive) peek() {
 		r.completeEmpty(fmt.Errorf("rxd: a message is already claimed under ID %d", r.id))
 	default:
 		m.dequeue()
-		m.claimed = true
+		m.claimed, m.claimID = true, r.id
 		r.noteTaken(m)
 		in.claimed.Set(r.id, m)
 		r.completePeek(m)

@@ -2,8 +2,6 @@ package rxd
 
 import (
 	"cmp"
-	"iter"
-	"maps"
 	"slices"
 
 	"github.com/udpfab/udpfab/av"
@@ -39,61 +37,39 @@ func (e *Endpoint) holdsMessageFor(op *Op) bool {
 	return m != nil && m.state == buffered
 }
 
-// countWhole counts the messages that have arrived whole and have not been received.
-func (in *inbound) countWhole() (n int) {
-	for _, messages := range []iter.Seq[*message]{in.matcher.Messages, in.claimed.Values()} {
-		for m := range messages {
-			if m.state == buffered {
-				n++
-			}
-		}
-	}
-	return n
+// unreceived returns the messages that wait or that a Peek has reserved, oldest first.
+func (in *inbound) unreceived() []*message {
+	all := slices.AppendSeq(slices.Collect(in.matcher.Messages), in.claimed.Values())
+	slices.SortFunc(all, func(a, b *message) int { return cmp.Compare(a.seq, b.seq) })
+	return all
 }
 
-// isStranded reports whether m, which has no receive, should be refused now. An
-// eager message must first arrive whole, and libfabric's wire has no refusal.
-func (m *message) isStranded() bool {
-	e := m.session.e
-	arriving := m.eager && m.state != buffered
-	return e.life.phase != running && e.cfg.Wire == Native && m.ticket.Reply && m.state != lost && !arriving
+// countWhole counts the messages that have arrived whole and have not been received.
+func (in *inbound) countWhole() int {
+	return len(slices.DeleteFunc(in.unreceived(), func(m *message) bool { return m.state != buffered }))
+}
+
+// refuseStranded is for the start of Shutdown.
+func (e *Endpoint) refuseStranded() {
+	for _, m := range e.inbound.unreceived() {
+		m.refuseIfStranded()
+	}
 }
 
 // refuseIfStranded takes a message that has no receive, and reports whether it has ended.
+// An eager message must first arrive whole, and libfabric's wire has no refusal.
 func (m *message) refuseIfStranded() (refused bool) {
-	if !m.isStranded() {
+	e := m.session.e
+	arriving := m.eager && m.state != buffered
+	if e.life.phase == running || e.cfg.Wire != Native || !m.ticket.Reply || m.state == lost || arriving {
 		return false
 	}
-	if m.match.Queued() {
+	if m.claimed {
+		e.inbound.claimed.Delete(m.claimID)
+	} else if m.match.Queued() {
 		m.dequeue()
 	}
 	m.state, m.claimed = lost, false
 	m.Finish(false)
 	return true
-}
-
-// refuseOnArrival takes an eager message that is now whole, and has no receive.
-func (m *message) refuseOnArrival() {
-	switch {
-	case m.match.Queued():
-		m.refuseIfStranded()
-	case m.claimed && m.isStranded():
-		m.session.e.refuseStranded() // Only the table of claims knows the ID to give up.
-	}
-}
-
-// refuseStranded looks at every message that waits, or that a Peek has reserved.
-func (e *Endpoint) refuseStranded() {
-	in := &e.inbound
-	waiting := slices.Collect(in.matcher.Messages)
-	for id, m := range maps.Collect(in.claimed.All()) {
-		if m.isStranded() {
-			in.claimed.Delete(id)
-			waiting = append(waiting, m)
-		}
-	}
-	slices.SortFunc(waiting, func(a, b *message) int { return cmp.Compare(a.seq, b.seq) })
-	for _, m := range waiting {
-		m.refuseIfStranded()
-	}
 }

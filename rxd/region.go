@@ -2,7 +2,6 @@ package rxd
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -119,19 +118,12 @@ func (s *session) isKnown() bool {
 }
 
 func (e *Endpoint) registerAtRandom(mem []byte, access Access, o owner) (*Region, error) {
-	for {
-		var b [8]byte
-		e.engine.Lock()
-		_, _ = io.ReadFull(e.random, b[:])
-		e.engine.Unlock()
-		r, err := e.register(mem, access, binary.LittleEndian.Uint64(b[:]), o)
-		if !errors.Is(err, errKeyInUse) {
-			return r, err
-		}
-	}
+	var b [8]byte
+	e.engine.Lock()
+	_, _ = io.ReadFull(e.random, b[:])
+	e.engine.Unlock()
+	return e.register(mem, access, binary.LittleEndian.Uint64(b[:]), o)
 }
-
-var errKeyInUse = errors.New("another region has that key")
 
 // RegisterKey is Register with a key of your choice, as libfabric programs
 // expect. Such a key may be guessed, so the region serves only peers whose address
@@ -152,7 +144,7 @@ func (e *Endpoint) register(mem []byte, access Access, key uint64, o owner) (*Re
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.byKey.Get(key) != nil {
-		return nil, fmt.Errorf("rxd: register key %#x: %w", key, errKeyInUse)
+		return nil, fmt.Errorf("rxd: register key %#x: another region has that key", key)
 	}
 	r := &Region{group: e.group, key: key, access: access, owner: o, size: uint64(len(mem)), mem: mem}
 	t.byKey.Set(key, r)

@@ -63,6 +63,7 @@ func (s *session) setConn(c channel.Conn, f *family) {
 	s.conn = c
 	if s.e.peers.policy != nil {
 		s.cert.conn, _ = c.(channel.Certified)
+		s.cert.checks = make(map[string]checkState)
 	}
 	s.attach(f)
 }

@@ -63,7 +63,7 @@ func (s *session) disownEntry(entry *cq.Entry) {
 // ended ones, because a client often closes before the server has looked at its last message.
 type certificateTable struct {
 	byHandle container.Map[av.Addr, *tls.ConnectionState]
-	drained  container.Ring[departure] // ended sessions with no message left, oldest first
+	drained  container.Ring[*departure] // ended sessions with no message left, oldest first
 }
 
 // A departure lists the handles that stood for a session when it ended.
@@ -79,13 +79,14 @@ func (t *certificateTable) onEnded(s *session) {
 	if s.cert.state == nil {
 		return
 	}
-	s.cert.handles = []av.Addr{s.id, s.handle}
+	handles := []av.Addr{s.id, s.handle}
 	for h, name := range s.e.peers.namesAt(s.name()) {
 		if s.hasProved(name) {
-			s.cert.handles = append(s.cert.handles, h)
+			handles = append(handles, h)
 		}
 	}
-	for _, h := range s.cert.handles {
+	s.cert.ended = &departure{handles, s.cert.state}
+	for _, h := range handles {
 		t.byHandle.Set(h, s.cert.state)
 	}
 }
@@ -95,14 +96,14 @@ func (t *certificateTable) onDrained(s *session) {
 	if s.cert.state == nil {
 		return
 	}
-	*t.drained.Push() = departure{s.cert.handles, s.cert.state}
+	*t.drained.Push() = s.cert.ended
 	if t.drained.Len() > maxDrained {
 		t.remove(*t.drained.At(0))
 		t.drained.Pop()
 	}
 }
 
-func (t *certificateTable) remove(gone departure) {
+func (t *certificateTable) remove(gone *departure) {
 	for _, h := range gone.handles {
 		if t.byHandle.Get(h) == gone.state {
 			t.byHandle.Delete(h)

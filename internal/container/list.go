@@ -107,7 +107,7 @@ func (l *List[T]) Remove(n *Node[T]) {
 	n.next, n.prev = nil, nil
 }
 
-// All yields the elements, oldest first. The list must not change meanwhile.
+// All yields the elements, oldest first. Meanwhile the list may only grow at its end.
 func (l List[T]) All(yield func(*T) bool) {
 	for n := l.head; n != nil && yield(n.Owner); {
 		n = l.After(n)

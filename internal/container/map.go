@@ -40,8 +40,5 @@ func (m *Map[K, V]) Delete(k K) {
 	}
 }
 
-// All yields every key and value, in no fixed order. The map must not change meanwhile.
-func (m *Map[K, V]) All() iter.Seq2[K, V] { return maps.All(m.m) }
-
 // Values yields every value, in no fixed order. The map must not change meanwhile.
 func (m *Map[K, V]) Values() iter.Seq[V] { return maps.Values(m.m) }

@@ -237,6 +237,6 @@ type Sink interface {
 type Source interface {
 	// Get fills b from an offset. It fails once the region has closed.
 	Get(b []byte, offset uint64) wire.Status
-	// Finish is the last call, and says whether the read was served.
-	Finish(whole bool)
+	// Finish is the last call, and says whether the read was served. It returns the outcome.
+	Finish(whole bool) wire.Status
 }

@@ -123,18 +123,6 @@ func (x *Matcher[R, M]) Dequeue(m *Message[M]) {
 	m.source, m.all = nil, nil
 }
 
-// leave takes m out of one of its sets, in which it has the place n.
-func (x *Matcher[R, M]) leave(s *messageSet[M], m *Message[M], n *container.Node[Message[M]]) {
-	for link := &m.filings; *link != nil; {
-		if (*link).view.set == s {
-			x.unfile(link)
-		} else {
-			link = &(*link).next
-		}
-	}
-	s.list(m.Tagged).Remove(n)
-}
-
 // MessageFor returns the oldest waiting message that p takes from a source, or
 // from any if that is nil. It returns nil if there is none. The message stays queued.
 func (x *Matcher[R, M]) MessageFor(from *Source[R, M], p Pattern) *M {

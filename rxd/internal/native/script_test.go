@@ -361,4 +361,8 @@ func (k sink) Finish(whole bool) wire.Status {
 type source struct{ s *script }
 
 func (source) Get([]byte, uint64) wire.Status { return wire.OK }
-func (r source) Finish(whole bool)            { r.s.logf("-> served %v", whole) }
+
+func (r source) Finish(whole bool) wire.Status {
+	r.s.logf("-> served %v", whole)
+	return wire.OK
+}
