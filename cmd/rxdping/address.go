@@ -20,30 +20,48 @@ import (
 
 const addressExample = "want HOST or HOST:PORT, such as 192.0.2.1, example.net:7471, ::1 or [::1]:7471"
 
-// splitAddress reads an address whose host, port or both may be missing.
-func splitAddress(s string) (host string, port uint16, err error) {
+// An address is a host's name or its IP, or neither, and a port.
+type address struct {
+	name string
+	ip   netip.Addr
+	port uint16
+}
+
+// parseAddress reads an address whose host, port or both may be missing.
+func parseAddress(s string) (a address, err error) {
 	s = strings.TrimSpace(s)
 	host, service := s, strconv.Itoa(diag.DefaultPort)
 	switch _, notIP := netip.ParseAddr(s); {
 	case notIP == nil:
 	case strings.HasPrefix(s, "[") && strings.HasSuffix(s, "]"):
 		host = s[1 : len(s)-1]
-	case s != "" && strings.Trim(s, "0123456789") == "":
+	case number.MatchString(s):
 		host, service = "", s
 	case strings.Contains(s, ":"):
 		host, service, err = net.SplitHostPort(s)
-		if err != nil {
-			return "", 0, errors.New(addressExample)
-		}
 	}
-	if _, notIP := netip.ParseAddr(host); notIP != nil && !isHostName(host) {
-		return "", 0, errors.New(addressExample)
+	a.ip, _ = netip.ParseAddr(host)
+	if !a.ip.IsValid() {
+		a.name = host
 	}
-	n, err := strconv.ParseUint(service, 10, 16)
+	if err != nil || !isHostName(a.name) {
+		return address{}, errors.New(addressExample)
+	}
+	port, err := strconv.ParseUint(service, 10, 16)
 	if err != nil {
-		return "", 0, errors.New("the port is not a number up to 65535; " + addressExample)
+		return address{}, errors.New("the port is not a number up to 65535; " + addressExample)
 	}
-	return host, uint16(n), nil
+	a.port = uint16(port)
+	return a, nil
+}
+
+// parseHost reads a client's argument, which needs a host and cannot have port 0.
+func parseHost(s string) (address, error) {
+	a, err := parseAddress(s)
+	if err == nil && (a.name == "" && !a.ip.IsValid() || a.port == 0) {
+		return address{}, errors.New(addressExample)
+	}
+	return a, err
 }
 
 var hostNameForm = regexp.MustCompile(`^\w[\w.-]*$`)
@@ -62,123 +80,73 @@ func (f *family) register(flags *pflag.FlagSet) {
 	flags.BoolVarP(&f.v6, "ipv6", "6", false, "use IPv6 only")
 }
 
-func (f family) check() error {
-	if f.v4 && f.v6 {
-		return errors.New("-4 and -6 do not go together")
-	}
-	return nil
-}
-
-// resolve chooses among a name's addresses as an address vector does.
-func (f family) resolve(ctx context.Context, host string) (netip.Addr, error) {
-	ip, err := netip.ParseAddr(host)
-	ips := []netip.Addr{ip}
-	if err != nil {
-		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-		if err != nil {
-			return ip, err
-		}
+// resolve chooses among a name's addresses as an address vector does. It gives a
+// link-local address the zone that it needs, from iface if it has none.
+func (f family) resolve(ctx context.Context, a address, iface string) (ip netip.Addr, err error) {
+	ips := []netip.Addr{a.ip}
+	if !a.ip.IsValid() {
+		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", a.name)
 	}
 	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
 		return f.v4 && !ip.Unmap().Is4() || f.v6 && ip.Unmap().Is4()
 	})
 	switch {
-	case len(ips) > 0:
-		return addrtab.Choose(ips), nil
-	case f.v4:
+	case err != nil:
+		return ip, err
+	case len(ips) == 0 && f.v4:
 		return ip, errors.New("it has no IPv4 address, and -4 asks for one")
+	case len(ips) == 0:
+		return ip, errors.New("it has no IPv6 address, and -6 asks for one")
 	}
-	return ip, errors.New("it has no IPv6 address, and -6 asks for one")
-}
-
-// withZone gives a link-local address the zone that it needs, from -I if it has none.
-func withZone(ip netip.Addr, iface string) (netip.Addr, error) {
+	ip = addrtab.Choose(ips)
 	if ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" {
 		ip = ip.WithZone(iface)
 		if iface == "" {
 			return ip, fmt.Errorf("a link-local address needs its interface, such as %v%%eth0", ip)
 		}
 	}
-	if _, notIndex := strconv.Atoi(ip.Zone()); ip.Zone() != "" && notIndex != nil {
+	if ip.Zone() != "" && !number.MatchString(ip.Zone()) {
 		return ip, diag.CheckInterface(ip.Zone())
 	}
 	return ip, nil
 }
 
-// checkHost checks the form of a client's argument, without looking it up.
-func checkHost(arg string) error {
-	host, port, err := splitAddress(arg)
-	if err == nil && (host == "" || port == 0) {
-		return errors.New(addressExample)
-	}
-	return err
-}
-
-// hostName returns the name in a checked host, or "" if it has an address.
-func hostName(arg string) string {
-	host, _, _ := splitAddress(arg)
-	if _, err := netip.ParseAddr(host); err == nil {
-		return ""
-	}
-	return host
-}
-
-// canonicalHost gives all spellings of a checked host and its port the same text.
-func canonicalHost(arg string) string {
-	host, port, _ := splitAddress(arg)
-	ip, err := netip.ParseAddr(host)
-	if err == nil {
-		return netip.AddrPortFrom(ip.Unmap(), port).String()
-	}
-	return net.JoinHostPort(strings.ToLower(host), strconv.Itoa(int(port)))
-}
-
 // minLookUpTime keeps a timeout that suits a fast network from failing a healthy resolver.
 const minLookUpTime = time.Second
 
-// lookUp returns the address of the server that a client's argument names.
-func (f family) lookUp(ctx context.Context, arg, iface string, timeout time.Duration) (netip.AddrPort, error) {
-	if err := checkHost(arg); err != nil {
-		return netip.AddrPort{}, err
+// lookUp returns the server that a client's argument names.
+func (f family) lookUp(ctx context.Context, arg, iface string, timeout time.Duration) (diag.Target, error) {
+	a, err := parseHost(arg)
+	if err != nil {
+		return diag.Target{}, err
 	}
-	host, port, _ := splitAddress(arg) // it has just been checked
 	ctx, cancel := context.WithTimeout(ctx, max(timeout, minLookUpTime))
 	defer cancel()
-	ip, err := f.resolve(ctx, host)
+	ip, err := f.resolve(ctx, a, iface)
 	switch {
 	case err != nil:
+		return diag.Target{}, err
 	case ip.IsMulticast():
-		err = errors.New("a multicast group is not a server")
+		return diag.Target{}, errors.New("a multicast group is not a server")
 	case ip == netip.IPv4Unspecified(): // a server prints this address; ping takes it for this host too
 		ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	case ip == netip.IPv6Unspecified():
 		ip = netip.IPv6Loopback()
-	default:
-		ip, err = withZone(ip, iface)
 	}
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	return netip.AddrPortFrom(ip, port), nil
+	return diag.Target{Addr: netip.AddrPortFrom(ip, a.port), Name: a.name}, nil
 }
 
 // listenAddress reads a server's argument.
 func (f family) listenAddress(ctx context.Context, arg, iface string) (string, error) {
-	host, port, err := splitAddress(arg)
+	a, err := parseAddress(arg)
 	switch {
 	case err != nil:
-	case host != "":
-		var ip netip.Addr
-		ip, err = f.resolve(ctx, host)
-		if err == nil {
-			ip, err = withZone(ip, iface)
-		}
-		host = ip.String()
+	case a.name != "" || a.ip.IsValid():
+		a.ip, err = f.resolve(ctx, a, iface)
 	case f.v4:
-		host = "0.0.0.0"
+		a.ip = netip.IPv4Unspecified()
+	default:
+		return fmt.Sprint(":", a.port), nil
 	}
-	if err != nil {
-		return "", fmt.Errorf("address %q: %w", arg, err)
-	}
-	return net.JoinHostPort(host, strconv.Itoa(int(port))), nil
+	return netip.AddrPortFrom(a.ip, a.port).String(), err
 }

@@ -29,17 +29,6 @@ func (f *certificateFlags) register(flags *pflag.FlagSet) {
 
 func (f *certificateFlags) given() bool { return *f != certificateFlags{} }
 
-func (f *certificateFlags) check() error {
-	switch {
-	case !f.given():
-	case f.cert == "":
-		return errors.New("--key, --ca and --server-name need --cert: both ends prove a certificate")
-	case f.ca == "":
-		return errors.New("--cert needs --ca, the authority by which to check the other end")
-	}
-	return nil
-}
-
 // config reads the files. It returns nil if none was given.
 func (f *certificateFlags) config(out *printer) (*tls.Config, error) {
 	if !f.given() {

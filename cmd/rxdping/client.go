@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -12,97 +11,114 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
-	"github.com/udpfab/udpfab/rxd"
 )
 
-// clientFlags are common to the commands that run a test.
-type clientFlags struct {
+// A client has the flags of the commands that run a test, and then the open client.
+type client struct {
 	endpointFlags
-	sizes         []int
-	op            diag.Op
-	verify, dgram bool
-	timeout       time.Duration
-	flows         int // -P
+	sizes []int
+	test  diag.Test // with Op and Verify
+	cfg   diag.ClientConfig
+	out   *printer
+	*diag.Client
 }
 
 // register adds the flags that the demo has too.
-func (f *clientFlags) register(flags *pflag.FlagSet, out *printer, sizeHelp string) {
-	f.op = diag.Send
-	flags.VarP(value[[]int]{&f.sizes, "SIZE", func(s string) ([]int, error) { return parseSizes(s, diag.MaxSize) }}, "size", "s", sizeHelp)
-	flags.Var(choiceValue(&f.op, diag.Ops...), "op", "the operation: "+oneOf(diag.Ops))
-	flags.BoolVar(&f.verify, "verify", false, "check every byte that arrives")
-	flags.BoolVar(&f.dgram, "dgram", false, "send bare datagrams, with no reliability")
-	f.endpointFlags.register(flags)
-	out.register(flags)
+func (c *client) register(flags *pflag.FlagSet, sizeHelp string) {
+	c.test.Op = diag.Send
+	flags.VarP(value[[]int]{&c.sizes, "SIZE", parseSizes}, "size", "s", sizeHelp)
+	flags.Var(choiceValue(&c.test.Op, diag.Ops...), "op", "the operation: "+oneOf(diag.Ops))
+	flags.BoolVar(&c.test.Verify, "verify", false, "check every byte that arrives")
+	flags.BoolVar(&c.cfg.Datagram, "dgram", false, "send bare datagrams, with no reliability")
+	c.endpointFlags.register(flags)
 }
 
 // command returns a command that runs test against the host in its argument.
-func (f *clientFlags) command(out *printer, sizeHelp string, test func(context.Context, *session) error) *cobra.Command {
+func (c *client) command(sizeHelp string, test func(context.Context) error) *cobra.Command {
 	cmd := &cobra.Command{
 		Args: takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := f.check(); err != nil {
-				return err
-			}
-			return f.run(cmd.Context(), out, args[0], test)
-		},
+		RunE: func(cmd *cobra.Command, args []string) error { return c.run(cmd.Context(), args[0], test) },
 	}
-	f.registerAll(cmd.Flags(), out, sizeHelp)
+	c.cfg.Timeout = 5 * time.Second
+	c.register(cmd.Flags(), sizeHelp)
+	c.registerInterfaces(cmd.Flags())
+	cmd.Flags().VarP(durationValue(&c.cfg.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
 	return cmd
 }
 
-func (f *clientFlags) registerAll(flags *pflag.FlagSet, out *printer, sizeHelp string) {
-	flags.SortFlags = false
-	f.timeout = 5 * time.Second
-	f.register(flags, out, sizeHelp)
-	f.registerInterfaces(flags)
-	flags.VarP(durationValue(&f.timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
-}
-
 // run runs test against one host.
-func (f *clientFlags) run(ctx context.Context, out *printer, host string, test func(context.Context, *session) error) error {
-	server, err := f.lookUp(ctx, host, f.iface, f.timeout)
+func (c *client) run(ctx context.Context, host string, test func(context.Context) error) error {
+	if err := c.check(); err != nil {
+		return err
+	}
+	server, err := c.lookUp(ctx, host, c.iface, c.cfg.Timeout)
 	if err != nil {
 		return fmt.Errorf("host %q: %w", host, err)
 	}
-	cfg, err := f.open(out)
+	c.cfg.Endpoint, err = c.open(c.out)
 	if err != nil {
 		return err
 	}
-	s, err := f.dial(out, cfg, server, hostName(host))
-	if err != nil {
-		return err
+	err = c.measure(ctx, server, test)
+	if c.Client != nil && unanswered(err, c.Report()) {
+		return fmt.Errorf("%w\n%s", err, c.serveAdvice(server.Addr))
 	}
-	err = test(ctx, s)
-	if unanswered(err, s.Report()) {
-		err = fmt.Errorf("%w\n%s", err, f.serveAdvice(server))
-	}
-	s.finish()
 	return err
 }
 
-func (f *clientFlags) check() error {
+func (c *client) dial(server diag.Target) (*diag.Client, error) {
+	cfg := c.cfg
+	cfg.Server = server
+	if c.rails == nil {
+		cfg.Endpoint.Addr = diag.ClientAddress(server.Addr.Addr())
+	}
+	return diag.Dial(cfg)
+}
+
+// measure opens the client for test, and prints its report whatever became of that.
+func (c *client) measure(ctx context.Context, server diag.Target, test func(context.Context) error) (err error) {
+	c.Client, err = c.dial(server)
+	if err != nil {
+		return err
+	}
+	sum := &c.out.sum
+	sum.Counts, sum.Link = new(diag.Counts), c.Report().Link.Name
+	sum.setupJSON = &setupJSON{Peer: server.Addr.String(), Op: c.test.Op, Wire: c.wire, Encrypted: c.encrypted(), Verify: c.test.Verify}
+	if c.cfg.Datagram {
+		sum.Wire = "dgram"
+	}
+	c.out.event("start", startJSON{sum.setupJSON, sum.Link, diag.Version()})
+	err = test(ctx)
+	c.Close()
+	sum.setReport(c.Report())
+	if sum.Sent > 0 || sum.Received > 0 {
+		c.out.printReport(c.Report(), sum.Limit)
+	}
+	return err
+}
+
+func (c *client) check() error {
 	outside := func(least, most int) bool {
-		return slices.ContainsFunc(f.sizes, func(n int) bool { return n < least || n > most })
+		return slices.ContainsFunc(c.sizes, func(n int) bool { return n < least || n > most })
 	}
 	switch {
-	case f.op == diag.Atomic && outside(diag.AtomicSize, diag.AtomicSize):
+	case c.test.Op == diag.Atomic && outside(diag.AtomicSize, diag.AtomicSize):
 		return fmt.Errorf("--op atomic is a fetch-add on %d bytes: leave out -s/--size", diag.AtomicSize)
-	case !f.dgram:
-	case f.op != diag.Send:
-		return fmt.Errorf("--dgram can only send: --op %s needs the reliable layer", f.op)
-	case f.encrypted():
+	case !c.cfg.Datagram:
+	case c.test.Op != diag.Send:
+		return fmt.Errorf("--dgram can only send: --op %s needs the reliable layer", c.test.Op)
+	case c.encrypted():
 		return errors.New("--dgram cannot carry --secret-file or --cert: bare datagrams are not encrypted")
-	case f.wire != "native":
+	case c.wire != "native":
 		return errors.New("--dgram has no wire format: leave out --wire")
-	case f.rails != nil:
+	case c.rails != nil:
 		return errors.New("--dgram cannot use --rails: the reliable layer does the striping")
-	case f.paths > 1:
+	case c.paths > 1:
 		return errors.New("--dgram cannot use --paths: the reliable layer does the striping")
 	case outside(diag.MinDatagram, diag.MaxDatagram):
 		return fmt.Errorf("-s/--size: with --dgram, want %d to %d bytes, such as 1400", diag.MinDatagram, diag.MaxDatagram)
 	}
-	return f.endpointFlags.check()
+	return c.endpointFlags.check()
 }
 
 // wholeDatagram is the most that fits an Ethernet frame over both IPv4 and IPv6.
@@ -110,13 +126,13 @@ const wholeDatagram = 1452
 
 // sizesOr returns --size if it was given. Otherwise it returns the defaults,
 // adjusted to what the operation allows.
-func (f *clientFlags) sizesOr(defaults ...int) (sizes []int) {
+func (c *client) sizesOr(defaults ...int) (sizes []int) {
 	switch {
-	case f.sizes != nil:
-		return f.sizes
-	case f.op == diag.Atomic:
+	case c.sizes != nil:
+		return c.sizes
+	case c.test.Op == diag.Atomic:
 		return []int{diag.AtomicSize}
-	case !f.dgram:
+	case !c.cfg.Datagram:
 		return defaults
 	}
 	for _, n := range defaults {
@@ -125,78 +141,36 @@ func (f *clientFlags) sizesOr(defaults ...int) (sizes []int) {
 	return slices.Compact(sizes)
 }
 
-func (f *clientFlags) test(mode diag.Mode, size, window int) diag.Test {
-	return diag.Test{Mode: mode, Op: f.op, Size: size, Window: window, Verify: f.verify}
+// testOf returns a test whose window is as large as the two limits allow.
+func (c *client) testOf(size, window, bytes int) diag.Test {
+	t := c.test
+	t.Size, t.Window = size, diag.WindowFor(size, window, bytes)
+	return t
+}
+
+var nouns = map[diag.Op]string{
+	diag.Send: "message", diag.Tagged: "tagged message", diag.Write: "write", diag.Read: "read", diag.Atomic: "fetch-add",
 }
 
 // noun names what the test counts.
-func (f *clientFlags) noun() string {
-	switch {
-	case f.dgram:
+func (c *client) noun() string {
+	if c.cfg.Datagram {
 		return "datagram"
-	case f.op == diag.Send:
-		return "message"
-	case f.op == diag.Tagged:
-		return "tagged message"
-	case f.op == diag.Atomic:
-		return "fetch-add"
 	}
-	return string(f.op)
-}
-
-// A session is an open client, and the summary that its tests add to.
-type session struct {
-	*diag.Client
-	flags  *clientFlags
-	out    *printer
-	server netip.AddrPort
-	sum    *summaryJSON
-}
-
-func (f *clientFlags) clientConfig(cfg rxd.Config, server netip.AddrPort, name string) diag.ClientConfig {
-	if f.rails == nil {
-		cfg.Addr = diag.ClientAddress(server.Addr())
-	}
-	return diag.ClientConfig{Server: server, Name: name, Endpoint: cfg, Datagram: f.dgram, Timeout: f.timeout, Flows: f.flows}
-}
-
-func (f *clientFlags) dial(out *printer, cfg rxd.Config, server netip.AddrPort, name string) (*session, error) {
-	client, err := diag.Dial(f.clientConfig(cfg, server, name))
-	if err != nil {
-		return nil, err
-	}
-	s := &session{Client: client, flags: f, out: out, server: server, sum: &out.sum}
-	s.sum.countsJSON = new(countsJSON)
-	s.sum.setupJSON = &setupJSON{Peer: server.String(), Op: f.op, Wire: f.wire, Encrypted: f.encrypted(), Verify: f.verify}
-	if f.dgram {
-		s.sum.Wire = "dgram"
-	}
-	s.sum.Link = client.Report().Link.Name
-	out.event("start", startJSON{s.sum.setupJSON, s.sum.Link, diag.Version()})
-	return s, nil
+	return nouns[c.test.Op]
 }
 
 // heading says what is about to be measured.
-func (s *session) heading(what string, args ...any) {
-	how := "over " + s.sum.Link
-	if s.sum.Wire == "libfabric" {
+func (c *client) heading(what string, args ...any) {
+	how := "over " + c.out.sum.Link
+	if c.wire == "libfabric" {
 		how += ", libfabric wire"
 	}
-	if s.sum.Encrypted {
+	if c.encrypted() {
 		how += ", encrypted"
 	}
-	if s.flags.verify {
+	if c.test.Verify {
 		how += ", verified"
 	}
-	s.out.heading(fmt.Sprintf("%v %s: %s", s.server, how, fmt.Sprintf(what, args...)))
-}
-
-// finish closes the client and prints its report, whatever became of the tests.
-func (s *session) finish() {
-	s.Close()
-	report := s.Report()
-	s.sum.setReport(report)
-	if s.sum.Sent > 0 || s.sum.Received > 0 {
-		s.out.printReport(report, s.sum.limitJSON)
-	}
+	c.out.heading(fmt.Sprintf("%v %s: %s", c.out.sum.Peer, how, fmt.Sprintf(what, args...)))
 }

@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -22,8 +20,7 @@ const (
 )
 
 func demoCommand(out *printer) *cobra.Command {
-	f := clientFlags{timeout: demoTimeout, flows: 1}
-	var loss float64
+	c := &client{out: out, cfg: diag.ClientConfig{Timeout: demoTimeout, Flows: 1}}
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Run both ends on loopback: pings, a size sweep and a transfer",
@@ -31,36 +28,34 @@ func demoCommand(out *printer) *cobra.Command {
   rxdping demo --loss 5%
   rxdping demo --loss 5% --dgram`,
 		Args: takes(0, 0, "no arguments"),
-		RunE: func(cmd *cobra.Command, _ []string) error { return demo(cmd.Context(), out, &f, loss) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return c.demo(cmd.Context()) },
 	}
-	flags := cmd.Flags()
-	flags.SortFlags = false
-	flags.Var(value[float64]{&loss, "SHARE", parseShare}, "loss", "lose this share of the packets each way, such as 5%")
-	f.register(flags, out, "the sizes to sweep, such as 64,1k,64k")
+	cmd.Flags().Var(value[float64]{&c.loss, "SHARE", parseShare}, "loss", "lose this share of the packets each way, such as 5%")
+	c.register(cmd.Flags(), "the sizes to sweep, such as 64,1k,64k")
 	return cmd
 }
 
-func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error {
-	if strings.HasPrefix(f.link, "xdp") {
-		return fmt.Errorf("--link %s needs a network interface, and the demo stays on loopback: use serve with -I", f.link)
+func (c *client) demo(ctx context.Context) (err error) {
+	if strings.HasPrefix(c.link, "xdp") {
+		return fmt.Errorf("--link %s needs a network interface, and the demo stays on loopback: use serve with -I", c.link)
 	}
-	if err := f.check(); err != nil {
+	if err := c.check(); err != nil {
 		return err
 	}
-	cfg, err := f.openUntapped(out)
+	c.cfg.Endpoint, err = c.open(c.out)
 	if err != nil {
 		return err
 	}
-	if loss > 0 {
-		cfg.Driver = diag.Lossy(cfg.Driver, loss)
+	// The client's capture and key log have both directions.
+	serverCfg := c.cfg.Endpoint
+	serverCfg.KeyLog, serverCfg.Addr = nil, "127.0.0.1:0"
+	untapped, _ := c.driver() // It has just worked.
+	serverCfg.Driver = diag.Lossy(untapped, c.loss)
+	if c.v6 {
+		serverCfg.Addr = "[::1]:0"
 	}
-	serverCfg := cfg
-	serverCfg.KeyLog = nil // the client's log has the keys of both directions
-	serverCfg.Addr = "127.0.0.1:0"
-	if f.v6 {
-		serverCfg.Addr = netip.AddrPortFrom(netip.IPv6Loopback(), 0).String()
-	}
-	server, err := diag.Listen(diag.ServerConfig{Endpoint: serverCfg, Memory: 2 * diag.DefaultMemory}) // Its one client may have half.
+	// Its one client may have half of the memory.
+	server, err := diag.Listen(diag.ServerConfig{Endpoint: serverCfg, Memory: 2 * diag.DefaultMemory, Log: func(any) {}})
 	if err != nil {
 		return err
 	}
@@ -70,50 +65,37 @@ func demo(ctx context.Context, out *printer, f *clientFlags, loss float64) error
 	defer served.Wait()
 	defer stop()
 
-	cfg.Driver, err = f.tap(out, cfg.Driver)
-	if err != nil {
-		return err
-	}
-	s, err := f.dial(out, cfg, server.Link().LocalAddr, "")
-	if err != nil {
-		return err
-	}
-	out.printf("A server and a client run in this process, on loopback.\n")
-	if loss > 0 {
-		out.printf("They lose %.3g%% of the packets each way.\n", 100*loss)
-	}
 	limited, cancel := context.WithTimeout(ctx, demoLimit)
 	defer cancel()
-	err = s.demo(limited)
-	if err == nil && ctx.Err() == nil && (limited.Err() != nil || s.sum.rateJSON == nil) {
-		err = diag.PeerError{Err: errors.New("too little got through for the demo to finish in time")}
+	err = c.measure(limited, diag.Target{Addr: server.Endpoint().LocalAddr()}, c.demoTests)
+	if err == nil && ctx.Err() == nil && (limited.Err() != nil || c.out.sum.Rate == nil) {
+		return diag.PeerErrorf("too little got through for the demo to finish in time")
 	}
-	s.finish()
 	return err
 }
 
-func (s *session) demo(ctx context.Context) error {
-	f := s.flags
-	sweep := f.sizesOr(smallSize, 1<<10, 16<<10, 256<<10, largeSize)
-	f.sizes = nil // -s is for the sweep alone
-	for _, step := range []func() error{
-		func() error {
-			return s.ping(ctx, pingFlags{count: 5, interval: 100 * time.Millisecond}, f.sizesOr(smallSize)[0])
-		},
-		func() error {
-			s.sum.rttJSON = nil // the sweep's first size has far more samples than the pings
-			return s.lat(ctx, latFlags{time: demoSweep / time.Duration(len(sweep))}, sweep)
-		},
-		func() error {
-			f.verify, s.sum.Verify = true, true
-			return s.stream(ctx, streamFlags{time: time.Second, interval: time.Second / 4}, f.sizesOr(largeSize)[0])
-		},
-	} {
-		s.out.printf("\n")
-		if err := step(); err != nil || ctx.Err() != nil {
-			return err
-		}
+func (c *client) demoTests(ctx context.Context) error {
+	c.out.printf("A server and a client run in this process, on loopback.\n")
+	if c.loss > 0 {
+		c.out.printf("They lose %.3g%% of the packets each way.\n", 100*c.loss)
 	}
-	s.out.printf("\nOver the whole demo:\n")
-	return nil
+	sweep := c.sizesOr(smallSize, 1<<10, 16<<10, 256<<10, largeSize)
+	c.sizes = nil // -s is for the sweep alone
+	c.out.printf("\n")
+	err := c.ping(ctx, diag.PingOptions{Count: 5, Interval: 100 * time.Millisecond, Persist: true}, false, false)
+	if err != nil || ctx.Err() != nil {
+		return err
+	}
+	c.out.printf("\n")
+	err = c.lat(ctx, diag.PingOptions{Duration: demoSweep / time.Duration(len(sweep))}, sweep)
+	if err != nil || ctx.Err() != nil {
+		return err
+	}
+	c.out.printf("\n")
+	c.test.Verify, c.out.sum.Verify = true, true
+	err = c.stream(ctx, streamFlags{time: time.Second, interval: time.Second / 4}, c.sizesOr(largeSize)[0])
+	if err == nil && ctx.Err() == nil {
+		c.out.printf("\nOver the whole demo:\n")
+	}
+	return err
 }

@@ -32,6 +32,7 @@ type endpointFlags struct {
 	wire, link, iface string
 	rails             []string
 	dscp, paths       int
+	loss              float64 // of the packets sent, in the demo
 	secretFiles       []string
 	certificate       certificateFlags
 	keyLog, pcap      string
@@ -94,11 +95,14 @@ func (f *endpointFlags) check() error {
 		return errors.New("--key-log needs --secret-file or --cert: without them there are no keys")
 	case f.pcap == "-":
 		return errors.New("--pcap needs a file, such as run.pcapng: the results take standard output")
+	case f.certificate.given() && f.certificate.cert == "":
+		return errors.New("--key, --ca and --server-name need --cert: both ends prove a certificate")
+	case f.certificate.given() && f.certificate.ca == "":
+		return errors.New("--cert needs --ca, the authority by which to check the other end")
+	case f.v4 && f.v6:
+		return errors.New("-4 and -6 do not go together")
 	}
-	if err := f.certificate.check(); err != nil {
-		return err
-	}
-	return f.family.check()
+	return nil
 }
 
 func (f *endpointFlags) encrypted() bool { return f.secretFiles != nil || f.certificate.given() }
@@ -114,11 +118,7 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		return shm.Driver{Only: true}, nil
 	}
 	if f.rails == nil {
-		d, err := f.interfaceDriver(f.iface, f.link)
-		if err != nil && f.iface != "" {
-			err = fmt.Errorf("-I: %w", err)
-		}
-		return d, err
+		return f.interfaceDriver("-I", f.iface)
 	}
 	var d mrail.Driver
 	for _, name := range f.rails {
@@ -128,43 +128,42 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		if err != nil {
 			rail.Interface = name
 		}
-		rail.Driver, err = f.interfaceDriver(rail.Interface, f.link)
+		rail.Driver, err = f.interfaceDriver("--rails", rail.Interface)
 		if err != nil {
-			return nil, fmt.Errorf("--rails: %w", err)
+			return nil, err
 		}
 		d.Rails = append(d.Rails, rail)
 	}
 	return d, nil
 }
 
-func (f *endpointFlags) interfaceDriver(iface, link string) (udpx.Driver, error) {
-	sockets := udpx.Sockets{DSCP: f.dscp}
-	mode, xdp := xdpModes[link] // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
-	switch {
-	case iface == "" && xdp:
-		return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", link)
+// interfaceDriver returns the link on the interface that a flag has named, or on all.
+func (f *endpointFlags) interfaceDriver(flag, iface string) (udpx.Driver, error) {
+	if iface != "" {
+		if err := diag.CheckInterface(iface); err != nil {
+			return nil, fmt.Errorf("%s: %w", flag, err)
+		}
+	}
+	switch mode, xdp := xdpModes[f.link]; {
+	case !xdp: // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
+		return f.sockets(iface), nil
 	case iface == "":
-		return sockets, nil
-	case runtime.GOOS == "linux" || runtime.GOOS == "darwin": // other systems cannot bind a socket to an interface
-		sockets.Interface = iface
+		return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", f.link)
+	default:
+		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: f.sockets(iface)}, nil
 	}
-	if xdp {
-		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: sockets}, diag.CheckInterface(iface)
-	}
-	return sockets, diag.CheckInterface(iface)
 }
 
-// open returns the configuration that the flags ask for.
-func (f *endpointFlags) open(out *printer) (rxd.Config, error) {
-	cfg, err := f.openUntapped(out)
-	if err == nil {
-		cfg.Driver, err = f.tap(out, cfg.Driver)
+func (f *endpointFlags) sockets(iface string) udpx.Sockets {
+	if runtime.GOOS != "linux" && runtime.GOOS != "darwin" {
+		iface = "" // Other systems cannot bind a socket to an interface.
 	}
-	return cfg, err
+	return udpx.Sockets{DSCP: f.dscp, Interface: iface}
 }
 
-// openUntapped checks the flags, opens their files but for --pcap, and starts the run's clock.
-func (f *endpointFlags) openUntapped(out *printer) (cfg rxd.Config, err error) {
+// open checks the flags, opens their files, and starts the run's clock. It returns
+// the configuration that they ask for.
+func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	out.start = time.Now()
 	if err := f.check(); err != nil {
 		return cfg, err
@@ -173,7 +172,7 @@ func (f *endpointFlags) openUntapped(out *printer) (cfg rxd.Config, err error) {
 	if err != nil {
 		return cfg, err
 	}
-	cfg.Paths = f.paths
+	cfg.Paths, cfg.Driver = f.paths, diag.Lossy(cfg.Driver, f.loss)
 	if f.wire == "libfabric" {
 		cfg.Wire = rxd.Libfabric
 	}
@@ -194,7 +193,8 @@ func (f *endpointFlags) openUntapped(out *printer) (cfg rxd.Config, err error) {
 		}
 		cfg.KeyLog, out.closers = file, append(out.closers, file.Close)
 	}
-	return cfg, nil
+	cfg.Driver, err = f.tap(out, cfg.Driver)
+	return cfg, err
 }
 
 // tap wraps a driver so that its packets go to the --pcap file, if there is one.

@@ -25,15 +25,15 @@ func asUTF8(r io.Reader) io.Reader {
 	return transform.NewReader(r, encoding.BOMOverride(transform.Nop))
 }
 
-// readLines returns the lines of a file that a person has saved. It drops the
+// parseText gives parse the lines of a file that a person has saved. It drops the
 // invisible characters that editors add.
-func readLines(r io.Reader) ([]string, error) {
+func parseText[T any](r io.Reader, parse func(lines []string) (T, error)) (result T, err error) {
 	b, err := io.ReadAll(io.LimitReader(asUTF8(r), maxTextFile+1))
 	if err != nil {
-		return nil, err
+		return result, err
 	}
 	if len(b) > maxTextFile {
-		return nil, fmt.Errorf("it is over the limit of %s", sizeText(maxTextFile))
+		return result, fmt.Errorf("it is over the limit of %s", sizeText(maxTextFile))
 	}
 	text := strings.Map(func(r rune) rune {
 		if r == 0 || unicode.Is(unicode.Cf, r) {
@@ -41,7 +41,7 @@ func readLines(r io.Reader) ([]string, error) {
 		}
 		return r
 	}, string(b))
-	return strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n"), nil
+	return parse(strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), "\n"))
 }
 
 // parseFile gives the lines of a file to parse, and adds the file's name to an error.
@@ -51,10 +51,7 @@ func parseFile[T any](path string, parse func(lines []string) (T, error)) (resul
 		return result, err
 	}
 	defer f.Close()
-	lines, err := readLines(f)
-	if err == nil {
-		result, err = parse(lines)
-	}
+	result, err = parseText(f, parse)
 	if err != nil {
 		return result, fmt.Errorf("%s: %w", path, err)
 	}

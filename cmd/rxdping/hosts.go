@@ -5,16 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/rxd"
 )
 
 const (
@@ -27,28 +27,30 @@ const (
 	maxHostWidth = 33
 )
 
-// hostsFlags is --hosts.
-type hostsFlags struct{ file string }
-
-func (f *hostsFlags) register(flags *pflag.FlagSet) {
-	flags.Var(textValue(&f.file, "FILE", "a file name, such as hosts.txt"), "hosts", "read hosts from FILE, one on each line; - is standard input")
+func registerHosts(flags *pflag.FlagSet, file *string) {
+	flags.Var(textValue(file, "FILE", "a file name, such as hosts.txt"), "hosts", "read hosts from FILE, one on each line; - is standard input")
 }
 
-// list returns the hosts in the arguments and in the file, each once.
-func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, err error) {
-	for _, arg := range args {
-		if err := checkHost(arg); err != nil {
-			return nil, fmt.Errorf("host %q: %w", arg, err)
-		}
+// listHosts returns the hosts in the arguments and in the file, each once.
+func listHosts(args []string, file string) (hosts []string, err error) {
+	var inFile []string
+	switch file {
+	case "":
+	case "-":
+		inFile, err = parseText(os.Stdin, parseHosts)
+	default:
+		inFile, err = parseFile(file, parseHosts)
 	}
-	inFile, err := f.read(cmd)
 	if err != nil {
 		return nil, fmt.Errorf("--hosts: %w", err)
 	}
-	seen := make(map[string]bool)
+	seen := make(map[address]bool)
 	for _, host := range slices.Concat(args, inFile) {
-		key := canonicalHost(host)
-		if !seen[key] {
+		a, err := parseHost(host)
+		if err != nil {
+			return nil, fmt.Errorf("host %q: %w", host, err)
+		}
+		if key := (address{strings.ToLower(a.name), a.ip.Unmap(), a.port}); !seen[key] {
 			seen[key] = true
 			hosts = append(hosts, host)
 		}
@@ -57,20 +59,6 @@ func (f *hostsFlags) list(cmd *cobra.Command, args []string) (hosts []string, er
 		return nil, fmt.Errorf("%d hosts are over the limit of %d", len(hosts), maxHosts)
 	}
 	return hosts, nil
-}
-
-func (f *hostsFlags) read(cmd *cobra.Command) ([]string, error) {
-	switch f.file {
-	case "":
-		return nil, nil
-	case "-":
-		lines, err := readLines(cmd.InOrStdin())
-		if err != nil {
-			return nil, err
-		}
-		return parseHosts(lines)
-	}
-	return parseFile(f.file, parseHosts)
 }
 
 // forEachHost calls do with each number below n, hostsAtOnce at a time.
@@ -106,114 +94,109 @@ func shorten(name string, width int) string {
 	return string(runes[:head]) + "~" + string(runes[len(runes)-(width-head-1):])
 }
 
-// A hostResult is what pinging one of several hosts gave.
-type hostResult struct {
-	server netip.AddrPort // not valid if the name did not resolve
-	pings  diag.Pings
-	report diag.Report
-	err    error
+// A hostRow starts the object of one of several hosts.
+type hostRow struct {
+	Host    string         `json:"host"`
+	Peer    netip.AddrPort `json:"peer,omitzero"` // not valid if the name did not resolve
+	Version string         `json:"server_version,omitempty"`
+	Error   string         `json:"error,omitempty"`
+	silent  bool           // it failed without one packet coming back
 }
 
 type hostJSON struct {
-	Host    string `json:"host"`
-	Peer    string `json:"peer,omitempty"`
-	Version string `json:"server_version,omitempty"`
-	countsJSON
-	*rttJSON
-	diag.Trouble
-	Error string `json:"error,omitempty"`
+	hostRow
+	diag.Pings
 }
 
 type hostsJSON struct {
-	Hosts  int `json:"hosts"`
-	Failed int `json:"failed_hosts"`
+	Hosts  int    `json:"hosts"`
+	Failed int    `json:"failed_hosts"`
+	advice string // for the first that was silent
 }
 
-const hostColumnsFormat = "%-*s %6s %8s %9s %9s %8s"
+func (h *hostsJSON) add(row hostRow, f *endpointFlags) {
+	h.Hosts++
+	if row.Error != "" {
+		h.Failed++
+	}
+	if row.silent && h.advice == "" {
+		h.advice = "\n" + f.serveAdvice(row.Peer)
+	}
+}
+
+const hostColumns = "%-*s %6v %8v %9v %9v %8v"
 
 // pingHosts pings all the hosts at once, and prints their rows in the order given.
-func (f *clientFlags) pingHosts(ctx context.Context, out *printer, hosts []string, o diag.PingOptions) error {
-	cfg, err := f.open(out)
+func (c *client) pingHosts(ctx context.Context, hosts []string, o diag.PingOptions) (err error) {
+	c.cfg.Endpoint, err = c.open(c.out)
 	if err != nil {
 		return err
 	}
 	// Many spinning endpoints would delay each other, and that would show as round trip.
-	cfg.Spin = -1
-	results := make([]chan hostResult, len(hosts))
-	for i := range results {
-		results[i] = make(chan hostResult, 1)
+	c.cfg.Endpoint.Spin = -1
+	if o.Count == 0 && o.Deadline == 0 {
+		o.Count = hostsCount
 	}
-	go forEachHost(len(hosts), func(i int) { results[i] <- f.pingHost(ctx, cfg, hosts[i], o) })
+	rows := make([]chan hostJSON, len(hosts))
+	for i := range rows {
+		rows[i] = make(chan hostJSON, 1)
+	}
+	go forEachHost(len(hosts), func(i int) {
+		row := hostJSON{hostRow: hostRow{Host: hosts[i]}}
+		row.Drops = map[string]uint64{}
+		err := c.pingHost(ctx, &row, o)
+		row.Error = diag.ErrorText(err)
+		rows[i] <- row
+	})
 
-	width := hostWidth(hosts, maxHostWidth)
-	out.printf(hostColumnsFormat+"\n", width, "host", "sent", "received", "p50", "max", "resends")
-	sum := &out.sum
-	sum.countsJSON, sum.hostsJSON = new(countsJSON), &hostsJSON{Hosts: len(hosts)}
-	var advice string
-	for i, host := range hosts {
-		r := <-results[i]
-		sum.add(out.printHost(host, width, r))
-		if r.err != nil {
-			sum.hostsJSON.Failed++
-		}
-		if advice == "" && unanswered(r.err, r.report) {
-			advice = "\n" + f.serveAdvice(r.server)
-		}
+	width, sum := hostWidth(hosts, maxHostWidth), &c.out.sum
+	c.out.printf(hostColumns+"\n", width, "host", "sent", "received", "p50", "max", "resends")
+	sum.Counts, sum.hostsJSON = new(diag.Counts), new(hostsJSON)
+	for i := range hosts {
+		row := <-rows[i]
+		c.out.printHost(row, width)
+		sum.Add(row.Counts)
+		sum.hostsJSON.add(row.hostRow, &c.endpointFlags)
 	}
 	if failed := sum.hostsJSON.Failed; failed > 0 {
-		return diag.PeerError{Err: fmt.Errorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), advice)}
+		return diag.PeerErrorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), sum.advice)
 	}
 	return nil
 }
 
-var errInterrupted = errors.New("interrupted before it was tested")
-
-func (f *clientFlags) pingHost(ctx context.Context, cfg rxd.Config, host string, o diag.PingOptions) (r hostResult) {
+func (c *client) pingHost(ctx context.Context, row *hostJSON, o diag.PingOptions) error {
 	if ctx.Err() != nil {
-		return hostResult{err: errInterrupted}
+		return errors.New("interrupted before it was tested")
 	}
-	r.server, r.err = f.lookUp(ctx, host, f.iface, f.timeout)
-	if r.err != nil {
-		return r
-	}
-	client, err := diag.Dial(f.clientConfig(cfg, r.server, hostName(host)))
+	server, err := c.lookUp(ctx, row.Host, c.iface, c.cfg.Timeout)
 	if err != nil {
-		r.err = err
-		return r
+		return err
 	}
-	r.pings, r.err = client.Ping(ctx, o)
-	client.Close()
-	r.report = client.Report()
-	return r
+	row.Peer = server.Addr
+	pinger, err := c.dial(server)
+	if err != nil {
+		return err
+	}
+	defer pinger.Close()
+	row.Pings, err = pinger.Ping(ctx, c.pingTest(), o)
+	row.Version, row.silent = pinger.Report().ServerVersion, unanswered(err, pinger.Report())
+	return err
 }
 
 // printHost prints a host's row, with the reason for a failure below it.
-func (p *printer) printHost(host string, width int, r hostResult) countsJSON {
-	total := r.report.Total()
-	row := hostJSON{
-		Host: host, Version: r.report.ServerVersion, countsJSON: countsJSON{r.pings.Sent, r.pings.Received, r.pings.Corrupt},
-		rttJSON: newRTTJSON(r.pings), Trouble: total.Trouble, Error: errorText(r.err),
-	}
-	if r.server.IsValid() {
-		row.Peer = r.server.String()
-	}
+func (p *printer) printHost(row hostJSON, width int) {
 	p.event("host", row)
-
 	median, longest := "-", "-"
-	if r.pings.Received > 0 {
-		median, longest = decode.Duration(r.pings.RTT.Percentile(50)), decode.Duration(r.pings.RTT.Max)
+	if row.Received > 0 {
+		median, longest = row.P50.String(), row.Max.String()
 	}
-	line := fmt.Sprintf(hostColumnsFormat, width, shorten(diag.Printable(host), width),
-		fmt.Sprint(row.Sent), fmt.Sprint(row.Received), median, longest, fmt.Sprint(total.Retransmits))
+	line := fmt.Sprintf(hostColumns, width, shorten(diag.Printable(row.Host), width), row.Sent, row.Received, median, longest, row.Retransmits)
 	switch {
-	case r.err != nil:
-		line = p.paint(red, line)
-	case row.Received < row.Sent || total.Lost() > 0:
-		line = p.paint(yellow, line)
+	case row.Error != "":
+		p.printf("%s\n%s", p.paint(red, line), decode.WrapText("  failed: ", 4, row.Error))
+	case row.Received < row.Sent || row.Lost() > 0:
+		p.printf("%s\n", p.paint(yellow, line))
+	default:
+		p.printf("%s\n", line)
 	}
-	p.printf("%s\n", line)
-	if r.err != nil {
-		p.printf("%s", decode.WrapText("  failed: ", 4, row.Error))
-	}
-	return row.countsJSON
 }

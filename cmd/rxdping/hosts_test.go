@@ -127,7 +127,7 @@ func FuzzHostsFile(f *testing.F) {
 			t.Fatalf("%q, %v", hosts, err)
 		}
 		for _, host := range hosts {
-			if err := checkHost(host); err != nil {
+			if _, err := parseHost(host); err != nil {
 				t.Fatalf("%q was accepted: %v", host, err)
 			}
 		}
@@ -135,7 +135,7 @@ func FuzzHostsFile(f *testing.F) {
 }
 
 func TestSpellingsOfOneHostAreTestedOnce(t *testing.T) {
-	hosts, err := new(hostsFlags).list(nil, []string{"10.0.0.1", "10.0.0.1:7471", "10.0.0.1:1", "a", "A:7471", "::1", "[0::1]:7471"})
+	hosts, err := listHosts([]string{"10.0.0.1", "10.0.0.1:7471", "10.0.0.1:1", "a", "A:7471", "::1", "[0::1]:7471"}, "")
 	if err != nil || !slices.Equal(hosts, []string{"10.0.0.1", "10.0.0.1:1", "a", "::1"}) {
 		t.Errorf("got %q, %v", hosts, err)
 	}

@@ -143,7 +143,10 @@ func isSlots(port string) bool {
 	return err == nil && n < leastBarePort
 }
 
-func isAddress(word string) bool { return checkHost(word) == nil && hostName(word) == "" }
+func isAddress(word string) bool {
+	a, _ := parseHost(word)
+	return a.ip.IsValid()
+}
 
 func isName(word string) bool { return !isAddress(word) }
 
@@ -167,7 +170,8 @@ func appendRange(hosts []string, pattern string) (_ []string, err error) {
 	case at == nil && strings.Index(pattern, "[") > 0:
 		return nil, errors.New("want a range of numbers, such as node[01-03,07] or node[01:03]")
 	case at == nil:
-		return append(hosts, pattern), checkHost(pattern)
+		_, err := parseHost(pattern)
+		return append(hosts, pattern), err
 	}
 	for span := range strings.SplitSeq(pattern[at[2]:at[3]], ",") {
 		ends := strings.FieldsFunc(span, func(r rune) bool { return r == '-' || r == ':' })

@@ -35,7 +35,6 @@ socket's offloads and buffer, and what to tune. It changes nothing.`,
 		},
 	}
 	cmd.Flags().VarP(textValue(&iface, "NAME", "an interface, such as eth0"), "interface", "I", "show only this interface")
-	out.register(cmd.Flags())
 	return cmd
 }
 

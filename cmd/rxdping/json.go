@@ -7,7 +7,8 @@ import (
 )
 
 // These are the groups of keys in --json, which docs/rxdping.md promises to
-// scripts: add to them, and never rename. A group that is nil is left out.
+// scripts: add to them, and never rename. The same goes for the results of package
+// diag. A group that is nil is left out.
 
 // stampJSON starts every object.
 type stampJSON struct {
@@ -20,14 +21,14 @@ type summaryJSON struct {
 	Version       string `json:"version"`
 	ServerVersion string `json:"server_version,omitempty"`
 	*setupJSON
-	Link         string  `json:"link,omitempty"`
-	LinkFallback string  `json:"link_fallback,omitempty"`
-	Seconds      float64 `json:"seconds,omitempty"`
-	*countsJSON
-	*rttJSON
-	*rateJSON
-	*limitJSON
-	*loadJSON
+	Link         string       `json:"link,omitempty"`
+	LinkFallback string       `json:"link_fallback,omitempty"`
+	Seconds      diag.Seconds `json:"seconds,omitempty"`
+	*diag.Counts
+	*diag.Times
+	*diag.Rate
+	*diag.Limit
+	*diag.Load
 	*diag.Trouble
 	*endsJSON
 	*servedJSON
@@ -52,35 +53,6 @@ type startJSON struct {
 	Version string `json:"version"`
 }
 
-type countsJSON struct {
-	Sent     uint64 `json:"sent"`
-	Received uint64 `json:"received"`
-	Corrupt  uint64 `json:"corrupt"`
-}
-
-func (c *countsJSON) add(d countsJSON) {
-	c.Sent, c.Received, c.Corrupt = c.Sent+d.Sent, c.Received+d.Received, c.Corrupt+d.Corrupt
-}
-
-type rttJSON struct {
-	Min  float64 `json:"rtt_min_us"`
-	Mean float64 `json:"rtt_mean_us"`
-	P50  float64 `json:"rtt_p50_us"`
-	P99  float64 `json:"rtt_p99_us"`
-	P999 float64 `json:"rtt_p999_us"`
-	Max  float64 `json:"rtt_max_us"`
-}
-
-func newRTTJSON(p diag.Pings) *rttJSON {
-	if p.Received == 0 {
-		return nil
-	}
-	t := p.RTT
-	return &rttJSON{
-		micros(t.Min), micros(t.Mean()), micros(t.Percentile(50)), micros(t.Percentile(99)), micros(t.Percentile(99.9)), micros(t.Max),
-	}
-}
-
 type endsJSON struct {
 	Packets      uint64            `json:"packets"`
 	Server       *serverJSON       `json:"server,omitempty"`
@@ -95,13 +67,13 @@ type serverJSON struct {
 }
 
 type pathJSON struct {
-	Rail       int     `json:"rail"`
-	Remote     string  `json:"remote"`
-	Up         bool    `json:"up"`
-	RTT        float64 `json:"rtt_us"`
-	MaxPayload int     `json:"max_payload"`
-	BytesSent  uint64  `json:"bytes_sent"`
-	Fallback   string  `json:"fallback,omitempty"`
+	Rail       int         `json:"rail"`
+	Remote     string      `json:"remote"`
+	Up         bool        `json:"up"`
+	RTT        diag.Micros `json:"rtt_us"`
+	MaxPayload int         `json:"max_payload"`
+	BytesSent  uint64      `json:"bytes_sent"`
+	Fallback   string      `json:"fallback,omitempty"`
 }
 
 type servedJSON struct {
@@ -110,20 +82,16 @@ type servedJSON struct {
 }
 
 func (s *summaryJSON) setReport(r diag.Report) {
-	s.Link, s.LinkFallback, s.Trouble = r.Link.Name, r.Link.Fallback, new(r.Total().Trouble)
+	s.Link, s.LinkFallback, s.Trouble = r.Link.Name, r.Link.Fallback, new(r.Total())
 	s.ServerVersion = r.ServerVersion
 	s.endsJSON = &endsJSON{Packets: r.Client.Packets, LinkCounters: r.Extra}
 	if r.Server != nil {
 		s.Server = &serverJSON{r.Server.Link, r.Server.Trouble}
 	}
 	for _, p := range r.Paths {
-		s.Paths = append(s.Paths, pathJSON{p.Rail, p.Remote.String(), p.Up, micros(p.RTT), p.MaxPayload, p.BytesSent, p.Fallback})
+		s.Paths = append(s.Paths, pathJSON{p.Rail, p.Remote.String(), p.Up, diag.InMicros(p.RTT), p.MaxPayload, p.BytesSent, p.Fallback})
 	}
 }
 
 // timeText gives a time in RFC 3339's form, in UTC so that the logs of many hosts sort together.
 func timeText(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000Z") }
-
-func micros(d time.Duration) float64 { return float64(d) / 1e3 }
-
-func seconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1e6 }

@@ -24,64 +24,50 @@ const (
 
 var latSizes = []int{smallSize, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20}
 
-type latFlags struct {
-	count uint64
-	time  time.Duration
-}
-
 func latCommand(out *printer) *cobra.Command {
-	var client clientFlags
-	var f latFlags
-	cmd := client.command(out, "sizes in bytes, such as 64,1k,64k; one gives a histogram (default 64 to 1MiB)",
-		func(ctx context.Context, s *session) error { return s.lat(ctx, f, client.sizesOr(latSizes...)) })
+	c := &client{out: out}
+	var o diag.PingOptions
+	cmd := c.command("sizes in bytes, such as 64,1k,64k; one gives a histogram (default 64 to 1MiB)",
+		func(ctx context.Context) error { return c.lat(ctx, o, c.sizesOr(latSizes...)) })
 	cmd.Use, cmd.Short = "lat HOST[:PORT]", "Measure the round trip for each size"
 	cmd.Example = "  rxdping lat 192.0.2.1\n  rxdping lat -s 8 --op read -c 1e5 192.0.2.1"
-	cmd.Flags().VarP(countValue(&f.count, 1, maxCount), "count", "c", "stop each size after N round trips")
-	cmd.Flags().VarP(durationValue(&f.time, time.Millisecond), "time", "t", "stop each size after this long (default 500ms, without -c)")
+	cmd.Flags().VarP(countValue(&o.Count, 1, maxCount), "count", "c", "stop each size after N round trips")
+	cmd.Flags().VarP(durationValue(&o.Duration, time.Millisecond), "time", "t", "stop each size after this long (default 500ms, without -c)")
 	return cmd
 }
 
 type latencyJSON struct {
 	Size int `json:"size"`
-	countsJSON
-	*rttJSON
-	diag.Trouble
+	diag.Pings
 	Histogram []diag.Bucket `json:"histogram,omitempty"`
 }
 
-func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) {
-	out := s.out
-	s.heading("%ss, one at a time; times are full round trips", s.flags.noun())
-	s.sum.limitJSON = &limitJSON{Limit: diag.LimitRoundTrip}
-	if f.count == 0 {
-		f.time = cmp.Or(f.time, latTime)
+func (c *client) lat(ctx context.Context, o diag.PingOptions, sizes []int) (err error) {
+	out := c.out
+	c.heading("%ss, one at a time; times are full round trips", c.noun())
+	o.Warmup, o.Flood, o.Interval = latWarmup, true, diag.Forever
+	if o.Count == 0 {
+		o.Duration = cmp.Or(o.Duration, latTime)
 	}
-	var total countsJSON
+	var total diag.Counts
 	for i, size := range sizes {
-		var pings diag.Pings
-		pings, err = s.Ping(ctx, diag.PingOptions{
-			Test:  s.flags.test(diag.RoundTrip, size, diag.WindowFor(size, latWindow, latBytes)),
-			Count: f.count, Duration: f.time, Warmup: latWarmup, Flood: true, Interval: diag.Forever,
-		})
-		row := latencyJSON{Size: size, countsJSON: countsJSON{pings.Sent, pings.Received, pings.Corrupt}}
-		total.add(row.countsJSON)
-		if pings.Received == 0 {
+		row := latencyJSON{Size: size}
+		row.Pings, err = c.Ping(ctx, c.testOf(row.Size, latWindow, latBytes), o)
+		total.Add(row.Counts)
+		if row.Received == 0 {
 			if ctx.Err() != nil && i > 0 {
 				err = nil // interrupted between two sizes
 			}
 			break
 		}
-		row.rttJSON, row.Trouble = newRTTJSON(pings), pings.Counters.Trouble
-		if s.sum.rttJSON == nil {
-			s.sum.rttJSON = row.rttJSON
-		}
 		if i == 0 {
+			out.sum.Times = row.Times
 			out.printf(latColumns, "size", "trips", "min µs", "p50 µs", "p99 µs", "p99.9 µs", "max µs", troubleHeading)
 		}
-		out.printf(latColumns, sizeText(size), fmt.Sprint(row.Received),
-			figure(row.Min), figure(row.P50), figure(row.P99), figure(row.P999), figure(row.Max), out.troubleColumns(pings.Counters))
+		out.printf(latColumns, sizeText(row.Size), fmt.Sprint(row.Received),
+			figure(row.Min), figure(row.P50), figure(row.P99), figure(row.P999), figure(row.Max), out.troubleColumns(row.Trouble))
 		if len(sizes) == 1 {
-			row.Histogram = pings.RTT.Buckets(histogramRows)
+			row.Histogram = row.Buckets(histogramRows)
 			out.printHistogram(row.Histogram)
 		}
 		out.event("latency", row)
@@ -89,10 +75,10 @@ func (s *session) lat(ctx context.Context, f latFlags, sizes []int) (err error) 
 			break
 		}
 	}
-	s.sum.add(total)
+	out.sum.Add(total)
+	out.sum.Limit = &diag.Limit{By: diag.LimitRoundTrip}
 	if total.Sent > 0 {
-		out.printf("\n")
-		out.printCounts(total, s.flags.verify)
+		out.printCounts(total, c.test.Verify)
 	}
 	return err
 }

@@ -86,6 +86,12 @@ rxdping pings them.`
 		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out), bwCommand(out), rateCommand(out),
 		meshCommand(out), infoCommand(out), decodeCommand(out), pingpongCommand(out), keygenCommand(out),
 	)
+	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {
+		if flags := cmd.Flags(); flags.Lookup("json") == nil {
+			flags.SortFlags = false
+			flags.BoolVar(&out.json, "json", false, "print a JSON object per line")
+		}
+	}
 	return root
 }
 

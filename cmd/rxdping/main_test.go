@@ -219,7 +219,7 @@ func newSecretFile(t *testing.T) string { return tempFile(t, invoke(t, "keygen")
 
 // linesOf returns what the parsers get of a file.
 func linesOf(t *testing.T, file string) []string {
-	lines, err := readLines(strings.NewReader(file))
+	lines, err := parseText(strings.NewReader(file), func(lines []string) ([]string, error) { return lines, nil })
 	if err != nil {
 		t.Fatal(err)
 	}

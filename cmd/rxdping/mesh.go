@@ -15,8 +15,8 @@ import (
 
 type meshFlags struct {
 	endpointFlags
-	hosts hostsFlags
-	pings diag.MeshPings
+	hostsFile string
+	pings     diag.MeshPings
 }
 
 func meshCommand(out *printer) *cobra.Command {
@@ -31,7 +31,7 @@ authority that they all trust.
 Names are looked up here, so give addresses that the servers can reach too.`,
 		Example: "  rxdping mesh --secret-file secret node1 node2 node3\n  rxdping mesh --secret-file secret --hosts hosts.txt --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			hosts, err := f.hosts.list(cmd, args)
+			hosts, err := listHosts(args, f.hostsFile)
 			if err != nil {
 				return err
 			}
@@ -39,15 +39,13 @@ Names are looked up here, so give addresses that the servers can reach too.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.SortFlags = false
-	f.hosts.register(flags)
+	registerHosts(flags, &f.hostsFile)
 	flags.VarP(countValue(&f.pings.Count, 1, diag.MaxMeshCount), "count", "c", "pings from each server to each other one")
 	flags.VarP(durationValue(&f.pings.Interval, diag.MinMeshInterval), "interval", "i", "the time between pings")
 	flags.VarP(durationValue(&f.pings.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
 	f.family.register(flags)
 	f.registerSecrets(flags)
 	f.registerCapture(flags)
-	out.register(flags)
 	return cmd
 }
 
@@ -68,8 +66,7 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 	}
 	hosts := make([]diag.MeshHost, len(names))
 	forEachHost(len(names), func(i int) {
-		hosts[i].Name = hostName(names[i])
-		hosts[i].Server, hosts[i].Err = f.lookUp(ctx, names[i], "", f.pings.Timeout)
+		hosts[i].Target, hosts[i].Err = f.lookUp(ctx, names[i], "", f.pings.Timeout)
 	})
 	cfg.Addr, err = meshClientAddress(names, hosts)
 	if err != nil {
@@ -80,13 +77,17 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 		return err
 	}
 	m := newMatrix(names, hosts)
-	found := m.findings()
-	out.printMatrix(m, found)
-	out.printMeshJSON(m, found)
-	if ctx.Err() != nil {
-		return nil
+	out.printMatrix(m)
+	sum := new(hostsJSON)
+	for _, row := range m.rows {
+		out.event("mesh", row)
+		sum.add(row.hostRow, &f.endpointFlags)
 	}
-	return f.verdict(m)
+	out.sum.hostsJSON, out.sum.meshJSON = sum, m.summary()
+	if down := m.count[linkDown]; ctx.Err() == nil && sum.Failed+down > 0 {
+		return diag.PeerErrorf("%d of %d hosts failed, and %d of %d tested links are down%s", sum.Failed, sum.Hosts, down, m.tested(), sum.advice)
+	}
+	return nil
 }
 
 // meshClientAddress checks that the servers can make a mesh, and returns where to
@@ -98,9 +99,9 @@ func meshClientAddress(names []string, hosts []diag.MeshHost) (addr string, err 
 		if h.Err != nil {
 			continue
 		}
-		switch ip, firstIP := h.Server.Addr(), hosts[first].Server.Addr(); {
-		case listed[h.Server] != "":
-			return "", fmt.Errorf("%q and %q are the same server, %v: list it once", listed[h.Server], names[i], h.Server)
+		switch ip, firstIP := h.Addr.Addr(), hosts[first].Addr.Addr(); {
+		case listed[h.Addr] != "":
+			return "", fmt.Errorf("%q and %q are the same server, %v: list it once", listed[h.Addr], names[i], h.Addr)
 		case ip.IsLoopback() != firstIP.IsLoopback():
 			return "", fmt.Errorf("%q is %v and %q is %v, but other hosts cannot reach a loopback address: give the address that they use",
 				names[first], firstIP, names[i], ip)
@@ -109,20 +110,7 @@ func meshClientAddress(names []string, hosts []diag.MeshHost) (addr string, err 
 		case ip.Is4() != firstIP.Is4():
 			addr = "" // both families
 		}
-		listed[h.Server] = names[i]
+		listed[h.Addr] = names[i]
 	}
 	return addr, nil
-}
-
-// verdict fails a mesh in which a host or a link is down.
-func (f *meshFlags) verdict(m *matrix) error {
-	failed, down := m.failedHosts(), m.count(linkDown)
-	if failed == 0 && down == 0 {
-		return nil
-	}
-	text := fmt.Sprintf("%d of %d hosts failed, and %d of %d tested links are down", failed, len(m.hosts), down, m.tested())
-	if i := slices.IndexFunc(m.hosts, func(h diag.MeshHost) bool { return h.Silent }); i >= 0 {
-		text += "\n" + f.serveAdvice(m.hosts[i].Server)
-	}
-	return diag.PeerError{Err: errors.New(text)}
 }

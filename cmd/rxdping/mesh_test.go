@@ -2,12 +2,10 @@ package main
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
@@ -54,8 +52,8 @@ func fakeMatrix(n int, change func(from, to int, l *diag.MeshLink)) *matrix {
 		rows[from].Links = make([]*diag.MeshLink, n)
 		for to := range n {
 			if to != from {
-				l := &diag.MeshLink{Sent: 100, Received: 100, Median: time.Duration(100+from+to) * time.Microsecond}
-				l.Write, l.MaxPayload = time.Millisecond, 8972-20*(to%2)
+				l := &diag.MeshLink{LinkFigures: diag.LinkFigures{Sent: 100, Received: 100, Median: diag.Micros(100 + from + to)}}
+				l.Write, l.MaxPayload = millisecond, 8972-20*(to%2)
 				change(from, to, l)
 				rows[from].Links[to] = l
 			}
@@ -71,15 +69,15 @@ func TestMeshFindings(t *testing.T) {
 		wantHosts []int
 		wantLinks int
 	}{
-		"healthy": {100, func(_, _ int, l *diag.MeshLink) { l.Lost = 1 }, nil, 0},
+		"healthy": {100, func(_, _ int, l *diag.MeshLink) { l.Loss = 1.0 / (100 + 1) }, nil, 0},
 		"a host that loses what it sends": {100, func(from, _ int, l *diag.MeshLink) {
 			if from == 41 {
-				l.Lost = 5
+				l.Loss = 5.0 / (100 + 5)
 			}
 		}, []int{41}, 0},
 		"a slow host of three": {3, func(from, to int, l *diag.MeshLink) {
 			if from == 2 || to == 2 {
-				l.Median = 20 * time.Millisecond
+				l.Median = 20 * millisecond
 			}
 		}, []int{2}, 0},
 		"a host with a small MTU": {10, func(from, to int, l *diag.MeshLink) {
@@ -89,30 +87,32 @@ func TestMeshFindings(t *testing.T) {
 		}, []int{4}, 0},
 		"a host with a slow link": {10, func(from, to int, l *diag.MeshLink) {
 			if from == 4 || to == 4 {
-				l.Write = 9 * time.Millisecond
+				l.Write = 9 * millisecond
 			}
 		}, []int{4}, 0},
 		"a closed port and a bad link": {10, func(from, to int, l *diag.MeshLink) {
 			if to == 3 || from == 5 && to == 6 {
-				*l = diag.MeshLink{Error: "no answer"}
+				*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer"}}
 			}
 		}, []int{3}, 1},
 		"two halves": {6, func(from, to int, l *diag.MeshLink) {
 			if from/3 != to/3 {
-				*l = diag.MeshLink{Error: "no answer"}
+				*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer"}}
 			}
 		}, nil, 18},
-		"loss everywhere": {5, func(_, _ int, l *diag.MeshLink) { l.Lost = 5 }, nil, 20},
+		"loss everywhere": {5, func(_, _ int, l *diag.MeshLink) { l.Loss = 5.0 / (100 + 5) }, nil, 20},
 	} {
-		if got := fakeMatrix(c.hosts, c.change).findings(); !slices.Equal(got.hosts, c.wantHosts) || len(got.links) != c.wantLinks {
-			t.Errorf("%s: hosts %v and %d links, want %v and %d", name, got.hosts, len(got.links), c.wantHosts, c.wantLinks)
+		if got := fakeMatrix(c.hosts, c.change); !slices.Equal(got.badHosts, c.wantHosts) || len(got.badLinks) != c.wantLinks {
+			t.Errorf("%s: hosts %v and %d links, want %v and %d", name, got.badHosts, len(got.badLinks), c.wantHosts, c.wantLinks)
 		}
 	}
 }
 
 func TestAOneWayBlockIsDescribed(t *testing.T) {
-	m := fakeMatrix(2, func(from, _ int, l *diag.MeshLink) { *l = diag.MeshLink{Error: "no answer", Arrived: from == 0} })
-	if got := m.describeLink(hostPair{0, 1}); !strings.Contains(got, "the block is from "+m.describeName(1)+" to "+m.describeName(0)) {
+	m := fakeMatrix(2, func(from, _ int, l *diag.MeshLink) {
+		*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer", Arrived: from == 0}}
+	})
+	if got := m.describeLink(m.rows[0].Links[1]); !strings.Contains(got, "the block is from "+m.describeName(1)+" to "+m.describeName(0)) {
 		t.Error(got)
 	}
 }
@@ -122,14 +122,15 @@ func TestAMatrixOfAnySizeFits(t *testing.T) {
 		m := fakeMatrix(n, func(from, to int, l *diag.MeshLink) {
 			switch {
 			case from == 0 && to == n-1:
-				l.Lost = 25
+				l.Loss = 25.0 / (100 + 25)
 			case from == 2:
-				l.Median = 1234 * time.Millisecond
+				l.Median = 1234 * millisecond
 			}
 		})
-		m.hosts[3].Err = errors.New(strings.Repeat("a long reason ", 10))
+		m.rows[3].Error = strings.Repeat("a long reason ", 10)
+		m.badHosts = append(m.badHosts, 3)
 		var b bytes.Buffer
-		newPrinter(&b, &b).printMatrix(m, m.findings())
+		newPrinter(&b, &b).printMatrix(m)
 		o := outcome{t: t, stdout: b.String()}
 		o.want(0, "bad host      storage-node-003", "bad link      storage-node-001", "20.0%").fits()
 		if n <= maxFigureHosts {

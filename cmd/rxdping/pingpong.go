@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 	"time"
 
@@ -23,9 +22,9 @@ const plainProvider, rxdProvider = "udp", "udp;ofi_rxd"
 type pingpongFlags struct {
 	pingpong.Options
 	capture                      endpointFlags
-	listenPort, serverPort       int
+	serverPort                   int
 	provider, endpoint, transmit string
-	size, domain, source         string
+	size, domain                 string
 	verbose                      bool
 }
 
@@ -49,24 +48,30 @@ fi_pingpong, usec/xfer is half a round trip.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.SortFlags = false
 	flags.VarP(choiceValue(&f.provider, plainProvider, rxdProvider, "ofi_rxd"), "provider", "p", `udp or "udp;ofi_rxd" (default: the one that has the endpoint type)`)
 	flags.VarP(choiceValue(&f.endpoint, "dgram", "rdm"), "endpoint", "e", "the endpoint type: dgram or rdm (default dgram, or rdm if -p or -m needs it)")
 	flags.VarP(choiceValue(&f.transmit, "msg", "tagged"), "mode", "m", "the transmit mode: msg or tagged")
 	flags.VarP(textValue(&f.size, "SIZE", "a size such as 64k, or all"), "size", "S", "one size in bytes, or all (default 64 to 1MiB)")
 	flags.VarP(countValue(&f.Iterations, 1, pingpong.MaxIterations), "iterations", "I", "round trips for each size")
 	flags.BoolVarP(&f.Check, "check", "c", false, "check the data; the other end needs it too")
-	flags.VarP(countValue(&f.listenPort, 0, 65535), "source-port", "B", "the server's own TCP port; 0 is any (default 47592)")
+	flags.VarP(countValue(&f.Port, 0, 65535), "source-port", "B", "the server's own TCP port; 0 is any (default 47592)")
 	flags.VarP(countValue(&f.serverPort, 1, 65535), "dest-port", "P", "the TCP port that a client connects to (default 47592)")
 	flags.VarP(textValue(&f.domain, "NAME", "an interface, such as eth0"), "domain", "d", "use the address of this interface")
-	flags.VarP(textValue(&f.source, "ADDR", "a local address, such as 192.0.2.1"), "source", "s", "use this local address")
+	flags.VarP(value[netip.Addr]{&f.Bind, "ADDR", parseLocalAddress}, "source", "s", "use this local address")
 	flags.BoolVarP(&f.IPv6, "ipv6", "6", false, "use IPv6")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "say on standard error what the run will do")
 	flags.VarP(durationValue(&f.Timeout, time.Millisecond), "timeout", "W", "how long to wait for the other end, once it has connected")
 	f.capture.registerCapture(flags)
-	out.register(flags)
-	f.listenPort = pingpong.DefaultPort
+	f.Port = pingpong.DefaultPort
 	return cmd
+}
+
+func parseLocalAddress(s string) (netip.Addr, error) {
+	ip, err := netip.ParseAddr(s)
+	if err != nil {
+		return ip, errors.New("want a local address, such as 192.0.2.1")
+	}
+	return ip, nil
 }
 
 // complete turns fi_pingpong's options into ours.
@@ -90,46 +95,44 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 		f.Sizes = []int{int(n)}
 	}
 
-	f.Port = f.listenPort
 	if len(args) > 0 {
-		if f.listenPort != pingpong.DefaultPort {
+		if f.Port != pingpong.DefaultPort {
 			return errors.New("-B is for the server; give a client the server's port with -P")
 		}
-		ip, err := family{v6: f.IPv6}.resolve(ctx, strings.Trim(args[0], "[]"))
+		host := address{name: strings.Trim(args[0], "[]")}
+		host.ip, _ = netip.ParseAddr(host.name)
+		ip, err := family{v6: f.IPv6}.resolve(ctx, host, f.domain)
 		if err != nil {
 			return fmt.Errorf("host %q: %w", args[0], err)
 		}
 		f.Server, f.Port, f.IPv6 = ip, cmp.Or(f.serverPort, pingpong.DefaultPort), ip.Is6()
 	}
-	return cmp.Or(f.chooseAddress(), f.capture.check())
+	return cmp.Or(f.bindToInterface(), f.capture.check())
 }
 
-func (f *pingpongFlags) chooseAddress() (err error) {
-	if f.source != "" {
-		f.Bind, err = netip.ParseAddr(f.source)
-		if err != nil {
-			return fmt.Errorf("-s/--source %q: want a local address, such as 192.0.2.1", f.source)
-		}
-	} else if f.domain != "" {
-		nics, err := diag.Interfaces(f.domain)
-		if err != nil {
-			return fmt.Errorf("-d/--domain: %w", err)
-		}
-		i := slices.IndexFunc(nics[0].Addrs, func(a netip.Addr) bool { return a.Is6() == f.IPv6 && !a.IsLinkLocalUnicast() })
-		if i < 0 {
-			return fmt.Errorf("-d/--domain: %s has no address of this family", f.domain)
-		}
-		f.Bind = nics[0].Addrs[i]
+// bindToInterface is -d, which -s overrides.
+func (f *pingpongFlags) bindToInterface() error {
+	if f.domain == "" || f.Bind.IsValid() {
+		return nil
 	}
-	return nil
+	nics, err := diag.Interfaces(f.domain)
+	if err != nil {
+		return fmt.Errorf("-d/--domain: %w", err)
+	}
+	for _, f.Bind = range nics[0].Addrs {
+		if f.Bind.Is6() == f.IPv6 && !f.Bind.IsLinkLocalUnicast() {
+			return nil
+		}
+	}
+	return fmt.Errorf("-d/--domain: %s has no address of this family", f.domain)
 }
 
 type pingpongJSON struct {
 	Size int `json:"size"`
-	countsJSON
-	Seconds float64 `json:"seconds"`
-	RTT     float64 `json:"rtt_mean_us"`
-	Gbit    float64 `json:"gbit_per_s"`
+	diag.Counts
+	Seconds diag.Seconds `json:"seconds"`
+	RTT     float64      `json:"rtt_mean_us"`
+	Gbit    float64      `json:"gbit_per_s"`
 }
 
 func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
@@ -149,32 +152,25 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 			Addr string `json:"addr"`
 		}{addr.String()})
 	}
-	total := new(countsJSON)
-	out.sum.countsJSON = total
+	total := new(diag.Counts)
+	out.sum.Counts = total
 	err = pingpong.Run(ctx, f.Options, func(size int, elapsed time.Duration) {
 		if total.Sent == 0 {
 			out.printf("%-8s%-8s%-9s%-10s%8s%10s%13s%13s\n", "bytes", "#sent", "#ack", "total", "time", "MB/sec", "usec/xfer", "Mxfers/sec")
 		}
 		n, transfers := uint64(f.Iterations), 2*int64(f.Iterations)
-		us := micros(max(elapsed, 1)) / float64(transfers)
+		us := float64(diag.InMicros(max(elapsed, 1))) / float64(transfers)
 		mbPerSecond := float64(size) / us
 		out.printf("%-8d%-8d=%-8d%-10d%7.2fs%10.2f%13.2f%13.2f\n", size, n, n, transfers*int64(size), elapsed.Seconds(), mbPerSecond, us, 1/us)
-		row := pingpongJSON{size, countsJSON{Sent: n, Received: n}, seconds(elapsed), 2 * us, mbPerSecond * 8 / 1e3}
+		row := pingpongJSON{size, diag.Counts{Sent: n, Received: n}, diag.InSeconds(elapsed), 2 * us, mbPerSecond * 8 / 1e3}
 		out.event("pingpong", row)
-		total.add(row.countsJSON)
+		total.Add(row.Counts)
 	})
-	switch {
-	case err == nil:
-	case ctx.Err() != nil:
-		err = nil
-	case began && !isBindError(err):
-		err = diag.PeerError{Err: err}
+	switch call, _ := errors.AsType[*os.SyscallError](err); {
+	case err == nil || ctx.Err() != nil:
+		return nil
+	case !began || call != nil && call.Syscall == "bind":
+		return err
 	}
-	return err
-}
-
-// isBindError reports whether a local address could not be had.
-func isBindError(err error) bool {
-	var call *os.SyscallError
-	return errors.As(err, &call) && call.Syscall == "bind"
+	return diag.PeerError{Err: err}
 }

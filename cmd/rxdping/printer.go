@@ -8,10 +8,8 @@ import (
 	"io"
 	"os"
 	"runtime"
-	"strings"
 	"time"
 
-	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
@@ -46,10 +44,6 @@ func newPrinter(stdout, stderr io.Writer) *printer {
 	capable := os.Getenv("TERM") != "dumb" && (runtime.GOOS != "windows" || os.Getenv("WT_SESSION") != "")
 	p.colour = p.terminal && capable && os.Getenv("NO_COLOR") == ""
 	return p
-}
-
-func (p *printer) register(flags *pflag.FlagSet) {
-	flags.BoolVar(&p.json, "json", false, "print a JSON object per line")
 }
 
 func (p *printer) write(b []byte) {
@@ -95,11 +89,7 @@ func (p *printer) eventAt(at time.Time, kind string, fields any) {
 	}
 	line, _ := json.Marshal(stampJSON{kind, timeText(at), p.localHost}) // strings always encode
 	// Join the two objects: drop the closing brace of one, and the opening brace of the other.
-	line = line[:len(line)-1]
-	if len(rest) > len("{}") {
-		line = append(line, ',')
-	}
-	p.write(append(append(line, rest[1:]...), '\n'))
+	p.write(fmt.Appendf(nil, "%s,%s\n", line[:len(line)-1], rest[1:]))
 }
 
 // finish closes the files and prints the last JSON object, whatever became of the
@@ -109,20 +99,13 @@ func (p *printer) finish(err error) error {
 		err = errors.Join(err, closeFile())
 	}
 	if !p.start.IsZero() {
-		p.sum.Seconds = seconds(time.Since(p.start))
+		p.sum.Seconds = diag.InSeconds(time.Since(p.start))
 	}
-	p.sum.Version, p.sum.Error = diag.Version(), errorText(err)
+	p.sum.Version, p.sum.Error = diag.Version(), diag.ErrorText(err)
 	if !p.summarized {
 		p.event("summary", p.sum)
 	}
 	return cmp.Or(err, p.err)
-}
-
-func errorText(err error) string {
-	if err == nil {
-		return ""
-	}
-	return diag.Printable(strings.ReplaceAll(err.Error(), "\n", "; "))
 }
 
 // A style is a terminal's code for a colour or for bold text.

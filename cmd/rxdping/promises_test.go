@@ -26,9 +26,9 @@ func TestPromises(t *testing.T) {
 	p.addFlags(rootCommand(newPrinter(io.Discard, io.Discard)))
 	for kind, fields := range map[string]any{
 		"summary": summaryJSON{}, "start": startJSON{}, "reply": replyJSON{}, "lost": lostJSON{},
-		"latency": latencyJSON{}, "interval": spanJSON{}, "stream": spanJSON{}, "listening": listeningJSON{},
-		"test": testJSON{}, "interface": diag.Interface{}, "pingpong": pingpongJSON{},
-		"host": hostJSON{}, "mesh": meshRowJSON{}, "mesh_request": meshRequestJSON{}, "refused": refusedJSON{},
+		"latency": latencyJSON{}, "interval": diag.Span{}, "stream": diag.Span{}, "listening": listeningJSON{},
+		"test": diag.Served{}, "interface": diag.Interface{}, "pingpong": pingpongJSON{},
+		"host": hostJSON{}, "mesh": meshRow{}, "mesh_request": diag.MeshServed{}, "refused": diag.Refusal{},
 	} {
 		p.addType("json "+kind, reflect.TypeFor[stampJSON]())
 		p.addType("json "+kind, reflect.TypeOf(fields))

@@ -28,12 +28,12 @@ var limitMeanings = map[rxd.Limit]string{
 
 var signalMeanings = map[string]string{"ecn": "ECN marks", "loss": "lost packets"}
 
-func describeLimit(l *limitJSON) string {
-	text, meaning := strings.ReplaceAll(string(l.Limit), "_", " "), limitMeanings[l.Limit]
+func describeLimit(l *diag.Limit) string {
+	text, meaning := strings.ReplaceAll(string(l.By), "_", " "), limitMeanings[l.By]
 	if l.Share > 0 {
 		text += fmt.Sprintf(", %.0f%% of the time", 100*l.Share)
 	}
-	if l.Limit == diag.LimitRoundTrip && l.Share > 0 {
+	if l.By == diag.LimitRoundTrip && l.Share > 0 {
 		meaning = "--window was full, and waited for the server's answers"
 	}
 	var signals []string
@@ -47,7 +47,7 @@ func describeLimit(l *limitJSON) string {
 }
 
 // printReport prints what reliability hid. The limit may be nil.
-func (p *printer) printReport(r diag.Report, limit *limitJSON) {
+func (p *printer) printReport(r diag.Report, limit *diag.Limit) {
 	if r.ServerVersion != "" {
 		p.field("server", "rxdping %s", r.ServerVersion)
 	}
@@ -64,19 +64,19 @@ func (p *printer) printReport(r diag.Report, limit *limitJSON) {
 	}
 
 	total := r.Total()
-	count := func(name string, of func(diag.Counters) uint64) {
+	count := func(name string, of func(diag.Trouble) uint64) {
 		text := p.trouble(0, of(total))
 		if r.Server != nil && of(total) > 0 {
-			text += fmt.Sprintf(" (client %d, server %d)", of(r.Client), of(*r.Server))
+			text += fmt.Sprintf(" (client %d, server %d)", of(r.Client.Trouble), of(r.Server.Trouble))
 		}
 		p.field(name, "%s", text)
 	}
-	count("resends", func(c diag.Counters) uint64 { return c.Retransmits })
-	count("  needless", func(c diag.Counters) uint64 { return c.Needless })
+	count("resends", func(c diag.Trouble) uint64 { return c.Retransmits })
+	count("  needless", func(c diag.Trouble) uint64 { return c.Needless })
 	if total.ECNMarks > 0 {
-		count("ECN marks", func(c diag.Counters) uint64 { return c.ECNMarks })
+		count("ECN marks", func(c diag.Trouble) uint64 { return c.ECNMarks })
 	}
-	count("socket drops", func(c diag.Counters) uint64 { return c.SocketDrops })
+	count("socket drops", func(c diag.Trouble) uint64 { return c.SocketDrops })
 	p.field("other drops", "%s", cmp.Or(describeCounts(total.Drops), "0"))
 	if extra := describeCounts(r.Extra); extra != "" {
 		p.field("link counts", "%s", extra)
@@ -86,7 +86,7 @@ func (p *printer) printReport(r diag.Report, limit *limitJSON) {
 		return
 	}
 	p.field("limited by", "%s", describeLimit(limit))
-	if tip := diag.BufferAdvice(r.Link); tip != "" && (limit.Limit == rxd.LimitReceiver || total.SocketDrops > 0) {
+	if tip := diag.BufferAdvice(r.Link); tip != "" && (limit.By == rxd.LimitReceiver || total.SocketDrops > 0) {
 		p.field("to tune", "%s", tip)
 	}
 }
@@ -135,7 +135,7 @@ func describeCounts(counts map[string]uint64) string {
 // those of the sockets.
 const troubleHeading = " resends needless drops"
 
-func (p *printer) troubleColumns(c diag.Counters) string {
+func (p *printer) troubleColumns(c diag.Trouble) string {
 	return " " + p.trouble(7, c.Retransmits) + " " + p.trouble(8, c.Needless) + " " + p.trouble(5, c.SocketDrops)
 }
 
@@ -149,16 +149,16 @@ func sizeText(n int) string {
 }
 
 // figure gives at least three significant digits, and never an exponent.
-func figure(v float64) string {
+func figure[T ~float64](v T) string {
 	decimals := 0
-	for limit := 99.95; v > 0 && v < limit && decimals < 6; limit /= 10 {
+	for limit := T(99.95); v > 0 && v < limit && decimals < 6; limit /= 10 {
 		decimals++
 	}
-	return strconv.FormatFloat(v, 'f', decimals, 64)
+	return strconv.FormatFloat(float64(v), 'f', decimals, 64)
 }
 
 // printCounts prints how many operations were sent and how many arrived.
-func (p *printer) printCounts(c countsJSON, verified bool) {
+func (p *printer) printCounts(c diag.Counts, verified bool) {
 	text := fmt.Sprintf("%d sent, %d received", c.Sent, c.Received)
 	if c.Received < c.Sent {
 		text += ", " + p.paint(red, figure(100*float64(c.Sent-c.Received)/float64(c.Sent))+"% lost")
@@ -168,5 +168,6 @@ func (p *printer) printCounts(c countsJSON, verified bool) {
 	} else if verified && c.Received > 0 {
 		text += ", all verified"
 	}
+	p.printf("\n")
 	p.field("operations", "%s", text)
 }

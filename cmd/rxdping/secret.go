@@ -35,7 +35,6 @@ func keygenCommand(out *printer) *cobra.Command {
 			return nil
 		},
 	}
-	out.register(cmd.Flags())
 	return cmd
 }
 

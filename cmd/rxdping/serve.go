@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // endpointMemory is what a server takes beside its tests.
@@ -17,14 +18,13 @@ const endpointMemory = 256 << 20
 
 type serveFlags struct {
 	endpointFlags
-	memory  int64
-	maxTime time.Duration
+	diag.ServerConfig
 	quiet   bool
 	metrics string
 }
 
 func serveCommand(out *printer) *cobra.Command {
-	f := serveFlags{maxTime: diag.DefaultMaxTime}
+	f := serveFlags{ServerConfig: diag.ServerConfig{MaxTime: diag.DefaultMaxTime}}
 	cmd := &cobra.Command{
 		Use:   "serve [ADDR]",
 		Short: "Answer clients",
@@ -39,15 +39,13 @@ only holders of the secret or of a certificate. They can also ask for a mesh.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.SortFlags = false
 	f.register(flags)
 	f.registerInterfaces(flags)
-	flags.Var(value[int64]{&f.memory, "SIZE", func(s string) (int64, error) { return parseSize(s, 1<<20, 1<<40) }},
+	flags.Var(value[int64]{&f.Memory, "SIZE", func(s string) (int64, error) { return parseSize(s, 1<<20, 1<<40) }},
 		"max-memory", "what all tests together may take; one host gets half (default 1GiB)")
-	flags.Var(durationValue(&f.maxTime, time.Second), "max-time", "the longest that a test may run")
+	flags.Var(durationValue(&f.MaxTime, time.Second), "max-time", "the longest that a test may run")
 	flags.Var(textValue(&f.metrics, "ADDR", "a TCP address, such as :9471"), "metrics", "serve Prometheus metrics over HTTP, at ADDR/metrics")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print no line for each test; refused clients still get one")
-	out.register(flags)
 	return cmd
 }
 
@@ -61,23 +59,20 @@ type listeningJSON struct {
 	Metrics   string `json:"metrics,omitempty"`
 }
 
-func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error {
-	cfg, err := f.open(out)
+func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) (err error) {
+	f.Endpoint, err = f.open(out)
 	if err != nil {
 		return err
 	}
-	cfg.Addr, err = f.listenAddress(ctx, arg, f.iface)
+	f.Endpoint.Addr, err = f.listenAddress(ctx, arg, f.iface)
 	if err != nil {
-		return err
+		return fmt.Errorf("address %q: %w", arg, err)
 	}
-	meshDriver, err := f.interfaceDriver(f.iface, "sockets")
-	if err != nil {
-		return err
-	}
+	f.MeshDriver = f.sockets(f.iface)
 	// Left alone, the collector would let the heap grow to twice what the tests may take.
-	defer limitHeap(cmp.Or(f.memory, diag.DefaultMemory) + endpointMemory)()
-	log := &serveLog{out: out, quiet: f.quiet, entries: make(chan logEntry, logBacklog)}
-	serverCfg := diag.ServerConfig{Endpoint: cfg, Memory: f.memory, MaxTime: f.maxTime, MeshDriver: meshDriver, Log: log}
+	defer limitHeap(cmp.Or(f.Memory, diag.DefaultMemory) + endpointMemory)()
+	log := &serveLog{out: out, quiet: f.quiet, lines: make(chan func(), logBacklog)}
+	f.Log = log.add
 	var scrapes net.Listener
 	if f.metrics != "" {
 		scrapes, err = listenForMetrics(f.metrics)
@@ -86,7 +81,7 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 		}
 		defer scrapes.Close()
 	}
-	server, err := diag.Listen(serverCfg)
+	server, err := diag.Listen(f.ServerConfig)
 	if err != nil {
 		return err
 	}
@@ -94,17 +89,17 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 		f.metrics = scrapes.Addr().String()
 		go serveMetrics(scrapes, server.Endpoint())
 	}
-	log.print(f.listening(server))
-	if addr := server.Link().LocalAddr; !f.encrypted() && !addr.Addr().IsLoopback() && f.link != "shm" {
+	f.printListening(out, server.Report().Link)
+	if addr := server.Endpoint().LocalAddr(); !f.encrypted() && !addr.Addr().IsLoopback() && f.link != "shm" {
 		out.warnf("anyone who can reach UDP port %d can run tests, and so fill this host's link; --secret-file or --cert admits only your clients", addr.Port())
 	}
 
 	go func() {
-		defer close(log.entries)
+		defer close(log.lines)
 		err = server.Serve(ctx)
 	}()
-	for entry := range log.entries {
-		log.print(entry)
+	for printLine := range log.lines {
+		printLine()
 	}
 	if n := log.omitted.Load(); n > 0 {
 		out.warnf("%d lines were left out, because the output was read too slowly", n)
@@ -119,8 +114,7 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) error 
 	return err
 }
 
-func (f *serveFlags) listening(server *diag.Server) logEntry {
-	link := server.Link()
+func (f *serveFlags) printListening(out *printer, link udpx.LinkInfo) {
 	text := fmt.Sprintf("rxdping %s listening on %v over %s, %s wire", diag.Version(), link.LocalAddr, describeLink(link), f.wire)
 	if f.encrypted() {
 		text += ", encrypted"
@@ -131,7 +125,7 @@ func (f *serveFlags) listening(server *diag.Server) logEntry {
 	if link.Fallback != "" {
 		text += "; fallback: " + diag.Printable(link.Fallback)
 	}
-	return logEntry{time.Now(), text, "listening", listeningJSON{
+	out.printLogLine(time.Now(), text, "listening", listeningJSON{
 		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(), f.metrics,
-	}}
+	})
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"net/netip"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -20,88 +19,55 @@ type serveLog struct {
 	out     *printer
 	quiet   bool
 	served  servedJSON
-	entries chan logEntry
+	lines   chan func()
 	omitted atomic.Int64
 }
 
-// A logEntry is one line, both as text and as JSON.
-type logEntry struct {
-	at     time.Time
-	text   string
-	kind   string
-	fields any
-}
-
-func (l *serveLog) add(text, kind string, fields any) {
+// add takes an event of the server's.
+func (l *serveLog) add(event any) {
+	var kind, text string
+	switch e := event.(type) {
+	case diag.Served:
+		l.served.Tests++
+		if e.Error != "" {
+			l.served.Failed++
+		}
+		kind, text = "test", fmt.Sprintf("%v: %s", e.Client, l.out.describeTest(e))
+	case diag.MeshServed:
+		kind, text = "mesh_request", fmt.Sprintf("%v: mesh, pinged %s", e.Client, decode.Count(e.Peers, "server"))
+	case diag.Refusal:
+		verdict := "refused: "
+		if e.GaveUp {
+			verdict = "the client gave up: "
+		}
+		kind, text = "refused", fmt.Sprintf("%v: %s", e.Client, l.out.paint(red, verdict+e.Reason))
+	}
+	if l.quiet && kind != "refused" {
+		return
+	}
+	now := time.Now()
 	select {
-	case l.entries <- logEntry{time.Now(), text, kind, fields}:
+	case l.lines <- func() { l.out.printLogLine(now, text, kind, event) }:
 	default:
 		l.omitted.Add(1)
 	}
 }
 
-func (l *serveLog) print(e logEntry) {
-	l.out.printf("%s %s %s\n", timeText(e.at), diag.Printable(l.out.localHost), e.text)
-	l.out.eventAt(e.at, e.kind, e.fields)
+func (p *printer) printLogLine(at time.Time, text, kind string, fields any) {
+	p.printf("%s %s %s\n", timeText(at), diag.Printable(p.localHost), text)
+	p.eventAt(at, kind, fields)
 }
 
-type testJSON struct {
-	Peer    string    `json:"peer"`
-	Mode    diag.Mode `json:"mode,omitempty"`
-	Op      diag.Op   `json:"op,omitempty"`
-	Size    int       `json:"size"`
-	Seconds float64   `json:"seconds"`
-	countsJSON
-	diag.Trouble
-	Error string `json:"error,omitempty"`
-}
-
-func (l *serveLog) Test(t diag.Served) {
-	l.served.Tests++
-	if t.Err != nil {
-		l.served.Failed++
-	}
-	if l.quiet {
-		return
-	}
+func (p *printer) describeTest(t diag.Served) string {
 	text := "bad request"
-	if t.Test != (diag.Test{}) {
-		text = fmt.Sprintf("%s, %s of %s", strings.ReplaceAll(string(t.Test.Mode), "_", " "), t.Test.Op, sizeText(t.Test.Size))
+	if t.Mode != "" {
+		text = fmt.Sprintf("%s, %s of %s", strings.ReplaceAll(string(t.Mode), "_", " "), t.Op, sizeText(t.Size))
 	}
-	if t.Elapsed > 0 {
-		text += fmt.Sprintf(", %s, %s", decode.Duration(t.Elapsed), decode.Count(t.Counters.Retransmits, "resend"))
+	if t.Seconds > 0 {
+		text += fmt.Sprintf(", %v, %s", t.Seconds, decode.Count(t.Retransmits, "resend"))
 	}
-	if t.Err != nil {
-		text += ": " + l.out.paint(red, errorText(t.Err))
+	if t.Error != "" {
+		text += ": " + p.paint(red, t.Error)
 	}
-	l.add(fmt.Sprintf("%v: %s", t.Client, text), "test", testJSON{
-		t.Client.String(), t.Test.Mode, t.Test.Op, t.Test.Size, seconds(t.Elapsed),
-		countsJSON{t.Issued, t.Received, t.Corrupt}, t.Counters.Plus(diag.Counters{}).Trouble, errorText(t.Err),
-	})
-}
-
-type meshRequestJSON struct {
-	Peer  string `json:"peer"`
-	Hosts int    `json:"hosts"`
-}
-
-func (l *serveLog) Mesh(client netip.AddrPort, peers int) {
-	if !l.quiet {
-		text := fmt.Sprintf("%v: mesh, pinged %s", client, decode.Count(uint64(peers), "server"))
-		l.add(text, "mesh_request", meshRequestJSON{client.String(), peers})
-	}
-}
-
-type refusedJSON struct {
-	Peer   string `json:"peer"`
-	Reason string `json:"reason"`
-}
-
-func (l *serveLog) Refusal(r diag.Refusal) {
-	verdict := "refused: "
-	if r.GaveUp {
-		verdict = "the client gave up: "
-	}
-	text := fmt.Sprintf("%v: %s", r.Client, l.out.paint(red, verdict+r.Reason))
-	l.add(text, "refused", refusedJSON{r.Client.String(), r.Reason})
+	return text
 }

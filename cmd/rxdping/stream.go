@@ -50,16 +50,16 @@ func rateCommand(out *printer) *cobra.Command {
 }
 
 func streamCommand(out *printer, size int) *cobra.Command {
-	client := clientFlags{flows: 1}
+	c := &client{out: out, cfg: diag.ClientConfig{Flows: 1}}
 	f := streamFlags{time: 5 * time.Second, interval: time.Second}
-	sizes := func() []int { return client.sizesOr(f.defaultSize(size, client.flows)) }
-	cmd := client.command(out, fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)),
-		func(ctx context.Context, s *session) error {
+	sizes := func() []int { return c.sizesOr(f.defaultSize(size, c.cfg.Flows)) }
+	cmd := c.command(fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)),
+		func(ctx context.Context) error {
 			for i, size := range sizes() {
 				if i > 0 {
 					out.printf("\n")
 				}
-				if err := s.stream(ctx, f, size); err != nil || ctx.Err() != nil {
+				if err := c.stream(ctx, f, size); err != nil || ctx.Err() != nil {
 					return err
 				}
 			}
@@ -69,17 +69,14 @@ func streamCommand(out *printer, size int) *cobra.Command {
 		if f.bytes > 0 && cmd.Flags().Changed("time") {
 			return errors.New("-n and -t do not go together: each says when to stop")
 		}
-		if f.bytes > 0 {
-			f.time = 0
-		}
-		return f.check(&client, sizes())
+		return f.check(c, sizes())
 	}
 	flags := cmd.Flags()
 	flags.VarP(durationValue(&f.time, time.Millisecond), "time", "t", "how long to send")
 	flags.VarP(value[int64]{&f.bytes, "SIZE", func(s string) (int64, error) { return parseSize(s, 1, maxCount) }},
 		"bytes", "n", "send this much in all, in place of -t")
 	flags.VarP(value[int64]{&f.bitRate, "RATE", parseBitRate}, "bitrate", "b", "bits a second for each flow, such as 100M; 0 is no limit")
-	flags.VarP(countValue(&client.flows, 1, maxFlows), "parallel", "P", "run N flows at once, each from its own port")
+	flags.VarP(countValue(&c.cfg.Flows, 1, maxFlows), "parallel", "P", "run N flows at once, each from its own port")
 	flags.VarP(value[time.Duration]{&f.interval, "TIME", func(s string) (time.Duration, error) {
 		if d, err := parseDuration(s, 0); err == nil && d == 0 {
 			return 0, nil
@@ -92,18 +89,18 @@ func streamCommand(out *printer, size int) *cobra.Command {
 	return cmd
 }
 
-func (f streamFlags) check(client *clientFlags, sizes []int) error {
+func (f streamFlags) check(c *client, sizes []int) error {
 	switch {
 	case f.reverse && f.bidir:
 		return errors.New("--reverse and --bidir do not go together")
-	case client.dgram && (f.reverse || f.bidir):
+	case c.cfg.Datagram && (f.reverse || f.bidir):
 		return errors.New("--dgram goes with neither --reverse nor --bidir: a server streams only to a client that has proved its address")
 	}
 	for _, size := range sizes {
 		if size == 0 && (f.bitRate > 0 || f.bytes > 0) {
 			return errors.New("-b and -n count bytes, so they need a size above 0")
 		}
-		if one := f.test(client, size).TimeFor(1); f.time > 0 && one >= f.time {
+		if one := f.test(c, size).TimeFor(1); f.bytes == 0 && one >= f.time {
 			return fmt.Errorf("at this -b, one operation of %s takes %s, and -t allows %s: lower -s or raise -t",
 				sizeText(size), decode.Duration(one), decode.Duration(f.time))
 		}
@@ -122,15 +119,16 @@ func (f streamFlags) defaultSize(size, flows int) int {
 	return size
 }
 
-func divideUp(a, b int64) int64 { return (a + b - 1) / b }
+func divideUp[T int | int64](a, b T) T { return (a + b - 1) / b }
 
-func (f streamFlags) test(client *clientFlags, size int) diag.Test {
-	t := client.test(diag.Forward, size, cmp.Or(f.window, diag.WindowFor(size, streamWindow, streamBytes)))
+func (f streamFlags) test(c *client, size int) diag.Test {
+	t := c.testOf(size, streamWindow, streamBytes)
+	t.Mode, t.BitRate, t.Duration, t.Window = diag.Forward, f.bitRate, f.time, cmp.Or(f.window, t.Window)
 	switch {
-	case client.dgram:
+	case c.cfg.Datagram:
 		t.Window = cmp.Or(f.window, diag.WindowFor(size, streamWindow/4, datagramBytes))
 	case t.Verify:
-		t.Window = diag.WindowFor(size, t.Window, verifyBytes/client.flows)
+		t.Window = diag.WindowFor(size, t.Window, verifyBytes/c.cfg.Flows)
 	}
 	switch {
 	case f.reverse:
@@ -138,31 +136,79 @@ func (f streamFlags) test(client *clientFlags, size int) diag.Test {
 	case f.bidir:
 		t.Mode = diag.Bidir
 	}
-	t.BitRate = f.bitRate
 	if f.bytes > 0 {
-		t.Count = uint64(divideUp(f.bytes, int64(size)*int64(client.flows)))
+		t.Count, t.Duration = uint64(divideUp(f.bytes, int64(size)*int64(c.cfg.Flows))), 0
 	}
 	return t
 }
 
-func (s *session) stream(ctx context.Context, f streamFlags, size int) error {
-	t := f.test(s.flags, size)
-	o := diag.StreamOptions{Test: t, Duration: f.time, Interval: f.interval}
-	if f.interval > 0 {
-		o.OnInterval = func(span diag.Span) { s.printInterval(t, span) }
-	}
-	s.heading("%s", s.describeStream(t))
-	whole, err := s.Stream(ctx, o)
+func (c *client) stream(ctx context.Context, f streamFlags, size int) error {
+	t, sum := f.test(c, size), &c.out.sum
+	c.heading("%s", c.describeStream(t))
+	whole, err := c.Stream(ctx, t, f.interval, c.out.printInterval)
 	if whole.To == 0 { // it never began
-		if ctx.Err() != nil && s.sum.Received > 0 {
+		if ctx.Err() != nil && sum.Received > 0 {
 			return nil
 		}
 		return err
 	}
-	result := s.newSpanJSON(t, whole)
-	s.sum.add(result.countsJSON)
-	s.sum.rateJSON, s.sum.limitJSON, s.sum.loadJSON = result.rateJSON, result.limitJSON, result.loadJSON
-	s.out.event("stream", result)
-	s.printStream(t, whole, result)
+	sum.Add(whole.Counts)
+	sum.Rate, sum.Limit, sum.Load = &whole.Rate, whole.Limit, &whole.Load
+	c.printStream(whole)
 	return err
+}
+
+var dataSources = map[string]string{"client": "the client", "server": "the server", "both": "both ends"}
+
+func (c *client) describeStream(t diag.Test) string {
+	text := fmt.Sprintf("%ss of %s, data from %s, up to %d in flight", c.noun(), sizeText(t.Size), dataSources[t.DataFrom()], t.Window)
+	if t.BitRate > 0 {
+		text += ", at " + decode.Rate(float64(t.BitRate))
+	}
+	if c.cfg.Flows > 1 {
+		text += fmt.Sprintf(", on each of %d flows", c.cfg.Flows)
+	}
+	return text
+}
+
+func (p *printer) printInterval(s diag.Span) {
+	const columns = "%13s %8s %9s %8s%s  %s\n"
+	if s.From == 0 {
+		p.printf(columns, "seconds", "Gbit/s", "ops/s", "trip µs", troubleHeading, "limited by")
+	}
+	rtt, limit := "-", "-"
+	if s.LoadedRTT > 0 {
+		rtt = figure(s.LoadedRTT)
+	}
+	if s.Limit != nil {
+		limit = string(s.By)
+	}
+	p.printf(columns, fmt.Sprintf("%.2f-%.2f", s.From, s.To), figure(s.Gbit), figure(s.Messages), rtt, p.troubleColumns(s.Trouble), limit)
+	p.event("interval", s)
+}
+
+func (c *client) printStream(s diag.Span) {
+	out := c.out
+	out.event("stream", s)
+	out.printCounts(s.Counts, c.test.Verify)
+	out.field("goodput", "%s: %s in %v", out.paint(bold, decode.Rate(s.Gbit*1e9)), decode.Bytes(s.Bytes), s.To)
+	if s.Directions != nil {
+		fromClient := fmt.Sprintf("%s: %s in %v", decode.Rate(s.Forward*1e9), decode.Bytes(s.ForwardBytes), s.ForwardSeconds)
+		fromServer := fmt.Sprintf("%s: %s in %v", decode.Rate(s.Reverse*1e9), decode.Bytes(s.ReverseBytes), s.ReverseSeconds)
+		if c.test.Op == diag.Read {
+			fromClient, fromServer = fromServer, fromClient
+		}
+		out.field("  from client", "%s", fromClient)
+		out.field("  from server", "%s", fromServer)
+	}
+	out.field("rate", "%s %ss/s", out.paint(bold, figure(s.Messages)), c.noun())
+	if s.Resent != nil {
+		out.field("resent", "%s%% of the %d packets sent", figure(100**s.Resent), s.Packets)
+	}
+	if s.LoadedRTT > 0 {
+		out.field("round trip", "%v under load; the shortest was %v", s.LoadedRTT, s.LeastRTT)
+	}
+	if s.Outage > 0 {
+		out.field("outage", "%s", out.paint(red, fmt.Sprint("no answer came from the server for ", s.Outage)))
+	}
 }

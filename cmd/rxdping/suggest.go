@@ -18,26 +18,20 @@ import (
 // within this. It is the look-up of a name that does not exist that takes seconds.
 const typoLookupTime = 200 * time.Millisecond
 
-// intendedCommand returns the command that a word resembles, or "". Only the
-// root has commands, and it takes a mistyped one for a host.
-func intendedCommand(cmd *cobra.Command, word string) string {
-	switch like := cmd.SuggestionsFor(word); {
-	case cmd.HasParent() || word == "" || strings.ContainsAny(word, ".:"):
-		return ""
-	case word == "version":
-		return "--version"
-	case len(like) > 0:
-		return like[0]
-	}
-	return ""
-}
-
-// suggestion returns the end of an error that a mistyped command may have caused.
+// suggestion returns the end of an error, if the first argument resembles a command.
+// Only the root has commands, and it takes a mistyped one for a host.
 func suggestion(cmd *cobra.Command, args []string) string {
-	if len(args) == 0 || intendedCommand(cmd, args[0]) == "" {
+	if cmd.HasParent() || len(args) == 0 || args[0] == "" || strings.ContainsAny(args[0], ".:") {
 		return ""
 	}
-	return fmt.Sprintf("; did you mean \"rxdping %s\"?", intendedCommand(cmd, args[0]))
+	like := cmd.SuggestionsFor(args[0])
+	if args[0] == "version" {
+		like = []string{"--version"}
+	}
+	if len(like) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("; did you mean \"rxdping %s\"?", like[0])
 }
 
 // checkNotMistyped fails if the first argument looks like a command, and is not a host.
@@ -48,7 +42,7 @@ func (f family) checkNotMistyped(cmd *cobra.Command, args []string) error {
 	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), typoLookupTime)
 	defer cancel()
-	if _, err := f.resolve(ctx, args[0]); err != nil {
+	if _, err := f.resolve(ctx, address{name: args[0]}, ""); err != nil {
 		return fmt.Errorf("unknown command %q%s\nif it is a host, run \"rxdping ping %s\"", args[0], hint, diag.Printable(args[0]))
 	}
 	return nil

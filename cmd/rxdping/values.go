@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 )
 
 // A value is a flag that is read by a function. Its errors give an example, and
@@ -78,9 +80,9 @@ func parseSize(s string, least, most int64) (int64, error) {
 }
 
 // parseSizes reads a list with commas between.
-func parseSizes(s string, most int64) (sizes []int, err error) {
+func parseSizes(s string) (sizes []int, err error) {
 	for item := range strings.SplitSeq(s, ",") {
-		n, err := parseSize(item, 0, most)
+		n, err := parseSize(item, 0, diag.MaxSize)
 		if err != nil {
 			return nil, err
 		}
@@ -91,10 +93,6 @@ func parseSizes(s string, most int64) (sizes []int, err error) {
 
 // In a count or a rate, k, M or G is decimal, as it is to iperf3.
 var decimalUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
-
-func parseCount(s string, least, most int64) (int64, error) {
-	return whole(s, "a whole number, such as 5, 1000 or 1e4", decimalUnits, least, most)
-}
 
 // bitsPerSecond is the end of a unit such as Mbit/s. It has no "B", which means bytes.
 var bitsPerSecond = regexp.MustCompile(`(bits?(/s|/sec)?|bps|b/s)\s*$`)
@@ -140,7 +138,7 @@ func parseShare(s string) (float64, error) {
 
 func countValue[T int | uint64](to *T, least, most int64) value[T] {
 	return value[T]{to, "N", func(s string) (T, error) {
-		n, err := parseCount(s, least, most)
+		n, err := whole(s, "a whole number, such as 5, 1000 or 1e4", decimalUnits, least, most)
 		return T(n), err
 	}}
 }

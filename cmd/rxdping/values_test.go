@@ -29,11 +29,21 @@ func checkParser[T comparable](t *testing.T, parse func(string) (T, error), good
 	}
 }
 
+func splitAddress(s string) (host string, port uint16, err error) {
+	a, err := parseAddress(s)
+	if a.ip.IsValid() {
+		return a.ip.String(), a.port, err
+	}
+	return a.name, a.port, err
+}
+
+var parseCount = countValue(new(uint64), 1, maxCount).parse
+
 func TestValues(t *testing.T) {
 	checkParser(t, func(s string) (int64, error) { return parseSize(s, 0, diag.MaxSize) }, map[string]int64{
 		"0": 0, "064": 64, "64k": 65536, "64K": 65536, " 64 KiB ": 65536, "1MiB": 1 << 20, "1e6": 1e6, "1MB": 1e6, "1.5k": 1536, "1.1k": 1126, "1G": 1 << 30, "8B": 8,
 	}, "", "k", "1.5", "1e999", "NaN", "inf", "0x10", "1kk", "2G", "1e")
-	checkParser(t, func(s string) (int64, error) { return parseCount(s, 1, maxCount) }, map[string]int64{
+	checkParser(t, parseCount, map[string]uint64{
 		"5": 5, "+5": 5, "1e6": 1e6, "10k": 1e4, "1.1M": 1.1e6,
 	}, "0", "0.5", "1e30", "5%")
 	checkParser(t, func(s string) (time.Duration, error) { return parseDuration(s, 1) }, map[string]time.Duration{
@@ -60,13 +70,13 @@ func FuzzValues(f *testing.F) {
 		f.Add(s)
 	}
 	f.Fuzz(func(t *testing.T, s string) {
-		sizes, _ := parseSizes(s, diag.MaxSize)
+		sizes, _ := parseSizes(s)
 		for _, n := range sizes {
 			if again, err := parseSize(sizeText(n), 0, diag.MaxSize); err != nil || again != int64(n) {
 				t.Errorf("size %d came back as %d, %v", n, again, err)
 			}
 		}
-		if n, err := parseCount(s, 1, maxCount); err == nil && (n < 1 || n > maxCount) {
+		if n, err := parseCount(s); err == nil && (n < 1 || n > maxCount) {
 			t.Errorf("count %d", n)
 		}
 		if d, err := parseDuration(s, 1); err == nil && (d < 1 || d > maxDuration) {

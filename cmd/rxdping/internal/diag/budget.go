@@ -53,7 +53,7 @@ func (c *sessionCounts) count(e rxd.PeerEvent) {
 
 // admit refuses a test that is too long or too large. The tests of one host may
 // take half of the memory that other hosts leave, so some is left for the next.
-func (s *Server) admit(req request, host netip.Addr) error {
+func (s *Server) admit(test Test, host netip.Addr) error {
 	var own, others int64
 	for _, t := range s.tests {
 		if t.client.Addr() == host {
@@ -62,10 +62,10 @@ func (s *Server) admit(req request, host netip.Addr) error {
 			others += t.memory(true)
 		}
 	}
-	need, left := req.Test.memory(true), (s.cfg.Memory-others)/2-own
+	need, left := test.memory(true), (s.cfg.Memory-others)/2-own
 	switch mib := func(n int64) float64 { return float64(max(n, 0)) / (1 << 20) }; {
-	case req.Duration > s.cfg.MaxTime:
-		return fmt.Errorf("it would run for %v, and the server allows %v (its --max-time)", req.Duration, s.cfg.MaxTime)
+	case test.Duration > s.cfg.MaxTime:
+		return fmt.Errorf("it would run for %v, and the server allows %v (its --max-time)", test.Duration, s.cfg.MaxTime)
 	case need > s.cfg.Memory/2:
 		return fmt.Errorf("it needs %.1f MiB, and the server allows a host %.1f (half its --max-memory)", mib(need), mib(s.cfg.Memory/2))
 	case need > left:

@@ -1,19 +1,26 @@
 package diag
 
 import (
-	"cmp"
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/udpfab/udpfab/rxd"
 )
 
+// A Target is a server.
+type Target struct {
+	Addr netip.AddrPort `json:"addr"`
+	Name string         `json:"name,omitempty"` // that Addr was looked up by, if any; its certificate must have it
+}
+
 // ClientConfig describes a client.
 type ClientConfig struct {
-	Server netip.AddrPort
-	Name   string // that Server was looked up by, if any; its certificate must have it
+	Server Target
 	// Endpoint is the client's own. With Datagram, only Addr and Driver count.
 	Endpoint rxd.Config
 	Datagram bool          // bare udpx, with no reliability
@@ -26,71 +33,48 @@ type ClientConfig struct {
 // A Client runs tests against one server, one at a time. When a test's context
 // ends, it stops early and returns what it has measured, which is no error.
 type Client struct {
-	transports []transport // one for each flow
-	cfg        ClientConfig
+	cfg    ClientConfig
+	flows  []*flow
+	server *Counters // summed over the tests that ended in order
 }
 
-// A serverRecord is what a transport has learned about its server.
-type serverRecord struct {
-	version  string
-	counters *Counters // summed over the tests that ended in order
-	tests    int       // how many those are
-}
-
-func (s *serverRecord) addTest(c Counters) {
-	s.counters = new(c.Plus(*cmp.Or(s.counters, new(Counters))))
-	s.tests++
-}
-
-// report returns the server's part of a Report.
-func (s *serverRecord) report() Report {
-	return Report{Server: s.counters, ServerVersion: s.version, serverTests: s.tests}
-}
-
-// A transport is rxd or bare datagrams.
+// A transport is rxd or bare datagrams. It runs one test at a time.
 type transport interface {
-	// begin starts a test. A stream may say how long it is to run.
-	begin(context.Context, Test, time.Duration) (exchange, error)
-	pulse() pulse // safe on any goroutine
-	report() Report
-	close()
-}
-
-// An exchange is the client's side of a test that has begun.
-type exchange interface {
+	// begin abandons any earlier test, and starts one. Only round trips have replies.
+	begin(context.Context, Test, replyFunc) error
 	turn(context.Context) error
-	end(context.Context) error
+	stop()            // begins to end the test, which takes further turns
+	ended() *Counters // the server's, once the test is over
+	pulse() pulse
+	report() Report
 	close()
 
 	// These are for round trips, in which each operation has an answer.
 	ready() bool // whether there is room to send
 	send(now time.Time) (seq uint64, err error)
-	onReply(func(seq uint64, intact bool)) // sets the function that turn calls for each reply
 
 	// These are for a stream, in which operations follow each other without waiting.
 	finished() bool // whether the test has a Count, and has reached it
 	progress() progress
 }
 
+type replyFunc func(seq uint64, intact bool)
+
 // Dial opens a client. It sends nothing until the first test.
 func Dial(cfg ClientConfig) (*Client, error) {
-	c := &Client{cfg: cfg}
+	c, dial := &Client{cfg: cfg}, dialReliable
+	if cfg.Datagram {
+		dial = dialDatagram
+	}
 	for range max(cfg.Flows, 1) {
-		t, err := dialTransport(cfg)
+		t, err := dial(cfg)
 		if err != nil {
 			c.Close()
 			return nil, err
 		}
-		c.transports = append(c.transports, t)
+		c.flows = append(c.flows, &flow{transport: t})
 	}
 	return c, nil
-}
-
-func dialTransport(cfg ClientConfig) (transport, error) {
-	if cfg.Datagram {
-		return dialDatagram(cfg)
-	}
-	return dialReliable(cfg)
 }
 
 // ClientAddress returns where a client of the server should bind. A client of a
@@ -109,9 +93,14 @@ func ClientAddress(server netip.Addr) string {
 
 // Report returns the totals so far. It works after Close too.
 func (c *Client) Report() Report {
-	r := c.transports[0].report()
-	for _, t := range c.transports[1:] {
-		r.addFlow(t.report())
+	r := c.flows[0].report()
+	r.Server, r.Paths = c.server, slices.Clone(r.Paths)
+	for _, f := range c.flows[1:] {
+		other := f.report()
+		r.Client = r.Client.plus(1, &other.Client)
+		for i := range min(len(r.Paths), len(other.Paths)) {
+			r.Paths[i].BytesSent += other.Paths[i].BytesSent
+		}
 	}
 	return r
 }
@@ -119,21 +108,46 @@ func (c *Client) Report() Report {
 // Close says goodbye to the server and frees the endpoints.
 func (c *Client) Close() {
 	var closing sync.WaitGroup
-	for _, t := range c.transports {
-		closing.Go(t.close)
+	for _, f := range c.flows {
+		closing.Go(f.close)
 	}
 	closing.Wait()
+}
+
+// eachFlow runs step on the flows at once. The first error stops the others.
+func eachFlow(ctx context.Context, flows []*flow, step func(context.Context, *flow) error) error {
+	running, ctx := errgroup.WithContext(ctx)
+	for _, f := range flows {
+		running.Go(func() error { return step(ctx, f) })
+	}
+	return running.Wait()
 }
 
 // graceTime is how long an interrupted test has to collect the server's counts.
 const graceTime = time.Second
 
-// withGrace returns a context that ends a little after ctx.
-func withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
+// end waits for what is in flight, and returns the server's counters. Once ctx has
+// ended it waits only briefly, and may return neither those nor an error.
+func (c *Client) end(ctx context.Context, flows []*flow) (*Counters, error) {
 	grace, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(graceTime, cancel) })
-	return grace, func() { stop(); cancel() }
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(graceTime, cancel) })()
+	err := eachFlow(grace, flows, func(ctx context.Context, f *flow) error { return f.end(ctx, c.cfg) })
+	if err != nil && grace.Err() != nil {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	server := *flows[0].ended()
+	for _, f := range flows[1:] {
+		// The server's drops are those of its whole port, so each flow reports the same ones.
+		theirs := *f.ended()
+		theirs.SocketDrops, theirs.Drops = 0, nil
+		server = server.plus(1, &theirs)
+	}
+	c.server = new(server.plus(1, c.server))
+	return &server, nil
 }
 
 // unanswered is the error of a test that was stopped before it could begin.
-func (c *Client) unanswered() error { return peerErrorf("no answer from %v", c.cfg.Server) }
+func (c *Client) unanswered() error { return PeerErrorf("no answer from %v", c.cfg.Server.Addr) }

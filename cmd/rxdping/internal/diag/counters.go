@@ -3,12 +3,28 @@ package diag
 import (
 	"cmp"
 	"maps"
-	"slices"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
+
+// Micros is a time in microseconds.
+type Micros float64
+
+// InMicros converts a duration.
+func InMicros(d time.Duration) Micros { return Micros(d) / 1e3 }
+
+func (m Micros) String() string { return decode.Duration(time.Duration(m * 1e3)) }
+
+// Seconds is a time in seconds.
+type Seconds float64
+
+// InSeconds converts a duration, to the microsecond.
+func InSeconds(d time.Duration) Seconds { return Seconds(d.Microseconds()) / 1e6 }
+
+func (s Seconds) String() string { return Micros(s * 1e6).String() }
 
 // A Tally counts one end's operations in a test.
 type Tally struct {
@@ -18,7 +34,24 @@ type Tally struct {
 	Corrupt   uint64 `json:"corrupt"`
 }
 
-// Trouble is what reliability hides. Its keys are also those of rxdping --json.
+// Counts say what became of operations.
+type Counts struct {
+	Sent     uint64 `json:"sent"`
+	Received uint64 `json:"received"`
+	Corrupt  uint64 `json:"corrupt"`
+}
+
+// plus returns c + sign*d. Unsigned arithmetic wraps, so a sign of -1 subtracts.
+// The other methods of this name do the same.
+func (c Counts) plus(sign int, d Counts) Counts {
+	k := uint64(sign)
+	return Counts{c.Sent + k*d.Sent, c.Received + k*d.Received, c.Corrupt + k*d.Corrupt}
+}
+
+// Add adds d to c.
+func (c *Counts) Add(d Counts) { *c = c.plus(1, d) }
+
+// Trouble is what reliability hides.
 type Trouble struct {
 	Retransmits uint64            `json:"retransmits"`
 	Needless    uint64            `json:"needless_retransmits"`
@@ -26,6 +59,9 @@ type Trouble struct {
 	Drops       map[string]uint64 `json:"drops"`     // by reason; not nil in a sum or a difference
 	ECNMarks    uint64            `json:"ecn_marks"` // on the packets sent
 }
+
+// Lost returns how many packets were sent again because they had not arrived.
+func (t Trouble) Lost() uint64 { return t.Retransmits - min(t.Retransmits, t.Needless) }
 
 // Counters describe the traffic of one end.
 type Counters struct {
@@ -43,9 +79,10 @@ func countersOf(link string, s rxd.Stats) Counters {
 	}
 }
 
-// plus returns c + sign*d. Unsigned arithmetic wraps, so a sign of -1 subtracts.
-func (c Counters) plus(sign int64, d Counters) Counters {
+// plus keeps c's link, and takes nil for zero.
+func (c Counters) plus(sign int, d *Counters) Counters {
 	k, t := uint64(sign), time.Duration(sign)
+	d = cmp.Or(d, new(Counters))
 	c.Packets += k * d.Packets
 	c.Sent += k * d.Sent
 	c.ECNMarks += k * d.ECNMarks
@@ -68,23 +105,6 @@ func (c Counters) plus(sign int64, d Counters) Counters {
 	return c
 }
 
-// Plus returns the sum of c and d, under c's link.
-func (c Counters) Plus(d Counters) Counters { return c.plus(1, d) }
-
-// Since returns what has been counted since an earlier reading.
-func (c Counters) Since(earlier Counters) Counters { return c.plus(-1, earlier) }
-
-func (c *Counters) escape() {
-	drops := make(map[string]uint64)
-	for reason, n := range c.Drops {
-		drops[Printable(reason)] = n
-	}
-	c.Link, c.Drops = Printable(c.Link), drops
-}
-
-// Lost returns how many packets were sent again because they had not arrived.
-func (c Counters) Lost() uint64 { return c.Retransmits - min(c.Retransmits, c.Needless) }
-
 // A Report is what a client knows of both ends since it opened.
 type Report struct {
 	Client Counters
@@ -94,30 +114,10 @@ type Report struct {
 	Paths  []rxd.PathStats   // as they last were
 
 	ServerVersion string // empty if the server has not told it
-	serverTests   int    // how many tests Server covers
 }
 
 // Answered reports whether any packet has come back.
 func (r Report) Answered() bool { return r.Client.Packets > r.Client.Sent }
 
-// addFlow adds the report of another flow to the same server.
-func (r *Report) addFlow(flow Report) {
-	r.Client = r.Client.Plus(flow.Client)
-	r.serverTests += flow.serverTests
-	if r.Server != nil && flow.Server != nil {
-		// The server's drops are those of its whole port, so each flow reports the same ones.
-		theirs := *flow.Server
-		theirs.SocketDrops, theirs.Drops = 0, nil
-		r.Server = new(r.Server.Plus(theirs))
-	}
-	r.Server = cmp.Or(r.Server, flow.Server)
-	r.Paths = slices.Clone(r.Paths)
-	for i := range min(len(r.Paths), len(flow.Paths)) {
-		r.Paths[i].BytesSent += flow.Paths[i].BytesSent
-	}
-}
-
-// Total returns the counters of both ends together.
-func (r Report) Total() Counters {
-	return r.Client.Plus(*cmp.Or(r.Server, new(Counters)))
-}
+// Total returns the trouble of both ends together.
+func (r Report) Total() Trouble { return r.Client.plus(1, r.Server).Trouble }

@@ -3,6 +3,7 @@ package diag
 import (
 	"bytes"
 	"encoding/binary"
+	"sync"
 	"time"
 )
 
@@ -91,15 +92,4 @@ func parseStatus(b []byte) (s status, ok bool) {
 func paddedText(b []byte) string { return Printable(string(bytes.TrimRight(b, "\x00"))) }
 
 // datagramPattern serves every size: a payload is the start of the longest.
-type datagramPattern struct{ pattern }
-
-func newDatagramPattern() datagramPattern { return datagramPattern{newPattern(MaxDatagram)} }
-
-func (p datagramPattern) fill(seq uint64, datagram []byte) {
-	copy(datagram[headerLen:], p.payload(seq))
-}
-
-func (p datagramPattern) intact(seq uint64, datagram []byte) bool {
-	body, want := datagram[headerLen:], p.payload(seq)
-	return len(body) <= len(want) && string(body) == string(want[:len(body)])
-}
+var datagramPattern = sync.OnceValue(func() pattern { return newPattern(MaxDatagram) })

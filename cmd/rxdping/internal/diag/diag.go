@@ -78,16 +78,20 @@ type Test struct {
 	// These hold each end of a stream back. Zero means no limit.
 	BitRate int64  `json:"bit_rate,omitempty"` // bits of payload a second
 	Count   uint64 `json:"count,omitempty"`    // operations in all
+	// Duration ends the server's stream on time even if the client's end is held up behind it.
+	Duration time.Duration `json:"duration_ns,omitempty"`
 }
 
-// DataFrom says which ends send a stream's data. A read's data comes from the
-// end that did not issue it.
-func (t Test) DataFrom() (client, server bool) {
-	if t.Mode == Bidir {
-		return true, true
+// DataFrom says who sends a stream's data: "client", "server" or "both". A read's
+// data comes from the end that did not issue it.
+func (t Test) DataFrom() string {
+	switch {
+	case t.Mode == Bidir:
+		return "both"
+	case (t.Mode == Reverse) != (t.Op == Read):
+		return "server"
 	}
-	server = (t.Mode == Reverse) != (t.Op == Read)
-	return !server, server
+	return "client"
 }
 
 func (t Test) operationsPerSecond() float64 { return float64(t.BitRate) / (8 * float64(t.Size)) }
@@ -144,7 +148,8 @@ type PeerError struct{ Err error }
 func (e PeerError) Error() string { return e.Err.Error() }
 func (e PeerError) Unwrap() error { return e.Err }
 
-func peerErrorf(format string, args ...any) error { return PeerError{fmt.Errorf(format, args...)} }
+// PeerErrorf formats a PeerError.
+func PeerErrorf(format string, args ...any) error { return PeerError{fmt.Errorf(format, args...)} }
 
 // blame marks an operation's error as the peer's, if it is.
 func blame(err error) error {
@@ -158,9 +163,17 @@ func blame(err error) error {
 
 func verified(corrupt uint64) error {
 	if corrupt > 0 {
-		return peerErrorf("the data did not verify: %d arrived with the wrong bytes or length", corrupt)
+		return PeerErrorf("the data did not verify: %d arrived with the wrong bytes or length", corrupt)
 	}
 	return nil
+}
+
+// ErrorText returns an error as one printable line, or "" for none.
+func ErrorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return Printable(strings.ReplaceAll(err.Error(), "\n", "; "))
 }
 
 var unquote = strings.NewReplacer(`\\`, `\`, `\"`, `"`)

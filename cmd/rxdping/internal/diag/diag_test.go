@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
 	"sync"
 	"testing"
@@ -25,23 +24,27 @@ const (
 
 type testServer struct {
 	*Server
-	noLog
 	served chan Served
-	meshes chan int
+	meshes chan MeshServed
 	stop   func()
 }
 
-func (s *testServer) Test(t Served) { s.served <- t }
-
-func (s *testServer) Mesh(_ netip.AddrPort, peers int) { s.meshes <- peers }
+func (s *testServer) log(event any) {
+	switch e := event.(type) {
+	case Served:
+		s.served <- e
+	case MeshServed:
+		s.meshes <- e
+	}
+}
 
 func startServer(t *testing.T, cfg ServerConfig) *testServer {
 	t.Helper()
-	s := &testServer{served: make(chan Served, 1<<12), meshes: make(chan int, 1<<12)}
+	s := &testServer{served: make(chan Served, 1<<12), meshes: make(chan MeshServed, 1<<12)}
 	if cfg.Endpoint.Addr == "" {
 		cfg.Endpoint.Addr = loopback
 	}
-	cfg.Log = s
+	cfg.Log = s.log
 	var err error
 	s.Server, err = Listen(cfg)
 	if err != nil {
@@ -62,7 +65,7 @@ func startServer(t *testing.T, cfg ServerConfig) *testServer {
 
 func (s *testServer) dial(t *testing.T, cfg ClientConfig) *Client {
 	t.Helper()
-	cfg.Server, cfg.Endpoint.Addr = s.Link().LocalAddr, loopback
+	cfg.Server.Addr, cfg.Endpoint.Addr = s.ep.LocalAddr(), loopback
 	if cfg.Timeout == 0 {
 		cfg.Timeout = patience
 	}
@@ -99,12 +102,16 @@ func sizesOf(op Op, sizes ...int) []int {
 	return sizes
 }
 
-func flood(op Op, size int, count uint64) PingOptions {
-	return PingOptions{Test: Test{Op: op, Size: size, Window: 4, Verify: true}, Count: count, Flood: true, Interval: Forever}
+func floodOf(count uint64) PingOptions {
+	return PingOptions{Count: count, Flood: true, Interval: Forever}
 }
 
-func brief(mode Mode, op Op, size int) StreamOptions {
-	return StreamOptions{Test: Test{Mode: mode, Op: op, Size: size, Window: 16, Verify: true}, Duration: 15 * time.Millisecond}
+func flood(t *testing.T, c *Client, op Op, size int, count uint64) (Pings, error) {
+	return c.Ping(t.Context(), Test{Op: op, Size: size, Window: 4, Verify: true}, floodOf(count))
+}
+
+func brief(mode Mode, op Op, size int) Test {
+	return Test{Mode: mode, Op: op, Size: size, Window: 16, Verify: true, Duration: 15 * time.Millisecond}
 }
 
 func TestEveryTestUnderLoss(t *testing.T) {
@@ -113,16 +120,20 @@ func TestEveryTestUnderLoss(t *testing.T) {
 		t.Run(wire.String(), func(t *testing.T) {
 			t.Parallel()
 			ep := rxd.Config{Wire: wire, Driver: Lossy(nil, 0.03)}
-			c := startServer(t, ServerConfig{Endpoint: ep}).dial(t, ClientConfig{Endpoint: ep})
+			server := startServer(t, ServerConfig{Endpoint: ep})
+			c := server.dial(t, ClientConfig{Endpoint: ep})
 			for _, op := range Ops {
 				for _, size := range sizesOf(op, 0, 100, 100<<10) {
-					if p, err := c.Ping(t.Context(), flood(op, size, 10)); err != nil || p.Sent != 10 || p.Received != 10 || p.RTT.Max == 0 {
+					if p, err := flood(t, c, op, size, 10); err != nil || p.Sent != 10 || p.Received != 10 || p.Max == 0 {
 						t.Fatalf("pings, %s of %d: %+v, %v", op, size, p, err)
 					}
+					server.nextServed(t)
 					for _, mode := range []Mode{Forward, Reverse, Bidir} {
-						s, err := c.Stream(t.Context(), brief(mode, op, size))
-						complete := func(f Operations, flows bool) bool { return f.Sent == f.Received && (f.PerSecond() > 0) == flows }
-						if err != nil || !complete(s.Out, mode != Reverse) || !complete(s.In, mode != Forward) {
+						s, err := c.Stream(t.Context(), brief(mode, op, size), 0, nil)
+						byServer := server.nextServed(t).Sent
+						rightEnds := (byServer > 0) == (mode != Forward) && (s.Sent > byServer) == (mode != Reverse)
+						timed := s.Messages > 0 && (mode != Bidir || s.ForwardSeconds > 0 && s.ReverseSeconds > 0)
+						if err != nil || s.Sent != s.Received || !rightEnds || !timed {
 							t.Fatalf("%s, %s of %d: %+v, %v", mode, op, size, s, err)
 						}
 					}
@@ -178,10 +189,10 @@ func TestVerifyCatchesDamage(t *testing.T) {
 			cl := startServer(t, ServerConfig{Endpoint: server}).dial(t, ClientConfig{Endpoint: client, Datagram: c.dgram})
 			var err error
 			if o := brief(c.mode, c.op, damagedSize); c.mode == RoundTrip {
-				_, err = cl.Ping(t.Context(), flood(c.op, damagedSize, 5))
+				_, err = flood(t, cl, c.op, damagedSize, 5)
 			} else {
 				o.Window = 1 // a packet for each
-				_, err = cl.Stream(t.Context(), o)
+				_, err = cl.Stream(t.Context(), o, 0, nil)
 			}
 			wantPeerError(t, err, "did not verify")
 		})
@@ -190,19 +201,17 @@ func TestVerifyCatchesDamage(t *testing.T) {
 
 func TestVerifyCatchesARepeatedAtomic(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{})
-	begun, err := c.transports[0].begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, 0)
-	if err != nil {
+	r := c.flows[0].transport.(*reliable)
+	if err := r.begin(t.Context(), Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1, Verify: true}, nil); err != nil {
 		t.Fatal(err)
 	}
-	r := begun.(*run)
-	defer r.close()
 	if _, err := r.loop.ep.FetchAdd(t.Context(), r.peer, r.peerKey, 0, 1); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := r.send(time.Now()); err != nil {
 		t.Fatal(err)
 	}
-	if err := r.end(t.Context()); err != nil || r.Corrupt != 1 {
+	if _, err := c.end(t.Context(), c.flows); err != nil || r.Corrupt != 1 {
 		t.Errorf("%d corrupt, %v; want 1", r.Corrupt, err)
 	}
 }
@@ -218,7 +227,7 @@ func TestManyClientsOfBothKinds(t *testing.T) {
 		}
 		wg.Go(func() {
 			o := brief(Forward, op, sizesOf(op, size)[0])
-			if s, err := c.Stream(t.Context(), o); err != nil || s.Out.Received == 0 || s.Out.Received > s.Out.Sent {
+			if s, err := c.Stream(t.Context(), o, 0, nil); err != nil || s.Received == 0 || s.Received > s.Sent {
 				t.Errorf("client %d: %+v, %v", i, s, err)
 			}
 		})
@@ -228,22 +237,22 @@ func TestManyClientsOfBothKinds(t *testing.T) {
 
 func TestDatagramLossShows(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{Datagram: true, Endpoint: rxd.Config{Driver: Lossy(nil, 0.25)}})
-	var total Operations
+	var total Counts
 	for o := brief(Forward, Send, 200); total.Sent < 2000; {
 		o.Window = 64
-		s, err := c.Stream(t.Context(), o)
+		s, err := c.Stream(t.Context(), o, 0, nil)
 		if err != nil {
 			t.Fatal(err)
 		}
-		total.Sent, total.Received = total.Sent+s.Out.Sent, total.Received+s.Out.Received
+		total.Sent, total.Received = total.Sent+s.Sent, total.Received+s.Received
 	}
 	if share := float64(total.Received) / float64(total.Sent); share < 0.68 || share > 0.82 {
 		t.Errorf("%d of %d arrived, want about three quarters", total.Received, total.Sent)
 	}
 
-	o, settled := flood(Send, 200, 100), map[uint64]int{}
+	o, settled := floodOf(100), map[uint64]int{}
 	o.Interval, o.OnReply = time.Millisecond, func(r Reply) { settled[r.Seq]++ }
-	p, err := c.Ping(t.Context(), o)
+	p, err := c.Ping(t.Context(), Test{Op: Send, Size: 200, Window: 4, Verify: true}, o)
 	if err != nil || p.Sent != 100 || p.Received == 100 || len(settled) != 100 {
 		t.Errorf("%+v, %v, %d settled; want some of 100 lost, and each settled", p, err, len(settled))
 	}
@@ -253,24 +262,25 @@ func TestInterruptKeepsTheResult(t *testing.T) {
 	c := startServer(t, ServerConfig{}).dial(t, ClientConfig{})
 	ctx, cancel := context.WithCancel(t.Context())
 	o := brief(Bidir, Send, 1000)
-	o.Duration, o.Interval, o.OnInterval = time.Hour, 10*time.Millisecond, func(s Span) {
-		if s.Out.Received > 0 {
+	o.Duration = time.Hour
+	interrupt := func(s Span) {
+		if s.ForwardBytes > 0 {
 			cancel()
 		}
 	}
-	if s, err := c.Stream(ctx, o); err != nil || s.Out.Received == 0 {
+	if s, err := c.Stream(ctx, o, 10*time.Millisecond, interrupt); err != nil || s.ForwardBytes == 0 {
 		t.Errorf("%+v, %v", s, err)
 	}
 }
 
 func TestPingOutlastsARestart(t *testing.T) {
 	s := startServer(t, ServerConfig{})
-	addr := s.Link().LocalAddr.String()
+	addr := s.ep.LocalAddr().String()
 	c := s.dial(t, ClientConfig{Timeout: time.Second})
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	var answered, lost int
-	o := flood(Send, 64, 0)
+	var o PingOptions
 	o.Flood, o.Interval, o.Persist, o.OnReply = false, 5*time.Millisecond, true, func(r Reply) {
 		if r.Err != nil {
 			lost++
@@ -286,7 +296,7 @@ func TestPingOutlastsARestart(t *testing.T) {
 			cancel()
 		}
 	}
-	if p, err := c.Ping(ctx, o); err != nil || lost == 0 || p.Received < 2 || p.Sent != uint64(answered+lost) {
+	if p, err := c.Ping(ctx, Test{Op: Send, Size: 64, Window: 4, Verify: true}, o); err != nil || lost == 0 || p.Received < 2 || p.Sent != uint64(answered+lost) {
 		t.Errorf("%+v, %v, with %d answered and %d lost", p, err, answered, lost)
 	}
 }
@@ -295,8 +305,8 @@ func TestStreamFailsWhenTheServerStops(t *testing.T) {
 	for _, op := range []Op{Send, Write} {
 		s := startServer(t, ServerConfig{})
 		o := brief(Reverse, op, 1000)
-		o.Duration, o.Interval, o.OnInterval = time.Hour, 5*time.Millisecond, func(Span) { s.stop() }
-		_, err := s.dial(t, ClientConfig{Timeout: 2 * time.Second}).Stream(t.Context(), o)
+		o.Duration = time.Hour
+		_, err := s.dial(t, ClientConfig{Timeout: 2 * time.Second}).Stream(t.Context(), o, 5*time.Millisecond, func(Span) { s.stop() })
 		wantPeerError(t, err, "")
 	}
 }
@@ -308,11 +318,11 @@ func TestAnotherProgramsEndpoint(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer other.Close()
-	c, err := Dial(ClientConfig{Server: other.LocalAddr(), Endpoint: rxd.Config{Addr: loopback}, Timeout: 500 * time.Millisecond})
+	c, err := Dial(ClientConfig{Server: Target{Addr: other.LocalAddr()}, Endpoint: rxd.Config{Addr: loopback}, Timeout: 500 * time.Millisecond})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer c.Close()
-	_, err = c.Ping(t.Context(), flood(Send, 64, 1))
+	_, err = flood(t, c, Send, 64, 1)
 	wantPeerError(t, err, "is it rxdping serve?")
 }

@@ -22,7 +22,7 @@ func TestOnlyASilentServerIsAnOutage(t *testing.T) {
 		{rxd.ErrUnreachable, timeout / 4, false}, // It stalled, and still answers keep-alives.
 		{errors.New("the server gave the test up: no answer"), 0, false},
 	} {
-		s := stream{client: &Client{cfg: ClientConfig{Timeout: timeout}}, flows: []*flow{{}}}
+		s := stream{Client: &Client{cfg: ClientConfig{Timeout: timeout}, flows: []*flow{{}}}}
 		s.flows[0].outages.silence = c.silence
 		if got := s.fellSilent(PeerError{c.err}); got != c.want {
 			t.Errorf("%+v gave %v", c, got)

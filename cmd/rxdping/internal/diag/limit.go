@@ -1,6 +1,7 @@
 package diag
 
 import (
+	"math"
 	"time"
 
 	"github.com/udpfab/udpfab/rxd"
@@ -23,46 +24,65 @@ const (
 	bitRateReached = 0.9
 )
 
+// A Limit is what set a rate.
+type Limit struct {
+	By    rxd.Limit `json:"limited_by"`
+	Share float64   `json:"limited_share,omitempty"` // of the time; zero if it is not timed
+	// Signals are what congestion control had to go by, when it is the limit.
+	Signals []string `json:"congestion_signals,omitempty"`
+}
+
+func limitOf(by rxd.Limit, share float64) *Limit {
+	return &Limit{By: by, Share: math.Round(share*100) / 100}
+}
+
 // Evidence is what is known of a span of a stream.
 type evidence struct {
 	elapsed, outage time.Duration
 	heard           bool // whether any packet came from the server
 	atBitRate       bool
-	senders         int         // how many sessions' times are summed below
-	limited         rxd.Limited // empty for bare datagrams
-	datagrams       datagramTotals
+	senders         int // how many of the sessions that sent data are summed below
+	Counters
+	datagrams datagramTotals
 }
 
-// limit returns what set the rate, and for what share of the time. A wrong
-// cause is worse than none, so it returns no limit if the evidence shows none.
-func (e evidence) limit() (limit rxd.Limit, share float64) {
+// limit returns what set the rate. A wrong cause is worse than none, so it
+// returns nil if the evidence shows none.
+func (e evidence) limit() *Limit {
 	switch outage := shareOf(e.outage, e.elapsed); {
 	case outage >= minLimitShare:
-		return LimitOutage, outage
+		return limitOf(LimitOutage, outage)
 	case e.atBitRate:
-		return LimitBitRate, 0
+		return limitOf(LimitBitRate, 0)
 	case e.senders == 0 || !e.heard:
-		return "", 0
+		return nil
 	case e.datagrams.lostShare() >= minLimitShare:
-		return e.datagrams.lostTo(), 0
+		return limitOf(e.datagrams.lostTo(), 0)
 	}
 	// A sender that hears nothing fills its window, which rxd counts as
 	// congestion control. That time belongs to the outage.
 	senders := time.Duration(e.senders)
-	limit = LimitSender
+	by, share := LimitSender, 0.0
 	for _, held := range []struct {
 		limit rxd.Limit
 		time  time.Duration
 	}{
-		{rxd.LimitWindow, e.limited.Window}, {rxd.LimitCredit, e.limited.Credit},
-		{rxd.LimitReceiver, e.limited.Receiver}, {rxd.LimitSocket, e.limited.Socket},
+		{rxd.LimitWindow, e.Limited.Window}, {rxd.LimitCredit, e.Limited.Credit},
+		{rxd.LimitReceiver, e.Limited.Receiver}, {rxd.LimitSocket, e.Limited.Socket},
 		{e.datagrams.waitedFor(), e.datagrams.windowFull},
 	} {
 		if s := shareOf(held.time/senders-e.outage, e.elapsed); s >= minLimitShare && s > share {
-			limit, share = held.limit, s
+			by, share = held.limit, s
 		}
 	}
-	return limit, share
+	limit := limitOf(by, share)
+	if by == rxd.LimitWindow && e.ECNMarks > 0 {
+		limit.Signals = append(limit.Signals, "ecn")
+	}
+	if by == rxd.LimitWindow && e.Lost() > 0 {
+		limit.Signals = append(limit.Signals, "loss")
+	}
+	return limit
 }
 
 func shareOf(part, whole time.Duration) float64 { return min(1, float64(part)/float64(max(whole, 1))) }
@@ -76,17 +96,11 @@ type datagramTotals struct {
 	roundTrips, inServer, inQueues time.Duration
 }
 
-func (t datagramTotals) plus(u datagramTotals) datagramTotals {
+func (t datagramTotals) plus(sign int, u datagramTotals) datagramTotals {
+	k, d := uint64(sign), time.Duration(sign)
 	return datagramTotals{
-		t.passed + u.passed, t.received + u.received, t.socketDrops + u.socketDrops,
-		t.windowFull + u.windowFull, t.roundTrips + u.roundTrips, t.inServer + u.inServer, t.inQueues + u.inQueues,
-	}
-}
-
-func (t datagramTotals) since(u datagramTotals) datagramTotals {
-	return datagramTotals{
-		t.passed - u.passed, t.received - u.received, t.socketDrops - u.socketDrops,
-		t.windowFull - u.windowFull, t.roundTrips - u.roundTrips, t.inServer - u.inServer, t.inQueues - u.inQueues,
+		t.passed + k*u.passed, t.received + k*u.received, t.socketDrops + k*u.socketDrops,
+		t.windowFull + d*u.windowFull, t.roundTrips + d*u.roundTrips, t.inServer + d*u.inServer, t.inQueues + d*u.inQueues,
 	}
 }
 

@@ -1,6 +1,7 @@
 package diag
 
 import (
+	"cmp"
 	"testing"
 	"time"
 
@@ -14,13 +15,13 @@ func TestLimit(t *testing.T) {
 		share float64
 	}{
 		"nothing":                 {evidence{}, LimitSender, 0},
-		"too brief":               {evidence{limited: rxd.Limited{Socket: 5}}, LimitSender, 0},
-		"the longest":             {evidence{limited: rxd.Limited{Window: 30, Receiver: 50}}, rxd.LimitReceiver, 0.5},
-		"two senders":             {evidence{senders: 1, limited: rxd.Limited{Credit: 100}}, rxd.LimitCredit, 0.5},
+		"too brief":               {evidence{Counters: Counters{Limited: rxd.Limited{Socket: 5}}}, LimitSender, 0},
+		"the longest":             {evidence{Counters: Counters{Limited: rxd.Limited{Window: 30, Receiver: 50}}}, rxd.LimitReceiver, 0.5},
+		"two senders":             {evidence{senders: 1, Counters: Counters{Limited: rxd.Limited{Credit: 100}}}, rxd.LimitCredit, 0.5},
 		"the sender is not known": {evidence{senders: -1}, "", 0},
-		"an outage":               {evidence{outage: 30, limited: rxd.Limited{Window: 100}}, LimitOutage, 0.3},
-		"a brief outage":          {evidence{outage: 15, limited: rxd.Limited{Window: 25}}, LimitSender, 0},
-		"bursts at a bit rate":    {evidence{atBitRate: true, limited: rxd.Limited{Window: 50}}, LimitBitRate, 0},
+		"an outage":               {evidence{outage: 30, Counters: Counters{Limited: rxd.Limited{Window: 100}}}, LimitOutage, 0.3},
+		"a brief outage":          {evidence{outage: 15, Counters: Counters{Limited: rxd.Limited{Window: 25}}}, LimitSender, 0},
+		"bursts at a bit rate":    {evidence{atBitRate: true, Counters: Counters{Limited: rxd.Limited{Window: 50}}}, LimitBitRate, 0},
 		"a policer":               {evidence{datagrams: datagramTotals{passed: 10, received: 5}}, LimitNetwork, 0},
 		"a full socket":           {evidence{datagrams: datagramTotals{passed: 10, received: 5, socketDrops: 1}}, rxd.LimitReceiver, 0},
 		"light loss":              {evidence{datagrams: datagramTotals{passed: 100, received: 98}}, LimitSender, 0},
@@ -31,8 +32,8 @@ func TestLimit(t *testing.T) {
 	} {
 		c.elapsed, c.heard = 100, true
 		c.senders++ // the table gives those beyond the usual one
-		if got, share := c.limit(); got != c.want || share != c.share {
-			t.Errorf("%s: got %q %v, want %q %v", name, got, share, c.want, c.share)
+		if got := cmp.Or(c.limit(), new(Limit)); got.By != c.want || got.Share != c.share {
+			t.Errorf("%s: got %q %v, want %q %v", name, got.By, got.Share, c.want, c.share)
 		}
 	}
 }

@@ -2,6 +2,7 @@ package diag
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -24,8 +25,9 @@ type loop struct {
 	link    string
 	lastID  uint64
 	entries [256]cq.Entry
-	touched []*party // those that have something to post at the end of this turn
-	paced   []*party // those that issue operations by the clock
+	// touched has the parties that may have something to post at the end of this
+	// turn. One that issues operations by the clock always may.
+	touched []*party
 }
 
 // A handler is the Context of an operation that has no slot.
@@ -64,44 +66,43 @@ func (l *loop) turn(ctx context.Context) error {
 		}
 		e.Context, e.Buf = nil, nil // or they would keep a finished test's memory
 	}
-	for _, p := range l.paced {
-		l.touch(p)
-	}
 	for _, p := range l.touched {
-		p.touched = false
-		if p.closed {
-			continue
-		}
-		p.flush(now)
-		if p.onTurn != nil {
+		if !p.closed {
+			p.flush(now)
 			p.onTurn()
 		}
+		p.touched = p.paced()
 	}
-	clear(l.touched)
-	l.touched = l.touched[:0]
+	l.touched = slices.DeleteFunc(l.touched, func(p *party) bool { return !p.touched })
 	return err
 }
 
 // untilDue returns how long it is until a paced party may issue its next operation.
 func (l *loop) untilDue() time.Duration {
 	pause := Forever
-	for _, p := range l.paced {
+	for _, p := range l.touched {
 		pause = min(pause, p.untilDue())
 	}
 	return max(pause, minPause)
 }
 
 // pulseOf reads the session with a peer. Of several paths, the slowest gives the
-// round trip. It is safe on any goroutine.
+// round trip.
 func (l *loop) pulseOf(peer av.Addr) pulse {
 	stats, _ := l.ep.PeerStats(peer)
-	p := pulse{heard: stats.PacketsReceived, unanswered: stats.Unanswered}
+	p := pulse{heard: stats.PacketsReceived, moved: stats.BytesSent + stats.BytesReceived, unanswered: stats.Unanswered}
 	for _, path := range stats.Paths {
 		if path.Up && path.RTT > p.rtt {
 			p.rtt, p.leastRTT = path.RTT, path.MinRTT
 		}
 	}
 	return p
+}
+
+// Report returns the endpoint's own totals, as the Client of the result.
+func (l *loop) Report() Report {
+	stats := l.ep.Stats()
+	return Report{Client: countersOf(l.link, stats), Link: l.ep.Info().Link, Extra: stats.Link.Extra}
 }
 
 func (l *loop) touch(p *party) {

@@ -1,7 +1,6 @@
 package diag
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,7 +26,6 @@ const (
 	maxMeshJobs = 4
 	// maxLinkError bounds the text of one link's error, and so a reply.
 	maxLinkError = 300
-	maxMeshReply = 64 << 10
 
 	meshPingSize = 64
 	// After the pings come a few writes of meshWriteSize, for up to meshWriteTime.
@@ -55,14 +53,9 @@ type MeshPings struct {
 // A meshRequest asks a server to ping other servers.
 type meshRequest struct {
 	MeshPings
-	Peers []meshPeer `json:"peers"`
+	Peers []Target `json:"peers"`
 	// Recall asks for no pings, but whether any packet has come from each peer.
 	Recall bool `json:"recall,omitempty"`
-}
-
-type meshPeer struct {
-	Addr netip.AddrPort `json:"addr"`
-	Name string         `json:"name,omitempty"` // what its certificate must have, in place of the address
 }
 
 func (r *meshRequest) check(client netip.AddrPort) error {
@@ -89,90 +82,82 @@ func (r *meshRequest) check(client netip.AddrPort) error {
 
 // A MeshLink is what one server found when it pinged another.
 type MeshLink struct {
-	Sent     uint64 `json:"sent"`
-	Received uint64 `json:"received"`
-	// Lost counts the packets that had to be sent again on the way out. Loss on
-	// the way back shows in the link of the other direction.
-	Lost   uint64        `json:"lost"`
-	Median time.Duration `json:"median_ns"`
-	Max    time.Duration `json:"max_ns"`
-	Error  string        `json:"error,omitempty"`
-
-	// Write is the least time that 1 MiB took. If Unfinished, the wait ended first.
-	Write      time.Duration `json:"write_ns"`
-	Unfinished bool          `json:"unfinished,omitempty"`
-	MaxPayload int           `json:"max_payload"` // the size of packet that the writes came to use
-
+	LinkFigures
+	Unfinished bool `json:"unfinished,omitempty"` // the wait for the first write ended before it did
 	// UnansweredPort is where the pings were sent from, if no packet came back.
-	// Arrived says that the other server received them all the same.
 	UnansweredPort uint16 `json:"unanswered_port,omitempty"`
-	Arrived        bool   `json:"arrived,omitempty"`
 }
 
-// Loss returns the share of the packets that did not get through.
-func (l MeshLink) Loss() float64 {
-	if l.Received == 0 {
-		return 1
-	}
-	tries := float64(max(l.Sent, l.Received)) + float64(l.Lost)
-	return 1 - float64(l.Received)/tries
+// LinkFigures are the part of a MeshLink that a user sees.
+type LinkFigures struct {
+	Sent     uint64 `json:"sent"`
+	Received uint64 `json:"received"`
+	// Loss is the share of the packets that did not get through on the way out.
+	// Loss on the way back shows in the link of the other direction.
+	Loss       float64 `json:"loss"`
+	Median     Micros  `json:"rtt_p50_us,omitempty"`
+	Max        Micros  `json:"rtt_max_us,omitempty"`
+	Write      Micros  `json:"write_us,omitempty"`     // the least time that 1 MiB took
+	MaxPayload int     `json:"max_payload,omitempty"`  // the size of packet that the writes came to use
+	Arrived    bool    `json:"blocked_back,omitempty"` // the other server received the unanswered pings
+	Error      string  `json:"error,omitempty"`
+}
+
+// MeshServed says that other servers have been tested for a client.
+type MeshServed struct {
+	Client netip.AddrPort `json:"peer"`
+	Peers  uint64         `json:"hosts"`
 }
 
 // startMesh begins to test other servers for a client, or refuses to.
 func (s *Server) startMesh(ctx context.Context, client av.Addr, from netip.AddrPort, req *meshRequest) {
-	if err := s.admitMesh(from, req); err != nil {
-		s.reply(client, tagStarted, reply{Error: "refused the mesh: " + err.Error()})
-		s.cfg.Log.Refusal(Refusal{Client: from, Reason: err.Error()})
-		return
+	switch err := req.check(from); {
+	case !demandsProof(s.cfg.Endpoint):
+		s.refuseMesh(client, from, ErrMeshNeedsProof)
+	case err != nil:
+		s.refuseMesh(client, from, err)
+	case !s.meshJobs.TryGo(func() error { return s.runMesh(ctx, client, from, req) }):
+		s.refuseMesh(client, from, errors.New("the server is busy with other meshes: try later"))
+	default:
+		s.reply(client, tagStarted, reply{Version: Version()})
 	}
-	s.reply(client, tagStarted, reply{Version: Version()})
+}
+
+func (s *Server) refuseMesh(client av.Addr, from netip.AddrPort, why error) {
+	s.reply(client, tagStarted, reply{Error: "refused the mesh: " + why.Error()})
+	s.cfg.Log(Refusal{Client: from, Reason: why.Error()})
+}
+
+// runMesh answers a request, and stops early if the client goes away.
+func (s *Server) runMesh(ctx context.Context, client av.Addr, from netip.AddrPort, req *meshRequest) error {
+	links := make([]MeshLink, len(req.Peers))
 	if req.Recall {
-		links := make([]MeshLink, len(req.Peers))
 		for i, peer := range req.Peers {
 			links[i].Arrived = s.senders.has(peer.Addr)
 		}
-		s.reply(client, tagEnded, reply{Links: links})
-		return
+	} else {
+		watched, cancel := context.WithCancel(ctx)
+		go func() {
+			defer cancel()
+			_, _ = s.ep.Do(watched, control(rxd.OpRecv, tagUnused, client, nil))
+		}()
+		s.testPeers(watched, req, links)
+		cancel()
+		s.cfg.Log(MeshServed{from, uint64(len(req.Peers))})
 	}
-	s.meshCount.Add(1)
-	s.meshJobs.Go(func() {
-		defer s.meshCount.Add(-1)
-		links := s.testPeers(ctx, client, req)
-		s.cfg.Log.Mesh(from, len(req.Peers))
-		sending, cancel := context.WithTimeout(ctx, MaxMeshTimeout)
-		defer cancel()
-		// A failure means that the client has gone, and there is nobody to tell.
-		_, _ = s.ep.Do(sending, rxd.Op{
-			Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tagEnded, Peer: client, Buf: encode(reply{Links: links}),
-		})
-	})
-}
-
-func (s *Server) admitMesh(from netip.AddrPort, req *meshRequest) error {
-	switch {
-	case !demandsProof(s.cfg.Endpoint):
-		return ErrMeshNeedsProof
-	case s.meshCount.Load() >= maxMeshJobs:
-		return errors.New("the server is busy with other meshes: try later")
-	}
-	return req.check(from)
-}
-
-// testPeers tests all the peers of a request, and stops early if the client goes away.
-func (s *Server) testPeers(ctx context.Context, client av.Addr, req *meshRequest) []MeshLink {
-	var watching, pinging sync.WaitGroup
-	defer watching.Wait()
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithTimeout(ctx, MaxMeshTimeout)
 	defer cancel()
-	watching.Go(func() {
-		defer cancel()
-		_, _ = s.ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tagUnused, Peer: client})
-	})
-	links, clients := make([]MeshLink, len(req.Peers)), make([]*Client, len(req.Peers))
+	_, err := s.ep.Do(ctx, control(rxd.OpSend, tagEnded, client, encode(reply{Links: links})))
+	return err
+}
+
+func (s *Server) testPeers(ctx context.Context, req *meshRequest, links []MeshLink) {
+	var pinging sync.WaitGroup
+	clients := make([]*Client, len(req.Peers))
 	for i, peer := range req.Peers {
 		c, err := s.dialPeer(peer, req.Timeout)
 		if err != nil {
-			links[i].fail(err)
+			links[i].Loss, links[i].Error = 1, linkError(err)
 			continue
 		}
 		defer c.Close()
@@ -185,10 +170,9 @@ func (s *Server) testPeers(ctx context.Context, client av.Addr, req *meshRequest
 			links[i].write(ctx, c)
 		}
 	}
-	return links
 }
 
-func (s *Server) dialPeer(peer meshPeer, timeout time.Duration) (*Client, error) {
+func (s *Server) dialPeer(peer Target, timeout time.Duration) (*Client, error) {
 	own := s.cfg.Endpoint
 	endpoint := rxd.Config{
 		Addr: ClientAddress(peer.Addr.Addr()), Driver: s.cfg.MeshDriver,
@@ -196,23 +180,21 @@ func (s *Server) dialPeer(peer meshPeer, timeout time.Duration) (*Client, error)
 		Spin: -1, // Spinning endpoints would delay each other, and that would show as round trip.
 	}
 	// A server that listens on one address is tested at it, so it tests from it too.
-	if ip := s.Link().LocalAddr.Addr(); ip.IsGlobalUnicast() && ip.Is4() == peer.Addr.Addr().Is4() {
+	if ip := s.ep.LocalAddr().Addr(); ip.IsGlobalUnicast() && ip.Is4() == peer.Addr.Addr().Is4() {
 		endpoint.Addr = netip.AddrPortFrom(ip, 0).String()
 	}
-	return Dial(ClientConfig{Server: peer.Addr, Name: peer.Name, Endpoint: endpoint, Timeout: timeout})
+	return Dial(ClientConfig{Server: peer, Endpoint: endpoint, Timeout: timeout})
 }
 
-func (l *MeshLink) fail(err error) {
-	l.Error = fmt.Sprintf("%.*s", maxLinkError, Printable(err.Error()))
-}
+func linkError(err error) string { return fmt.Sprintf("%.*s", maxLinkError, ErrorText(err)) }
 
 func (l *MeshLink) ping(ctx context.Context, c *Client, o MeshPings) {
-	pings, err := c.Ping(ctx, PingOptions{Test: Test{Op: Send, Size: meshPingSize, Window: 1}, Count: o.Count, Interval: o.Interval})
+	pings, err := c.Ping(ctx, Test{Op: Send, Size: meshPingSize, Window: 1}, PingOptions{Count: o.Count, Interval: o.Interval})
 	report := c.Report()
-	l.Sent, l.Received, l.Lost = pings.Sent, pings.Received, report.Client.Lost()
-	l.Median, l.Max = pings.RTT.Percentile(50), pings.RTT.Max
-	if err != nil {
-		l.fail(err)
+	l.Sent, l.Received, l.Error = pings.Sent, pings.Received, linkError(err)
+	l.Loss = 1 - float64(l.Received)/float64(max(l.Sent+report.Client.Lost(), 1))
+	if pings.Received > 0 {
+		l.Median, l.Max = pings.P50, pings.Max
 	}
 	if !report.Answered() {
 		l.UnansweredPort = report.Link.LocalAddr.Port()
@@ -222,13 +204,16 @@ func (l *MeshLink) ping(ctx context.Context, c *Client, o MeshPings) {
 // write times the writes. Their failure does not make the link down, since its pings were answered.
 func (l *MeshLink) write(ctx context.Context, c *Client) {
 	began := time.Now()
-	writes, _ := c.Ping(ctx, PingOptions{
-		Test: Test{Op: Write, Size: meshWriteSize, Window: 1}, Count: meshWrites, Duration: meshWriteTime, Flood: true, Interval: Forever,
-	})
-	if writes.Sent == 0 {
+	writes, _ := c.Ping(ctx, Test{Op: Write, Size: meshWriteSize, Window: 1},
+		PingOptions{Count: meshWrites, Duration: meshWriteTime, Flood: true, Interval: Forever})
+	switch {
+	case writes.Sent == 0:
 		return
+	case writes.Received == 0:
+		l.Write, l.Unfinished = InMicros(time.Since(began)), true
+	default:
+		l.Write = writes.Min
 	}
-	l.Write, l.Unfinished = cmp.Or(writes.RTT.Min, time.Since(began)), writes.Received == 0
 	for _, path := range c.Report().Paths {
 		l.MaxPayload = max(l.MaxPayload, path.MaxPayload)
 	}

@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -22,7 +21,7 @@ var (
 func requestFor(o MeshPings, peers ...netip.AddrPort) *meshRequest {
 	r := &meshRequest{MeshPings: o}
 	for _, peer := range peers {
-		r.Peers = append(r.Peers, meshPeer{Addr: peer})
+		r.Peers = append(r.Peers, Target{Addr: peer})
 	}
 	return r
 }
@@ -33,7 +32,7 @@ func meshOf(o MeshPings, peers ...netip.AddrPort) []byte {
 
 func TestOnlyAServerWithASecretRunsAMesh(t *testing.T) {
 	s, peer := startServer(t, ServerConfig{}), startServer(t, ServerConfig{})
-	wantPeerError(t, s.raw(t, rxd.Config{}).start(meshOf(fewPings, peer.Link().LocalAddr)), "--secret-file")
+	wantPeerError(t, s.raw(t, rxd.Config{}).start(meshOf(fewPings, peer.ep.LocalAddr())), "--secret-file")
 	if n := peer.Report().Client.Packets; n > 0 {
 		t.Errorf("the peer saw %d packets", n)
 	}
@@ -63,15 +62,15 @@ func TestMeshRequestsAreBounded(t *testing.T) {
 	}
 	longest := netip.MustParseAddrPort("[fe80:1111:2222:3333:4444:5555:6666:7777%interface-name0]:65535")
 	named := meshRequest{MeshPings: MeshPings{MaxMeshCount, MaxMeshInterval, MaxMeshTimeout}}
-	named.Peers = slices.Repeat([]meshPeer{{longest, strings.Repeat("n", 253)}}, meshBatch)
-	if n := len(encodeRequest(request{Mesh: &named})); n > maxControl {
+	named.Peers = slices.Repeat([]Target{{longest, strings.Repeat("n", 253)}}, meshBatch)
+	if n := len(encodeRequest(request{Mesh: &named})); n > maxRequest {
 		t.Errorf("a request with the longest names has %d bytes", n)
 	}
 }
 
 func TestAMeshStopsWithItsClient(t *testing.T) {
 	s := startServer(t, ServerConfig{Endpoint: encrypted})
-	endless := meshOf(MeshPings{MaxMeshCount, time.Second, patience}, startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr)
+	endless := meshOf(MeshPings{MaxMeshCount, time.Second, patience}, startServer(t, ServerConfig{Endpoint: encrypted}).ep.LocalAddr())
 	c := s.raw(t, encrypted)
 	for range maxMeshJobs {
 		if err := c.start(endless); err != nil {
@@ -94,7 +93,7 @@ func TestAMeshStopsWithItsClient(t *testing.T) {
 func TestRowsOfSeveralBatches(t *testing.T) {
 	hosts := make([]MeshHost, meshBatch+2)
 	for i := range hosts {
-		hosts[i].Server = startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr
+		hosts[i].Addr = startServer(t, ServerConfig{Endpoint: encrypted}).ep.LocalAddr()
 	}
 	if err := Mesh(t.Context(), encrypted, hosts, fewPings); err != nil {
 		t.Fatal(err)
@@ -136,8 +135,8 @@ func TestAMeshTellsWhichWayABlockGoes(t *testing.T) {
 		return l
 	})
 	hosts := []MeshHost{
-		{Server: startServer(t, ServerConfig{Endpoint: encrypted}).Link().LocalAddr},
-		{Server: startServer(t, ServerConfig{Endpoint: muted, MeshDriver: muted.Driver}).Link().LocalAddr},
+		{Target: Target{Addr: startServer(t, ServerConfig{Endpoint: encrypted}).ep.LocalAddr()}},
+		{Target: Target{Addr: startServer(t, ServerConfig{Endpoint: muted, MeshDriver: muted.Driver}).ep.LocalAddr()}},
 	}
 	if err := Mesh(t.Context(), asking, hosts, MeshPings{1, MinMeshInterval, 2 * time.Second}); err != nil {
 		t.Fatal(err)
@@ -150,13 +149,13 @@ func TestAMeshTellsWhichWayABlockGoes(t *testing.T) {
 
 func TestRefusalsAreReportedSparingly(t *testing.T) {
 	reports := 0
-	w := refusalWatcher{report: func(Refusal) { reports++ }}
+	w := refusalWatcher{report: func(any) { reports++ }}
 	now := time.Now()
 	for port := range uint16(10 * maxRefusals) {
-		w.refused(netip.AddrPortFrom(netip.IPv6Loopback(), port), wire.RefusedFull, now)
+		w.reportIfNew(Refusal{Client: netip.AddrPortFrom(netip.IPv6Loopback(), port)}, now)
 	}
 	for range 3 {
-		w.refused(netip.AddrPort{}, wire.RefusedFull, now.Add(refusalPeriod))
+		w.reportIfNew(Refusal{}, now.Add(refusalPeriod))
 	}
 	if reports != maxRefusals+1 {
 		t.Errorf("%d reports, want %d", reports, maxRefusals+1)

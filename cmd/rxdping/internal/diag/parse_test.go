@@ -23,13 +23,13 @@ func wantPrintable(t *testing.T, s string) {
 func FuzzRequest(f *testing.F) {
 	f.Add(startOf(Test{Mode: Bidir, Op: Send, Size: MaxSize, Window: MaxWindow, Verify: true}))
 	f.Add(startOf(Test{Mode: RoundTrip, Op: Atomic, Size: AtomicSize, Window: 1}))
-	f.Add([]byte(`{"version":3,"test":{"mode":"\u001b[2J","size":-1}}`))
-	f.Add([]byte(`{"version":3,"mesh":{"count":1,"interval_ns":1000000,"timeout_ns":1,"peers":[{"addr":"[fe80::1%\u001b]:0"}]}}`))
+	f.Add([]byte(`{"version":4,"test":{"mode":"\u001b[2J","size":-1}}`))
+	f.Add([]byte(`{"version":4,"mesh":{"count":1,"interval_ns":1000000,"timeout_ns":1,"peers":[{"addr":"[fe80::1%\u001b]:0"}]}}`))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseRequest(tagStart, b)
 		if err != nil {
 			wantPrintable(t, err.Error())
-			if n := len(encode(reply{Error: err.Error()})); n > maxControl {
+			if n := len(encode(reply{Error: err.Error()})); n > maxRequest {
 				t.Fatalf("the refusal has %d bytes", n)
 			}
 			return
@@ -51,7 +51,7 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzReply(f *testing.F) {
 	f.Add(encode(reply{Error: "\x1b]0;x\a"}))
-	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{Error: "\a"}}}))
+	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{LinkFigures: LinkFigures{Error: "\a"}}}}))
 	f.Add(encode(reply{Counters: Counters{Link: "\u009b2J", Trouble: Trouble{Drops: map[string]uint64{"\r": 1}}}}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseReply(b)
@@ -100,18 +100,19 @@ func TestTimes(t *testing.T) {
 	for i := 1000; i >= 1; i-- {
 		times.add(time.Duration(i) * time.Microsecond)
 	}
-	for p, want := range map[float64]time.Duration{50: 500_000, 99: 990_000, 100: 1_000_000} {
-		if got := times.Percentile(p); (got - want).Abs() > want/500 {
-			t.Errorf("p%v = %v, want %v", p, got, want)
+	times = times.summarized()
+	for got, want := range map[Micros]float64{times.P50: 500, times.P99: 990, times.P999: 999} {
+		if math.Abs(float64(got)-want) > want/500 {
+			t.Errorf("a percentile is %v, want %v µs", got, want)
 		}
 	}
-	if times.Min != time.Microsecond || times.Max != time.Millisecond || times.Mean() != 500500 {
-		t.Errorf("min %v, mean %v, max %v", times.Min, times.Mean(), times.Max)
+	if times.Min != 1 || times.Max != 1000 || times.Mean != 500.5 {
+		t.Errorf("min %v, mean %v, max %v", times.Min, times.Mean, times.Max)
 	}
 	var counted int64
 	for _, b := range times.Buckets(3) {
 		counted += b.Count
-		if math.Abs(float64(counted)-b.UpTo) > 1 {
+		if math.Abs(float64(counted)-float64(b.UpTo)) > 1 {
 			t.Errorf("%d times are up to %v", counted, b.UpTo)
 		}
 	}

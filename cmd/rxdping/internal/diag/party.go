@@ -1,7 +1,7 @@
 package diag
 
 import (
-	"fmt"
+	"cmp"
 	"slices"
 	"time"
 
@@ -42,8 +42,8 @@ type party struct {
 	err                         error
 	touched, closed             bool
 
-	onComplete func(seq uint64, intact bool)
-	onTurn     func() // after each turn of the loop that touched it
+	onComplete replyFunc // may be nil
+	onTurn     func()    // after each turn of the loop that touched it
 }
 
 // A slot follows one operation at a time, as its Context.
@@ -97,7 +97,7 @@ func (t Test) buffers(server bool) (issuing, answering int) {
 // memory returns the bytes that one end of t takes.
 func (t Test) memory(server bool) int64 {
 	issuing, answering := t.buffers(server)
-	return int64(1+issuing+answering)*int64(t.Size) + patternShifts + maxControl + 3*slotCost*int64(t.Window)
+	return int64(1+issuing+answering)*int64(t.Size) + patternShifts + maxRequest + 3*slotCost*int64(t.Window)
 }
 
 func (l *loop) newParty(t Test, peer av.Addr, server bool) (p *party, err error) {
@@ -148,17 +148,17 @@ func (p *party) start(peerKey uint64) {
 	}
 	if p.Mode != RoundTrip && len(p.idle) > 0 {
 		p.limit = min(2, p.Window)
-		if p.BitRate > 0 {
-			p.loop.paced = append(p.loop.paced, p)
-		}
 	}
 	p.flush(p.startedAt)
+	p.loop.touch(p)
 }
+
+func (p *party) paced() bool { return p.BitRate > 0 && p.limit > 0 }
 
 // untilDue returns how soon the BitRate allows the next operation, or Forever if
 // something else holds it back.
 func (p *party) untilDue() time.Duration {
-	if p.inFlight() >= p.limit || p.Count > 0 && p.Issued >= p.Count {
+	if !p.paced() || p.inFlight() >= p.limit || p.Count > 0 && p.Issued >= p.Count {
 		return Forever
 	}
 	return p.TimeFor(p.Issued+1) - time.Since(p.startedAt)
@@ -176,7 +176,7 @@ func (p *party) settled(peerIssued uint64) bool {
 // close hands back every buffer. Entries that are still to come are ignored.
 func (p *party) close() {
 	p.closed = true
-	p.loop.paced = slices.DeleteFunc(p.loop.paced, func(other *party) bool { return other == p })
+	p.stopIssuing()
 	p.loop.ep.Cancel(p.id)
 	if p.region != nil {
 		_ = p.region.Close() // it fails only if closed already
@@ -302,7 +302,8 @@ func (p *party) adjustLimit(took time.Duration) {
 
 // control posts a control message's send or receive, on behalf of the party.
 func (p *party) control(kind rxd.Kind, tag uint64, buf []byte, then handler) {
-	op := rxd.Op{Kind: kind, Flags: rxd.Tagged, Tag: tag, Peer: p.peer, Buf: buf, ID: p.id}
+	op := control(kind, tag, p.peer, buf)
+	op.ID = p.id
 	op.Context = handler(func(e *cq.Entry) {
 		switch {
 		case p.closed || p.err != nil:
@@ -313,7 +314,6 @@ func (p *party) control(kind rxd.Kind, tag uint64, buf []byte, then handler) {
 		}
 		p.loop.touch(p)
 	})
-	if _, err := p.loop.ep.Post(op); err != nil && p.err == nil {
-		p.err = fmt.Errorf("post a control message: %w", err)
-	}
+	_, err := p.loop.ep.Post(op)
+	p.err = cmp.Or(p.err, err)
 }

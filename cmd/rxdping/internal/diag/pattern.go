@@ -30,4 +30,5 @@ func patternOffset(seq uint64) uint64 { return seq % patternShifts }
 
 func (p pattern) payload(seq uint64) []byte { return p[patternOffset(seq):][:len(p)-patternShifts] }
 
-func (p pattern) matches(seq uint64, b []byte) bool { return bytes.Equal(b, p.payload(seq)) }
+// matches reports whether b is a payload, or the start of one.
+func (p pattern) matches(seq uint64, b []byte) bool { return bytes.HasPrefix(p.payload(seq), b) }

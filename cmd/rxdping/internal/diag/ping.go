@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 )
 
@@ -23,7 +24,6 @@ const (
 
 // PingOptions describe a series of round trips. Zero limits do not apply.
 type PingOptions struct {
-	Test
 	Interval time.Duration // between probes
 	Flood    bool          // also send as soon as the last probe is settled
 
@@ -45,148 +45,122 @@ type PingOptions struct {
 // A Reply is what became of a probe.
 type Reply struct {
 	Seq     uint64 // from 1
-	RTT     time.Duration
-	Corrupt bool
-	Err     error // why it has no answer
+	RTT     Micros
+	Corrupt uint64 // 0 or 1
+	Err     error  // why it has no answer
 }
 
 // Pings is the result of a series of round trips.
 type Pings struct {
-	Sent, Received, Corrupt uint64
-	RTT                     *Times
-	Counters                Counters // of both ends
+	Counts
+	*Times  // nil if no reply came
+	Trouble // of both ends
 }
 
 // A pinger runs one series.
 type pinger struct {
 	PingOptions
 	Pings
-	client *Client
-	prober exchange // nil while the server is away
-	away   error    // why it is away
+	*flow
+	cfg  ClientConfig
+	test Test
+	away error // why the server is away; nil while the test runs
 
-	pending  []probe // in the order sent; the first is not settled
-	first    uint64  // the prober's number for pending[0]
+	pending  []probe // in the order sent
 	start    time.Time
 	sendAt   time.Time
 	cutoff   time.Time     // once set, nothing is sent and nothing waits beyond it
-	opening  time.Duration // how long the test took to begin, which is at least a round trip
+	slowest  time.Duration // of the round trips, and of the test's beginning, which is at least one
 	wakeAt   time.Time
 	wake     context.Context
 	stopWake context.CancelFunc
 }
 
 type probe struct {
-	seq     uint64
+	seq, id uint64 // in the series, and in the transport's test
 	sentAt  time.Time
-	settled bool
 }
 
 // Ping measures round trips.
-func (c *Client) Ping(ctx context.Context, o PingOptions) (Pings, error) {
-	o.Mode = RoundTrip
-	p := &pinger{PingOptions: o, Pings: Pings{RTT: newTimes()}, client: c, start: time.Now()}
-	if err := o.check(); err != nil {
-		return p.Pings, err
+func (c *Client) Ping(ctx context.Context, t Test, o PingOptions) (Pings, error) {
+	t.Mode = RoundTrip
+	p := &pinger{flow: c.flows[0], cfg: c.cfg, test: t, Pings: Pings{Times: newTimes()}}
+	before := c.Report().Client
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(o.Deadline, Forever))
+	defer cancel()
+	err := p.measure(ctx, o)
+	var server *Counters
+	if err == nil && p.away == nil && p.Received > 0 {
+		server, err = c.end(ctx, c.flows[:1])
 	}
-	before := c.Report().Total()
-	if o.Deadline > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, o.Deadline)
-		defer cancel()
-	}
-	err := p.measure(ctx)
-	if p.prober != nil {
-		if err == nil && p.Received > 0 {
-			grace, cancel := withGrace(ctx)
-			defer cancel()
-			err = p.prober.end(grace)
-			if grace.Err() != nil {
-				err = nil
-			}
-		}
-		p.prober.close()
-	}
-	p.Counters = c.Report().Total().Since(before)
-	return p.Pings, cmp.Or(err, p.verdict())
-}
-
-func (p *pinger) verdict() error {
+	p.Times, p.Trouble = p.summarized(), c.Report().Client.plus(-1, &before).plus(1, server).Trouble
 	switch {
-	case p.away != nil:
-		return p.away
+	case err != nil || p.away != nil:
+		return p.Pings, cmp.Or(err, p.away)
 	case p.Received == 0:
-		return p.client.unanswered()
-	case p.Deadline > 0 && p.Received < p.Count:
-		return peerErrorf("%d of %d replies had come at the deadline", p.Received, p.Count)
+		return p.Pings, c.unanswered()
+	case o.Deadline > 0 && p.Received < o.Count:
+		return p.Pings, PeerErrorf("%d of %d replies had come at the deadline", p.Received, o.Count)
 	}
-	return verified(p.Corrupt)
+	return p.Pings, verified(p.Corrupt)
 }
 
-func (p *pinger) measure(ctx context.Context) error {
-	if err := p.connect(ctx); err != nil {
-		if ctx.Err() != nil {
-			return nil
-		}
-		if !p.survives(err) || p.Deadline == 0 {
-			return err
-		}
-		p.away = err
+func (p *pinger) measure(ctx context.Context, o PingOptions) error {
+	p.connect(ctx)
+	if ctx.Err() != nil || p.away != nil && (!o.survives(p.away) || o.Deadline == 0) {
+		return nil
 	}
-	if o := p.PingOptions; o.Warmup > 0 {
-		p.PingOptions = PingOptions{Interval: o.Interval, Flood: true, Duration: o.Warmup}
-		err := p.series(ctx)
-		p.PingOptions, p.Pings = o, Pings{RTT: newTimes(), Corrupt: p.Corrupt}
+	if o.Warmup > 0 {
+		err := p.series(ctx, PingOptions{Interval: o.Interval, Flood: true, Duration: o.Warmup})
+		p.Pings = Pings{Times: newTimes(), Counts: Counts{Corrupt: p.Corrupt}}
 		if err != nil {
 			return err
 		}
 	}
-	return p.series(ctx)
+	return p.series(ctx, o)
 }
 
-func (p *pinger) connect(ctx context.Context) error {
+// connect begins the test, or notes why the server is away. Being interrupted changes nothing.
+func (p *pinger) connect(ctx context.Context) {
 	start := time.Now()
-	prober, err := p.client.transports[0].begin(ctx, p.Test, 0)
-	if err == nil {
-		p.prober, p.away, p.opening = prober, nil, time.Since(start)
-		prober.onReply(p.answered)
+	err := p.begin(ctx, p.test, p.answered)
+	if err == nil || ctx.Err() == nil {
+		p.away, p.slowest = err, time.Since(start)
 	}
-	return err
 }
 
-func (p *pinger) survives(err error) bool { return p.Persist && errors.As(err, new(PeerError)) }
+func (o PingOptions) survives(err error) bool { return o.Persist && errors.As(err, new(PeerError)) }
 
-func (p *pinger) series(ctx context.Context) error {
-	p.start = time.Now()
+func (p *pinger) series(ctx context.Context, o PingOptions) error {
+	p.PingOptions, p.start = o, time.Now()
 	p.sendAt, p.cutoff = p.start, time.Time{}
-	defer p.setWake(ctx, time.Time{})
+	p.wake, p.stopWake = context.WithTimeout(ctx, 0)
+	defer func() { p.stopWake() }()
 	for {
 		now := time.Now()
 		if p.cutoff.IsZero() && ctx.Err() != nil {
 			ctx, p.cutoff = context.WithoutCancel(ctx), now.Add(lingerTime)
 		}
-		p.expire(now)
+		for len(p.pending) > 0 && !now.Before(p.expiry()) {
+			p.giveUp(errNoReply)
+		}
 		var err error
 		switch more := p.hasMore(now); {
 		case !more && len(p.pending) == 0:
 			return nil
 		case more && p.due(now):
-			err = p.send(ctx, now)
+			err = p.probe(ctx, now)
 		default:
 			err = p.wait(ctx, more)
 		}
 		if err != nil {
 			for len(p.pending) > 0 {
-				p.settle(0, Reply{Err: err})
+				p.giveUp(err)
 			}
 			if !p.survives(err) {
 				return err
 			}
 			p.away = err
-			if p.prober != nil {
-				p.prober.close()
-				p.prober = nil
-			}
 		}
 	}
 }
@@ -201,22 +175,22 @@ func (p *pinger) hasMore(now time.Time) bool {
 }
 
 func (p *pinger) due(now time.Time) bool {
-	if p.prober == nil {
+	if p.away != nil {
 		return !now.Before(p.sendAt)
 	}
-	settled := len(p.pending) == 0 || p.pending[len(p.pending)-1].settled
-	return p.prober.ready() && (p.Flood && settled || !now.Before(p.sendAt))
+	lastSettled := len(p.pending) == 0 || p.pending[len(p.pending)-1].seq != p.Sent
+	return p.ready() && (p.Flood && lastSettled || !now.Before(p.sendAt))
 }
 
-// send sends a probe, or counts one as lost if the server is still away.
-func (p *pinger) send(ctx context.Context, now time.Time) (err error) {
+// probe sends one, or counts it as lost if the server is still away.
+func (p *pinger) probe(ctx context.Context, now time.Time) error {
 	p.sendAt = p.sendAt.Add(p.Interval)
 	if p.Flood || p.sendAt.Before(now) {
 		p.sendAt = now.Add(p.Interval)
 	}
-	if p.prober == nil {
-		err = p.connect(ctx)
-		if err != nil && ctx.Err() != nil {
+	if p.away != nil {
+		p.connect(ctx)
+		if ctx.Err() != nil {
 			return nil
 		}
 	}
@@ -224,15 +198,11 @@ func (p *pinger) send(ctx context.Context, now time.Time) (err error) {
 	if p.OnSend != nil {
 		p.OnSend()
 	}
-	now = time.Now()
-	var seq uint64
+	next, err := probe{seq: p.Sent, sentAt: time.Now()}, p.away
 	if err == nil {
-		seq, err = p.prober.send(now)
+		next.id, err = p.send(next.sentAt)
 	}
-	if len(p.pending) == 0 {
-		p.first = seq
-	}
-	p.pending = append(p.pending, probe{seq: p.Sent, sentAt: now})
+	p.pending = append(p.pending, next)
 	if p.Interval < time.Millisecond { // sending may have taken longer than the interval
 		p.sendAt = time.Now().Add(max(p.Interval, minGap))
 	}
@@ -241,90 +211,66 @@ func (p *pinger) send(ctx context.Context, now time.Time) (err error) {
 
 // wait returns after a reply, or when something may be due.
 func (p *pinger) wait(ctx context.Context, more bool) error {
-	at := time.Now().Add(p.client.cfg.Timeout)
-	earlier := func(t time.Time) {
-		if t.Before(at) {
-			at = t
-		}
-	}
-	if more && (p.prober == nil || p.prober.ready()) {
-		earlier(p.sendAt)
+	at := time.Now().Add(p.cfg.Timeout)
+	if more && (p.away != nil || p.ready()) {
+		at = earlier(at, p.sendAt)
 	}
 	if len(p.pending) > 0 {
-		earlier(p.expiry())
+		at = earlier(at, p.expiry())
 	}
 	// A timer for each round trip would show in its time. Waking early is harmless.
-	if p.wake == nil || p.wake.Err() != nil || at.Before(p.wakeAt) {
-		p.setWake(ctx, at)
+	if p.wake.Err() != nil || at.Before(p.wakeAt) {
+		p.stopWake()
+		p.wake, p.stopWake = context.WithDeadline(ctx, at)
+		p.wakeAt = at
 	}
-	if p.prober == nil {
+	if p.away != nil {
 		<-p.wake.Done()
-		return nil
-	}
-	if err := p.prober.turn(p.wake); err != nil && !errors.Is(err, p.wake.Err()) {
+	} else if err := p.turn(p.wake); !errors.Is(err, p.wake.Err()) {
 		return err
 	}
 	return nil
 }
 
-// setWake replaces the timer; the zero time only stops it.
-func (p *pinger) setWake(ctx context.Context, at time.Time) {
-	if p.wake != nil {
-		p.stopWake()
-	}
-	p.wake, p.wakeAt = nil, at
-	if !at.IsZero() {
-		p.wake, p.stopWake = context.WithDeadline(ctx, at)
-	}
-}
+func earlier(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }
 
 // expiry returns when the oldest probe is given up.
 func (p *pinger) expiry() time.Time {
-	patience := p.client.cfg.Timeout
-	if p.client.cfg.Datagram && p.Flood {
-		patience = min(patience, max(lossTime, lossRoundTrips*max(p.RTT.Max, p.opening)))
+	patience := p.cfg.Timeout
+	if p.cfg.Datagram && p.Flood {
+		patience = min(patience, max(lossTime, lossRoundTrips*p.slowest))
 	}
 	at := p.pending[0].sentAt.Add(patience)
-	if !p.cutoff.IsZero() && p.cutoff.Before(at) {
-		return p.cutoff
-	}
-	return at
+	return earlier(at, cmp.Or(p.cutoff, at))
 }
 
 var errNoReply = errors.New("no reply in time")
 
-func (p *pinger) expire(now time.Time) {
-	for len(p.pending) > 0 && !now.Before(p.expiry()) {
-		p.settle(0, Reply{Err: errNoReply})
-	}
+// giveUp settles the oldest probe as lost.
+func (p *pinger) giveUp(why error) {
+	lost := Reply{Seq: p.pending[0].seq, Err: why}
+	p.pending = p.pending[1:]
+	p.tell(lost)
 }
 
-func (p *pinger) answered(seq uint64, intact bool) {
-	i := seq - p.first
-	if i >= uint64(len(p.pending)) || p.pending[i].settled {
+func (p *pinger) answered(id uint64, intact bool) {
+	i, ok := slices.BinarySearchFunc(p.pending, id, func(p probe, id uint64) int { return cmp.Compare(p.id, id) })
+	if !ok {
 		return // given up already, or a duplicate
 	}
 	rtt := time.Since(p.pending[i].sentAt)
-	p.RTT.add(rtt)
-	p.Received++
+	reply := Reply{Seq: p.pending[i].seq, RTT: InMicros(rtt)}
 	if !intact {
-		p.Corrupt++
+		reply.Corrupt = 1
 	}
-	p.settle(int(i), Reply{RTT: rtt, Corrupt: !intact})
+	p.pending = slices.Delete(p.pending, i, i+1)
+	p.Times.add(rtt)
+	p.Add(Counts{Received: 1, Corrupt: reply.Corrupt})
+	p.slowest = max(p.slowest, rtt)
+	p.tell(reply)
 }
 
-func (p *pinger) settle(i int, r Reply) {
-	p.pending[i].settled, r.Seq = true, p.pending[i].seq
-	n := 0
-	for n < len(p.pending) && p.pending[n].settled {
-		n++
-	}
-	p.first += uint64(n)
-	if n == len(p.pending) {
-		p.pending = p.pending[:0] // so that the next probe reuses the room
-	} else {
-		p.pending = p.pending[n:]
-	}
+func (p *pinger) tell(r Reply) {
 	if p.OnReply != nil {
 		p.OnReply(r)
 	}

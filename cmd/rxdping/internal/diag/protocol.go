@@ -3,15 +3,17 @@ package diag
 import (
 	"encoding/json"
 	"fmt"
-	"time"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/rxd"
 )
 
 // protocolVersion must be the same at both ends. Control messages are JSON, so a
 // field that the other end may ignore needs no new version.
-const protocolVersion = 3
+const protocolVersion = 4
 
-// maxControl bounds a control message.
-const maxControl = 4 << 10
+// These bound the control messages.
+const maxRequest, maxReply = 4 << 10, 64 << 10
 
 // The tags. A test is start, started, any amount of data, end, ended. The
 // server sends ended early if it gives the test up. A mesh is start, started, ended.
@@ -25,16 +27,18 @@ const (
 	tagUnused
 )
 
+// control returns the send or the receive of a control message.
+func control(kind rxd.Kind, tag uint64, peer av.Addr, buf []byte) rxd.Op {
+	return rxd.Op{Kind: kind, Flags: rxd.Tagged, Tag: tag, Peer: peer, Buf: buf}
+}
+
 // A request is a start or an end.
 type request struct {
-	Version int    `json:"version"`
-	Test    Test   `json:"test,omitzero"`
-	Key     uint64 `json:"key,omitempty"` // start: the client's region
-	// Duration, in a start, ends the server's stream on time even if the end is
-	// held up behind it. Zero means no limit.
-	Duration time.Duration `json:"duration_ns,omitempty"`
-	Sent     uint64        `json:"sent,omitempty"` // end: operations that the client issued
-	Mesh     *meshRequest  `json:"mesh,omitempty"` // start: in place of a Test
+	Version int          `json:"version"`
+	Test    Test         `json:"test,omitzero"`
+	Key     uint64       `json:"key,omitempty"`  // start: the client's region
+	Sent    uint64       `json:"sent,omitempty"` // end: operations that the client issued
+	Mesh    *meshRequest `json:"mesh,omitempty"` // start: in place of a Test
 }
 
 func encodeRequest(r request) []byte {
@@ -77,13 +81,16 @@ func parseRequest(tag uint64, b []byte) (request, error) {
 func parseReply(b []byte) (reply, error) {
 	var r reply
 	if err := json.Unmarshal(b, &r); err != nil {
-		return r, peerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
+		return r, PeerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
 	}
 	if r.Error != "" {
-		return r, peerErrorf("the server %s", Printable(r.Error))
+		return r, PeerErrorf("the server %s", Printable(r.Error))
 	}
-	r.Counters.escape()
-	r.Version = Printable(r.Version)
+	drops := make(map[string]uint64)
+	for reason, n := range r.Counters.Drops {
+		drops[Printable(reason)] = n
+	}
+	r.Version, r.Counters.Link, r.Counters.Drops = Printable(r.Version), Printable(r.Counters.Link), drops
 	for i := range r.Links {
 		r.Links[i].Error = Printable(r.Links[i].Error)
 	}

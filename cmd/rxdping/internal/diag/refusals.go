@@ -1,6 +1,7 @@
 package diag
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -15,9 +16,9 @@ import (
 // A Refusal says that the server would not open a session with a client,
 // or run a mesh for it.
 type Refusal struct {
-	Client netip.AddrPort
-	Reason string
-	GaveUp bool // it was the client that ended the TLS handshake
+	Client netip.AddrPort `json:"peer"`
+	Reason string         `json:"reason"`
+	GaveUp bool           `json:"-"` // it was the client that ended the TLS handshake
 }
 
 // refusalReasons speak from the server's side, where rxd's errors speak from the client's.
@@ -47,7 +48,7 @@ const (
 // Rxd itself only counts them, without their addresses.
 type refusalWatcher struct {
 	udpx.Link
-	report func(Refusal)
+	report func(event any)
 
 	// These describe the last reservation.
 	room []byte
@@ -67,17 +68,11 @@ func (w *refusalWatcher) Reserve(r *udpx.Route, size int) []byte {
 func (w *refusalWatcher) Commit(t udpx.Train) {
 	var h wire.Header
 	if t.Len == wire.HeaderLen && h.Parse(w.room[:t.Len]) == nil && h.Type == wire.TypeRefuse {
-		w.refused(w.peer, wire.Refusal(h.Number), time.Now())
+		code := wire.Refusal(h.Number)
+		reason := cmp.Or(refusalReasons[code], "the client was told that "+code.String())
+		w.reportIfNew(Refusal{Client: w.peer, Reason: reason}, time.Now())
 	}
 	w.Link.Commit(t)
-}
-
-func (w *refusalWatcher) refused(client netip.AddrPort, code wire.Refusal, now time.Time) {
-	r := Refusal{Client: client, Reason: refusalReasons[code]}
-	if r.Reason == "" {
-		r.Reason = "the client was told that " + code.String()
-	}
-	w.reportIfNew(r, now)
 }
 
 func (w *refusalWatcher) reportIfNew(r Refusal, now time.Time) {

@@ -3,7 +3,6 @@ package diag
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -18,132 +17,137 @@ import (
 // whenever the server's machine hiccups.
 const minPeerTimeout = 200 * time.Millisecond
 
+// patienceFor returns how long a live server may keep a client waiting. It is
+// longer than rxd takes to notice a dead one.
+func patienceFor(timeout time.Duration) time.Duration { return 2*timeout + time.Second }
+
+func stalled(server Target, patience time.Duration) error {
+	return PeerErrorf("%v has kept its session open without answering for %v", server.Addr, patience)
+}
+
+// insert returns the handle of a server.
+func (l *loop) insert(server Target) (av.Addr, error) {
+	addr := server.Addr
+	if server.Name == "" || !addr.IsValid() || addr.Port() == 0 || addr.Addr().IsUnspecified() {
+		return l.ep.AV().Insert(addr) // It says what is wrong with the address, if anything is.
+	}
+	return av.Addr((*addrtab.Table)(l.ep.AV()).InsertNamed(addrtab.Canonical(addr), server.Name)), nil
+}
+
+// ask sends a start to a server, and waits for its started.
+func (l *loop) ask(ctx context.Context, server Target, peer av.Addr, req request, timeout time.Duration) (started reply, err error) {
+	limited, cancel := context.WithTimeout(ctx, patienceFor(timeout))
+	defer cancel()
+	// The receive waits for the send, so that a session that fails to open is always
+	// reported by the send, whose error alone can say that nothing was sent.
+	_, err = l.ep.Do(limited, control(rxd.OpSend, tagStart, peer, encodeRequest(req)))
+	if err == nil {
+		started, err = l.awaitReply(limited, peer, tagStarted)
+	}
+	if err != nil && limited.Err() != nil {
+		return started, cmp.Or(ctx.Err(), fmt.Errorf("%w: is it rxdping serve?", stalled(server, patienceFor(timeout))))
+	}
+	return started, blame(err)
+}
+
+func (l *loop) awaitReply(ctx context.Context, peer av.Addr, tag uint64) (reply, error) {
+	e, err := l.ep.Do(ctx, control(rxd.OpRecv, tag, peer, make([]byte, maxReply)))
+	if err != nil {
+		return reply{}, blame(err)
+	}
+	return parseReply(e.Buf)
+}
+
 // reliable is the transport over rxd.
 type reliable struct {
-	*loop
-	cfg    ClientConfig
-	peer   av.Addr
-	server serverRecord
-	paths  []rxd.PathStats
-}
-
-func dialReliable(cfg ClientConfig) (*reliable, error) {
-	cfg.Endpoint.PeerTimeout = max(cfg.Timeout, minPeerTimeout)
-	cfg.Endpoint.Accept = func(from netip.AddrPort) bool { return from == cfg.Server }
-	l, err := openLoop(cfg.Endpoint)
-	if err != nil {
-		return nil, err
-	}
-	peer, err := insertServer(l.ep, cfg.Server, cfg.Name)
-	if err != nil {
-		l.close()
-		return nil, err
-	}
-	return &reliable{loop: l, cfg: cfg, peer: peer}, nil
-}
-
-func (c *reliable) report() Report {
-	if s, ok := c.ep.PeerStats(c.peer); ok {
-		c.paths = s.Paths
-	}
-	stats := c.ep.Stats()
-	r := c.server.report()
-	r.Client, r.Link, r.Extra, r.Paths = countersOf(c.link, stats), c.ep.Info().Link, stats.Link.Extra, c.paths
-	return r
-}
-
-func (c *reliable) pulse() pulse { return c.pulseOf(c.peer) }
-
-func (c *reliable) close() {
-	c.report() // this saves the paths, which end with the session
-	c.loop.close()
-}
-
-// insertServer returns the handle of a server, whose certificate must have the name if there is one.
-func insertServer(ep *rxd.Endpoint, server netip.AddrPort, name string) (av.Addr, error) {
-	if name == "" || !server.IsValid() || server.Port() == 0 || server.Addr().IsUnspecified() {
-		return ep.AV().Insert(server) // It says what is wrong with the address, if anything is.
-	}
-	return av.Addr((*addrtab.Table)(ep.AV()).InsertNamed(addrtab.Canonical(server), name)), nil
+	cfg     ClientConfig
+	loop    *loop
+	server  av.Addr
+	version string // the server's
+	paths   []rxd.PathStats
+	run
 }
 
 // A run is the client's side of a test over rxd.
 type run struct {
 	*party
-	client   *reliable
-	accessed cq.Counter // the server's operations on our region
-	ended    *reply
-	endedAt  time.Time
+	accessed *cq.Counter // the server's operations on our region
+	stopping bool        // the end is to be sent once nothing is in flight
+	result   *reply
+	resultAt time.Time
 }
 
-func (c *reliable) begin(ctx context.Context, t Test, d time.Duration) (exchange, error) {
-	p, err := c.newParty(t, c.peer, false)
+func dialReliable(cfg ClientConfig) (transport, error) {
+	cfg.Endpoint.PeerTimeout = max(cfg.Timeout, minPeerTimeout)
+	cfg.Endpoint.Accept = func(from netip.AddrPort) bool { return from == cfg.Server.Addr }
+	l, err := openLoop(cfg.Endpoint)
 	if err != nil {
 		return nil, err
 	}
-	r := &run{party: p, client: c}
-	switch {
-	case p.region == nil:
-	case t.Op == Read:
-		p.region.SetCounter(&r.accessed, rxd.RemoteRead)
-	default:
-		p.region.SetCounter(&r.accessed, rxd.RemoteWrite)
-	}
-
-	var started *reply
-	// The receive waits for the send, so that a session that fails to open is always
-	// reported by the send, whose error alone can say that nothing was sent.
-	r.control(rxd.OpSend, tagStart, encodeRequest(request{Test: t, Key: p.key(), Duration: d}), func(*cq.Entry) {
-		r.receiveReply(tagStarted, func(reply *reply) { started = reply })
-	})
-	if err := r.await(ctx, func() bool { return started != nil }); err != nil {
-		p.close()
-		if errors.Is(err, errStalled) {
-			err = fmt.Errorf("%w: is it rxdping serve?", err)
-		}
+	server, err := l.insert(cfg.Server)
+	if err != nil {
+		l.close()
 		return nil, err
 	}
-	c.server.version = started.Version
-	// This receive names the server, so it also fails if the server dies.
-	r.receiveReply(tagEnded, func(reply *reply) { r.ended, r.endedAt = reply, time.Now() })
-	p.start(started.Key)
-	return r, nil
+	return &reliable{cfg: cfg, loop: l, server: server}, nil
 }
 
-func (r *run) receiveReply(tag uint64, then func(*reply)) {
-	r.control(rxd.OpRecv, tag, make([]byte, maxControl), func(e *cq.Entry) {
-		var reply reply
-		reply, r.err = parseReply(e.Buf)
-		if r.err == nil {
-			then(&reply)
+func (r *reliable) report() Report {
+	if s, ok := r.loop.ep.PeerStats(r.server); ok {
+		r.paths = s.Paths
+	}
+	report := r.loop.Report()
+	report.Paths, report.ServerVersion = r.paths, r.version
+	return report
+}
+
+func (r *reliable) pulse() pulse { return r.loop.pulseOf(r.server) }
+
+func (r *reliable) abandon() {
+	if r.party != nil {
+		r.party.close()
+	}
+	r.run = run{}
+}
+
+func (r *reliable) close() {
+	r.abandon()
+	r.report() // this saves the paths, which end with the session
+	r.loop.close()
+}
+
+func (r *reliable) begin(ctx context.Context, t Test, onReply replyFunc) (err error) {
+	r.abandon()
+	r.party, err = r.loop.newParty(t, r.server, false)
+	if err != nil {
+		return err
+	}
+	r.onComplete, r.onTurn, r.accessed = onReply, r.sendEnd, new(cq.Counter)
+	switch {
+	case r.region == nil:
+	case t.Op == Read:
+		r.region.SetCounter(r.accessed, rxd.RemoteRead)
+	default:
+		r.region.SetCounter(r.accessed, rxd.RemoteWrite)
+	}
+	started, err := r.loop.ask(ctx, r.cfg.Server, r.server, request{Test: t, Key: r.key()}, r.cfg.Timeout)
+	if err != nil {
+		return err
+	}
+	r.version = started.Version
+	// This receive names the server, so it also fails if the server dies.
+	r.control(rxd.OpRecv, tagEnded, make([]byte, maxReply), func(e *cq.Entry) {
+		ended, err := parseReply(e.Buf)
+		r.err = err
+		if err == nil {
+			r.result, r.resultAt = &ended, time.Now()
 		}
 	})
+	r.start(started.Key)
+	return nil
 }
 
-var errStalled = errors.New("has kept its session open without answering")
-
-// await turns the loop until done reports true. Rxd notices a dead server, so
-// this only gives up on a live one that moves no data.
-func (r *run) await(ctx context.Context, done func() bool) error {
-	const keepAlives = 16 << 10 // more bytes than an idle session moves in that time
-	moved := func() uint64 {
-		s := r.loop.ep.Stats()
-		return s.BytesSent + s.BytesReceived
-	}
-	patience := 2*r.client.cfg.Timeout + time.Second
-	for {
-		before := moved()
-		err := runFor(ctx, patience, r.turn, done)
-		switch {
-		case err != nil || done():
-			return cmp.Or(r.err, err)
-		case moved()-before < keepAlives:
-			return peerErrorf("%v %w for %v", r.client.cfg.Server, errStalled, patience)
-		}
-	}
-}
-
-func (r *run) turn(ctx context.Context) error {
+func (r *reliable) turn(ctx context.Context) error {
 	if r.err != nil {
 		return r.err
 	}
@@ -151,18 +155,24 @@ func (r *run) turn(ctx context.Context) error {
 	return cmp.Or(r.err, err)
 }
 
-// end waits for what is in flight, and for the server's counts.
-func (r *run) end(ctx context.Context) error {
+func (r *run) stop() {
 	r.stopIssuing()
-	err := r.await(ctx, func() bool { return r.inFlight() == 0 })
-	if err == nil {
+	r.stopping = true
+	r.sendEnd()
+}
+
+func (r *run) sendEnd() {
+	if r.stopping && r.inFlight() == 0 {
+		r.stopping = false
 		r.control(rxd.OpSend, tagEnd, encodeRequest(request{Sent: r.Issued}), nil)
-		err = r.await(ctx, func() bool { return r.ended != nil && r.settled(r.ended.Tally.Issued) })
 	}
-	if r.ended != nil {
-		r.client.server.addTest(r.ended.Counters)
+}
+
+func (r *run) ended() *Counters {
+	if r.result == nil || !r.settled(r.result.Tally.Issued) {
+		return nil
 	}
-	return err
+	return &r.result.Counters
 }
 
 func (r *run) ready() bool { return len(r.idle) > 0 }
@@ -173,34 +183,24 @@ func (r *run) send(now time.Time) (uint64, error) {
 	return r.Issued - 1, r.err
 }
 
-func (r *run) onReply(f func(seq uint64, intact bool)) { r.onComplete = f }
-
 func (r *run) finished() bool {
-	if r.Count == 0 {
-		return false
-	}
-	p := r.progress()
-	return (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || p.in.Received >= r.Count)
+	return r.Count > 0 && (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || r.progress().in.Received >= r.Count)
 }
 
 func (r *run) progress() progress {
 	p := progress{
-		out:     Operations{Sent: r.Issued, Received: r.Completed, last: r.lastCompleted},
-		in:      Operations{Sent: r.Received, Received: r.Received, last: r.lastReceived},
-		corrupt: r.Corrupt,
+		out: Counts{r.Issued, r.Completed, r.Corrupt}, outAt: r.lastCompleted,
+		in: Counts{Sent: r.Received, Received: r.Received}, inAt: r.lastReceived,
 	}
 	if r.region != nil {
 		n := r.accessed.Value()
-		p.in = Operations{Sent: n, Received: n, last: time.Now()}
+		p.in, p.inAt = Counts{Sent: n, Received: n}, time.Now()
 	}
-	if r.ended != nil {
-		theirs := r.ended.Tally
-		if r.Mode == Reverse && r.Op != Read {
-			p.rtt = r.ended.RTT
-		}
-		p.in.Sent, p.corrupt = theirs.Issued, p.corrupt+theirs.Corrupt
+	if r.result != nil {
+		theirs := r.result.Tally
+		p.rtt, p.in.Sent, p.in.Corrupt = r.result.RTT, theirs.Issued, theirs.Corrupt
 		if r.region != nil {
-			p.in.Received, p.in.last = theirs.Completed, r.endedAt
+			p.in.Received, p.inAt = theirs.Completed, r.resultAt
 		} else if r.Op.isMessage() {
 			p.out.Received = theirs.Received
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode/recent"
@@ -25,7 +26,6 @@ const (
 type responder struct {
 	udpx.Link
 	name     string
-	pattern  datagramPattern
 	openedAt time.Time
 	knowsAge bool // whether the link tells how long a packet has waited
 
@@ -45,7 +45,7 @@ type flowKey struct {
 }
 
 func newResponder(inner udpx.Link) udpx.Link {
-	r := &responder{Link: inner, name: inner.Info().Name, pattern: newDatagramPattern(), flows: recent.Map[flowKey, *status]{Limit: maxClients}}
+	r := &responder{Link: inner, name: inner.Info().Name, flows: recent.Map[flowKey, *status]{Limit: maxClients}}
 	r.openedAt, r.knowsAge = time.Now(), runtime.GOOS == "linux" && r.name == "sockets"
 	r.onFailure = func(f udpx.Failure) {
 		if f.Token != ownToken {
@@ -95,9 +95,7 @@ func (r *responder) Arm(w *udpx.Waker) bool {
 func (r *responder) answerTrain(p *udpx.Packet) {
 	var flow *status
 	var test uint16
-	for rest := p.Data; len(rest) > 0; {
-		b := rest[:min(len(rest), cmp.Or(p.Segment, len(rest)))]
-		rest = rest[len(b):]
+	for b := range slices.Chunk(p.Data, cmp.Or(p.Segment, len(p.Data), 1)) {
 		h, ok := parseHeader(b)
 		switch {
 		case !ok || len(b) > MaxDatagram:
@@ -111,7 +109,7 @@ func (r *responder) answerTrain(p *udpx.Packet) {
 				flow, test = r.flow(flowKey{p.Route.Peer, h.test}), h.test
 			}
 			flow.Received++
-			if h.verify && !r.pattern.intact(h.seq, b) {
+			if h.verify && !datagramPattern().matches(h.seq, b[headerLen:]) {
 				flow.Corrupt++
 			}
 		case h.kind == kindQuery:

@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -32,31 +32,21 @@ type ServerConfig struct {
 	// MeshDriver opens the endpoints from which the server tests other servers.
 	// Nil means sockets.
 	MeshDriver udpx.Driver
-	Log        Log // may be nil
+	// Log is told each Served, MeshServed and Refusal. It must not block, and only
+	// the calls for a Served come one at a time.
+	Log func(event any)
 }
 
-// A Log is told what a server does. Its methods must not block, and only the calls
-// of Test come one at a time.
-type Log interface {
-	Test(Served)                           // a test has ended or was refused
-	Mesh(client netip.AddrPort, peers int) // other servers have been tested for a client
-	Refusal(Refusal)                       // a client was refused a session or a mesh
-}
-
-type noLog struct{}
-
-func (noLog) Test(Served)              {}
-func (noLog) Mesh(netip.AddrPort, int) {}
-func (noLog) Refusal(Refusal)          {}
-
-// Served describes a test that is over.
+// Served describes a test that is over, or was refused.
 type Served struct {
-	Client netip.AddrPort
-	Test   Test // zero if the request was not valid
-	Tally
-	Counters Counters
-	Elapsed  time.Duration
-	Err      error
+	Client  netip.AddrPort `json:"peer"`
+	Mode    Mode           `json:"mode,omitempty"` // empty if the request was not valid
+	Op      Op             `json:"op,omitempty"`
+	Size    int            `json:"size"`
+	Seconds Seconds        `json:"seconds"`
+	Counts                 // of the operations that the server issued, and the messages that it got
+	Trouble
+	Error string `json:"error,omitempty"`
 }
 
 // A Server runs the tests that clients ask for, many at once. Unless it has a
@@ -68,9 +58,8 @@ type Server struct {
 	replies map[av.Addr]int // sent and not yet complete
 	err     error
 
-	senders   senderSet
-	meshJobs  sync.WaitGroup
-	meshCount atomic.Int32 // how many of them are running
+	senders  senderSet
+	meshJobs errgroup.Group
 }
 
 // A serving is the server's side of a test.
@@ -95,50 +84,38 @@ func (t *serving) sampleRTT() {
 // Listen opens a server, which answers once Serve is called.
 func Listen(cfg ServerConfig) (_ *Server, err error) {
 	cfg.Memory, cfg.MaxTime = cmp.Or(cfg.Memory, DefaultMemory), cmp.Or(cfg.MaxTime, DefaultMaxTime)
-	cfg.Log = cmp.Or[Log](cfg.Log, noLog{})
 	s := &Server{cfg: cfg, tests: make(map[av.Addr]*serving), replies: make(map[av.Addr]int)}
+	s.meshJobs.SetLimit(maxMeshJobs)
 	ep, sessions := cfg.Endpoint, &sessionCounts{open: make(map[netip.Addr]int)}
-	ep.MaxPeers, ep.MaxMessage = maxClients, maxControl
+	ep.MaxPeers, ep.MaxMessage = maxClients, maxRequest
 	ep.Accept, ep.OnPeer = sessions.hasRoom, sessions.count
 	if demandsProof(ep) {
 		ep.Driver = wrapper{ep.Driver, s.senders.watch}
 	} else {
 		ep.Driver = wrapper{ep.Driver, newResponder}
 	}
-	refusals := &refusalWatcher{report: cfg.Log.Refusal}
+	refusals := &refusalWatcher{report: cfg.Log}
 	ep.Logger = slog.New(handshakeWatcher{slog.DiscardHandler, refusals})
 	ep.Driver = wrapper{ep.Driver, func(l udpx.Link) udpx.Link {
 		refusals.Link = l
 		return refusals
 	}}
 	s.loop, err = openLoop(ep)
-	if err != nil {
-		return nil, err
-	}
-	return s, nil
+	return s, err
 }
 
 // Endpoint returns the server's, for its statistics.
 func (s *Server) Endpoint() *rxd.Endpoint { return s.ep }
 
-// Link describes the server's link, and has its address.
-func (s *Server) Link() udpx.LinkInfo { return s.ep.Info().Link }
-
-// Report returns the server's own totals, as the Client of the result.
-func (s *Server) Report() Report {
-	stats := s.ep.Stats()
-	return Report{Client: countersOf(s.link, stats), Link: s.Link(), Extra: stats.Link.Extra}
-}
-
 // Serve answers clients until ctx ends or the link fails, and closes the server.
 func (s *Server) Serve(ctx context.Context) error {
 	defer s.close()
-	defer s.meshJobs.Wait()
+	defer func() { _ = s.meshJobs.Wait() }() // A job fails only if its client has gone.
 	ctx, stopMeshes := context.WithCancel(ctx)
 	defer stopMeshes()
 	const listeners = 16
 	for range listeners {
-		s.listen(ctx, make([]byte, maxControl))
+		s.listen(ctx, make([]byte, maxRequest))
 	}
 	for ctx.Err() == nil && s.err == nil {
 		if err := runFor(ctx, tidyEvery, s.turn, func() bool { return s.err != nil }); ctx.Err() == nil {
@@ -156,12 +133,14 @@ func (s *Server) Serve(ctx context.Context) error {
 
 // listen receives the next start from anyone.
 func (s *Server) listen(ctx context.Context, buf []byte) {
-	_, err := s.ep.Post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tagStart, Buf: buf, Context: handler(func(e *cq.Entry) {
+	op := control(rxd.OpRecv, tagStart, av.Any, buf)
+	op.Context = handler(func(e *cq.Entry) {
 		if e.Err == nil || errors.Is(e.Err, rxd.ErrTruncated) {
 			s.start(ctx, e)
 		}
 		s.listen(ctx, buf)
-	})})
+	})
+	_, err := s.ep.Post(op)
 	s.err = cmp.Or(s.err, err)
 }
 
@@ -171,32 +150,36 @@ func (s *Server) start(ctx context.Context, e *cq.Entry) {
 	}
 	req, err := parseRequest(tagStart, e.Buf)
 	if e.Err != nil {
-		err = fmt.Errorf("a request of %d bytes is over the limit of %d", e.Len, maxControl)
+		err = fmt.Errorf("a request of %d bytes is over the limit of %d", e.Len, maxRequest)
 	}
-	if err == nil && req.Mesh != nil {
+	switch {
+	case err != nil:
+		req.Test = Test{}
+	case req.Mesh != nil:
 		s.startMesh(ctx, e.Peer, e.From, req.Mesh)
 		return
+	default:
+		err = s.startTest(e.Peer, e.From, req)
 	}
-	var valid Test
-	var p *party
-	if err == nil {
-		valid = req.Test
-		err = s.admit(req, e.From.Addr())
-	}
-	if err == nil {
-		p, err = s.newParty(valid, e.Peer, true)
-	}
-	if err != nil {
+	if t := req.Test; err != nil {
 		s.reply(e.Peer, tagStarted, reply{Error: "refused the test: " + err.Error()})
-		s.cfg.Log.Test(Served{Client: e.From, Test: valid, Err: err})
-		return
+		s.cfg.Log(Served{Client: e.From, Mode: t.Mode, Op: t.Op, Size: t.Size, Trouble: Report{}.Total(), Error: ErrorText(err)})
 	}
+}
 
-	t := &serving{party: p, client: e.From, sampledAt: time.Now(), before: s.counters(e.Peer)}
-	s.tests[e.Peer] = t
+func (s *Server) startTest(peer av.Addr, from netip.AddrPort, req request) error {
+	if err := s.admit(req.Test, from.Addr()); err != nil {
+		return err
+	}
+	p, err := s.newParty(req.Test, peer, true)
+	if err != nil {
+		return err
+	}
+	t := &serving{party: p, client: from, sampledAt: time.Now(), before: s.counters(peer)}
+	s.tests[peer] = t
 	t.onTurn = func() {
 		t.sampleRTT()
-		if req.Duration > 0 && t.lastCompleted.Sub(t.startedAt) >= req.Duration {
+		if t.Duration > 0 && t.lastCompleted.Sub(t.startedAt) >= t.Duration {
 			t.stopIssuing()
 		}
 		if t.err != nil || t.end != nil && t.settled(t.end.Sent) {
@@ -204,14 +187,14 @@ func (s *Server) start(ctx context.Context, e *cq.Entry) {
 		}
 	}
 	// This receive names the client, so it also fails if the client dies.
-	t.control(rxd.OpRecv, tagEnd, make([]byte, maxControl), func(e *cq.Entry) {
+	t.control(rxd.OpRecv, tagEnd, make([]byte, maxRequest), func(e *cq.Entry) {
 		end, err := parseRequest(tagEnd, e.Buf)
 		t.end, t.err = &end, err
 		t.stopIssuing()
 	})
-	s.reply(e.Peer, tagStarted, reply{Key: t.key(), Version: Version()})
+	s.reply(peer, tagStarted, reply{Key: t.key(), Version: Version()})
 	t.start(req.Key)
-	s.touch(t.party)
+	return nil
 }
 
 // finish ends a test and tells its client.
@@ -230,8 +213,11 @@ func (s *Server) release(t *serving, err error) Counters {
 	if now.Packets < t.before.Packets { // The session is gone, and its counts with it.
 		now = t.before
 	}
-	counters := now.Since(t.before)
-	s.cfg.Log.Test(Served{t.client, t.Test, t.Tally, counters, time.Since(t.startedAt), cmp.Or(err, verified(t.Corrupt))})
+	counters := now.plus(-1, &t.before)
+	s.cfg.Log(Served{
+		t.client, t.Mode, t.Op, t.Size, InSeconds(time.Since(t.startedAt)),
+		Counts{t.Issued, t.Received, t.Corrupt}, counters.Trouble, ErrorText(cmp.Or(err, verified(t.Corrupt))),
+	})
 	return counters
 }
 
@@ -248,13 +234,14 @@ func (s *Server) reply(to av.Addr, tag uint64, r reply) {
 	if s.replies[to] == maxReplies {
 		return
 	}
-	n, _ := s.ep.Post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: to, Buf: encode(r), Context: handler(func(*cq.Entry) {
+	op := control(rxd.OpSend, tag, to, encode(r))
+	op.Context = handler(func(*cq.Entry) {
 		s.replies[to]--
 		if s.replies[to] == 0 {
 			delete(s.replies, to)
 		}
-	})})
-	if n == 1 {
+	})
+	if _, err := s.ep.Post(op); err == nil {
 		s.replies[to]++
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"strings"
@@ -32,7 +31,7 @@ func (s *testServer) raw(t *testing.T, cfg rxd.Config) *rawClient {
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(func() { cancel(); ep.Close() })
-	server, err := ep.AV().Insert(s.Link().LocalAddr)
+	server, err := ep.AV().Insert(s.ep.LocalAddr())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -66,7 +65,7 @@ func startOf(t Test) []byte { return encodeRequest(request{Test: t}) }
 
 func (s *testServer) stillServes(t *testing.T) {
 	t.Helper()
-	if _, err := s.dial(t, ClientConfig{}).Ping(t.Context(), flood(Send, 64, 3)); err != nil {
+	if _, err := flood(t, s.dial(t, ClientConfig{}), Send, 64, 3); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -80,8 +79,8 @@ func TestAbsurdRequestsAreRefused(t *testing.T) {
 	}{
 		{nil, "malformed"},
 		{[]byte("\x1b[2J"), "malformed"},
-		{[]byte(`{"version":2,"test":[]}`), "upgrade"},
-		{[]byte(`{"version":3,"test":{"size":1e99}}`), "malformed"},
+		{[]byte(`{"version":3,"test":[]}`), "upgrade"},
+		{[]byte(`{"version":4,"test":{"size":1e99}}`), "malformed"},
 		{bytes.Repeat([]byte(" "), 1<<20), "over the limit"},
 		{startOf(Test{Mode: "sideways", Op: Send, Window: 1}), "unknown mode"},
 		{startOf(Test{Mode: Forward, Op: "\x1b", Window: 1}), "unknown operation"},
@@ -112,7 +111,7 @@ func TestMemoryComesBack(t *testing.T) {
 	}
 	wantPeerError(t, second.start(big), "try later")
 	// Nobody polls the first now, so it is as silent as if it had been killed.
-	for !strings.Contains(fmt.Sprint(s.nextServed(t).Err), "unreachable") {
+	for !strings.Contains(s.nextServed(t).Error, "unreachable") {
 	}
 	if err := second.start(big); err != nil {
 		t.Fatal(err)
@@ -160,7 +159,7 @@ func TestAClientThatTakesNoReplies(t *testing.T) {
 
 func TestDatagramAnswersAreNoLonger(t *testing.T) {
 	s := startServer(t, ServerConfig{})
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(s.Link().LocalAddr))
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(s.ep.LocalAddr()))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -192,7 +191,7 @@ func TestDatagramAnswersAreNoLonger(t *testing.T) {
 func TestAnEncryptedServerIgnoresDatagrams(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, ServerConfig{Endpoint: rxd.Config{Secret: encrypted.Secret}})
-	_, err := s.dial(t, ClientConfig{Datagram: true, Timeout: 200 * time.Millisecond}).Ping(t.Context(), flood(Send, 64, 1))
+	_, err := flood(t, s.dial(t, ClientConfig{Datagram: true, Timeout: 200 * time.Millisecond}), Send, 64, 1)
 	wantPeerError(t, err, "secret")
 }
 
@@ -213,11 +212,11 @@ func TestOneHostCannotTakeAllTheMemory(t *testing.T) {
 	greedy, other := netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddr("192.0.2.2")
 	for size := MaxSize; size > 0; size /= 2 {
 		test := Test{Mode: Forward, Op: Write, Size: size, Window: 1}
-		for s.admit(request{Test: test}, greedy.Addr()) == nil {
+		for s.admit(test, greedy.Addr()) == nil {
 			s.tests[av.Addr(len(s.tests))] = &serving{party: &party{Test: test}, client: greedy}
 		}
 	}
-	if err := s.admit(request{Test: Test{Mode: Forward, Op: Send, Size: 64 << 20, Window: 2}}, other); err != nil {
+	if err := s.admit(Test{Mode: Forward, Op: Send, Size: 64 << 20, Window: 2}, other); err != nil {
 		t.Errorf("beside %d tests of one host: %v", len(s.tests), err)
 	}
 }
@@ -241,8 +240,8 @@ func TestCleanTestsCountNoErrors(t *testing.T) {
 	s := startServer(t, ServerConfig{})
 	c := s.dial(t, ClientConfig{})
 	for _, op := range Ops {
-		_, pingErr := c.Ping(t.Context(), flood(op, AtomicSize, 3))
-		_, streamErr := c.Stream(t.Context(), brief(Bidir, op, AtomicSize))
+		_, pingErr := flood(t, c, op, AtomicSize, 3)
+		_, streamErr := c.Stream(t.Context(), brief(Bidir, op, AtomicSize), 0, nil)
 		if err := errors.Join(pingErr, streamErr); err != nil {
 			t.Fatal(err)
 		}
@@ -259,7 +258,7 @@ func TestATestTakesNoStrangersMessages(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var others sync.WaitGroup
-	o := StreamOptions{Test: Test{Mode: Forward, Op: Send, Size: 64, Window: 64}, Duration: time.Hour, Interval: time.Millisecond}
+	o := Test{Mode: Forward, Op: Send, Size: 64, Window: 64, Duration: time.Hour}
 	begin := sync.OnceFunc(func() {
 		others.Go(func() {
 			defer cancel()
@@ -268,15 +267,14 @@ func TestATestTakesNoStrangersMessages(t *testing.T) {
 					t.Error(err)
 				}
 			}
-			if span, err := second.Stream(t.Context(), brief(Forward, Send, 64)); err != nil || span.Out.Received != span.Out.Sent {
+			if span, err := second.Stream(t.Context(), brief(Forward, Send, 64), 0, nil); err != nil || span.Received != span.Sent {
 				t.Errorf("the second: %+v, %v", span, err)
 			}
 		})
 	})
-	o.OnInterval = func(Span) { begin() }
-	span, err := s.dial(t, ClientConfig{}).Stream(ctx, o)
+	span, err := s.dial(t, ClientConfig{}).Stream(ctx, o, time.Millisecond, func(Span) { begin() })
 	others.Wait()
-	if err != nil || span.Out.Received != span.Out.Sent {
+	if err != nil || span.Received != span.Sent {
 		t.Errorf("the first: %+v, %v", span, err)
 	}
 }

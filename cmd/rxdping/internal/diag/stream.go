@@ -8,133 +8,121 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
-	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// A progress has a stream's totals so far.
-type progress struct {
-	out, in   Operations
-	corrupt   uint64
-	outage    time.Duration
-	rtt       rttSamples
-	datagrams datagramTotals
-}
-
-func (p progress) plus(q progress) progress {
-	return progress{
-		p.out.plus(q.out), p.in.plus(q.in), p.corrupt + q.corrupt,
-		p.outage + q.outage, p.rtt.plus(q.rtt), p.datagrams.plus(q.datagrams),
-	}
-}
-
-func (p progress) since(earlier progress) progress {
-	return progress{
-		p.out.since(earlier.out), p.in.since(earlier.in), p.corrupt - earlier.corrupt,
-		max(0, p.outage-earlier.outage), p.rtt.since(earlier.rtt), p.datagrams.since(earlier.datagrams),
-	}
-}
-
-// Operations are those that one end issued in a span of time.
-type Operations struct {
-	Sent, Received uint64
-	Elapsed        time.Duration // until the last of them arrived
-	last           time.Time     // when Received last grew
-}
-
-func (o Operations) plus(p Operations) Operations {
-	if p.last.After(o.last) {
-		o.last = p.last
-	}
-	return Operations{Sent: o.Sent + p.Sent, Received: o.Received + p.Received, last: o.last}
-}
-
-func (o Operations) since(earlier Operations) Operations {
-	return Operations{Sent: o.Sent - earlier.Sent, Received: o.Received - earlier.Received, last: o.last}
-}
-
-// PerSecond returns the rate at which the operations arrived.
-func (o Operations) PerSecond() float64 {
-	if o.Elapsed <= 0 {
-		return 0
-	}
-	return float64(o.Received) / o.Elapsed.Seconds()
-}
-
 // A Span is an interval of a stream, or all of it.
 type Span struct {
-	From, To time.Duration // since the stream began
-	Out, In  Operations    // issued by the client, and by the server
-	Corrupt  uint64
-	// Counters are the client's in an interval, and both ends' for a whole stream.
-	Counters Counters
-	// Senders are the counters of the ends that sent the data, as far as they
-	// are known. The server tells its own only when the test ends in order.
-	Senders Counters
-	// SendersSent is their packets, or zero unless every sender has told its count.
-	SendersSent uint64
-
-	Outage              time.Duration // for which no answer came from the server
-	LoadedRTT, LeastRTT time.Duration // the mean and the shortest; zero if unknown
-
-	Limit      rxd.Limit // what set the rate; empty if that is unknown
-	LimitShare float64   // for what part of the time; zero if it is not timed
+	Size     int     `json:"size"`
+	Mode     Mode    `json:"mode"`
+	DataFrom string  `json:"data_from"`
+	Window   int     `json:"window"`
+	Flows    int     `json:"parallel"`
+	BitRate  int64   `json:"bitrate,omitempty"`
+	From     Seconds `json:"from_s"` // since the stream began
+	To       Seconds `json:"to_s"`
+	Counts
+	Rate
+	*Limit // nil if it is unknown
+	Load
+	Trouble // the client's in an interval, and both ends' for a whole stream
 }
 
-// PerSecond returns the rate at which the operations of both ends arrived.
-func (s Span) PerSecond() float64 {
-	return Operations{Received: s.Out.Received + s.In.Received, Elapsed: s.To - s.From}.PerSecond()
+// A Rate is that at which the operations of both ends arrived.
+type Rate struct {
+	Bytes    uint64  `json:"bytes"`
+	Gbit     float64 `json:"gbit_per_s"`
+	Messages float64 `json:"msgs_per_s"`
+	*Directions
 }
 
-// StreamOptions describe a stream. Each of the client's flows runs the Test.
-type StreamOptions struct {
-	Test
-	Duration   time.Duration // zero: until the Test's Count is reached
-	Interval   time.Duration // between calls of OnInterval
-	OnInterval func(Span)    // may be nil
+// Directions has each end's operations, when both issue them. One direction may
+// finish before the other, so each has its own time.
+type Directions struct {
+	Forward        float64 `json:"forward_gbit_per_s"`
+	ForwardBytes   uint64  `json:"forward_bytes"`
+	ForwardSeconds Seconds `json:"forward_seconds"`
+	Reverse        float64 `json:"reverse_gbit_per_s"`
+	ReverseBytes   uint64  `json:"reverse_bytes"`
+	ReverseSeconds Seconds `json:"reverse_seconds"`
 }
+
+func (t Test) rate(arrived uint64, elapsed time.Duration) Rate {
+	r := Rate{Bytes: arrived * uint64(t.Size)}
+	if elapsed > 0 {
+		r.Messages = float64(arrived) / elapsed.Seconds()
+		r.Gbit = r.Messages * float64(t.Size) * 8 / 1e9
+	}
+	return r
+}
+
+// Load says how the path behaved under a stream.
+type Load struct {
+	Outage Seconds `json:"outage_s"` // for which no answer came from the server
+	// Resent is a share of the Packets of the ends that sent the data. It is nil
+	// unless each has told its count, which the server does when the test ends in order.
+	Resent    *float64 `json:"resent_share,omitempty"`
+	Packets   uint64   `json:"-"`
+	LoadedRTT Micros   `json:"loaded_rtt_us,omitempty"` // the mean
+	LeastRTT  Micros   `json:"least_rtt_us,omitempty"`
+}
+
+// A progress has a stream's totals so far.
+type progress struct {
+	out, in     Counts    // of the operations that the client issued, and that the server did
+	outAt, inAt time.Time // when the last of them arrived
+	outage      time.Duration
+	rtt         rttSamples
+	datagrams   datagramTotals
+	client      Counters
+}
+
+func (p progress) plus(sign int, q progress) progress {
+	p.out, p.in = p.out.plus(sign, q.out), p.in.plus(sign, q.in)
+	p.outAt, p.inAt = later(p.outAt, q.outAt), later(p.inAt, q.inAt)
+	p.outage = max(0, p.outage+time.Duration(sign)*q.outage)
+	p.rtt = p.rtt.plus(sign, q.rtt)
+	p.datagrams = p.datagrams.plus(sign, q.datagrams)
+	p.client = p.client.plus(sign, &q.client)
+	return p
+}
+
+func later(a, b time.Time) time.Time { return slices.MaxFunc([]time.Time{a, b}, time.Time.Compare) }
 
 // A stream is one test on all the flows of a client.
 type stream struct {
-	StreamOptions
-	client *Client
-	flows  []*flow
-	start  time.Time // when the first flow began
+	Test
+	*Client
+	start time.Time // when the first flow began
 }
 
-// A flow is the part of a stream that uses one of the client's ports.
-type flow struct {
-	exchange
-	monitor
-}
-
-// Stream measures how fast operations arrive. It issues them for the duration,
-// and then waits for those in flight, so its counts are exact.
-func (c *Client) Stream(ctx context.Context, o StreamOptions) (Span, error) {
-	if err := o.check(); err != nil {
+// Stream measures how fast operations arrive. Each flow issues them for the test's
+// Duration or Count, and then waits for those in flight, so the counts are exact.
+// Unless the interval is zero, it reports each one.
+func (c *Client) Stream(ctx context.Context, t Test, interval time.Duration, report func(Span)) (Span, error) {
+	s, before := &stream{Test: t, Client: c}, progress{client: c.Report().Client}
+	var first sync.Once
+	err := eachFlow(ctx, c.flows, func(ctx context.Context, f *flow) error {
+		err := f.begin(ctx, t, nil)
+		first.Do(func() { s.start = time.Now() })
+		f.rtt, f.outages = rttSamples{}, outageClock{pause: t.TimeFor(1), last: f.pulse()}
+		return err
+	})
+	if err != nil && ctx.Err() != nil {
+		return Span{}, c.unanswered()
+	} else if err != nil {
 		return Span{}, err
 	}
-	before := c.Report()
-	s := &stream{StreamOptions: o, client: c}
-	defer s.close()
-	if err := s.begin(ctx); err != nil {
-		if ctx.Err() != nil {
-			err = c.unanswered()
-		}
-		return Span{}, err
-	}
-	err := s.runIntervals(ctx)
+	err = s.runIntervals(ctx, interval, report)
+	var server *Counters
 	if err == nil || ctx.Err() != nil {
-		err = s.end(ctx)
+		server, err = c.end(ctx, c.flows)
 	}
-	whole := s.whole(before)
+	whole := s.span(s.start, time.Now(), s.progress().plus(-1, before), server)
 	if errors.As(err, new(PeerError)) {
-		// Whatever held data back earlier no longer explains the rate.
-		whole.Limit, whole.LimitShare = "", 0
+		whole.Limit = nil // Whatever held data back earlier no longer explains the rate.
 		if s.fellSilent(err) {
-			whole.Limit, whole.LimitShare = LimitOutage, shareOf(whole.Outage, time.Since(s.start))
+			whole.Limit = limitOf(LimitOutage, min(1, float64(whole.Outage)/time.Since(s.start).Seconds()))
 		}
 	}
 	return whole, cmp.Or(err, verified(whole.Corrupt))
@@ -146,162 +134,84 @@ func (s *stream) fellSilent(err error) bool {
 	if complaint, ok := errors.AsType[*udpx.ICMPError](err); ok && complaint.Kind != udpx.TooBig {
 		return true
 	}
-	return slices.ContainsFunc(s.flows, func(f *flow) bool { return f.outages.silence >= s.client.cfg.Timeout*3/4 })
+	return slices.ContainsFunc(s.flows, func(f *flow) bool { return f.outages.silence >= s.cfg.Timeout*3/4 })
 }
 
-// eachFlow runs step on all flows at once. The first error stops the others.
-func (s *stream) eachFlow(ctx context.Context, step func(context.Context, *flow) error) error {
-	running, ctx := errgroup.WithContext(ctx)
-	for _, f := range s.flows {
-		running.Go(func() error { return step(ctx, f) })
-	}
-	return running.Wait()
-}
-
-func (s *stream) begin(ctx context.Context) error {
-	for _, t := range s.client.transports {
-		s.flows = append(s.flows, &flow{monitor: monitor{transport: t}})
-	}
-	var first sync.Once
-	return s.eachFlow(ctx, func(ctx context.Context, f *flow) (err error) {
-		f.exchange, err = f.transport.begin(ctx, s.Test, s.Duration)
-		first.Do(func() { s.start = time.Now() })
-		f.outages = outageClock{pause: s.TimeFor(1), last: f.transport.pulse()}
-		return err
-	})
-}
-
-func (s *stream) close() {
-	for _, f := range s.flows {
-		if f.exchange != nil {
-			f.close()
-		}
-	}
-}
-
-// runUntil keeps the flow going until the given time, or until it is finished.
-func (f *flow) runUntil(ctx context.Context, until time.Time) error {
-	// The server's reads and writes bring the client no completions, so nothing
-	// but a timer shows that the last of them has come.
-	const checkEvery = 10 * time.Millisecond
-	for !f.finished() && time.Now().Before(until) {
-		if err := runFor(ctx, min(checkEvery, time.Until(until)), f.turn, f.finished); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (s *stream) finished() bool {
-	return !slices.ContainsFunc(s.flows, func(f *flow) bool { return !f.finished() })
-}
-
-func (s *stream) runIntervals(ctx context.Context) error {
-	duration, interval := cmp.Or(s.Duration, Forever), s.Interval
-	if s.OnInterval == nil {
-		interval = duration
-	}
-	var last progress
-	lastCounters := s.client.Report().Client
-	for from := time.Duration(0); from < duration && !s.finished(); {
-		due := s.start.Add(min(from.Truncate(interval)+interval, duration))
-		err := s.eachFlow(ctx, func(ctx context.Context, f *flow) error {
-			return f.during(func() error { return f.runUntil(ctx, due) })
-		})
+func (s *stream) runIntervals(ctx context.Context, interval time.Duration, report func(Span)) error {
+	end, step := s.start.Add(cmp.Or(s.Duration, Forever)), cmp.Or(interval, Forever)
+	unfinished := func(f *flow) bool { return !f.finished() }
+	last := progress{client: s.Report().Client}
+	for from := s.start; from.Before(end) && slices.ContainsFunc(s.flows, unfinished); {
+		due := s.start.Add(min(from.Sub(s.start).Truncate(step)+step, end.Sub(s.start)))
+		err := eachFlow(ctx, s.flows, func(ctx context.Context, f *flow) error { return f.runUntil(ctx, due, f.finished) })
 		if err != nil {
 			return err
 		}
-		to, p, counters := time.Since(s.start), s.progress(), s.client.Report().Client
-		if s.OnInterval != nil {
-			s.OnInterval(s.interval(from, to, p.since(last), counters.Since(lastCounters)))
+		now, p := time.Now(), s.progress()
+		p.outAt, p.inAt = now, now // An interval's rate is over all of it.
+		if interval > 0 {
+			report(s.span(from, now, p.plus(-1, last), nil))
 		}
-		from, last, lastCounters = to, p, counters
+		from, last = now, p
 	}
 	return nil
 }
 
-// end waits for what is in flight. Once ctx has ended it waits only briefly.
-func (s *stream) end(ctx context.Context) error {
-	grace, cancel := withGrace(ctx)
-	defer cancel()
-	err := s.eachFlow(grace, func(ctx context.Context, f *flow) error {
-		return f.during(func() error { return f.end(ctx) })
-	})
-	if grace.Err() != nil {
-		return nil
-	}
-	return err
-}
-
-func (s *stream) progress() (total progress) {
+func (s *stream) progress() progress {
+	total := progress{client: s.Report().Client}
 	for _, f := range s.flows {
 		p := f.progress()
 		p.outage = f.outages.total()
 		// Where the client sends only acks, nothing updates its own round trip.
-		if p.rtt.Count == 0 && (s.Mode != Reverse || s.Op == Read) {
+		if s.Mode != Reverse || s.Op == Read {
 			p.rtt = f.rtt
 		}
-		total = total.plus(p)
+		total = total.plus(1, p)
 	}
 	return total
 }
 
-func (s *stream) interval(from, to time.Duration, p progress, client Counters) Span {
-	span := s.span(p, to-from, client, nil)
-	span.From, span.To = from, to
-	span.Out.Elapsed, span.In.Elapsed = to-from, to-from
-	return span
-}
-
-func (s *stream) whole(before Report) Span {
-	p, after, elapsed := s.progress(), s.client.Report(), time.Since(s.start)
-	var server *Counters
-	if after.serverTests == before.serverTests+len(s.flows) {
-		server = new(after.Server.Since(*cmp.Or(before.Server, new(Counters))))
-	}
-	span := s.span(p, elapsed, after.Client.Since(before.Client), server)
-	span.Out.Elapsed, span.In.Elapsed = max(0, p.out.last.Sub(s.start)), max(0, p.in.last.Sub(s.start))
-	span.To = cmp.Or(max(span.Out.Elapsed, span.In.Elapsed), elapsed)
-	return span
-}
-
-// span describes what happened in the elapsed time. The server may be nil.
-func (s *stream) span(p progress, elapsed time.Duration, client Counters, server *Counters) Span {
+// span describes what happened between two times. The server may be nil.
+func (s *stream) span(from, now time.Time, p progress, server *Counters) Span {
+	elapsed, flows := now.Sub(from), len(s.flows)
+	outTook, inTook := max(0, p.outAt.Sub(from)), max(0, p.inAt.Sub(from))
+	took, outage := cmp.Or(max(outTook, inTook), elapsed), min(p.outage/time.Duration(flows), elapsed)
+	counts := p.out.plus(1, p.in)
 	span := Span{
-		Out: p.out, In: p.in, Corrupt: p.corrupt, Counters: client,
-		Outage: min(p.outage/time.Duration(len(s.flows)), elapsed), LoadedRTT: p.rtt.mean(), LeastRTT: p.rtt.Least,
+		Size: s.Size, Mode: s.Mode, DataFrom: s.DataFrom(), Window: s.Window, Flows: flows, BitRate: s.BitRate,
+		From: InSeconds(from.Sub(s.start)), To: InSeconds(from.Sub(s.start) + took),
+		Counts: counts, Rate: s.rate(counts.Received, took), Trouble: p.client.plus(1, server).Trouble,
+		Load: Load{Outage: InSeconds(outage), LoadedRTT: InMicros(p.rtt.mean()), LeastRTT: InMicros(p.rtt.Least)},
 	}
-	e := evidence{elapsed: elapsed, outage: span.Outage, heard: client.Packets > client.Sent, atBitRate: s.atBitRate(p, elapsed)}
-	fromClient, fromServer := s.DataFrom()
-	if fromClient {
-		span.Senders = client
-		e.senders += len(s.flows)
+	if s.Mode == Bidir {
+		out, in := s.rate(p.out.Received, outTook), s.rate(p.in.Received, inTook)
+		span.Directions = &Directions{out.Gbit, out.Bytes, InSeconds(outTook), in.Gbit, in.Bytes, InSeconds(inTook)}
 	}
-	if server != nil {
-		span.Counters = client.Plus(*server)
+
+	e := evidence{
+		elapsed: elapsed, outage: outage, heard: p.client.Packets > p.client.Sent,
+		atBitRate: s.atBitRate(counts.Received, elapsed), datagrams: p.datagrams,
 	}
-	if server != nil && fromServer {
-		span.Senders = span.Senders.Plus(*server)
-		e.senders += len(s.flows)
+	if span.DataFrom != "server" {
+		e.senders, e.Counters = flows, p.client
 	}
-	if !fromServer || server != nil {
-		span.SendersSent = span.Senders.Sent
+	if span.DataFrom != "client" && server != nil {
+		e.senders, e.Counters = e.senders+flows, e.plus(1, server)
 	}
-	e.limited, e.datagrams = span.Senders.Limited, p.datagrams
-	span.Limit, span.LimitShare = e.limit()
+	if known := span.DataFrom == "client" || server != nil; known && e.Sent > 0 && !s.cfg.Datagram {
+		span.Resent, span.Packets = new(float64(e.Retransmits)/float64(e.Sent)), e.Sent
+	}
+	span.Limit = e.limit()
 	return span
 }
 
 // atBitRate reports whether about as much arrived as the test's BitRate allows.
-func (s *stream) atBitRate(p progress, elapsed time.Duration) bool {
-	if s.BitRate == 0 {
-		return false
-	}
+func (s *stream) atBitRate(arrived uint64, elapsed time.Duration) bool {
 	issuers := len(s.flows)
 	if s.Mode == Bidir {
 		issuers *= 2
 	}
 	// Each issuer may have one operation on its way.
-	arrived := float64(p.out.Received+p.in.Received)/float64(issuers) + 1
-	return arrived >= bitRateReached*elapsed.Seconds()*s.operationsPerSecond()
+	each := float64(arrived)/float64(issuers) + 1
+	return s.BitRate > 0 && each >= bitRateReached*elapsed.Seconds()*s.operationsPerSecond()
 }

@@ -25,70 +25,17 @@ const (
 
 // unreliable is the transport over bare datagrams.
 type unreliable struct {
-	cfg     ClientConfig
-	ep      *udpx.Endpoint
-	peer    av.Addr
-	pattern datagramPattern
-	test    uint16
-	server  serverRecord
-	// These are the last and the shortest round trip outside the server, in nanoseconds.
-	rtt, leastRTT atomic.Int64
+	cfg           ClientConfig
+	ep            *udpx.Endpoint
+	peer          av.Addr
+	test          uint16
+	rtt, leastRTT time.Duration // the last and the shortest round trip outside the server
 	entries       [4 * datagramBatch]cq.Entry
 	inboxes       [datagramBatch][]byte
-	repost        []udpx.Msg
+	repost, batch []udpx.Msg
 	// complaint is the latest ICMP error since the server last answered.
 	complaint atomic.Pointer[udpx.ICMPError]
-}
-
-func dialDatagram(cfg ClientConfig) (*unreliable, error) {
-	c := &unreliable{cfg: cfg, pattern: newDatagramPattern(), test: uint16(rand.Uint32())}
-	ep, err := udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, Driver: wrapper{cfg.Endpoint.Driver, c.watchICMP}})
-	if err != nil {
-		return nil, err
-	}
-	c.ep = ep
-	c.peer, err = ep.AV().Insert(cfg.Server)
-	if err != nil {
-		c.close()
-		return nil, err
-	}
-	for i := range c.inboxes {
-		c.inboxes[i] = make([]byte, MaxDatagram)
-		c.repost = append(c.repost, udpx.Msg{Buf: c.inboxes[i], ID: uint64(i)})
-	}
-	return c, nil
-}
-
-// watchICMP keeps the network's complaints, since they can explain a silence.
-func (c *unreliable) watchICMP(link udpx.Link) udpx.Link {
-	watcher, ok := udpx.As[udpx.ICMPWatcher](link)
-	if !ok {
-		return link
-	}
-	watcher.WatchICMP(func(e udpx.ICMPError, _ []byte) {
-		if e.To.Port() == c.cfg.Server.Port() {
-			c.complaint.Store(&e)
-		}
-	})
-	return link
-}
-
-func (c *unreliable) close() { _ = c.ep.Close() } // nothing is left to send
-
-func (c *unreliable) report() Report {
-	s, link := c.ep.Stats(), c.ep.Info()
-	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, Sent: s.Sent}
-	own.SocketDrops = s.Link.RxDropped
-	if s.SendErrors > 0 {
-		own.Drops = map[string]uint64{"send_failed": s.SendErrors}
-	}
-	r := c.server.report()
-	r.Client, r.Link, r.Extra = own, link, s.Link.Extra
-	return r
-}
-
-func (c *unreliable) pulse() pulse {
-	return pulse{heard: c.ep.Stats().Received, rtt: time.Duration(c.rtt.Load()), leastRTT: time.Duration(c.leastRTT.Load())}
+	datagramRun
 }
 
 // A datagramRun is the client's side of a datagram test. Its stream has a
@@ -96,78 +43,110 @@ func (c *unreliable) pulse() pulse {
 // one shows that all that was sent before it has left the network.
 type datagramRun struct {
 	Test
-	*unreliable
-	sent, passed uint64 // datagrams, and those no longer on their way
-	queried      uint64 // the value of sent in the last query
-	streaming    bool
-	sendErr      error
+	datagramTotals
+	sent    uint64 // datagrams
+	queried uint64 // the value of sent in the last query
+	stopped bool   // only queries are sent, as before the test and after it
+	sendErr error
 
-	openedAt, startedAt time.Time // before the first query, and after its answer
-	fullSince           time.Time // zero while the window has room
-	totals              datagramTotals
+	openedAt, startedAt time.Time     // before the first query, and after its answer
 	leastOneWay         time.Duration // includes the offset between the two clocks
 
 	first, status status
-	answered      bool
+	answered      bool // since it was stopped
 	askedAt       time.Time
 	silence       time.Duration // for which queries have had no answer
 	grewAt        time.Time     // when status.Received last did
-	reply         func(seq uint64, intact bool)
+	onReply       replyFunc
 	outbox        []byte
-	batch         []udpx.Msg
 }
 
-func (c *unreliable) begin(ctx context.Context, t Test, _ time.Duration) (exchange, error) {
-	if most := min(MaxDatagram, c.ep.Info().MaxDatagram); t.Size < MinDatagram || t.Size > most {
-		return nil, fmt.Errorf("a datagram on this link has %d to %d bytes, not %d", MinDatagram, most, t.Size)
-	}
-	c.test++
-	c.complaint.Store(nil)
-	r := &datagramRun{Test: t, unreliable: c, openedAt: time.Now(), leastOneWay: Forever, outbox: make([]byte, datagramBatch*t.Size)}
-	for i := range datagramBatch {
-		c.pattern.fill(uint64(i), r.outbox[i*t.Size:][:t.Size])
-	}
-	if err := r.synchronize(ctx); err != nil {
+func dialDatagram(cfg ClientConfig) (_ transport, err error) {
+	r := &unreliable{cfg: cfg, test: uint16(rand.Uint32())}
+	peers := av.New()
+	r.peer, err = peers.Insert(cfg.Server.Addr)
+	if err != nil {
 		return nil, err
 	}
-	r.first, r.streaming = r.status, t.Mode == Forward
-	r.startedAt, r.totals = time.Now(), datagramTotals{}
-	return r, nil
+	for i := range r.inboxes {
+		r.inboxes[i] = make([]byte, MaxDatagram)
+		r.repost = append(r.repost, udpx.Msg{Buf: r.inboxes[i], ID: uint64(i)})
+	}
+	r.ep, err = udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, AV: peers, Driver: wrapper{cfg.Endpoint.Driver, r.watchICMP}})
+	return r, err
 }
 
-// synchronize asks until the server has answered for all that was sent.
-func (r *datagramRun) synchronize(ctx context.Context) error {
-	r.answered, r.silence, r.askedAt = false, 0, time.Now()
-	done := func() bool { return r.answered && r.passed == r.sent }
-	for wait := queryEvery; !done(); wait = min(2*wait, max(queryEvery, r.cfg.Timeout/32)) {
-		if err := r.query(); err != nil {
-			return err
-		}
-		if err := runFor(ctx, wait, r.receive, done); err != nil {
+// watchICMP keeps the network's complaints, since they can explain a silence.
+func (r *unreliable) watchICMP(link udpx.Link) udpx.Link {
+	if watcher, ok := udpx.As[udpx.ICMPWatcher](link); ok {
+		watcher.WatchICMP(func(e udpx.ICMPError, _ []byte) {
+			if e.To.Port() == r.cfg.Server.Addr.Port() {
+				r.complaint.Store(&e)
+			}
+		})
+	}
+	return link
+}
+
+func (r *unreliable) close() { _ = r.ep.Close() } // nothing is left to send
+
+func (r *unreliable) report() Report {
+	s, link := r.ep.Stats(), r.ep.Info()
+	own := Counters{Link: link.Name, Packets: s.Sent + s.Received, Sent: s.Sent}
+	own.SocketDrops = s.Link.RxDropped
+	if s.SendErrors > 0 {
+		own.Drops = map[string]uint64{"send_failed": s.SendErrors}
+	}
+	return Report{Client: own, Link: link, Extra: s.Link.Extra, ServerVersion: paddedText(r.first.Version[:])}
+}
+
+func (r *unreliable) pulse() pulse {
+	return pulse{heard: r.ep.Stats().Received, rtt: r.rtt, leastRTT: r.leastRTT}
+}
+
+func (r *unreliable) begin(ctx context.Context, t Test, onReply replyFunc) error {
+	if most := min(MaxDatagram, r.ep.Info().MaxDatagram); t.Size < MinDatagram || t.Size > most {
+		return fmt.Errorf("a datagram on this link has %d to %d bytes, not %d", MinDatagram, most, t.Size)
+	}
+	r.test++
+	r.complaint.Store(nil)
+	r.datagramRun = datagramRun{Test: t, first: r.first, onReply: onReply, openedAt: time.Now(), leastOneWay: Forever}
+	r.outbox = newPattern(datagramBatch * t.Size)
+	r.stop()
+	for wait := queryEvery; !r.answered; wait = min(2*wait, max(queryEvery, r.cfg.Timeout/32)) {
+		if err := runFor(ctx, wait, r.turn, func() bool { return r.answered }); err != nil {
 			return err
 		}
 	}
+	r.first, r.stopped = r.status, false
+	r.startedAt, r.datagramTotals = time.Now(), datagramTotals{}
 	return nil
 }
 
-// query fails if the server has been silent for too long.
-func (r *datagramRun) query() error {
+func (r *unreliable) stop() {
+	r.stopped, r.answered, r.silence, r.askedAt = true, false, 0, time.Now()
+	r.query()
+}
+
+func (r *unreliable) ended() *Counters {
+	if !r.answered || r.passed < r.sent {
+		return nil
+	}
+	return &Counters{Link: paddedText(r.status.Link[:]), Trouble: Trouble{SocketDrops: r.socketDrops}}
+}
+
+func (r *unreliable) query() {
 	// A long gap between queries means that this process was stopped, and not the server.
 	now := time.Now()
 	r.silence += min(now.Sub(r.askedAt), max(r.cfg.Timeout/4, 2*queryEvery))
-	r.askedAt = now
-	if r.silence > r.cfg.Timeout {
-		return r.silenceError()
-	}
+	r.askedAt, r.queried = now, r.sent
 	var b [statusLen]byte
 	header{kind: kindQuery, test: r.test, seq: r.sent}.put(b[:])
-	status{SentAt: r.askedAt.Sub(r.openedAt)}.put(b[:])
-	r.queried = r.sent
+	status{SentAt: now.Sub(r.openedAt)}.put(b[:])
 	r.inject(b[:])
-	return nil
 }
 
-func (r *datagramRun) silenceError() error {
+func (r *unreliable) silenceError() error {
 	why := ""
 	switch complaint := r.complaint.Load(); {
 	case complaint != nil:
@@ -177,21 +156,14 @@ func (r *datagramRun) silenceError() error {
 	case r.startedAt.IsZero():
 		why = " (a server that has a secret or a certificate ignores datagrams)"
 	}
-	return peerErrorf("no answer from %v in %v%s", r.cfg.Server, r.cfg.Timeout, why)
+	return PeerErrorf("no answer from %v in %v%s", r.cfg.Server.Addr, r.cfg.Timeout, why)
 }
 
 // inject sends a datagram. One that the link refuses counts as lost.
-func (r *datagramRun) inject(b []byte) {
-	if err := r.ep.Inject(r.peer, b); err != nil {
-		r.sendErr = err
-	}
-}
+func (r *unreliable) inject(b []byte) { r.sendErr = cmp.Or(r.ep.Inject(r.peer, b), r.sendErr) }
 
 // receive waits for a batch of entries and acts on them.
-func (r *datagramRun) receive(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
+func (r *unreliable) receive(ctx context.Context) error {
 	if _, err := r.ep.PostRecv(r.repost...); err != nil {
 		return err
 	}
@@ -204,144 +176,119 @@ func (r *datagramRun) receive(ctx context.Context) error {
 			continue
 		}
 		r.repost = append(r.repost, udpx.Msg{Buf: r.inboxes[e.ID], ID: e.ID})
-		if h, ok := parseHeader(e.Buf); ok && e.Peer == r.peer && h.test == r.test && h.seq <= r.sent {
-			r.heard(h, e)
+		switch h, ok := parseHeader(e.Buf); {
+		case !ok || e.Peer != r.peer || h.test != r.test || h.seq > r.sent:
+		case h.kind == kindPong && r.Mode == RoundTrip:
+			r.onReply(h.seq, e.Len == r.Size && (!r.Verify || datagramPattern().matches(h.seq, e.Buf[headerLen:])))
+		case h.kind == kindStatus && h.seq >= r.passed:
+			r.heard(h.seq, e.Buf)
 		}
 	}
 	return err
 }
 
-func (r *datagramRun) heard(h header, e *cq.Entry) {
-	if h.kind == kindPong && r.reply != nil {
-		r.reply(h.seq, e.Len == r.Size && (!r.Verify || r.pattern.intact(h.seq, e.Buf)))
-	}
-	if h.kind != kindStatus || h.seq < r.passed {
+// heard takes the answer to the query that followed so many datagrams.
+func (r *unreliable) heard(passed uint64, answer []byte) {
+	s, ok := parseStatus(answer)
+	if !ok {
 		return
 	}
-	if s, ok := parseStatus(e.Buf); ok {
-		now := time.Now()
-		r.silence = 0
-		r.complaint.Store(nil) // An answer shows that the complaint no longer holds.
-		if s.Received > r.status.Received {
-			r.grewAt = now
-		}
-		// Counts never fall, though the network may reorder them.
-		s.Received, s.Corrupt = max(s.Received, r.status.Received), max(s.Corrupt, r.status.Corrupt)
-		s.SocketDrops = max(s.SocketDrops, r.status.SocketDrops)
-		r.status, r.passed, r.answered = s, h.seq, true
-		r.addTiming(s, now)
+	now := time.Now()
+	r.complaint.Store(nil) // An answer shows that the complaint no longer holds.
+	if s.Received > r.status.Received {
+		r.grewAt = now
 	}
-}
+	// Counts never fall, though the network may reorder them.
+	s.Received, s.Corrupt = max(s.Received, r.status.Received), max(s.Corrupt, r.status.Corrupt)
+	s.SocketDrops = max(s.SocketDrops, r.status.SocketDrops)
+	r.status, r.answered, r.silence = s, true, 0
+	r.passed, r.received, r.socketDrops = passed, s.Received, s.SocketDrops-r.first.SocketDrops
 
-// addTiming splits a query's round trip into the waits in the server and in the network.
-func (r *datagramRun) addTiming(s status, now time.Time) {
-	if r.server.version == "" {
-		r.server.version = paddedText(s.Version[:])
-	}
+	// The round trip splits into the waits in the server and in the network.
 	rtt := now.Sub(r.openedAt) - s.SentAt
-	outside := max(rtt-max(s.Waited, 0), 1)
-	least := min(outside, cmp.Or(time.Duration(r.leastRTT.Load()), outside))
-	r.rtt.Store(int64(outside))
-	r.leastRTT.Store(int64(least))
+	r.rtt = max(rtt-max(s.Waited, 0), 1)
+	r.leastRTT = min(r.rtt, cmp.Or(r.leastRTT, r.rtt))
 	if s.Waited < 0 {
 		return
 	}
 	oneWay := s.ArrivedAt - s.SentAt
 	r.leastOneWay = min(r.leastOneWay, oneWay)
-	r.totals.roundTrips += rtt
-	r.totals.inServer += s.Waited
+	r.roundTrips += rtt
+	r.inServer += s.Waited
 	// A queue on the way out lengthens both times. A busy client lengthens only
 	// the round trip, and clocks that drift apart only the one-way time.
-	r.totals.inQueues += min(oneWay-r.leastOneWay, outside-least)
+	r.inQueues += min(oneWay-r.leastOneWay, r.rtt-r.leastRTT)
 }
 
-func (r *datagramRun) turn(ctx context.Context) error {
-	if !r.streaming {
+// turn sends a batch if the window has room, and a query if one is due. Then it
+// waits. The caller's own deadlines come often enough for the queries.
+func (r *unreliable) turn(ctx context.Context) error {
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err() // Wait does not check the context while entries keep coming
+	case r.Mode == RoundTrip && !r.stopped:
 		return r.receive(ctx)
 	}
-	if err := cmp.Or(ctx.Err(), r.fill()); err != nil {
-		return err
-	}
-	pause := Forever // The caller's own deadlines come often enough for the queries.
-	if r.BitRate > 0 {
-		pause = max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt))
-	}
-	return waitAtMost(ctx, pause, r.receive)
-}
-
-// timeFullWindow counts the time since the last call, if the window was full then.
-func (r *datagramRun) timeFullWindow(now time.Time, full bool) {
-	if !r.fullSince.IsZero() {
-		r.totals.windowFull += now.Sub(r.fullSince)
-	}
-	r.fullSince = time.Time{}
-	if full {
-		r.fullSince = now
-	}
-}
-
-// fill sends a batch if the window has room, and a query if one is due.
-func (r *datagramRun) fill() error {
-	now := time.Now()
+	now, pause := time.Now(), Forever
 	// The window starts small and doubles each round trip. Otherwise the first
 	// answer on a slow path would come so late as to look like an outage.
 	window := min(uint64(r.Window), firstWindow+r.passed)
 	perQuery := max(1, window/4)
 	room, due := window-(r.sent-r.passed), r.allowed(now.Sub(r.startedAt))-r.sent
-	r.timeFullWindow(now, room == 0 && due > 0)
+	if !r.stopped {
+		if err := r.sendData(int(min(datagramBatch, perQuery, room, due))); err != nil {
+			return err
+		}
+		if r.BitRate > 0 {
+			pause = max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt))
+		}
+	}
+	if r.sent-r.queried >= perQuery || time.Since(r.askedAt) >= queryEvery {
+		r.query()
+	}
+	if r.silence > r.cfg.Timeout {
+		return r.silenceError()
+	}
+	err := waitAtMost(ctx, pause, r.receive)
+	if r.stopped || room == 0 && due > 0 { // The sender has waited for answers.
+		r.windowFull += time.Since(now)
+	}
+	return err
+}
+
+func (r *unreliable) sendData(count int) error {
 	r.batch = r.batch[:0]
-	for i := range int(min(datagramBatch, perQuery, room, due)) {
+	for i := range count {
 		r.batch = append(r.batch, udpx.Msg{Peer: r.peer, Buf: r.compose(kindData, i)})
 	}
 	n, err := r.ep.PostSend(r.batch...)
 	r.sent += uint64(n)
-	if err != nil && !errors.Is(err, udpx.ErrAgain) {
-		return err
+	if errors.Is(err, udpx.ErrAgain) {
+		return nil
 	}
-	if r.sent-r.queried >= perQuery || time.Since(r.askedAt) >= queryEvery {
-		return r.query()
-	}
-	return nil
+	return err
 }
 
 // compose builds datagram i of the next batch.
-func (r *datagramRun) compose(k kind, i int) []byte {
+func (r *unreliable) compose(k kind, i int) []byte {
 	b, seq := r.outbox[i*r.Size:][:r.Size], r.sent+uint64(i)
 	header{k, r.Verify, r.test, seq}.put(b)
 	if r.Verify {
-		r.pattern.fill(seq, b)
+		copy(b[headerLen:], datagramPattern().payload(seq))
 	}
 	return b
 }
 
-func (r *datagramRun) ready() bool { return true }
+func (r *unreliable) ready() bool { return true }
 
-func (r *datagramRun) send(time.Time) (uint64, error) {
+func (r *unreliable) send(time.Time) (uint64, error) {
 	r.inject(r.compose(kindPing, 0))
 	r.sent++
 	return r.sent - 1, nil
 }
 
-func (r *datagramRun) onReply(f func(seq uint64, intact bool)) { r.reply = f }
+func (r *unreliable) finished() bool { return r.Count > 0 && r.sent >= r.Count }
 
-func (r *datagramRun) finished() bool { return r.Count > 0 && r.sent >= r.Count }
-
-func (r *datagramRun) progress() progress {
-	totals := r.totals
-	totals.passed, totals.received, totals.socketDrops = r.passed, r.status.Received, r.status.SocketDrops-r.first.SocketDrops
-	return progress{out: Operations{Sent: r.sent, Received: r.status.Received, last: r.grewAt}, corrupt: r.status.Corrupt, datagrams: totals}
+func (r *unreliable) progress() progress {
+	return progress{out: Counts{r.sent, r.received, r.status.Corrupt}, outAt: r.grewAt, datagrams: r.datagramTotals}
 }
-
-func (r *datagramRun) end(ctx context.Context) error {
-	r.streaming = false
-	began := time.Now()
-	if err := r.synchronize(ctx); err != nil {
-		return err
-	}
-	r.totals.windowFull += time.Since(began) // here too the sender waits for answers
-	r.server.addTest(Counters{Link: paddedText(r.status.Link[:]), Trouble: Trouble{SocketDrops: r.status.SocketDrops - r.first.SocketDrops}})
-	return nil
-}
-
-// close leaves the endpoint open, for the next test.
-func (r *datagramRun) close() {}

@@ -29,6 +29,9 @@ func (w wrapper) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 // Lossy returns a driver whose links lose each datagram that they send with the
 // given probability.
 func Lossy(inner udpx.Driver, probability float64) udpx.Driver {
+	if probability == 0 {
+		return inner
+	}
 	return wrapper{inner, func(l udpx.Link) udpx.Link { return &lossyLink{Link: l, probability: probability} }}
 }
 

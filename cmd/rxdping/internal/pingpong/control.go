@@ -1,7 +1,7 @@
 package pingpong
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
@@ -46,10 +47,7 @@ func connect(ctx context.Context, o *Options) (*control, error) {
 	o.Listening(addrPort(l.Addr()))
 	conn, err := l.Accept()
 	if err != nil {
-		if ctx.Err() != nil {
-			err = context.Cause(ctx)
-		}
-		return nil, err
+		return nil, cmp.Or(ctx.Err(), err)
 	}
 	return &control{conn: conn, server: true}, nil
 }
@@ -57,11 +55,6 @@ func connect(ctx context.Context, o *Options) (*control, error) {
 func addrPort(a net.Addr) netip.AddrPort {
 	p := a.(interface{ AddrPort() netip.AddrPort }).AddrPort()
 	return netip.AddrPortFrom(p.Addr().Unmap(), p.Port())
-}
-
-func (c *control) write(b []byte) error {
-	_, err := c.conn.Write(b)
-	return err
 }
 
 func (c *control) read(n int) ([]byte, error) {
@@ -73,14 +66,6 @@ func (c *control) read(n int) ([]byte, error) {
 	return b, err
 }
 
-func (c *control) expect(want string) error {
-	got, err := c.read(len(want))
-	if err == nil && string(got) != want {
-		err = fmt.Errorf("the other end sent %q on the control connection, not %q", got, want)
-	}
-	return err
-}
-
 // libfabric's numbers for the formats of a name.
 const formatIPv4, formatIPv6 = 2, 3
 
@@ -90,7 +75,8 @@ func (c *control) sendName(a netip.AddrPort) error {
 		format = formatIPv6
 	}
 	b := binary.BigEndian.AppendUint32(nil, uint32(len(name)))
-	return c.write(append(binary.LittleEndian.AppendUint32(b, format), name...))
+	_, err := c.conn.Write(append(binary.LittleEndian.AppendUint32(b, format), name...))
+	return err
 }
 
 func (c *control) receiveName() (netip.AddrPort, error) {
@@ -118,45 +104,39 @@ func (c *control) receiveName() (netip.AddrPort, error) {
 	return a, nil
 }
 
-// sync starts a size.
-func (c *control) sync() error {
-	const question, answer = "q\x00", "a\x00"
+// converse has the client ask a question, and the server answer it. Each end knows
+// what the other must say. Text ends at a NUL, whatever follows it.
+func (c *control) converse(question, answer string) error {
+	want := question
 	if !c.server {
-		return c.ask([]byte(question), answer)
+		want = answer
+		if _, err := io.WriteString(c.conn, question); err != nil {
+			return err
+		}
 	}
-	if err := c.expect(question); err != nil {
-		return err
-	}
-	return c.write([]byte(answer))
-}
-
-func (c *control) ask(question []byte, answer string) error {
-	if err := c.write(question); err != nil {
-		return err
-	}
-	return c.expect(answer)
-}
-
-// A count is decimal text in a field that ends with a NUL.
-const countLen = 10
-
-// MaxIterations is what fits in a count.
-const MaxIterations = 999_999_999
-
-// compareCounts ends a size, of which this end received n messages.
-func (c *control) compareCounts(n int) error {
-	const answer = "cnt ok\x00"
-	if !c.server {
-		field := make([]byte, countLen)
-		copy(field, strconv.Itoa(n))
-		return c.ask(field, answer)
-	}
-	field, err := c.read(countLen)
+	got, err := c.read(len(want))
 	if err != nil {
 		return err
 	}
-	if text, _, _ := bytes.Cut(field, []byte{0}); string(text) != strconv.Itoa(n) {
-		return fmt.Errorf("the client counted %q messages, and this end %d", text, n)
+	want, _, _ = strings.Cut(want, "\x00")
+	if text, _, _ := strings.Cut(string(got), "\x00"); text != want {
+		return fmt.Errorf("the other end sent %q on the control connection, not %q: both ends need the same sizes and iterations", text, want)
 	}
-	return c.write([]byte(answer))
+	if c.server {
+		_, err = io.WriteString(c.conn, answer)
+	}
+	return err
+}
+
+// sync starts a size.
+func (c *control) sync() error { return c.converse("q\x00", "a\x00") }
+
+// MaxIterations is what fits in a count, which is decimal text in a field of countLen.
+const MaxIterations, countLen = 999_999_999, 10
+
+// compareCounts ends a size, of which this end received n messages.
+func (c *control) compareCounts(n int) error {
+	field := make([]byte, countLen)
+	copy(field, strconv.Itoa(n))
+	return c.converse(string(field), "cnt ok\x00")
 }

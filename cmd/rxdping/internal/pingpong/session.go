@@ -6,51 +6,64 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
+	"sort"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
 )
 
-const fin = "fin\x00"
+// These are fi_pingpong's.
+const (
+	tag      = 1234
+	fin      = "fin\x00"
+	alphabet = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+)
 
 // A session is a run whose two ends have met.
 type session struct {
 	Options
-	ctl   *control
-	ep    endpoint
-	peer  av.Addr
-	queue *cq.Queue
+	ctl *control
 	// stalled cancels the run. A context with a deadline for each wait would cost a good part of a round trip.
 	stalled *time.Timer
 
-	// A send's buffer is in use until its ack, which libfabric withholds while
-	// it waits on the control connection. Sends alternate between two buffers,
-	// so none has to wait for the latest ack.
-	out            [2][]byte
-	in             []byte
+	ep interface { // of udpx or of rxd
+		LocalAddr() netip.AddrPort
+		AV() *av.Vector
+		RxCQ() *cq.Queue
+		Close() error
+	}
+	peer av.Addr
+
+	// Each message is a window on alphabets, which never changes. So no send has to
+	// wait for an ack, which libfabric withholds while it waits on the control connection.
+	alphabets, in  []byte
 	sent, received int // messages so far, which number the pattern
-	unacked        int
-	arrived        bool // whether in holds a message
-	length         int  // of that message
 	entries        [4]cq.Entry
 }
 
+// pattern returns an end's k-th message.
+func (s *session) pattern(k, size int) []byte {
+	return s.alphabets[7*(k%len(alphabet))%len(alphabet):][:size]
+}
+
 func (s *session) run(ctx context.Context, report func(int, time.Duration)) error {
-	s.queue = cq.New(len(s.entries))
-	defer func() {
-		if s.ep != nil {
-			s.ep.Close()
-		}
-	}()
-	if err := s.exchangeNames(); err != nil {
+	err := s.exchangeNames()
+	if s.ep != nil {
+		defer s.ep.Close()
+	}
+	if err != nil {
 		return fmt.Errorf("exchange names: %w", err)
 	}
-	size := max(slices.Max(s.Sizes), len(fin))
-	s.in, s.out[0], s.out[1] = make([]byte, size), make([]byte, size), make([]byte, size)
-	if err := s.ep.postRecv(s.in); err != nil {
+	s.in = make([]byte, max(slices.Max(s.Sizes), len(fin)))
+	s.alphabets = bytes.Repeat([]byte(alphabet), len(s.in)/len(alphabet)+2)
+	if !s.Check {
+		clear(s.alphabets)
+	}
+	if err := s.postRecv(); err != nil {
 		return err
 	}
 	for _, size := range s.Sizes {
@@ -67,34 +80,31 @@ func (s *session) run(ctx context.Context, report func(int, time.Duration)) erro
 }
 
 // exchangeNames opens the endpoint and introduces the two ends, the server first.
-func (s *session) exchangeNames() (err error) {
-	var peer netip.AddrPort
-	local := addrPort(s.ctl.conn.LocalAddr()).Addr()
-	network := hostnet.Current()
-	defer network.Close()
-	if !s.ctl.server {
-		peer, err = s.receivePeer(network)
-		if err != nil {
+func (s *session) exchangeNames() error {
+	local, host := addrPort(s.ctl.conn.LocalAddr()).Addr(), addrPort(s.ctl.conn.RemoteAddr())
+	if s.ctl.server {
+		if err := s.introduce(local); err != nil {
 			return err
 		}
-		// fi_pingpong may choose another interface than the one we reached it by.
-		if !s.Bind.IsValid() {
-			local = network.Source(peer)
-			if !local.IsValid() {
-				return fmt.Errorf("this host has no route to the server's endpoint at %v (FI_UDP_IFACE picks fi_pingpong's interface)", peer)
-			}
-		}
 	}
-	s.ep, err = open(&s.Options, netip.AddrPortFrom(local, 0), s.queue)
+	peer, err := s.ctl.receiveName()
 	if err != nil {
 		return err
 	}
-	if err := s.ctl.sendName(s.ep.LocalAddr()); err != nil {
-		return err
+	network := hostnet.Current()
+	defer network.Close()
+	if !s.Bind.IsValid() { // fi_pingpong may choose another interface than the one we reached it by.
+		local = network.Source(peer)
 	}
-	if s.ctl.server {
-		peer, err = s.receivePeer(network)
-		if err != nil {
+	switch elsewhere := !host.Addr().IsLoopback() && network.Source(host) != host.Addr(); {
+	case elsewhere && peer.Addr().IsLoopback():
+		return fmt.Errorf("the other end, on %v, has bound the loopback address %v, which no other host can reach: give fi_pingpong an interface with FI_UDP_IFACE",
+			host.Addr(), peer.Addr())
+	case s.ctl.server:
+	case !local.IsValid():
+		return fmt.Errorf("this host has no route to the server's endpoint at %v (FI_UDP_IFACE picks fi_pingpong's interface)", peer)
+	default:
+		if err := s.introduce(local); err != nil {
 			return err
 		}
 	}
@@ -102,107 +112,98 @@ func (s *session) exchangeNames() (err error) {
 	return err
 }
 
-// receivePeer returns the address of the other end's endpoint.
-func (s *session) receivePeer(network *hostnet.Network) (netip.AddrPort, error) {
-	peer, err := s.ctl.receiveName()
-	host := addrPort(s.ctl.conn.RemoteAddr())
-	elsewhere := !host.Addr().IsLoopback() && network.Source(host) != host.Addr()
-	if err == nil && elsewhere && peer.Addr().IsLoopback() {
-		err = fmt.Errorf("the other end, on %v, has bound the loopback address %v, which no other host can reach: give fi_pingpong an interface with FI_UDP_IFACE",
-			host.Addr(), peer.Addr())
+// introduce opens the endpoint, and tells the other end its name.
+func (s *session) introduce(local netip.Addr) (err error) {
+	ep, addr := s.ep, netip.AddrPortFrom(local, 0).String()
+	if s.Mode == Datagram {
+		ep, err = udpx.Open(udpx.Config{Addr: addr, Driver: s.Driver})
+	} else {
+		ep, err = rxd.Open(rxd.Config{Addr: addr, Driver: s.Driver, Wire: rxd.Libfabric, PeerTimeout: s.Timeout})
 	}
-	return peer, err
-}
-
-func (s *session) measure(ctx context.Context, size int) (time.Duration, error) {
-	if err := s.ctl.sync(); err != nil {
-		return 0, err
-	}
-	first, second := s.send, s.receive
-	if s.ctl.server {
-		first, second = second, first
-	}
-	start := time.Now()
-	for range s.Iterations {
-		if err := first(ctx, size); err != nil {
-			return 0, err
-		}
-		if err := second(ctx, size); err != nil {
-			return 0, err
-		}
-	}
-	elapsed := time.Since(start)
-	return elapsed, s.ctl.compareCounts(s.Iterations)
-}
-
-func (s *session) send(ctx context.Context, size int) error {
-	for s.unacked >= len(s.out) {
-		if err := s.wait(ctx); err != nil {
-			return err
-		}
-	}
-	b := s.out[s.sent%len(s.out)][:size]
-	if s.Check {
-		for rest, period := b, pattern(s.sent); len(rest) > 0; {
-			rest = rest[copy(rest, period):]
-		}
-	}
-	s.sent++
-	s.unacked++
-	return s.ep.postSend(s.peer, b)
-}
-
-func (s *session) receive(ctx context.Context, size int) error {
-	b, err := s.next(ctx)
 	if err != nil {
 		return err
 	}
-	if len(b) != size {
-		return fmt.Errorf("a message of %d bytes arrived: both ends need the same sizes and iterations", len(b))
-	}
-	if s.Check {
-		period := pattern(s.received)
-		for at := 0; at < size; at += len(period) {
-			if !bytes.HasPrefix(period, b[at:min(at+len(period), size)]) {
-				return fmt.Errorf("message %d lacks the test pattern, from byte %d or soon after: does the other end have -c?",
-					s.received, at)
-			}
-		}
-	}
-	s.received++
-	return s.ep.postRecv(s.in)
+	s.ep = ep
+	return s.ctl.sendName(ep.LocalAddr())
 }
 
-// next waits for a message.
-func (s *session) next(ctx context.Context) ([]byte, error) {
-	for !s.arrived {
-		if err := s.wait(ctx); err != nil {
-			return nil, err
-		}
-	}
-	s.arrived = false
-	return s.in[:s.length], nil
-}
-
-// wait takes at least one completion.
-func (s *session) wait(ctx context.Context) error {
-	n, err := s.queue.Wait(ctx, s.entries[:])
-	s.stalled.Reset(s.Timeout)
-	for i := range n {
-		switch e := &s.entries[i]; {
-		case e.Err != nil:
-			return e.Err
-		case e.Flags&cq.Recv != 0:
-			s.arrived, s.length = true, e.Len
-		default:
-			s.unacked--
-		}
+func (s *session) postSend(b []byte) (err error) {
+	switch ep := s.ep.(type) {
+	case *udpx.Endpoint:
+		_, err = ep.PostSend(udpx.Msg{Peer: s.peer, Buf: b})
+	case *rxd.Endpoint:
+		_, err = ep.Post(s.withTag(rxd.Op{Kind: rxd.OpSend, Peer: s.peer, Buf: b}))
 	}
 	return err
 }
 
+// postRecv sends nothing itself, so that the ack leaves with the next send.
+func (s *session) postRecv() (err error) {
+	switch ep := s.ep.(type) {
+	case *udpx.Endpoint:
+		_, err = ep.PostRecv(udpx.Msg{Buf: s.in})
+	case *rxd.Endpoint:
+		_, err = ep.Post(s.withTag(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.More, Buf: s.in}))
+	}
+	return err
+}
+
+func (s *session) withTag(op rxd.Op) rxd.Op {
+	if s.Mode == Tagged {
+		op.Flags, op.Tag = op.Flags|rxd.Tagged, tag
+	}
+	return op
+}
+
+func (s *session) measure(ctx context.Context, size int) (time.Duration, error) {
+	err, start := s.ctl.sync(), time.Now()
+	for i := 0; i < 2*s.Iterations && err == nil; i++ {
+		if clientsTurn := i%2 == 0; clientsTurn == s.ctl.server {
+			err = s.receive(ctx, size)
+		} else {
+			err = s.postSend(s.pattern(s.sent, size))
+			s.sent++
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	return time.Since(start), s.ctl.compareCounts(s.Iterations)
+}
+
+func (s *session) receive(ctx context.Context, size int) error {
+	switch b, err := s.next(ctx); {
+	case err != nil:
+		return err
+	case len(b) != size:
+		return fmt.Errorf("a message of %d bytes arrived: both ends need the same sizes and iterations", len(b))
+	case s.Check && !bytes.Equal(b, s.pattern(s.received, size)):
+		at := sort.Search(size, func(i int) bool { return !bytes.HasPrefix(s.pattern(s.received, size), b[:i+1]) })
+		return fmt.Errorf("message %d lacks the test pattern, from byte %d: does the other end have -c?", s.received, at)
+	}
+	s.received++
+	return s.postRecv()
+}
+
+// next waits for a message, and takes the completions of sends on the way.
+func (s *session) next(ctx context.Context) (message []byte, err error) {
+	for message == nil && err == nil {
+		var n int
+		n, err = s.ep.RxCQ().Wait(ctx, s.entries[:])
+		s.stalled.Reset(s.Timeout)
+		for i := range n {
+			if e := &s.entries[i]; e.Err != nil {
+				return nil, e.Err
+			} else if e.Flags&cq.Recv != 0 {
+				message = s.in[:e.Len]
+			}
+		}
+	}
+	return message, err
+}
+
 func (s *session) finish(ctx context.Context) error {
-	if err := s.ep.postSend(s.peer, []byte(fin)); err != nil {
+	if err := s.postSend([]byte(fin)); err != nil {
 		return err
 	}
 	b, err := s.next(ctx)
@@ -212,21 +213,11 @@ func (s *session) finish(ctx context.Context) error {
 	if string(b) != fin {
 		return fmt.Errorf("a message of %d bytes arrived in place of the last: both ends need the same sizes", len(b))
 	}
-	// The test has passed. The other end may exit before its last ack gets through.
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	s.ep.drain(ctx)
+	if ep, ok := s.ep.(*rxd.Endpoint); ok {
+		// The test has passed. The other end may exit before its last ack gets through.
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		_ = ep.Shutdown(ctx)
+	}
 	return nil
-}
-
-const (
-	alphabet = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-	periods  = 64
-)
-
-var alphabets = []byte(strings.Repeat(alphabet, periods+1))
-
-// pattern returns the start of an end's k-th message, which repeats to its end.
-func pattern(k int) []byte {
-	return alphabets[7*(k%len(alphabet))%len(alphabet):][:periods*len(alphabet)]
 }

@@ -1,47 +1,83 @@
 package diag
 
 import (
+	"context"
 	"time"
 )
 
 const (
-	// sampleEvery is how often a stream's session is looked at.
-	sampleEvery = 20 * time.Millisecond
+	// sampleEvery is how often a stream's session is looked at. The server's reads
+	// and writes bring the client no completions, so nothing else shows that the
+	// last of them has come.
+	sampleEvery = 10 * time.Millisecond
 	// A silence is an outage once it has lasted both minOutage and
 	// outageRoundTrips. Recovery from ordinary loss takes less.
 	minOutage        = 250 * time.Millisecond
 	outageRoundTrips = 4
 )
 
+// A flow is one of a client's endpoints, and what its path has shown in a stream.
+type flow struct {
+	transport
+	outages outageClock
+	rtt     rttSamples
+}
+
+// runUntil keeps the test going until the given time, or until done reports true.
+func (f *flow) runUntil(ctx context.Context, until time.Time, done func() bool) (err error) {
+	for now := time.Now(); err == nil && !done() && now.Before(until); now = time.Now() {
+		err = runFor(ctx, min(sampleEvery, until.Sub(now)), f.turn, done)
+		p := f.pulse()
+		if p.heard != f.outages.last.heard {
+			f.rtt.add(p)
+		}
+		f.outages.advance(time.Since(now), p)
+	}
+	return err
+}
+
+// end waits until the test is over. The transport notices a dead server, so
+// this only gives up on a live one that moves no data.
+func (f *flow) end(ctx context.Context, cfg ClientConfig) error {
+	const keepAlives = 16 << 10 // more bytes than an idle session moves in that time
+	patience, over := patienceFor(cfg.Timeout), func() bool { return f.ended() != nil }
+	f.stop()
+	for {
+		before := f.pulse().moved
+		if err := f.runUntil(ctx, time.Now().Add(patience), over); err != nil || over() {
+			return err
+		}
+		if f.pulse().moved-before < keepAlives {
+			return stalled(cfg.Server, patience)
+		}
+	}
+}
+
 // A pulse is the state of the path to the server.
 type pulse struct {
-	heard         uint64        // packets received so far
+	heard, moved  uint64        // packets received so far, and bytes in both directions
 	rtt, leastRTT time.Duration // zero if unknown
 	unanswered    time.Duration // how long the server has owed an ack
 }
 
 // rttSamples sum up the round trips that were seen during a stream.
 type rttSamples struct {
-	Count int64         `json:"count"`
+	Count int           `json:"count"`
 	Sum   time.Duration `json:"sum_ns"`
 	Least time.Duration `json:"least_ns"`
 }
 
 func (s *rttSamples) add(p pulse) {
 	if p.rtt > 0 {
-		*s = s.plus(rttSamples{1, p.rtt, p.leastRTT})
+		*s = s.plus(1, rttSamples{1, p.rtt, p.leastRTT})
 	}
 }
 
-func (s rttSamples) plus(t rttSamples) rttSamples {
+func (s rttSamples) plus(sign int, t rttSamples) rttSamples {
 	if s.Least == 0 || t.Least > 0 && t.Least < s.Least {
 		s.Least = t.Least
 	}
-	return rttSamples{s.Count + t.Count, s.Sum + t.Sum, s.Least}
-}
-
-func (s rttSamples) since(earlier rttSamples) rttSamples {
-	return rttSamples{s.Count - earlier.Count, s.Sum - earlier.Sum, s.Least}
+	return rttSamples{s.Count + sign*t.Count, s.Sum + time.Duration(sign)*t.Sum, s.Least}
 }
 
 func (s rttSamples) mean() time.Duration { return s.Sum / time.Duration(max(s.Count, 1)) }
@@ -73,38 +109,4 @@ func (c *outageClock) total() time.Duration {
 		return c.past + silence
 	}
 	return c.past
-}
-
-// A monitor samples one flow of a stream.
-type monitor struct {
-	transport transport
-	outages   outageClock
-	rtt       rttSamples
-}
-
-// during samples for as long as step runs, which expects to hear from the server.
-// Step gets a goroutine of its own, so that its loop pays nothing for the samples.
-func (m *monitor) during(step func() error) error {
-	done := make(chan error)
-	go func() { done <- step() }()
-	ticker := time.NewTicker(sampleEvery)
-	defer ticker.Stop()
-	for {
-		began := time.Now()
-		select {
-		case err := <-done:
-			m.sample(time.Since(began))
-			return err
-		case <-ticker.C:
-			m.sample(time.Since(began))
-		}
-	}
-}
-
-func (m *monitor) sample(elapsed time.Duration) {
-	p := m.transport.pulse()
-	if p.heard != m.outages.last.heard {
-		m.rtt.add(p)
-	}
-	m.outages.advance(elapsed, p)
 }
