@@ -23,6 +23,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -105,7 +106,7 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	case err == nil:
 		return l, nil
 	case d.Mode == Auto:
-		return &fallback{socket{sock}, d.noZeroCopy(err)}, nil
+		return &fallback{socket{sock.(kernelLink)}, d.noZeroCopy(err)}, nil
 	}
 	_ = sock.Close()
 	return nil, d.wrap(err)
@@ -150,12 +151,7 @@ func (d Driver) check() error {
 	}
 	// If interfaces cannot be listed at all, that is a reason to fall back.
 	all, err := net.Interfaces()
-	for _, ifi := range all {
-		if ifi.Name == d.Interface {
-			return nil
-		}
-	}
-	if err == nil {
+	if err == nil && !slices.ContainsFunc(all, func(ifi net.Interface) bool { return ifi.Name == d.Interface }) {
 		return errors.New("no such network interface")
 	}
 	return nil

@@ -1,7 +1,6 @@
 package afxdp
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -85,26 +84,25 @@ func (r *request) openDevice(zeroCopy bool) (*device, error) {
 	}
 	for _, dev := range registry.devices {
 		// A device that has failed is skipped: its index may have been reused.
-		if dev.iface.ID == r.iface.ID && slices.Equal(dev.nics, nics) && dev.watcher.State().Err == nil {
+		if dev.iface.Index == r.iface.Index && slices.Equal(dev.nics, nics) && dev.watcher.State().Err == nil {
 			return dev, nil
 		}
 	}
-	watcher, err := netdev.Watch(r.iface)
+	dev := &device{iface: r.iface, nics: nics}
+	dev.watcher, err = netdev.Watch(r.iface, dev.changed)
 	if err != nil {
 		return nil, err
 	}
-	dev := &device{iface: r.iface, nics: nics, watcher: watcher}
-	watcher.Start(dev.changed)
 	registry.devices = append(registry.devices, dev)
 	return dev, nil
 }
 
 // findFirstContext reports whether an interface has a link that is context 0 on
 // a UDP port. The caller holds the registry's lock.
-func findFirstContext(id netdev.ID, port uint16) bool {
+func findFirstContext(iface *netdev.Interface, port uint16) bool {
 	first := func(l *link) bool { return l.bound.port == port && l.bound.context.Number == 0 }
 	return slices.ContainsFunc(registry.devices, func(dev *device) bool {
-		return dev.iface.ID == id && slices.ContainsFunc(dev.links, first)
+		return dev.iface.Index == iface.Index && dev.nics[0] == findNIC(iface.NICs[0]) && slices.ContainsFunc(dev.links, first)
 	})
 }
 
@@ -184,27 +182,9 @@ func (dev *device) destinations(b binding, addrs []netip.Addr) (all []filter.Des
 }
 
 // steer makes wanted the destinations whose datagrams come to the leg.
-func (g *leg) steer(wanted []filter.Destination, c filter.Context) (failure error) {
-	var kept []filter.Destination
-	for _, d := range g.steered {
-		if slices.Contains(wanted, d) {
-			kept = append(kept, d)
-		} else {
-			g.nic.unsteer(d, c)
-		}
-	}
-	for _, d := range wanted {
-		if slices.Contains(kept, d) {
-			continue
-		}
-		if err := g.nic.steer(d, c, g.port); err != nil {
-			failure = fmt.Errorf("steer %v to the link: %w", d.Addr, err)
-			continue
-		}
-		kept = append(kept, d)
-	}
-	g.steered = kept
-	return failure
+func (g *leg) steer(wanted []filter.Destination, c filter.Context) (err error) {
+	g.steered, err = g.nic.filter.Steer(g.steered, wanted, c, g.port.Index())
+	return err
 }
 
 // changed follows a change of the interface's state.

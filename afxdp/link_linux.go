@@ -53,7 +53,7 @@ type leg struct {
 }
 
 func newLink(dev *device, sock udpx.Link, bound binding, common frame.Flow) *link {
-	l := &link{socket: socket{sock}, dev: dev, bound: bound}
+	l := &link{socket: socket{sock.(kernelLink)}, dev: dev, bound: bound}
 	l.paths = pathCache{
 		watcher: dev.watcher, bound: bound, common: common,
 		maxFrame: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
@@ -104,12 +104,10 @@ func (l *link) wake() {
 	}
 }
 
-// Vacate implements udpx.Vacater, so that the socket does not vacate alone.
-func (l *link) Vacate([]udpx.Route) error {
-	return unsupported("the XDP program would keep new flows from the successor")
+// Vacate hides the socket's, which must not vacate alone.
+func (l *link) Vacate([]udpx.Route) (func(udpx.Route), error) {
+	return nil, unsupported("the XDP program would keep new flows from the successor")
 }
-
-func (l *link) ReleaseFlow(udpx.Route) {}
 
 func (l *link) Info() udpx.LinkInfo {
 	info := l.socket.Info()
@@ -159,42 +157,15 @@ func (l *link) Stats() udpx.LinkStats {
 		"tx_bulk_packets":   l.tx.trainPackets,
 	}
 	for i := range l.legs {
-		x := l.legs[i].port.Stats()
-		for name, n := range portCounters(&x) {
-			extra[name] += n
-		}
-		s.RxDropped += x.Rx_dropped + x.Rx_ring_full
-		s.TxCalls += x.Kicks
+		s.TxCalls += l.legs[i].port.AddStats(extra)
 	}
-	maps.Copy(extra, s.Extra)
+	s.RxDropped += extra["xdp_rx_dropped"] + extra["xdp_rx_ring_full"]
 	s.Extra = extra
 	s.RxPackets += l.stats.RxPackets
 	s.RxBytes += l.stats.RxBytes
 	s.TxPackets += l.stats.TxPackets
 	s.TxBytes += l.stats.TxBytes
 	return s
-}
-
-// portCounters gives a port's counters their names in LinkStats.Extra.
-func portCounters(x *xsk.Stats) map[string]uint64 {
-	return map[string]uint64{
-		"xdp_rx_dropped":               x.Rx_dropped,
-		"xdp_rx_invalid_descs":         x.Rx_invalid_descs,
-		"xdp_rx_ring_full":             x.Rx_ring_full,
-		"xdp_rx_fill_ring_empty_descs": x.Rx_fill_ring_empty_descs,
-		"xdp_tx_invalid_descs":         x.Tx_invalid_descs,
-		"xdp_tx_ring_empty_descs":      x.Tx_ring_empty_descs,
-
-		"rx_wakeups":          x.Wakeups,
-		"rx_busy_polls":       x.BusyPolls,
-		"rx_multi_buffer":     x.Joined,
-		"tx_checksum_offload": x.Offloaded,
-		"tx_eagain":           x.Busy,
-		"tx_ebusy":            x.Dropped,
-		"tx_enetdown":         x.Down,
-		"tx_other_errors":     x.Failed,
-		"tx_in_flight":        x.InFlight,
-	}
 }
 
 func (l *link) Close() error {

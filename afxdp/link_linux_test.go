@@ -181,8 +181,10 @@ func TestNoIdentificationLooksFinished(t *testing.T) {
 
 func TestCannotVacate(t *testing.T) {
 	h := newPair(t, testnet.Config{}).A
-	v, _ := udpx.As[udpx.Vacater](open(t, h, small, h.IPv4))
-	if err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
+	v, _ := udpx.As[interface {
+		Vacate([]udpx.Route) (func(udpx.Route), error)
+	}](open(t, h, small, h.IPv4))
+	if _, err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("Vacate: %v", err)
 	}
 }

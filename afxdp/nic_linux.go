@@ -3,7 +3,6 @@ package afxdp
 import (
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/udpfab/udpfab/afxdp/internal/filter"
@@ -19,21 +18,19 @@ type nic struct {
 	layout  xsk.Config
 	generic bool
 	pool    *xsk.Pool
+	filter  *filter.Filter
 
 	// hasVLANs rules out checksum offload, and needs no lock. A device may not find
 	// the UDP header behind a tag that it did not insert. And mlx5 reads the request
 	// only from the first frame of a batch, so a queue's frames must all be alike.
 	hasVLANs atomic.Bool
-
-	mu     sync.Mutex // guards filter, and is the last lock to be taken
-	filter *filter.Filter
 }
 
-// findNIC returns the open nic that info describes, or nil. It compares the
-// programs too, because a new device can get the index of a deleted one.
+// findNIC returns the open nic that info describes, or nil. A program's id tells it
+// from a device with its index in another namespace, or after it was deleted.
 func findNIC(info netdev.NIC) *nic {
 	for _, n := range registry.nics {
-		if n.info.ID == info.ID && n.info.Program == info.Program {
+		if n.info.Index == info.Index && n.info.Program == info.Program && info.Program != 0 {
 			return n
 		}
 	}
@@ -70,7 +67,7 @@ func (n *nic) start() (err error) {
 	if err := n.filter.Attach(n.generic); err != nil {
 		return explainAttach(err, n.info)
 	}
-	attached, err := netdev.LookupNIC(n.info.ID)
+	attached, err := netdev.LookupNIC(n.info.Index)
 	if err != nil {
 		return fmt.Errorf("look the device up again: %w", err)
 	}
@@ -125,8 +122,6 @@ func (n *nic) takePort() (*xsk.Port, error) {
 	if err != nil {
 		return nil, err
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
 	for q := range n.layout.Queues {
 		if err := n.filter.SetSocket(port.Index(), q, port.FD(q)); err != nil {
 			port.Release()
@@ -134,19 +129,6 @@ func (n *nic) takePort() (*xsk.Port, error) {
 		}
 	}
 	return port, nil
-}
-
-// steer and unsteer need no lock.
-func (n *nic) steer(d filter.Destination, c filter.Context, port *xsk.Port) error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.filter.Steer(d, c, port.Index())
-}
-
-func (n *nic) unsteer(d filter.Destination, c filter.Context) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.filter.Unsteer(d, c)
 }
 
 // closeIdleNICs closes the NICs that have no link.

@@ -77,7 +77,7 @@ func (r *request) plan(zeroCopy bool) ([]xsk.Config, error) {
 
 // blame names the NIC that an error is about, unless that is the interface.
 func (r *request) blame(nic netdev.NIC, err error) error {
-	if nic.ID == r.iface.ID {
+	if nic.Index == r.iface.Index {
 		return err
 	}
 	return fmt.Errorf("its device %s: %w", nic.Name, err)
@@ -101,7 +101,7 @@ func (r *request) checkInterface() error {
 		return unsupported("the endpoint's addresses are not on it; name its VLAN instead (%s)", strings.Join(iface.VLANs, ", "))
 	case !r.bound.wildcard() && !slices.Contains(iface.Addrs, r.bound.addr):
 		return errors.New(r.bound.addr.String() + " is not one of the interface's addresses")
-	case r.bound.context.Number > 0 && !findFirstContext(iface.ID, r.bound.port):
+	case r.bound.context.Number > 0 && !findFirstContext(iface, r.bound.port):
 		return errors.New("the endpoint's first context does not use AF_XDP")
 	}
 	return nil
@@ -172,7 +172,7 @@ func (d Driver) probe() (Report, error) {
 		}
 		report.Reason = "this kernel does not say whether " + driverName(first) + " has zero-copy; opening a link tries it"
 	}
-	if first.ID != r.iface.ID {
+	if first.Index != r.iface.Index {
 		report.Reason += "; XDP would run on " + nicNames(r.iface.NICs)
 	}
 	if !r.bound.hasAddress(r.iface.Addrs) {

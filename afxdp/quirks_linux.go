@@ -65,7 +65,7 @@ func checkNative(nic netdev.NIC, multiBuffer bool) error {
 	q, driver := driverQuirks[nic.Driver], driverName(nic)
 	switch {
 	case nic.Advertised && !nic.Native:
-		return errNoNative(nic)
+		return unsupported("%s has no native XDP as it is set up; Driver.Generic works without", driver)
 	case !multiBuffer && nic.MTU > singleBufferMTU(nic):
 		return unsupported("%s takes XDP up to an MTU of %d, and the MTU is %d; lower it, or set Driver.Generic",
 			driver, singleBufferMTU(nic), nic.MTU)
@@ -110,10 +110,6 @@ func isBuiltIn(driver string) bool {
 	_, errDir := os.Stat(dir)
 	_, errState := os.Stat(dir + "/initstate")
 	return errDir == nil && errors.Is(errState, os.ErrNotExist)
-}
-
-func errNoNative(nic netdev.NIC) error {
-	return unsupported("%s has no native XDP as it is set up; Driver.Generic works without", driverName(nic))
 }
 
 func driverName(nic netdev.NIC) string {

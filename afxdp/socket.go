@@ -1,33 +1,18 @@
 package afxdp
 
-import (
-	"net/netip"
+import "github.com/udpfab/udpfab/udpx"
 
-	"github.com/udpfab/udpfab/udpx"
-)
+// A kernelLink is what udpx.Sockets opens.
+type kernelLink interface {
+	udpx.Link
+	udpx.Multicaster
+}
 
-// A socket is the kernel's link, with the optional methods that embedding a
-// udpx.Link would hide.
-type socket struct{ udpx.Link }
+// A socket is the kernel's link, as part of one of ours.
+type socket struct{ kernelLink }
 
 // Unwrap implements udpx.Wrapper. Spare ports and ICMP errors go through the kernel.
-func (s socket) Unwrap() udpx.Link { return s.Link }
-
-func (s socket) JoinGroup(group netip.Addr, iface string) error {
-	if m, ok := s.Link.(udpx.Multicaster); ok {
-		return m.JoinGroup(group, iface)
-	}
-	return errNoMulticast
-}
-
-func (s socket) LeaveGroup(group netip.Addr, iface string) error {
-	if m, ok := s.Link.(udpx.Multicaster); ok {
-		return m.LeaveGroup(group, iface)
-	}
-	return errNoMulticast
-}
-
-var errNoMulticast = unsupported("afxdp: the socket link has no multicast")
+func (s socket) Unwrap() udpx.Link { return s.kernelLink }
 
 // A fallback is a socket that says why it is not an AF_XDP link.
 type fallback struct {

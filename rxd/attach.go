@@ -29,7 +29,9 @@ type attached struct {
 	streams mux.Engine
 	tasks   []layer.Task
 	dialled container.Map[dialKey, *attachment] // the private sessions that take new streams
-	kept    map[udpx.Route]int                  // once the port is vacated, how many sessions have each flow
+
+	kept        map[udpx.Route]int // once the port is vacated, how many sessions have each flow
+	releaseFlow func(udpx.Route)
 
 	sessions atomic.Int32 // the live ones
 	members  int          // those of them that the program does not see

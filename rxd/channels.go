@@ -73,14 +73,26 @@ func (c *channelSet) close(now clock.Instant, err error) {
 // A link is the datagram endpoint below, as a channel sees it.
 type link struct {
 	*udpx.Endpoint
+	opened   udpx.Link // by the driver
 	packets  [64]udpx.Packet
 	unsent   bool // something is committed, and not yet flushed in full
 	failures []udpx.Failure
 	onFail   func(udpx.Failure)
 }
 
-func (l *link) init(udp *udpx.Endpoint) {
-	l.Endpoint = udp
+// A keepingDriver remembers the link that it has opened, which udpx does not give out.
+type keepingDriver struct {
+	udpx.Driver
+	opened udpx.Link
+}
+
+func (d *keepingDriver) Open(cfg udpx.LinkConfig) (_ udpx.Link, err error) {
+	d.opened, err = d.Driver.Open(cfg)
+	return d.opened, err
+}
+
+func (l *link) init(udp *udpx.Endpoint, opened udpx.Link) {
+	l.Endpoint, l.opened = udp, opened
 	l.onFail = func(f udpx.Failure) { l.failures = append(l.failures, f) }
 }
 

@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"cmp"
 	crand "crypto/rand"
 	"errors"
 	"fmt"
@@ -149,7 +150,8 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 	if r.shards > 0 {
 		burst.Contexts, burst.Context, burst.ContextOffset = r.shards, r.shard, wire.ShardOffset
 	}
-	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: cfg.Driver, Burst: &burst})
+	driver := &keepingDriver{Driver: cmp.Or[udpx.Driver](cfg.Driver, udpx.Sockets{})}
+	udp, err := udpx.Open(udpx.Config{Addr: cfg.Addr, AV: cfg.AV, Driver: driver, Burst: &burst})
 	if err != nil {
 		return nil, err
 	}
@@ -158,7 +160,7 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	service := e.join(r, &opts)
-	e.link.init(udp)
+	e.link.init(udp, driver.opened)
 	udp.WatchICMP(e.onICMP)
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)

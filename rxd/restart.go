@@ -73,6 +73,11 @@ func (set *engineSet) remove(e *Endpoint) {
 	set.front.ledger.retire(e)
 }
 
+// A vacater is a link that can leave its port to a successor, as that of udpx.Sockets can.
+type vacater interface {
+	Vacate(flows []udpx.Route) (release func(udpx.Route), err error)
+}
+
 // vacate keeps only the flows of the sessions that there are.
 func (e *Endpoint) vacate() error {
 	e.engine.Lock()
@@ -91,10 +96,15 @@ func (e *Endpoint) vacate() error {
 			kept[flow]++
 		}
 	}
-	if err := e.link.Vacate(flows); err != nil {
+	v, ok := udpx.As[vacater](e.link.opened)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	release, err := v.Vacate(flows)
+	if err != nil {
 		return err
 	}
-	e.attached.kept = kept
+	e.attached.kept, e.attached.releaseFlow = kept, release
 	e.engine.Notify() // It now waits on other sockets.
 	return nil
 }
@@ -122,7 +132,7 @@ func (a *attachment) releaseFlows() {
 	kept := a.e.attached.kept
 	for _, flow := range a.flows {
 		if kept[flow] == 1 {
-			a.e.link.ReleaseFlow(flow)
+			a.e.attached.releaseFlow(flow)
 		}
 		if kept[flow] > 0 {
 			kept[flow]--

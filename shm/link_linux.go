@@ -24,10 +24,10 @@ const (
 // A link has a queue to each peer on this host that it sends to, a queue from
 // each that sends to it, and the network link for the rest.
 type link struct {
-	wrapped
-	only   bool
-	closed bool
-	host   *hostnet.Network
+	udpx.Link // the network
+	only      bool
+	closed    bool
+	host      *hostnet.Network
 
 	context, contextOffset int
 
@@ -50,7 +50,7 @@ type link struct {
 }
 
 func open(network udpx.Link, cfg udpx.LinkConfig, only bool) (udpx.Link, error) {
-	l := &link{wrapped: wrapped{network}, only: only, context: cfg.Context, contextOffset: cfg.ContextOffset}
+	l := &link{Link: network, only: only, context: cfg.Context, contextOffset: cfg.ContextOffset}
 	l.rx.probed = make(map[probe]*inbound)
 	l.rx.byFD = make(map[int]*inbound)
 	l.tx.byFD = make(map[int]*outbound)
@@ -148,12 +148,10 @@ func (l *link) Unwrap() udpx.Link {
 	return l.Link
 }
 
-// Vacate implements udpx.Vacater, so that the network's link does not vacate alone.
-func (l *link) Vacate([]udpx.Route) error {
-	return fmt.Errorf("peers in shared memory would not find the successor: %w", errors.ErrUnsupported)
+// Vacate hides that of the network's link, which must not vacate alone.
+func (l *link) Vacate([]udpx.Route) (func(udpx.Route), error) {
+	return nil, fmt.Errorf("peers in shared memory would not find the successor: %w", errors.ErrUnsupported)
 }
-
-func (l *link) ReleaseFlow(udpx.Route) {}
 
 func (l *link) Info() udpx.LinkInfo {
 	info := l.Link.Info()

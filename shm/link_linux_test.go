@@ -302,8 +302,10 @@ func TestUsersWhoBothLookLikeNobodyShareNothing(t *testing.T) {
 }
 
 func TestCannotVacate(t *testing.T) {
-	v, _ := udpx.As[udpx.Vacater](linktest.Open(t, shm.Driver{}, loopback))
-	if err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
+	v, _ := udpx.As[interface {
+		Vacate([]udpx.Route) (func(udpx.Route), error)
+	}](linktest.Open(t, shm.Driver{}, loopback))
+	if _, err := v.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("Vacate: %v", err)
 	}
 }

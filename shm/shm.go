@@ -20,7 +20,6 @@ package shm
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
 
 	"github.com/udpfab/udpfab/udpx"
@@ -58,29 +57,12 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 		_ = network.Close()
 		return nil, fmt.Errorf("shm: %w", err)
 	}
-	return fallback{wrapped{network}, "no shared memory: " + err.Error()}, nil
-}
-
-// wrapped is the network link, with its optional abilities kept in view.
-type wrapped struct{ udpx.Link }
-
-func (w wrapped) JoinGroup(group netip.Addr, iface string) error {
-	if m, ok := w.Link.(udpx.Multicaster); ok {
-		return m.JoinGroup(group, iface)
-	}
-	return errors.ErrUnsupported
-}
-
-func (w wrapped) LeaveGroup(group netip.Addr, iface string) error {
-	if m, ok := w.Link.(udpx.Multicaster); ok {
-		return m.LeaveGroup(group, iface)
-	}
-	return errors.ErrUnsupported
+	return fallback{network, "no shared memory: " + err.Error()}, nil
 }
 
 // A fallback is the network link alone, and the reason why.
 type fallback struct {
-	wrapped
+	udpx.Link
 	reason string
 }
 

@@ -41,23 +41,3 @@ type ICMPWatcher interface {
 	// error had, and is lent for the call. report must not use the link.
 	WatchICMP(report func(e ICMPError, quote []byte))
 }
-
-// A Vacater is a Link that can leave its port to a successor, and go on serving
-// the flows that it has. That lets a server restart while its old process drains.
-// A wrapper that would keep the successor from working must implement it too.
-type Vacater interface {
-	// Vacate stops listening. From then on only the given flows arrive, after
-	// what was queued already. Others get "port unreachable" until a link of the
-	// same user binds the port, and then go to that link.
-	//
-	// A flow is a route's Peer and Local. An unset Local is the address that the
-	// system sends from. Spare ports stay open, so their routes are ignored. Every
-	// context of a port must vacate. Until all have, a datagram may arrive at any
-	// of them, and afterwards a flow that several have named arrives at one.
-	//
-	// After an error the link is still listening.
-	Vacate(flows []Route) error
-	// ReleaseFlow leaves a flow to the successor too. It takes the route as
-	// Vacate was given it, and ignores any other.
-	ReleaseFlow(flow Route)
-}

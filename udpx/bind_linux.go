@@ -63,7 +63,7 @@ func sharePort(fd int, share bool) error {
 // shareIfFree is for gVisor, which reads SO_REUSEPORT only at the bind. Another
 // socket finds out that the port is free, and leaves its number in sa.
 func (l *socketLink) shareIfFree(sa *sockaddr, size uint32) error {
-	fd, err := newSocket(l.v6, l.driver.Interface)
+	fd, err := newSocket(l.v6, l.cfg.Interface)
 	if err != nil {
 		return err
 	}
@@ -71,7 +71,7 @@ func (l *socketLink) shareIfFree(sa *sockaddr, size uint32) error {
 	return cmp.Or(sa.call(unix.SYS_BIND, fd, size), sa.ofSocket(fd), sharePort(l.fd, true))
 }
 
-// bindVacated binds a port that has only the connected sockets of a [Vacater].
+// bindVacated binds a port that has only the connected sockets of a link that has vacated it.
 //
 // The kernel would as gladly let us share it with a listener, so we count those:
 // first so as not to take any of its datagrams, and again in case one raced us.

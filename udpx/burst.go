@@ -71,23 +71,3 @@ func (e *Endpoint) WatchICMP(report func(e ICMPError, quote []byte)) {
 		w.WatchICMP(report)
 	}
 }
-
-// Vacate is the burst call that leaves the port to a successor, and keeps the
-// given flows. It fails with errors.ErrUnsupported unless the link is a [Vacater].
-func (e *Endpoint) Vacate(flows []Route) error {
-	v, ok := As[Vacater](e.direct())
-	if !ok {
-		return fmt.Errorf("udpx: link %s cannot vacate its port: %w", e.link.Info().Name, errors.ErrUnsupported)
-	}
-	if err := v.Vacate(flows); err != nil {
-		return fmt.Errorf("udpx: vacate %v: %w", e.local, err)
-	}
-	return nil
-}
-
-// ReleaseFlow is the burst call that gives up one of the flows that Vacate kept.
-func (e *Endpoint) ReleaseFlow(flow Route) {
-	if v, ok := As[Vacater](e.direct()); ok {
-		v.ReleaseFlow(flow)
-	}
-}

@@ -134,7 +134,7 @@ func (e *Endpoint) membership(verb string, call func(Multicaster, netip.Addr, st
 	e.lock()
 	defer e.unlock()
 	err := net.ErrClosed
-	if m, ok := e.link.(Multicaster); !ok {
+	if m, ok := As[Multicaster](e.link); !ok {
 		err = fmt.Errorf("link %s has no multicast: %w", e.link.Info().Name, errors.ErrUnsupported)
 	} else if !e.closed {
 		err = call(m, group.Unmap(), iface)

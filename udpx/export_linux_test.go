@@ -1,6 +1,16 @@
 package udpx
 
-import "golang.org/x/sys/unix"
+import (
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+// RefuseReopening keeps links from following their interfaces until the test ends.
+func RefuseReopening(t *testing.T, err error) {
+	reopen = func(socketConfig) (socket, error) { return nil, err }
+	t.Cleanup(func() { reopen = socketConfig.open })
+}
 
 // BreakGSO makes the kernel refuse l's trains: it segments nothing unchecksummed.
 func BreakGSO(l Link) error { return ownSocket(l).set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 1) }

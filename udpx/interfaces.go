@@ -2,7 +2,6 @@ package udpx
 
 import (
 	"encoding/binary"
-	"fmt"
 	"net"
 	"net/netip"
 )
@@ -66,17 +65,4 @@ func (list interfaces) isBroadcast(ip netip.Addr) bool {
 		}
 	}
 	return ^bits == 0
-}
-
-// checkGroup says why a socket bound to local could never hear group.
-func checkGroup(group, local netip.Addr) error {
-	switch {
-	case !group.IsMulticast():
-		return fmt.Errorf("%v is not a multicast address", group)
-	case group.Is6() && local.Is4():
-		return fmt.Errorf("the socket is bound to %v, which is IPv4", local)
-	case !local.IsUnspecified() && local.WithZone("") != group.WithZone(""):
-		return fmt.Errorf("the socket is bound to %v; bind a wildcard address to receive multicast", local)
-	}
-	return nil
 }

@@ -35,7 +35,7 @@ type LinkConfig struct {
 // blocks, and the caller makes one call at a time.
 //
 // Further abilities are optional interfaces, such as [Multicaster],
-// [PortOpener], [ICMPWatcher] and [Vacater].
+// [PortOpener] and [ICMPWatcher].
 type Link interface {
 	// Recv fills pkts with what has arrived and returns how many. Their Data
 	// is lent until the next Recv or Close. An error means that the link is

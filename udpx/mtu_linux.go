@@ -23,8 +23,8 @@ type mtuProbe struct {
 
 const mtuCacheTime = 20 * time.Millisecond
 
-func (l *socketLink) openProbe(iface string) (err error) {
-	l.mtu.fd, err = newSocket(l.v6, iface)
+func (l *socketLink) openProbe() (err error) {
+	l.mtu.fd, err = newSocket(l.v6, l.cfg.Interface)
 	if err != nil {
 		return err
 	}

@@ -12,18 +12,16 @@ import (
 // socketNeighbours is the neighbourSource of a socketLink. Few links ever have
 // a question for it, so it opens its routing socket on the first.
 type socketNeighbours struct {
-	link    *socketLink
-	iface   string
-	network *hostnet.Network
-	table   *hostnet.Neighbours
-	size    int
+	link  *socketLink
+	table *hostnet.Neighbours
+	size  int
 }
 
 // discardPort is where a datagram goes that is sent only to start a resolution (RFC 863).
 const discardPort = 9
 
-func (l *socketLink) openGate(iface string) {
-	l.neighbours = socketNeighbours{link: l, iface: iface, network: hostnet.Current()}
+func (l *socketLink) openGate() {
+	l.neighbours = socketNeighbours{link: l}
 	buffer, _ := unix.GetsockoptInt(l.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
 	l.gate = neighbourGate{kernel: &l.neighbours, buffer: cmp.Or(buffer, defaultSocketBuffer)}
 }
@@ -35,9 +33,9 @@ func (n *socketNeighbours) held() int {
 
 func (n *socketNeighbours) lookup(peer netip.Addr) hostnet.Resolution {
 	if n.table == nil {
-		n.table, _ = n.network.Neighbours()
+		n.table, _ = n.link.cfg.host.Neighbours()
 	}
-	iface, err := n.link.zones.index(cmp.Or(peer.Zone(), n.iface))
+	iface, err := n.link.zones.index(cmp.Or(peer.Zone(), n.link.cfg.Interface))
 	if err != nil || n.table == nil || !peer.IsValid() {
 		return hostnet.Resolved
 	}
@@ -47,32 +45,29 @@ func (n *socketNeighbours) lookup(peer netip.Addr) hostnet.Resolution {
 // mtuBeforeICMP is [hostnet.Neighbours.MTUBeforeICMP] for the link's route to peer.
 // Every link asks it, but seldom, so it keeps no routing socket open.
 func (n *socketNeighbours) mtuBeforeICMP(peer netip.Addr) int {
-	table, err := n.network.Neighbours()
+	table, err := n.link.cfg.host.Neighbours()
 	if err != nil {
 		return 0
 	}
 	defer table.Close()
-	iface, _ := n.link.zones.index(cmp.Or(peer.Zone(), n.iface)) // The caller has connected to peer.
+	iface, _ := n.link.zones.index(cmp.Or(peer.Zone(), n.link.cfg.Interface)) // The caller has connected to peer.
 	return table.MTUBeforeICMP(peer, n.link.info.LocalAddr.Addr(), iface)
 }
 
 // solicit sends an empty datagram from a socket of its own, and closes that. If
 // it fails, the next train for the peer tries again.
 func (n *socketNeighbours) solicit(peer netip.Addr) {
-	var to unix.Sockaddr
-	if peer.Is4() {
-		to = &unix.SockaddrInet4{Addr: peer.As4(), Port: discardPort}
-	} else {
-		zone, _ := n.link.zones.index(peer.Zone())
-		to = &unix.SockaddrInet6{Addr: peer.As16(), Port: discardPort, ZoneId: zone}
-	}
-	_ = n.network.Do(func() error {
-		fd, err := newSocket(peer.Is6(), n.iface)
+	l := n.link
+	_ = l.cfg.host.Do(func() error {
+		fd, err := newSocket(l.v6, l.cfg.Interface)
 		if err != nil {
 			return err
 		}
 		defer unix.Close(fd)
-		return unix.Sendto(fd, nil, 0, to)
+		if err := l.callWith(unix.SYS_CONNECT, fd, netip.AddrPortFrom(peer, discardPort)); err != nil {
+			return err
+		}
+		return unix.Send(fd, nil, 0)
 	})
 }
 
@@ -87,8 +82,5 @@ func (n *socketNeighbours) close() {
 	if n.table != nil {
 		n.table.Close()
 	}
-	if n.network != nil {
-		n.network.Close()
-	}
-	n.table, n.network = nil, nil
+	n.table = nil
 }

@@ -34,13 +34,12 @@ func (l *socketLink) want(level, name int, lacking string) (granted bool) {
 
 // configure fails only for what the user asked for. A sandbox may refuse any
 // other option, and the link then works without it.
-func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
-	if err := s.setOptions(uintptr(l.fd), l.v6, cfg); err != nil {
+func (l *socketLink) configure() error {
+	if err := l.cfg.setOptions(uintptr(l.fd), l.v6); err != nil {
 		return err
 	}
-	l.tx.dscp = s.DSCP
-	ownGroupsOnly(uintptr(l.fd))
-	if cfg.DontFragment {
+	l.tx.dscp = l.cfg.DSCP
+	if l.cfg.DontFragment {
 		l.fragments = forbidFragments(uintptr(l.fd), l.v6, &l.info)
 	}
 	l.want(unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, "no SO_TIMESTAMPNS")
@@ -57,36 +56,36 @@ func (l *socketLink) configure(s Sockets, cfg LinkConfig) error {
 	}
 	// gVisor accepts every UDP option and acts on none. Linux refuses this value.
 	l.emulated = l.set(unix.SOL_UDP, unix.UDP_SEGMENT, -1) == nil
-	l.sizeBuffers(s)
-	l.enableOffloads(s)
+	l.sizeBuffers()
+	l.enableOffloads()
 	l.dropRefusedBatches()
 	return nil
 }
 
-func (l *socketLink) sizeBuffers(s Sockets) {
+func (l *socketLink) sizeBuffers() {
 	// The forcing options pass net.core.rmem_max, given CAP_NET_ADMIN.
-	if l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, s.RecvBuffer) != nil {
-		_ = l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUF, s.RecvBuffer)
+	if l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, l.cfg.RecvBuffer) != nil {
+		_ = l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUF, l.cfg.RecvBuffer)
 	}
-	if l.set(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, s.SendBuffer) != nil {
-		_ = l.set(unix.SOL_SOCKET, unix.SO_SNDBUF, s.SendBuffer)
+	if l.set(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, l.cfg.SendBuffer) != nil {
+		_ = l.set(unix.SOL_SOCKET, unix.SO_SNDBUF, l.cfg.SendBuffer)
 	}
-	l.info.RecvBuffer = grantedRecvBuffer(uintptr(l.fd), s.RecvBuffer)
+	l.info.RecvBuffer = grantedRecvBuffer(uintptr(l.fd), l.cfg.RecvBuffer)
 }
 
-func (l *socketLink) enableOffloads(s Sockets) {
+func (l *socketLink) enableOffloads() {
 	if l.emulated {
 		l.info.fallBack("no GSO or GRO: this kernel ignores UDP options")
 		return
 	}
-	if !s.NoGSO {
+	if !l.cfg.NoGSO {
 		err := l.set(unix.SOL_UDP, unix.UDP_SEGMENT, 0)
 		l.info.GSO = err == nil
 		if err != nil {
 			l.info.fallBack(fmt.Sprintf("no GSO, which needs Linux 4.18: %v", err))
 		}
 	}
-	if !s.NoGRO {
+	if !l.cfg.NoGRO {
 		l.info.GRO = l.want(unix.SOL_UDP, unix.UDP_GRO, "no GRO, which needs Linux 5.0")
 	}
 }

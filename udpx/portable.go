@@ -34,7 +34,6 @@ type portableLink struct {
 	conn       *net.UDPConn
 	info       LinkInfo
 	interfaces interfaces
-	binding    *binding
 	fragments  fragmentRisk
 	closed     bool
 
@@ -48,18 +47,18 @@ type portableLink struct {
 	control []byte
 }
 
-func openPortable(s Sockets, cfg LinkConfig) (Link, error) {
+func openPortable(cfg socketConfig) (socket, error) {
 	if cfg.Contexts > 1 {
 		return nil, fmt.Errorf("contexts on portable sockets: %w", errors.ErrUnsupported)
 	}
 	l := &portableLink{
-		info:   LinkInfo{Name: "sockets-portable", MaxDatagram: maxDatagram, RecvBufferAsked: s.RecvBuffer},
+		info:   LinkInfo{Name: "sockets-portable", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer},
 		free:   make(chan *Packet, portableSlots),
 		filled: make(chan *Packet, portableSlots),
 		stop:   make(chan struct{}),
 		exited: make(chan struct{}),
 	}
-	if err := l.listen(s, cfg); err != nil {
+	if err := l.listen(cfg); err != nil {
 		return nil, err
 	}
 	l.arena = make([]byte, 2*maxDatagram)
@@ -71,7 +70,7 @@ func openPortable(s Sockets, cfg LinkConfig) (Link, error) {
 	return l, nil
 }
 
-func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
+func (l *portableLink) listen(cfg socketConfig) error {
 	network := "udp"
 	if cfg.Addr.Addr().Is4() {
 		network = "udp4"
@@ -79,11 +78,7 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 	lc := net.ListenConfig{Control: func(network, _ string, c syscall.RawConn) (err error) {
 		controlErr := c.Control(func(fd uintptr) {
 			v6 := network == "udp6"
-			ownGroupsOnly(fd)
-			err = s.setOptions(fd, v6, cfg)
-			if err == nil && s.Interface != "" {
-				err = bindToInterface(fd, v6, s.Interface)
-			}
+			err = cmp.Or(cfg.setOptions(fd, v6), confine(fd, v6, cfg.Interface))
 			if cfg.DontFragment {
 				l.fragments = forbidFragments(fd, v6, &l.info)
 			}
@@ -97,13 +92,10 @@ func (l *portableLink) listen(s Sockets, cfg LinkConfig) error {
 	l.conn = conn.(*net.UDPConn)
 	l.info.LocalAddr = addrtab.Canonical(conn.LocalAddr().(*net.UDPAddr).AddrPort())
 
-	largestTaken(l.conn.SetWriteBuffer, s.SendBuffer)
-	l.info.RecvBuffer = largestTaken(l.conn.SetReadBuffer, s.RecvBuffer)
+	largestTaken(l.conn.SetWriteBuffer, cfg.SendBuffer)
+	l.info.RecvBuffer = largestTaken(l.conn.SetReadBuffer, cfg.RecvBuffer)
 	if raw, err := l.conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			l.info.RecvBuffer = grantedRecvBuffer(fd, l.info.RecvBuffer)
-			l.binding = followInterface(fd, s.Interface, nil, func() { _ = l.conn.SetReadDeadline(time.Now()) })
-		})
+		_ = raw.Control(func(fd uintptr) { l.info.RecvBuffer = grantedRecvBuffer(fd, l.info.RecvBuffer) })
 	}
 	if l.wildcard() {
 		err4 := ipv4.NewPacketConn(conn).SetControlMessage(ipv4.FlagDst, true)
@@ -137,7 +129,7 @@ func (l *portableLink) read() {
 	for {
 		n, controlSize, _, from, err := l.conn.ReadMsgUDPAddrPort(buf, control)
 		if err != nil {
-			l.readErr = cmp.Or(l.binding.err(), err)
+			l.readErr = err
 			return
 		}
 		if c := control[:controlSize]; !bytes.Equal(c, lastControl) { // parsing allocates
@@ -265,21 +257,7 @@ func (l *portableLink) MaxPayload(r Route) int {
 	return l.fragments.limit(r.Peer.Addr(), l.interfaces.maxPayload(r.Peer.Addr()))
 }
 
-func (l *portableLink) JoinGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, true)
-}
-
-func (l *portableLink) LeaveGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, false)
-}
-
-func (l *portableLink) membership(group netip.Addr, iface string, join bool) (err error) {
-	if err := checkGroup(group, l.info.LocalAddr.Addr()); err != nil {
-		return err
-	}
-	if iface == "" {
-		iface = group.Zone()
-	}
+func (l *portableLink) setMembership(group netip.Addr, iface string, join bool) (err error) {
 	var ifi *net.Interface
 	if iface != "" {
 		ifi, err = net.InterfaceByName(iface)
@@ -294,15 +272,10 @@ func (l *portableLink) membership(group netip.Addr, iface string, join bool) (er
 	if group.Is4() {
 		conn = ipv4.NewPacketConn(l.conn)
 	}
-	change := conn.LeaveGroup
 	if join {
-		change = conn.JoinGroup
+		return conn.JoinGroup(ifi, &net.UDPAddr{IP: group.AsSlice()})
 	}
-	if err := change(ifi, &net.UDPAddr{IP: group.AsSlice()}); err != nil {
-		return err
-	}
-	l.binding.noteGroup(group, iface, join)
-	return nil
+	return conn.LeaveGroup(ifi, &net.UDPAddr{IP: group.AsSlice()})
 }
 
 func (l *portableLink) Info() LinkInfo   { return l.info }
@@ -315,7 +288,6 @@ func (l *portableLink) Close() error {
 	l.closed = true
 	l.release()
 	close(l.stop)
-	l.binding.close()
 	err := l.conn.Close()
 	<-l.exited
 	return err

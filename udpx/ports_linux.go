@@ -6,11 +6,11 @@ import "golang.org/x/sys/unix"
 // path has no need of it.
 type spareWatch struct {
 	sockets pollSet
-	byFD    map[int32]*spare
-	found   []*spare
+	byFD    map[int32]*port
+	found   []*port
 }
 
-func (v *spareWatch) add(s *spare) error {
+func (v *spareWatch) add(s *port) error {
 	l, ok := s.socket.(*socketLink)
 	if !ok {
 		return nil
@@ -19,13 +19,13 @@ func (v *spareWatch) add(s *spare) error {
 		return err
 	}
 	if v.byFD == nil {
-		v.byFD = make(map[int32]*spare)
+		v.byFD = make(map[int32]*port)
 	}
 	v.byFD[int32(l.fd)] = s
 	return nil
 }
 
-func (v *spareWatch) remove(s *spare) {
+func (v *spareWatch) remove(s *port) {
 	if l, ok := s.socket.(*socketLink); ok {
 		v.sockets.remove(l.fd)
 		delete(v.byFD, int32(l.fd))
@@ -33,7 +33,7 @@ func (v *spareWatch) remove(s *spare) {
 }
 
 // ready returns the spares that Recv should ask.
-func (v *spareWatch) ready(all []*spare) []*spare {
+func (v *spareWatch) ready(all []*port) []*port {
 	if v.byFD == nil {
 		return all
 	}
@@ -48,7 +48,7 @@ func (v *spareWatch) ready(all []*spare) []*spare {
 	return v.found
 }
 
-func (v *spareWatch) arm(all []*spare, w *Waker) (ready bool) {
+func (v *spareWatch) arm(all []*port, w *Waker) (ready bool) {
 	if v.byFD == nil {
 		return armEach(all, w)
 	}

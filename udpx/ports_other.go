@@ -6,8 +6,8 @@ package udpx
 // reads it, and asking it costs no system call.
 type spareWatch struct{}
 
-func (*spareWatch) add(*spare) error                { return nil }
-func (*spareWatch) remove(*spare)                   {}
-func (*spareWatch) ready(all []*spare) []*spare     { return all }
-func (*spareWatch) arm(all []*spare, w *Waker) bool { return armEach(all, w) }
-func (*spareWatch) close()                          {}
+func (*spareWatch) add(*port) error                { return nil }
+func (*spareWatch) remove(*port)                   {}
+func (*spareWatch) ready(all []*port) []*port      { return all }
+func (*spareWatch) arm(all []*port, w *Waker) bool { return armEach(all, w) }
+func (*spareWatch) close()                         {}

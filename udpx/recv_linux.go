@@ -85,7 +85,7 @@ func (l *socketLink) recvFailure(errno unix.Errno) error {
 	switch errno {
 	case unix.EAGAIN, unix.EINTR, unix.ENOMEM, unix.ENOBUFS:
 		l.rx.batch = 1
-		return l.binding.err()
+		return nil
 	}
 	if l.spoiledRecv(errno) {
 		return nil

@@ -1,7 +1,6 @@
 package udpx
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -29,23 +28,19 @@ type socketLink struct {
 	ages       ages
 	rx         receiver
 	tx         sender
-	binding    *binding
 	gate       neighbourGate
 	neighbours socketNeighbours
 	icmp       *errorQueue // nil unless WatchICMP was called
 
-	driver      Sockets
-	cfg         LinkConfig
-	freeBind    bool // the address need not exist yet
+	cfg         socketConfig
 	emulated    bool // the kernel is not Linux itself
 	recvOptions []option
 	fragments   fragmentRisk
-	group       *contextGroup
 	kept        atomic.Pointer[keptFlows] // nil until Vacate
 }
 
-func openNative(s Sockets, cfg LinkConfig) (Link, error) {
-	l := &socketLink{driver: s, cfg: cfg}
+func openNative(cfg socketConfig) (socket, error) {
+	l := &socketLink{cfg: cfg}
 	if err := l.open(); err != nil {
 		return nil, err
 	}
@@ -59,39 +54,29 @@ func (l *socketLink) open() (err error) {
 			_ = l.Close()
 		}
 	}()
-	s, cfg := l.driver, l.cfg
-	ip := cfg.Addr.Addr()
-	l.info = LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: s.RecvBuffer}
+	ip := l.cfg.Addr.Addr()
+	l.info = LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: l.cfg.RecvBuffer}
 	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
-	l.fd, err = newSocket(l.v6, s.Interface)
+	l.fd, err = newSocket(l.v6, l.cfg.Interface)
 	if errors.Is(err, unix.EAFNOSUPPORT) && !ip.IsValid() {
 		l.v6 = false
 		l.info.fallBack("IPv4 only: this kernel has no IPv6")
-		l.fd, err = newSocket(false, s.Interface)
+		l.fd, err = newSocket(false, l.cfg.Interface)
 	}
 	if err != nil {
 		return err
 	}
 	l.zones.fd = l.fd
-	if err := l.configure(s, cfg); err != nil {
+	if err := l.configure(); err != nil {
 		return err
-	}
-	if l.freeBind {
-		_ = l.set(unix.SOL_IP, unix.IP_FREEBIND, 1) // Without it, bind says what is wrong.
 	}
 	if err := l.bind(); err != nil {
-		return fmt.Errorf("bind %s: %w", bindName(cfg.Addr), err)
+		return fmt.Errorf("bind %s: %w", bindName(l.cfg.Addr), err)
 	}
-	if err := l.openProbe(s.Interface); err != nil {
+	if err := l.openProbe(); err != nil {
 		return err
 	}
-	l.openGate(s.Interface)
-	if cfg.Contexts > 1 && s.Interface != "" {
-		l.joinContexts()
-	}
-	l.binding = followInterface(uintptr(l.fd), s.Interface, l.moveToNewInterface, func() {
-		_ = unix.Shutdown(l.fd, unix.SHUT_RD) // It fails with ENOTCONN, and yet makes the socket readable.
-	})
+	l.openGate()
 	l.memory, err = unix.Mmap(-1, 0, sendArena+recvSlots*recvStride, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
 		return os.NewSyscallError("mmap", err)
@@ -115,10 +100,7 @@ func newSocket(v6 bool, iface string) (int, error) {
 		// Zero is the default, unless net.ipv6.bindv6only is set. So a sandbox's refusal is harmless.
 		_ = unix.SetsockoptInt(fd, unix.SOL_IPV6, unix.IPV6_V6ONLY, 0)
 	}
-	if iface != "" {
-		err = bindToInterface(uintptr(fd), v6, iface)
-	}
-	if err != nil {
+	if err := confine(uintptr(fd), v6, iface); err != nil {
 		_ = unix.Close(fd)
 		return -1, err
 	}
@@ -133,17 +115,6 @@ func (l *socketLink) callWith(trap uintptr, fd int, addr netip.AddrPort) error {
 		return err
 	}
 	return sa.call(trap, fd, size)
-}
-
-// moveToNewInterface runs on the binding's goroutine.
-func (l *socketLink) moveToNewInterface() error {
-	switch {
-	case l.kept.Load() != nil:
-		return errors.New("the link has vacated its port")
-	case l.cfg.Contexts > 1:
-		return cmp.Or(l.group.reopen(l), errReopened)
-	}
-	return cmp.Or(bindAgain(l.fd, l.driver.Interface), bindAgain(l.mtu.fd, l.driver.Interface))
 }
 
 func (l *socketLink) Arm(w *Waker) bool {
@@ -173,41 +144,19 @@ func (l *socketLink) unwatch() {
 	}
 }
 
-func (l *socketLink) JoinGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, true)
-}
-
-func (l *socketLink) LeaveGroup(group netip.Addr, iface string) error {
-	return l.membership(group, iface, false)
-}
-
-func (l *socketLink) membership(group netip.Addr, iface string, join bool) error {
-	if err := checkGroup(group, l.info.LocalAddr.Addr()); err != nil {
-		return err
-	}
-	if iface == "" {
-		iface = group.Zone()
-	}
+func (l *socketLink) setMembership(group netip.Addr, iface string, join bool) error {
 	index, err := l.zones.index(iface)
 	if err != nil {
 		return err
 	}
-	if err := setMembership(l.fd, group, index, join); err != nil {
-		return err
-	}
-	l.binding.noteGroup(group, iface, join)
-	return nil
-}
-
-func setMembership(fd int, group netip.Addr, index uint32, join bool) error {
 	option4, option6 := unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP
 	if join {
 		option4, option6 = unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP
 	}
 	if group.Is4() {
-		return unix.SetsockoptIPMreqn(fd, unix.SOL_IP, option4, &unix.IPMreqn{Multiaddr: group.As4(), Ifindex: int32(index)})
+		return unix.SetsockoptIPMreqn(l.fd, unix.SOL_IP, option4, &unix.IPMreqn{Multiaddr: group.As4(), Ifindex: int32(index)})
 	}
-	return unix.SetsockoptIPv6Mreq(fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: index})
+	return unix.SetsockoptIPv6Mreq(l.fd, unix.SOL_IPV6, option6, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: index})
 }
 
 func (l *socketLink) Info() LinkInfo {
@@ -236,10 +185,6 @@ func (l *socketLink) Close() error {
 	}
 	l.Stats()
 	l.unwatch()
-	l.binding.close()
-	if next := l.group.leave(l.cfg.Context); next != nil {
-		_ = next.Close()
-	}
 	if k := l.kept.Load(); k != nil {
 		k.close()
 	}

@@ -2,10 +2,10 @@
 
 package udpx
 
-func openNative(s Sockets, cfg LinkConfig) (Link, error) { return openPortable(s, cfg) }
+func openNative(cfg socketConfig) (socket, error) { return openPortable(cfg) }
 
-// ownGroupsOnly has nothing to do: only Linux delivers other sockets' groups.
-func ownGroupsOnly(uintptr) {}
+// setLinuxOptions has nothing to do: only Linux delivers other sockets' groups.
+func setLinuxOptions(uintptr, bool) {}
 
 // grantedRecvBuffer returns the size that was set, since other systems refuse
 // a size rather than reduce it.

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/addrtab"
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // Sockets is the [Driver] for kernel UDP sockets. The zero value is what an
@@ -38,6 +39,14 @@ type Sockets struct {
 	ReuseAddr bool
 }
 
+// A socketConfig describes one of a link's sockets.
+type socketConfig struct {
+	Sockets
+	LinkConfig
+	host     *hostnet.Network // the link's
+	freeBind bool             // the address need not exist yet, as on an interface that is new
+}
+
 const (
 	defaultSocketBuffer = 4 << 20
 	maxSocketBuffer     = 1 << 29 // Linux doubles it, in a 32-bit integer
@@ -59,7 +68,19 @@ func (s Sockets) Open(cfg LinkConfig) (Link, error) {
 	s.RecvBuffer = cmp.Or(s.RecvBuffer, defaultSocketBuffer)
 	s.SendBuffer = cmp.Or(s.SendBuffer, defaultSocketBuffer)
 	cfg.Addr = addrtab.Canonical(cfg.Addr)
-	return openPorts(s, cfg)
+	// Asked for any port, Linux could choose one that another such socket has.
+	s.ReuseAddr = s.ReuseAddr && cfg.Addr.Port() != 0
+	l := &portLink{cfg: socketConfig{Sockets: s, LinkConfig: cfg, host: hostnet.Current()}}
+	var err error
+	l.socket, err = l.cfg.open()
+	if err != nil {
+		l.cfg.host.Close()
+		return nil, err
+	}
+	if s.Interface != "" {
+		l.follow()
+	}
+	return l, nil
 }
 
 func (s Sockets) check(cfg LinkConfig) error {
@@ -79,7 +100,8 @@ func (s Sockets) check(cfg LinkConfig) error {
 }
 
 // setOptions applies the options that both paths share, to a socket not yet bound.
-func (s Sockets) setOptions(fd uintptr, v6 bool, cfg LinkConfig) error {
+func (s socketConfig) setOptions(fd uintptr, v6 bool) error {
+	setLinuxOptions(fd, s.freeBind)
 	if s.DSCP != 0 {
 		if err := setTrafficClass(fd, v6, trafficClass(s.DSCP, NotECT)); err != nil {
 			return fmt.Errorf("Sockets.DSCP: %w", err)
@@ -90,11 +112,21 @@ func (s Sockets) setOptions(fd uintptr, v6 bool, cfg LinkConfig) error {
 			return fmt.Errorf("Sockets.MulticastTTL: %w", err)
 		}
 	}
-	// Asked for any port, Linux could choose one that another such socket has.
-	if s.ReuseAddr && cfg.Addr.Port() != 0 {
+	if s.ReuseAddr {
 		if err := reuseAddr(fd); err != nil {
 			return fmt.Errorf("Sockets.ReuseAddr: %w", err)
 		}
+	}
+	return nil
+}
+
+// confine binds a socket to the named interface, if there is a name.
+func confine(fd uintptr, v6 bool, name string) error {
+	if name == "" {
+		return nil
+	}
+	if err := bindToInterface(fd, v6, name); err != nil {
+		return fmt.Errorf("bind to interface %q: %w", name, err)
 	}
 	return nil
 }

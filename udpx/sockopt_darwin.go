@@ -1,7 +1,6 @@
 package udpx
 
 import (
-	"fmt"
 	"net"
 	"os"
 	"strconv"
@@ -44,11 +43,8 @@ func bindToInterface(fd uintptr, v6 bool, name string) error {
 		level, option = unix.IPPROTO_IPV6, unix.IPV6_BOUND_IF
 	}
 	ifi, err := net.InterfaceByName(name)
-	if err == nil {
-		err = unix.SetsockoptInt(int(fd), level, option, ifi.Index)
-	}
 	if err != nil {
-		return fmt.Errorf("bind to interface %q: %w", name, err)
+		return err
 	}
-	return nil
+	return unix.SetsockoptInt(int(fd), level, option, ifi.Index)
 }

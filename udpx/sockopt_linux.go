@@ -1,7 +1,6 @@
 package udpx
 
 import (
-	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -21,19 +20,18 @@ func dontFragment(fd uintptr, v6 bool) error {
 }
 
 func bindToInterface(fd uintptr, _ bool, name string) error {
-	var err error = unix.ENODEV // the kernel would cut a long name short
-	if len(name) < unix.IFNAMSIZ {
-		err = unix.BindToDevice(int(fd), name)
+	if len(name) >= unix.IFNAMSIZ {
+		return unix.ENODEV // The kernel would cut it short.
 	}
-	if err != nil {
-		return fmt.Errorf("bind to interface %q: %w", name, err)
-	}
-	return nil
+	return unix.BindToDevice(int(fd), name)
 }
 
-// ownGroupsOnly keeps out the multicast groups that other sockets have joined.
-// The IPv6 option needs Linux 4.20.
-func ownGroupsOnly(fd uintptr) {
+// setLinuxOptions keeps out the multicast groups that other sockets have joined,
+// which in IPv6 needs Linux 4.20.
+func setLinuxOptions(fd uintptr, freeBind bool) {
+	if freeBind {
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) // Without it, bind says what is wrong.
+	}
 	_ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_MULTICAST_ALL, 0)
 	_ = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_MULTICAST_ALL, 0)
 }

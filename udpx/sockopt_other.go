@@ -2,16 +2,11 @@
 
 package udpx
 
-import (
-	"errors"
-	"fmt"
-)
+import "errors"
 
 func dontFragment(uintptr, bool) error { return errors.ErrUnsupported }
 
-func bindToInterface(_ uintptr, _ bool, name string) error {
-	return fmt.Errorf("bind to interface %q: %w", name, errors.ErrUnsupported)
-}
+func bindToInterface(uintptr, bool, string) error { return errors.ErrUnsupported }
 
 func setTrafficClass(uintptr, bool, int) error { return errors.ErrUnsupported }
 func setMulticastTTL(uintptr, bool, int) error { return errors.ErrUnsupported }

@@ -2,7 +2,6 @@ package udpx
 
 import (
 	"errors"
-	"fmt"
 	"os"
 
 	"golang.org/x/sys/windows"
@@ -20,9 +19,7 @@ func dontFragment(fd uintptr, v6 bool) error {
 	return os.NewSyscallError("forbid fragmentation", err)
 }
 
-func bindToInterface(_ uintptr, _ bool, name string) error {
-	return fmt.Errorf("bind to interface %q: %w", name, errors.ErrUnsupported)
-}
+func bindToInterface(uintptr, bool, string) error { return errors.ErrUnsupported }
 
 // setTrafficClass fails, because Windows would take the option and ignore it.
 func setTrafficClass(uintptr, bool, int) error { return errors.ErrUnsupported }

@@ -32,18 +32,17 @@ type keptFlow struct {
 
 var errNotKept = fmt.Errorf("the link has vacated its port, and keeps no flow to that peer: %w", unix.EADDRNOTAVAIL)
 
-// Vacate implements [Vacater].
-func (l *socketLink) Vacate(flows []Route) error {
+func (l *socketLink) Vacate(flows []Route) (release func(Route), err error) {
 	switch {
 	case l.fd < 0:
-		return net.ErrClosed
+		return nil, net.ErrClosed
 	case l.kept.Load() != nil:
-		return errors.New("the link has vacated its port already")
-	case l.driver.ReuseAddr:
-		return fmt.Errorf("Sockets.ReuseAddr lets anyone bind the port: %w", errors.ErrUnsupported)
+		return nil, errors.New("the link has vacated its port already")
+	case l.cfg.ReuseAddr:
+		return nil, fmt.Errorf("Sockets.ReuseAddr lets anyone bind the port: %w", errors.ErrUnsupported)
 	}
 	k := &keptFlows{byPeer: make(map[netip.AddrPort][]keptFlow)}
-	err := l.neighbours.network.Do(func() error { return l.openFlows(k, flows) })
+	err = l.cfg.host.Do(func() error { return l.openFlows(k, flows) })
 	if err == nil {
 		err = l.connectFlows(k)
 	}
@@ -53,10 +52,10 @@ func (l *socketLink) Vacate(flows []Route) error {
 	if err != nil {
 		k.close()
 		_ = sharePort(l.fd, l.cfg.Contexts > 1) // If it fails now, it never changed.
-		return err
+		return nil, err
 	}
 	l.kept.Store(k)
-	return nil
+	return k.release, nil
 }
 
 // openFlows makes every socket before any is bound, so that running out of
@@ -69,7 +68,7 @@ func (l *socketLink) openFlows(k *keptFlows, flows []Route) error {
 		if !r.Peer.IsValid() || r.Peer.Port() == 0 {
 			return fmt.Errorf("a flow has the peer %v: %w", r.Peer, unix.EDESTADDRREQ)
 		}
-		fd, err := newSocket(l.v6, l.driver.Interface)
+		fd, err := newSocket(l.v6, l.cfg.Interface)
 		if err != nil {
 			return err
 		}
@@ -130,18 +129,11 @@ func (l *socketLink) stopListening(k *keptFlows) error {
 	return err
 }
 
-// ReleaseFlow implements [Vacater].
-func (l *socketLink) ReleaseFlow(r Route) {
-	k := l.kept.Load()
-	if k == nil || r.Port != 0 {
-		return
+func (k *keptFlows) release(r Route) {
+	if i := k.find(r); i >= 0 && r.Port == 0 {
+		k.closeSocket(k.byPeer[r.Peer][i].fd)
+		k.byPeer[r.Peer] = slices.Delete(k.byPeer[r.Peer], i, i+1)
 	}
-	i := k.find(r)
-	if i < 0 {
-		return
-	}
-	k.closeSocket(k.byPeer[r.Peer][i].fd)
-	k.byPeer[r.Peer] = slices.Delete(k.byPeer[r.Peer], i, i+1)
 }
 
 // find returns the index of a flow among those of its peer, or -1.

@@ -35,16 +35,17 @@ func expectSteering(t *testing.T, from udpx.Link, to udpx.Route, contexts []udpx
 	}
 }
 
-func vacater(l udpx.Link) udpx.Vacater {
-	v, _ := udpx.As[udpx.Vacater](l)
-	return v
+type vacater interface {
+	Vacate([]udpx.Route) (func(udpx.Route), error)
 }
 
-func vacate(t *testing.T, l udpx.Link, flows ...udpx.Route) {
+func vacate(t *testing.T, l udpx.Link, flows ...udpx.Route) (release func(udpx.Route)) {
 	t.Helper()
-	if err := vacater(l).Vacate(flows); err != nil {
+	release, err := l.(vacater).Vacate(flows)
+	if err != nil {
 		t.Fatal(err)
 	}
+	return release
 }
 
 // echo has client send to a context, which answers. It returns the server's route.
@@ -196,7 +197,7 @@ func TestVacateWithThousandsOfFlows(t *testing.T) {
 	old := openIn(t, p.B, udpx.Sockets{}, udpx.LinkConfig{Addr: addr})
 	flows := manyFlows(p.A.IPv4, p.B.IPv4, 3000)
 	start := time.Now()
-	vacate(t, old, flows...)
+	release := vacate(t, old, flows...)
 	vacated := time.Now()
 	successor := openIn(t, p.B, udpx.Sockets{}, udpx.LinkConfig{Addr: addr})
 	t.Logf("vacating took %v, and binding %v", vacated.Sub(start), time.Since(vacated))
@@ -211,7 +212,7 @@ func TestVacateWithThousandsOfFlows(t *testing.T) {
 	linktest.Recv(t, old, len(clients))
 	linktest.Quiet(t, successor)
 
-	vacater(old).ReleaseFlow(flows[0])
+	release(flows[0])
 	echo(t, clients[0], to, successor, 0)
 	echo(t, clients[1], to, old, 0)
 	old.Close()
@@ -233,7 +234,7 @@ func TestFailedVacateLeavesTheLinkListening(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{})
 	client, server := openIn(t, p.A, udpx.Sockets{}, udpx.LinkConfig{}), openIn(t, p.B, udpx.Sockets{}, udpx.LinkConfig{})
 	flows := append(manyFlows(p.A.IPv4, p.B.IPv4, 5), manyFlows(p.A.IPv4, p.A.IPv4, 1)...)
-	if err := vacater(server).Vacate(flows); !errors.Is(err, syscall.EADDRNOTAVAIL) {
+	if _, err := server.(vacater).Vacate(flows); !errors.Is(err, syscall.EADDRNOTAVAIL) {
 		t.Fatalf("a flow at another host's address: %v", err)
 	}
 	expectBusy(t, p.B, server.Info().LocalAddr, "after a failure")
@@ -264,14 +265,25 @@ func TestOnlyTheSameUserSucceeds(t *testing.T) {
 }
 
 func TestVacateUnsupported(t *testing.T) {
-	for _, d := range []udpx.Sockets{{Portable: true}, {ReuseAddr: true}} {
-		e, err := udpx.Open(udpx.Config{Addr: "127.0.0.1:0", Driver: d, Burst: new(udpx.BurstConfig)})
-		if err != nil {
-			t.Fatal(err)
-		}
-		if err := e.Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
+	h := testnet.NewPair(t, testnet.Config{}).A
+	for i, d := range []udpx.Sockets{{Portable: true}, {ReuseAddr: true}} {
+		l := openIn(t, h, d, udpx.LinkConfig{Addr: netip.AddrPortFrom(h.IPv4, uint16(9000+i))})
+		if _, err := l.(vacater).Vacate(nil); !errors.Is(err, errors.ErrUnsupported) {
 			t.Errorf("%+v: %v", d, err)
 		}
-		e.Close()
 	}
+}
+
+// A new socket would listen, and so take the port from the successor.
+func TestVacatedLinkDoesNotFollowItsInterface(t *testing.T) {
+	p := testnet.NewPair(t, testnet.Config{})
+	d, cfg := udpx.Sockets{Interface: p.B.Name}, udpx.LinkConfig{Addr: netip.MustParseAddrPort("0.0.0.0:9000")}
+	old := openIn(t, p.B, d, cfg)
+	vacate(t, old)
+	p.B.Recreate()
+	linktest.Until(t, "the link to break", func() bool {
+		_, err := old.Recv(make([]udpx.Packet, 1))
+		return err != nil && strings.Contains(err.Error(), "vacated")
+	})
+	openIn(t, p.B, d, cfg)
 }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // zones translates between the names and indexes of interfaces. It asks
@@ -44,13 +45,10 @@ func (z *zones) findIndex(name string) (uint32, error) {
 			return k.index, nil
 		}
 	}
-	req, err := unix.NewIfreq(name)
+	index, err := hostnet.InterfaceIndex(z.fd, name)
 	if err == nil {
-		err = unix.IoctlIfreq(z.fd, unix.SIOCGIFINDEX, req)
-	}
-	if err == nil {
-		z.known = append(z.known, zone{name, req.Uint32()})
-		return req.Uint32(), nil
+		z.known = append(z.known, zone{name, index})
+		return index, nil
 	}
 	if n, err := strconv.ParseUint(name, 10, 32); err == nil {
 		return uint32(n), nil

@@ -1,7 +1,7 @@
 package hostnet
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"net/netip"
 	"os"
@@ -31,14 +31,12 @@ type Neighbours struct {
 	buffer [1024]byte
 }
 
-var native = binary.NativeEndian
-
 // Neighbours opens a routing socket in the namespace.
 func (n *Network) Neighbours() (*Neighbours, error) {
 	t := new(Neighbours)
 	err := n.Do(func() (err error) {
-		t.fd, err = unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-		return os.NewSyscallError("socket", err)
+		t.fd, err = netlinkSocket(unix.NETLINK_ROUTE)
+		return err
 	})
 	if err != nil {
 		return nil, err
@@ -52,13 +50,13 @@ func (t *Neighbours) Close() { _ = unix.Close(t.fd) }
 // Lookup reports on the next hop toward peer. The source may be unset, and the
 // interface's index zero. Before Linux 5.0 every hop counts as Resolved.
 func (t *Neighbours) Lookup(peer, source netip.Addr, iface uint32) Resolution {
-	hop, iface, ok := t.nextHop(peer, source, iface)
-	if !ok {
+	r := t.route(peer, source, iface, 0)
+	if r.iface == 0 || !r.hop.IsValid() {
 		return Resolved
 	}
-	state, err := t.state(hop, iface)
-	if errors.Is(err, unix.ENOENT) && hop.Is4() {
-		state, err = t.state(netip.IPv4Unspecified(), iface) // A point-to-point device has this one entry.
+	state, err := t.state(r.hop, r.iface)
+	if errors.Is(err, unix.ENOENT) && r.hop.Is4() {
+		state, err = t.state(netip.IPv4Unspecified(), r.iface) // A point-to-point device has this one entry.
 	}
 	switch {
 	case errors.Is(err, unix.ENOENT), err == nil && (state == unix.NUD_FAILED || state == unix.NUD_NONE):
@@ -69,9 +67,33 @@ func (t *Neighbours) Lookup(peer, source netip.Addr, iface uint32) Resolution {
 	return Resolved
 }
 
-// route asks for the route to peer, and returns its type and attributes.
-func (t *Neighbours) route(peer, source netip.Addr, iface, flags uint32) (kind uint8, attributes []syscall.NetlinkRouteAttr) {
+// MTUBeforeICMP returns the MTU that the route to peer has by its own setting or
+// its interface's, if an ICMP error has lowered it for now. Otherwise it returns zero.
+func (t *Neighbours) MTUBeforeICMP(peer, source netip.Addr, iface uint32) int {
+	now := t.route(peer, source, iface, 0)
+	if now.mtu == 0 || !now.expires {
+		return 0
+	}
+	var req unix.Ifreq
+	req.SetUint32(now.iface)
+	if unix.IoctlIfreq(t.fd, unix.SIOCGIFNAME, &req) != nil || unix.IoctlIfreq(t.fd, unix.SIOCGIFMTU, &req) != nil {
+		return 0
+	}
+	widest := int(req.Uint32())
+	return min(widest, cmp.Or(t.route(peer, source, iface, unix.RTM_F_FIB_MATCH).mtu, widest))
+}
+
+// A route is the zero value unless it leads to another single host.
+type route struct {
+	iface   uint32
+	hop     netip.Addr
+	mtu     int // zero: the interface's
+	expires bool
+}
+
+func (t *Neighbours) route(peer, source netip.Addr, iface, flags uint32) route {
 	const typeOffset, flagsOffset = 7, 8 // in struct rtmsg
+	const expiresOffset = 8              // in struct rta_cacheinfo
 	request := make([]byte, unix.SizeofRtMsg)
 	request[0], request[1] = family(peer), byte(peer.BitLen())
 	native.PutUint32(request[flagsOffset:], flags)
@@ -83,32 +105,26 @@ func (t *Neighbours) route(peer, source netip.Addr, iface, flags uint32) (kind u
 	if iface != 0 {
 		request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, iface))
 	}
-	route, err := t.ask(unix.RTM_GETROUTE, request)
-	if err != nil || len(route.Data) < unix.SizeofRtMsg {
-		return unix.RTN_UNSPEC, nil
+	answer, err := t.ask(unix.RTM_GETROUTE, request)
+	if err != nil || len(answer) < unix.SizeofRtMsg || answer[typeOffset] != unix.RTN_UNICAST {
+		return route{}
 	}
-	attributes, _ = syscall.ParseNetlinkRouteAttr(route) // Without them there is no interface.
-	return route.Data[typeOffset], attributes
-}
-
-// nextHop reports false unless the route leads to another single host.
-func (t *Neighbours) nextHop(peer, source netip.Addr, iface uint32) (hop netip.Addr, via uint32, ok bool) {
-	kind, attributes := t.route(peer, source, iface, 0)
-	if kind != unix.RTN_UNICAST {
-		return hop, 0, false
-	}
-	hop = peer
-	for _, a := range attributes {
-		switch a.Attr.Type {
+	r := route{hop: peer}
+	for kind, value := range EachAttr(answer[unix.SizeofRtMsg:]) {
+		switch kind {
 		case unix.RTA_OIF:
-			via = native.Uint32(a.Value)
+			r.iface = native.Uint32(value)
 		case unix.RTA_GATEWAY:
-			hop, _ = netip.AddrFromSlice(a.Value)
+			r.hop, _ = netip.AddrFromSlice(value)
 		case unix.RTA_VIA: // It is a gateway of the other family, after that family's number.
-			hop, _ = netip.AddrFromSlice(a.Value[2:])
+			r.hop, _ = netip.AddrFromSlice(value[2:])
+		case unix.RTA_CACHEINFO:
+			r.expires = native.Uint32(value[expiresOffset:]) != 0
+		case unix.RTA_METRICS:
+			r.mtu = ParseAttrs(value).Number(unix.RTAX_MTU)
 		}
 	}
-	return hop, via, via != 0 && hop.IsValid()
+	return r
 }
 
 // state returns the NUD state of one entry.
@@ -121,11 +137,11 @@ func (t *Neighbours) state(hop netip.Addr, iface uint32) (uint16, error) {
 	if err != nil {
 		return 0, err
 	}
-	return native.Uint16(entry.Data[stateOffset:]), nil
+	return native.Uint16(entry[stateOffset:]), nil
 }
 
 // ask makes one request. The kernel answers it before the send returns.
-func (t *Neighbours) ask(kind uint16, body []byte) (*syscall.NetlinkMessage, error) {
+func (t *Neighbours) ask(kind uint16, body []byte) ([]byte, error) {
 	request := t.buffer[:unix.SizeofNlMsghdr]
 	clear(request)
 	native.PutUint32(request, uint32(len(request)+len(body)))
@@ -145,7 +161,7 @@ func (t *Neighbours) ask(kind uint16, body []byte) (*syscall.NetlinkMessage, err
 	if answers[0].Header.Type == unix.NLMSG_ERROR {
 		return nil, unix.Errno(-int32(native.Uint32(answers[0].Data)))
 	}
-	return &answers[0], nil
+	return answers[0].Data, nil
 }
 
 // appendAttribute takes a value whose length is a multiple of four.

@@ -11,8 +11,15 @@ const threadNamespace = "/proc/thread-self/ns/net"
 
 // A Network is a network namespace. Its owner makes one call at a time.
 type Network struct {
-	fd    int // -1 without /proc: the process is then taken to have one namespace
-	inode uint64
+	fd int // -1 without /proc: the process is then taken to have one namespace
+	id ID
+}
+
+// CurrentID identifies the calling thread's namespace. It is zero without /proc.
+func CurrentID() ID {
+	var st unix.Stat_t
+	_ = unix.Stat(threadNamespace, &st)
+	return ID(st.Ino)
 }
 
 // Current returns the calling thread's namespace, and holds a descriptor until Close.
@@ -21,20 +28,14 @@ func Current() *Network {
 	if err != nil {
 		return &Network{fd: -1}
 	}
-	var st unix.Stat_t
-	_ = unix.Fstat(fd, &st) // cannot fail on an open descriptor
-	return &Network{fd: fd, inode: st.Ino}
+	return &Network{fd: fd, id: CurrentID()}
 }
-
-// ID tells the namespace from all others that exist.
-func (n *Network) ID() uint64 { return n.inode }
 
 // Do runs f in the namespace.
 func (n *Network) Do(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	var st unix.Stat_t
-	if n.fd < 0 || unix.Stat(threadNamespace, &st) != nil || st.Ino == n.inode {
+	if here := CurrentID(); n.fd < 0 || here == 0 || here == n.id {
 		return f()
 	}
 	done := make(chan error)

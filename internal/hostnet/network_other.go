@@ -16,3 +16,12 @@ func (n *Network) Close() {}
 
 // CurrentID identifies the one network that there is.
 func CurrentID() ID { return 0 }
+
+// News of interfaces comes only on Linux.
+type News struct{}
+
+// FollowInterface returns nil.
+func FollowInterface(string, func(uint32)) *News { return nil }
+
+// Close does nothing.
+func (*News) Close() {}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"sync"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -28,13 +30,15 @@ type Config struct {
 }
 
 // A Filter is a loaded program and its maps. Nothing is pinned, so it ends with
-// the process. The caller makes one call at a time.
+// the process. It is safe for concurrent use.
 type Filter struct {
-	cfg      Config
-	ruleMap  *ebpf.Map // key -> rule
-	sockets  *ebpf.Map // port*Queues + queue -> socket
-	prog     *ebpf.Program
-	link     link.Link
+	cfg     Config
+	ruleMap *ebpf.Map // key -> rule
+	sockets *ebpf.Map // port*Queues + queue -> socket
+	prog    *ebpf.Program
+	link    link.Link
+
+	mu       sync.Mutex
 	claimers map[Destination]map[Context]int // the port of each context
 }
 
@@ -121,8 +125,33 @@ func (f *Filter) SetSocket(port, queue, fd int) error {
 	return f.sockets.Put(uint32(port*f.cfg.Queues+queue), uint32(fd))
 }
 
-// Steer sends a context's datagrams for d to a port's sockets.
-func (f *Filter) Steer(d Destination, c Context, port int) error {
+// Steer makes wanted the destinations for which a context's datagrams go to a port's
+// sockets. It takes those that it last returned for them, and returns those that
+// now hold. Datagrams that the program has looked up already still arrive.
+func (f *Filter) Steer(had, wanted []Destination, c Context, port int) (has []Destination, failure error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, d := range had {
+		if slices.Contains(wanted, d) {
+			has = append(has, d)
+		} else {
+			f.release(d, c)
+		}
+	}
+	for _, d := range wanted {
+		if slices.Contains(has, d) {
+			continue
+		}
+		if err := f.claim(d, c, port); err != nil {
+			failure = fmt.Errorf("steer %v to the link: %w", d.Addr, err)
+			continue
+		}
+		has = append(has, d)
+	}
+	return has, failure
+}
+
+func (f *Filter) claim(d Destination, c Context, port int) error {
 	ports := f.claimers[d]
 	for other := range ports {
 		if other.Number == c.Number || other.Count != c.Count || other.Offset != c.Offset {
@@ -136,14 +165,12 @@ func (f *Filter) Steer(d Destination, c Context, port int) error {
 	ports[c] = port
 	err := f.ruleMap.Put(keyOf(d), ruleOf(ports))
 	if err != nil {
-		f.Unsteer(d, c)
+		f.release(d, c)
 	}
 	return err
 }
 
-// Unsteer undoes Steer. Datagrams that the program has looked up already still
-// arrive.
-func (f *Filter) Unsteer(d Destination, c Context) {
+func (f *Filter) release(d Destination, c Context) {
 	ports := f.claimers[d]
 	delete(ports, c)
 	if len(ports) == 0 {

@@ -11,16 +11,10 @@ import (
 	"github.com/udpfab/udpfab/afxdp/internal/frame"
 )
 
-// An ID names an interface among all network namespaces.
-type ID struct {
-	Namespace uint64
-	Index     int
-}
-
 // An Interface is a network interface as a user names it: the one with the
 // addresses and routes. Its frames may come and go through other devices.
 type Interface struct {
-	ID
+	Index    int
 	Ethernet bool
 	Addrs    []netip.Addr
 
@@ -36,20 +30,16 @@ type Interface struct {
 
 // Lookup describes an interface in the thread's network namespace.
 func Lookup(name string) (Interface, error) {
-	link, err := netlink.LinkByName(name)
-	if err != nil {
-		return Interface{}, fmt.Errorf("look up the interface: %w", err)
-	}
-	var ns unix.Stat_t
-	if err := unix.Stat("/proc/thread-self/ns/net", &ns); err != nil {
-		return Interface{}, fmt.Errorf("identify the network namespace in /proc: %w", err)
-	}
 	all, err := dump(netlink.LinkList)
 	if err != nil {
 		return Interface{}, fmt.Errorf("list interfaces: %w", err)
 	}
-	attrs := link.Attrs()
-	iface := Interface{ID: ID{ns.Ino, attrs.Index}, Ethernet: attrs.EncapType == "ether"}
+	i := slices.IndexFunc(all, func(l netlink.Link) bool { return l.Attrs().Name == name })
+	if i < 0 {
+		return Interface{}, fmt.Errorf("look up the interface: %w", unix.ENODEV)
+	}
+	link, attrs := all[i], all[i].Attrs()
+	iface := Interface{Index: attrs.Index, Ethernet: attrs.EncapType == "ether"}
 	iface.Addrs, err = listAddrs(new(netlink.Handle), link)
 	if err != nil {
 		return Interface{}, err
@@ -98,7 +88,7 @@ func (iface *Interface) descend(all []netlink.Link, link netlink.Link) {
 		}
 	}
 
-	nic := describe(iface.Namespace, link)
+	nic := describe(link)
 	nic.Opaque = opaque
 	// On Azure, hv_netvsc has the addresses and its virtual function the traffic.
 	if members := membersOf(all, link); nic.Driver == "hv_netvsc" && len(members) > 0 {
@@ -110,7 +100,7 @@ func (iface *Interface) descend(all []netlink.Link, link netlink.Link) {
 
 func (iface *Interface) addMembers(members []netlink.Link) {
 	for _, link := range members {
-		nic := describe(iface.Namespace, link)
+		nic := describe(link)
 		nic.master = link.Attrs().MasterIndex
 		iface.NICs = append(iface.NICs, nic)
 	}

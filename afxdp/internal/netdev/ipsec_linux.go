@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
-	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // policies are the local addresses whose UDP traffic IPsec must protect or drop.
@@ -55,28 +55,21 @@ func (iface *Interface) UnderIPsec() bool {
 	return found.cover(iface.Addrs)
 }
 
-// An ipsecWatch is the part of a Watcher that follows policies.
-type ipsecWatch struct {
-	events  *os.File // nil if the kernel has no IPsec
-	handle  *netlink.Handle
-	current atomic.Pointer[policies]
-}
-
 // UnderIPsec reports whether an IPsec policy applies to an address of the interface.
 func (w *Watcher) UnderIPsec() bool {
-	p := w.ipsec.current.Load()
+	p := w.policies.Load()
 	return p != nil && p.cover(w.State().Addrs)
 }
 
 // openIPsec does nothing on a kernel that has no IPsec.
 func (w *Watcher) openIPsec() (err error) {
 	const policyGroup, expiryGroup = 4, 2 // XFRMNLGRP_POLICY and XFRMNLGRP_EXPIRE
-	w.ipsec.events, err = subscribe(unix.NETLINK_XFRM, policyGroup, expiryGroup)
+	w.ipsecNews, err = hostnet.Subscribe(unix.NETLINK_XFRM, policyGroup, expiryGroup)
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
 		return nil
 	}
 	if err == nil {
-		w.ipsec.handle, err = netlink.NewHandle(unix.NETLINK_XFRM)
+		w.ipsec, err = netlink.NewHandle(unix.NETLINK_XFRM)
 	}
 	if err != nil {
 		return fmt.Errorf("follow IPsec policies: %w", err)
@@ -87,21 +80,10 @@ func (w *Watcher) openIPsec() (err error) {
 
 // loadPolicies assumes the worst if the process has given up its privileges.
 func (w *Watcher) loadPolicies() {
-	found, err := listPolicies(w.ipsec.handle)
+	found, err := listPolicies(w.ipsec)
 	if err != nil {
 		found = everyAddress
 	}
-	w.ipsec.current.Store(&found)
+	w.policies.Store(&found)
 	w.version.Add(routeStep)
-}
-
-func (w *Watcher) followIPsec(changed func()) {
-	for buf := make([]byte, 1); ; {
-		// Any news is a reason to look, so its content does not matter, nor its loss.
-		if _, err := w.ipsec.events.Read(buf); errors.Is(err, os.ErrClosed) || discard(w.ipsec.events, buf) != nil {
-			return
-		}
-		w.loadPolicies()
-		changed()
-	}
 }

@@ -1,20 +1,20 @@
 package netdev
 
 import (
-	"encoding/binary"
 	"os"
 	"path/filepath"
-	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // A NIC is a device that XDP could run on, with all that decides whether and
 // how. What its driver does not tell is left zero.
 type NIC struct {
-	ID
+	Index  int
 	Name   string
 	Driver string
 	// Opaque is set for a VLAN or a bond that had to be taken for a NIC. It
@@ -45,29 +45,27 @@ type NIC struct {
 }
 
 // LookupNIC describes a NIC anew, in the thread's network namespace.
-func LookupNIC(id ID) (NIC, error) {
-	link, err := netlink.LinkByIndex(id.Index)
+func LookupNIC(index int) (NIC, error) {
+	link, err := netlink.LinkByIndex(index)
 	if err != nil {
 		return NIC{}, err
 	}
-	return describe(id.Namespace, link), nil
+	return describe(link), nil
 }
 
-func describe(namespace uint64, link netlink.Link) NIC {
+func describe(link netlink.Link) NIC {
 	attrs := link.Attrs()
-	nic := NIC{ID: ID{namespace, attrs.Index}, Name: attrs.Name, MTU: attrs.MTU, RxQueues: 1, TxQueues: 1}
+	nic := NIC{Index: attrs.Index, Name: attrs.Name, MTU: attrs.MTU}
 	if attrs.Xdp != nil {
 		nic.Program = attrs.Xdp.ProgId
 	}
 	nic.askDriver()
-	nic.askOffloads()
+	nic.askEthtool()
 	nic.askXDPFeatures()
 	nic.askMaxMTU()
 	return nic
 }
 
-// askDriver makes ethtool's ioctls. Netlink's queue counts are no substitute:
-// they include queues that are not in use.
 func (nic *NIC) askDriver() {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -80,38 +78,6 @@ func (nic *NIC) askDriver() {
 			nic.NoPlatformDMA = lacksPlatformDMA(unix.ByteSliceToString(info.Bus_info[:]))
 		}
 	}
-
-	type counts struct{ rx, tx, _, combined uint32 }
-	channels := struct { // struct ethtool_channels
-		cmd      uint32
-		max, now counts
-	}{cmd: unix.ETHTOOL_GCHANNELS}
-	if ethtool(fd, nic.Name, unsafe.Pointer(&channels)) {
-		nic.RxQueues = max(1, int(channels.now.rx+channels.now.combined))
-		nic.TxQueues = max(1, int(channels.now.tx+channels.now.combined))
-		nic.MaxQueues = int(max(channels.max.tx, channels.max.combined))
-	}
-
-	type sizes struct{ rx, _, _, _ uint32 }
-	rings := struct { // struct ethtool_ringparam
-		cmd    uint32
-		_, now sizes
-	}{cmd: unix.ETHTOOL_GRINGPARAM}
-	if ethtool(fd, nic.Name, unsafe.Pointer(&rings)) {
-		nic.RxRing = int(rings.now.rx)
-	}
-}
-
-// ethtool runs the command that data starts with, and reports whether it worked.
-func ethtool(fd int, name string, data unsafe.Pointer) bool {
-	req := struct { // struct ifreq
-		name [unix.IFNAMSIZ]byte
-		data unsafe.Pointer
-		_    [16]byte
-	}{data: data}
-	copy(req.name[:unix.IFNAMSIZ-1], name)
-	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&req)))
-	return errno == 0
 }
 
 // lacksPlatformDMA reads the features of the virtio device at a PCI address.
@@ -126,16 +92,24 @@ func lacksPlatformDMA(pciAddr string) bool {
 	return err == nil && len(bits) > accessPlatform && bits[accessPlatform] == '0'
 }
 
-// askOffloads uses ethtool's netlink family, which gives features by name.
-func (nic *NIC) askOffloads() {
-	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil)
+// askEthtool uses ethtool's netlink family. The queue counts of a link's own
+// attributes are no substitute: they include queues that are not in use.
+func (nic *NIC) askEthtool() {
+	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil) // Every request numbers it alike.
 	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_INDEX, nl.Uint32Attr(uint32(nic.Index)))
-	reply := askFamily(unix.ETHTOOL_GENL_NAME, unix.ETHTOOL_MSG_FEATURES_GET, header)
+	ask := func(command uint8) hostnet.Attrs { return askFamily(unix.ETHTOOL_GENL_NAME, command, header) }
+
+	channels := ask(unix.ETHTOOL_MSG_CHANNELS_GET)
+	combined := channels.Number(unix.ETHTOOL_A_CHANNELS_COMBINED_COUNT)
+	nic.RxQueues = max(1, combined+channels.Number(unix.ETHTOOL_A_CHANNELS_RX_COUNT))
+	nic.TxQueues = max(1, combined+channels.Number(unix.ETHTOOL_A_CHANNELS_TX_COUNT))
+	nic.MaxQueues = max(channels.Number(unix.ETHTOOL_A_CHANNELS_TX_MAX), channels.Number(unix.ETHTOOL_A_CHANNELS_COMBINED_MAX))
+	nic.RxRing = ask(unix.ETHTOOL_MSG_RINGS_GET).Number(unix.ETHTOOL_A_RINGS_RX)
+
 	// This set lists only the features that are on.
-	active := parseAttrs(reply[unix.ETHTOOL_A_FEATURES_ACTIVE])
-	bits, _ := nl.ParseRouteAttr(active[unix.ETHTOOL_A_BITSET_BITS])
-	for _, bit := range bits {
-		switch unix.ByteSliceToString(parseAttrs(bit.Value)[unix.ETHTOOL_A_BITSET_BIT_NAME]) {
+	active := hostnet.ParseAttrs(ask(unix.ETHTOOL_MSG_FEATURES_GET)[unix.ETHTOOL_A_FEATURES_ACTIVE])
+	for _, bit := range hostnet.EachAttr(active[unix.ETHTOOL_A_BITSET_BITS]) {
+		switch unix.ByteSliceToString(hostnet.ParseAttrs(bit)[unix.ETHTOOL_A_BITSET_BIT_NAME]) {
 		case "rx-lro":
 			nic.LRO = true
 		case "rx-gro-hw":
@@ -163,13 +137,13 @@ const (
 
 func (nic *NIC) askXDPFeatures() {
 	reply := askFamily("netdev", cmdDevGet, nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(nic.Index))))
-	features := reply.number(attrXDPFeatures)
+	features := reply.Number(attrXDPFeatures)
 	nic.Advertised = reply[attrXDPFeatures] != nil
 	nic.Native = features&xdpNative == xdpNative
 	nic.ZeroCopy = features&xdpZeroCopy != 0
 	nic.MultiBuffer = features&xdpMultiBuffer != 0
-	nic.ZeroCopyParts = int(reply.number(attrZeroCopyParts))
-	nic.TxChecksum = reply.number(attrXSKFeatures)&xskTxChecksum != 0
+	nic.ZeroCopyParts = reply.Number(attrZeroCopyParts)
+	nic.TxChecksum = reply.Number(attrXSKFeatures)&xskTxChecksum != 0
 }
 
 // askMaxMTU reads an attribute that the netlink package does not keep.
@@ -180,50 +154,24 @@ func (nic *NIC) askMaxMTU() {
 	req.AddData(msg)
 	msgs, err := req.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	if err == nil && len(msgs) == 1 && len(msgs[0]) >= unix.SizeofIfInfomsg {
-		nic.MaxMTU = int(parseAttrs(msgs[0][unix.SizeofIfInfomsg:]).number(unix.IFLA_MAX_MTU))
+		nic.MaxMTU = hostnet.ParseAttrs(msgs[0][unix.SizeofIfInfomsg:]).Number(unix.IFLA_MAX_MTU)
 	}
-}
-
-// attrs holds netlink attributes by type.
-type attrs map[uint16][]byte
-
-// parseAttrs returns no attributes if b is malformed.
-func parseAttrs(b []byte) attrs {
-	list, _ := nl.ParseRouteAttr(b)
-	all := make(attrs)
-	for _, a := range list {
-		all[a.Attr.Type&^unix.NLA_F_NESTED] = a.Value
-	}
-	return all
-}
-
-// number returns an integer attribute of any width, or zero if there is none.
-func (a attrs) number(kind uint16) uint64 {
-	switch b := a[kind]; len(b) {
-	case 2:
-		return uint64(binary.NativeEndian.Uint16(b))
-	case 4:
-		return uint64(binary.NativeEndian.Uint32(b))
-	case 8:
-		return binary.NativeEndian.Uint64(b)
-	}
-	return 0
 }
 
 // askFamily makes a request of a generic netlink family. It returns the
 // attributes of the reply, or none if the kernel lacks the family or refuses.
-func askFamily(name string, command uint8, arg *nl.RtAttr) attrs {
+func askFamily(name string, command uint8, arg *nl.RtAttr) hostnet.Attrs {
 	byName := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(name))
-	family := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, byName).number(unix.CTRL_ATTR_FAMILY_ID)
+	family := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, byName).Number(unix.CTRL_ATTR_FAMILY_ID)
 	if family == 0 {
 		return nil
 	}
-	return askGeneric(int(family), command, arg)
+	return askGeneric(family, command, arg)
 }
 
 // askGeneric writes the header itself, because netlink's Genlmsg.Serialize reads
 // four bytes of a two-byte struct, which the race detector's checks refuse.
-func askGeneric(family int, command uint8, arg *nl.RtAttr) attrs {
+func askGeneric(family int, command uint8, arg *nl.RtAttr) hostnet.Attrs {
 	req := nl.NewNetlinkRequest(family, 0)
 	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr, version 1
 	req.AddRawData(arg.Serialize())
@@ -231,5 +179,5 @@ func askGeneric(family int, command uint8, arg *nl.RtAttr) attrs {
 	if err != nil || len(msgs) == 0 || len(msgs[0]) < nl.SizeofGenlmsg {
 		return nil
 	}
-	return parseAttrs(msgs[0][nl.SizeofGenlmsg:])
+	return hostnet.ParseAttrs(msgs[0][nl.SizeofGenlmsg:])
 }

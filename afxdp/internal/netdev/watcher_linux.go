@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,10 +12,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-)
 
-// ErrGone means that the interface has left the network namespace.
-var ErrGone = fmt.Errorf("the interface was removed: %w", unix.ENODEV)
+	"github.com/udpfab/udpfab/internal/hostnet"
+)
 
 // A State is an interface at one moment. It is never modified.
 type State struct {
@@ -40,11 +38,15 @@ func (s *State) Has(a netip.Addr) bool { return slices.Contains(s.Addrs, a.WithZ
 type Watcher struct {
 	index   int
 	nics    []NIC
-	events  *os.File
+	news    *hostnet.News
 	tables  *netlink.Handle // for requests that may wait for the kernel's RTNL lock
 	lookups *netlink.Handle // for Route, which must not queue behind those
 	running sync.WaitGroup
-	ipsec   ipsecWatch
+
+	// These are nil if the kernel has no IPsec.
+	ipsecNews *hostnet.News
+	ipsec     *netlink.Handle
+	policies  atomic.Pointer[policies]
 
 	state   atomic.Pointer[State]
 	version atomic.Uint64 // a Version
@@ -64,38 +66,38 @@ const routeStep = 1 << 32
 // SameRoutes reports whether only neighbours changed between v and u.
 func (v Version) SameRoutes(u Version) bool { return v/routeStep == u/routeStep }
 
-// Watch reads the state of an interface in the thread's network namespace.
-// Changes are held back until Start.
-func Watch(iface Interface) (*Watcher, error) {
+// Watch follows an interface in the thread's network namespace. It calls changed
+// after each new State or IPsec policy.
+func Watch(iface Interface, changed func()) (*Watcher, error) {
 	w := &Watcher{index: iface.Index, nics: iface.NICs}
-	w.version.Store(routeStep) // so that the zero Version is out of date
 	if err := w.open(); err != nil {
 		w.Close()
 		return nil, fmt.Errorf("watch the interface: %w", err)
 	}
+	if w.ipsecNews != nil {
+		w.ipsecNews.Follow(func([]syscall.NetlinkMessage) {
+			w.loadPolicies()
+			changed()
+		})
+	}
+	w.news.Follow(func(events []syscall.NetlinkMessage) {
+		before := w.State()
+		if before.Err != nil {
+			return
+		}
+		if err := w.apply(events); err != nil {
+			w.setState(&State{Name: before.Name, Err: err})
+		}
+		if w.State() != before {
+			changed()
+		}
+	})
 	return w, nil
-}
-
-// subscribe returns a netlink socket that gets the events of some groups.
-func subscribe(protocol int, groups ...int) (*os.File, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
-	if err != nil {
-		return nil, err
-	}
-	addr := unix.SockaddrNetlink{Family: unix.AF_NETLINK}
-	for _, g := range groups {
-		addr.Groups |= 1 << (g - 1)
-	}
-	if err := unix.Bind(fd, &addr); err != nil {
-		_ = unix.Close(fd)
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), "netlink"), nil
 }
 
 // open subscribes before it reads the tables, so that no change falls between.
 func (w *Watcher) open() (err error) {
-	w.events, err = subscribe(unix.NETLINK_ROUTE,
+	w.news, err = hostnet.Subscribe(unix.NETLINK_ROUTE,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH, unix.RTNLGRP_NEXTHOP,
 		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE,
 		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE)
@@ -116,36 +118,10 @@ func (w *Watcher) open() (err error) {
 	return w.reload()
 }
 
-// Start follows changes, and calls changed after each new State or IPsec policy.
-func (w *Watcher) Start(changed func()) {
-	if w.ipsec.events != nil {
-		w.running.Go(func() { w.followIPsec(changed) })
-	}
-	w.running.Go(func() {
-		buf := make([]byte, 64<<10)
-		for {
-			before := w.State()
-			err := w.follow(buf)
-			if errors.Is(err, os.ErrClosed) {
-				return
-			}
-			if err != nil {
-				w.setState(&State{Name: before.Name, Err: err})
-			}
-			if w.State() != before {
-				changed()
-			}
-			if err != nil {
-				return
-			}
-		}
-	})
-}
-
 // State returns the interface's latest state.
 func (w *Watcher) State() *State { return w.state.Load() }
 
-// Version returns the current version. Read it before asking questions.
+// Version returns the current version, which is never zero. Read it before asking questions.
 func (w *Watcher) Version() Version { return Version(w.version.Load()) }
 
 func (w *Watcher) setState(s *State) {
@@ -153,20 +129,12 @@ func (w *Watcher) setState(s *State) {
 	w.version.Add(routeStep)
 }
 
-// follow waits for one batch of events and applies it.
-func (w *Watcher) follow(buf []byte) error {
-	n, err := w.events.Read(buf)
-	if errors.Is(err, unix.ENOBUFS) {
-		return w.resync(buf)
+// apply takes a batch of events, or nil if some were lost.
+func (w *Watcher) apply(events []syscall.NetlinkMessage) error {
+	if events == nil {
+		return w.reload()
 	}
-	if err != nil {
-		return err
-	}
-	msgs, err := syscall.ParseNetlinkMessage(buf[:n])
-	if err != nil {
-		return w.resync(buf)
-	}
-	for _, m := range msgs {
+	for _, m := range events {
 		switch m.Header.Type {
 		case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
 			if subject(m) == w.index {
@@ -201,30 +169,6 @@ func (w *Watcher) follows(index int) bool {
 	return index == w.index || slices.ContainsFunc(w.nics, func(nic NIC) bool { return nic.Index == index })
 }
 
-// resync recovers from lost events. Those still queued are older than the lost
-// ones, and would undo what reload finds.
-func (w *Watcher) resync(buf []byte) error {
-	if discard(w.events, buf) != nil {
-		return os.ErrClosed
-	}
-	return w.reload()
-}
-
-// discard drops the events that are queued.
-func discard(events *os.File, buf []byte) error {
-	conn, err := events.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return conn.Control(func(fd uintptr) {
-		for {
-			if _, err := unix.Read(int(fd), buf); err != nil && !errors.Is(err, unix.ENOBUFS) {
-				return
-			}
-		}
-	})
-}
-
 func (w *Watcher) reload() error {
 	if err := w.loadNeighbours(); err != nil {
 		return err
@@ -235,7 +179,7 @@ func (w *Watcher) reload() error {
 func (w *Watcher) loadState() error {
 	link, err := w.tables.LinkByIndex(w.index)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return ErrGone
+		return fmt.Errorf("the interface was removed: %w", unix.ENODEV)
 	}
 	if err != nil {
 		return fmt.Errorf("read the interface's state: %w", err)
@@ -301,9 +245,10 @@ func addrOf(ip []byte) netip.Addr {
 // Close stops the watcher, and waits for a call of changed to return. No other
 // call may be in progress.
 func (w *Watcher) Close() {
-	_, _ = w.events.Close(), w.ipsec.events.Close() // A nil file only returns an error.
+	w.news.Close()
+	w.ipsecNews.Close()
 	w.running.Wait()
-	for _, h := range []*netlink.Handle{w.tables, w.lookups, w.ipsec.handle} {
+	for _, h := range []*netlink.Handle{w.tables, w.lookups, w.ipsec} {
 		if h != nil {
 			h.Close()
 		}

@@ -62,7 +62,9 @@ func TestChecksumOffload(t *testing.T) {
 			}
 		}
 	}
-	if s := port.Stats(); s.Offloaded != 8 || s.Tx_invalid_descs != 0 {
+	s := make(map[string]uint64)
+	port.AddStats(s)
+	if s["tx_checksum_offload"] != 8 || s["xdp_tx_invalid_descs"] != 0 {
 		t.Errorf("Stats = %+v, want 8 valid requests", s)
 	}
 }

@@ -3,7 +3,6 @@ package xsk
 import (
 	"errors"
 	"fmt"
-	"math/bits"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -29,7 +28,8 @@ type Pool struct {
 // Each has a UMEM of its own. With one for all, the kernel would keep a record
 // of every chunk for every queue, which on 64 queues outweighs the chunks.
 type queue struct {
-	mem []byte // the receive chunks, and then those of each port that sends here
+	mem   []byte  // the receive chunks, and then those of each port that sends here
+	owner *socket // the first, which has brought the memory and the two rings
 
 	fillMu sync.Mutex
 	fill   ring[uint64]
@@ -51,7 +51,7 @@ func Open(cfg Config) (*Pool, error) {
 
 	p := &Pool{cfg: cfg, mem: mem, queues: make([]queue, cfg.Queues), ports: make([]Port, len(cfg.Rings))}
 	for i := range p.ports {
-		p.ports[i].init(p, i)
+		p.ports[i] = Port{pool: p, index: i, epoll: -1, tx: newSender(&cfg, i)}
 	}
 	for id := range p.queues {
 		q, senders := &p.queues[id], cfg.senders(id)
@@ -61,25 +61,43 @@ func Open(cfg Config) (*Pool, error) {
 		for i := range q.completed {
 			q.completed[i] = make([]uint64, 0, txChunks)
 		}
-		if err := p.openQueue(id); err != nil {
-			p.Close()
-			return nil, err
-		}
+	}
+	if err := p.ports[0].openSockets(); err != nil {
+		p.Close()
+		return nil, err
 	}
 	return p, nil
 }
 
-// openQueue makes the first port's socket on a queue, which brings the memory
-// and the rings that all ports share.
-func (p *Pool) openQueue(id int) error {
-	q, first := &p.queues[id], &p.ports[0]
-	s, err := first.newReceiver(id)
+// openSocket returns a socket that is bound to a queue, with a ring of that kind and size.
+func (p *Pool) openSocket(id, kind, size int) (*socket, error) {
+	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
-		return err
+		return nil, fmt.Errorf("make an AF_XDP socket: %w", err)
 	}
-	first.sockets = append(first.sockets, s)
+	s := &socket{fd: fd, queue: &p.queues[id]}
+	addr := unix.SockaddrXDP{Ifindex: uint32(p.cfg.Ifindex), QueueID: uint32(id)}
+	err = s.ring.open(fd, kind, size)
+	switch {
+	case err != nil:
+	case s.queue.owner == nil:
+		err = p.bindFirst(s, addr)
+	default:
+		addr.Flags, addr.SharedUmemFD = unix.XDP_SHARED_UMEM, uint32(s.queue.owner.fd)
+		err = s.bind(&addr)
+	}
+	if err != nil {
+		s.close()
+		return nil, err
+	}
+	return s, nil
+}
 
-	err = s.register(q.mem, p.cfg.Chunk, p.cfg.ChecksumOffload)
+// bindFirst makes s the owner of its queue.
+func (p *Pool) bindFirst(s *socket, addr unix.SockaddrXDP) error {
+	q := s.queue
+	q.owner = s
+	err := s.register(q.mem, p.cfg.Chunk, p.cfg.ChecksumOffload)
 	if errors.Is(err, unix.EINVAL) && p.cfg.ChecksumOffload {
 		p.cfg.ChecksumOffload = false // the request needs Linux 6.11
 		err = s.register(q.mem, p.cfg.Chunk, false)
@@ -87,47 +105,39 @@ func (p *Pool) openQueue(id int) error {
 	if err != nil {
 		return fmt.Errorf("lock %d KiB of frame memory: %w", p.cfg.Memory()>>10, err)
 	}
-	err = makeRing(s.fd, &q.fill, unix.XDP_UMEM_FILL_RING, unix.XDP_UMEM_PGOFF_FILL_RING, s.offsets.Fr, p.cfg.RxChunks())
-	if err != nil {
+	if err := q.fill.open(s.fd, unix.XDP_UMEM_FILL_RING, p.cfg.RxChunks()); err != nil {
 		return err
 	}
-	err = makeRing(s.fd, &q.done, unix.XDP_UMEM_COMPLETION_RING, unix.XDP_UMEM_PGOFF_COMPLETION_RING, s.offsets.Cr, len(q.completed)*txChunks)
-	if err != nil {
+	if err := q.done.open(s.fd, unix.XDP_UMEM_COMPLETION_RING, len(q.completed)*txChunks); err != nil {
 		return err
 	}
 
 	// A zero-copy driver wants all the chunks that it can get, and spins if it
 	// finds none at the bind. In copy mode they are added as ports are opened,
 	// because fewer chunks in circulation stay warmer in the cache.
+	//
+	// The mode is always named. Left to choose, the kernel would fall back to
+	// copying without saying why.
+	addr.Flags = unix.XDP_USE_NEED_WAKEUP
 	if p.cfg.ZeroCopy {
+		addr.Flags |= unix.XDP_ZEROCOPY
 		p.feed(q, p.cfg.RxChunks())
 	} else {
-		p.feed(q, p.cfg.Spare+p.cfg.Rings[0])
-	}
-
-	if err := s.bind(&unix.SockaddrXDP{Flags: p.bindFlags(), Ifindex: uint32(p.cfg.Ifindex), QueueID: uint32(id)}); err != nil {
-		return err
-	}
-	zeroCopy, err := s.zeroCopy()
-	if err == nil && zeroCopy != p.cfg.ZeroCopy {
-		err = fmt.Errorf("XDP_OPTIONS reports zero-copy %t on queue %d", zeroCopy, id)
-	}
-	return err
-}
-
-// bindFlags always names a mode. Left to choose, the kernel would fall back to
-// copying without saying why.
-func (p *Pool) bindFlags() uint16 {
-	flags := uint16(unix.XDP_USE_NEED_WAKEUP)
-	if p.cfg.ZeroCopy {
-		flags |= unix.XDP_ZEROCOPY
-	} else {
-		flags |= unix.XDP_COPY
+		addr.Flags |= unix.XDP_COPY
+		p.feed(q, p.cfg.Spare)
 	}
 	if p.cfg.MultiBuffer {
-		flags |= unix.XDP_USE_SG
+		addr.Flags |= unix.XDP_USE_SG
 	}
-	return flags
+	if err := s.bind(&addr); err != nil {
+		return err
+	}
+	var options uint32
+	err = getsockopt(s.fd, unix.XDP_OPTIONS, &options)
+	if zeroCopy := options&unix.XDP_OPTIONS_ZEROCOPY != 0; err == nil && zeroCopy != p.cfg.ZeroCopy {
+		err = fmt.Errorf("XDP_OPTIONS reports zero-copy %t on queue %d", zeroCopy, addr.QueueID)
+	}
+	return err
 }
 
 // feed puts up to n more of a queue's receive chunks into circulation.
@@ -158,53 +168,13 @@ func (p *Pool) Take() (*Port, error) {
 		if port.taken {
 			continue
 		}
-		if err := p.openSockets(port); err != nil {
+		if err := port.openSockets(); err != nil {
 			return nil, err
 		}
 		port.start()
 		return port, nil
 	}
 	return nil, errors.New("every port is in use")
-}
-
-// openSockets gives a port the sockets that it does not have yet.
-func (p *Pool) openSockets(port *Port) error {
-	for id := len(port.sockets); id < len(p.queues); id++ {
-		s, err := port.newReceiver(id)
-		if err != nil {
-			return err
-		}
-		if err := p.join(s, id); err != nil {
-			return err
-		}
-		port.sockets = append(port.sockets, s)
-		p.feed(&p.queues[id], p.cfg.Rings[port.index])
-	}
-	if port.tx.socket != nil {
-		return nil
-	}
-	s, err := port.newSender()
-	if err != nil {
-		return err
-	}
-	if err := p.join(s, port.tx.queue); err != nil {
-		return err
-	}
-	port.tx.socket = s
-	return nil
-}
-
-// join binds s to a queue, where it shares the first port's memory. If that
-// fails, it closes s.
-func (p *Pool) join(s *socket, id int) error {
-	err := s.bind(&unix.SockaddrXDP{
-		Flags: unix.XDP_SHARED_UMEM, SharedUmemFD: uint32(p.ports[0].sockets[id].fd),
-		Ifindex: uint32(p.cfg.Ifindex), QueueID: uint32(id),
-	})
-	if err != nil {
-		s.close()
-	}
-	return err
 }
 
 // chunkOf returns the start of the chunk that addr is in.
@@ -226,6 +196,3 @@ func (p *Pool) Close() {
 	wg.Wait()
 	_ = unix.Munmap(p.mem)
 }
-
-// ceilPow2 returns the least power of two that is at least n.
-func ceilPow2(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }

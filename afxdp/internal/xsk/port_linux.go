@@ -18,61 +18,54 @@ type Port struct {
 	rx receiver
 	tx sender
 
-	stats  Stats
-	before unix.XDPStatistics // the kernel's counts when the port was taken
+	stats  stats
+	before kernelStats // when the port was taken
 }
 
-// Stats counts a port's work since it was taken.
-type Stats struct {
-	unix.XDPStatistics
-	Kicks     uint64 // transmit system calls
-	Wakeups   uint64 // system calls for the fill ring
-	BusyPolls uint64 // system calls that ran the driver in search of frames
-	Joined    uint64 // frames that arrived in several chunks
-	Offloaded uint64 // frames whose checksum was left to the device
-	Busy      uint64 // kicks that left frames for later (EAGAIN)
-	Dropped   uint64 // frames that the device refused (EBUSY)
-	Down      uint64 // kicks while the interface was down (ENETDOWN)
-	Failed    uint64 // kicks that failed otherwise
-	InFlight  uint64 // transmit chunks that the kernel has now
+// stats counts a port's work since it was taken.
+type stats struct {
+	kicks     uint64 // transmit system calls
+	wakeups   uint64 // system calls for the fill ring
+	busyPolls uint64 // system calls that ran the driver in search of frames
+	joined    uint64 // frames that arrived in several chunks
+	offloaded uint64 // frames whose checksum was left to the device
+	busy      uint64 // kicks that left frames for later (EAGAIN)
+	dropped   uint64 // frames that the device refused (EBUSY)
+	down      uint64 // kicks while the interface was down (ENETDOWN)
+	failed    uint64 // kicks that failed otherwise
 }
 
-func (p *Port) init(pool *Pool, index int) {
-	p.pool, p.index, p.epoll = pool, index, -1
-	p.tx.init(&pool.cfg, index)
+// kernelStats is struct xdp_statistics, whose fields have these names.
+type kernelStats [len(kernelNames)]uint64
+
+var kernelNames = [...]string{
+	"rx_dropped", "rx_invalid_descs", "tx_invalid_descs", "rx_ring_full", "rx_fill_ring_empty_descs", "tx_ring_empty_descs",
 }
 
-// newReceiver returns an unbound socket for p to receive by on a queue.
-func (p *Port) newReceiver(queue int) (*socket, error) {
+// openSockets gives the port the sockets that it does not have yet.
+func (p *Port) openSockets() (err error) {
 	cfg := &p.pool.cfg
-	s, err := newSocket(&p.pool.queues[queue])
-	if err != nil {
-		return nil, err
+	for id := len(p.sockets); id < cfg.Queues; id++ {
+		s, err := p.pool.openSocket(id, unix.XDP_RX_RING, cfg.Rings[p.index])
+		if err != nil {
+			return err
+		}
+		if cfg.BusyPoll {
+			s.allowBusyPoll()
+		}
+		p.sockets = append(p.sockets, s)
+		p.pool.feed(s.queue, cfg.Rings[p.index])
 	}
-	if err := makeRing(s.fd, &s.rx, unix.XDP_RX_RING, unix.XDP_PGOFF_RX_RING, s.offsets.Rx, cfg.Rings[p.index]); err != nil {
-		s.close()
-		return nil, err
+	if p.tx.socket != nil {
+		return nil
 	}
-	if cfg.BusyPoll {
-		s.allowBusyPoll()
+	// A receiving socket could send too, but the processor that delivers frames
+	// writes to the kernel's record of it, and each send would wait to fetch that back.
+	p.tx.socket, err = p.pool.openSocket(p.tx.queue, unix.XDP_TX_RING, txChunks)
+	if err == nil {
+		p.tx.socket.allowInFlight(txChunks * cfg.Chunk)
 	}
-	return s, nil
-}
-
-// newSender returns an unbound socket for p to send by. A receiving socket could
-// do that too, but the processor that delivers frames writes to the kernel's
-// record of it, and each send would wait to fetch that back.
-func (p *Port) newSender() (*socket, error) {
-	s, err := newSocket(&p.pool.queues[p.tx.queue])
-	if err != nil {
-		return nil, err
-	}
-	if err := makeRing(s.fd, &s.tx, unix.XDP_TX_RING, unix.XDP_PGOFF_TX_RING, s.offsets.Tx, txChunks); err != nil {
-		s.close()
-		return nil, err
-	}
-	s.allowInFlight(txChunks * p.pool.cfg.Chunk)
-	return s, nil
+	return err
 }
 
 // allSockets returns the receiving sockets, and the sending one if it is open.
@@ -88,7 +81,7 @@ func (p *Port) start() {
 		p.rx.joined = make([]byte, 0, joinRoom)
 	}
 	p.discard()
-	p.taken, p.stats, p.before = true, Stats{}, p.kernelStats()
+	p.taken, p.stats, p.before = true, stats{}, p.kernelStats()
 }
 
 // Release ends the use of the port, and of the frames that it has lent.
@@ -132,31 +125,31 @@ func (p *Port) closeEpoll() {
 	}
 }
 
-// Stats returns the counters. It makes a system call for each queue.
-func (p *Port) Stats() Stats {
-	s, now := p.stats, p.kernelStats()
-	s.InFlight = uint64(p.InFlight())
-	total, before := fields(&now), fields(&p.before)
-	for i, f := range fields(&s.XDPStatistics) {
-		*f = *total[i] - *before[i]
+// AddStats adds the port's counters to extra, under their names in LinkStats.Extra,
+// and returns how many transmit calls it has made. It makes a system call for each queue.
+func (p *Port) AddStats(extra map[string]uint64) (kicks uint64) {
+	for i, n := range p.kernelStats() {
+		extra["xdp_"+kernelNames[i]] += n - p.before[i]
 	}
-	return s
+	extra["rx_wakeups"] += p.stats.wakeups
+	extra["rx_busy_polls"] += p.stats.busyPolls
+	extra["rx_multi_buffer"] += p.stats.joined
+	extra["tx_checksum_offload"] += p.stats.offloaded
+	extra["tx_eagain"] += p.stats.busy
+	extra["tx_ebusy"] += p.stats.dropped
+	extra["tx_enetdown"] += p.stats.down
+	extra["tx_other_errors"] += p.stats.failed
+	extra["tx_in_flight"] += uint64(p.InFlight())
+	return p.stats.kicks
 }
 
-func (p *Port) kernelStats() (total unix.XDPStatistics) {
+func (p *Port) kernelStats() (total kernelStats) {
 	for _, s := range p.allSockets() {
-		var one unix.XDPStatistics
+		var one kernelStats
 		_ = getsockopt(s.fd, unix.XDP_STATISTICS, &one) // cannot fail on an open socket
-		for i, f := range fields(&one) {
-			*fields(&total)[i] += *f
+		for i, n := range one {
+			total[i] += n
 		}
 	}
 	return total
-}
-
-func fields(s *unix.XDPStatistics) [6]*uint64 {
-	return [...]*uint64{
-		&s.Rx_dropped, &s.Rx_invalid_descs, &s.Rx_ring_full,
-		&s.Rx_fill_ring_empty_descs, &s.Tx_invalid_descs, &s.Tx_ring_empty_descs,
-	}
 }

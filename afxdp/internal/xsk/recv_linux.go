@@ -39,7 +39,7 @@ func (p *Port) Capacity(length int) int {
 // Readable reports whether Recv has a frame.
 func (p *Port) Readable() bool {
 	for _, s := range p.sockets {
-		if s.rx.ready() > 0 {
+		if s.ring.ready() > 0 {
 			return true
 		}
 	}
@@ -56,7 +56,7 @@ func (p *Port) Recv(dst [][]byte) (n int) {
 		if queue == len(p.sockets) {
 			queue = 0
 		}
-		if s.rx.ready() == 0 {
+		if s.ring.ready() == 0 {
 			continue
 		}
 		p.rx.turn, p.rx.latest = queue, s
@@ -72,7 +72,7 @@ func (p *Port) Recv(dst [][]byte) (n int) {
 // recvFrom leaves the entries in the ring until Refill. So the ring's size
 // bounds all that the port holds, and the other ports can count on the rest.
 func (p *Port) recvFrom(s *socket, dst [][]byte) (n int) {
-	for waiting := s.rx.ready(); waiting > 0 && n < len(dst); n++ {
+	for waiting := s.ring.ready(); waiting > 0 && n < len(dst); n++ {
 		parts, length := s.nextFrame(waiting)
 		switch {
 		case parts == 1:
@@ -83,7 +83,7 @@ func (p *Port) recvFrom(s *socket, dst [][]byte) (n int) {
 				p.rx.joined = append(p.rx.joined, s.take()...)
 			}
 			dst[n] = p.rx.joined[start:]
-			p.stats.Joined++
+			p.stats.joined++
 		default:
 			return n
 		}
@@ -96,7 +96,7 @@ func (p *Port) recvFrom(s *socket, dst [][]byte) (n int) {
 // ring. It returns no parts if the frame does not end there.
 func (s *socket) nextFrame(waiting int) (parts, length int) {
 	for i := range waiting {
-		d := s.rx.peek(i)
+		d := s.ring.peek(i)
 		length += int(d.Len)
 		if d.Options&unix.XDP_PKT_CONTD == 0 {
 			return i + 1, length
@@ -107,8 +107,8 @@ func (s *socket) nextFrame(waiting int) (parts, length int) {
 
 // take returns the bytes of the next entry of the receive ring.
 func (s *socket) take() []byte {
-	d := s.rx.peek(0)
-	s.rx.next++
+	d := s.ring.peek(0)
+	s.ring.next++
 	return s.queue.mem[d.Addr:][:d.Len]
 }
 
@@ -121,22 +121,22 @@ func (p *Port) Refill() {
 }
 
 func (p *Port) refill(s *socket) {
-	q, first := s.queue, s.rx.consumer.Load()
+	q, first := s.queue, s.ring.consumer.Load()
 	q.fillMu.Lock()
-	for i := first; i != s.rx.next; i++ {
-		q.fill.put(p.pool.chunkOf(s.rx.at(i).Addr))
+	for i := first; i != s.ring.next; i++ {
+		q.fill.put(p.pool.chunkOf(s.ring.at(i).Addr))
 	}
 	q.fill.publish()
 	q.fillMu.Unlock()
-	s.rx.release()
+	s.ring.release()
 
-	s.refilled += int(s.rx.next - first)
+	s.refilled += int(s.ring.next - first)
 	if s.refilled < wakeAfter {
 		return
 	}
 	s.refilled = 0
 	if p.pool.cfg.ZeroCopy && q.fill.needsWakeup() {
-		p.stats.Wakeups++
+		p.stats.wakeups++
 		s.runReceiver()
 	}
 }
@@ -151,7 +151,7 @@ func (p *Port) Expect(dst [][]byte) int {
 	switch {
 	case s == nil:
 	case s.canBusyPoll():
-		p.stats.BusyPolls++
+		p.stats.busyPolls++
 		s.runReceiver()
 	default:
 		p.watch(s)
@@ -167,10 +167,10 @@ func (p *Port) Expect(dst [][]byte) int {
 func (p *Port) watch(s *socket) {
 	mem := s.queue.mem
 	for range watchLooks {
-		if s.rx.ready() > 0 {
+		if s.ring.ready() > 0 {
 			return
 		}
-		if addr := s.rx.peek(0).Addr; addr < uint64(len(mem)-cacheLine) {
+		if addr := s.ring.peek(0).Addr; addr < uint64(len(mem)-cacheLine) {
 			p.rx.touched += mem[addr] + mem[addr+cacheLine]
 		}
 	}
@@ -180,7 +180,7 @@ func (p *Port) watch(s *socket) {
 func (p *Port) discard() {
 	p.Refill()
 	for _, s := range p.sockets {
-		s.rx.next += uint32(s.rx.ready())
+		s.ring.next += uint32(s.ring.ready())
 		p.refill(s)
 	}
 }

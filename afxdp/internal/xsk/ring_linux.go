@@ -2,6 +2,7 @@ package xsk
 
 import (
 	"fmt"
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 
@@ -22,7 +23,25 @@ type ring[T any] struct {
 	mapping []byte
 }
 
-func (r *ring[T]) mmap(fd int, page int64, off unix.XDPRingOffset, size int) (err error) {
+// open makes and maps a ring of at least size entries. Its kind is the socket option that makes it.
+func (r *ring[T]) open(fd, kind, size int) (err error) {
+	size = 1 << bits.Len(uint(max(size, 1)-1))
+	if err := unix.SetsockoptInt(fd, unix.SOL_XDP, kind, size); err != nil {
+		return fmt.Errorf("make a ring of %d entries: %w", size, err)
+	}
+	var offsets unix.XDPMmapOffsets
+	if err := getsockopt(fd, unix.XDP_MMAP_OFFSETS, &offsets); err != nil {
+		return err
+	}
+	page, off := int64(unix.XDP_PGOFF_RX_RING), offsets.Rx
+	switch kind {
+	case unix.XDP_TX_RING:
+		page, off = unix.XDP_PGOFF_TX_RING, offsets.Tx
+	case unix.XDP_UMEM_FILL_RING:
+		page, off = unix.XDP_UMEM_PGOFF_FILL_RING, offsets.Fr
+	case unix.XDP_UMEM_COMPLETION_RING:
+		page, off = unix.XDP_UMEM_PGOFF_COMPLETION_RING, offsets.Cr
+	}
 	var entry T
 	length := int(off.Desc) + size*int(unsafe.Sizeof(entry))
 	r.mapping, err = unix.Mmap(fd, page, length, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)

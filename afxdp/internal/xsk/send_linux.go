@@ -31,12 +31,13 @@ type sender struct {
 	free   []uint64 // chunks
 }
 
-func (s *sender) init(cfg *Config, port int) {
-	s.queue, s.place = port%cfg.TxQueues, port/cfg.TxQueues
+func newSender(cfg *Config, port int) sender {
+	s := sender{queue: port % cfg.TxQueues, place: port / cfg.TxQueues}
 	s.free = make([]uint64, txChunks)
 	for i := range s.free {
 		s.free[i] = uint64((cfg.RxChunks() + s.place*txChunks + i) * cfg.Chunk)
 	}
+	return s
 }
 
 // Room returns how many frames with payloads of size bytes can be queued, up to
@@ -66,12 +67,12 @@ func (p *Port) Queue(headers, payload []byte, offload bool) {
 	if offload {
 		requestChecksum(chunk[start-metadataLen:start], len(headers))
 		options = unix.XDP_TX_METADATA
-		p.stats.Offloaded++
+		p.stats.offloaded++
 	}
 	if len(headers)+len(payload) < minFrame {
 		clear(chunk[payloadAt : start+minFrame])
 		copy(chunk[payloadAt:], payload)
-		s.tx.put(unix.XDPDesc{Addr: addr + uint64(start), Len: minFrame, Options: options})
+		s.ring.put(unix.XDPDesc{Addr: addr + uint64(start), Len: minFrame, Options: options})
 		return
 	}
 	for {
@@ -79,11 +80,11 @@ func (p *Port) Queue(headers, payload []byte, offload bool) {
 		payload = payload[n:]
 		part := unix.XDPDesc{Addr: addr + uint64(start), Len: uint32(payloadAt - start + n), Options: options}
 		if len(payload) == 0 {
-			s.tx.put(part)
+			s.ring.put(part)
 			return
 		}
 		part.Options |= unix.XDP_PKT_CONTD
-		s.tx.put(part)
+		s.ring.put(part)
 		addr, chunk = p.takeChunk()
 		start, options = payloadAt, 0
 	}
@@ -131,13 +132,13 @@ func (p *Port) InFlight() int {
 }
 
 // Unsent reports whether the kernel has yet to take some queued frames.
-func (p *Port) Unsent() bool { return p.tx.socket.tx.unread() > 0 }
+func (p *Port) Unsent() bool { return p.tx.socket.ring.unread() > 0 }
 
 // Send starts the transmission of the queued frames. After an error they stay
 // queued: EAGAIN says that the device is busy, ENETDOWN that it is down, and
 // ENXIO that it is gone.
 func (p *Port) Send() unix.Errno {
-	p.tx.socket.tx.publish()
+	p.tx.socket.ring.publish()
 	errno := p.transmit()
 	// Reclaiming early keeps few chunks in use, and those in the cache.
 	if len(p.tx.free) <= txChunks-reclaimAfter {
@@ -148,28 +149,28 @@ func (p *Port) Send() unix.Errno {
 
 func (p *Port) transmit() unix.Errno {
 	s, zeroCopy := p.tx.socket, p.pool.cfg.ZeroCopy
-	if zeroCopy && !s.tx.needsWakeup() {
+	if zeroCopy && !s.ring.needsWakeup() {
 		return 0
 	}
 	// In copy mode one call takes a limited batch, and stops at a frame that
 	// the device drops. It is repeated only if it took some, so the loop ends.
 	for {
-		p.stats.Kicks++
-		waiting := s.tx.unread()
+		p.stats.kicks++
+		waiting := s.ring.unread()
 		errno := s.kick(unix.SYS_SENDTO)
 		switch {
 		case errno == 0:
 		case errno == unix.EBUSY && !zeroCopy:
-			p.stats.Dropped++
+			p.stats.dropped++
 			continue
-		case errno == unix.EAGAIN && !zeroCopy && s.tx.unread() < waiting:
+		case errno == unix.EAGAIN && !zeroCopy && s.ring.unread() < waiting:
 			continue
 		case errno == unix.EAGAIN:
-			p.stats.Busy++
+			p.stats.busy++
 		case errno == unix.ENETDOWN:
-			p.stats.Down++
+			p.stats.down++
 		default:
-			p.stats.Failed++
+			p.stats.failed++
 		}
 		return errno
 	}

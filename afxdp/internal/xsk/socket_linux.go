@@ -11,39 +11,15 @@ import (
 
 // A socket is an AF_XDP socket on one queue.
 type socket struct {
-	fd      int
-	queue   *queue
-	rx, tx  ring[unix.XDPDesc] // it has one of the two
-	offsets unix.XDPMmapOffsets
+	fd    int
+	queue *queue
+	ring  ring[unix.XDPDesc] // to receive or to send by
 
 	refilled      int // chunks given back since the driver was last woken
 	lacksRecvfrom bool
 
 	mayBusyPoll bool // SO_BUSY_POLL is set, and nothing has shown it to be useless
 	hasPoller   bool // the driver has been seen to offer its poll function
-}
-
-// newSocket returns a socket that has no rings yet, and is not bound to q yet.
-func newSocket(q *queue) (*socket, error) {
-	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, fmt.Errorf("make an AF_XDP socket: %w", err)
-	}
-	s := &socket{fd: fd, queue: q}
-	if err := getsockopt(fd, unix.XDP_MMAP_OFFSETS, &s.offsets); err != nil {
-		s.close()
-		return nil, err
-	}
-	return s, nil
-}
-
-// makeRing makes and maps a ring of at least size entries.
-func makeRing[T any](fd int, r *ring[T], option int, page int64, off unix.XDPRingOffset, size int) error {
-	size = ceilPow2(size)
-	if err := unix.SetsockoptInt(fd, unix.SOL_XDP, option, size); err != nil {
-		return fmt.Errorf("make a ring of %d entries: %w", size, err)
-	}
-	return r.mmap(fd, page, off, size)
 }
 
 // register makes mem the socket's UMEM, which locks it in memory. With metadata,
@@ -106,12 +82,6 @@ func outwait(busy unix.Errno, f func() error) error {
 	}
 }
 
-func (s *socket) zeroCopy() (bool, error) {
-	var options uint32
-	err := getsockopt(s.fd, unix.XDP_OPTIONS, &options)
-	return options&unix.XDP_OPTIONS_ZEROCOPY != 0, err
-}
-
 // kick is a sendto or recvfrom without data, which makes the kernel look at
 // the transmit or fill ring. It does not block.
 func (s *socket) kick(call uintptr) unix.Errno {
@@ -131,8 +101,7 @@ func (s *socket) runReceiver() {
 }
 
 func (s *socket) close() {
-	s.rx.unmap()
-	s.tx.unmap()
+	s.ring.unmap()
 	_ = unix.Close(s.fd)
 }
 

@@ -40,7 +40,7 @@ func TestInterfaceIsMadeAnew(t *testing.T) {
 }
 
 func TestInterfaceThatCannotBeFollowedBreaksTheLink(t *testing.T) {
-	udpx.RefuseRebinding(t, syscall.EPERM)
+	udpx.RefuseReopening(t, syscall.EPERM)
 	bothPaths(t, func(t *testing.T, d udpx.Sockets, p *testnet.Pair) {
 		d.Interface = p.B.Name
 		b, sleeper := openIn(t, p.B, d, udpx.LinkConfig{}), linktest.NewSleeper(t)
@@ -85,4 +85,38 @@ func TestMaxPayloadOnANewInterface(t *testing.T) {
 	b := openIn(t, p.B, udpx.Sockets{Interface: p.B.Name}, udpx.LinkConfig{})
 	p.B.Recreate()
 	linktest.Until(t, "the interface's MTU", func() bool { return b.MaxPayload(routeTo(p.A.IPv4, b)) == 1472 })
+}
+
+func TestLinkThatOnlySendsFollowsItsInterface(t *testing.T) {
+	bothPaths(t, func(t *testing.T, d udpx.Sockets, p *testnet.Pair) {
+		b := openIn(t, p.B, d, udpx.LinkConfig{})
+		d.Interface = p.A.Name
+		a := openIn(t, p.A, d, udpx.LinkConfig{})
+		for round := range byte(3) {
+			p.B.Recreate()
+			linktest.Until(t, "a datagram", func() bool {
+				linktest.Queue(a, routeTo(p.B.IPv4, b), []byte{round}, 1, udpx.Train{})
+				a.Flush(func(udpx.Failure) {})
+				got := linktest.Poll(t, b)
+				return len(got) > 0 && got[0].Data[0] == round
+			})
+		}
+	})
+}
+
+func TestSparePortsFollowTheInterface(t *testing.T) {
+	testnet.CheckDescriptors(t)
+	bothPaths(t, func(t *testing.T, d udpx.Sockets, p *testnet.Pair) {
+		a := openIn(t, p.A, d, udpx.LinkConfig{})
+		d.Interface = p.B.Name
+		b := openIn(t, p.B, d, udpx.LinkConfig{})
+		spare := openPort(t, b)
+		p.B.Recreate()
+		linktest.Until(t, "a datagram at the spare port", func() bool {
+			linktest.Queue(a, udpx.Route{Peer: netip.AddrPortFrom(p.B.IPv4, spare)}, []byte{1}, 1, udpx.Train{})
+			a.Flush(func(udpx.Failure) {})
+			got := linktest.Poll(t, b)
+			return len(got) > 0 && got[0].Route.Port == spare
+		})
+	})
 }
