@@ -52,13 +52,13 @@ var layerBugs = []bug{
 	{"overlap-shifts", "internal/mux/recv_buffer.go", "data = data[b.got.Base-at:]", "data = data[:hi-b.got.Base]"},
 	{"window-not-resent", "internal/mux/send.go", "s.status.due || s.status.unacked", "s.status.due"},
 	{"read-hangs", "stream/conn.go", "c.stream.ReadErr() != nil", "c.stream.ReadErr() != nil && c.stream.Err() == nil"},
-	{"close-hides-loss", "stream/close.go", "|| c.ending.aborted {", "|| c.ending.aborted || c.stream.Err() != nil {"},
+	{"close-hides-loss", "stream/close.go", "|| c.linger == 0 && c.closed.Load() {", "|| c.linger == 0 && c.closed.Load() || c.stream.Err() != nil {"},
 	{"false-loss", "internal/mux/stream.go", "held = s.peerHeld", "held = min(held, s.peerHeld)"},
-	{"shutdown-forgets", "stream/close.go", `c.transport.losses.add(c.opError("close", c.ending.loss))`, "_ = c"},
+	{"shutdown-forgets", "stream/close.go", `c.transport.losses.add(c.opError("close", c.loss))`, "_ = c"},
 	{"dial-after-restart", "stream/dial.go", "s.Stale(), err", "false, err"},
 	{"call-runs-twice", "internal/mux/stream.go", "&& s.id.Number() >= s.set.unseenFrom", ""},
 	{"goodbye-leaves-doubt", native + "close.go", "c.streams.OnUnseen(f.Unseen)", "_ = f"},
-	{"handler-stays", "rpc/accept.go", "case isAbandoned(s.stream):", "case isAbandoned(s.stream) && s.stream.Err() == nil:"},
+	{"handler-stays", "rpc/accept.go", "case s.stream.Abandoned():", "case s.stream.Abandoned() && s.stream.Err() == nil:"},
 	{"call-left-open", "rpc/call_frames.go", "c.stream.Close()", "_ = c"},
 }
 
