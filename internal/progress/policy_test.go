@@ -129,3 +129,20 @@ func TestNoNapWhileNobodyElseWatchesTheNetwork(t *testing.T) {
 		t.Errorf("it waits in way %d, want parking", w)
 	}
 }
+
+func TestWhatCameBehindTheShutGateEndsTheSleepOnceItOpens(t *testing.T) {
+	p := policyEngine(t, Options{}).parker
+	p.prepare(clock.Now().Add(time.Millisecond))
+	p.sleep() // The kernel now has the events listed as ready.
+	p.shutGate()
+	go func() {
+		p.prepare(clock.Now().Add(10 * time.Millisecond))
+		time.Sleep(50 * time.Millisecond)
+		p.openGate()
+	}()
+	rescue := time.AfterFunc(5*time.Second, p.summon)
+	p.sleep()
+	if !rescue.Stop() {
+		t.Error("the sleep went on")
+	}
+}

@@ -43,13 +43,15 @@ func (s *seat) wait() {
 }
 
 // over reports whether the wait is over. It must look before blocking, since
-// the runtime has just forgotten earlier events.
+// the runtime has just forgotten earlier events. The look is needed behind a shut
+// gate too, since it clears the kernel's list of what was ready. Opening the gate
+// wakes nobody while the events are still on that list (ep_modify).
 func (s *seat) over(uintptr) bool {
 	if s.blocked {
 		return true
 	}
 	s.blocked = true
-	return !s.shut.Load() && hasEvents(s.epoll)
+	return hasEvents(s.epoll)
 }
 
 // ring ends the wait by a deadline in the past, which takes no system call.
