@@ -195,9 +195,13 @@ func (p *piece) clip(from, n int) (size, beforeHeader int) {
 	return n, 0
 }
 
+// clipRun splits no message either, where padding can take its place. The peer
+// would have to gather such a message, which costs as much as several whole ones.
 func (p *piece) clipRun(from, n int) (size, beforeHeader int) {
 	end := from + n
-	if start, header, _ := p.recordAt(end - 1); start+header > end {
+	start, header, next := p.recordAt(end - 1)
+	splitsSmallMessage := from < start && end < next && end-start <= maxPadding
+	if start+header > end || splitsSmallMessage {
 		end = max(start, from)
 	}
 	if start, _, next := p.recordAt(from); start < from {
