@@ -22,7 +22,7 @@ const (
 	minShare = 48 << 10
 	// A turn has a window of up to maxTurnWindow. It lasts for turnTime from its first
 	// packet, which is long beside the waking of the next sender, and then for one window more.
-	maxTurnWindow = 128 << 10
+	maxTurnWindow = 256 << 10
 	turnTime      = 500 * time.Microsecond
 	// A peer that is silent in its turn is told again after turnReminder, and then after
 	// twice as long each time. After turnReminders of those it loses the turn.
@@ -178,12 +178,12 @@ func (b *linkBuffer) useTurn(now clock.Instant, t *contender, size unit.Bytes) {
 }
 
 // startTurns gives turns to the peers that have waited longest, as far as their pooled
-// shares go. One takes at most half, so that the link has work while a turn changes hands.
+// shares go. One with a window of two trains sends faster than two with one each.
 func (b *linkBuffer) startTurns() {
 	for c := b.waiting.First(); c != nil; c = b.waiting.First() {
 		t, share := c.linkShare.contender, b.share()
 		pooled := min(share*unit.Bytes(b.contenders), b.size)
-		window := min(t.demand, max(share, min(pooled/2, maxTurnWindow)))
+		window := min(t.demand, max(share, min(pooled, maxTurnWindow)))
 		if b.lent > 0 && b.lent+window > pooled {
 			return
 		}
