@@ -120,3 +120,18 @@ func TestPollerReachesTheGlobalQueue(t *testing.T) {
 		t.Errorf("it ran within three turns in %d tries of %d", prompt, tries)
 	}
 }
+
+// Among many processes on few cores, each tick costs about as much as a message.
+func TestWatchdogRestsWhileTheProgramDoesNotCompute(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("the process's time is read only on Linux")
+	}
+	a := startAlarms(t, Options{Spin: -1})
+	for i := range 2000 {
+		a.set(time.Duration(i) * busyTick / 2)
+	}
+	eventually(t, "a long tick in spite of the work", func() bool {
+		time.Sleep(busyTick)
+		return a.fired.Load() > 10 && time.Duration(a.watchdog.period.Load()) > 2*busyTick
+	})
+}

@@ -76,5 +76,8 @@ func (*Parker) Watch(int, bool) error { return errors.ErrUnsupported }
 // Mute has nothing to do where no descriptor is watched.
 func (*Parker) Mute() {}
 
+// processTime counts the process as always running, since Go offers no portable measure.
+func processTime() time.Duration { return time.Duration(clock.Now()) }
+
 // yieldCore does nothing, since Go offers no such call here.
 func yieldCore() {}

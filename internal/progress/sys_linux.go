@@ -13,6 +13,13 @@ import (
 // yieldCore lets any other thread that wants this core have it.
 func yieldCore() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
+// processTime returns the processor time that the process has used.
+func processTime() time.Duration {
+	var t unix.Timespec
+	_, _, _ = unix.RawSyscall(unix.SYS_CLOCK_GETTIME, unix.CLOCK_PROCESS_CPUTIME_ID, uintptr(unsafe.Pointer(&t)), 0)
+	return time.Duration(t.Nano())
+}
+
 // awaitReady blocks the thread until a descriptor is ready, for at most d. The
 // signal by which the runtime preempts a goroutine ends it too.
 func awaitReady(fds []unix.PollFd, d time.Duration) {

@@ -20,7 +20,8 @@ type watchdog struct {
 	period       atomic.Int64 // a time.Duration
 	alone        atomic.Bool  // nobody else would notice if the application stopped polling
 	due          instant
-	restedAt     instant // when the last tick ended
+	restedAt     instant      // when the last tick ended
+	cpuTime      atomic.Int64 // a time.Duration: the process's, at the last tick
 }
 
 const (
@@ -71,17 +72,31 @@ func (w *watchdog) hurry() {
 	}
 }
 
+// programComputes reports whether the process has used enough of the time since
+// the last tick to have kept a poller that was woken from running.
+func (w *watchdog) programComputes(elapsed time.Duration) bool {
+	total := processTime()
+	used := total - time.Duration(w.cpuTime.Swap(int64(total)))
+	return used >= min(elapsed/2, computeDelay)
+}
+
 func (e *Engine) tick() {
 	if e.Stopped() {
 		return
 	}
 	w, now := &e.watchdog, clock.Now()
-	delay, polledAt := now.Sub(w.due.load()), e.polledAt.load()
+	period, delay := time.Duration(w.period.Load()), now.Sub(w.due.load())
+	if !w.programComputes(period+delay) && e.parker.isWatching() {
+		// Only other processes can be holding the poller up, and ticks would add to their load.
+		w.set(now, min(2*period, idleTick))
+		return
+	}
+	polledAt := e.polledAt.load()
 	limit := idleTick
 	if polledAt > w.restedAt.load() {
 		limit = busyTick
 	}
-	w.set(now, min(2*time.Duration(w.period.Load()), limit))
+	w.set(now, min(2*period, limit))
 	if delay > computeDelay {
 		e.stint.holdOn(now)
 	}
