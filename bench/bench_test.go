@@ -63,10 +63,10 @@ func TestVerdicts(t *testing.T) {
 }
 
 func TestCombine(t *testing.T) {
-	got := combine(map[string]metrics{
-		"client":       {"seconds": 2, gbps: 9, allocs: 0, packetsSent: 200, resends: 10, limitedBy + "window": 1},
-		"server":       {"seconds": 2, gbps: 1, allocs: 3, packetsSent: 50},
-		"other server": {gbps: 4},
+	got := combine(map[role][]metrics{
+		clientRole:      {{"seconds": 2, gbps: 9, allocs: 0, packetsSent: 200, resends: 10, limitedBy + "window": 1}},
+		serverRole:      {{"seconds": 2, gbps: 1, allocs: 3, packetsSent: 50}},
+		otherServerRole: {{gbps: 4}},
 	})
 	maps.DeleteFunc(got, func(name string, _ float64) bool {
 		return strings.HasPrefix(name, "client_") || strings.HasPrefix(name, "server_")

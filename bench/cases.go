@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet"
 )
@@ -15,45 +14,26 @@ const (
 
 // The usual jobs, for any transport.
 var (
-	blockingPing = job{Pattern: ping, Size: small}
-	polledPing   = job{Pattern: ping, Size: small, Poll: true}
-	smallStream  = job{Pattern: stream, Size: small, Window: 2048}
-	largeStream  = job{Pattern: stream, Size: large, Window: 4}
+	blockingPing = job{native: pingBlocking, overConns: pingOverConns, size: small}
+	polledPing   = job{native: pingPolled, overConns: pingOverSpinningConns, size: small, poll: true}
+	smallStream  = messages(small, 2048)
+	largeStream  = messages(large, 4)
 )
 
-// by has a transport do the job, under the transport's name.
-func (j job) by(transport string) contender {
-	j.Transport = transport
-	if transport == "tcp" {
-		j.Variant = "cubic"
-	}
-	return contender{name: transport, job: j}
+func messages(size, window int) job {
+	return job{native: sendMessages, overConns: sendFrames, oneWay: true, size: size, window: window}
 }
 
-func (j job) byEach(transports ...string) (contenders []contender) {
-	for _, t := range transports {
-		contenders = append(contenders, j.by(t))
-	}
-	return contenders
-}
+func (j job) withFlows(n int) job { j.flows = n; return j }
 
-// via picks a variant of the contender's transport, and adds it to the name.
-func (k contender) via(variant string) contender {
-	k.name, k.job.Variant = k.name+"-"+variant, variant
-	return k
-}
-
-func (k contender) named(name string) contender { k.name = name; return k }
-
-// libfabric is fi_pingpong, which reports only a mean.
-func libfabric(provider string, size int, metric string) contender {
-	return contender{name: "libfabric", metric: metric, job: job{Transport: "fi_pingpong", Variant: provider, Size: size}}
-}
-
-const rxdProvider = "udp;ofi_rxd"
+// besideTCP has the other job run on TCP meanwhile.
+func (j job) besideTCP(other job) job { j.beside = &contender{other, onTCP}; return j }
 
 // noAllocs leaves room for the few that measuring makes in a run, and no more.
 func noAllocs(who string) target { return atMost(who, 0.001).in(allocs) }
+
+// nearBareLoop holds a contender to what UDP sockets can do at all.
+func nearBareLoop(who string) target { return atLeast(who, 0.9).times("bare-loop").asGoal() }
 
 func group(name string, cases ...benchCase) []benchCase {
 	for i := range cases {
@@ -64,105 +44,94 @@ func group(name string, cases ...benchCase) []benchCase {
 
 func allCases() []benchCase {
 	return slices.Concat(deployedCases(), connCases(), computingCases(), coreCases(), bulkCases(), lossCases(), congestionCases(), scaleCases(), operationCases(),
-		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), collCases(), rpcCases(), sweepCases())
+		xdpCases(), libfabricCases(), sealedCases(), shmCases(), railCases(), routeCases(), unorderedCases(), collCases(), rpcCases(), grpcfabCases(), sweepCases())
 }
 
 func coreCases() []benchCase {
-	tagged := smallStream
-	tagged.Tagged = true
+	unconnected := transport{name: "udp-unconnected", rival: true, program: runRawUDP(false)}
 	return group("core", benchCase{
 		name: "ping-poll", title: "64 B round trip, busy-polled", metric: p50,
-		contenders: append(polledPing.byEach("rxd", "udp", "tcp"), polledPing.by("udp").via("unconnected"),
-			libfabric(rxdProvider, small, mean), libfabricOnTCP(small, mean), ucx(small, p50)),
+		contenders: polledPing.by(onRXD, onUDP, onTCP, unconnected, libfabricRXD, libfabricTCP, onUCX),
 		targets: []target{
 			atMost("rxd", 1.45).times("udp"), atMost("rxd", 1).times("ucx"), atMost("rxd", 0.5).times("libfabric"), noAllocs("rxd"),
 			atMost("rxd", 1.1).times("udp").asGoal(),
 		},
 	}, benchCase{
 		name: "ping", title: "64 B round trip, blocking calls", metric: p50,
-		contenders: blockingPing.byEach("rxd", "tcp", "quic-go", "kcp-go"),
+		contenders: blockingPing.by(onRXD, onTCP, onQUIC, onKCP),
 		targets:    []target{atMost("rxd", 0.6).times("tcp")},
 	}, benchCase{
 		name: "rate", title: "64 B messages, one way", metric: opsPerSecond,
-		contenders: append(smallStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), tagged.by("rxd").named("rxd-tagged")),
+		contenders: smallStream.by(onRXD, onUDP, onTCP, onQUIC, onKCP, transport{name: "rxd-tagged", tagged: true}),
 		targets: []target{
 			atLeast("rxd", 0.5).times("tcp"), atLeast("rxd-tagged", 0.5).times("tcp"), noAllocs("rxd"), atLeast("rxd", 1.5).times("tcp").asGoal(),
 		},
 	}, benchCase{
 		name: "bw", title: "1 MiB messages, one way", metric: gbps,
-		contenders: append(largeStream.byEach("rxd", "udp", "tcp", "quic-go", "kcp-go"), largeStream.by("tcp").via("bbr")),
+		contenders: largeStream.by(onRXD, onUDP, onTCP, onQUIC, onKCP, onBBR),
 		targets: []target{
 			atLeast("rxd", 0.8).times("tcp-bbr"), atLeast("rxd", 6).times("quic-go"), atLeast("rxd", 1).times("tcp-bbr").asGoal(),
 		},
 	})
 }
 
-func lossy(percent int) network {
-	return network{
-		Config:  testnet.Config{PerPacket: true},
-		prepare: func(p *testnet.Pair) { p.Loss(float64(percent) / 100) },
+// bulkCases hold large transfers to what TCP gives on a clean link.
+func bulkCases() []benchCase {
+	var targets []target
+	for _, who := range []string{"rxd", "rxd-write", "rxd-read"} {
+		targets = append(targets, atLeast(who, 0.85).times("tcp"), atLeast(who, 1).times("ucx"), nearBareLoop(who))
 	}
+	return group("bulk", benchCase{
+		name: "bulk-ops", title: "1 MiB messages, writes and reads, beside TCP", metric: gbps,
+		contenders: largeStream.by(onRXD, byWrites, byReads, onTCP, bareLoop, onUCX, libfabricTCP),
+		targets:    append(targets, noAllocs("rxd"), atLeast("rxd", 1.2).times("tcp").asGoal()),
+	}, benchCase{
+		name: "bulk-packet", title: "1 MiB messages beside TCP, offloads off", metric: gbps, network: offloadsOff,
+		contenders: largeStream.by(onRXD, onTCP, onUCX),
+	}, benchCase{
+		name: "bulk-jumbo", title: "1 MiB messages beside TCP, MTU 9000", metric: gbps, network: jumboFrames,
+		contenders: largeStream.by(onRXD, onTCP, onUCX),
+	}, benchCase{
+		name: "bulk-sealed", title: "1 MiB messages, encrypted, beside TLS", metric: gbps,
+		contenders: largeStream.by(sealed.named("rxd"), onTLS),
+		targets:    []target{atLeast("rxd", 1).times("tls"), atLeast("rxd", 1.3).times("tls").asGoal()},
+	}, benchCase{
+		name: "fetch-8-sealed", title: "8 callers fetch 1 MiB replies, encrypted", metric: opsPerSecond, deployment: unpinned,
+		contenders: fetches(large).withFlows(8).by(sealed.named("rxd"), onTLS),
+		targets:    []target{atLeast("rxd", 1.2).times("tls"), atLeast("rxd", 2).times("tls").asGoal()},
+	})
 }
 
 func lossCases() []benchCase {
-	var cases []benchCase
-	deep := job{Pattern: stream, Size: large, Window: 8}
-	for _, percent := range []int{1, 5} {
-		pings := benchCase{
+	pings := func(percent int, targets ...target) benchCase {
+		return benchCase{
 			name: fmt.Sprint("ping-loss", percent), title: fmt.Sprintf("64 B round trip, %d%% loss each way", percent),
 			metric: p99, network: lossy(percent), stretch: 2,
-			contenders: blockingPing.byEach("rxd", "tcp", "quic-go", "kcp-go"),
+			contenders: blockingPing.by(onRXD, onTCP, onQUIC, onKCP), targets: targets,
 		}
-		if percent == 1 {
-			pings.targets = []target{atMost("rxd", 0.015).times("quic-go")}
-		}
-		cases = append(cases, pings, benchCase{
+	}
+	bulk := func(percent int) benchCase {
+		return benchCase{
 			name: fmt.Sprint("bw-loss", percent), title: fmt.Sprintf("1 MiB messages, %d%% loss each way", percent),
 			metric: gbps, network: lossy(percent),
-			contenders: append(deep.byEach("rxd", "tcp", "quic-go", "kcp-go"), deep.by("tcp").via("bbr")),
+			contenders: messages(large, 8).by(onRXD, onTCP, onQUIC, onKCP, onBBR),
 			targets:    []target{atLeast("rxd", 1).times("tcp"), atLeast("rxd", 1).times("tcp-bbr")},
-		})
-	}
-	return group("loss", cases...)
-}
-
-// bottleneck shapes the way to the server. The way back has only the delay.
-func bottleneck(rate float64, queue int, roundTrip time.Duration) network {
-	return network{Config: testnet.Config{Middle: true}, prepare: func(p *testnet.Pair) {
-		p.From(p.A).Shape(testnet.Shape{Rate: rate, Queue: queue, Delay: roundTrip / 2})
-		p.From(p.B).Shape(testnet.Shape{Delay: roundTrip / 2})
-		for _, h := range []*testnet.Host{p.A, p.B} {
-			// TCP's default buffers would be too small for a long path.
-			h.Sysctl("net.ipv4.tcp_wmem", "4096 16384 33554432")
-			h.Sysctl("net.ipv4.tcp_rmem", "4096 131072 33554432")
 		}
-	}}
+	}
+	return group("loss", pings(1, atMost("rxd", 0.015).times("quic-go")), bulk(1), pings(5), bulk(5))
 }
-
-// longPath has a 50 ms round trip and a queue of as much again.
-func longPath(rate float64) network { return bottleneck(rate, int(rate/8/20), 50*time.Millisecond) }
 
 func congestionCases() []benchCase {
 	// At these rates 1 MiB messages would be too few to count by.
-	incast := job{Pattern: stream, Size: 64 << 10, Window: 4, Flows: 32}
-	bulk := job{Pattern: stream, Size: 256 << 10, Window: 64}
+	incast, bulk := messages(64<<10, 4).withFlows(32), messages(256<<10, 64)
 	// A second CUBIC flow shows how fair the kernel is to itself.
-	besideCubic := []contender{bulk.by("rxd"), bulk.by("tcp")}
-	for i := range besideCubic {
-		besideCubic[i].beside = new(bulk.by("tcp").job)
-	}
-	mixed := job{Pattern: pingInBulk, Size: large, Window: 4}.by("rxd")
-	mixedTCP := blockingPing.by("tcp").named("tcp-2-conns")
-	mixedTCP.beside = new(largeStream.by("tcp").job)
-
+	besideCubic := bulk.besideTCP(bulk).by(onRXD, onTCP)
 	return group("congestion", benchCase{
-		name: "incast", title: "32 senders into 1 Gbit/s with a 128 KB queue", metric: gbps,
-		network: bottleneck(1e9, 128_000, 0), stretch: 2,
-		contenders: incast.byEach("rxd", "tcp"),
+		name: "incast", title: "32 senders into 1 Gbit/s with a 128 KB queue", metric: gbps, network: shortPath, stretch: 2,
+		contenders: incast.by(onRXD, onTCP),
 		targets:    []target{atLeast("rxd", 0.9), atMost("rxd", 5).in(resent), atLeast("rxd", 0.9).in(jain)},
 	}, benchCase{
-		name: "fair-short", title: "Beside one CUBIC flow: 1 Gbit/s, 128 KB queue", metric: gbps,
-		network: bottleneck(1e9, 128_000, 0), stretch: 2,
+		name: "fair-short", title: "Beside one CUBIC flow: 1 Gbit/s, 128 KB queue", metric: gbps, network: shortPath, stretch: 2,
 		contenders: besideCubic,
 		targets:    []target{atMost("rxd", 2).in(imbalance)},
 	}, benchCase{
@@ -174,19 +143,77 @@ func congestionCases() []benchCase {
 	}, benchCase{
 		name: "long", title: "500 Mbit/s, 50 ms", metric: gbps,
 		network: longPath(500e6), stretch: 5,
-		contenders: bulk.byEach("rxd", "tcp", "quic-go"),
+		contenders: bulk.by(onRXD, onTCP, onQUIC),
 		targets:    []target{atLeast("rxd", 0.4)},
 	}, benchCase{
-		name: "reorder", title: "1 MiB messages, 20% of packets 200 µs late", metric: gbps,
-		network: network{
-			Config:  testnet.Config{Middle: true, PerPacket: true},
-			prepare: func(p *testnet.Pair) { p.Shape(testnet.Shape{Reorder: 0.2}) },
-		},
-		contenders: largeStream.byEach("rxd", "tcp", "quic-go"),
+		name: "reorder", title: "1 MiB messages, 20% of packets 200 µs late", metric: gbps, network: reordering,
+		contenders: largeStream.by(onRXD, onTCP, onQUIC),
 		targets:    []target{atMost("rxd", 1).in(resent)},
 	}, benchCase{
 		name: "ping-bulk", title: "64 B round trip beside bulk data to the same peer", metric: p99,
-		contenders: []contender{mixed, mixedTCP},
-		targets:    []target{atMost("rxd", 1000)},
+		contenders: []contender{
+			{job{native: pingInBulk, size: large, window: 4}, onRXD},
+			{blockingPing.besideTCP(largeStream), onTCP.named("tcp-2-conns")},
+		},
+		targets: []target{atMost("rxd", 1000)},
 	})
+}
+
+func routeCases() []benchCase {
+	bulk, downloads := messages(256<<10, 16), job{overConns: getOverHTTP, reply: large, flows: 16}
+	hole := func(name, title string, leaf func(*testnet.Spines) *testnet.Host) benchCase {
+		return benchCase{
+			name: name, title: title, metric: stall, network: blackHole(leaf),
+			contenders: messages(64<<10, 4).by(transport{name: "rxd-watched", watched: true}),
+			targets:    []target{atMost("rxd-watched", 100)},
+		}
+	}
+	return group("routes", benchCase{
+		name: "spines-http", title: "net/http, 16 connections over four routes of 500 Mbit/s, 1 MiB replies", metric: gbps,
+		network: fourSpines, stretch: 2, deployment: unpinned,
+		contenders: downloads.by(onStream, onTCP),
+		targets:    []target{atLeast("stream", 0.8).times("tcp")},
+	}, benchCase{
+		name: "fair-http", title: "net/http, 16 connections beside 16 on TCP: one route of 1 Gbit/s", metric: gbps,
+		network: func(t *trial) { t.spines(1, 1e9) }, stretch: 8, // A reply takes about a second.
+		contenders: downloads.besideTCP(downloads).by(onStream),
+		targets:    []target{atMost("stream", 1).in(overOther)},
+	}, benchCase{
+		name: "spines", title: "One transfer over four routes of 500 Mbit/s", metric: gbps, network: fourSpines, stretch: 2,
+		contenders: bulk.by(striped, onRXD, onTCP),
+		targets:    []target{atLeast("rxd-paths", 3).times("tcp")},
+	}, benchCase{
+		name: "fair-paths", title: "Four paths beside one CUBIC flow: 1 Gbit/s, 128 KB queue", metric: gbps, network: shortPath, stretch: 2,
+		contenders: bulk.besideTCP(bulk).by(striped),
+		targets:    []target{atMost("rxd-paths", 2).in(overOther)},
+	},
+		hole("hole-out", "The data's route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafA }),
+		hole("hole-back", "The acks' route begins to drop everything", func(s *testnet.Spines) *testnet.Host { return s.LeafB }),
+	)
+}
+
+// sweepSizes has a size on each side of every threshold: the express path, a
+// record that is gathered, and a message that is sent unasked.
+var sweepSizes = []int{small, 1 << 10, 1<<10 + 1, 8 << 10, 8<<10 + 1, 32 << 10, 64 << 10, 64<<10 + 1, 256 << 10, large, large + 1, 4 << 20, 16 << 20}
+
+// sweepCases show a cliff as a rate that falls from one size to the next.
+func sweepCases() []benchCase {
+	var fetched, sent, echoed []benchCase
+	for _, size := range sweepSizes {
+		fetched = append(fetched, benchCase{
+			name: fmt.Sprint("sweep-fetch-", size), title: fmt.Sprintf("One caller fetches replies of %d B", size),
+			metric: gbps, deployment: unpinned, contenders: fetches(size).by(onRXD, onTCP),
+		})
+		window := min(smallStream.window, max(largeStream.window, largeStream.window*large/size))
+		sent = append(sent, benchCase{
+			name: fmt.Sprint("sweep-send-", size), title: fmt.Sprintf("Messages of %d B, one way", size),
+			metric: gbps, contenders: messages(size, window).by(onRXD, onTCP),
+		})
+		echoed = append(echoed, benchCase{
+			name: fmt.Sprint("sweep-echo-", size), title: fmt.Sprintf("One caller has %d B echoed", size),
+			metric: opsPerSecond, deployment: unpinned,
+			contenders: job{native: echoBytes, overConns: echoPieces, size: size}.by(onStream, onRPC, onTCP),
+		})
+	}
+	return group("sweep", slices.Concat(fetched, sent, echoed)...)
 }

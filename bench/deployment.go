@@ -1,7 +1,8 @@
 package main
 
 import (
-	"fmt"
+	"cmp"
+	"encoding/json"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -12,8 +13,7 @@ import (
 )
 
 // A deployment runs a case as programs really run, on cores that they share.
-// Its runs are never repeated or dropped for stolen time. The zero value is one
-// client and one server, unpinned.
+// Its runs are never repeated or dropped for stolen time.
 type deployment struct {
 	oneCore   bool // every process is pinned to the same core
 	busyLoops bool // a process that never sleeps runs on each core
@@ -23,48 +23,87 @@ type deployment struct {
 	quota     int  // percent of a core that a cgroup allows each process; zero means no limit
 }
 
-// startDeployed starts the processes of a case that has a deployment.
-func (t *trial) startDeployed(d *deployment) (sides []side) {
-	core := anyCore
-	if d.oneCore {
-		core = clientCore
+// unpinned is one client and one server, on any cores.
+var unpinned = &deployment{}
+
+// Without a deployment, the client has the first core and the server the second.
+const clientCore, serverCore, anyCore = 0, 1, -1
+
+// crowdPerProcess keeps each process of a crowd within its limit on descriptors.
+const crowdPerProcess = 2000
+
+var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
+// startAll starts the trial's processes, each once the one before it is ready.
+func (t *trial) startAll() {
+	k, d := t.contender, cmp.Or(t.benchCase.deployment, unpinned)
+	ofClients, ofServers := clientCore, serverCore
+	switch {
+	case d.oneCore:
+		ofServers = clientCore
+	case t.benchCase.deployment != nil, k.spread:
+		ofClients, ofServers = anyCore, anyCore
 	}
-	start := func(role string, core int, j job) (g greeting) {
-		s := t.start(role, core, j)
-		t.read(s, &g)
-		sides = append(sides, s)
+	start := func(host *testnet.Host, core int, p placement) (g greeting) {
+		p.Procs, p.Cgroup = d.procs, t.cgroupWithQuota(d.quota)
+		t.read(t.start(host, core, p), &g)
 		return g
 	}
-	deploy := func(role string, j job) greeting {
-		j.Procs, j.Cgroup = d.procs, t.cgroupWithQuota(d.quota)
-		return start(role, core, j)
-	}
+
 	if d.busyLoops {
 		for core := range runtime.NumCPU() {
-			start("busy loop", core, job{Transport: "busy-loop"})
+			start(t.client, core, placement{Role: busyLoopRole})
 		}
 	}
-
-	j := t.contender.job
 	if d.members > 0 {
-		const firstPort = 7000
 		hosts := [2]*testnet.Host{t.client, t.server}
+		var members []netip.AddrPort
 		for i := range d.members {
-			j.Members = append(j.Members, netip.AddrPortFrom(hosts[i%2].IPv4, uint16(firstPort+i)))
+			members = append(members, netip.AddrPortFrom(hosts[i%2].IPv4, uint16(fixedPort+i)))
 		}
-		for i := range d.members {
-			j.Member, j.Server = i, i%2 == 1
-			deploy("client", j)
+		for i, addr := range members {
+			start(hosts[i%2], ofClients, placement{Role: clientRole, Server: true, Local: addr, Members: members})
 		}
-		return sides
+		return
 	}
-	server := j
-	server.Server = true
-	j.Peer = deploy("server", server)
+	if k.beside != nil {
+		other := start(t.server, ofServers, placement{Role: otherServerRole, Server: true})
+		start(t.client, ofClients, placement{Role: otherClientRole, Peer: other})
+	}
+	var server greeting
+	if !k.alone {
+		server = start(t.server, ofServers, placement{Role: serverRole, Server: true})
+		for range k.crowd / crowdPerProcess {
+			start(t.client, ofClients, placement{Role: crowdRole, Peer: server})
+		}
+	}
 	for range max(d.clients, 1) {
-		deploy("client", j)
+		start(t.client, ofClients, placement{Role: clientRole, Peer: server})
 	}
-	return sides
+}
+
+// start fills in the rest of a placement, and starts a worker with it.
+func (t *trial) start(host *testnet.Host, core int, p placement) side {
+	p.Case, p.Contender, p.Duration = t.benchCase.name, t.contender.name, t.duration
+	p.Local, p.ClientHost = cmp.Or(p.Local, netip.AddrPortFrom(t.addrOf(host), 0)), t.addrOf(t.client)
+	for _, nic := range host.NICs {
+		p.NICs = append(p.NICs, nic.Name)
+	}
+	if t.profile != "" && (p.Role == clientRole || p.Role == serverRole) {
+		p.Profile = t.profile + "." + string(p.Role) + ".pprof"
+	}
+	arg, err := json.Marshal(p)
+	t.check("encode a placement", err)
+	s := side{host.StartPinned(core, worker.Command(string(arg))), p.Role}
+	t.sides = append(t.sides, s)
+	return s
+}
+
+func (t *trial) addrOf(host *testnet.Host) netip.Addr {
+	if t.client == t.server {
+		return loopback
+	}
+	return host.IPv4
 }
 
 // cgroupWithQuota makes a cgroup that allows a percentage of one core, and
@@ -84,40 +123,11 @@ func (t *trial) cgroupWithQuota(percent int) string {
 		t.Cleanup(func() { _ = os.Remove(dir) })
 		// The kernel makes the file, but only where the controller is on.
 		path := filepath.Join(dir, file)
-		if _, err := os.Stat(path); err != nil {
-			continue
+		if _, err := os.Stat(path); err == nil {
+			t.check("set a CPU quota", os.WriteFile(path, []byte(quota), 0))
+			return dir
 		}
-		if err := os.WriteFile(path, []byte(quota), 0); err != nil {
-			t.Fatalf("set a CPU quota: %v", err)
-		}
-		return dir
 	}
 	t.Skipf("no cgroup with the cpu controller can be made")
 	return ""
-}
-
-// settle puts this process where its job says.
-func (j job) settle() error {
-	if j.Procs > 0 {
-		runtime.GOMAXPROCS(j.Procs)
-	}
-	if j.Garbage {
-		go makeGarbage()
-	}
-	if j.Server {
-		for range j.Computing {
-			go computeForEver()
-		}
-	}
-	if j.Cgroup == "" {
-		return nil
-	}
-	return os.WriteFile(filepath.Join(j.Cgroup, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0)
-}
-
-func runBusyLoop(_ job, m *meter) error {
-	m.ready(greeting{})
-	for spins := 0; ; spins++ {
-		runtime.KeepAlive(spins)
-	}
 }

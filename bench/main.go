@@ -33,6 +33,11 @@ type options struct {
 	profiles          string // a directory, or empty
 }
 
+// chosen returns the contenders of a case that are to run.
+func (o options) chosen(c benchCase) []contender {
+	return slices.DeleteFunc(slices.Clone(c.contenders), func(k contender) bool { return !o.contenders.MatchString(k.name) })
+}
+
 func run(args []string, stdout io.Writer) error {
 	all := regexp.MustCompile("")
 	opts := options{cases: all, contenders: all}
@@ -61,8 +66,7 @@ func run(args []string, stdout io.Writer) error {
 		return errors.New("-retries must not be negative")
 	}
 	chosen := slices.DeleteFunc(allCases(), func(c benchCase) bool {
-		return !opts.cases.MatchString(c.name) && !opts.cases.MatchString(c.group) ||
-			!slices.ContainsFunc(c.contenders, func(k contender) bool { return opts.contenders.MatchString(k.name) })
+		return !opts.cases.MatchString(c.name) && !opts.cases.MatchString(c.group) || len(opts.chosen(c)) == 0
 	})
 	if len(chosen) == 0 {
 		return errors.New("-run and -only match nothing; -list shows the names")

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"net"
 	"os"
 	"os/exec"
 	"syscall"
@@ -15,30 +14,14 @@ import (
 // programs that take the system's default.
 func (t *trial) routeWithCubic() {
 	for from, to := range map[*testnet.Host]*testnet.Host{t.client: t.server, t.server: t.client} {
-		var err error
-		from.Do(func() {
-			err = netlink.RouteReplace(&netlink.Route{
-				LinkIndex: from.NICs[0].Index, Scope: netlink.SCOPE_LINK, Congctl: "cubic",
-				Dst: &net.IPNet{IP: to.IPv4.AsSlice(), Mask: net.CIDRMask(32, 32)},
-			})
-		})
-		if err != nil {
-			t.Fatalf("choose cubic for a route: %v", err)
+		route := &netlink.Route{LinkIndex: from.Index, Scope: netlink.SCOPE_LINK}
+		if from == to {
+			route = &netlink.Route{LinkIndex: 1, Table: syscall.RT_TABLE_LOCAL, Type: syscall.RTN_LOCAL, Scope: netlink.SCOPE_HOST}
 		}
-	}
-}
-
-// loopbackWithCubic does the same for what the client's host sends to itself.
-func (t *trial) loopbackWithCubic() {
-	var err error
-	t.client.Do(func() {
-		err = netlink.RouteReplace(&netlink.Route{
-			LinkIndex: 1, Table: syscall.RT_TABLE_LOCAL, Type: syscall.RTN_LOCAL, Scope: netlink.SCOPE_HOST, Congctl: "cubic",
-			Dst: &net.IPNet{IP: loopback.AsSlice(), Mask: net.CIDRMask(32, 32)},
-		})
-	})
-	if err != nil {
-		t.Fatalf("choose cubic for loopback: %v", err)
+		route.Dst, route.Congctl = netlink.NewIPNet(t.addrOf(to).AsSlice()), "cubic"
+		var err error
+		from.Do(func() { err = netlink.RouteReplace(route) })
+		t.check("choose cubic for a route", err)
 	}
 }
 

@@ -2,11 +2,8 @@ package main
 
 import (
 	"encoding/binary"
-	"errors"
 	"net"
 	"net/netip"
-
-	"golang.org/x/sys/unix"
 )
 
 // The bare loop is the least that moving messages over UDP sockets can cost: GSO,
@@ -16,58 +13,31 @@ import (
 const (
 	bareHeader  = 32
 	bareData    = maxPayload - bareHeader
-	bareTrain   = 44 // packets
 	bareBacklog = socketBuffer * 3 / 4
 )
 
-func runBareLoop(j job, m *meter) error {
-	conn, err := openBare(j)
-	if err != nil {
-		return err
+func runBareLoop(p *process) {
+	conn := listenUDP(p.Local)
+	withDescriptor(conn, useTrains)
+	p.greetWith(conn.LocalAddr().(*net.UDPAddr).AddrPort().Port())
+	message, opening := payload(p.replySize()), 0
+	if !p.Server {
+		opening = min(max(p.flows, p.window), max(1, bareBacklog/len(message)))
 	}
-	m.ready(greeting{Addr: conn.LocalAddr().(*net.UDPAddr).AddrPort()})
-	message := payload(j.replySize())
-	depth := min(max(j.Flows, j.Window, 1), max(1, bareBacklog/len(message)))
-	switch sends := j.Server != (j.Pattern == stream); {
-	case sends && j.Server:
-		return sendBare(conn, message, netip.AddrPort{}, 0)
-	case sends:
-		return sendBare(conn, message, j.Peer.Addr, depth)
-	case j.Server:
-		return receiveBare(conn, m, message, netip.AddrPort{}, 0)
+	if p.Server == p.oneWay {
+		go p.receiveBare(conn, message, p.Peer.Addr, opening)
+	} else {
+		go sendBare(conn, message, p.Peer.Addr, opening)
 	}
-	return receiveBare(conn, m, message, j.Peer.Addr, depth)
-}
-
-func openBare(j job) (*net.UDPConn, error) {
-	conn, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(j.Local[0], 0)))
-	if err != nil {
-		return nil, err
-	}
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	var offloadErr error
-	err = raw.Control(func(fd uintptr) { offloadErr = useTrains(int(fd)) })
-	return conn, errors.Join(err, offloadErr, conn.SetReadBuffer(socketBuffer), conn.SetWriteBuffer(socketBuffer))
-}
-
-// useTrains turns GSO and GRO on.
-func useTrains(fd int) error {
-	return errors.Join(
-		unix.SetsockoptInt(fd, unix.IPPROTO_UDP, unix.UDP_SEGMENT, maxPayload),
-		unix.SetsockoptInt(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1),
-	)
 }
 
 // sendBare sends the message to a peer so many times unasked, and then to whoever asks.
-func sendBare(conn *net.UDPConn, message []byte, to netip.AddrPort, unasked int) (err error) {
-	for train := make([]byte, bareTrain*maxPayload); err == nil; unasked-- {
+func sendBare(conn *net.UDPConn, message []byte, to netip.AddrPort, unasked int) {
+	for train := make([]byte, trainPackets*maxPayload); ; unasked-- {
 		if unasked <= 0 {
-			_, to, err = conn.ReadFromUDPAddrPort(train)
+			_, to = readFrom(conn, train)
 		}
-		for offset := 0; offset < len(message) && err == nil; {
+		for offset := 0; offset < len(message); {
 			used := 0
 			for used < len(train) && offset < len(message) {
 				binary.LittleEndian.PutUint64(train[used:], uint64(offset))
@@ -75,22 +45,19 @@ func sendBare(conn *net.UDPConn, message []byte, to netip.AddrPort, unasked int)
 				offset += n
 				used += bareHeader + n
 			}
-			_, err = conn.WriteToUDPAddrPort(train[:used], to)
+			must(conn.WriteToUDPAddrPort(train[:used], to))
 		}
 	}
-	return err
 }
 
 // receiveBare asks a peer for so many messages, and then for another after each that arrives.
-func receiveBare(conn *net.UDPConn, m *meter, message []byte, from netip.AddrPort, wanted int) (err error) {
-	for train, request := make([]byte, 1<<16), payload(small); err == nil; {
-		for ; wanted > 0 && err == nil; wanted-- {
-			_, err = conn.WriteToUDPAddrPort(request, from)
+func (m *meter) receiveBare(conn *net.UDPConn, message []byte, from netip.AddrPort, wanted int) {
+	for train, request := make([]byte, 1<<16), payload(small); ; {
+		for ; wanted > 0; wanted-- {
+			must(conn.WriteToUDPAddrPort(request, from))
 		}
 		var n int
-		if err == nil {
-			n, from, err = conn.ReadFromUDPAddrPort(train)
-		}
+		n, from = readFrom(conn, train)
 		for at := 0; at < n; at += maxPayload {
 			offset := int(binary.LittleEndian.Uint64(train[at:]))
 			offset += copy(message[offset:], train[at+bareHeader:min(n, at+maxPayload)])
@@ -100,5 +67,10 @@ func receiveBare(conn *net.UDPConn, m *meter, message []byte, from netip.AddrPor
 			}
 		}
 	}
-	return err
+}
+
+func readFrom(conn *net.UDPConn, b []byte) (int, netip.AddrPort) {
+	n, from, err := conn.ReadFromUDPAddrPort(b)
+	check(err)
+	return n, from
 }

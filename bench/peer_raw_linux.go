@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -14,119 +13,118 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A rawSocket is a connected, non-blocking socket that the runtime knows nothing
-// of. Its calls spin until they succeed, which is the least a packet can cost.
-type rawSocket int
-
-func (s rawSocket) spin(trap uintptr, p unsafe.Pointer, n int) (int, error) {
-	for {
-		r, _, errno := syscall.RawSyscall6(trap, uintptr(s), uintptr(p), uintptr(n), 0, 0, 0)
-		if errno != unix.EAGAIN && errno != unix.EINTR {
-			return result(r, errno)
-		}
-	}
+// A rawSocket is a non-blocking socket that the runtime knows nothing of. Its
+// calls spin until they succeed, which is the least a packet can cost.
+type rawSocket struct {
+	fd uintptr
+	// An unconnected socket names the peer in each call and learns the sender of
+	// each datagram, as an endpoint with many peers must.
+	peer    *unix.RawSockaddrInet4
+	peerLen uint32
 }
 
-func result(n uintptr, errno syscall.Errno) (int, error) {
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(n), nil
-}
-
-func (s rawSocket) Read(b []byte) (int, error) {
-	n, err := s.spin(unix.SYS_RECVFROM, unsafe.Pointer(&b[0]), len(b))
-	if n == 0 && err == nil {
-		err = io.EOF
-	}
-	return n, err
-}
-
-func (s rawSocket) Write(b []byte) (int, error) {
-	return s.spin(unix.SYS_SENDTO, unsafe.Pointer(&b[0]), len(b))
-}
-
-// An unconnected is a rawSocket that names the peer in each call and learns the
-// sender of each datagram, as an endpoint with many peers must.
-type unconnected struct {
-	rawSocket
-	peer unix.RawSockaddrInet4
-}
-
-func (s *unconnected) Read(b []byte) (int, error) {
-	size := uint32(unix.SizeofSockaddrInet4)
-	for {
-		n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s.rawSocket), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
-			0, uintptr(unsafe.Pointer(&s.peer)), uintptr(unsafe.Pointer(&size)))
-		if errno != unix.EAGAIN && errno != unix.EINTR {
-			return result(n, errno)
-		}
-	}
-}
-
-func (s *unconnected) Write(b []byte) (int, error) {
-	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s.rawSocket), uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
-		0, uintptr(unsafe.Pointer(&s.peer)), unix.SizeofSockaddrInet4)
-	return result(n, errno)
-}
-
-// spinning takes a TCP connection out of the runtime's poller.
-func spinning(conn net.Conn) (io.ReadWriter, error) {
+// spinning takes a socket out of the runtime's poller.
+func spinning(conn net.Conn) *rawSocket {
 	defer conn.Close()
-	raw, err := conn.(*net.TCPConn).SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	var fd int
-	var dupErr error
-	err = raw.Control(func(old uintptr) { fd, dupErr = unix.Dup(int(old)) })
-	return rawSocket(fd), errors.Join(err, dupErr)
+	s := new(rawSocket)
+	withDescriptor(conn, func(fd int) { s.fd = uintptr(must(unix.Dup(fd))) })
+	return s
 }
 
-// congestionControl returns a Control function that picks TCP's algorithm, or
-// nil for the system's.
-func congestionControl(name string) func(_, _ string, c syscall.RawConn) error {
-	if name == "" {
+func withDescriptor(conn net.Conn, f func(fd int)) {
+	check(must(conn.(syscall.Conn).SyscallConn()).Control(func(fd uintptr) { f(int(fd)) }))
+}
+
+// succeeded is false for a system call that must be made again.
+func succeeded(errno syscall.Errno) bool {
+	if errno != 0 && errno != unix.EAGAIN && errno != unix.EINTR {
+		fail(errno)
+	}
+	return errno == 0
+}
+
+func (s *rawSocket) spin(trap uintptr, p unsafe.Pointer, n int) int {
+	for {
+		r, _, errno := syscall.RawSyscall6(trap, s.fd, uintptr(p), uintptr(n), 0, uintptr(unsafe.Pointer(s.peer)), uintptr(s.peerLen))
+		if succeeded(errno) {
+			return int(r)
+		}
+	}
+}
+
+func (s *rawSocket) Write(b []byte) (int, error) {
+	return s.spin(unix.SYS_SENDTO, unsafe.Pointer(&b[0]), len(b)), nil
+}
+
+func (s *rawSocket) Read(b []byte) (int, error) {
+	for {
+		n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, s.fd, uintptr(unsafe.Pointer(&b[0])), uintptr(len(b)),
+			0, uintptr(unsafe.Pointer(s.peer)), uintptr(unsafe.Pointer(&s.peerLen)))
+		switch {
+		case !succeeded(errno):
+		case n == 0:
+			return 0, io.EOF
+		default:
+			return int(n), nil
+		}
+	}
+}
+
+// control picks TCP's algorithm.
+func (c tcpCarrier) control(_, _ string, raw syscall.RawConn) error {
+	if c.congestionControl == "" {
 		return nil
 	}
-	return func(_, _ string, c syscall.RawConn) (err error) {
-		return errors.Join(c.Control(func(fd uintptr) {
-			err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, name)
-			if err != nil {
-				err = fmt.Errorf("choose %s: %w", name, err)
-			}
-		}), err)
-	}
+	return raw.Control(func(fd uintptr) {
+		if err := unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, c.congestionControl); err != nil {
+			fail(fmt.Errorf("choose %s: %w", c.congestionControl, err))
+		}
+	})
+}
+
+func listenUDP(addr netip.AddrPort) *net.UDPConn {
+	conn := must(net.ListenUDP("udp4", net.UDPAddrFromAddrPort(addr)))
+	check(conn.SetReadBuffer(socketBuffer))
+	check(conn.SetWriteBuffer(socketBuffer))
+	return conn
+}
+
+const trainPackets = 44
+
+// useTrains turns GSO and GRO on.
+func useTrains(fd int) {
+	check(unix.SetsockoptInt(fd, unix.IPPROTO_UDP, unix.UDP_SEGMENT, maxPayload))
+	check(unix.SetsockoptInt(fd, unix.IPPROTO_UDP, unix.UDP_GRO, 1))
 }
 
 // runRawUDP is the ceiling: no reliability, no order, no flow control.
-func runRawUDP(j job, m *meter) error {
-	s, peer, err := openRawUDP(j, m)
-	if err != nil {
-		return err
-	}
-	var conn io.ReadWriter = s
-	if j.Variant == "unconnected" {
-		u := &unconnected{s, unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: peer.Addr}}
-		binary.BigEndian.PutUint16((*[2]byte)(unsafe.Pointer(&u.peer.Port))[:], uint16(peer.Port))
-		conn = u
-	} else if err := unix.Connect(int(s), peer); err != nil {
-		return err
-	}
-	switch {
-	case j.Pattern == ping && j.Server:
-		return echoOver(conn, j)
-	case j.Pattern == ping:
-		return pingOver(conn, j, m)
-	}
-
-	// Large messages go as trains of full datagrams, small ones a datagram each.
-	size, count := j.Size, 64
-	if size > maxPayload {
-		size, count = 44*maxPayload, 4
-		if err := useTrains(int(s)); err != nil {
-			return err
+func runRawUDP(connected bool) program {
+	return func(p *process) {
+		p.greetWith(fixedPort)
+		s, peer := spinning(listenUDP(p.greeting.Addr)), p.Peer.Addr.Addr()
+		if p.Server {
+			peer = p.ClientHost
 		}
+		if connected {
+			check(unix.Connect(int(s.fd), &unix.SockaddrInet4{Addr: peer.As4(), Port: fixedPort}))
+		} else {
+			s.peer, s.peerLen = &unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: peer.As4()}, unix.SizeofSockaddrInet4
+			binary.BigEndian.PutUint16((*[2]byte)(unsafe.Pointer(&s.peer.Port))[:], fixedPort)
+		}
+		if p.oneWay {
+			go p.flood(s)
+		} else {
+			p.pingOver(s)
+		}
+	}
+}
+
+// flood moves large messages as trains of full datagrams, and small ones as a datagram each.
+func (p *process) flood(s *rawSocket) {
+	size, count := p.size, 64
+	if size > maxPayload {
+		size, count = trainPackets*maxPayload, 4
+		useTrains(int(s.fd))
 	}
 	type mmsghdr struct {
 		unix.Msghdr
@@ -138,51 +136,16 @@ func runRawUDP(j job, m *meter) error {
 		batch[i].Iov.SetLen(size)
 		batch[i].SetIovlen(1)
 	}
-	for !j.Server {
-		if _, err := s.spin(unix.SYS_SENDMMSG, unsafe.Pointer(&batch[0]), count); err != nil {
-			return err
-		}
+	for !p.Server {
+		s.spin(unix.SYS_SENDMMSG, unsafe.Pointer(&batch[0]), count)
 	}
 	for {
-		n, err := s.spin(unix.SYS_RECVMMSG, unsafe.Pointer(&batch[0]), count)
-		if err != nil {
-			return err
-		}
-		bytes := 0
+		n, bytes := s.spin(unix.SYS_RECVMMSG, unsafe.Pointer(&batch[0]), count), 0
 		for _, msg := range batch[:n] {
 			bytes += int(msg.n)
 		}
-		m.count(n, bytes)
+		p.count(n, bytes)
 	}
-}
-
-func openRawUDP(j job, m *meter) (rawSocket, *unix.SockaddrInet4, error) {
-	const port = 7000
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
-	if err != nil {
-		return 0, nil, err
-	}
-	if err := errors.Join(
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer),
-	); err != nil {
-		return 0, nil, err
-	}
-	var peer unix.Sockaddr
-	if j.Server {
-		if err := unix.Bind(fd, &unix.SockaddrInet4{Addr: j.Local[0].As4(), Port: port}); err != nil {
-			return 0, nil, err
-		}
-		m.ready(greeting{Addr: netip.AddrPortFrom(j.Local[0], port)})
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			_, peer, err = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK)
-		}
-	} else {
-		peer = &unix.SockaddrInet4{Addr: j.Peer.Addr.Addr().As4(), Port: port}
-		m.ready(greeting{})
-	}
-	addr, _ := peer.(*unix.SockaddrInet4)
-	return rawSocket(fd), addr, errors.Join(err, unix.SetNonblock(fd, true))
 }
 
 func cpuTime() time.Duration {

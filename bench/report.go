@@ -32,10 +32,8 @@ func listCases(w io.Writer, cases []benchCase, opts options) {
 	fmt.Fprintln(tw, "GROUP\tCASE\tTAKES ABOUT\tCONTENDERS")
 	for _, c := range cases {
 		var names []string
-		for _, k := range c.contenders {
-			if opts.contenders.MatchString(k.name) {
-				names = append(names, k.name)
-			}
+		for _, k := range opts.chosen(c) {
+			names = append(names, k.name)
 		}
 		takes := c.duration(opts) * 4 / 3 * time.Duration(c.rounds(opts)*len(names))
 		fmt.Fprintf(tw, "%s\t%s\t%v\t%s\n", c.group, c.name, takes.Round(time.Second), strings.Join(names, " "))

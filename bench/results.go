@@ -70,8 +70,8 @@ func merge(processes []metrics) metrics {
 }
 
 // combine makes one run's figures from those of its processes.
-func combine(reports map[string]metrics) metrics {
-	client, server := reports["client"], reports["server"]
+func combine(reports map[role][]metrics) metrics {
+	client, server := merge(reports[clientRole]), merge(reports[serverRole])
 	m := metrics{}
 	for role, r := range map[string]metrics{"client": client, "server": server} {
 		for name, v := range r {
@@ -111,8 +111,8 @@ func combine(reports map[string]metrics) metrics {
 	if m[gbps] > 0 && cores > 0 {
 		m[cpuPerGB] = cores / (m[gbps] / 8)
 	}
-	if other, ok := reports["other server"]; ok {
-		m[otherGbps] = cmp.Or(other[gbps], reports["other client"][gbps]) // A download is counted at the client.
+	if other, ok := reports[otherServerRole]; ok {
+		m[otherGbps] = cmp.Or(merge(other)[gbps], merge(reports[otherClientRole])[gbps]) // A download is counted at the client.
 		if a, b := m[gbps], m[otherGbps]; a > 0 {
 			m[overOther] = a / max(b, 1e-6)
 			m[imbalance] = max(a, b) / max(min(a, b), 1e-6) // finite even if one starves

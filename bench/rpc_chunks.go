@@ -31,10 +31,7 @@ type chunkRequest struct {
 	Key  uint64 // of the caller's region, on our side
 }
 
-func (r chunkRequest) encode() []byte {
-	b, _ := binary.Append(nil, binary.LittleEndian, r) // its size is fixed, so this cannot fail
-	return b
-}
+func (r chunkRequest) encode() []byte { return must(binary.Append(nil, binary.LittleEndian, r)) }
 
 // A chunkStore gives both kinds of server the same memory to work on.
 type chunkStore struct {
@@ -60,69 +57,61 @@ func (s *chunkStore) serve(r chunkRequest, move func([]byte) error) error {
 type chunkCaller func(ctx context.Context, r chunkRequest, chunk []byte) error
 
 // startChunkCallers fills all of the callers' buffers first, which takes longer than the warm-up.
-func (j job) startChunkCallers(m *meter, newCaller func() chunkCaller) {
+func (p *process) startChunkCallers(newCaller func() chunkCaller) {
 	var buffers [][]byte
-	for range j.callees() {
+	for range p.flows {
 		buffers = append(buffers, payload(largestChunk))
 	}
 	for i, buf := range buffers {
-		m.spawn(func() error { return j.requestChunks(m, rand.New(rand.NewPCG(uint64(i), 0)), buf, newCaller()) })
+		go p.requestChunks(rand.New(rand.NewPCG(uint64(i), 0)), buf, newCaller())
 	}
 }
 
 // requestChunks makes one caller's requests, and counts those that end in time.
-func (j job) requestChunks(m *meter, rng *rand.Rand, buf []byte, do chunkCaller) error {
+func (p *process) requestChunks(rng *rand.Rand, buf []byte, do chunkCaller) {
 	for {
 		r := chunkRequest{Put: rng.IntN(2) == 0, Size: smallestChunk << (2 * rng.IntN(chunkSizes))}
 		start, ctx, cancel := time.Now(), background, func() {}
-		if j.Deadline > 0 {
-			ctx, cancel = context.WithTimeout(ctx, j.Deadline)
+		if p.deadline > 0 {
+			ctx, cancel = context.WithTimeout(ctx, p.deadline)
 		}
 		err := do(ctx, r, buf[:r.Size])
 		took := time.Since(start)
 		cancel()
 		switch {
-		case j.Deadline > 0 && (took >= j.Deadline || errors.Is(err, context.DeadlineExceeded)):
+		case p.deadline > 0 && (took >= p.deadline || errors.Is(err, context.DeadlineExceeded)):
 		case err != nil:
-			return err
+			fail(err)
 		case r.Size == smallestChunk:
-			m.trip(took)
-			m.count(0, smallestChunk)
+			p.trip(took, smallestChunk)
 		default:
-			m.count(1, int(r.Size))
+			p.count(1, int(r.Size))
 		}
 	}
 }
 
-// runRPCChunks registers a region for each request, which the handler reads or writes.
-func runRPCChunks(j job, m *meter) error {
-	node, server, err := openNode(j, m)
-	if err != nil {
-		return err
-	}
-	if j.Server {
-		node.Handle("chunk", chunkHandler(node.Endpoint(), j.Window))
+// moveChunksByRPC registers a region for each request, which the handler reads or writes.
+func moveChunksByRPC(p *process) {
+	node, server := p.openNode()
+	if p.Server {
+		node.Handle("chunk", chunkHandler(node.Endpoint(), p.window))
+		return
 	}
 	do := func(ctx context.Context, r chunkRequest, chunk []byte) error {
 		access := rxd.RemoteWrite
 		if r.Put {
 			access = rxd.RemoteRead
 		}
-		region, err := node.Endpoint().Register(chunk, access)
-		if err != nil {
-			return err
-		}
+		region := must(node.Endpoint().Register(chunk, access))
 		defer region.Close()
 		r.Key = region.Key()
-		_, err = node.Call(ctx, server, "chunk", r.encode(), nil)
+		_, err := node.Call(ctx, server, "chunk", r.encode(), nil)
 		if failure, ok := errors.AsType[*rpc.HandlerError](err); ok && failure.Message == errNoTurn.Error() {
 			return context.DeadlineExceeded
 		}
 		return err
 	}
-	j.startChunkCallers(m, func() chunkCaller { return do })
-	m.ready(greeting{Addr: node.Endpoint().LocalAddr()})
-	select {}
+	p.startChunkCallers(func() chunkCaller { return do })
 }
 
 // errNoTurn refuses a request that has spent half of its time waiting.
@@ -157,9 +146,7 @@ func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
 	store, turns := newChunkStore(), make(turnstile, atOnce)
 	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
 		var r chunkRequest
-		if _, err := binary.Decode(call.Body, binary.LittleEndian, &r); err != nil {
-			return nil, err
-		}
+		must(binary.Decode(call.Body, binary.LittleEndian, &r))
 		if atOnce > 0 && r.Size > freeChunk {
 			if err := turns.enter(ctx); err != nil {
 				return nil, err
@@ -177,34 +164,36 @@ func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
 	}
 }
 
-// runTCPChunks gives each caller a connection of its own. A put's bytes follow
+// moveChunksByTCP gives each caller a connection of its own. A put's bytes follow
 // its request and are answered with one byte. A get is answered with its bytes.
-func runTCPChunks(j job, m *meter) error {
-	if j.Server {
-		return serveTCPChunks(j, m)
+func moveChunksByTCP(p *process) {
+	if !p.Server {
+		p.startChunkCallers(func() chunkCaller { return (&tcpChunkCaller{process: p}).do })
+		return
 	}
-	j.startChunkCallers(m, func() chunkCaller { return (&tcpChunkCaller{job: j}).do })
-	m.ready(greeting{})
-	select {}
+	store := newChunkStore()
+	p.serveEach(func(conn net.Conn) {
+		defer conn.Close()
+		for store.serveOne(conn) == nil { // the caller reports a failure that it did not cause
+		}
+	})
 }
 
 type tcpChunkCaller struct {
-	job
+	*process
 	conn *net.TCPConn // nil until the next request dials
 }
 
 func (c *tcpChunkCaller) do(ctx context.Context, r chunkRequest, chunk []byte) error {
 	if c.conn == nil {
-		conn, err := (&net.Dialer{Control: congestionControl(c.Variant)}).DialContext(ctx, "tcp", c.Peer.Addr.String())
+		conn, err := c.conns.Dial(ctx, c.Peer.Addr.String())
 		if err != nil {
 			return err
 		}
 		c.conn = conn.(*net.TCPConn)
 	}
 	deadline, _ := ctx.Deadline()
-	if err := c.conn.SetDeadline(deadline); err != nil {
-		return err
-	}
+	check(c.conn.SetDeadline(deadline))
 	out, in := net.Buffers{r.encode()}, chunk
 	if r.Put {
 		out, in = append(out, chunk), make([]byte, 1)
@@ -219,26 +208,6 @@ func (c *tcpChunkCaller) do(ctx context.Context, r chunkRequest, chunk []byte) e
 		c.conn = nil
 	}
 	return err
-}
-
-func serveTCPChunks(j job, m *meter) error {
-	l, err := (&net.ListenConfig{Control: congestionControl(j.Variant)}).Listen(background, "tcp", j.bindAddr())
-	if err != nil {
-		return err
-	}
-	store := newChunkStore()
-	m.ready(greeting{Addr: l.Addr().(*net.TCPAddr).AddrPort()})
-	for {
-		conn, err := l.Accept()
-		if err != nil {
-			return err
-		}
-		go func() {
-			defer conn.Close()
-			for store.serveOne(conn) == nil { // the caller reports a failure that it did not cause
-			}
-		}()
-	}
 }
 
 func (s *chunkStore) serveOne(conn net.Conn) error {

@@ -2,55 +2,66 @@ package main
 
 import (
 	"context"
-	"fmt"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/rpc"
 )
 
 // openNode returns our side of a job on package rpc and, at a client, the server's handle.
-func openNode(j job, m *meter, options ...rpc.Option) (node *rpc.Node, server av.Addr, err error) {
-	node, err = rpc.Open(j.config(), options...)
-	if err != nil {
-		return nil, av.Any, err
-	}
-	m.counters = func() metrics { return countersOf(&endpoint{Endpoint: node.Endpoint()}) }
-	if !j.Server {
-		server, err = node.Endpoint().AV().Insert(j.Peer.Addr)
-	}
-	return node, server, err
+func (p *process) openNode(options ...rpc.Option) (node *rpc.Node, server av.Addr) {
+	node = must(rpc.Open(p.config(), options...))
+	p.watch(node.Endpoint())
+	return node, p.serverAt(node.Endpoint())
 }
 
-func checkEcho(request, reply []byte) error {
-	if len(reply) != len(request) {
-		return fmt.Errorf("a reply of %d bytes, want %d", len(reply), len(request))
-	}
-	return nil
-}
+// An echo makes one call. It may append the reply to room.
+type echo func(request, room []byte) (reply []byte)
 
-func runRPCEcho(j job, m *meter) error {
-	node, server, err := openNode(j, m)
-	if err != nil {
-		return err
-	}
-	if j.Server {
+// openEchoNode serves calls with answer, and returns how to make one.
+func (p *process) openEchoNode(answer func(request []byte) []byte) echo {
+	node, server := p.openNode()
+	if p.Server {
 		node.Handle("echo", func(_ context.Context, r *rpc.Request) ([]byte, error) {
-			m.count(1, 0)
-			return r.Body, nil
+			p.count(1, 0)
+			return answer(r.Body), nil
 		})
 	}
-	for range j.callees() {
-		request, room := payload(j.Size), make([]byte, 0, j.Size)
-		m.spawn(func() error {
-			return m.timeTrips(func() error {
-				reply, err := node.Call(background, server, "echo", request, room)
-				if err != nil {
-					return err
-				}
-				return checkEcho(request, reply)
-			})
-		})
+	return func(request, room []byte) []byte { return must(node.Call(background, server, "echo", request, room)) }
+}
+
+func echoBytes(p *process) {
+	call := p.openEchoNode(func(request []byte) []byte { return request })
+	for range p.callees() {
+		request, room := payload(p.size), make([]byte, 0, p.size)
+		p.timeTrips(func() { checkLen(len(call(request, room)), p.size) })
 	}
-	m.ready(greeting{Addr: node.Endpoint().LocalAddr()})
-	select {}
+}
+
+func echoProtobuf(p *process) {
+	call := p.openEchoNode(answerProtobuf)
+	for range p.callees() {
+		p.timeProtobuf(call)
+	}
+}
+
+// answerProtobuf writes its reply over the request.
+func answerProtobuf(request []byte) []byte {
+	message := new(wrapperspb.BytesValue)
+	check(proto.Unmarshal(request, message))
+	return must(proto.MarshalOptions{}.MarshalAppend(request[:0], message))
+}
+
+func (p *process) timeProtobuf(call echo) {
+	request := wrapperspb.Bytes(payload(p.size))
+	var out, in []byte
+	p.timeTrips(func() {
+		out = must(proto.MarshalOptions{}.MarshalAppend(out[:0], request))
+		in = call(out, in[:0])
+		reply := new(wrapperspb.BytesValue)
+		check(proto.Unmarshal(in, reply))
+		checkLen(len(reply.Value), p.size)
+	})
 }

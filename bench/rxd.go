@@ -2,10 +2,7 @@ package main
 
 import (
 	"bytes"
-	"context"
 	"errors"
-	"fmt"
-	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -14,8 +11,6 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-var background = context.Background()
-
 // batch is how many entries are read at once: of 64 B messages, as many as the
 // byte streams have in their 64 KiB buffers.
 const batch = 1024
@@ -23,138 +18,73 @@ const batch = 1024
 // An endpoint is our side of a job. Its one queue takes both directions.
 type endpoint struct {
 	*rxd.Endpoint
-	job
-	m       *meter
+	*process
 	peer    av.Addr // the server, at a client
 	entries []cq.Entry
 	sim     *sim.Network // if it is on one, for waiting to drive
 }
 
-// config is the default one, but for what the job is about.
-func (j job) config() rxd.Config {
-	cfg := rxd.Config{Addr: j.bindAddr(), Driver: j.driver(), Paths: j.Paths}
-	if j.Sealed {
+// config is the default one, but for what the transport is about.
+func (p *process) config() rxd.Config {
+	cfg := rxd.Config{Wire: p.wire, Paths: p.paths}
+	if !p.wildcard {
+		cfg.Addr = p.Local.String()
+	}
+	if p.link != nil {
+		cfg.Driver = p.link(p.NICs)
+	}
+	if p.sealed {
 		cfg.Secret = bytes.Repeat([]byte{7}, 32)
 	}
-	if j.Certified {
+	if p.certified {
 		cfg.TLS = testca.Group()
-	}
-	if j.Libfabric {
-		cfg.Wire = rxd.Libfabric
 	}
 	return cfg
 }
 
-func openEndpoint(j job, m *meter, cfg rxd.Config) (*endpoint, error) {
-	ep, err := rxd.Open(cfg)
-	if err != nil {
-		return nil, err
-	}
-	e := &endpoint{Endpoint: ep, job: j, m: m, entries: make([]cq.Entry, batch)}
-	if j.Peer.Addr.IsValid() {
-		e.peer, err = ep.AV().Insert(j.Peer.Addr)
-	}
-	return e, err
+// open returns an endpoint that the process watches.
+func (p *process) open(cfg rxd.Config) *endpoint {
+	e := p.openUnwatched(cfg)
+	p.watch(e.Endpoint)
+	return e
 }
 
-func runRXD(j job, m *meter) error {
-	if j.Pattern == stream && !j.Server {
-		return sendStreams(j, m)
-	}
-	e, err := openEndpoint(j, m, j.config())
-	if err != nil {
-		return err
-	}
-	m.counters = func() metrics { return countersOf(e) }
-	if j.Server {
-		return e.serve()
-	}
-	m.ready(greeting{})
-	switch j.Pattern {
-	case ping:
-		return e.ping()
-	case pingInBulk:
-		return e.pingInBulk()
-	case calls:
-		return e.call()
-	case read, write, fetchAdd:
-		return e.accessMemory()
-	}
-	return fmt.Errorf("no pattern %q", j.Pattern)
+func (p *process) openUnwatched(cfg rxd.Config) *endpoint {
+	ep := must(rxd.Open(cfg))
+	return &endpoint{Endpoint: ep, process: p, peer: p.serverAt(ep), entries: make([]cq.Entry, batch)}
 }
 
-func (e *endpoint) serve() error {
-	if e.Pattern == read || e.Pattern == write || e.Pattern == fetchAdd {
-		return e.serveMemory()
+// serverAt returns an endpoint's handle for the server, if the process has one.
+func (p *process) serverAt(ep *rxd.Endpoint) av.Addr {
+	if !p.Peer.Addr.IsValid() {
+		return av.Any
 	}
-	if e.Crowd > 0 {
-		e.watchPeers()
-	}
-	e.m.ready(greeting{Addr: e.LocalAddr()})
-	switch {
-	case e.Pattern == calls:
-		return e.answerCalls()
-	case e.Pattern == ping && !e.Poll:
-		return e.echoBlocking()
-	case e.Pattern == ping:
-		return e.echoPolled()
-	}
-	return e.receiveStream()
+	return must(ep.AV().Insert(p.Peer.Addr))
 }
 
-// countersOf adds up the Stats of a process's endpoints.
-func countersOf(endpoints ...*endpoint) metrics {
-	sum := metrics{}
-	share := func(d time.Duration) float64 { return d.Seconds() / float64(len(endpoints)) }
-	for _, e := range endpoints {
-		s := e.Stats()
-		c := linkCounters(s.Link)
-		c[packetsSent], c[resends], c[needlessOf] = float64(s.PacketsSent), float64(s.Retransmits), float64(s.NeedlessRetransmits)
-		c["probes"], c["congestion_events"] = float64(s.Probes), float64(s.CongestionEvents)
-		c[limitedBy+"window"], c[limitedBy+"credit"] = share(s.Limited.Window), share(s.Limited.Credit)
-		c[limitedBy+"receiver"], c[limitedBy+"socket"] = share(s.Limited.Receiver), share(s.Limited.Socket)
-		for reason, n := range s.Drops {
-			c[droppedAs+reason] = float64(n)
-		}
-		for name, v := range c {
-			sum[name] += v
-		}
-	}
-	return sum
-}
-
-// completions returns the next entries, and fails if any of them has.
-func (e *endpoint) completions() ([]cq.Entry, error) {
-	for e.Poll {
+// completions waits for the next entries.
+func (e *endpoint) completions() []cq.Entry {
+	for e.poll {
 		if n := e.RxCQ().Read(e.entries); n > 0 {
 			return e.succeeded(n)
 		}
 		if e.sim != nil && !e.sim.Step() {
-			return nil, errors.New("the simulation has come to rest")
+			fail(errors.New("the simulation has come to rest"))
 		}
 	}
-	n, err := e.RxCQ().Wait(background, e.entries)
-	if err != nil {
-		return nil, err
-	}
-	return e.succeeded(n)
+	return e.succeeded(must(e.RxCQ().Wait(background, e.entries)))
 }
 
-// succeeded returns the first n entries, or the first error among them.
-func (e *endpoint) succeeded(n int) ([]cq.Entry, error) {
+// succeeded returns the first n entries, none of which may have failed.
+func (e *endpoint) succeeded(n int) []cq.Entry {
 	for i := range n {
-		if err := e.entries[i].Err; err != nil {
-			return nil, err
-		}
+		check(e.entries[i].Err)
 	}
-	return e.entries[:n], nil
+	return e.entries[:n]
 }
 
 // post posts operations that the endpoint is known to have room for.
-func (e *endpoint) post(ops ...rxd.Op) error {
-	_, err := e.Post(ops...)
-	return err
-}
+func (e *endpoint) post(ops ...rxd.Op) { must(e.Post(ops...)) }
 
 // receives returns n receives, each with its own buffer and its index for an ID.
 func receives(n, size int) []rxd.Op {
@@ -166,82 +96,65 @@ func receives(n, size int) []rxd.Op {
 }
 
 // send injects a small message, as fi_pingpong does, and posts any other.
-func (e *endpoint) send(to av.Addr, b []byte) error {
+func (e *endpoint) send(to av.Addr, b []byte) {
 	if len(b) <= small {
-		return e.Inject(to, b)
+		check(e.Inject(to, b))
+	} else {
+		e.post(rxd.Op{Kind: rxd.OpSend, Peer: to, Buf: b})
 	}
-	return e.post(rxd.Op{Kind: rxd.OpSend, Peer: to, Buf: b})
 }
 
 // nextMessage skips the entries of sends. One message at most is on its way.
-func (e *endpoint) nextMessage() (*cq.Entry, error) {
+func (e *endpoint) nextMessage() *cq.Entry {
 	for {
-		entries, err := e.completions()
-		if err != nil {
-			return nil, err
-		}
+		entries := e.completions()
 		for i := range entries {
 			if c := &entries[i]; c.Flags&cq.Recv != 0 {
-				return c, e.checkLen(c.Len)
+				checkLen(c.Len, e.size)
+				return c
 			}
 		}
 	}
 }
 
-func (e *endpoint) checkLen(n int) error {
-	if n != e.Size {
-		return fmt.Errorf("a message of %d bytes, want %d", n, e.Size)
+func pingPolled(p *process) {
+	e := p.open(p.config())
+	msg, recv := payload(p.size), receives(1, p.size)
+	if p.Server {
+		e.watchCrowd()
+		repeat(func() {
+			e.post(recv...)
+			e.send(e.nextMessage().Peer, msg)
+			p.count(1, 0)
+		})
+		return
 	}
-	return nil
-}
-
-func (e *endpoint) ping() error {
-	msg, recv := payload(e.Size), receives(1, e.Size)
-	return e.m.timeTrips(func() error {
-		if !e.Poll {
-			if err := e.Send(background, e.peer, msg); err != nil {
-				return err
-			}
-			_, _, err := e.Recv(background, recv[0].Buf)
-			return err
-		}
+	p.timeTrips(func() {
 		// The receive is posted while the request is on its way.
-		if err := e.send(e.peer, msg); err != nil {
-			return err
-		}
-		if err := e.post(recv...); err != nil {
-			return err
-		}
-		e.m.bytes.Add(int64(2 * e.Size))
-		_, err := e.nextMessage()
-		return err
+		e.send(e.peer, msg)
+		e.post(recv...)
+		p.bytes.Add(int64(2 * p.size))
+		e.nextMessage()
 	})
 }
 
-func (e *endpoint) echoBlocking() error {
-	for buf := payload(e.Size); ; {
-		n, from, err := e.Recv(background, buf)
-		if err != nil {
-			return err
-		}
-		if err := e.Send(background, from, buf[:n]); err != nil {
-			return err
-		}
-		e.m.count(1, 0)
+func pingBlocking(p *process) {
+	e := p.open(p.config())
+	msg, buf := payload(p.size), payload(p.size)
+	if !p.Server {
+		p.timeTrips(func() { e.exchange(msg, buf) })
+		return
 	}
+	repeat(func() {
+		n, from, err := e.Recv(background, buf)
+		check(err)
+		check(e.Send(background, from, buf[:n]))
+		p.count(1, 0)
+	})
 }
 
-func (e *endpoint) echoPolled() error {
-	for reply, recv := payload(e.Size), receives(1, e.Size); ; e.m.count(1, 0) {
-		if err := e.post(recv...); err != nil {
-			return err
-		}
-		c, err := e.nextMessage()
-		if err != nil {
-			return err
-		}
-		if err := e.send(c.Peer, reply); err != nil {
-			return err
-		}
-	}
+func (e *endpoint) exchange(request, reply []byte) {
+	check(e.Send(background, e.peer, request))
+	_, _, err := e.Recv(background, reply)
+	check(err)
 }

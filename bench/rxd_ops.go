@@ -3,147 +3,123 @@ package main
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// serveMemory only waits: no entry comes, but waiting is what polls.
-func (e *endpoint) serveMemory() error {
-	region, err := e.Register(payload(e.Window*e.Size), rxd.RemoteRead|rxd.RemoteWrite)
-	if err != nil {
-		return err
-	}
-	e.m.ready(greeting{Addr: e.LocalAddr(), Key: region.Key()})
-	_, err = e.completions()
-	return err
+func (e *endpoint) lendMemory() {
+	e.greeting.Key = must(e.Register(payload(e.window*e.size), rxd.RemoteRead|rxd.RemoteWrite)).Key()
 }
 
 // accessMemory touches as much memory as a stream of messages does: one source,
 // and a destination for each operation in flight.
-func (e *endpoint) accessMemory() error {
-	ops, source := receives(e.Window, e.Size), payload(e.Size)
+func accessMemory(p *process) {
+	e := p.open(p.config())
+	if p.Server {
+		e.lendMemory()
+		go e.completions() // No entry comes, but waiting is what polls.
+		return
+	}
+	ops, source := receives(p.window, p.size), payload(p.size)
 	for i := range ops {
 		op := &ops[i]
-		op.Peer, op.Key = e.peer, e.Peer.Key
-		switch e.Pattern {
-		case read:
-			op.Kind = rxd.OpRead
-		case write:
-			op.Kind, op.Buf, op.Offset = rxd.OpWrite, source, uint64(i*e.Size)
-		default:
-			op.Kind, op.Buf, op.AtomicOp, op.Datatype, op.Operand = rxd.OpFetch, nil, rxd.AtomicSum, rxd.Uint64, 1
+		op.Kind, op.Peer, op.Key = p.accesses[0], e.peer, p.Peer.Key
+		switch op.Kind {
+		case rxd.OpWrite:
+			op.Buf, op.Offset = source, uint64(i*p.size)
+		case rxd.OpFetch:
+			op.Buf, op.AtomicOp, op.Datatype, op.Operand = nil, rxd.AtomicSum, rxd.Uint64, 1
 		}
 	}
-	if e.Window == 1 {
-		return e.m.timeTrips(func() error {
-			if err := e.post(ops...); err != nil {
-				return err
-			}
-			_, err := e.completions()
-			return err
-		})
+	if p.window > 1 {
+		e.keepInFlight(ops)
+		return
 	}
-	return e.keepInFlight(ops)
+	p.timeTrips(func() {
+		e.post(ops...)
+		e.completions()
+	})
 }
 
 // keepInFlight posts each operation again when it ends. Their IDs are their indexes.
-func (e *endpoint) keepInFlight(ops []rxd.Op) error {
-	for again := append([]rxd.Op(nil), ops...); ; {
-		if err := e.post(again...); err != nil {
-			return err
-		}
-		entries, err := e.completions()
-		if err != nil {
-			return err
-		}
+func (e *endpoint) keepInFlight(ops []rxd.Op) {
+	again := slices.Clone(ops)
+	repeat(func() {
+		e.post(again...)
+		entries := e.completions()
 		again = again[:0]
 		for i := range entries {
 			again = append(again, ops[entries[i].ID])
 		}
-		e.m.count(len(entries), len(entries)*e.Size)
+		e.count(len(entries), len(entries)*e.size)
+	})
+}
+
+// besideMemory returns a program whose server offers a region and drops any message.
+// The client gets a window of accesses to that region, and the flag that its transport is about.
+func besideMemory(client func(e *endpoint, accesses []rxd.Op, order rxd.Flags)) program {
+	return func(p *process) {
+		e := p.open(p.config())
+		if p.Server {
+			e.lendMemory()
+			repeat(func() { must(e.Do(background, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Discard})) })
+			return
+		}
+		ops, order := receives(p.window, p.size), rxd.Unordered
+		for i := range ops {
+			op := &ops[i]
+			op.Kind, op.Peer, op.Key, op.Offset = p.accesses[i%len(p.accesses)], e.peer, p.Peer.Key, uint64(i*p.size)
+		}
+		if p.ordered {
+			order = 0
+		}
+		client(e, ops, order)
 	}
 }
 
-// call has each goroutine make requests under a tag of its own.
-func (e *endpoint) call() error {
-	for tag := range uint64(e.Flows) {
-		request := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: tag, Peer: e.peer, Buf: payload(e.Size)}
-		reply := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: tag, Peer: e.peer, Buf: payload(e.Size)}
-		e.m.spawn(func() error {
-			return e.m.timeTrips(func() error {
-				if _, err := e.Do(background, request); err != nil {
-					return err
-				}
-				_, err := e.Do(background, reply)
-				return err
-			})
+// sendHeartbeats times small sends, each until a receive has taken it, while
+// another goroutine keeps an ordered transfer going.
+func sendHeartbeats(e *endpoint, accesses []rxd.Op, order rxd.Flags) {
+	repeat(func() { must(e.Do(background, accesses[0])) })
+	beat := rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete | order, Peer: e.peer, Buf: payload(small)}
+	e.timeTrips(func() { must(e.Do(background, beat)) })
+}
+
+func mixAccesses(e *endpoint, accesses []rxd.Op, order rxd.Flags) {
+	for i := range accesses {
+		accesses[i].Flags = order
+	}
+	e.keepInFlight(accesses)
+}
+
+// matchAmong has an endpoint send to itself, so that no network hides the cost of matching.
+// A crowd of sends or of receives waits. Each turn matches one at random, and replaces it.
+func matchAmong(waiting rxd.Kind) program {
+	return func(p *process) {
+		cfg := p.config()
+		cfg.RxDepth, cfg.MaxUnexpected = 1<<17, 1<<30
+		e := p.openUnwatched(cfg)
+		self := must(e.AV().Insert(e.LocalAddr()))
+		turn := []rxd.Op{
+			{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject | rxd.Silent, Peer: self, Buf: payload(p.size)},
+			{Kind: rxd.OpRecv, Flags: rxd.Tagged, Buf: payload(p.size)},
+		}
+		if waiting == rxd.OpSend {
+			slices.Reverse(turn)
+		}
+		for tag := range uint64(p.crowd) {
+			turn[1].Tag = tag
+			e.post(turn[1])
+		}
+		repeat(func() {
+			tag := rand.Uint64N(uint64(p.crowd))
+			turn[0].Tag, turn[1].Tag = tag, tag
+			e.post(turn...)
+			if c := e.nextMessage(); c.Tag != tag {
+				fail(fmt.Errorf("tag %d matched tag %d", tag, c.Tag))
+			}
+			p.count(1, 0)
 		})
-	}
-	select {}
-}
-
-// answerCalls returns each request under its tag.
-func (e *endpoint) answerCalls() error {
-	recvs := receives(e.Flows, e.Size)
-	for i := range recvs {
-		recvs[i].Flags, recvs[i].Ignore = rxd.Tagged, ^uint64(0)
-	}
-	for ops := append([]rxd.Op(nil), recvs...); ; {
-		if err := e.post(ops...); err != nil {
-			return err
-		}
-		entries, err := e.completions()
-		if err != nil {
-			return err
-		}
-		ops = ops[:0]
-		for i := range entries {
-			c := &entries[i]
-			reply := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject | rxd.Silent, Tag: c.Tag, Peer: c.Peer, Buf: c.Buf}
-			ops = append(ops, reply, recvs[c.ID])
-		}
-	}
-}
-
-// runMatching has an endpoint send to itself, so that no network hides the cost
-// of matching. Each turn matches one of the Crowd at random, and replaces it.
-func runMatching(j job, m *meter) error {
-	cfg := j.config()
-	cfg.RxDepth, cfg.MaxUnexpected = 1<<17, 1<<30
-	e, err := openEndpoint(j, m, cfg)
-	if err != nil {
-		return err
-	}
-	self, err := e.AV().Insert(e.LocalAddr())
-	if err != nil {
-		return err
-	}
-	send := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject | rxd.Silent, Peer: self, Buf: payload(j.Size)}
-	recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Buf: payload(j.Size)}
-	turn := []rxd.Op{send, recv}
-	if j.Pattern == waiting {
-		turn = []rxd.Op{recv, send}
-	}
-	for tag := range uint64(j.Crowd) {
-		turn[1].Tag = tag
-		if err := e.post(turn[1]); err != nil {
-			return err
-		}
-	}
-	m.ready(greeting{})
-	for {
-		tag := rand.Uint64N(uint64(j.Crowd))
-		turn[0].Tag, turn[1].Tag = tag, tag
-		if err := e.post(turn...); err != nil {
-			return err
-		}
-		c, err := e.nextMessage()
-		if err != nil {
-			return err
-		}
-		if c.Tag != tag {
-			return fmt.Errorf("tag %d matched tag %d", tag, c.Tag)
-		}
-		m.count(1, 0)
 	}
 }

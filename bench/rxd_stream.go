@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/udpfab/udpfab/cq"
@@ -11,136 +12,108 @@ import (
 const pingTag = 1
 
 // streamLabel returns the flags and the tag of a stream's messages.
-func (j job) streamLabel() (rxd.Flags, uint64) {
-	if j.Tagged {
+func (t transport) streamLabel() (rxd.Flags, uint64) {
+	if t.tagged {
 		return rxd.Tagged, pingTag + 1
 	}
 	return 0, 0
 }
 
-// receiveStream keeps receives posted for every sender's window, and answers the
+// receiveStream keeps receives posted for every sender's window, and answers any
 // pings that come among them.
-func (e *endpoint) receiveStream() error {
-	recvs := receives(e.Window*max(e.Flows, 1), e.Size)
+func (e *endpoint) receiveStream(forPings ...rxd.Op) {
+	recvs := receives(e.window*e.flows, e.size)
 	flags, tag := e.streamLabel()
 	for i := range recvs {
 		recvs[i].Flags, recvs[i].Tag = flags, tag
 	}
-	if e.Pattern == pingInBulk {
-		recvs = append(recvs, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small), ID: uint64(len(recvs))})
-	}
-	if err := e.post(recvs...); err != nil {
-		return err
-	}
+	e.post(append(recvs, forPings...)...)
 	for again := make([]rxd.Op, len(e.entries)); ; {
-		entries, err := e.completions()
-		if err != nil {
-			return err
-		}
-		messages := 0
+		entries, messages := e.completions(), 0
 		for i := range entries {
 			switch c := &entries[i]; {
 			case c.Flags&cq.Recv == 0:
 			case c.Tag == pingTag:
-				err = e.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject, Tag: pingTag, Peer: c.Peer, Buf: c.Buf}, recvs[c.ID])
-			case c.Len != e.Size:
-				err = e.checkLen(c.Len)
+				e.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject, Tag: pingTag, Peer: c.Peer, Buf: c.Buf}, forPings[0])
 			default:
+				checkLen(c.Len, e.size)
 				again[messages].Kind, again[messages].Flags, again[messages].Tag, again[messages].Buf = rxd.OpRecv, flags, tag, c.Buf
 				messages++
 			}
-			if err != nil {
-				return err
-			}
 		}
-		if err := e.post(again[:messages]...); err != nil {
-			return err
-		}
-		e.m.count(messages, messages*e.Size)
-		if (e.Variant == "rails" || e.Variant == "watched") && messages > 0 {
-			e.m.progress()
+		e.post(again[:messages]...)
+		e.count(messages, messages*e.size)
+		if e.watched && messages > 0 {
+			e.progress()
 		}
 	}
 }
 
-// sendStreams keeps a window of messages in flight from each of its endpoints.
-// They share a queue, so one goroutine drives them all.
-func sendStreams(j job, m *meter) error {
-	cfg, flows := j.config(), max(j.Flows, 1)
-	if flows > 1 {
-		cfg.TxCQ = cq.New(flows * j.Window)
+// sendMessages keeps a window of messages in flight from each of the client's
+// endpoints. They share a queue, so one goroutine drives them all.
+func sendMessages(p *process) {
+	cfg := p.config()
+	if p.Server {
+		go p.open(cfg).receiveStream()
+		return
+	}
+	if p.flows > 1 {
+		cfg.TxCQ = cq.New(p.flows * p.window)
 		cfg.RxCQ = cfg.TxCQ
 	}
 	type sender struct {
 		*endpoint
-		ops  []rxd.Op // a window's worth, all alike
-		done int      // since the last post
-		flow *atomic.Int64
+		sends []rxd.Op // a window's worth, all alike
+		done  int      // since the last post
+		flow  *atomic.Int64
 	}
-	senders, endpoints, msg := make([]sender, flows), make([]*endpoint, flows), payload(j.Size)
-	flags, tag := j.streamLabel()
+	senders, msg := make([]sender, p.flows), payload(p.size)
+	flags, tag := p.streamLabel()
 	for i := range senders {
-		e, err := openEndpoint(j, m, cfg)
-		if err != nil {
-			return err
-		}
-		endpoints[i], senders[i] = e, sender{endpoint: e, done: j.Window, flow: m.newFlow()}
-		for range j.Window {
-			senders[i].ops = append(senders[i].ops, rxd.Op{Kind: rxd.OpSend, Flags: flags, Tag: tag, Peer: e.peer, Buf: msg, ID: uint64(i)})
-		}
+		e := p.open(cfg)
+		op := rxd.Op{Kind: rxd.OpSend, Flags: flags, Tag: tag, Peer: e.peer, Buf: msg, ID: uint64(i)}
+		senders[i] = sender{e, slices.Repeat([]rxd.Op{op}, p.window), p.window, p.newFlow()}
 	}
-	m.counters = func() metrics { return countersOf(endpoints...) }
-	m.ready(greeting{})
-	for {
+	repeat(func() {
 		for i := range senders {
 			if s := &senders[i]; s.done > 0 {
-				if err := s.post(s.ops[:s.done]...); err != nil {
-					return err
-				}
-				s.flow.Add(int64(s.done * j.Size))
+				s.post(s.sends[:s.done]...)
+				s.flow.Add(int64(s.done * p.size))
 				s.done = 0
 			}
 		}
-		entries, err := endpoints[0].completions()
-		if err != nil {
-			return err
-		}
+		entries := senders[0].completions()
 		for i := range entries {
 			senders[entries[i].ID].done++
 		}
-		m.count(len(entries), len(entries)*j.Size)
-	}
+		p.count(len(entries), len(entries)*p.size)
+	})
 }
 
 // pingInBulk times round trips while it keeps a window of large messages going.
-func (e *endpoint) pingInBulk() error {
-	bulk := rxd.Op{Kind: rxd.OpSend, Peer: e.peer, Buf: payload(e.Size)}
-	for range e.Window {
-		if err := e.post(bulk); err != nil {
-			return err
-		}
+func pingInBulk(p *process) {
+	e := p.open(p.config())
+	recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small)}
+	if p.Server {
+		go e.receiveStream(recv)
+		return
 	}
-	trip := []rxd.Op{
-		{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small)},
-		{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small), Peer: e.peer},
+	bulk := rxd.Op{Kind: rxd.OpSend, Peer: e.peer, Buf: payload(p.size)}
+	for range p.window {
+		e.post(bulk)
 	}
-	return e.m.timeTrips(func() error {
-		if err := e.post(trip...); err != nil {
-			return err
-		}
+	trip := []rxd.Op{recv, {Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small), Peer: e.peer}}
+	p.timeTrips(func() {
+		e.post(trip...)
 		for answered := false; !answered; {
-			entries, err := e.completions()
-			for i := 0; i < len(entries) && err == nil; i++ {
+			entries := e.completions()
+			for i := range entries {
 				if flags := entries[i].Flags; flags&cq.Tagged == 0 {
-					err = e.post(bulk)
+					e.post(bulk)
 				} else if flags&cq.Recv != 0 {
 					answered = true
 				}
 			}
-			if err != nil {
-				return err
-			}
 		}
-		return nil
 	})
 }

@@ -1,36 +1,31 @@
 package main
 
-import (
-	"github.com/udpfab/udpfab/udpx"
-)
+import "github.com/udpfab/udpfab/udpx"
 
-// runUDPX sends small datagrams one way with the burst calls, as fast as it can.
-func runUDPX(j job, m *meter) error {
-	ep, err := udpx.Open(udpx.Config{Addr: j.bindAddr(), Driver: j.driver(), Burst: &udpx.BurstConfig{}})
-	if err != nil {
-		return err
-	}
-	m.counters = func() metrics { return linkCounters(ep.Stats().Link) }
-	m.ready(greeting{Addr: ep.LocalAddr()})
+// sendBursts sends small datagrams one way with the burst calls, as fast as it can.
+func sendBursts(p *process) {
+	ep := must(udpx.Open(udpx.Config{Addr: p.Local.String(), Driver: p.link(p.NICs), Burst: &udpx.BurstConfig{}}))
+	p.counters = append(p.counters, func() metrics { return linkCounters(ep.Stats().Link) })
+	p.greetWith(ep.LocalAddr().Port())
 	const batch = 64
-	for pkts := make([]udpx.Packet, batch); j.Server; {
-		n, err := ep.RecvBurst(pkts)
-		if err != nil {
-			return err
-		}
-		bytes := 0
-		for _, p := range pkts[:n] {
-			bytes += len(p.Data)
-		}
-		m.count(bytes/j.Size, bytes)
+	if p.Server {
+		pkts := make([]udpx.Packet, batch)
+		repeat(func() {
+			bytes := 0
+			for _, pkt := range pkts[:must(ep.RecvBurst(pkts))] {
+				bytes += len(pkt.Data)
+			}
+			p.count(bytes/p.size, bytes)
+		})
+		return
 	}
 
-	route, msg := udpx.Route{Peer: j.Peer.Addr}, payload(j.Size)
-	failed := func(f udpx.Failure) { err = f.Err }
-	for err == nil {
+	route, msg := udpx.Route{Peer: p.Peer.Addr}, payload(p.size)
+	failed := func(f udpx.Failure) { fail(f.Err) }
+	repeat(func() {
 		queued := 0
 		for queued < batch {
-			room := ep.Reserve(&route, j.Size)
+			room := ep.Reserve(&route, p.size)
 			if room == nil {
 				break
 			}
@@ -41,19 +36,6 @@ func runUDPX(j job, m *meter) error {
 			ep.Commit(udpx.Train{Len: used})
 		}
 		ep.Flush(failed)
-		m.count(queued, queued*j.Size)
-	}
-	return err
-}
-
-func linkCounters(s udpx.LinkStats) metrics {
-	c := metrics{
-		"link_tx_packets": float64(s.TxPackets), "link_tx_calls": float64(s.TxCalls),
-		"link_rx_packets": float64(s.RxPackets), "link_rx_calls": float64(s.RxCalls),
-		droppedAs + "in_link": float64(s.RxDropped),
-	}
-	for name, v := range s.Extra {
-		c["link_"+name] = float64(v)
-	}
-	return c
+		p.count(queued, queued*p.size)
+	})
 }

@@ -2,68 +2,50 @@ package main
 
 import (
 	"bufio"
+	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
+	"log"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"runtime"
 	"runtime/pprof"
-	"sync"
+	"slices"
 	"sync/atomic"
 	"time"
-
-	"github.com/HdrHistogram/hdrhistogram-go"
 
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 
-// A job is what one process does. Client and server get the same one, but for
-// the fields that the harness fills in.
-type job struct {
-	Transport string // a key of transports, or "fi_pingpong"
-	Pattern   pattern
-	Size      int           // of a message
-	Window    int           // operations in flight, where the transport has such a thing
-	Flows     int           // senders, callers or contexts; zero means one
-	Poll      bool          // spin instead of blocking
-	Variant   string        // TCP's congestion control, our link, or libfabric's provider
-	Crowd     int           // idle peers, or operations that wait to be matched
-	Reply     int           // the size of a reply, if it is not Size
-	Pieces    int           // in which a request is written; zero means one
-	Gap       time.Duration // between a caller's calls
-	Garbage   bool          // the process keeps the collector busy
-	Computing int           // goroutines of the server that never block
-	Deadline  time.Duration // of each call, unless zero
-	Paths     int           // our side's Config.Paths
-	Tagged    bool          // our side's stream has tags
-	Sealed    bool
-	Certified bool // our side uses Config.TLS
-	Libfabric bool // our side speaks libfabric's wire
-
-	Server  bool
-	Local   []netip.Addr // this host's address on each rail
-	NICs    []string
-	Peer    greeting         // the server's, for a client
-	Members []netip.AddrPort // of a case in which all call all
-	Member  int              // this process's index in Members
-	Procs   int              // GOMAXPROCS, unless zero
-	Cgroup  string           // a directory, unless empty
-	Profile string           // where to write a CPU profile
+// A placement tells a process which part of which case it plays, and where.
+type placement struct {
+	Case, Contender string
+	Role            role
+	Duration        time.Duration
+	Server          bool
+	Local           netip.AddrPort // to bind
+	NICs            []string
+	ClientHost      netip.Addr
+	Peer            greeting         // the server's, for a client
+	Members         []netip.AddrPort // of a case in which all call all
+	Rank            int              // in a collective
+	Procs           int              // GOMAXPROCS, unless zero
+	Cgroup          string           // a directory, unless empty
+	Profile         string           // where to write a CPU profile
 }
 
-// A pattern is a kind of traffic.
-type pattern string
+type role string
 
 const (
-	ping       pattern = "ping"        // one message there, one back
-	stream     pattern = "stream"      // messages one way, counted where they arrive
-	calls      pattern = "calls"       // Flows goroutines, each making requests
-	pingInBulk pattern = "ping+stream" // both between the same two endpoints
-	write      pattern = "write"       // remote memory, Window operations at a time
-	read       pattern = "read"
-	fetchAdd   pattern = "fetch-add"
-	posted     pattern = "posted"  // messages to oneself, matched among Crowd receives
-	waiting    pattern = "waiting" // receives, matched among Crowd messages
+	clientRole      role = "client"
+	serverRole      role = "server"
+	otherClientRole role = "other client" // of the competing traffic
+	otherServerRole role = "other server"
+	crowdRole       role = "crowd"
+	busyLoopRole    role = "busy loop"
+	rankRole        role = "rank"
 )
 
 // A greeting is the line with which a process says that it is ready.
@@ -72,221 +54,164 @@ type greeting struct {
 	Key  uint64 // of the server's memory region
 }
 
-// A transport sets up its side of a job, calls m.ready, and then works until the
-// process is killed. It returns only if it fails.
-type transport func(j job, m *meter) error
+// fixedPort is for sockets that must be known before they are open.
+const fixedPort = 7000
 
-var transports = map[string]transport{
-	"udp":           runRawUDP,
-	"bare-loop":     runBareLoop,
-	"tcp":           tcp.run,
-	"quic-go":       quicGo.run,
-	"kcp-go":        kcpGo.run,
-	"net/rpc":       runNetRPC,
-	"udpx":          runUDPX,
-	"rxd":           runRXD,
-	"rxd-open":      runRXDOpenings,
-	"tls-open":      runTLSOpenings,
-	"rxd-conns":     runStreamConns,
-	"tcp-conns":     runTCPConns,
-	"rxd-match":     runMatching,
-	"rxd-crowd":     runCrowd,
-	"rxd-sim":       runSimulated,
-	"rxd-contexts":  runContexts,
-	"rxd-requests":  runRXDRequests,
-	"tcp-requests":  runTCPRequests,
-	"busy-loop":     runBusyLoop,
-	"rxd-heartbeat": besideMemory((*endpoint).sendHeartbeats),
-	"rxd-mix":       besideMemory((*endpoint).mixAccesses),
-	"rxd-rpc":       runRPCEcho,
-	"grpc-echo":     runGRPCEcho,
-	"rxd-overload":  runRPCOverload,
-	"tcp-overload":  runTCPOverload,
-	"rxd-chunks":    runRPCChunks,
-	"tcp-chunks":    runTCPChunks,
-	"rxd-grpcfab":   runGRPCFab,
-	"rxd-protobuf":  runRPCProtobuf,
-	"lean-tcp":      runLeanTCP,
+// A process is one side of a trial, as it sees itself.
+type process struct {
+	placement
+	contender
+	*meter
+	conns    carrier // nil if the transport has none
+	greeting greeting
 }
 
-var worker = testnet.Register("worker", func(args []string) error {
-	var j job
-	if err := json.Unmarshal([]byte(args[0]), &j); err != nil {
-		return err
+// A program sets up one side of a job, and returns when that is ready. Its
+// goroutines work until the process ends, which it does at the first error.
+type program func(*process)
+
+var background = context.Background()
+
+// worker cannot have an initializer, since the cases that it looks through refer to it.
+var worker testnet.Program
+
+func init() { worker = testnet.Register("worker", work) }
+
+func work(args []string) error {
+	p := &process{meter: newMeter()}
+	check(json.Unmarshal([]byte(args[0]), &p.placement))
+	log.SetFlags(0)
+	log.SetPrefix(fmt.Sprintf("%s, %s, %s: ", p.Case, p.Contender, p.Role))
+	cases := allCases()
+	c := cases[slices.IndexFunc(cases, func(c benchCase) bool { return c.name == p.Case })]
+	p.contender = c.contenders[slices.IndexFunc(c.contenders, func(k contender) bool { return k.name == p.Contender })]
+	if p.Role == otherClientRole || p.Role == otherServerRole {
+		p.contender = *p.beside
 	}
-	if err := j.settle(); err != nil {
-		return err
+	p.flows = max(p.flows, 1)
+	p.settle()
+	if p.carrier != nil {
+		p.conns = p.carrier(p)
 	}
-	m := newMeter()
-	m.spawn(func() error { return fmt.Errorf("%s: %w", j.Transport, transports[j.Transport](j, m)) })
-	m.spawn(func() error { return m.obey(j.Profile) })
-	if err := <-m.failed; !m.reported.Load() {
-		return err
+	switch {
+	case p.Role == busyLoopRole:
+		go spinForEver()
+	case p.Role == crowdRole:
+		openCrowd(p)
+	case p.program != nil:
+		p.program(p)
+	case p.carrier != nil:
+		p.overConns(p)
+	default:
+		p.native(p)
 	}
-	return nil // the other side was killed first
-})
-
-// A meter counts a process's work. It is safe for concurrent use.
-type meter struct {
-	ops, bytes atomic.Int64
-	failed     chan error
-	reported   atomic.Bool
-
-	mu       sync.Mutex
-	trips    *hdrhistogram.Histogram // nanoseconds
-	flows    []*atomic.Int64         // bytes of each
-	lastDone time.Time
-	stall    time.Duration
-
-	// A transport sets these before it is ready. Counters are reported as the
-	// difference over the measured time, and gauges as they are at its end.
-	counters, gauges func() metrics
+	p.obey()
+	return nil
 }
 
-func newMeter() *meter {
-	none := func() metrics { return nil }
-	return &meter{failed: make(chan error), trips: hdrhistogram.New(1, int64(time.Minute), 3), counters: none, gauges: none}
-}
-
-// spawn runs f on a goroutine, and ends the process when it returns.
-func (m *meter) spawn(f func() error) { go func() { m.failed <- f() }() }
-
-func (m *meter) ready(g greeting) {
-	line, _ := json.Marshal(g) // it has no field that can fail
-	fmt.Printf("%s\n", line)
-}
-
-// count notes finished operations. It is cheap, but loops that finish millions a
-// second call it once a batch.
-func (m *meter) count(ops, bytes int) {
-	m.ops.Add(int64(ops))
-	m.bytes.Add(int64(bytes))
-}
-
-// progress notes that data has arrived, to find the longest time without any.
-func (m *meter) progress() {
-	now := time.Now()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if !m.lastDone.IsZero() {
-		m.stall = max(m.stall, now.Sub(m.lastDone))
+// settle puts this process where its case says, and starts its other load.
+func (p *process) settle() {
+	if p.Procs > 0 {
+		runtime.GOMAXPROCS(p.Procs)
 	}
-	m.lastDone = now
-}
-
-func (m *meter) newFlow() *atomic.Int64 {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.flows = append(m.flows, new(atomic.Int64))
-	return m.flows[len(m.flows)-1]
-}
-
-// trip notes one round trip.
-func (m *meter) trip(d time.Duration) {
-	m.ops.Add(1)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	_ = m.trips.RecordValue(int64(min(d, time.Minute))) // within its range
-}
-
-// timeTrips calls f over and over, timing each call.
-func (m *meter) timeTrips(f func() error) error {
-	epoch := time.Now()
-	for {
-		start := time.Since(epoch)
-		if err := f(); err != nil {
-			return err
+	if p.Cgroup != "" {
+		check(os.WriteFile(filepath.Join(p.Cgroup, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0))
+	}
+	if p.garbage {
+		go makeGarbage()
+	}
+	if p.Server {
+		for range p.computing {
+			repeat(func() { compute(1 << 20) })
 		}
-		m.trip(time.Since(epoch) - start)
 	}
 }
 
-// obey measures from one line of input to the next and prints the result. The
-// work goes on until the input ends, so that the other side is not disturbed.
-func (m *meter) obey(profile string) error {
-	in := bufio.NewScanner(os.Stdin)
+// obey greets, measures from one line of input to the next, and prints the result.
+// The work goes on until the input ends, so that the other side is not disturbed.
+func (p *process) obey() {
+	in, out := bufio.NewScanner(os.Stdin), json.NewEncoder(os.Stdout)
+	check(out.Encode(p.greeting))
 	if !in.Scan() {
-		return in.Err()
+		return
 	}
-	if profile != "" {
-		f, err := os.Create(profile)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		if err := pprof.StartCPUProfile(f); err != nil {
-			return err
-		}
-	}
-	result := m.measure(func() { in.Scan() })
+	p.startProfile()
+	result := p.measure(func() { in.Scan() })
 	pprof.StopCPUProfile()
-	m.reported.Store(true)
-	if err := json.NewEncoder(os.Stdout).Encode(result); err != nil {
-		return err
-	}
+	reported.Store(true)
+	check(out.Encode(result))
 	in.Scan()
-	return in.Err()
 }
 
-// measure returns this process's figures for the time that wait takes.
-func (m *meter) measure(wait func()) metrics {
-	before := m.counters()
-	var memBefore, mem runtime.MemStats
-	runtime.ReadMemStats(&memBefore)
-	m.mu.Lock()
-	m.trips.Reset()
-	m.stall, m.lastDone = 0, time.Now()
-	for _, f := range m.flows {
-		f.Store(0)
-	}
-	m.mu.Unlock()
-	start, cpu, ops, bytes := time.Now(), cpuTime(), m.ops.Load(), m.bytes.Load()
-
-	wait()
-
-	seconds := time.Since(start).Seconds()
-	cpu, ops, bytes = cpuTime()-cpu, m.ops.Load()-ops, m.bytes.Load()-bytes
-	runtime.ReadMemStats(&mem)
-	r := metrics{"seconds": seconds, cpuPercent: 100 * cpu.Seconds() / seconds}
-	m.summarize(r)
-	if ops > 0 {
-		r[opsPerSecond] = float64(ops) / seconds
-		r[nsPerOp] = 1e9 / r[opsPerSecond]
-		r[allocs] = float64(mem.Mallocs-memBefore.Mallocs) / float64(ops)
-	}
-	if bytes > 0 {
-		r[gbps] = float64(bytes) * 8 / 1e9 / seconds
-	}
-	for name, v := range m.counters() {
-		r[name] = v - before[name]
-	}
-	for name, v := range m.gauges() {
-		r[name] = v
-	}
-	return r
-}
-
-func (m *meter) summarize(r metrics) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if n := m.trips.TotalCount(); n > 0 {
-		r[trips] = float64(n)
-		r[mean] = m.trips.Mean() / 1e3
-		r[p50] = float64(m.trips.ValueAtPercentile(50)) / 1e3
-		r[p99] = float64(m.trips.ValueAtPercentile(99)) / 1e3
-	}
-	if m.stall > 0 {
-		r[stall] = max(m.stall, time.Since(m.lastDone)).Seconds() * 1e3
-	}
-	var sum, squares float64
-	for _, f := range m.flows {
-		x := float64(f.Load())
-		sum, squares = sum+x, squares+x*x
-	}
-	if len(m.flows) > 1 && sum > 0 {
-		r[jain] = sum * sum / (float64(len(m.flows)) * squares)
+func (p *process) startProfile() {
+	if p.Profile != "" {
+		check(pprof.StartCPUProfile(must(os.Create(p.Profile))))
 	}
 }
+
+// reported is set once an error can only mean that the other side was killed first.
+var reported atomic.Bool
+
+func fail(err error) {
+	if reported.Load() {
+		os.Exit(0)
+	}
+	log.Fatal(err)
+}
+
+// check ends a worker at an error. The harness then finds it gone, and fails the contender.
+func check(err error) {
+	if err != nil {
+		fail(err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+// checkLen must stay small enough to be inlined, since it runs for each message.
+func checkLen(got, want int) {
+	if got != want {
+		failLen(got, want)
+	}
+}
+
+func failLen(got, want int) { fail(fmt.Errorf("a message of %d bytes, want %d", got, want)) }
+
+// repeat calls f over and over, on a goroutine.
+func repeat(f func()) {
+	go func() {
+		for {
+			f()
+		}
+	}()
+}
+
+// timeTrips repeats f, times each call, and pauses for the job's gap between two.
+func (p *process) timeTrips(f func()) {
+	epoch := time.Now()
+	repeat(func() {
+		start := time.Since(epoch)
+		f()
+		p.trip(time.Since(epoch)-start, p.reply)
+		time.Sleep(p.gap)
+	})
+}
+
+// callees has an address for each of the process's callers. A mere server has none.
+func (p *process) callees() []netip.AddrPort {
+	if p.Server {
+		return slices.DeleteFunc(slices.Clone(p.Members), func(a netip.AddrPort) bool { return a == p.Local })
+	}
+	return slices.Repeat([]netip.AddrPort{p.Peer.Addr}, p.flows)
+}
+
+// greetWith has the process tell its clients to come to this port.
+func (p *process) greetWith(port uint16) { p.greeting.Addr = netip.AddrPortFrom(p.Local.Addr(), port) }
+
+func (j job) replySize() int { return cmp.Or(j.reply, j.size) }
 
 // payload returns a message whose pages are real. Untouched memory is all one
 // page of zeros, which never leaves the cache.
@@ -297,6 +222,3 @@ func payload(size int) []byte {
 	}
 	return b
 }
-
-// bindAddr is any port of the host's first address.
-func (j job) bindAddr() string { return netip.AddrPortFrom(j.Local[0], 0).String() }

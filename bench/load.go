@@ -1,6 +1,11 @@
 package main
 
-import "time"
+import (
+	"runtime"
+	"time"
+)
+
+// This file has the work that competes with a case's traffic for the cores.
 
 // A tree is memory that the collector must trace.
 type tree struct{ left, right *tree }
@@ -20,4 +25,19 @@ func makeGarbage() {
 		forest[i%len(forest)] = newTree(14)
 		time.Sleep(time.Millisecond)
 	}
+}
+
+func spinForEver() {
+	for spins := 0; ; spins++ {
+		runtime.KeepAlive(spins)
+	}
+}
+
+// compute does the given number of steps, and keeps their result so that it must.
+func compute(steps int) {
+	var x uint64
+	for range steps {
+		x = x*6364136223846793005 + 1
+	}
+	runtime.KeepAlive(x)
 }
