@@ -1,7 +1,7 @@
 package main
 
 import (
-	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -82,7 +82,6 @@ func plant(name string, seeds uint64) error {
 		return fmt.Errorf("find the module: %w", err)
 	}
 	var names, missed []string
-	tried := false
 	for _, b := range slices.Concat(bugs, layerBugs) {
 		names = append(names, b.name)
 		if name != "all" && name != b.name {
@@ -92,13 +91,12 @@ func plant(name string, seeds uint64) error {
 		if err != nil {
 			return err
 		}
-		tried = true
 		if finding == "" {
 			finding, missed = "MISSED", append(missed, b.name)
 		}
 		fmt.Printf("%-20s %s\n", b.name, finding)
 	}
-	if !tried {
+	if name != "all" && !slices.Contains(names, name) {
 		return fmt.Errorf("no bug is named %q; there are %s", name, strings.Join(names, ", "))
 	}
 	if missed != nil {
@@ -121,26 +119,17 @@ func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 		return "", err
 	}
 	defer os.RemoveAll(dir)
-	source, overlay, program := filepath.Join(dir, "bug.go"), filepath.Join(dir, "overlay.json"), filepath.Join(dir, "simulate.exe")
-	mapping, err := json.Marshal(map[string]any{"Replace": map[string]string{path: source}})
-	if err != nil {
+	source, overlay := filepath.Join(dir, "bug.go"), filepath.Join(dir, "overlay.json")
+	mapping := fmt.Appendf(nil, `{"Replace": {%q: %q}}`, path, source)
+	if err := errors.Join(os.WriteFile(source, []byte(text), 0o600), os.WriteFile(overlay, mapping, 0o600)); err != nil {
 		return "", err
 	}
-	for name, data := range map[string][]byte{source: []byte(text), overlay: mapping} {
-		if err := os.WriteFile(name, data, 0o600); err != nil {
-			return "", err
-		}
-	}
-	build := exec.Command("go", "build", "-overlay", overlay, "-o", program, "./internal/cmd/simulate")
-	run := exec.Command(program, "-failures", "1", "-seeds", fmt.Sprint(seeds))
+	args := []string{"run", "-overlay", overlay, "./internal/cmd/simulate", "-failures", "1"}
 	if slices.Contains(layerBugs, b) {
-		build = exec.Command("go", "test", "-c", "-vet=off", "-overlay", overlay, "-o", program, "./internal/test/layers")
-		run = exec.Command(program, "-test.run", "Model", "-test.failfast", "-seeds", fmt.Sprint(seeds))
+		args = []string{"test", "-overlay", overlay, "-vet=off", "-timeout=0", "./internal/test/layers", "-run", "Model", "-failfast"}
 	}
-	build.Dir = root
-	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("build with %s: %w\n%s", b.name, err, out)
-	}
+	run := exec.Command("go", append(args, "-seeds", fmt.Sprint(seeds))...)
+	run.Dir = root
 	out, err := run.CombinedOutput()
 	if err == nil {
 		return "", nil

@@ -37,12 +37,12 @@ func (w *world) passOnlyPings(n *node) {
 	})
 }
 
+func (o *op) needsApplication() bool { return o.Kind == rxd.OpSend || o.Flags&rxd.HasData != 0 }
+
 // hasPendingSend reports whether a message may be waiting for peer's application,
 // with other operations behind it.
 func (n *node) hasPendingSend(peer *node) bool {
-	return slices.ContainsFunc(n.pending, func(o *op) bool {
-		return (o.peer == peer || peer == nil) && (o.Kind == rxd.OpSend || o.Flags&rxd.HasData != 0)
-	})
+	return slices.ContainsFunc(n.pending, func(o *op) bool { return (o.peer == peer || peer == nil) && o.needsApplication() })
 }
 
 // shutdownTimeouts allows for peers that are paused or cut off one after another.
@@ -51,7 +51,7 @@ const shutdownTimeouts = 40
 // cancelWaitsForApplications cancels n's sends, and reports whether none is left.
 func (w *world) cancelWaitsForApplications(n *node) bool {
 	for _, o := range slices.Clone(n.pending) {
-		if o.Kind == rxd.OpSend || o.Flags&rxd.HasData != 0 {
+		if o.needsApplication() {
 			w.cancelOp(o)
 		}
 	}

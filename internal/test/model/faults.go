@@ -3,13 +3,11 @@ package model
 import (
 	"errors"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
-	"github.com/udpfab/udpfab/udpx"
 )
 
 // The faults in this file give no operation the right to fail.
@@ -96,8 +94,6 @@ func (w *world) killRoute(n *node) {
 	}
 }
 
-func (w *world) isOnDeadRoute(d *sim.Datagram) bool { return w.deadRoute == route{d.From, d.To} }
-
 func (w *world) neglectQueue(n *node) {
 	p := n.process
 	p.neglected = true
@@ -137,15 +133,4 @@ func (w *world) doubtSender(n, peer *node) {
 // idle lets sessions grow old enough to be checked before use, or to lapse.
 func (w *world) idle(*node) {
 	w.run(time.Duration(w.rand.Float64() * 14 * float64(w.timeout)))
-}
-
-// failSends has n's link refuse a share of its trains.
-func (w *world) failSends(n *node, share float64) {
-	err := pick(w, syscall.EPERM, syscall.ENOBUFS)
-	n.host.SendError = func(udpx.Route, int) error {
-		if w.chance(share) {
-			return err
-		}
-		return nil
-	}
 }

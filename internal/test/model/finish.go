@@ -53,12 +53,12 @@ func (w *world) receiveAll() {
 	w.cancelReceives()
 	var open [maxNodes][2]*op
 	var stuck *op
-	supply := func() bool {
+	supply := func() {
 		stuck = nil
 		for i, n := range w.nodes {
 			for kind, r := range open[i] {
 				if r == nil || r.ended != 0 {
-					open[i][kind] = w.receiveAny(n, kind == 1)
+					open[i][kind] = w.receiveAny(n, rxd.Alloc|messageKinds[kind])
 				}
 			}
 			w.claim(n)
@@ -73,17 +73,13 @@ func (w *world) receiveAll() {
 				}
 			}
 		}
-		return stuck == nil && !slices.ContainsFunc(w.nodes, func(n *node) bool { return !n.caughtUp() })
 	}
 	// A receive that completes at once makes no event, so look again until none does.
 	settled := func() bool {
-		for {
-			done := supply()
-			if !slices.ContainsFunc(w.nodes, func(n *node) bool { return !n.caughtUp() }) {
-				return done
-			}
+		for supply(); slices.ContainsFunc(w.nodes, func(n *node) bool { return !n.caughtUp() }); supply() {
 			w.observe()
 		}
+		return stuck == nil
 	}
 	if !w.await(100*w.timeout, settled) {
 		w.failf("guarantee 1: %v never ends", stuck)
@@ -93,11 +89,15 @@ func (w *world) receiveAll() {
 	w.cancelReceives()
 }
 
-func (w *world) receiveAny(n *node, tagged bool) *op {
+// messageKinds has the flags of the two kinds of message, which no one receive can match.
+var messageKinds = [...]rxd.Flags{0, rxd.Tagged}
+
+// receiveAny posts a receive that matches every message of its kind. It returns nil if that is refused.
+func (w *world) receiveAny(n *node, flags rxd.Flags) *op {
 	r := w.newOp(n, rxd.OpRecv, nil)
-	r.Flags = rxd.Alloc
-	if tagged {
-		r.Flags, r.Ignore = rxd.Alloc|rxd.Tagged, ^uint64(0)
+	r.Flags = flags
+	if flags&rxd.Tagged != 0 {
+		r.Ignore = ^uint64(0)
 	}
 	if !w.postReceive(r) {
 		return nil
@@ -124,12 +124,7 @@ func (w *world) checkSilence() {
 		w.failf("guarantee 6: with nothing pending, %d packets were sent; timers left: %v", w.net.Stats.Sent-sent, !w.net.Idle())
 	}
 	for _, n := range w.nodes {
-		inserted, own := 0, 0
-		for _, peer := range w.nodes {
-			if !peer.nat || peer == n {
-				inserted++
-			}
-		}
+		inserted, own := len(w.known(n)), 0
 		if _, ok := n.ep.PeerStats(n.handles[n.index]); ok {
 			own = 1
 		}

@@ -26,7 +26,7 @@ type region struct {
 	counter    cq.Counter
 
 	shadow []byte
-	doubts []doubt // by byte; nil while there are none
+	doubts []doubt // by byte
 	ops    []*op
 	next   int // the first of ops that is not yet in the shadow
 }
@@ -73,7 +73,7 @@ func (w *world) newRegion(target *node, largest int) *region {
 	const both = rxd.RemoteRead | rxd.RemoteWrite
 	size := (largest + 4096) &^ 7
 	r := &region{owner: target.process, fenced: poisoned(size + 2*fence), shadow: bytes.Clone(content(w.stamp(), size))}
-	r.mem, r.rights = r.fenced[fence:][:size], both
+	r.mem, r.doubts, r.rights = r.fenced[fence:][:size], make([]doubt, size), both
 	if w.chance(0.1) {
 		r.rights = pick(w, rxd.RemoteRead, rxd.RemoteWrite)
 	}
@@ -257,19 +257,11 @@ func (r *region) combine(fn rxd.AtomicOp, at int, operands []byte) {
 		} else {
 			le.PutUint64(r.shadow[at:], max(old, operand))
 		}
-		if r.doubts != nil {
-			r.doubt(at, 8, slices.Max(r.doubts[at:at+8]))
-		}
+		r.doubt(at, 8, slices.Max(r.doubts[at:at+8]))
 	}
 }
 
 func (r *region) doubt(at, n int, d doubt) {
-	if r.doubts == nil {
-		if d == sure {
-			return
-		}
-		r.doubts = make([]doubt, len(r.mem))
-	}
 	for i, old := range r.doubts[at:][:n] {
 		if old != forGood {
 			r.doubts[at+i] = d
@@ -279,16 +271,10 @@ func (r *region) doubt(at, n int, d doubt) {
 
 // differs returns the first offset at which b, found at the given one, is wrong; or -1.
 func (r *region) differs(at int, b []byte) int {
-	for len(b) > 0 {
-		n := min(len(b), 512)
-		if !bytes.Equal(b[:n], r.shadow[at:at+n]) {
-			for i, c := range b[:n] {
-				if c != r.shadow[at+i] && (r.doubts == nil || r.doubts[at+i] == sure) {
-					return at + i
-				}
-			}
+	for i, c := range b {
+		if c != r.shadow[at+i] && r.doubts[at+i] == sure {
+			return at + i
 		}
-		at, b = at+n, b[n:]
 	}
 	return -1
 }

@@ -17,6 +17,7 @@ import (
 	"io"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"runtime/debug"
 	"time"
 
@@ -38,6 +39,7 @@ func (c Counts) Add(other Counts) {
 // panic. If trace is not nil it gets a line for each step, entry and packet.
 func Run(seed uint64, trace io.Writer) (counts Counts, err error) {
 	w := &world{net: sim.New(seed), trace: trace, counts: Counts{}, byLen: make(map[int][]*op)}
+	w.credit = make(map[netip.AddrPort]int)
 	w.rand, w.noExpress = w.net.Rand, seed%5 == 0
 	defer func() {
 		switch r := recover().(type) {

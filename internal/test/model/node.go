@@ -3,6 +3,7 @@ package model
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -97,7 +98,7 @@ func (w *world) build() {
 		w.counts["certificates"]++
 	}
 	w.net.Faults = w.randomFaults()
-	w.startTap()
+	w.corruption, w.net.Hook = pick(w, 0, 0, 0.03), w.see
 	w.logf("timeout %v, secret %v, TLS %v, rails %v, express %v, %+v", w.timeout, w.secret != nil, w.tls != nil, w.rails, !w.noExpress, w.net.Faults)
 
 	format := pick(w, "10.%d.0.%d", "10.%d.0.%d", "fd00:%d::%d")
@@ -146,12 +147,15 @@ func (w *world) start(n *node) {
 		p.queues = append(p.queues, queue{ep.TxCQ(), ep.TxCQ().Ready()})
 	}
 	n.process, n.past = p, append(n.past, p)
-	for _, peer := range w.nodes {
-		if !peer.nat || peer == n {
-			w.insert(n, peer)
-		}
+	for _, peer := range w.known(n) {
+		w.insert(n, peer)
 	}
 	w.logf("%v: started", n)
+}
+
+// known returns the nodes whose addresses n can insert.
+func (w *world) known(n *node) []*node {
+	return slices.DeleteFunc(slices.Clone(w.nodes), func(peer *node) bool { return peer.nat && peer != n })
 }
 
 func (w *world) insert(n, peer *node) {

@@ -101,8 +101,8 @@ func (w *world) post(o *op) bool {
 	return w.posted(o, err)
 }
 
-// postAll offers operations of one endpoint in one call, and returns those accepted.
-func (w *world) postAll(ops []*op) []*op {
+// postAll offers operations of one endpoint in one call.
+func (w *world) postAll(ops []*op) {
 	batch := make([]rxd.Op, len(ops))
 	for i, o := range ops {
 		batch[i] = o.Op
@@ -114,7 +114,6 @@ func (w *world) postAll(ops []*op) []*op {
 	if n < len(ops) && w.posted(ops[n], err) {
 		w.failf("%v was refused without an error", ops[n])
 	}
-	return ops[:n]
 }
 
 // posted takes an endpoint's answer to a post.

@@ -3,11 +3,13 @@ package model
 import (
 	"context"
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // The faults in this file can end sessions.
@@ -124,7 +126,13 @@ func (w *world) refuseSends(n *node) {
 		return
 	}
 	length, share := w.outageLength(), pick(w, 0.03, 1)
-	w.failSends(n, share)
+	err := pick(w, syscall.EPERM, syscall.ENOBUFS)
+	n.host.SendError = func(udpx.Route, int) error {
+		if w.chance(share) {
+			return err
+		}
+		return nil
+	}
 	if share == 1 {
 		w.isolate(n, length, false)
 	}
@@ -165,14 +173,10 @@ func (w *world) close(n *node) {
 func (w *world) sweep(n *node) bool {
 	_, err := n.ep.Post() // or a message to itself with More would arrive behind the first Peek
 	w.must(err)
-	for _, tagged := range [...]rxd.Flags{0, rxd.Tagged} {
+	for _, kind := range messageKinds {
 		for {
-			r := w.newOp(n, rxd.OpRecv, nil)
-			r.Flags = rxd.Peek | rxd.Discard | tagged
-			if tagged != 0 {
-				r.Ignore = ^uint64(0)
-			}
-			if !w.postReceive(r) {
+			r := w.receiveAny(n, rxd.Peek|rxd.Discard|kind)
+			if r == nil {
 				return false
 			}
 			w.drain(n)
@@ -224,8 +228,8 @@ func (w *world) collect(n *node) (left bool) {
 		}
 		w.drain(n)
 	}
-	for _, tagged := range [...]bool{false, true} {
-		for w.receiveAny(n, tagged) != nil {
+	for _, kind := range messageKinds {
+		for w.receiveAny(n, rxd.Alloc|kind) != nil {
 			w.drain(n)
 			w.counts["received after Shutdown"]++
 			left = true

@@ -23,12 +23,6 @@ type tap struct {
 
 const maxRecorded = 256
 
-func (w *world) startTap() {
-	w.corruption = pick(w, 0, 0, 0.03)
-	w.credit = make(map[netip.AddrPort]int)
-	w.net.Hook = w.see
-}
-
 func (w *world) see(d *sim.Datagram) (keep bool) {
 	var h wire.Header
 	from, to := w.nodeAt(d.From.Addr()), w.nodeAt(d.To.Addr())
@@ -47,9 +41,7 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 			w.failf("guarantee 8: %v has sent %v %d bytes more than it got from there", from, d.To, -w.credit[d.To])
 		}
 		return false
-	case w.isOnDeadRoute(d):
-		return false
-	case from.muted, len(d.Data) > pingSize && from.to[to.index].pingsOnly:
+	case w.deadRoute == route{d.From, d.To}, from.muted, len(d.Data) > pingSize && from.to[to.index].pingsOnly:
 		return false
 	case h.Type == wire.TypeWelcome, h.Type == wire.TypeTLS && h.Session != 0 && !from.sessions[h.Session]:
 		from.sessions[h.Number], to.sessions[h.Number] = true, true
