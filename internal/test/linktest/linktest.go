@@ -23,7 +23,7 @@ type Pair struct {
 	A, B udpx.Link
 	// ToA and ToB are the routes to each. Unset, they are its LocalAddr.
 	ToA, ToB udpx.Route
-	// Simulated says that the links' clock advances in Recv. They are spared the tests of Arm.
+	// Simulated says that the links' clock advances in Recv. They wake no sleeper.
 	Simulated bool
 	// NoECN says that the links do not carry ECN bits.
 	NoECN bool

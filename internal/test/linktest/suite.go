@@ -130,9 +130,7 @@ func (p suite) Lending(t *testing.T) {
 	send(t, p.B, lent[0].Route, more, 1000, udpx.NotECT)
 	Recv(t, p.A, 20, p.B)
 	p.B.Stats()
-	if !p.Simulated {
-		NewSleeper(t).Arm(p.B)
-	}
+	NewSleeper(t).Arm(p.B)
 	Same(t, lent[0].Data, data)
 
 	var got []byte // one packet at a time loses none
@@ -312,9 +310,7 @@ func (p suite) Close(t *testing.T) {
 	p.Reply(t)
 	Send(t, p.A, p.ToB, []byte("unread"))
 	Queue(p.B, p.ToA, []byte("unsent"), 6, udpx.Train{})
-	if !p.Simulated {
-		NewSleeper(t).Arm(p.B)
-	}
+	NewSleeper(t).Arm(p.B)
 	Equal(t, "the error of Close", p.B.Close(), nil)
 	if s := p.B.Stats(); s.RxPackets != 1 || p.B.Info().Name == "" {
 		t.Errorf("after Close, Stats = %+v and Info = %+v", s, p.B.Info())

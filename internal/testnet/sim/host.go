@@ -138,7 +138,8 @@ func (h *Host) freePort() uint16 {
 	const first = 1 << 15
 	for range first {
 		h.lastPort = max(h.lastPort+1, first)
-		if h.linkOn(h.lastPort) == nil && h.private[h.lastPort] == 0 && h.spares[h.lastPort] == nil {
+		bound := slices.ContainsFunc(h.links, func(l *link) bool { return l.port == h.lastPort })
+		if !bound && h.private[h.lastPort] == 0 && h.spares[h.lastPort] == nil {
 			return h.lastPort
 		}
 	}
@@ -174,14 +175,6 @@ func (l *link) conflictsWith(o *link) bool {
 	return overlap && (!l.shared || !o.shared || l.context == o.context)
 }
 
-// linkOn returns one of the links that have a port, or nil.
-func (h *Host) linkOn(port uint16) *link {
-	if i := slices.IndexFunc(h.links, func(l *link) bool { return l.port == port }); i >= 0 {
-		return h.links[i]
-	}
-	return nil
-}
-
 // receiver returns the link that an arriving packet belongs to, or nil.
 func (h *Host) receiver(p *packet) *link {
 	port, reachable := h.privatePort(p.To.Port(), p.From)
@@ -198,19 +191,11 @@ func (h *Host) receiver(p *packet) *link {
 		case l.port != port || !l.listensOn(p.To.Addr()):
 		case l.context == 0:
 			rest = l
-		case p.train != 0 && l.context == p.lead, p.train == 0 && l.context == byteAt(p.Data, l.contextOffset):
+		case l.context == int(p.train.head[l.contextOffset]):
 			return l
 		}
 	}
 	return rest
-}
-
-// byteAt returns zero for a datagram that is too short.
-func byteAt(b []byte, offset int) int {
-	if offset < len(b) {
-		return int(b[offset])
-	}
-	return 0
 }
 
 func (h *Host) mtu() int        { return cmp.Or(h.MTU, 1500) }

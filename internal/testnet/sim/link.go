@@ -35,8 +35,7 @@ type link struct {
 	closed                 bool
 	polled                 clock.Instant // when step last ran
 
-	step  func() clock.Instant // nil without an attached endpoint
-	waker *udpx.Waker
+	step func() clock.Instant // nil without an attached endpoint
 
 	report     func(udpx.ICMPError, []byte)
 	complaints []complaint
@@ -69,7 +68,7 @@ func (l *link) wake() {
 	}
 }
 
-// fire polls the endpoint, or wakes whoever armed the link.
+// fire polls the endpoint.
 func (l *link) fire(n *Network) (visible bool) {
 	h := l.host
 	if h.paused {
@@ -77,10 +76,6 @@ func (l *link) fire(n *Network) (visible bool) {
 			h.overdue = append(h.overdue, l)
 		}
 		return true
-	}
-	if l.waker != nil {
-		l.waker.Wake()
-		l.waker = nil
 	}
 	if l.step != nil {
 		l.polled = n.now
@@ -105,7 +100,7 @@ func (l *link) accept(p *packet) bool {
 	p.arrived = l.host.net.now
 	l.waiting += cost(p)
 	*l.inbox.Push() = p
-	if l.step != nil || l.waker != nil {
+	if l.step != nil {
 		l.wakeAt(p.arrived)
 	}
 	return true
@@ -161,12 +156,12 @@ func (l *link) run() (count, size int) {
 	first := *l.inbox.At(0)
 	segment := len(first.Data)
 	count, size = 1, segment
-	if first.train == 0 || l.host.NoOffload {
+	if first.train.id == 0 || l.host.NoOffload {
 		return count, size
 	}
 	for size == count*segment && count < min(l.inbox.Len(), maxSegments) {
 		p := *l.inbox.At(count)
-		if p.train != first.train || p.ECN != first.ECN || p.From != first.From || p.To != first.To ||
+		if p.train.id != first.train.id || p.ECN != first.ECN || p.From != first.From || p.To != first.To ||
 			len(p.Data) == 0 || len(p.Data) > segment || size+len(p.Data) > maxDatagram {
 			break
 		}
@@ -252,20 +247,17 @@ func (l *link) transmit(p *packet, count int) error {
 			return err
 		}
 	}
-	var train uint64
-	var lead int
+	var t train
 	if count > 1 {
 		h.net.sequence++
-		train = h.net.sequence
-		if peer := h.net.hosts.Get(r.Peer.Addr()); peer != nil && peer.linkOn(r.Peer.Port()) != nil {
-			lead = byteAt(p.Data[:p.segment], peer.linkOn(r.Peer.Port()).contextOffset)
-		}
+		t.id = h.net.sequence
+		copy(t.head[:], p.Data[:p.segment])
 	}
 	d := Datagram{From: netip.AddrPortFrom(from, h.publicPort(l.sourcePort(r), r.Peer)), To: r.Peer, ECN: p.ECN}
 	for i := range count {
 		end := min((i+1)*p.segment, len(p.Data))
 		d.Data = p.Data[i*p.segment : end : end]
-		h.net.send(h, d, train, lead)
+		h.net.send(h, d, t)
 	}
 	return nil
 }
@@ -296,10 +288,9 @@ func (l *link) source(r udpx.Route) (netip.Addr, error) {
 	return from, syscall.ENETUNREACH
 }
 
-// Arm takes a nil waker from an attached endpoint, which every arrival polls.
-func (l *link) Arm(w *udpx.Waker) (ready bool) {
+// Arm has no use for a waker, since every arrival polls the attached endpoint.
+func (l *link) Arm(*udpx.Waker) (ready bool) {
 	l.unreserve()
-	l.waker = w
 	return l.inbox.Len() > 0 || len(l.complaints) > 0 || len(l.outbox) > 0 && l.host.stalled <= l.host.net.now
 }
 
@@ -334,7 +325,7 @@ func (l *link) Stats() udpx.LinkStats { return l.stats }
 // Close leaves its packets to the garbage collector, but for those lent, which it wipes.
 func (l *link) Close() error {
 	h := l.host
-	l.closed, l.step, l.waker = true, nil, nil
+	l.closed, l.step = true, nil
 	l.inbox.Reset()
 	l.lent, l.outbox = freeAll(l.lent), nil
 	h.net.cancel(&l.event)

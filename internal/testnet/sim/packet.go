@@ -23,9 +23,8 @@ type Datagram struct {
 type packet struct {
 	event
 	Datagram
-	room    []byte        // all of the buffer under Data
-	train   uint64        // the same for datagrams that left together; zero if alone
-	lead    int           // the train's first datagram's byte at ContextOffset
+	room    []byte // all of the buffer under Data
+	train   train
 	ahead   journey       // through a fabric
 	arrived clock.Instant // at the receiver
 	spare   uint16        // the receiver's spare port that it came to, or zero
@@ -34,6 +33,12 @@ type packet struct {
 	route   udpx.Route
 	segment int
 	token   uint64
+}
+
+// A train is datagrams that left together. They all go to the context that the first names.
+type train struct {
+	id   uint64   // zero for a datagram that is alone
+	head [32]byte // of the first, with room for any ContextOffset
 }
 
 // pools holds packets by the logarithm of their room. All networks share them,
@@ -51,11 +56,14 @@ func newPacket(size int) *packet {
 	return p
 }
 
-func copyOf(d Datagram) *packet {
+func copyOf(d Datagram, t train) *packet {
+	if t.id == 0 {
+		copy(t.head[:], d.Data)
+	}
 	p := newPacket(len(d.Data))
 	copy(p.Data, d.Data)
 	d.Data = p.Data
-	p.Datagram = d
+	p.Datagram, p.train = d, t
 	return p
 }
 

@@ -112,11 +112,11 @@ func (n *Network) Heal(a, b *Host) {
 // the path. From may be any address.
 func (n *Network) Inject(d Datagram) {
 	n.Stats.Sent++
-	n.schedule(&copyOf(d).event, n.now.Add(d.Delay))
+	n.schedule(&copyOf(d, train{}).event, n.now.Add(d.Delay))
 }
 
 // send carries a copy of d from src towards its destination.
-func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
+func (n *Network) send(src *Host, d Datagram, t train) {
 	n.Stats.Sent++
 	if n.Hook != nil {
 		n.seen = d
@@ -130,8 +130,8 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 	dst := n.hosts.Get(d.To.Addr())
 	ahead := src.journeyTo(dst, &d)
 	launch := func(at clock.Instant) {
-		p := copyOf(d)
-		p.train, p.lead, p.ahead = train, lead, ahead
+		p := copyOf(d, t)
+		p.ahead = ahead
 		n.schedule(&p.event, at.Add(d.Delay))
 	}
 	if dst == src {
@@ -148,7 +148,7 @@ func (n *Network) send(src *Host, d Datagram, train uint64, lead int) {
 		n.Stats.TooBig++
 		return
 	}
-	if n.partitions[[2]*Host{src, dst}] || f.DropTrains && train != 0 || n.chance(f.Loss) {
+	if n.partitions[[2]*Host{src, dst}] || f.DropTrains && t.id != 0 || n.chance(f.Loss) {
 		n.Stats.Lost++
 		return
 	}

@@ -17,7 +17,7 @@
 //
 // Time passes only in Run, RunUntil and Step, so use the calls that never block:
 // Post and Read, not Do and Wait; [Network.Go] runs Shutdown. Every exported field
-// may be changed at any time, from At, After and the hook too. Nothing is safe for
+// may be changed at any time, from After and the hook too. Nothing is safe for
 // concurrent use, but separate networks may run in parallel.
 package sim
 
@@ -96,12 +96,8 @@ func (n *Network) Now() clock.Instant { return n.now }
 // Elapsed returns the virtual time since Start.
 func (n *Network) Elapsed() time.Duration { return n.now.Sub(Start) }
 
-// At calls f at time t, or next if that has passed. Calls for the same time
-// keep their order.
-func (n *Network) At(t clock.Instant, f func()) { n.schedule(&event{action: call(f)}, t) }
-
-// After calls f once d has passed.
-func (n *Network) After(d time.Duration, f func()) { n.At(n.now.Add(d), f) }
+// After calls f once d has passed. Calls for the same time keep their order.
+func (n *Network) After(d time.Duration, f func()) { n.schedule(&event{action: call(f)}, n.now.Add(d)) }
 
 // Run lets d pass.
 func (n *Network) Run(d time.Duration) { n.RunUntil(func() bool { return false }, d) }
