@@ -14,8 +14,6 @@ import (
 
 // A channelSet is the ways in which an endpoint can carry a session.
 type channelSet struct {
-	// all has loop and wire.
-	all []channel.Carrier
 	// wire takes the link's packets, and reaches every address. What it can
 	// carry is what the endpoint accepts, whichever channel then carries it.
 	wire   channel.Channel
@@ -43,27 +41,13 @@ func (c *channelSet) open(w Wire, cfg channel.Config, opts native.Options, simul
 	}
 	c.limits = c.wire.Limits()
 	c.loop = loop.New(cfg, channel.Address{AddrPort: local, Context: opts.Context})
-	c.all = []channel.Carrier{c.loop, c.wire}
 	return nil
 }
 
-func (c *channelSet) deadline() clock.Instant {
-	at := clock.Never
-	for _, ch := range c.all {
-		at = min(at, ch.Deadline())
-	}
-	return at
-}
-
-func (c *channelSet) shutdown() {
-	for _, ch := range c.all {
-		ch.Shutdown()
-	}
-}
-
 func (c *channelSet) close(now clock.Instant, err error) {
-	for _, ch := range c.all {
-		ch.Close(now, err)
+	if c.wire != nil {
+		c.loop.Close(err)
+		c.wire.Close(now, err)
 	}
 	if c.host != nil {
 		c.host.Close()

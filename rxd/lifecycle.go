@@ -60,7 +60,8 @@ func (e *Endpoint) shutdown(ctx context.Context) error {
 		e.engine.Lock()
 		if e.life.phase != closed {
 			e.life.advance(goodbye, net.ErrClosed)
-			e.channels.shutdown()
+			e.channels.loop.Close(net.ErrClosed) // It has nobody to say goodbye to.
+			e.channels.wire.Shutdown()
 			e.dirty = true
 		}
 		e.unlock()

@@ -35,7 +35,7 @@ type operation struct {
 	trigger *trigger // set while it waits for a counter
 	destination
 
-	inByID  container.Node[operation]
+	inByID  container.Entry[operation]
 	request request // the one that embeds it
 }
 
@@ -84,7 +84,8 @@ func (t *operationTable) newReceive(e *Endpoint, id uint64) (r *receive) {
 
 func (t *operationTable) adopt(e *Endpoint, r request) {
 	o := r.common()
-	o.e, o.request, o.inByID.Owner = e, r, o
+	o.e, o.request = e, r
+	o.inByID.Init(o)
 	t.all = append(t.all, o)
 }
 
@@ -100,7 +101,7 @@ func (t *operationTable) begin(o *operation, id uint64) {
 func (t *operationTable) end(o *operation) {
 	o.pending = false
 	if o.inByID.Listed() {
-		t.byID.Remove(o.id, &o.inByID)
+		t.byID.Remove(&o.inByID)
 	}
 }
 
@@ -116,5 +117,8 @@ func (t *operationTable) oldestWithID(id uint64) *operation {
 	}
 	t.steps += len(t.recent) + 1
 	t.recent = t.recent[:0]
-	return t.byID.Get(id).First()
+	if oldest := t.byID.First(id); oldest != nil {
+		return oldest.Element
+	}
+	return nil
 }

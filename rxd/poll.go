@@ -76,20 +76,21 @@ func (p *poller) Due() clock.Instant {
 }
 
 func (e *Endpoint) deadline() clock.Instant {
-	return min(e.channels.deadline(), e.inbound.holds.deadline())
+	if e.channels.loop.HasWork() {
+		return 0
+	}
+	return min(e.channels.wire.Deadline(), e.inbound.holds.deadline())
 }
 
 // transmit sends what the channels have, and reports whether there was anything.
 func (e *Endpoint) transmit(now clock.Instant, parking bool) (busy bool) {
-	for _, ch := range e.channels.all {
-		if busy {
-			// With a stale time, acks would understate how long they were held,
-			// and the peer would take the difference for a queue in the network.
-			now = e.engine.Now()
-		}
-		e.dirty = false
-		busy = ch.Transmit(now, parking) || busy
+	if busy = e.channels.loop.Run(); busy {
+		// With a stale time, acks would understate how long they were held,
+		// and the peer would take the difference for a queue in the network.
+		now = e.engine.Now()
 	}
+	e.dirty = false
+	busy = e.channels.wire.Transmit(now, parking) || busy
 	e.memory.lockRegion(nil)
 	if l := &e.link; l.unsent {
 		l.flush()

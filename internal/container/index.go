@@ -5,104 +5,104 @@ import (
 	"math/rand/v2"
 )
 
-// An Index keeps a List for each 64-bit key. The zero value is empty.
-//
-// It is a hash table with linear probing. Among many keys it costs one cache
-// miss where a built-in map costs three, and keys that come and go leave no
-// tombstones that would make it allocate.
-type Index[T any] struct {
-	slots []indexSlot[T] // its length is zero or a power of two
-	used  int
+// An Entry is an element's place in an Index.
+type Entry[T any] struct {
+	Node[Entry[T]] // among the entries with its key
+	key            uint64
+	chain          *Entry[T] // if it is the oldest of those, the oldest of the bucket's next key
+	Element        *T
 }
 
-// An indexSlot is free if its list is empty.
-type indexSlot[T any] struct {
-	key  uint64
-	list List[T]
+// Init ties e to the element that embeds it.
+func (e *Entry[T]) Init(element *T) { e.Owner, e.Element = e, element }
+
+// An Index keeps a List for each 64-bit key. The zero value is empty.
+//
+// It is a hash table whose chains run through the entries. For keys that come and
+// go, that is about three times as fast as a built-in map or linear probing.
+type Index[T any] struct {
+	buckets []*Entry[T] // its length is zero or a power of two
+	keys    int
 }
 
 const (
-	minIndexSlots = 4
-	// keptIndexSlots keeps a table of a working size from shrinking in steady state.
-	keptIndexSlots = 8192
+	minBuckets = 4
+	// keptBuckets keeps a table of a working size from shrinking in steady state.
+	keptBuckets = 8192
 )
 
 // indexSeed keeps a peer from choosing keys that collide.
 var indexSeed = [2]uint64{rand.Uint64(), rand.Uint64() | 1}
 
-func (x *Index[T]) home(key uint64) int {
+// find returns the link to the oldest entry of a key, or else the nil that ends its chain.
+func (x *Index[T]) find(key uint64) **Entry[T] {
 	hi, lo := bits.Mul64(key^indexSeed[0], indexSeed[1])
-	return int((hi^lo)*0x9e3779b97f4a7c15>>33) & (len(x.slots) - 1)
-}
-
-// find returns the slot that has the key, or else the free one that would.
-func (x *Index[T]) find(key uint64) int {
-	i := x.home(key)
-	for !x.slots[i].list.Empty() && x.slots[i].key != key {
-		i = (i + 1) & (len(x.slots) - 1)
+	link := &x.buckets[int((hi^lo)*0x9e3779b97f4a7c15>>33)&(len(x.buckets)-1)]
+	for *link != nil && (*link).key != key {
+		link = &(*link).chain
 	}
-	return i
+	return link
 }
 
 // Empty reports whether the index has no element.
-func (x *Index[T]) Empty() bool { return x.used == 0 }
+func (x *Index[T]) Empty() bool { return x.keys == 0 }
 
-// Get returns the list of a key, which is good until the index next changes.
-func (x *Index[T]) Get(key uint64) List[T] {
-	if x.used == 0 {
-		return List[T]{}
+// First returns the oldest entry of a key, or nil.
+func (x *Index[T]) First(key uint64) *Entry[T] {
+	if x.keys == 0 {
+		return nil
 	}
-	return x.slots[x.find(key)].list
+	return *x.find(key)
 }
 
-// Insert adds n to the list of a key.
-func (x *Index[T]) Insert(key uint64, n *Node[T], seq uint64) {
-	if 2*x.used >= len(x.slots) {
-		x.resize(max(minIndexSlots, 2*len(x.slots)))
+// Insert adds e to the list of a key.
+func (x *Index[T]) Insert(key uint64, e *Entry[T], seq uint64) {
+	if 2*x.keys >= len(x.buckets) {
+		x.resize(max(minBuckets, 2*len(x.buckets)))
 	}
-	s := &x.slots[x.find(key)]
-	if s.list.Empty() {
-		s.key = key
-		x.used++
+	link := x.find(key)
+	var list List[Entry[T]]
+	if first := *link; first != nil {
+		list.head, e.chain = &first.Node, first.chain
+	} else {
+		x.keys++
 	}
-	s.list.Insert(n, seq)
+	e.key = key
+	list.Insert(&e.Node, seq)
+	*link = list.First()
 }
 
-// Remove takes n out of the list of a key.
-func (x *Index[T]) Remove(key uint64, n *Node[T]) {
-	i := x.find(key)
-	x.slots[i].list.Remove(n)
-	if !x.slots[i].list.Empty() {
+// Remove takes e out.
+func (x *Index[T]) Remove(e *Entry[T]) {
+	link := x.find(e.key)
+	list, rest := List[Entry[T]]{&(*link).Node}, (*link).chain
+	list.Remove(&e.Node)
+	e.chain = nil
+	if first := list.First(); first != nil {
+		*link, first.chain = first, rest
 		return
 	}
-	// Whatever had to probe past the slot that is now free must move up, or it
-	// could not be found.
-	mask := len(x.slots) - 1
-	for j := (i + 1) & mask; !x.slots[j].list.Empty(); j = (j + 1) & mask {
-		if (j-x.home(x.slots[j].key))&mask >= (j-i)&mask {
-			x.slots[i], x.slots[j] = x.slots[j], indexSlot[T]{}
-			i = j
-		}
-	}
-	x.used--
-	if len(x.slots) > keptIndexSlots && x.used < len(x.slots)/16 {
-		x.resize(len(x.slots) / 4)
+	*link = rest
+	x.keys--
+	if len(x.buckets) > keptBuckets && x.keys < len(x.buckets)/16 {
+		x.resize(len(x.buckets) / 4)
 	}
 }
 
 func (x *Index[T]) resize(size int) {
-	old := x.slots
-	x.slots = make([]indexSlot[T], size)
-	for _, s := range old {
-		if !s.list.Empty() {
-			x.slots[x.find(s.key)] = s
+	old := x.buckets
+	x.buckets = make([]*Entry[T], size)
+	for _, rest := range old {
+		for e := rest; e != nil; e = rest {
+			rest, e.chain = e.chain, nil
+			*x.find(e.key) = e
 		}
 	}
 }
 
 // Trim gives up the memory of an empty index.
 func (x *Index[T]) Trim() {
-	if x.used == 0 {
-		x.slots = nil
+	if x.keys == 0 {
+		x.buckets = nil
 	}
 }

@@ -6,7 +6,7 @@ import (
 )
 
 func TestIndexAgreesWithMap(t *testing.T) {
-	type element struct{ Node[element] }
+	type element struct{ Entry[element] }
 	var x Index[element]
 	want, random, seq := map[uint64][]*element{}, rand.New(rand.NewPCG(1, 2)), uint64(0)
 	const tags = 20_000
@@ -16,21 +16,22 @@ func TestIndexAgreesWithMap(t *testing.T) {
 			tag := random.Uint64N(tags) << 40
 			if queue := want[tag]; random.Float64() < inserts && len(queue) < 3 {
 				e := new(element)
-				e.Owner, want[tag] = e, append(queue, e)
+				e.Init(e)
+				want[tag] = append(queue, e)
 				seq++
-				x.Insert(tag, &e.Node, seq)
+				x.Insert(tag, &e.Entry, seq)
 			} else if len(queue) > 0 {
-				if x.Get(tag).First() != queue[0] {
+				if x.First(tag).Element != queue[0] {
 					t.Fatalf("tag %#x does not give its oldest element", tag)
 				}
-				x.Remove(tag, &queue[0].Node)
+				x.Remove(&queue[0].Entry)
 				want[tag] = queue[1:]
-			} else if x.Get(tag).First() != nil {
+			} else if x.First(tag) != nil {
 				t.Fatalf("tag %#x gives an element, and has none", tag)
 			}
 		}
 	}
-	if x.used > 10 || len(x.slots) > keptIndexSlots {
-		t.Errorf("a drained table has %d tags in %d slots", x.used, len(x.slots))
+	if x.keys > 10 || len(x.buckets) > keptBuckets {
+		t.Errorf("a drained table has %d tags in %d buckets", x.keys, len(x.buckets))
 	}
 }

@@ -52,9 +52,8 @@ type Address struct {
 	Context uint8
 }
 
-// A Carrier opens sessions and moves their work along. An endpoint has several,
-// and chooses one for each session.
-type Carrier interface {
+// A Channel speaks a wire protocol over the endpoint's link.
+type Channel interface {
 	// Dial returns a new session, which opens once it has work. The caller
 	// has no other session with that address.
 	Dial(to Address, h Handler) Conn
@@ -62,7 +61,7 @@ type Carrier interface {
 	// it sent anything. If parking is set, the endpoint is about to sleep, so
 	// acks wait no longer for something to ride on.
 	Transmit(now clock.Instant, parking bool) bool
-	// Deadline returns when the carrier next has work, or clock.Never. Work that
+	// Deadline returns when the channel next has work, or clock.Never. Work that
 	// waits for room in the link does not count.
 	Deadline() clock.Instant
 
@@ -70,11 +69,6 @@ type Carrier interface {
 	Shutdown()
 	// Close ends every session at once with err. It may commit last packets.
 	Close(now clock.Instant, err error)
-}
-
-// A Channel is a Carrier that speaks a wire protocol over the endpoint's link.
-type Channel interface {
-	Carrier
 
 	// Limits says what the wire can carry.
 	Limits() Limits

@@ -12,14 +12,12 @@ import (
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
-// A Loop is a channel.Carrier with a session for each of the endpoint's own
-// addresses that is in use.
+// A Loop has a session for each of the endpoint's own addresses that is in use.
 type Loop struct {
 	cfg   channel.Config
 	local channel.Address
 	found []channel.Address // see Adopt
 	conns []*conn
-	now   clock.Instant // of the last Transmit
 
 	packet []byte // in which the streams' frames pass
 	frames wire.Frames
@@ -49,9 +47,8 @@ func (l *Loop) Dial(to channel.Address, h channel.Handler) channel.Conn {
 	return c
 }
 
-// Transmit carries out what it can, and reports whether there was anything.
-func (l *Loop) Transmit(now clock.Instant, _ bool) (busy bool) {
-	l.now = now
+// Run carries out what it can, and reports whether there was anything.
+func (l *Loop) Run() (busy bool) {
 	for _, c := range l.conns {
 		busy = c.run() || busy
 		for ; c.hasFrames(); busy = true {
@@ -61,19 +58,13 @@ func (l *Loop) Transmit(now clock.Instant, _ bool) (busy bool) {
 	return busy
 }
 
-// Deadline implements channel.Carrier. A loop has no timers.
-func (l *Loop) Deadline() clock.Instant {
-	if slices.ContainsFunc(l.conns, (*conn).pending) || slices.ContainsFunc(l.conns, (*conn).hasFrames) {
-		return l.now
-	}
-	return clock.Never
+// HasWork reports whether Run would do anything.
+func (l *Loop) HasWork() bool {
+	return slices.ContainsFunc(l.conns, func(c *conn) bool { return c.pending() || c.hasFrames() })
 }
 
-// Shutdown ends every session at once, since there is nobody to say goodbye to.
-func (l *Loop) Shutdown() { l.Close(l.now, channel.ErrClosed) }
-
 // Close ends every session.
-func (l *Loop) Close(_ clock.Instant, err error) {
+func (l *Loop) Close(err error) {
 	conns := l.conns
 	l.conns = nil
 	for _, c := range conns {

@@ -47,9 +47,9 @@ type view[M any] struct {
 
 // A filing is a message's place in one view.
 type filing[M any] struct {
-	node container.Node[Message[M]]
-	view *view[M]
-	next *filing[M] // of the same message
+	entry container.Entry[Message[M]]
+	view  *view[M]
+	next  *filing[M] // of the same message
 }
 
 const (
@@ -147,8 +147,8 @@ func (x *Matcher[R, M]) oldestIn(s *messageSet[M], p Pattern) *M {
 func (x *Matcher[R, M]) search(s *messageSet[M], p Pattern) *Message[M] {
 	n, v := s.tagged.Front(), x.viewFor(s, p.Ignore)
 	if v != nil && v.last != nil {
-		if m := v.index.Get(p.key()).First(); m != nil {
-			return m
+		if e := v.index.First(p.key()); e != nil {
+			return e.Element
 		}
 		n = s.tagged.After(v.last)
 	}
@@ -213,16 +213,17 @@ func (x *Matcher[R, M]) file(v *view[M], n *container.Node[Message[M]]) {
 	if f.view != nil {
 		f = x.filings.Get()
 	}
-	f.node.Owner, f.view, f.next = m, v, m.filings
+	f.entry.Init(m)
+	f.view, f.next = v, m.filings
 	m.filings = f
-	v.index.Insert(m.Tag&^v.ignore, &f.node, n.Seq())
+	v.index.Insert(m.Tag&^v.ignore, &f.entry, n.Seq())
 }
 
 // unfile removes the filing that link points to from its view and its message.
 func (x *Matcher[R, M]) unfile(link **filing[M]) {
 	f := *link
-	m, v := f.node.Owner, f.view
-	v.index.Remove(m.Tag&^v.ignore, &f.node)
+	m, v := f.entry.Element, f.view
+	v.index.Remove(&f.entry)
 	if v.last.Owner == m {
 		v.last = v.set.tagged.Before(v.last)
 	}

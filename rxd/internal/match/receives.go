@@ -6,17 +6,17 @@ import "github.com/udpfab/udpfab/internal/container"
 type Receive[R any] struct {
 	Pattern // must not change while it is posted
 
-	node  container.Node[R]
+	entry container.Entry[R]
 	set   *receiveSet[R]
 	class *maskClass[R] // nil without a mask
 }
 
 // Init ties r to the value that embeds it.
-func (r *Receive[R]) Init(owner *R) { r.node.Owner = owner }
+func (r *Receive[R]) Init(owner *R) { r.entry.Init(owner) }
 
 // A receiveSet holds the posted receives that name one source, or none.
 type receiveSet[R any] struct {
-	untagged container.List[R]
+	untagged container.List[container.Entry[R]]
 	exact    container.Index[R]
 	masked   *maskSet[R] // nil until it is needed, which for most sources is never
 }
@@ -32,7 +32,7 @@ type maskSet[R any] struct {
 type maskClass[R any] struct {
 	ignore   uint64
 	receives container.Index[R]
-	inByMask container.Node[maskClass[R]]
+	inByMask container.Entry[maskClass[R]]
 	inByAge  container.Node[maskClass[R]] // no receive of the class is older than its Seq
 }
 
@@ -54,12 +54,12 @@ func (x *Matcher[R, M]) Post(r *Receive[R], from *Source[R, M], seq uint64) {
 	r.set = &x.scope(from).receives
 	switch {
 	case !r.Tagged:
-		r.set.untagged.Insert(&r.node, seq)
+		r.set.untagged.Insert(&r.entry.Node, seq)
 	case r.Ignore == 0:
-		r.set.exact.Insert(r.Tag, &r.node, seq)
+		r.set.exact.Insert(r.Tag, &r.entry, seq)
 	default:
 		r.class = x.classFor(r.set, r.Ignore, seq)
-		r.class.receives.Insert(r.key(), &r.node, seq)
+		r.class.receives.Insert(r.key(), &r.entry, seq)
 	}
 }
 
@@ -68,14 +68,17 @@ func (x *Matcher[R, M]) classFor(s *receiveSet[R], ignore, seq uint64) *maskClas
 	if s.masked == nil {
 		s.masked = new(maskSet[R])
 	}
-	c := s.masked.byMask.Get(ignore).First()
-	switch {
-	case c == nil:
-		c = x.classes.Get()
-		c.ignore, c.inByMask.Owner, c.inByAge.Owner = ignore, c, c
+	known := s.masked.byMask.First(ignore)
+	if known == nil {
+		c := x.classes.Get()
+		c.ignore, c.inByAge.Owner = ignore, c
+		c.inByMask.Init(c)
 		s.masked.byMask.Insert(ignore, &c.inByMask, seq)
 		s.masked.byAge.Insert(&c.inByAge, seq)
-	case seq < c.inByAge.Seq():
+		return c
+	}
+	c := known.Element
+	if seq < c.inByAge.Seq() {
 		s.masked.byAge.Remove(&c.inByAge)
 		s.masked.byAge.Insert(&c.inByAge, seq)
 	}
@@ -86,13 +89,13 @@ func (x *Matcher[R, M]) classFor(s *receiveSet[R], ignore, seq uint64) *maskClas
 func (x *Matcher[R, M]) Unpost(r *Receive[R]) {
 	switch c := r.class; {
 	case !r.Tagged:
-		r.set.untagged.Remove(&r.node)
+		r.set.untagged.Remove(&r.entry.Node)
 	case c == nil:
-		r.set.exact.Remove(r.Tag, &r.node)
+		r.set.exact.Remove(&r.entry)
 	default:
-		c.receives.Remove(r.key(), &r.node)
+		c.receives.Remove(&r.entry)
 		if c.receives.Empty() {
-			r.set.masked.byMask.Remove(c.ignore, &c.inByMask)
+			r.set.masked.byMask.Remove(&c.inByMask)
 			r.set.masked.byAge.Remove(&c.inByAge)
 			x.classes.Put(c)
 		}
@@ -105,36 +108,34 @@ func (x *Matcher[R, M]) Unpost(r *Receive[R]) {
 // ReceiveFor returns the oldest posted receive that takes a message from a
 // source, or nil. The receive stays posted.
 func (x *Matcher[R, M]) ReceiveFor(from *Source[R, M], l Label) *R {
-	var best *container.Node[R]
+	var best *container.Entry[R]
 	if l.Tagged {
 		best = x.oldestTagged(&x.anyone.receives, l.Tag, nil)
 		best = x.oldestTagged(&from.receives, l.Tag, best)
 	} else {
-		best = older(x.anyone.receives.untagged.Front(), from.receives.untagged.Front())
+		best = older(x.anyone.receives.untagged.First(), from.receives.untagged.First())
 	}
 	if best == nil {
 		return nil
 	}
-	return best.Owner
+	return best.Element
 }
 
 // oldestTagged returns the oldest among best and those of s that take a tag.
-func (x *Matcher[R, M]) oldestTagged(s *receiveSet[R], tag uint64, best *container.Node[R]) *container.Node[R] {
-	if !s.exact.Empty() {
-		best = older(best, s.exact.Get(tag).Front())
-	}
+func (x *Matcher[R, M]) oldestTagged(s *receiveSet[R], tag uint64, best *container.Entry[R]) *container.Entry[R] {
+	best = older(best, s.exact.First(tag))
 	if s.masked == nil {
 		return best
 	}
 	classes := s.masked.byAge
 	for n := classes.Front(); n != nil && (best == nil || n.Seq() < best.Seq()); n = classes.After(n) {
 		x.steps++
-		best = older(best, n.Owner.receives.Get(tag&^n.Owner.ignore).Front())
+		best = older(best, n.Owner.receives.First(tag&^n.Owner.ignore))
 	}
 	return best
 }
 
-func older[R any](a, b *container.Node[R]) *container.Node[R] {
+func older[R any](a, b *container.Entry[R]) *container.Entry[R] {
 	if a == nil || b != nil && b.Seq() < a.Seq() {
 		return b
 	}
