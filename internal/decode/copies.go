@@ -8,7 +8,6 @@ import (
 	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/decode/recent"
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 const (
@@ -26,9 +25,10 @@ const (
 // again with the same bytes, as libfabric's resends are. A packet was sent as
 // many times as the point that saw it most often has seen it.
 type copyFilter struct {
-	seed maphash.Seed
-	seen recent.Map[uint64, sightings]
+	seen recent.Map[uint64, sightings] // by the hash of an identity
 }
+
+var seed = maphash.MakeSeed()
 
 // sightings are the times that packets with one identity have been seen.
 type sightings struct {
@@ -42,43 +42,30 @@ type sightings struct {
 // An identity is what stays the same from hop to hop and under any useful snap
 // length.
 type identity struct {
-	head     [wire.HeaderLen]byte
-	len      int
-	cookie   bool
-	icmp     bool
-	src, dst netip.AddrPort
-}
-
-func newCopyFilter() copyFilter {
-	return copyFilter{maphash.MakeSeed(), recent.Map[uint64, sightings]{Limit: maxSightings}}
+	header       wire.Header
+	len          int
+	cookie, icmp bool
+	src, dst     netip.AddrPort
 }
 
 func identify(p *Packet) identity {
-	id := identity{len: p.Len, icmp: p.ICMP != nil}
-	if id.icmp && p.Native.Version == 0 { // the error quotes no more than the addresses
-		id.src, id.dst = p.Src, p.Dst
-		return id
-	}
-	if p.Wire == Native {
+	id := identity{len: p.Len, icmp: p.ICMP != nil, src: p.Src, dst: p.Dst}
+	switch f := &p.Libfabric; {
+	case p.Wire == Native && (!id.icmp || p.Native.Version != 0):
 		// Session ids are random, so we need no addresses, which NAT may change.
-		p.Native.Put(id.head[:])
-		id.cookie = p.Native.Cookie
-		return id
+		return identity{header: p.Native.Header, len: p.Len, cookie: p.Native.Cookie, icmp: id.icmp}
+	case id.icmp: // the error quotes no more than the addresses
+	case f.Type.Sequenced(): // a header that the snap length hid tells no more than this
+		id.header = wire.Header{Session: uint64(f.Peer), Number: f.Seq}
+	default:
+		id.header = wire.Header{To: uint8(f.Type), Session: uint64(f.Peer) ^ f.RTSAddr, Number: f.Seq}
 	}
-	f := &p.Libfabric
-	kind := f.Type
-	if kind.Sequenced() {
-		kind = fiwire.TypeData // a header that the snap length hid tells no more than this
-	}
-	h := wire.Header{To: uint8(kind), Session: uint64(f.Peer) ^ f.RTSAddr, Number: f.Seq}
-	h.Put(id.head[:])
-	id.src, id.dst = p.Src, p.Dst
 	return id
 }
 
 // isCopy notes that p was seen, and reports whether that sending of it was known already.
 func (c *copyFilter) isCopy(p *Packet) bool {
-	key := maphash.Comparable(c.seed, identify(p))
+	key := maphash.Comparable(seed, identify(p))
 	s, _ := c.seen.Get(key)
 	age := (p.Elapsed - s.last).Abs()
 	if age > copyWindow {

@@ -71,8 +71,8 @@ func Merge(files []pcap.File, opts Options) (*Decoder, error) {
 		return nil, err
 	}
 	file.LookInside = true
-	d := &Decoder{file: file, opts: opts, copies: newCopyFilter(), plain: make([]byte, 0, 1<<16)}
-	d.known.Limit = 4096
+	d := &Decoder{file: file, opts: opts, plain: make([]byte, 0, 1<<16)}
+	d.known.Limit, d.copies.seen.Limit = 4096, maxSightings
 	return d, nil
 }
 

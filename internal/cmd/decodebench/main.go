@@ -18,13 +18,14 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 )
 
 var (
 	rxdping = flag.String("rxdping", "./rxdping", "the `program` to measure")
-	kind    = flag.String("traffic", "bulk", "bulk, small, flows or libfabric")
+	kind    = flag.String("traffic", "bulk", "bulk, small or flows")
 	size    = flag.Int64("mb", 1000, "the capture's final size")
 	limit   = flag.Duration("tshark", 5*time.Minute, "when to cut tshark off; 0 leaves it out")
 )
@@ -54,8 +55,22 @@ func measure(ctx context.Context) error {
 
 	const row = "%-8v %-8v %8v %10v %8v %12v\n"
 	fmt.Printf(row, "program", "traffic", "file MB", "packets", "seconds", "peak RSS MB")
-	report := func(program string, u usage) {
-		fmt.Printf(row, program, *kind, t.written/1e6, t.packets, u.seconds, math.Round(u.peak/1e6))
+	// run prints a program's row, and returns its output. Only tshark is ever cut off.
+	run := func(ctx context.Context, program string, args ...string) ([]byte, error) {
+		var stderr bytes.Buffer
+		cmd, start := exec.CommandContext(ctx, program, args...), time.Now()
+		cmd.Stderr = &stderr
+		out, err := cmd.Output()
+		seconds := fmt.Sprintf("%.2f", time.Since(start).Seconds())
+		if cmd.ProcessState != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			seconds = ">" + seconds
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: %w\n%s", program, err, &stderr)
+		}
+		// Linux starts a child's peak at its parent's, so this is an upper bound.
+		peak := float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024
+		fmt.Printf(row, filepath.Base(program), *kind, t.written/1e6, t.packets, seconds, math.Round(peak/1e6))
+		return out, nil
 	}
 	for _, part := range []int64{4, 2, 1} {
 		if err := t.grow(ctx, file, *size*1e6/part); err != nil {
@@ -64,7 +79,7 @@ func measure(ctx context.Context) error {
 		if err := file.Sync(); err != nil { // or writing back would be timed too
 			return err
 		}
-		out, u, err := run(ctx, *rxdping, "decode", "--summary", "--json", file.Name())
+		out, err := run(ctx, *rxdping, "decode", "--summary", "--json", file.Name())
 		if err != nil {
 			return err
 		}
@@ -76,40 +91,12 @@ func measure(ctx context.Context) error {
 		if got.Packets != t.packets || got.Messages != t.messages || got.Retransmits != t.resends {
 			return fmt.Errorf("the summary has %+v, and the capture %d, %d and %d", got, t.packets, t.messages, t.resends)
 		}
-		report("rxdping", u)
 	}
 	if *limit == 0 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, *limit)
 	defer cancel()
-	_, u, err := run(ctx, "tshark", "-r", file.Name(), "-q", "-z", "conv,udp")
-	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		u.seconds, err = ">"+u.seconds, nil
-	}
-	if err == nil {
-		report("tshark", u)
-	}
+	_, err = run(ctx, "tshark", "-r", file.Name(), "-q", "-z", "conv,udp")
 	return err
-}
-
-type usage struct {
-	seconds string
-	// Linux starts a child's peak at its parent's, so this is an upper bound.
-	peak float64
-}
-
-func run(ctx context.Context, program string, args ...string) ([]byte, usage, error) {
-	var stderr bytes.Buffer
-	cmd, start := exec.CommandContext(ctx, program, args...), time.Now()
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
-	u := usage{seconds: fmt.Sprintf("%.2f", time.Since(start).Seconds())}
-	if cmd.ProcessState != nil {
-		u.peak = float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024
-	}
-	if err != nil {
-		err = fmt.Errorf("%s: %w\n%s", program, err, &stderr)
-	}
-	return out, u, err
 }

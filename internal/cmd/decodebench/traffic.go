@@ -4,6 +4,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -22,11 +23,10 @@ const (
 
 // A traffic writes scripted conversations, and counts what a summary must find.
 type traffic struct {
-	scripts   []*dt.Script
-	libfabric bool
-	size      uint64 // of a message
-	bursts    int
-	now       time.Duration
+	scripts []*dt.Script
+	size    uint64 // of a message
+	bursts  int
+	now     time.Duration
 
 	written                    int64
 	packets, messages, resends int
@@ -40,10 +40,8 @@ func newTraffic(kind string) (*traffic, error) {
 		t.size = 64
 	case "flows":
 		flows = 8000
-	case "libfabric":
-		t.libfabric = true
 	default:
-		return nil, fmt.Errorf("-traffic %q: want bulk, small, flows or libfabric", kind)
+		return nil, fmt.Errorf("-traffic %q: want bulk, small or flows", kind)
 	}
 	for i := range flows {
 		t.scripts = append(t.scripts, dt.NewScript(fmt.Sprintf("10.0.0.1:%d", 50000+i), "10.0.0.2:7471"))
@@ -57,11 +55,7 @@ func (t *traffic) grow(ctx context.Context, file io.Writer, size int64) error {
 	for ; t.written < size && ctx.Err() == nil; t.bursts++ {
 		s := t.scripts[t.bursts%len(t.scripts)]
 		s.Now = t.now
-		if first, lossy := t.bursts < len(t.scripts), t.bursts%lossEvery == 0; t.libfabric {
-			t.fabricBurst(s, first, lossy)
-		} else {
-			t.nativeBurst(s, first, lossy)
-		}
+		t.playBurst(s)
 		b := dt.File(s.Datagrams)
 		if t.written > 0 {
 			b = b[pcapHeaderLen:]
@@ -72,14 +66,11 @@ func (t *traffic) grow(ctx context.Context, file io.Writer, size int64) error {
 		t.written, t.packets, t.messages = t.written+int64(len(b)), t.packets+len(s.Datagrams), t.messages+burst
 		t.now, s.Datagrams = s.Now, nil
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	return w.Flush()
+	return cmp.Or(ctx.Err(), w.Flush())
 }
 
-func (t *traffic) nativeBurst(s *dt.Script, first, lossy bool) {
-	if first {
+func (t *traffic) playBurst(s *dt.Script) {
+	if t.bursts < len(t.scripts) {
 		s.A.Open(false)
 	}
 	start, offset, message := s.A.Next, s.A.Lanes[wire.Requests], dt.Record(wire.Message, t.size)
@@ -88,27 +79,11 @@ func (t *traffic) nativeBurst(s *dt.Script, first, lossy bool) {
 		s.A.Send(s.A.Records(message))
 	}
 	s.Wait(20 * time.Microsecond)
-	if lossy {
+	if t.bursts%lossEvery == 0 {
 		start++
 		s.B.Send(dt.Ack(start, s.A.Next))
 		s.A.Send(dt.Chunk(wire.Requests, true, 0, offset, 0, dt.Encode(message)))
 		t.resends++
 	}
 	s.B.Send(dt.Ack(start, s.A.Next))
-}
-
-func (t *traffic) fabricBurst(s *dt.Script, first, lossy bool) {
-	if first {
-		s.A.FabricOpen()
-	}
-	for range burst {
-		s.Wait(2 * time.Microsecond)
-		s.A.FabricSend(int(t.size))
-	}
-	s.Wait(20 * time.Microsecond)
-	if lossy {
-		s.A.Raw(s.Datagrams[len(s.Datagrams)-1].Data)
-		t.resends++
-	}
-	s.B.FabricAck(s.A.Next)
 }
