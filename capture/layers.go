@@ -62,7 +62,7 @@ func appendSpans(dst []Span, src []wire.Span) []Span {
 type Native struct {
 	carriage
 
-	Type     string // "data", "hello", "retry", "welcome", "refuse" or "reset"
+	Type     string // "data", "hello", "retry", "welcome", "refuse", "reset" or "tls"
 	Sealed   bool   // the body is encrypted
 	KeyPhase bool   // flips at each key update
 	Path     uint8  // each path numbers its own packets

@@ -110,7 +110,9 @@ func (p *Packet) AppendText(b []byte) []byte {
 	if p.ICMP != nil {
 		d.icmp(p.ICMP)
 	}
-	d.text(" %v > %v %s %d B", p.Src, p.Dst, p.Wire, p.Len)
+	b = p.Src.AppendTo(append(b, ' '))
+	b = p.Dst.AppendTo(append(b, " > "...))
+	d.text(" %s %d B", p.Wire, p.Len)
 	switch {
 	case p.ICMP != nil:
 		return b

@@ -77,6 +77,13 @@ var tunnels = map[string]func(ip []byte) []byte{
 	"ERSPAN III": func(ip []byte) []byte {
 		return overGRE(layers.GRE{Protocol: 0x22eb, SeqPresent: true}, []byte{0x20, 11: 1}, make([]byte, 8), ethernet(ip))
 	},
+	"ERSPAN III of IP": func(ip []byte) []byte {
+		return overGRE(layers.GRE{Protocol: 0x22eb}, []byte{0x20, 10: 2 << 2, 11: 0}, ip)
+	},
+	"IPv6 with an authentication header": func(ip []byte) []byte {
+		const ipInIP = 4
+		return dt.Wrap(slices.Concat([]byte{ipInIP, 4, 23: 0}, ip), dt.IPHeader(outerSrc6, outerDst6, layers.IPProtocolAH))
+	},
 	"TZSP":              func(ip []byte) []byte { return overUDP(37008, []byte{1, 0, 0, 1, 0, 41, 2, 9, 9, 1}, ethernet(ip)) },
 	"IP in IPv4":        ipInIP(outerSrc, outerDst),
 	"IP in IPv6":        ipInIP(outerSrc6, outerDst6),

@@ -71,7 +71,7 @@ func TestICMPGivesTheMTU(t *testing.T) {
 	for router, s := range map[string]talk{"10.0.0.9": newTalk(), "fd00::9": {dt.NewScript("[fd00::1]:1", "[fd00::2]:2")}} {
 		from, kind, code := netip.MustParseAddr(router), uint8(3), uint8(4)
 		if from.Is6() {
-			kind, code = 2, 0
+			kind, code = 2, 1 // RFC 4443 has the receiver ignore this code
 		}
 		s.A.Open(false)
 		s.A.Send(dt.Probe(1452))

@@ -30,10 +30,12 @@ type ICMP struct {
 	Tunnel string
 }
 
+const anyCode = -1
+
 // The types of ICMP message that are errors, each with its problems by code. The
 // numbers are those of RFC 792 and RFC 1812 for IPv4, and of RFC 4443 for IPv6.
 var (
-	problems4 = map[uint8]map[uint8]Problem{
+	problems4 = map[uint8]map[int]Problem{
 		3: {
 			0: NetworkUnreachable, 6: NetworkUnreachable, 11: NetworkUnreachable,
 			1: HostUnreachable, 7: HostUnreachable, 12: HostUnreachable,
@@ -43,9 +45,9 @@ var (
 		11: {0: HopsExceeded},
 		12: {}, // a bad parameter
 	}
-	problems6 = map[uint8]map[uint8]Problem{
+	problems6 = map[uint8]map[int]Problem{
 		1: {0: NetworkUnreachable, 1: Prohibited, 3: HostUnreachable, 4: PortUnreachable, 5: Prohibited, 6: Prohibited},
-		2: {0: TooBig},
+		2: {anyCode: TooBig},
 		3: {0: HopsExceeded},
 		4: {}, // a bad parameter
 	}
@@ -61,7 +63,7 @@ func (w *walk) icmp() step {
 	if !isError || w.d.ICMP != nil {
 		return w.skip(OtherICMP)
 	}
-	e := &ICMP{From: w.d.Src.Addr(), To: w.d.Dst.Addr(), Type: b[0], Code: b[1], Problem: cmp.Or(byCode[b[1]], Undeliverable)}
+	e := &ICMP{From: w.d.Src.Addr(), To: w.d.Dst.Addr(), Type: b[0], Code: b[1], Problem: cmp.Or(byCode[int(b[1])], byCode[anyCode], Undeliverable)}
 	if e.Problem == TooBig {
 		e.MTU = int(be.Uint16(b[6:]))
 	}
