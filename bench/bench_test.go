@@ -127,7 +127,7 @@ func TestOutputs(t *testing.T) {
 	if profiles, _ := filepath.Glob("prof/ping.rxd.1.*.pprof"); len(profiles) != 2 {
 		t.Errorf("profiles: %q, want the client's and the server's", profiles)
 	}
-	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`\| udpfab \| tcp \|\n.*\n.*\(ping\) \| [\d.]+ .s p50 \| [\d.]+ .s \([\d.]+x\) \|`).Match(table) {
+	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`\| udpfab \| tcp \|\n.*\n.*\(ping\) \| [\d.]+ µs, p50 \| [\d.]+ µs, p50 \([\d.]+x\) \|`).Match(table) {
 		t.Errorf("no row with a column for tcp in\n%s", table)
 	}
 	chart, _ := os.ReadFile("r.svg")

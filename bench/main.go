@@ -85,16 +85,15 @@ func run(args []string, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
+	for _, c := range res.Cases {
+		printCase(stdout, c)
+	}
 	if flags.NArg() == 0 {
 		res.Machine, res.Commands = describeMachine(), []string{commandLine(args)}
 		fmt.Fprintln(stdout, res.Machine)
 		for _, c := range chosen {
 			res.Cases = append(res.Cases, runCase(c, opts))
 			printCase(stdout, res.Cases[len(res.Cases)-1])
-		}
-	} else {
-		for _, c := range res.Cases {
-			printCase(stdout, c)
 		}
 	}
 	return errors.Join(

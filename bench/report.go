@@ -53,20 +53,20 @@ func rounded(v float64, digits int) string {
 	return strconv.FormatFloat(v, 'f', -1, 64)
 }
 
-// headline returns the contender's median with its unit, and the range of its rounds.
-func (r contenderResult) headline() (figure, spread string) {
-	values := r.values(r.Metric)
+// headline returns the contender's median with its unit, or nothing if it is not in the case.
+func (r contenderResult) headline() string {
+	values := valuesOf(r.Metric, r.Rounds)
 	switch {
+	case r.Name == "":
+		return ""
 	case r.Error != "":
-		return "failed", ""
+		return "failed"
 	case r.Skipped != "":
-		return "skipped", ""
+		return "skipped"
 	case len(values) == 0:
-		return "nothing completed", ""
-	case len(values) > 1:
-		spread = number(values[0]) + " to " + number(values[len(values)-1])
+		return "nothing completed"
 	}
-	return number(median(values)) + " " + labels[r.Metric], spread
+	return number(median(values)) + " " + labels[r.Metric]
 }
 
 // notes returns what helps to explain the headline.
@@ -128,8 +128,11 @@ func printCase(w io.Writer, c caseResult) {
 	fmt.Fprintf(w, "\n%s: %s\n", c.Name, c.Title)
 	tw := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, r := range c.Contenders {
-		figure, spread := r.headline()
-		fmt.Fprintf(tw, "  %s\t%s\t%s\t%s\n", r.Name, figure, spread, r.notes())
+		spread := ""
+		if values := valuesOf(r.Metric, r.Rounds); len(values) > 1 && r.Error == "" {
+			spread = number(values[0]) + " to " + number(values[len(values)-1])
+		}
+		fmt.Fprintf(tw, "  %s\t%s\t%s\t%s\n", r.Name, r.headline(), spread, r.notes())
 	}
 	tw.Flush()
 	for _, v := range c.Targets {

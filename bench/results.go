@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 )
@@ -56,11 +55,11 @@ var labels = map[string]string{
 // merge makes one set of figures from those of several processes in one role.
 // Rates and counts add up. Of the rest the median counts.
 func merge(processes []metrics) metrics {
-	all, merged := contenderResult{Rounds: processes}, metrics{}
+	merged := metrics{}
 	for _, m := range processes {
 		for name, v := range m {
 			if slices.Contains([]string{"seconds", p50, p99, mean, nsPerOp, allocs, stall, jain}, name) || strings.HasPrefix(name, limitedBy) {
-				merged[name] = median(all.values(name))
+				merged[name] = median(valuesOf(name, processes))
 			} else {
 				merged[name] += v
 			}
@@ -147,10 +146,10 @@ type contenderResult struct {
 	Error   string    `json:"error,omitempty"`
 }
 
-// values returns one metric of each round, in rising order. A round in which
+// valuesOf returns one metric of each run, in rising order. A run in which
 // nothing was completed has a rate of zero, and no latency.
-func (r contenderResult) values(name string) (values []float64) {
-	for _, m := range r.Rounds {
+func valuesOf(name string, runs []metrics) (values []float64) {
+	for _, m := range runs {
 		if v, ok := m[name]; ok || name == gbps || name == opsPerSecond || strings.HasPrefix(name, droppedAs) {
 			values = append(values, v)
 		}
@@ -210,8 +209,8 @@ func (c *caseResult) judge(targets []target) {
 		}
 		r.Median = metrics{}
 		for _, m := range r.Rounds {
-			for name := range maps.Keys(m) {
-				r.Median[name] = median(r.values(name))
+			for name := range m {
+				r.Median[name] = median(valuesOf(name, r.Rounds))
 			}
 		}
 	}
@@ -271,8 +270,6 @@ func (t target) describe(caseMetric string) string {
 		return fmt.Sprintf("%s%gx %s in %s", s, t.bound, t.against, labels[t.metric])
 	case t.against != "":
 		return fmt.Sprintf("%s%gx %s", s, t.bound, t.against)
-	case t.metric != "":
-		return fmt.Sprintf("%s%g %s", s, t.bound, labels[t.metric])
 	}
-	return fmt.Sprintf("%s%g %s", s, t.bound, labels[caseMetric])
+	return fmt.Sprintf("%s%g %s", s, t.bound, labels[cmp.Or(t.metric, caseMetric)])
 }

@@ -1,9 +1,8 @@
 package main
 
 import (
+	"fmt"
 	"os"
-	"strconv"
-	"strings"
 )
 
 // stolen is the share of the cores' time that a hypervisor gave to other guests.
@@ -40,20 +39,12 @@ func readCoreTime() coreTime {
 
 // parseCoreTime reads the first line of /proc/stat. Steal is its eighth figure,
 // and the later ones are parts of the earlier.
-func parseCoreTime(stat string) (t coreTime) {
-	line, _, _ := strings.Cut(stat, "\n")
-	fields := strings.Fields(line)
-	if len(fields) < 9 {
+func parseCoreTime(stat string) coreTime {
+	var user, nice, system, idle, iowait, irq, softirq, steal uint64
+	if _, err := fmt.Sscanf(stat, "cpu %d %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &iowait, &irq, &softirq, &steal); err != nil {
 		return coreTime{}
 	}
-	for _, field := range fields[1:9] {
-		ticks, err := strconv.ParseUint(field, 10, 64)
-		if err != nil {
-			return coreTime{}
-		}
-		t.total, t.stolen = t.total+ticks, ticks
-	}
-	return t
+	return coreTime{total: user + nice + system + idle + iowait + irq + softirq + steal, stolen: steal}
 }
 
 // stolenSince returns the percentage stolen between start and t.

@@ -15,14 +15,13 @@ func writeMarkdown(w io.Writer, res *results) error {
 	for _, command := range res.Commands {
 		fmt.Fprintf(b, "    %s\n", strings.ReplaceAll(command, "\n", " "))
 	}
-	for rest := res.Cases; len(rest) > 0; {
-		n := 1
-		for n < len(rest) && rest[n].Group == rest[0].Group {
-			n++
+	start := 0
+	for i, c := range res.Cases {
+		if i+1 == len(res.Cases) || res.Cases[i+1].Group != c.Group {
+			fmt.Fprintf(b, "\n### %s\n\n", asCell(c.Group))
+			writeTable(b, res.Cases[start:i+1])
+			start = i + 1
 		}
-		fmt.Fprintf(b, "\n### %s\n\n", asCell(rest[0].Group))
-		writeTable(b, rest[:n])
-		rest = rest[n:]
 	}
 	return b.Flush()
 }
@@ -48,7 +47,7 @@ func writeTable(w io.Writer, cases []caseResult) {
 			if len(ours) > 1 {
 				title = fmt.Sprintf("%s (%s, %s)", c.Title, c.Name, r.Name)
 			}
-			row := []string{title, r.withUnit() + qualifiers[r.Metric]}
+			row := []string{title, r.headline()}
 			for _, name := range peers {
 				row = append(row, r.beside(c.contender(name)))
 			}
@@ -64,36 +63,10 @@ func writeRow(w io.Writer, cells []string) {
 	fmt.Fprintln(w, "|")
 }
 
-// qualifiers say what a time is. They stand in our column only, and hold for the row.
-var qualifiers = map[string]string{p50: " p50", p99: " p99", mean: " mean", stall: " stall"}
-
 // beside returns a peer's figure, with ours as a multiple of it.
 func (r contenderResult) beside(peer contenderResult) string {
 	if ratio, ok := r.ratio(peer, ""); ok {
-		return fmt.Sprintf("%s (%sx)", peer.withUnit(), rounded(ratio, 2))
+		return fmt.Sprintf("%s (%sx)", peer.headline(), rounded(ratio, 2))
 	}
-	return peer.withUnit()
-}
-
-// withUnit returns the contender's median in a unit that suits its size, or nothing if it has none.
-func (r contenderResult) withUnit() string {
-	v, ok := r.Median[r.Metric]
-	isTime := r.Metric == p50 || r.Metric == p99 || r.Metric == mean
-	switch {
-	case !ok:
-		return ""
-	case isTime && v >= 1000:
-		return number(v/1000) + " ms"
-	case isTime:
-		return number(v) + " µs"
-	case r.Metric == stall:
-		return number(v) + " ms"
-	case r.Metric == gbps && v < 1:
-		return number(v*1000) + " Mbit/s"
-	case r.Metric == opsPerSecond && v >= 1e4 && v < 1e6:
-		return number(v/1000) + " k/s"
-	case r.Metric == opsPerSecond:
-		return number(v) + "/s"
-	}
-	return number(v) + " " + labels[r.Metric]
+	return peer.headline()
 }
