@@ -10,10 +10,9 @@ package main
 
 import (
 	"flag"
-	"fmt"
+	"log"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet"
@@ -21,40 +20,29 @@ import (
 
 func main() {
 	testnet.Init()
-	opts := options{largest: maxSize}
+	opts := options{Largest: maxSize}
 	flag.DurationVar(&opts.length, "for", 20*time.Minute, "how long to run; every fault comes at least once")
 	flag.Uint64Var(&opts.seed, "seed", rand.Uint64(), "the seed for the order of faults and for the operations")
-	flag.BoolVar(&opts.sealed, "sealed", false, "encrypt the traffic with a secret")
-	flag.BoolVar(&opts.tls, "tls", false, "encrypt it with certificates")
-	flag.IntVar(&opts.paths, "paths", 1, "stripe each session over so many paths")
+	flag.BoolVar(&opts.Sealed, "sealed", false, "encrypt the traffic with a secret")
+	flag.BoolVar(&opts.TLS, "tls", false, "encrypt it with certificates")
+	flag.IntVar(&opts.Paths, "paths", 1, "stripe each session over so many paths")
 	flag.Parse()
-	if flag.NArg() > 0 || opts.sealed && opts.tls {
+	if flag.NArg() > 0 || opts.Sealed && opts.TLS {
 		flag.Usage()
 		os.Exit(2)
 	}
-	var c command
-	soak(&c, opts, func(format string, args ...any) { fmt.Printf(format+"\n", args...) })
-	c.exit(0)
+	log.SetFlags(0)
+	check(testnet.Run(func(t testnet.TB) { soak(t, opts, log.New(os.Stdout, "", 0).Printf) }))
 }
 
-// A command stands in for a test, for package testnet.
-type command struct{ cleanups []func() }
-
-func (c *command) Helper()          {}
-func (c *command) Cleanup(f func()) { c.cleanups = append(c.cleanups, f) }
-
-func (c *command) Skipf(format string, args ...any) { c.Fatalf(format, args...) }
-
-func (c *command) Fatalf(format string, args ...any) {
-	fmt.Fprintf(os.Stderr, "soak: "+format+"\n", args...)
-	c.exit(1)
-}
-
-func (c *command) exit(status int) {
-	cleanups := c.cleanups
-	c.cleanups = nil // one of them may fail too
-	for _, f := range slices.Backward(cleanups) {
-		f()
+// check ends the process at an error that no fault can explain.
+func check(err error) {
+	if err != nil {
+		log.Fatal("soak: ", err)
 	}
-	os.Exit(status)
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
 }

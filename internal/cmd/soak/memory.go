@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -22,24 +23,17 @@ const (
 	bytesAt   = arrayAt + arrayLen
 )
 
-func (w *worker) lendMemory() {
+// lendMemory returns the handles of the workers.
+func (w *worker) lendMemory() (borrowers []av.Addr) {
 	var directory []byte
-	for range workers {
-		r, err := w.ep.Register(make([]byte, bytesAt+2*maxSize), rxd.RemoteRead|rxd.RemoteWrite)
-		if err != nil {
-			w.fatalf("%v", err)
-		}
-		directory = binary.LittleEndian.AppendUint64(directory, r.Key())
-	}
-	// A region with a chosen key serves only inserted peers.
 	for _, addr := range w.Addrs {
-		if _, err := w.ep.AV().Insert(addr); err != nil {
-			w.fatalf("%v", err)
-		}
+		r := must(w.ep.Register(make([]byte, bytesAt+2*maxSize), rxd.RemoteRead|rxd.RemoteWrite))
+		directory = binary.LittleEndian.AppendUint64(directory, r.Key())
+		// A region with a chosen key serves only inserted peers.
+		borrowers = append(borrowers, must(w.ep.AV().Insert(addr)))
 	}
-	if _, err := w.ep.RegisterKey(directory, rxd.RemoteRead, directoryKey); err != nil {
-		w.fatalf("%v", err)
-	}
+	must(w.ep.RegisterKey(directory, rxd.RemoteRead, directoryKey))
+	return borrowers
 }
 
 // A borrower is the only user of one region, so it knows what that must hold.

@@ -10,7 +10,7 @@ import (
 func TestMain(m *testing.M) { testnet.Main(m) }
 
 // The sizes still pass the eager limit, and keep a loaded machine from taking long.
-func TestEveryFaultOnce(t *testing.T) { soak(t, options{seed: 1, largest: 100_000}, t.Logf) }
+func TestEveryFaultOnce(t *testing.T) { soak(t, options{seed: 1, Largest: 100_000}, t.Logf) }
 
 func TestLedger(t *testing.T) {
 	message := func(batch uint64, index uint8, earlier outcome) header {

@@ -11,13 +11,13 @@ import (
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 
+// options are the command's. The workers get the exported ones.
 type options struct {
-	length  time.Duration
-	seed    uint64
-	sealed  bool
-	tls     bool
-	largest int
-	paths   int
+	length      time.Duration
+	seed        uint64
+	Sealed, TLS bool
+	Largest     int // bytes in an operation, up to maxSize
+	Paths       int
 }
 
 const (
@@ -65,7 +65,7 @@ var faults = []fault{
 
 func soak(t testnet.TB, opts options, logf func(string, ...any)) {
 	s := &supervisor{t: t, rng: rand.New(rand.NewPCG(opts.seed, 0)), net: testnet.NewPair(t, testnet.Config{PerPacket: true})}
-	s.setup.Sealed, s.setup.TLS, s.setup.Largest, s.setup.Paths = opts.sealed, opts.tls, opts.largest, opts.paths
+	s.setup.options = opts
 	for i := range workers {
 		s.setup.Addrs[i] = netip.AddrPortFrom(s.host(i).IPv4, uint16(9000+i))
 	}
@@ -101,8 +101,7 @@ func (s *supervisor) host(worker int) *testnet.Host {
 
 func (s *supervisor) start(i int) {
 	s.setup.Self, s.setup.Seed = i, s.rng.Uint64()
-	arg, _ := json.Marshal(s.setup)
-	s.procs[i] = s.host(i).Start(workerProgram.Command(string(arg)))
+	s.procs[i] = s.host(i).Start(workerProgram.Command(string(must(json.Marshal(s.setup)))))
 	s.procs[i].ReadLine()
 }
 

@@ -28,13 +28,10 @@ const patience = time.Minute
 
 // setup is a worker's argument.
 type setup struct {
-	Addrs   [workers]netip.AddrPort
-	Self    int
-	Seed    uint64 // also tells the lives of a worker apart
-	Sealed  bool
-	TLS     bool
-	Paths   int
-	Largest int // bytes in an operation, up to maxSize
+	options
+	Addrs [workers]netip.AddrPort
+	Self  int
+	Seed  uint64 // also tells the lives of a worker apart
 }
 
 // A report is a worker's answer to each line on its input.
@@ -75,11 +72,9 @@ type stream struct {
 	clean   atomic.Int64 // rounds in which nothing failed
 }
 
-var workerProgram = testnet.Register("soak-worker", func(args []string) (err error) {
+var workerProgram = testnet.Register("soak-worker", func(args []string) error {
 	w := new(worker)
-	if err := json.Unmarshal([]byte(args[0]), &w.setup); err != nil {
-		return err
-	}
+	check(json.Unmarshal([]byte(args[0]), &w.setup))
 	cfg := rxd.Config{Addr: w.Addrs[w.Self].String(), PeerTimeout: peerTimeout, Paths: w.Paths}
 	if w.Sealed {
 		cfg.Secret = noise[:rxd.SecretLen]
@@ -87,31 +82,19 @@ var workerProgram = testnet.Register("soak-worker", func(args []string) (err err
 	if w.TLS {
 		cfg.TLS = testca.New("soak").Config(fmt.Sprint("worker-", w.Self), w.Addrs[w.Self].Addr().String())
 	}
-	w.ep, err = rxd.Open(cfg)
-	if err != nil {
-		return err
-	}
+	w.ep = must(rxd.Open(cfg))
 	go w.dispatch()
-	w.lendMemory()
-	for i, addr := range w.Addrs {
-		peer, err := w.ep.AV().Insert(addr)
-		if err != nil {
-			return err
-		}
+	for i, peer := range w.lendMemory() {
 		w.repeat("messages", i, peer, (&sender{tag: anySizeTag | uint64(w.Self)}).round)
 		w.repeat("injected messages", i, peer, (&sender{tag: injectedTag | uint64(w.Self)}).round)
 		w.repeat("remote memory", i, peer, new(borrower).round)
 		go w.newStream("receives", i, peer).receiveSingly(anySizeTag | uint64(i))
 		go w.newStream("multiple receives", i, peer).receiveMany(injectedTag | uint64(i))
 	}
-	if err := w.runLayers(cfg); err != nil {
-		return err
-	}
+	w.runLayers(cfg)
 	fmt.Println("ready")
 	for in := bufio.NewScanner(os.Stdin); in.Scan(); {
-		if err := json.NewEncoder(os.Stdout).Encode(w.report()); err != nil {
-			return err
-		}
+		check(json.NewEncoder(os.Stdout).Encode(w.report()))
 	}
 	return nil
 })
@@ -175,10 +158,7 @@ func (w *worker) report() report {
 	runtime.GC()
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
-	open, err := os.ReadDir("/proc/self/fd")
-	if err != nil {
-		w.fatalf("%v", err)
-	}
+	open := must(os.ReadDir("/proc/self/fd"))
 	r.Heap, r.Goroutines, r.Descriptors = int(m.HeapAlloc), runtime.NumGoroutine(), max(len(open), ordinaryDescriptors)
 	r.Peers = w.ep.Stats().Peers + w.ep.AV().Len()
 	return r
@@ -214,10 +194,7 @@ func (s *stream) countFailure(err error) {
 func (w *worker) dispatch() {
 	entries := make([]cq.Entry, 64)
 	for {
-		n, err := w.ep.TxCQ().Wait(context.Background(), entries)
-		if err != nil {
-			w.fatalf("%v", err)
-		}
+		n := must(w.ep.TxCQ().Wait(context.Background(), entries))
 		for _, e := range entries[:n] {
 			if s, ok := e.Context.(*stream); ok {
 				s.entries <- e
