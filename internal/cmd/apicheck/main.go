@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 
 	"github.com/udpfab/udpfab/internal/test/baseline"
@@ -73,21 +74,11 @@ func goList(args ...string) ([]listed, error) {
 
 // moduleAPI describes every package that another module can import.
 func moduleAPI() (lines []string, err error) {
-	all, err := goList("-json=ImportPath,Name", module+"...")
+	all, err := goList("-json=ImportPath,Name,Export", "-export", module+"...")
 	if err != nil {
 		return nil, err
 	}
-	args := []string{"-json=ImportPath,Export", "-export"}
-	for _, p := range all {
-		if p.public() {
-			args = append(args, p.ImportPath)
-		}
-	}
-	public, err := goList(args...)
-	if err != nil {
-		return nil, err
-	}
-	for _, p := range public {
+	for _, p := range slices.DeleteFunc(all, func(p listed) bool { return !p.public() }) {
 		open := func(string) (io.ReadCloser, error) { return os.Open(p.Export) }
 		pkg, err := importer.ForCompiler(token.NewFileSet(), "gc", open).Import(p.ImportPath)
 		if err != nil {
