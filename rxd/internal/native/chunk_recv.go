@@ -205,7 +205,7 @@ func (r *chunkReader) dispatch(rec *wire.Record, id unit.Offset, payload []byte)
 	case wire.Credit:
 		c.sendCredit.raise(unit.Bytes(rec.Len), rec.Flags&wire.Tight != 0)
 	case wire.Vouch:
-		c.ch.sessions.samePeer.handleVouch(c, rec.ID)
+		c.handleVouch(rec.ID)
 	case wire.Blocked:
 		c.recvCredit.onBlocked(&c.ch.credit)
 	}

@@ -5,18 +5,12 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
-	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A goodbye is the Goodbye of a closing session. It carries the last ack, so
-// it is repeated until a Reset shows that the peer has ended its side.
-type goodbye struct {
-	retryAt clock.Instant
-	tries   int
-}
-
-const goodbyeTries = 12
+// The Goodbye of a closing session carries the last ack. So it is repeated, up to
+// maxGoodbyes times, until a Reset shows that the peer has ended its side.
+const maxGoodbyes = 12
 
 // closeIfIdle begins to end the session of an endpoint that is shutting down.
 func (c *conn) closeIfIdle() {
@@ -32,14 +26,13 @@ func (c *conn) closeIfIdle() {
 }
 
 func (c *conn) repeatGoodbye() {
-	f := &c.goodbye
-	if f.tries == goodbyeTries {
+	if c.goodbyes == maxGoodbyes {
 		c.close(channel.ErrClosed)
 		return
 	}
 	c.sendGoodbye()
-	f.retryAt = c.ch.now.Add(min(recovery.ProbeTimeout(&c.paths.best().sent.RTT)<<f.tries, c.ch.maxBackoff()))
-	f.tries++
+	c.goodbyeAt = c.ch.now.Add(min(c.probeTimeout()<<c.goodbyes, c.ch.maxBackoff()))
+	c.goodbyes++
 }
 
 func (c *conn) sendGoodbye() {
@@ -76,7 +69,7 @@ func (c *conn) Abort(now clock.Instant, err error) {
 	ch := c.ch
 	ch.now = now
 	ch.tls.StopAccepting(func(peer channel.Address) bool { return peer == c.addr })
-	for _, s := range ch.sessions.siblings(c) {
+	for _, s := range c.siblings() {
 		if s.state == tentative {
 			s.close(channel.ErrSuperseded)
 		}
@@ -106,7 +99,7 @@ func (c *conn) timeOut() {
 		c.hello.tls.TimeOut(c.ch.now)
 		return
 	}
-	c.failSilent(c.liveness.timeoutReason(c.ch.now, c.ch.PeerTimeout))
+	c.failSilent(c.timeoutReason())
 }
 
 // closeForgotten ends a session that the peer no longer has.
@@ -156,6 +149,7 @@ func (c *conn) close(err error) {
 	c.handler.Closed(err)
 
 	// Unsettled tickets keep the conn alive, so keep only what Settle needs.
-	*c = conn{ch: ch, state: closed, recvCredit: c.recvCredit}
+	*c.paths.first = path{}
+	*c = conn{ch: ch, state: closed, recvCredit: c.recvCredit, paths: pathSet{first: c.paths.first}}
 	c.joinParts()
 }

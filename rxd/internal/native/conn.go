@@ -38,24 +38,25 @@ type conn struct {
 	peerEngines uint8
 	hint        uint8 // of a member that we open
 	keptOpen    bool
+	peerECN     bool  // the peer counts congestion marks
+	goodbyes    uint8 // sent while closing
 
-	id, peerID   uint64
-	peerFeatures uint64          // the bits that the peer offered
-	addr         channel.Address // the peer's, as last proved on path 0
-	local        netip.Addr      // ours, as the peer used it
-	sibling      *conn           // the next with the same addr
-	samePeer     samePeer
-	private      uint64 // what sets a private session apart from others at addr; zero for any other
-	parent       uint64 // as in wire.Params, whichever side has opened it
+	id, peerID uint64
+	addr       channel.Address // the peer's, as last proved on path 0
+	local      netip.Addr      // ours, as the peer used it
+	next       [2]*conn        // in the chains of the sessionTable
+	samePeer   samePeer
+	private    uint64 // what sets a private session apart from others at addr; zero for any other
+	parent     uint64 // as in wire.Params, whichever side has opened it
 
-	hello    *hello       // the handshake that we began, or a query
-	welcome  *sentWelcome // while tentative
-	keys     *keys        // nil unless sealed
-	identity *identity    // nil without TLS
-	icmp     *icmpErrors  // nil without an ICMP error
-	liveness liveness
-	watchdog watchdog
-	goodbye  goodbye
+	hello     *hello       // the handshake that we began, or a query
+	welcome   *sentWelcome // while tentative
+	keys      *keys        // nil unless sealed
+	identity  *identity    // nil without TLS
+	icmp      *icmpErrors  // nil without an ICMP error
+	liveness  liveness
+	watchdog  watchdog
+	goodbyeAt clock.Instant // when the next is due
 
 	paths      pathSet
 	out        chunkWriter

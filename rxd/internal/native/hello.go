@@ -59,7 +59,8 @@ func (ch *Channel) params() *wire.Params {
 
 // adoptHandshake takes a handshake's results. k is nil unless it was sealed.
 func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) {
-	c.peerID, c.peerFeatures, c.samePeer.endpoint = peerID, p.Features, p.Endpoint
+	c.peerID, c.samePeer.endpoint = peerID, p.Endpoint
+	c.peerECN = p.Features&wire.FeatureECN != 0
 	c.peerService, c.peerEngines = p.Service, p.Engines
 	if !c.paths.initiator {
 		c.parent = p.Parent
@@ -86,11 +87,11 @@ func (c *conn) startHello(query uint64) {
 		ch.sessions.byID.Delete(c.id)
 		c.id = c.hello.id
 		c.liveness.onAsked(ch.now)
+		if ch.ports.Link != nil {
+			c.hello.search.Start(ch.now)
+		}
 	} else {
 		c.hello.giveUpAt = ch.now.Add(ch.PeerTimeout)
-	}
-	if query == 0 && ch.ports.Available() {
-		c.hello.search.Start(ch.now)
 	}
 	c.hello.claimOwnPort()
 	c.hello.compose(0)
@@ -175,11 +176,11 @@ func (h *hello) longestWait() time.Duration {
 // resetBackoff follows progress in a handshake of many packets.
 func (h *hello) resetBackoff() {
 	h.retries.OnProgress(h.conn.ch.now)
-	h.conn.wakeBy(h.retries.At())
+	h.conn.wakeBy(h.retries.At)
 }
 
 func (h *hello) expire() {
-	if due(h.search.At(), h.conn.ch.now) {
+	if due(h.search.At, h.conn.ch.now) {
 		h.tryNewPort()
 	}
 	switch ch := h.conn.ch; {
@@ -187,8 +188,8 @@ func (h *hello) expire() {
 		h.conn.failSuspended()
 	case due(h.giveUpAt, ch.now):
 		h.conn.endHello()
-	case due(h.retries.At(), ch.now):
-		h.retries.Stop()
+	case due(h.retries.At, ch.now):
+		h.retries.At = 0
 		h.due = true
 		if n := len(ch.opts.Secrets); h.wrongSecret && n > 1 {
 			h.compose((h.secret + 1) % n)
@@ -319,7 +320,7 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 
 	c.adoptHandshake(peerID, params, agreed)
 	c.state, c.local, c.liveness.heardAt, c.icmp = confirming, route.Local, ch.now, nil
-	first := &c.paths.first
+	first := c.paths.first
 	first.sent.RTT.Guess(min(h.retries.Waited(ch.now), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
 		first.route.Rail, first.route.Local = route.Rail, route.Local
@@ -334,14 +335,14 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 func (c *conn) becomeOpen() {
 	was := c.state
 	c.state, c.liveness.ackedAt = open, c.ch.now
-	for _, s := range c.ch.sessions.siblings(c) {
+	for _, s := range c.siblings() {
 		if s.state == tentative && s.local == c.local {
 			s.close(channel.ErrSuperseded)
 		}
 	}
 	if was == confirming {
 		c.paths.addStripes()
-		c.ch.sessions.samePeer.add(c)
+		c.vouchForOthers()
 		c.handler.Opened()
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
-	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -23,11 +22,10 @@ func (h *hello) onRouteWorks() {
 func (h *hello) tryNewPort() {
 	c, ch := h.conn, h.conn.ch
 	draws := h.search.Advance(ch.now, 2*ch.maxBackoff())
-	routeWorks := c.icmp != nil && c.icmp.ReachedHost()
-	if routeWorks || !ch.draws.Spend(ch.now, draws) {
+	if c.icmp.showRouteWorks() {
 		return
 	}
-	if port := ch.ports.Draw(ch.now); port != 0 {
+	if port := ch.ports.DrawForOpening(ch.now, draws); port != 0 {
 		h.sendBareFrom(port)
 	}
 }
@@ -42,16 +40,16 @@ func (h *hello) sendBareFrom(port uint16) {
 // onSpareAnswer takes a Retry at a spare port that is not the one in use.
 func (h *hello) onSpareAnswer(port uint16) {
 	c, route := h.conn, h.conn.paths.first.route
-	switch h.search.OnSpareAnswer(c.ch.now, port, c.ch.maxBackoff()) {
-	case routes.Compare:
-		h.sendBareFrom(route.Port) // It goes first, so that a slow responder answers it first.
-		h.sendBareFrom(port)
-	case routes.Move:
+	switch counts, move := h.search.OnSpareAnswer(c.ch.now, port, c.ch.maxBackoff()); {
+	case move:
 		route.Port = port
 		c.paths.first.setRoute(route)
 		c.paths.countRouteChange()
 		c.icmp = nil
 		c.startHello(0)
+	case counts:
+		h.sendBareFrom(route.Port) // It goes first, so that a slow responder answers it first.
+		h.sendBareFrom(port)
 	}
 }
 

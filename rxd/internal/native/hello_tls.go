@@ -88,7 +88,7 @@ func (h *hello) startTLS() {
 func (h *hello) onTLSStep(p *tlsauth.Progress) {
 	c, x := h.conn, h.tls
 	h.retries.OnSpoken(c.ch.now)
-	c.wakeBy(h.retries.At())
+	c.wakeBy(h.retries.At)
 	if !p.Done {
 		return
 	}
@@ -116,7 +116,7 @@ func (h *hello) failTLS(f *tlsauth.Failure) {
 	if h.query != 0 {
 		// Whoever is there has proved nothing about the session. The hello stays, so
 		// that further Resets start no further handshakes.
-		h.retries.Stop()
+		h.retries.At = 0
 		h.due = false
 		return
 	}

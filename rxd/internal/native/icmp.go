@@ -15,7 +15,6 @@ import (
 // icmpErrors are what the network has said against a session, until the peer answers.
 type icmpErrors struct {
 	channel.Complaints
-	conn *conn
 	// asked has each path's next packet at the first error. Acks of earlier ones
 	// settle nothing: the peer may have sent them before it died.
 	asked  [wire.MaxPaths]unit.PacketNumber
@@ -48,7 +47,7 @@ func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 		return
 	}
 	c := p.conn
-	if toName := p == &s.first && e.To == c.addr.AddrPort; !toName && e.To != p.route.Peer {
+	if toName := p == s.first && e.To == c.addr.AddrPort; !toName && e.To != p.route.Peer {
 		return
 	}
 	if e.Kind == udpx.TooBig {
@@ -64,7 +63,7 @@ func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 	// A spare port may close while the peer lives on. Only its own port can tell.
 	toSpare := e.To.Port() != c.addr.Port()
 	switch {
-	case number < p.sent.AckedTo(), toSpare && p != &s.first:
+	case number < p.sent.AckedTo(), toSpare && p != s.first:
 	case toSpare && e.Kind == udpx.PortClosed && !s.initiator:
 		route := p.route
 		route.Peer = c.addr.AddrPort
@@ -78,7 +77,7 @@ func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 func (c *conn) onICMPError(e *udpx.ICMPError, quoted *wire.Header) {
 	c.dropAnsweredErrors()
 	if c.icmp == nil {
-		c.icmp = &icmpErrors{conn: c}
+		c.icmp = new(icmpErrors)
 		for _, p := range c.paths.all {
 			c.icmp.asked[p.id] = p.sent.Next()
 			p.ping = p.ping || p.up && c.state != opening
@@ -106,16 +105,19 @@ func (c *conn) dropAnsweredErrors() {
 	}
 }
 
-// endsAt returns when the session ends if the peer has not answered, or zero. d may be nil.
-func (d *icmpErrors) endsAt() clock.Instant {
-	switch {
+// showRouteWorks reports whether an error has come from the peer's own host. d may be nil.
+func (d *icmpErrors) showRouteWorks() bool { return d != nil && d.ReachedHost() }
+
+// icmpEndsAt returns when the errors end the session if the peer has not answered, or zero.
+func (c *conn) icmpEndsAt() clock.Instant {
+	switch d := c.icmp; {
 	case d == nil:
 		return 0
-	case d.conn.state >= rechecking:
-		return d.PeerGoneAt(recovery.ProbeTimeout(&d.conn.paths.best().sent.RTT))
-	case d.conn.opensForStreams() && d.ReachedHost():
+	case c.state >= rechecking:
+		return d.PeerGoneAt(c.probeTimeout())
+	case c.opensForStreams() && d.ReachedHost():
 		return d.Since()
-	case d.conn.ch.FailFast || d.conn.opensForStreams():
+	case c.ch.FailFast || c.opensForStreams():
 		return d.FailFastAt()
 	}
 	return 0
@@ -124,7 +126,7 @@ func (d *icmpErrors) endsAt() clock.Instant {
 // expireICMPErrors ends a session whose peer has left the errors unanswered.
 func (c *conn) expireICMPErrors() {
 	c.dropAnsweredErrors()
-	if due(c.icmp.endsAt(), c.ch.now) {
+	if due(c.icmpEndsAt(), c.ch.now) {
 		silence := c.ch.now.Sub(c.liveness.askedAt).Round(time.Millisecond)
 		c.failSilent(fmt.Sprintf("no answer in %v", silence))
 	}

@@ -7,7 +7,6 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
-	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 )
 
 // defaultKeyLifetime is half of what RFC 9001, section 6.6, allows AES-GCM for
@@ -113,7 +112,7 @@ const minKeyOverlap = 100 * time.Millisecond
 // so that whoever reads our memory later cannot open the packets that it sealed.
 func (c *conn) timePreviousKey() {
 	if k := c.keys; k.previous != nil && k.forgetAt == 0 {
-		k.forgetAt = c.ch.now.Add(max(minKeyOverlap, 3*recovery.ProbeTimeout(&c.paths.best().sent.RTT)))
+		k.forgetAt = c.ch.now.Add(max(minKeyOverlap, 3*c.probeTimeout()))
 		c.wakeBy(k.forgetAt)
 	}
 }

@@ -24,16 +24,6 @@ type liveness struct {
 	trimmed   bool          // the buffers have been freed since heardAt
 }
 
-// An alarm is what liveness does when its time has come.
-type alarm uint8
-
-const (
-	timeOutAlarm alarm = iota
-	keepAliveAlarm
-	trimAlarm
-	lapseAlarm
-)
-
 // trimTime is how long a session is idle before it gives up its buffers.
 const trimTime = time.Second
 
@@ -78,30 +68,47 @@ func (l *liveness) onAcked(now clock.Instant, moreInFlight bool) {
 	}
 }
 
-func (l *liveness) timeoutAt(peerTimeout time.Duration) clock.Instant {
-	return l.askedAt.Add(peerTimeout)
-}
-
 // nextAlarm returns what is due next, and when, if nothing arrives until then.
-func (l *liveness) nextAlarm(cfg *channel.Config, u use) (alarm, clock.Instant) {
-	if l.awaitsAck() {
-		return timeOutAlarm, l.timeoutAt(cfg.PeerTimeout)
+func (c *conn) nextAlarm() (act func(*conn), at clock.Instant) {
+	l := &c.liveness
+	switch {
+	case l.awaitsAck():
+		return (*conn).timeOut, l.askedAt.Add(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
+	case c.state == opening:
+		return nil, 0 // Before the first Hello there is nothing to time.
 	}
-	pingAfter, lease := l.pingInterval(cfg, u), u.idleLimit
+	waits, hasStreams := c.waitsOnPeer(), c.streams.Len() > 0 || c.keptOpen
+	pingAfter, lease := l.pingInterval(&c.ch.Config, waits, hasStreams), c.idleLimit()
 	switch trimAfter := min(trimTime, lease); {
-	case !u.waits && !u.hasStreams && !l.trimmed && trimAfter <= pingAfter:
-		return trimAlarm, l.heardAt.Add(trimAfter)
+	case !waits && !hasStreams && !l.trimmed && trimAfter <= pingAfter:
+		return (*conn).trim, l.heardAt.Add(trimAfter)
 	case pingAfter != never:
-		return keepAliveAlarm, l.heardAt.Add(pingAfter)
+		return (*conn).keepAlive, l.heardAt.Add(pingAfter)
 	}
-	return lapseAlarm, l.heardAt.Add(lease + l.excused)
+	return (*conn).lapse, l.heardAt.Add(lease + l.excused)
 }
 
-// A use is what the session is wanted for.
-type use struct {
-	waits      bool          // on the peer
-	hasStreams bool          // which may be idle for days
-	idleLimit  time.Duration // how long it is kept if neither holds
+func (c *conn) alarmAt() clock.Instant {
+	_, at := c.nextAlarm()
+	return at
+}
+
+func (c *conn) soundAlarm() {
+	act, _ := c.nextAlarm()
+	act(c)
+}
+
+func (c *conn) keepAlive() {
+	c.paths.best().ping = true
+	c.liveness.onAsked(c.ch.now)
+	c.streams.Trim()
+}
+
+func (c *conn) lapse() {
+	if c.IsPrivate() { // The peer counts on a longer lease.
+		c.sendGoodbye()
+	}
+	c.endInOrder("the session lapsed while idle")
 }
 
 // While streams are idle, each ping waits pingBackoff times as long as they have been. A
@@ -117,12 +124,12 @@ const never = time.Duration(math.MaxInt64)
 
 // pingInterval returns the silence after which the peer is pinged, or never.
 // Pings that are sent at all come often enough to keep the peer's lease fresh.
-func (l *liveness) pingInterval(cfg *channel.Config, u use) time.Duration {
+func (l *liveness) pingInterval(cfg *channel.Config, waits, hasStreams bool) time.Duration {
 	interval := never
-	if u.waits {
+	if waits {
 		interval = min(cfg.PeerTimeout/16, l.peerLease/4)
 	}
-	if u.hasStreams {
+	if hasStreams {
 		backedOff := max(pingBackoff*l.heardAt.Sub(l.usedAt), min(firstIdlePing, cfg.PeerTimeout/16))
 		interval = min(interval, backedOff, lastIdlePing, cfg.PeerTimeout/8, l.peerLease/4)
 	}
@@ -133,9 +140,10 @@ func (l *liveness) pingInterval(cfg *channel.Config, u use) time.Duration {
 }
 
 // timeoutReason says what is known of why the peer has not answered.
-func (l *liveness) timeoutReason(now clock.Instant, peerTimeout time.Duration) string {
+func (c *conn) timeoutReason() string {
+	l, peerTimeout := &c.liveness, c.ch.PeerTimeout
 	reason := fmt.Sprintf("no answer in %v", peerTimeout)
-	if l.heardAt != 0 && now.Sub(l.heardAt) < peerTimeout/2 {
+	if l.heardAt != 0 && c.ch.now.Sub(l.heardAt) < peerTimeout/2 {
 		reason = fmt.Sprintf("its packets arrive, but it has acked none of ours in %v", peerTimeout)
 	}
 	if l.sendErr != nil {

@@ -24,7 +24,7 @@ type mtuState struct {
 	filledAt clock.Instant // when a packet was last full
 	limit    int           // tooBig of the last search, if that ended below the ceiling
 
-	overBase, overMin sizeSuspicion // of packets above the base size, and of the rest above the least
+	overBase, overMin suspicion // of packets above the base size, and of the rest above the least
 	trains            suspicion
 	trainsOffAt       clock.Instant // zero: trains are in use
 }
@@ -51,35 +51,24 @@ var commonMTUs = [...]int{8972, 8952, 1472, 1452, 1252, 1232, wire.BaseMTU}
 // A suspicion counts the round trips in which packets of some class were lost
 // while none arrived.
 type suspicion struct {
-	strikes int
-	from    clock.Instant // only packets sent after it can add a strike
+	strikes  uint16
+	lostSize uint16        // of the latest
+	from     clock.Instant // only packets sent after it can add a strike
 }
 
 // strike counts a lost packet, once a round trip.
-func (s *suspicion) strike(sentAt clock.Instant, roundTrip time.Duration) {
-	if sentAt > s.from {
+func (s *suspicion) strike(lost *sentRecord, roundTrip time.Duration) {
+	s.lostSize = uint16(lost.Size())
+	if sentAt := lost.SentAt(); sentAt > s.from {
 		s.strikes, s.from = s.strikes+1, sentAt.Add(roundTrip)
 	}
 }
 
-// acquit takes a packet that has arrived, which outweighs all losses before it.
-func (s *suspicion) acquit(sentAt clock.Instant) { s.strikes, s.from = 0, max(s.from, sentAt) }
-
-// A sizeSuspicion is a suspicion of the packets in a range of sizes.
-type sizeSuspicion struct {
-	suspicion
-	lostSize int // the latest
-}
-
-func (s *sizeSuspicion) onLoss(lost *sentRecord, roundTrip time.Duration) {
-	s.strike(lost.SentAt(), roundTrip)
-	s.lostSize = lost.Size()
-}
-
-// onAck takes a packet that is in the range or above it.
-func (s *sizeSuspicion) onAck(acked *sentRecord, pathSize int) {
-	if acked.Size() >= min(s.lostSize, pathSize) {
-		s.acquit(acked.SentAt())
+// acquit takes a packet that has arrived, which outweighs all losses before it if it
+// is as large as the latest of them, or has the given size.
+func (s *suspicion) acquit(acked *sentRecord, enough int) {
+	if acked.Size() >= min(int(s.lostSize), enough) {
+		s.strikes, s.from = 0, max(s.from, acked.SentAt())
 	}
 }
 
@@ -117,13 +106,13 @@ func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
 
 func (m *mtuState) onAck(s *sentRecord) {
 	if s.Ranges.inTrain {
-		m.trains.acquit(s.SentAt())
+		m.trains.acquit(s, 0)
 	}
 	if s.Size() > wire.MinMTU {
-		m.overMin.onAck(s, m.size)
+		m.overMin.acquit(s, m.size)
 	}
 	if s.Size() > wire.BaseMTU {
-		m.overBase.onAck(s, m.size)
+		m.overBase.acquit(s, m.size)
 	}
 	if s.Kind() == recovery.MTUProbe && s.Size() == m.probing {
 		m.size, m.probing, m.failures = m.probing, 0, 0
@@ -145,7 +134,7 @@ func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Durat
 	}
 	explained = m.suspectSize(s, roundTrip)
 	if s.Ranges.inTrain {
-		m.trains.strike(s.SentAt(), roundTrip)
+		m.trains.strike(s, roundTrip)
 		if m.trains.strikes == trainStrikes {
 			m.trainsOffAt, m.trains.strikes = now, 0
 			explained = true
@@ -164,8 +153,8 @@ func (m *mtuState) suspectSize(s *sentRecord, roundTrip time.Duration) (shrunk b
 	if s.Size() > wire.BaseMTU {
 		suspect, strikes, safeSize = &m.overBase, sizeStrikes, wire.BaseMTU
 	}
-	suspect.onLoss(s, roundTrip)
-	if suspect.strikes < strikes {
+	suspect.strike(s, roundTrip)
+	if int(suspect.strikes) < strikes {
 		return false
 	}
 	m.startFrom(safeSize)

@@ -89,7 +89,6 @@ type Channel struct {
 	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
 	focus      focus
 	ports      routes.Ports
-	draws      routes.DrawBudget
 	linkBuffer linkBuffer
 
 	// Scratch space and free lists, which keep the steady state from allocating.
@@ -113,13 +112,12 @@ func New(cfg channel.Config, opts Options) *Channel {
 	if opts.KeyLifetime == 0 {
 		opts.KeyLifetime = defaultKeyLifetime
 	}
-	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info()}
+	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info(), sessions: newSessionTable()}
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
-	opener, _ := cfg.Link.(udpx.PortOpener)
-	ch.ports = routes.NewPorts(opener)
-	ch.random(ch.cookies.Key[:])
+	ch.ports.Link, _ = cfg.Link.(udpx.PortOpener)
+	ch.random(ch.cookies[:])
 	ch.tls = handshake.TLS{Timeout: cfg.PeerTimeout, Offload: ch.offload, Send: ch.sendTLS}
 	return ch
 }
@@ -218,7 +216,7 @@ func (ch *Channel) Deadline() clock.Instant {
 	if ch.active.Len() > 0 && !ch.linkFull {
 		return ch.now
 	}
-	others := earliest(ch.tls.Deadline(), ch.ports.Deadline())
+	others := earliest(ch.tls.Deadline(), ch.ports.CloseAt)
 	// Timers are moved later only lazily, so bring the first up to date.
 	for ch.timers.Len() > 0 {
 		at, c := ch.timers.Min()

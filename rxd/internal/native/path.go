@@ -20,10 +20,10 @@ type path struct {
 	conn        *conn
 	id          uint8
 	route       udpx.Route
-	lostSource  netip.Addr // the route's own address, while the link refuses that
-	up          bool       // proved, and not found dead since
-	ping        bool       // the next packet must draw an ack
-	lostInARow  uint16     // packets, since one with data was acked
+	lostSource  *netip.Addr // the route's own address, while the link refuses that
+	up          bool        // proved, and not found dead since
+	ping        bool        // the next packet must draw an ack
+	lostInARow  uint16      // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
 	search      routes.Search
@@ -49,10 +49,11 @@ type (
 // maxPeerWindow is above any congestion window, and keeps products with it in range.
 const maxPeerWindow = 1 << 30
 
-func (p *path) reset(c *conn, id uint8, route udpx.Route) {
-	*p = path{conn: c, id: id, mtu: mtuState{size: wire.BaseMTU}}
+func newPath(c *conn, id uint8, route udpx.Route) *path {
+	p := &path{conn: c, id: id, mtu: mtuState{size: wire.BaseMTU}}
 	p.setRoute(route)
 	p.cc.Reset()
+	return p
 }
 
 func (p *path) setPeerWindow(bytes uint64) { p.peerWindow = unit.Bytes(min(bytes, maxPeerWindow)) }
@@ -60,7 +61,7 @@ func (p *path) setPeerWindow(bytes uint64) { p.peerWindow = unit.Bytes(min(bytes
 // ecn returns the ECN field for large packets. They may ask a router for a mark
 // in place of a drop only if we would hear of the mark, and believe it.
 func (p *path) ecn() udpx.ECN {
-	if c := p.conn; c.peerFeatures&wire.FeatureECN != 0 && p.cc.UsesECN(c.ch.now) {
+	if c := p.conn; c.peerECN && p.cc.UsesECN(c.ch.now) {
 		return udpx.ECT0
 	}
 	return udpx.NotECT
@@ -87,7 +88,7 @@ func (p *path) onSendFailure(f udpx.Failure) {
 		p.mtu.startFrom(max(wire.MinMTU, min(p.mtu.size, wire.BaseMTU, ch.Link.MaxPayload(p.route))))
 	case p.route.Local.IsValid() && f.Route.Local == p.route.Local && len(ch.info.Rails) < 2 && meansSourceIsGone(f.Err):
 		// The host then chooses another address, and the peer follows us there.
-		p.lostSource, p.route.Local = p.route.Local, netip.Addr{}
+		p.lostSource, p.route.Local = new(p.route.Local), netip.Addr{}
 	}
 }
 
@@ -99,8 +100,8 @@ func meansSourceIsGone(err error) bool {
 // retryLostSource follows a silence. The address may be back, and the only one
 // that the peer's firewall lets in.
 func (p *path) retryLostSource() {
-	if p.lostSource.IsValid() && p.sent.Timeouts()%2 == 0 {
-		p.route.Local, p.lostSource = p.lostSource, netip.Addr{}
+	if p.lostSource != nil && p.sent.Timeouts()%2 == 0 {
+		p.route.Local, p.lostSource = *p.lostSource, nil
 	}
 }
 

@@ -48,7 +48,7 @@ func (p *path) challenge() {
 // challengeAt returns when the proof's challenge is repeated, or zero. An idle
 // session has no use for the path, and stays silent.
 func (p *path) challengeAt() clock.Instant {
-	if c := p.conn; c.liveness.awaitsAck() || c.busy() {
+	if c := p.conn; p.proof != nil && (c.liveness.awaitsAck() || c.busy()) {
 		return p.proof.retryAt
 	}
 	return 0
@@ -71,19 +71,19 @@ func (p *path) sendChallenge() {
 	} else {
 		pr.earned -= size
 	}
-	p.sendUntracked(&pr.route, wire.Pad(wire.AppendChallenge(c.ch.scratch, pr.value), challengeLen))
+	p.sendChallengeOn(&pr.route, pr.value)
+}
+
+func (p *path) sendChallengeOn(route *udpx.Route, value uint64) {
+	p.sendUntracked(route, wire.Pad(wire.AppendChallenge(p.conn.ch.scratch, value), challengeLen))
 }
 
 // checkRoute handles a packet that comes from a new address or is part of a proof.
 func (p *path) checkRoute(from udpx.Route, h *wire.Header, f *wire.Frames) {
 	ch := p.conn.ch
 	from.Context = p.conn.addr.Context
-	if f.Has&wire.HasResponse != 0 && f.Response == p.search.Token && from.Peer == p.route.Peer {
+	if f.Has&wire.HasResponse != 0 && f.Response != 0 && f.Response == p.search.Token && from.Peer == p.route.Peer {
 		p.onDrawAnswered(from.Port)
-		return
-	}
-	if f.Has&wire.HasResponse != 0 && p.answersReturn(from, f.Response) {
-		p.moveToPort(0)
 		return
 	}
 	if p.hasLeft(from) {

@@ -18,7 +18,7 @@ import (
 // canSearch reports whether this side has a part in finding routes.
 func (c *conn) canSearch() bool {
 	if c.paths.initiator {
-		return c.ch.ports.Available()
+		return c.ch.ports.Link != nil
 	}
 	return c.isInUse()
 }
@@ -35,25 +35,20 @@ func (p *path) onSilence() {
 
 // leaveCongestion has a path that works move to a route with less of a queue, if it finds one.
 func (p *path) leaveCongestion() {
-	c := p.conn
+	c, ch := p.conn, p.conn.ch
 	if !c.paths.initiator {
 		p.sendDetour(&p.route, wire.DetourMove, p.id)
 		return
 	}
-	if p.up && p.searchAt() == 0 && c.canSearch() {
-		p.startRace()
+	if !p.up || p.searchAt() != 0 || !c.canSearch() {
+		return
 	}
-}
-
-func (p *path) startRace() {
-	ch := p.conn.ch
 	p.search.StartRace(ch.now, p.roundTrip())
-	p.search.Token = ch.random64() | 1
-	p.challengeFrom(p.route.Port, p.search.Token)
+	p.challengeFrom(p.route.Port)
 	for range routes.RacePorts {
-		p.challengeFrom(ch.ports.Draw(ch.now), p.search.Token)
+		p.challengeFrom(ch.ports.Draw(ch.now))
 	}
-	p.conn.wakeBy(p.search.At())
+	c.wakeBy(p.search.At)
 }
 
 // searchAt returns when the search takes its next step, or zero. A path that is
@@ -61,11 +56,11 @@ func (p *path) startRace() {
 func (p *path) searchAt() clock.Instant {
 	c, s := p.conn, &p.search
 	switch {
-	case s.At() == 0:
-	case s.IsRace(), p.up && p.sent.Timeouts() > 0:
-		return s.At()
-	case !p.up && c.liveness.heardAt > s.Since() && (c.liveness.awaitsAck() || c.busy()):
-		return s.At()
+	case s.At == 0:
+	case s.Racing, p.up && p.sent.Timeouts() > 0:
+		return s.At
+	case !p.up && c.liveness.heardAt > s.Since && (c.liveness.awaitsAck() || c.busy()):
+		return s.At
 	}
 	return 0
 }
@@ -73,14 +68,14 @@ func (p *path) searchAt() clock.Instant {
 // advanceSearch takes the step that is due.
 func (p *path) advanceSearch() {
 	c, s := p.conn, &p.search
-	switch port, found := s.Found(); {
-	case found:
-		p.moveToPort(port)
+	switch {
+	case s.FoundAt != 0:
+		p.moveToPort(s.Port)
 		return
-	case s.IsRace(), !c.canSearch():
+	case s.Racing, !c.canSearch():
 		s.Stop()
 		return
-	case c.icmp != nil && c.icmp.ReachedHost() && p.up:
+	case c.icmp.showRouteWorks() && p.up:
 		// The route works, and more packets would use up the errors that the host may send.
 	case c.paths.initiator:
 		p.challengeFromNewPort()
@@ -95,45 +90,43 @@ func (p *path) advanceSearch() {
 }
 
 func (p *path) challengeFromNewPort() {
-	ch, s := p.conn.ch, &p.search
-	if s.Token == 0 {
-		s.Token = ch.random64() | 1
-	}
 	var port uint16 // The own port needs no socket, and its route may have mended.
-	if p.id != 0 || p.route.Port == 0 || s.Draws() > 0 {
+	if ch := p.conn.ch; p.id != 0 || p.route.Port == 0 || p.search.Draws > 0 {
 		port = ch.ports.Draw(ch.now)
 	}
 	if port != p.route.Port {
-		p.challengeFrom(port, s.Token)
+		p.challengeFrom(port)
 	}
 }
 
-func (p *path) challengeFrom(port uint16, token uint64) {
+// challengeFrom sends a challenge whose answer goes to onDrawAnswered.
+func (p *path) challengeFrom(port uint16) {
+	if p.search.Token == 0 {
+		p.search.Token = p.conn.ch.random64() | 1
+	}
 	route := p.route
 	route.Port = port
-	p.sendUntracked(&route, wire.Pad(wire.AppendChallenge(p.conn.ch.scratch, token), challengeLen))
+	p.sendChallengeOn(&route, p.search.Token)
 }
 
-// returnAt returns when the path next tries the link's own port, or zero. Stripes
+// wantsOwnPort reports whether the path should return to the link's own port. Stripes
 // are left to their balancer.
-func (p *path) returnAt() clock.Instant {
+func (p *path) wantsOwnPort() bool {
 	c := p.conn
-	if p.route.Port == 0 || !c.ch.info.SlowSparePorts || !c.paths.initiator || c.paths.isStriped() || c.state != open {
+	return p.route.Port != 0 && c.ch.info.SlowSparePorts && c.paths.initiator && !c.paths.isStriped() && c.state == open
+}
+
+// returnAt returns when the path next tries that port, or zero.
+func (p *path) returnAt() clock.Instant {
+	if !p.wantsOwnPort() {
 		return 0
 	}
-	return p.wayBack.At(c.liveness.heardAt, p.roundTrip())
+	return p.wayBack.At(p.conn.liveness.heardAt, p.roundTrip())
 }
 
 func (p *path) challengeOwnPort() {
-	ch := p.conn.ch
-	p.wayBack.OnTried(ch.now)
-	p.wayBack.Token = ch.random64() | 1
-	p.challengeFrom(0, p.wayBack.Token)
-}
-
-// answersReturn reports whether a response shows that the link's own port works again.
-func (p *path) answersReturn(from udpx.Route, response uint64) bool {
-	return p.route.Port != 0 && from.Port == 0 && from.Peer == p.route.Peer && response != 0 && response == p.wayBack.Token
+	p.wayBack.OnTried(p.conn.ch.now)
+	p.challengeFrom(0)
 }
 
 // askForCheck has the initiator try the path, which then finds it silent too. The
@@ -146,7 +139,7 @@ func (p *path) askForCheck() {
 		via = p.conn.paths.best()
 	}
 	route := via.route
-	switch turn := p.search.Draws() % oldRouteEvery; {
+	switch turn := p.search.Draws % oldRouteEvery; {
 	case p.up && turn == 1 && route != p.conn.routeToName():
 		route = p.conn.routeToName() // If the session has ended there, only this port is left to say so.
 	case p.up && turn != 0:
@@ -182,14 +175,16 @@ func (s *pathSet) handleDetour(d wire.Detour) {
 // onDrawAnswered takes the answer to a challenge of the search.
 func (p *path) onDrawAnswered(port uint16) {
 	s, now := &p.search, p.conn.ch.now
-	switch best, _ := s.Found(); {
+	switch {
+	case port == 0 && p.wantsOwnPort():
+		p.moveToPort(0)
 	case p.searchAt() == 0:
 	case port != p.route.Port:
 		lastChance := s.OnSpareAnswer(now, port, recovery.ProbeTimeout(&p.sent.RTT))
 		p.ping = p.ping || lastChance && p.up
-	case s.IsRace() && s.HasWinner(now):
-		p.moveToPort(best)
-	case s.IsRace():
+	case s.Racing && s.HasWinner(now):
+		p.moveToPort(s.Port)
+	case s.Racing:
 		s.Stop()
 	}
 }
@@ -197,7 +192,7 @@ func (p *path) onDrawAnswered(port uint16) {
 // moveToPort ends a search. The challenge that follows draws the peer's own, and
 // our answer to that moves its end.
 func (p *path) moveToPort(port uint16) {
-	c, route, wasDead := p.conn, p.route, !p.search.IsRace()
+	c, route, wasDead := p.conn, p.route, !p.search.Racing
 	route.Port = port
 	p.setRoute(route)
 	p.challenge()

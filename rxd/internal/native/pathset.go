@@ -7,6 +7,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -14,34 +15,28 @@ import (
 // A pathSet is a session's paths. At least one is always up.
 type pathSet struct {
 	all     []*path // in the order of their ids
+	first   *path   // path 0
 	peerMTU int     // the largest packet that the peer can receive
 
 	initiator   bool      // we opened the session, so it is we who change ports
 	peerPort    uint16    // its own, as it says
 	stripes     uint8     // how many paths were agreed on, or onDemand
 	streamEach  bool      // they came on demand, and we had a busy stream for each as the last epoch ended
+	dataPackets uint8     // that have come since pingIdleSender, up to receiveIdlePackets
 	striping    *striping // nil until there may be stripes
-	receiveIdle receiveIdle
-
-	// Most sessions have one path, and these spare it two allocations.
-	first     path
-	firstOnly [1]*path
 }
 
 // reset leaves only path 0, as new.
 func (s *pathSet) reset(c *conn, route udpx.Route) {
 	s.releasePorts()
-	s.first.reset(c, 0, route)
+	s.first = newPath(c, 0, route)
 	s.first.up = true
-	s.firstOnly[0] = &s.first
-	s.all = s.firstOnly[:]
+	s.all = []*path{s.first}
 }
 
 // find returns the path with an id, or nil.
-func (s *pathSet) find(id uint8) *path { return findPath(s.all, id) }
-
-func findPath(paths []*path, id uint8) *path {
-	for _, p := range paths {
+func (s *pathSet) find(id uint8) *path {
+	for _, p := range s.all {
 		if p.id == id {
 			return p
 		}
@@ -51,13 +46,12 @@ func findPath(paths []*path, id uint8) *path {
 
 // add makes a path, which is not up, and starts it from what the first has learnt.
 func (s *pathSet) add(id uint8, route udpx.Route) *path {
-	p := new(path)
-	p.reset(s.first.conn, id, route)
+	p := newPath(s.first.conn, id, route)
 	if former := s.findClosed(id); former != nil {
 		// Its numbers go on, since a nonce must not repeat and a replay must not pass.
 		p.sent, p.acks = former.sent, former.acks
 		p.sent.RTT.ForgetMin()
-		s.striping.closed = slices.DeleteFunc(s.striping.closed, func(other *path) bool { return other == former })
+		s.striping.closed[id] = nil
 	}
 	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
 	p.peerWindow = s.first.peerWindow
@@ -76,7 +70,7 @@ func (s *pathSet) add(id uint8, route udpx.Route) *path {
 // best returns the quickest path that is up. A later path must be quicker by a
 // quarter, so that small messages do not flit between equals and arrive out of order.
 func (s *pathSet) best() *path {
-	best := &s.first
+	best := s.first
 	for _, p := range s.all[1:] {
 		if p.up && (!best.up || p.delay() < best.delay()*3/4) {
 			best = p
@@ -84,6 +78,9 @@ func (s *pathSet) best() *path {
 	}
 	return best
 }
+
+// probeTimeout returns how long an answer of the peer may take.
+func (c *conn) probeTimeout() time.Duration { return recovery.ProbeTimeout(&c.paths.best().sent.RTT) }
 
 // delay ranks a path. One that is unmeasured comes last, and each timeout doubles it.
 func (p *path) delay() time.Duration {

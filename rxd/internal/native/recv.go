@@ -185,7 +185,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 
 	if f.Has.Chunks() {
 		ch.focus.onData(ch.now, c)
-		c.paths.receiveIdle.onData()
+		c.paths.noteData()
 		c.onLinkBytes(unit.Bytes(len(b)), h.Demand)
 	}
 	if (f.Has &^ wire.HasControl).Chunks() {

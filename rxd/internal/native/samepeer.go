@@ -4,9 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
@@ -25,14 +23,10 @@ type samePeer struct {
 	vouches  *[maxSamePeer]uint64 // the latest that the peer has sent, newest first; nil without any
 }
 
-// A samePeerTable holds the open sessions by the name that their peers claim.
-type samePeerTable struct {
-	byEndpoint container.Map[uint64, []*conn]
-}
-
-// add takes a session that has just opened, and vouches for it and the others under that name.
-func (t *samePeerTable) add(c *conn) {
-	others := t.byEndpoint.Get(c.samePeer.endpoint)
+// vouchForOthers follows the opening of c, and vouches for it and the other sessions under its peer's name.
+func (c *conn) vouchForOthers() {
+	byEndpoint := &c.ch.sessions.byEndpoint
+	others := byEndpoint.get(c.samePeer.endpoint)
 	if c.samePeer.endpoint == 0 || c.IsPrivate() || len(others) == maxSamePeer {
 		return
 	}
@@ -43,16 +37,7 @@ func (t *samePeerTable) add(c *conn) {
 			vouch(other, c)
 		}
 	}
-	t.byEndpoint.Set(c.samePeer.endpoint, append(others, c))
-}
-
-func (t *samePeerTable) remove(c *conn) {
-	rest := slices.DeleteFunc(t.byEndpoint.Get(c.samePeer.endpoint), func(other *conn) bool { return other == c })
-	if len(rest) == 0 {
-		t.byEndpoint.Delete(c.samePeer.endpoint)
-	} else {
-		t.byEndpoint.Set(c.samePeer.endpoint, rest)
-	}
+	byEndpoint.add(c.samePeer.endpoint, c)
 }
 
 // vouch tells the peer of one session that another is ours too.
@@ -74,14 +59,14 @@ func (k *samePeer) vouchesFor(c *conn) bool {
 }
 
 // handleVouch joins c with each session for which that completes the proof.
-func (t *samePeerTable) handleVouch(c *conn, id uint64) {
+func (c *conn) handleVouch(id uint64) {
 	if c.samePeer.vouches == nil {
 		c.samePeer.vouches = new([maxSamePeer]uint64)
 	}
 	vouches := c.samePeer.vouches
 	copy(vouches[1:], vouches[:])
 	vouches[0] = id
-	for _, other := range t.byEndpoint.Get(c.samePeer.endpoint) {
+	for _, other := range c.ch.sessions.byEndpoint.get(c.samePeer.endpoint) {
 		if other != c && !c.IsPrivate() && c.samePeer.vouchesFor(other) && other.samePeer.vouchesFor(c) {
 			c.handler.Joined(other.handler)
 		}
@@ -92,7 +77,9 @@ func (t *samePeerTable) handleVouch(c *conn, id uint64) {
 // the old one is then somebody else, and does not replace this session.
 func (c *conn) moveTo(to netip.AddrPort) {
 	if to != c.addr.AddrPort {
-		c.ch.sessions.move(c, channel.Address{AddrPort: to, Context: c.addr.Context})
+		c.ch.sessions.byAddr.remove(c.key(), c)
+		c.addr.AddrPort = to
+		c.ch.sessions.byAddr.add(c.key(), c)
 		c.handler.Moved(to)
 	}
 }

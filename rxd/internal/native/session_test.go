@@ -173,7 +173,7 @@ func TestShutdownTakesNoNewWorkAndRepeatsItsGoodbye(t *testing.T) {
 	s.ch.Shutdown()
 	s.want("that does not hold it up", "goodbye")
 	s.record(wire.Abort, 0, 0, 0)
-	for range goodbyeTries - 1 {
+	for range maxGoodbyes - 1 {
 		s.wantNext("the peer has not answered", "goodbye")
 	}
 	s.wantNext("it gives up", "-> arrived false", "-> closed: by us")

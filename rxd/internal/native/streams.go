@@ -11,7 +11,6 @@ import (
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -78,7 +77,7 @@ func (c *conn) Unanswered(now clock.Instant) time.Duration {
 	if c.state == closed {
 		return 0
 	}
-	return max(0, c.liveness.unanswered(now)-recovery.ProbeTimeout(&c.paths.best().sent.RTT))
+	return max(0, c.liveness.unanswered(now)-c.probeTimeout())
 }
 
 // A call that is sent to a peer which has restarted unnoticed is in doubt, since the

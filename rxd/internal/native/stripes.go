@@ -27,7 +27,7 @@ const onDemand = 0
 type striping struct {
 	balancer routes.Balancer
 	closeAt  [wire.MaxPaths]clock.Instant // of each stripe that we have added on demand
-	closed   []*path                      // the stripes that have gone, for their packet numbers
+	closed   [wire.MaxPaths]*path         // the stripes that have gone, for their packet numbers
 	retryAt  clock.Instant                // none is added earlier, since one has not answered
 }
 
@@ -42,7 +42,7 @@ func (s *pathSet) findClosed(id uint8) *path {
 	if s.striping == nil {
 		return nil
 	}
-	return findPath(s.striping.closed, id)
+	return s.striping.closed[id]
 }
 
 // agreeOnRoutes takes the peer's part of the handshake. The initiator's wish for
@@ -143,7 +143,7 @@ func (s *pathSet) closeStripe(p *path) {
 	// The caller may be ranging over the paths.
 	s.all = slices.DeleteFunc(slices.Clone(s.all), func(other *path) bool { return other == p })
 	s.beginStriping()
-	s.striping.closed = append(s.striping.closed, p)
+	s.striping.closed[p.id] = p
 }
 
 // isLate reports whether a packet is left over from a stripe that has closed. Only

@@ -1,17 +1,49 @@
 package native
 
 import (
+	"slices"
+
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // A sessionTable finds a channel's sessions.
 type sessionTable struct {
-	byID     container.Map[uint64, *conn]     // by session id, and by the id of a Hello in progress
-	byPeerID container.Map[uint64, *conn]     // by the id that a Reset names
-	byAddr   container.Map[sessionKey, *conn] // the first of a chain of siblings
-	samePeer samePeerTable
-	latest   *conn // the last that forData found
+	byID       container.Map[uint64, *conn] // by session id, and by the id of a Hello in progress
+	byPeerID   container.Map[uint64, *conn] // by the id that a Reset names
+	byAddr     chains[sessionKey]
+	byEndpoint chains[uint64] // the open ones, by the name that their peers claim
+	latest     *conn          // the last that forData found
+}
+
+// chains keep the few sessions that share a key, newest first. Slices would take more memory.
+type chains[K comparable] struct {
+	first container.Map[K, *conn]
+	link  int // which of conn.next they use
+}
+
+func newSessionTable() sessionTable { return sessionTable{byEndpoint: chains[uint64]{link: 1}} }
+
+func (t *chains[K]) get(key K) (all []*conn) {
+	for c := t.first.Get(key); c != nil; c = c.next[t.link] {
+		all = append(all, c)
+	}
+	return all
+}
+
+func (t *chains[K]) add(key K, c *conn) {
+	c.next[t.link] = t.first.Get(key)
+	t.first.Set(key, c)
+}
+
+func (t *chains[K]) remove(key K, c *conn) {
+	all := t.get(key)
+	t.first.Delete(key)
+	for _, other := range slices.Backward(all) {
+		if other != c {
+			t.add(key, other)
+		}
+	}
 }
 
 // A sessionKey is what siblings have in common. They replace each other, and a private session has none.
@@ -25,7 +57,7 @@ func (c *conn) key() sessionKey { return sessionKey{c.addr, c.private} }
 // openedBy returns the session for a peer's Hello with this id, or nil.
 func (t *sessionTable) openedBy(from channel.Address, peerID uint64) *conn {
 	for _, private := range [...]uint64{0, peerID} {
-		for c := t.byAddr.Get(sessionKey{from, private}); c != nil; c = c.sibling {
+		for _, c := range t.byAddr.get(sessionKey{from, private}) {
 			if c.peerID == peerID {
 				return c
 			}
@@ -36,19 +68,7 @@ func (t *sessionTable) openedBy(from channel.Address, peerID uint64) *conn {
 
 func (t *sessionTable) add(c *conn) {
 	t.byID.Set(c.id, c)
-	t.addByAddr(c)
-}
-
-func (t *sessionTable) addByAddr(c *conn) {
-	c.sibling = t.byAddr.Get(c.key())
-	t.byAddr.Set(c.key(), c)
-}
-
-// move changes c's address.
-func (t *sessionTable) move(c *conn, to channel.Address) {
-	t.removeByAddr(c)
-	c.addr = to
-	t.addByAddr(c)
+	t.byAddr.add(c.key(), c)
 }
 
 // forData returns the session that takes Data packets with this id, or nil.
@@ -66,13 +86,8 @@ func (t *sessionTable) forData(id uint64) *conn {
 }
 
 // siblings returns the other sessions with c's address.
-func (t *sessionTable) siblings(c *conn) (all []*conn) {
-	for s := t.byAddr.Get(c.key()); s != nil; s = s.sibling {
-		if s != c {
-			all = append(all, s)
-		}
-	}
-	return all
+func (c *conn) siblings() []*conn {
+	return slices.DeleteFunc(c.ch.sessions.byAddr.get(c.key()), func(s *conn) bool { return s == c })
 }
 
 // addPeerID lets a Reset find c. Peers choose their own ids, so the first to
@@ -95,21 +110,6 @@ func (t *sessionTable) remove(c *conn) {
 	}
 	t.byID.Delete(c.id)
 	t.removePeerID(c)
-	t.removeByAddr(c)
-	t.samePeer.remove(c)
-}
-
-func (t *sessionTable) removeByAddr(c *conn) {
-	prev := t.byAddr.Get(c.key())
-	switch {
-	case prev != c:
-		for prev.sibling != c {
-			prev = prev.sibling
-		}
-		prev.sibling = c.sibling
-	case c.sibling != nil:
-		t.byAddr.Set(c.key(), c.sibling)
-	default:
-		t.byAddr.Delete(c.key())
-	}
+	t.byAddr.remove(c.key(), c)
+	t.byEndpoint.remove(c.samePeer.endpoint, c)
 }

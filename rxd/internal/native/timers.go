@@ -22,9 +22,9 @@ type timer[T any] struct {
 
 // sessionTimers are those of a session that is not closing, in the order in which they fire.
 var sessionTimers = [...]timer[conn]{
-	{(*conn).alarmAt, (*conn).handleAlarm},
+	{(*conn).alarmAt, (*conn).soundAlarm},
 	{(*conn).helloAt, func(c *conn) { c.hello.expire() }},
-	{func(c *conn) clock.Instant { return c.icmp.endsAt() }, (*conn).expireICMPErrors},
+	{(*conn).icmpEndsAt, (*conn).expireICMPErrors},
 	{func(c *conn) clock.Instant { return c.keys.deadline() }, func(c *conn) { c.keys.forgetPrevious() }},
 	{(*conn).receiveIdleAt, (*conn).pingIdleSender},
 	{(*conn).remindOfTurnAt, (*conn).remindOfTurn},
@@ -38,14 +38,14 @@ var pathTimers = [...]timer[path]{
 	{(*path).searchAt, (*path).advanceSearch},
 	{(*path).returnAt, (*path).challengeOwnPort},
 	{func(p *path) clock.Instant { return p.resumeAt }, func(p *path) { p.resumeAt = 0 }},
-	{(*path).nextChallengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
+	{(*path).challengeAt, func(p *path) { p.proof.retryAt, p.proof.due = 0, true }},
 	{(*path).lapseAt, (*path).lapse},
 }
 
 // deadline returns the earliest of the session's timers.
 func (c *conn) deadline() clock.Instant {
 	if c.state == closing {
-		return c.goodbye.retryAt
+		return c.goodbyeAt
 	}
 	at := clock.Never
 	for i := range sessionTimers {
@@ -84,48 +84,7 @@ func (c *conn) helloAt() clock.Instant {
 	if c.hello == nil {
 		return 0
 	}
-	return earliest(earliest(earliest(clock.Never, c.hello.retries.At()), c.hello.giveUpAt), c.hello.search.At())
-}
-
-func (p *path) nextChallengeAt() clock.Instant {
-	if p.proof == nil {
-		return 0
-	}
-	return p.challengeAt()
-}
-
-// alarmAt returns when liveness next has something to do.
-func (c *conn) alarmAt() clock.Instant {
-	switch {
-	case c.liveness.awaitsAck():
-		return c.liveness.timeoutAt(c.ch.PeerTimeout) // This is the common case, and needs no look at the streams.
-	case c.state == opening:
-		return 0 // Before the first Hello there is nothing to time.
-	}
-	_, at := c.liveness.nextAlarm(&c.ch.Config, c.use())
-	return at
-}
-
-func (c *conn) use() use {
-	return use{waits: c.waitsOnPeer(), hasStreams: c.streams.Len() > 0 || c.keptOpen, idleLimit: c.idleLimit()}
-}
-
-func (c *conn) handleAlarm() {
-	switch a, _ := c.liveness.nextAlarm(&c.ch.Config, c.use()); a {
-	case timeOutAlarm:
-		c.timeOut()
-	case keepAliveAlarm:
-		c.paths.best().ping = true
-		c.liveness.onAsked(c.ch.now)
-		c.streams.Trim()
-	case trimAlarm:
-		c.trim()
-	case lapseAlarm:
-		if c.IsPrivate() { // The peer counts on a longer lease.
-			c.sendGoodbye()
-		}
-		c.endInOrder("the session lapsed while idle")
-	}
+	return earliest(earliest(earliest(clock.Never, c.hello.retries.At), c.hello.giveUpAt), c.hello.search.At)
 }
 
 // trim frees what only a working session needs.

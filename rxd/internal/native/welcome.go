@@ -155,7 +155,7 @@ func (ch *Channel) newTentative(peer channel.Address, route udpx.Route, id, peer
 	if theirs.Private {
 		from.private = peerID
 	}
-	for c := ch.sessions.byAddr.Get(from); c != nil; c = c.sibling {
+	for _, c := range ch.sessions.byAddr.get(from) {
 		if c.state == tentative && c.local == route.Local {
 			c.close(channel.ErrSuperseded)
 			break
@@ -182,13 +182,13 @@ func (ch *Channel) newTentative(peer channel.Address, route udpx.Route, id, peer
 // a replay, so only now does it replace an older session with the same peer.
 func (c *conn) confirm() drop {
 	c.ch.tls.Find(c.paths.first.route.Peer, c.addr.Context, c.peerID).Close()
-	for _, s := range c.ch.sessions.siblings(c) {
+	for _, s := range c.siblings() {
 		// A NAT has given the port of a peer on a detour to another of its hosts' endpoints.
 		if s.state == open && s.isAway() && s.paths.peerPort != c.paths.peerPort {
 			s.moveTo(s.paths.first.route.Peer)
 		}
 	}
-	siblings := c.ch.sessions.siblings(c)
+	siblings := c.siblings()
 	for _, s := range siblings {
 		// Both sides opened at once. The session with the higher initiator's id wins.
 		if s.state == confirming && s.local == c.local && s.id > c.peerID {
@@ -208,7 +208,7 @@ func (c *conn) confirm() drop {
 			s.closeForgotten()
 		}
 	}
-	c.ch.sessions.samePeer.add(c)
+	c.vouchForOthers()
 	return ""
 }
 

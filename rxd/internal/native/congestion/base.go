@@ -12,8 +12,8 @@ import (
 type round struct {
 	queue   time.Duration // the least
 	acked   unit.Bytes
-	blocked bool // the window held data back
-	signals int  // losses and marks
+	blocked bool  // the window held data back
+	signals int32 // losses and marks
 }
 
 // A baseWatch ages the least round trip. When a route grows longer, the extra
@@ -36,7 +36,7 @@ type plateau struct {
 	least, most        time.Duration
 	lightest, heaviest unit.Bytes
 	acked              unit.Bytes
-	signals            int
+	signals            int32
 	blocked            bool
 }
 
@@ -62,13 +62,19 @@ const (
 	baseLifetime = 10 * time.Second
 )
 
-// onRound returns by how much the least round trip has risen, if that is now known.
-func (w *baseWatch) onRound(now clock.Instant, path Conditions, r round) (rise time.Duration) {
+// watchBase takes a round, and returns by how much the least round trip has risen, if that is now known.
+func (c *Controller) watchBase(now clock.Instant, path Conditions, r round) (rise time.Duration) {
 	base := path.RTT.Min()
 	if r.queue < max(emptyQueue, base/riseDivisor) {
-		*w = baseWatch{}
+		if c.base != nil {
+			*c.base = baseWatch{}
+		}
 		return 0
 	}
+	if c.base == nil {
+		c.base = new(baseWatch)
+	}
+	w := c.base
 	w.plateau.add(now, path, r)
 	if w.slowSince == 0 || base+r.queue < rtt.LongPath {
 		w.slowSince, w.slowQueue = now, r.queue

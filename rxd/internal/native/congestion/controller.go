@@ -32,7 +32,6 @@ type Conditions struct {
 
 // A Controller is one path's congestion window and pacer. Call Reset first.
 type Controller struct {
-	mode       Mode
 	window     float64 // in bytes
 	threshold  float64 // the window at which slow start ends
 	formerRate float64 // bytes a second before the route grew longer, until slow start ends
@@ -40,6 +39,7 @@ type Controller struct {
 	// A window grows only while it is in use (RFC 9002, section 7.8). These
 	// say whether it held data back in this round and in the one before.
 	blocked, wasBlocked bool
+	mode                Mode
 
 	recoverTo unit.PacketNumber // packets below it were sent before the last cut
 	meterFrom unit.PacketNumber // losses below it say nothing of what the path delivers now
@@ -53,7 +53,7 @@ type Controller struct {
 	pacer    pacer
 	delivery deliveryMeter
 	policer  policer
-	base     baseWatch
+	base     *baseWatch // nil until a round has had a queue, as in most idle sessions
 	marks    markTrust
 	outage   outage
 }

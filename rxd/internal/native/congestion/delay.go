@@ -58,7 +58,7 @@ func (c *Controller) endRound(now clock.Instant, path Conditions) {
 	if !c.wasBlocked {
 		c.cubic.restart() // Time spent with nothing to send earns no growth (RFC 9438, section 5.8).
 	}
-	if rise := c.base.onRound(now, path, r); rise > 0 {
+	if rise := c.watchBase(now, path, r); rise > 0 {
 		c.onLongerRoute(path, rise)
 		return
 	}

@@ -14,17 +14,14 @@ import (
 // CookieLifetime is how long a cookie is valid.
 const CookieLifetime = 10 * time.Second
 
-// Cookies makes and checks the cookies of one endpoint.
-type Cookies struct {
-	// Key must be random.
-	Key [32]byte
-}
+// Cookies is the random key that makes and checks the cookies of one endpoint.
+type Cookies [32]byte
 
 // Make returns what proves that from can receive: when it was made, and a MAC.
 func (k *Cookies) Make(now clock.Instant, from channel.Address, id uint64) (c [wire.CookieLen]byte) {
 	b := binary.LittleEndian.AppendUint64(make([]byte, 0, 64), uint64(now))
 	b, _ = from.AppendBinary(binary.LittleEndian.AppendUint64(b, id)) // It cannot fail.
-	mac := hmac.New(sha256.New, k.Key[:])
+	mac := hmac.New(sha256.New, k[:])
 	mac.Write(b)
 	copy(c[:], mac.Sum(b[:8]))
 	return c
@@ -42,6 +39,6 @@ func (k *Cookies) IsValid(now clock.Instant, c [wire.CookieLen]byte, from channe
 
 // EndpointName returns the endpoint's name, which is as random as the key and tells nothing of it.
 func (k *Cookies) EndpointName() uint64 {
-	sum := sha256.Sum256(k.Key[:])
+	sum := sha256.Sum256(k[:])
 	return binary.LittleEndian.Uint64(sum[:]) | 1
 }

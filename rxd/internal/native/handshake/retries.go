@@ -10,19 +10,14 @@ import (
 
 // Retries times the repeats of a Hello. The zero value has sent none.
 type Retries struct {
+	At clock.Instant // when the Hello is repeated; zero: that is not planned
+
 	sentAt    clock.Instant // when the initiator first said what it now awaits an answer to
-	at        clock.Instant
 	wait      time.Duration
 	roundTrip time.Duration // of the first cookie, doubled; zero until that has come
 }
 
 const firstWait = 2 * time.Millisecond
-
-// At returns when the Hello is repeated, or zero.
-func (r *Retries) At() clock.Instant { return r.at }
-
-// Stop leaves the next repeat unplanned.
-func (r *Retries) Stop() { r.at = 0 }
 
 // AnswerTime returns how long an answer should take.
 func (r *Retries) AnswerTime() time.Duration { return max(r.roundTrip, firstWait) }
@@ -38,7 +33,7 @@ func (r *Retries) OnSent(now clock.Instant, random uint64, longest time.Duration
 	wait := cmp.Or(r.wait, firstWait)
 	// The jitter keeps a crowd that started together from retrying together.
 	jitter := time.Duration(random % uint64(wait/4+1))
-	r.at = now.Add(wait - jitter)
+	r.At = now.Add(wait - jitter)
 	r.wait = min(2*wait, longest)
 }
 
@@ -61,7 +56,7 @@ func (r *Retries) OnFirstCookie(now clock.Instant, longest time.Duration) {
 // OnProgress starts the backoff over, in a handshake of many packets.
 func (r *Retries) OnProgress(now clock.Instant) {
 	r.wait = r.AnswerTime()
-	r.at = now.Add(r.wait)
+	r.At = now.Add(r.wait)
 }
 
 // OnSpoken is OnProgress for an initiator that has only now had more to say.

@@ -12,8 +12,9 @@ import (
 //
 // The zero value is not searching.
 type OpeningSearch struct {
+	At clock.Instant // of the next draw; zero: there is none
+
 	since clock.Instant
-	at    clock.Instant // of the next draw; zero: there is none
 	draws int
 
 	port         uint16 // the first to be answered since the last draw, or zero
@@ -44,16 +45,13 @@ const (
 func (s *OpeningSearch) Start(now clock.Instant) { s.restart(now, firstDrawAfter) }
 
 func (s *OpeningSearch) restart(now clock.Instant, wait time.Duration) {
-	*s = OpeningSearch{since: now, at: now.Add(wait), answers: s.answers, claims: s.claims}
+	*s = OpeningSearch{since: now, At: now.Add(wait), answers: s.answers, claims: s.claims}
 }
-
-// At returns when the next draw is due, or zero.
-func (s *OpeningSearch) At() clock.Instant { return s.at }
 
 // OnAnswer takes any answer at the port in use, and puts the search off. The next
 // should come within answerTime, and the opening lasts for at most timeout.
 func (s *OpeningSearch) OnAnswer(now clock.Instant, answerTime, timeout time.Duration) {
-	if s.at != 0 {
+	if s.At != 0 {
 		s.restart(now, min(drawAfterAnswer<<min(s.answers, 8), timeout)+answerTime)
 		s.answers++
 	}
@@ -69,35 +67,21 @@ func (s *OpeningSearch) Advance(now clock.Instant, longest time.Duration) (earli
 	case silent && s.draws >= silentDraws:
 		wait = elapsed
 	}
-	s.at, s.port = now.Add(wait), 0
+	s.At, s.port = now.Add(wait), 0
 	return s.draws - 1
 }
 
-// A Verdict says what an opening does about an answer at a spare port.
-type Verdict uint8
-
-const (
-	// Ignore it.
-	Ignore Verdict = iota
-	// Compare that port with the one in use, by one more Hello from each.
-	Compare
-	// Move to that port, and start over.
-	Move
-)
-
-// OnSpareAnswer takes an answer at another port than the one in use.
-func (s *OpeningSearch) OnSpareAnswer(now clock.Instant, port uint16, longest time.Duration) Verdict {
+// OnSpareAnswer takes an answer at another port than the one in use, and reports whether it
+// counts. The opening then moves there, or compares the two by one more Hello from each.
+func (s *OpeningSearch) OnSpareAnswer(now clock.Instant, port uint16, longest time.Duration) (counts, move bool) {
 	if s.draws == 0 || s.port != 0 && port != s.port {
-		return Ignore
+		return false, false
 	}
 	s.port = port
 	s.spareAnswers++
-	if s.spareAnswers == answersToMove {
-		return Move
-	}
 	// The next draw waits for the comparison. A round trip takes no longer than the search has so far.
-	s.at = now.Add(min(now.Sub(s.since), longest))
-	return Compare
+	s.At = now.Add(min(now.Sub(s.since), longest))
+	return true, s.spareAnswers == answersToMove
 }
 
 // OnClaimUnproved takes the responder's word that it has sent a cookie to our own
@@ -108,28 +92,24 @@ func (s *OpeningSearch) OnClaimUnproved() (enough bool) {
 	return s.claims >= maxClaims
 }
 
-// A DrawBudget bounds the draws of all of an endpoint's openings. Those to a host that
-// is switched off wait seconds for ARP, in sockets that other sessions need.
-type DrawBudget struct {
-	paidTo clock.Instant
-}
-
+// The draws of all of an endpoint's openings have a budget. Those to a host that is
+// switched off wait seconds for ARP, in sockets that other sessions need.
 const (
 	drawCost   = 3 * time.Millisecond
 	drawCredit = 1024 * drawCost
 )
 
-// Spend reports whether an opening may draw after so many. Half of the budget is kept
+// DrawForOpening is Draw for an opening that has drawn so many. Half of the budget is kept
 // for the first few of each, so that old ones to dead hosts cannot starve a new one.
-func (b *DrawBudget) Spend(now clock.Instant, draws int) bool {
+func (s *Ports) DrawForOpening(now clock.Instant, draws int) uint16 {
 	const few = 8
-	paidTo, limit := max(b.paidTo, now.Add(-drawCredit)).Add(drawCost), now
+	paidTo, limit := max(s.paidTo, now.Add(-drawCredit)).Add(drawCost), now
 	if draws >= few {
 		limit = now.Add(-drawCredit / 2)
 	}
 	if paidTo > limit {
-		return false
+		return 0
 	}
-	b.paidTo = paidTo
-	return true
+	s.paidTo = paidTo
+	return s.Draw(now)
 }

@@ -21,10 +21,12 @@ const (
 
 // Ports holds the spare ports of all of an endpoint's sessions.
 type Ports struct {
-	link    udpx.PortOpener // nil if there are no ports to be had
-	open    []sparePort
-	turn    int           // the last that was shared
-	closeAt clock.Instant // no port lapses earlier; zero: none will
+	Link    udpx.PortOpener // nil if there are no ports to be had
+	CloseAt clock.Instant   // when Expire has work; zero: no port will lapse
+
+	open   []sparePort
+	turn   int           // the last that was shared
+	paidTo clock.Instant // see drawCost
 }
 
 type sparePort struct {
@@ -32,15 +34,6 @@ type sparePort struct {
 	holders int
 	until   clock.Instant // it stays open this long in any case
 }
-
-// NewPorts returns the spare ports of a link, which is nil if it can open none.
-func NewPorts(link udpx.PortOpener) Ports { return Ports{link: link} }
-
-// Available reports whether the link may be able to open ports.
-func (s *Ports) Available() bool { return s.link != nil }
-
-// Deadline returns when Expire has work, or zero.
-func (s *Ports) Deadline() clock.Instant { return s.closeAt }
 
 // Draw returns a new port, or at the bound each open one in turn, for
 // portLinger. It returns zero if there is none.
@@ -50,15 +43,15 @@ func (s *Ports) Draw(now clock.Instant) uint16 { return s.draw(now, maxSparePort
 func (s *Ports) DrawForClaim(now clock.Instant) uint16 { return s.draw(now, maxClaims) }
 
 func (s *Ports) draw(now clock.Instant, bound int) uint16 {
-	if s.link != nil && len(s.open) < bound {
-		number, err := s.link.OpenPort()
+	if s.Link != nil && len(s.open) < bound {
+		number, err := s.Link.OpenPort()
 		if err == nil {
 			s.open = append(s.open, sparePort{number: number})
 			s.linger(now, &s.open[len(s.open)-1])
 			return number
 		}
 		if errors.Is(err, errors.ErrUnsupported) {
-			s.link = nil
+			s.Link = nil
 		}
 	}
 	if len(s.open) == 0 {
@@ -71,8 +64,8 @@ func (s *Ports) draw(now clock.Instant, bound int) uint16 {
 
 func (s *Ports) linger(now clock.Instant, p *sparePort) {
 	p.until = now.Add(portLinger)
-	if s.closeAt == 0 {
-		s.closeAt = p.until
+	if s.CloseAt == 0 {
+		s.CloseAt = p.until
 	}
 }
 
@@ -106,17 +99,17 @@ func (s *Ports) Release(now clock.Instant, number uint16) {
 
 // Expire closes the ports that have lapsed.
 func (s *Ports) Expire(now clock.Instant) {
-	if s.closeAt == 0 || now < s.closeAt {
+	if s.CloseAt == 0 || now < s.CloseAt {
 		return
 	}
 	lapsed := func(p sparePort) bool { return p.holders == 0 && p.until <= now }
-	s.closeAt = 0
+	s.CloseAt = 0
 	for _, p := range s.open {
 		switch {
 		case lapsed(p):
-			s.link.ClosePort(p.number)
-		case p.holders == 0 && (s.closeAt == 0 || p.until < s.closeAt):
-			s.closeAt = p.until
+			s.Link.ClosePort(p.number)
+		case p.holders == 0 && (s.CloseAt == 0 || p.until < s.CloseAt):
+			s.CloseAt = p.until
 		}
 	}
 	s.open = slices.DeleteFunc(s.open, lapsed)

@@ -13,9 +13,6 @@ import (
 // The intervals start again only after a long stay. A route that carries challenges
 // and loses data therefore costs little.
 type Return struct {
-	// Token is the value of its challenges, which the caller chooses.
-	Token uint64
-
 	last  clock.Instant // of a challenge, or of leaving
 	tries uint8
 }
@@ -24,15 +21,14 @@ const (
 	// The wait doubles from SearchAfter up to returnEvery.
 	returnEvery    = 10 * time.Second
 	maxReturnTries = 10
-	longStay       = returnEvery
 )
 
 // OnLeft takes the path's move from the own port.
 func (r *Return) OnLeft(now clock.Instant) {
-	if now.Sub(r.last) > longStay {
+	if now.Sub(r.last) > returnEvery {
 		r.tries = 0
 	}
-	r.Token, r.last = 0, now
+	r.last = now
 }
 
 // At returns when the next challenge is due. That is zero unless the peer has been

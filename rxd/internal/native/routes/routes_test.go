@@ -26,8 +26,8 @@ func TestLoopbackRailsOfARemotePeerAreSkipped(t *testing.T) {
 func TestSilentAddressGetsFewDraws(t *testing.T) {
 	var s OpeningSearch
 	var at []int64
-	for s.Start(start); s.At().Sub(start) < 10*time.Second; s.Advance(s.At(), time.Second) {
-		at = append(at, s.At().Sub(start).Milliseconds())
+	for s.Start(start); s.At.Sub(start) < 10*time.Second; s.Advance(s.At, time.Second) {
+		at = append(at, s.At.Sub(start).Milliseconds())
 	}
 	if want := []int64{12, 16, 20, 250, 254, 262, 270, 278, 286, 302, 318, 636, 1272, 2544, 5088}; !slices.Equal(at, want) {
 		t.Errorf("it draws at %v ms, want %v", at, want)
@@ -38,7 +38,7 @@ func TestFutileMovesSlowTheSearchUntilAnAck(t *testing.T) {
 	var s Search
 	wait := func() time.Duration {
 		s.OnSilence(start, 0, time.Second)
-		return s.At().Sub(start)
+		return s.At.Sub(start)
 	}
 	s.OnMoved()
 	s.OnMoved()

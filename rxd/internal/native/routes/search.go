@@ -15,13 +15,13 @@ type Search struct {
 	// Token is the value of its challenges, which the caller chooses.
 	Token uint64
 
-	since   clock.Instant
-	at      clock.Instant // of the next step; zero: there is no search
-	foundAt clock.Instant
-	draws   uint16
-	port    uint16 // that was answered first
-	found   bool
-	racing  bool // the old route works, and the search is a race against it
+	// The caller only reads these.
+	Since   clock.Instant // when it was prepared
+	At      clock.Instant // of the next step; zero: there is no search
+	FoundAt clock.Instant // when Port was answered; zero: none has been
+	Port    uint16        // the first to be answered
+	Draws   uint16        // the steps so far
+	Racing  bool          // the route in use works, and the search is a race against it
 
 	futileMoves uint8 // off a silent route, since the last ack
 }
@@ -45,21 +45,6 @@ const (
 	raceTime = 10 * time.Millisecond
 )
 
-// At returns when the next step is due, or zero.
-func (s *Search) At() clock.Instant { return s.at }
-
-// Since returns when the search was prepared.
-func (s *Search) Since() clock.Instant { return s.since }
-
-// Draws returns how many steps the search has taken.
-func (s *Search) Draws() int { return int(s.draws) }
-
-// IsRace reports whether the route in use works, and is only congested.
-func (s *Search) IsRace() bool { return s.racing }
-
-// Found returns the port that was answered first, if one has been.
-func (s *Search) Found() (port uint16, ok bool) { return s.port, s.found }
-
 // Stop ends the search.
 func (s *Search) Stop() { *s = Search{futileMoves: s.futileMoves} }
 
@@ -68,8 +53,8 @@ func (s *Search) Stop() { *s = Search{futileMoves: s.futileMoves} }
 // we would otherwise always have left a port before its ack arrived.
 func (s *Search) OnSilence(now clock.Instant, roundTrip, longest time.Duration) {
 	s.Stop()
-	s.since = now
-	s.at = now.Add(backOff(SearchAfter+2*roundTrip, int(s.futileMoves), longest))
+	s.Since = now
+	s.At = now.Add(backOff(SearchAfter+2*roundTrip, int(s.futileMoves), longest))
 }
 
 // OnAck takes an ack on the path, which shows that its last move was of use.
@@ -78,37 +63,37 @@ func (s *Search) OnAck() { s.futileMoves = 0 }
 // StartRace begins a race, whose challenges all leave now.
 func (s *Search) StartRace(now clock.Instant, roundTrip time.Duration) {
 	s.Stop()
-	s.since, s.racing = now, true
-	s.at = now.Add(raceTime + 2*roundTrip)
+	s.Since, s.Racing = now, true
+	s.At = now.Add(raceTime + 2*roundTrip)
 }
 
 // OnDrawn follows a step that has tried a port.
 func (s *Search) OnDrawn(now clock.Instant, roundTrip, longest time.Duration) {
-	s.at = now.Add(max(drawWait(s.Draws(), longest), roundTrip))
-	s.draws++
+	s.At = now.Add(max(drawWait(int(s.Draws), longest), roundTrip))
+	s.Draws++
 }
 
 // OnSpareAnswer takes an answer at a new port. It reports whether the old route
 // should now be pinged, as its last chance.
 func (s *Search) OnSpareAnswer(now clock.Instant, port uint16, probeTimeout time.Duration) (ping bool) {
-	if s.found {
+	if s.FoundAt != 0 {
 		return false
 	}
-	s.found, s.port, s.foundAt = true, port, now
-	if !s.racing {
-		s.at = now.Add(min(max(probeTimeout, minSecondChance), maxSecondChance))
+	s.Port, s.FoundAt = port, now
+	if !s.Racing {
+		s.At = now.Add(min(max(probeTimeout, minSecondChance), maxSecondChance))
 	}
-	return !s.racing
+	return !s.Racing
 }
 
 // HasWinner reports whether a race has found a clearly quicker port, if the one in use is answered now.
 func (s *Search) HasWinner(now clock.Instant) bool {
-	return s.found && now.Sub(s.foundAt) >= max(minLead, now.Sub(s.since)/leadDivisor)
+	return s.FoundAt != 0 && now.Sub(s.FoundAt) >= max(minLead, now.Sub(s.Since)/leadDivisor)
 }
 
 // OnMoved ends a search whose path has moved.
 func (s *Search) OnMoved() {
-	if !s.racing {
+	if !s.Racing {
 		s.futileMoves = min(s.futileMoves+1, maxFutileMoves)
 	}
 	s.Stop()
