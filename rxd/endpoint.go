@@ -164,7 +164,8 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 	udp.WatchICMP(e.onICMP)
 	e.initQueues()
 	sim, _ := cfg.Driver.(progress.Simulation)
-	e.peers.policy, opts.TLSHost = opts.TLS, tlsHost{e}
+	e.peers.policy = opts.TLS
+	opts.Offload, opts.ExpectedNames, opts.Logger = e.offload, e.peers.expectedNames, e.cfg.Logger
 	if opts.TLS != nil && !opts.TLS.HasOneName() {
 		e.peers.vector.SeparateNames()
 	}

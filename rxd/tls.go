@@ -5,7 +5,6 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -111,18 +110,9 @@ func (t *certificateTable) remove(gone *departure) {
 	}
 }
 
-// tlsHost is the Endpoint as its TLS handshakes see it.
-type tlsHost struct{ e *Endpoint }
-
-func (h tlsHost) Offload(job func(), done func(now clock.Instant)) { h.e.offload(job, done) }
-
-func (h tlsHost) ExpectedNames(addr channel.Address) (names []string) {
-	for _, name := range h.e.peers.namesAt(addr) {
+func (t *peerTable) expectedNames(addr channel.Address) (names []string) {
+	for _, name := range t.namesAt(addr) {
 		names = append(names, name)
 	}
 	return names
-}
-
-func (h tlsHost) OnRejected(from channel.Address, err error) {
-	h.e.cfg.Logger.Warn("rxd: TLS handshake failed", "peer", from.AddrPort, "err", err)
 }

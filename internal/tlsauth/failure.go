@@ -52,16 +52,14 @@ func asVerdict(err error) error {
 	return verdict{err}
 }
 
-// alerts are what a peer can tell us of our own certificate, by their numbers in RFC 8446.
-var alerts = map[tls.AlertError]string{
-	42:  "it turned down this endpoint's certificate",
-	45:  "it says that this endpoint's certificate has expired or is not yet valid",
-	48:  "it does not trust the authority of this endpoint's certificate",
-	116: "it requires a certificate, and Config.TLS gave none from Certificates or GetClientCertificate",
+// alerts are what a peer can tell us of the certificates, by their numbers in RFC 8446.
+var alerts = map[tls.AlertError]Failure{
+	42:  {Kind: OursRefused, Text: "it turned down this endpoint's certificate"},
+	45:  {Kind: OursRefused, Text: "it says that this endpoint's certificate has expired or is not yet valid"},
+	48:  {Kind: OursRefused, Text: "it does not trust the authority of this endpoint's certificate"},
+	112: {Kind: NoCertificate, Text: "it has no certificate to show"}, // crypto/tls calls that an unrecognized name
+	116: {Kind: OursRefused, Text: "it requires a certificate, and Config.TLS gave none from Certificates or GetClientCertificate"},
 }
-
-// unrecognizedName is the alert of a crypto/tls server that has no certificate.
-const unrecognizedName tls.AlertError = 112
 
 func explain(err error) *Failure {
 	kind, text := classify(err)
@@ -101,13 +99,10 @@ func classify(err error) (Kind, string) {
 }
 
 func classifyAlert(name string) (Kind, string) {
-	for alert, text := range alerts {
+	for alert, f := range alerts {
 		if alert.Error() == name {
-			return OursRefused, text
+			return f.Kind, f.Text
 		}
-	}
-	if name == unrecognizedName.Error() {
-		return NoCertificate, "it has no certificate to show"
 	}
 	return Other, "it ended the TLS handshake, and its log says why"
 }

@@ -98,7 +98,7 @@ func (p *Params) Parse(b []byte) error { return p.ParseVersion(Version, b) }
 // ParseVersion is Parse for a packet of any known version, as in a capture.
 func (p *Params) ParseVersion(version uint8, b []byte) error {
 	r := reader{b: b}
-	p.Features = r.int()
+	*p = Params{Features: r.int()}
 	p.Lease = time.Duration(min(r.int(), maxLeaseMillis)) * time.Millisecond
 	p.Credit, p.Window, p.MaxMTU = r.int(), r.int(), r.int()
 	p.Query = r.u64()
@@ -106,19 +106,16 @@ func (p *Params) ParseVersion(version uint8, b []byte) error {
 	if n > MaxPaths || p.MaxMTU < BaseMTU {
 		r.fail(ErrMalformed)
 	}
-	p.Rails = nil
 	for ; n > 0 && r.err == nil; n-- {
 		ip, _ := netip.AddrFromSlice(r.bytes(16))
 		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.u16())))
 	}
-	p.Endpoint, p.Paths, p.Port = 0, 0, 0
 	if version > 1 || p.Features&version1HasEndpoint != 0 {
 		p.Endpoint = r.u64()
 	}
 	if version > 1 || p.Features&version1HasPorts != 0 {
 		p.Paths, p.Port = r.u8(), uint16(r.u16())
 	}
-	p.Service, p.Private, p.Engines, p.Parent = NoService, false, 0, 0
 	if version > 1 {
 		p.Service, p.Private = Service(r.u8()), r.u8()&1 != 0
 		p.Engines, p.Parent = r.u8(), r.u64()

@@ -49,18 +49,9 @@ type recovery struct {
 }
 
 func (t *sender) setState(f *flight, s flightState) {
-	t.tally(f.state, -1)
+	t.inState[f.state]--
 	f.state = s
-	t.tally(s, 1)
-}
-
-func (t *sender) tally(s flightState, n int) {
-	switch s {
-	case flying:
-		t.inFlight += n
-	case lost:
-		t.lost += n
-	}
+	t.inState[s]++
 }
 
 // markLost queues the i-th flight to be sent again.
@@ -173,6 +164,7 @@ func (c *conn) advance(seq uint64) {
 		}
 		op, reply, last := f.op, f.reply, f.seg == f.segs-1
 		t.flights.Pop()
+		t.inState[held]--
 		t.acked++
 		switch {
 		case !last:

@@ -47,12 +47,12 @@ type endpoint struct {
 	past   container.Map[netip.AddrPort, *endedSession]
 	timers container.Heap[clock.Instant, *conn]
 
-	active, spare []*conn       // those for the next Transmit to visit
-	due           clock.Instant // when the first of them has work
-	now           clock.Instant
-	evictAt       clock.Instant // when idle sessions may next be looked for
-	pauses        channel.PauseDetector
-	closing       bool
+	active  container.Ring[*conn] // those for the next Transmit to visit
+	due     clock.Instant         // when the first of them has work
+	now     clock.Instant
+	evictAt clock.Instant // when idle sessions may next be looked for
+	pauses  channel.PauseDetector
+	closing bool
 
 	borrowed  int // bytes charged beyond their session's Share
 	earlyKept int // packets, over all sessions
@@ -177,14 +177,12 @@ func (e *endpoint) find(peer netip.AddrPort) *conn {
 
 func (e *endpoint) Transmit(now clock.Instant, parking bool) bool {
 	e.beginRun(now)
-	if len(e.active) > 0 {
-		visit := e.active
-		e.active, e.due = e.spare, clock.Never
-		for i, c := range visit {
-			visit[i], c.active = nil, false
-			c.transmit(parking)
-		}
-		e.spare = visit[:0]
+	e.due = clock.Never
+	for range e.active.Len() {
+		c := *e.active.At(0)
+		e.active.Pop()
+		c.active = false
+		c.transmit(parking)
 	}
 	committed := e.train.committed
 	e.train.committed = false
@@ -208,34 +206,22 @@ func (e *endpoint) Deadline() clock.Instant {
 
 func (e *endpoint) Shutdown() {
 	e.closing = true
-	for _, c := range e.collect(everyConn) {
+	for _, c := range e.sessions() {
 		c.activate()
 	}
 }
 
 func (e *endpoint) Close(now clock.Instant, err error) {
 	e.now, e.closing = now, true
-	if err == nil {
-		err = channel.ErrClosed
-	}
 	for e.conns.Len() > 0 {
-		for _, c := range e.collect(everyConn) {
+		for _, c := range e.sessions() {
 			c.leave(fiwire.Closed, err)
 		}
 	}
 }
 
-func everyConn(*conn) bool { return true }
-
-// collect lists sessions, for a caller that will end them. They are in order of
+// sessions lists them all, for a caller that may end them. They are in order of
 // address, so that a simulation's seed decides the whole run.
-func (e *endpoint) collect(want func(*conn) bool) []*conn {
-	var conns []*conn
-	for c := range e.conns.Values() {
-		if want(c) {
-			conns = append(conns, c)
-		}
-	}
-	slices.SortFunc(conns, func(a, b *conn) int { return a.route.Peer.Compare(b.route.Peer) })
-	return conns
+func (e *endpoint) sessions() []*conn {
+	return slices.SortedFunc(e.conns.Values(), func(a, b *conn) int { return a.route.Peer.Compare(b.route.Peer) })
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -84,7 +85,7 @@ func (c *conn) visitAt(t clock.Instant) {
 	e.due = min(e.due, t)
 	if !c.active {
 		c.active = true
-		e.active = append(e.active, c)
+		*e.active.Push() = c
 	}
 }
 
@@ -137,14 +138,12 @@ func (c *conn) Stats() channel.PeerStats {
 		RTT:        c.tx.rtt.smoothed,
 		MinRTT:     c.tx.rtt.least,
 		Window:     min(c.tx.cc.window, c.tx.window) * fiwire.MaxPacket,
-		InFlight:   c.tx.inFlight * fiwire.MaxPacket,
+		InFlight:   c.tx.inState[flying] * fiwire.MaxPacket,
 		MaxPayload: fiwire.MaxPacket,
 		BytesSent:  c.traffic.BytesSent,
 	}}
 	return s
 }
-
-func (c *conn) setLimit(l channel.Limit) { c.meter.Set(c.e.now, l, c.e.Stats) }
 
 // peerError describes the end of the session.
 func (c *conn) peerError(err error, reason string) *channel.PeerError {
@@ -177,6 +176,11 @@ func (c *conn) leave(why fiwire.State, err error) {
 		c.sendAck(why)
 		c.e.train.commit()
 	}
+	c.suspend(err)
+}
+
+// suspend ends a session that the peer may still have, so that a later one can go on from it.
+func (c *conn) suspend(err error) {
 	c.remember(true)
 	c.close(err)
 }
@@ -184,7 +188,7 @@ func (c *conn) leave(why fiwire.State, err error) {
 // close ends the session and everything in it.
 func (c *conn) close(err error) {
 	c.detach()
-	c.setLimit(channel.NoLimit)
+	c.meter.Set(c.e.now, channel.NoLimit, c.e.Stats)
 	c.phase = closed
 
 	c.dropEarly()
@@ -193,7 +197,7 @@ func (c *conn) close(err error) {
 	for t.replies.Len() > 0 {
 		c.finishReply(false)
 	}
-	t.flights, t.current = flights{}, flight{}
+	t.flights, t.current = container.Ring[flight]{}, flight{}
 	for t.started.Len()+t.queue.Len() > 0 {
 		list := &t.started
 		if list.Len() == 0 {
@@ -215,7 +219,7 @@ func (c *conn) detach() {
 	if e.latest == c {
 		e.latest = nil
 	}
-	c.stopTimer()
+	e.timers.Remove(&c.timer)
 }
 
 // borrowed returns how much of c's charge counts against the budget that all

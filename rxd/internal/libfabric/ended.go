@@ -93,19 +93,16 @@ func (e *endpoint) revive(from *udpx.Route, id uint32) *conn {
 // evictIdle ends the sessions that nothing has used for PeerTimeout, and
 // reports whether there were any. libfabric closes without a word, so a server
 // would otherwise be full of its former clients until they lapse.
-func (e *endpoint) evictIdle() bool {
+func (e *endpoint) evictIdle() (evicted bool) {
 	if e.now < e.evictAt {
 		return false
 	}
 	e.evictAt = e.now.Add(e.PeerTimeout / 8)
-	idle := func(c *conn) bool {
-		return c.idle() && e.now.Sub(c.heardAt) >= e.PeerTimeout
-	}
-	conns := e.collect(idle)
-	for _, c := range conns {
-		if idle(c) { // the upcalls for an earlier one may have given it work
+	for _, c := range e.sessions() {
+		if c.idle() && e.now.Sub(c.heardAt) >= e.PeerTimeout {
 			c.leave(fiwire.Unknown, channel.ErrSuperseded)
+			evicted = true
 		}
 	}
-	return len(conns) > 0
+	return evicted
 }

@@ -58,7 +58,8 @@ func (e *endpoint) receiveRTS(c *conn, from *udpx.Route, p *fiwire.Packet) {
 	case offer.Known != 0 && (c == nil || c.id != offer.Known || c.synced && !same):
 		e.Stats.Drop(channel.DropUnknownSession)
 		report := fiwire.Report{State: fiwire.Unknown}
-		e.answer(from, &fiwire.Packet{Type: fiwire.TypeAck, Peer: peerID, Payload: report.Append(e.trailer[:0])})
+		ack := fiwire.Packet{Type: fiwire.TypeAck, Peer: peerID, Payload: report.Append(nil)}
+		e.answer(from, ack.Append(e.trailer[:0]))
 		return
 	case c != nil && !c.synced: // both sides opened at once
 		c.startAfresh()
@@ -83,9 +84,9 @@ func (e *endpoint) receiveRTS(c *conn, from *udpx.Route, p *fiwire.Packet) {
 	c.activate()
 	cts := fiwire.Packet{Type: fiwire.TypeCTS, RTSAddr: p.RTSAddr, CTSAddr: uint64(c.id)}
 	if extended {
-		cts.Payload = fiwire.Offer{Window: uint16(e.window)}.Append(e.trailer[:0])
+		cts.Payload = fiwire.Offer{Window: uint16(e.window)}.Append(make([]byte, 0, fiwire.OfferLen))
 	}
-	e.answer(from, &cts)
+	e.answer(from, cts.Append(e.trailer[:0]))
 }
 
 // accept opens the session that an RTS asks for, in place of old unless that is
@@ -111,7 +112,8 @@ func (e *endpoint) accept(old *conn, from *udpx.Route, rts *fiwire.Packet, offer
 	}
 	e.Stats.Drop(channel.DropRefused)
 	if extended {
-		e.refuse(from, wire.Header{Session: rts.RTSAddr, Number: uint64(refusal)})
+		refuse := wire.Header{Type: wire.TypeRefuse, Session: rts.RTSAddr, Number: uint64(refusal)} // Both wires understand it.
+		e.answer(from, refuse.Append(e.trailer[:0], nil))
 	}
 	return nil
 }
@@ -238,23 +240,14 @@ func (e *endpoint) receiveForeign(from *udpx.Route, b []byte) {
 	}
 	e.Stats.Drop(channel.DropOtherWire)
 	if h.Type == wire.TypeHello {
-		e.refuse(from, wire.Header{Session: h.Number, Number: uint64(wire.RefusedWire), To: h.From, From: h.To})
+		refuse := wire.Header{Type: wire.TypeRefuse, Session: h.Number, Number: uint64(wire.RefusedWire), To: h.From, From: h.To}
+		e.answer(from, refuse.Append(e.trailer[:0], nil))
 	}
-}
-
-// refuse sends a native Refuse packet, which endpoints of both wires understand.
-func (e *endpoint) refuse(to *udpx.Route, h wire.Header) {
-	e.train.begin(to, fiwire.MaxPacket, nil)
-	if b := e.train.add(wire.HeaderLen); b != nil {
-		h.Type, h.Len = wire.TypeRefuse, wire.HeaderLen
-		h.Put(b)
-	}
-	e.train.commit()
 }
 
 // answer sends one packet at once, or drops it if the link is full.
-func (e *endpoint) answer(to *udpx.Route, p *fiwire.Packet) {
+func (e *endpoint) answer(to *udpx.Route, packet []byte) {
 	e.train.begin(to, fiwire.MaxPacket, nil)
-	e.train.send(p)
+	copy(e.train.add(len(packet)), packet)
 	e.train.commit()
 }

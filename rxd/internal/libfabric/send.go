@@ -47,8 +47,6 @@ const (
 	held               // an extended peer has it, behind a gap
 )
 
-type flights = container.Ring[flight]
-
 // A sender is the outbound half of a session.
 type sender struct {
 	queue    channel.List // not yet started
@@ -62,14 +60,14 @@ type sender struct {
 
 	repliedLast bool // the latest transfer to start was a reply
 
-	acked   uint64  // the number of the first flight
-	flights flights // every packet that is not yet acknowledged
-	current flight  // the next packet of the unfinished transfer, if segs > 0
+	acked   uint64                 // the number of the first flight
+	flights container.Ring[flight] // every packet that is not yet acknowledged
+	current flight                 // the next packet of the unfinished transfer, if segs > 0
 
-	inFlight, lost int    // flights in each state
-	resendFrom     uint64 // no flight before this number is lost
-	order          uint64 // of the latest transmission
-	unprobed       int    // packets since the last that draws an ack from libfabric
+	inState    [held + 1]int // how many flights
+	resendFrom uint64        // no flight before this number is lost
+	order      uint64        // of the latest transmission
+	unprobed   int           // packets since the last that draws an ack from libfabric
 
 	window int  // the peer's
 	paused bool // an extended peer is Busy
@@ -145,14 +143,13 @@ func (c *conn) transmit(parking bool) {
 		return
 	}
 	if reason := c.stallReason(); reason != "" {
-		c.remember(true)
-		c.close(c.peerError(channel.ErrUnreachable, reason))
+		c.suspend(c.peerError(channel.ErrUnreachable, reason))
 		return
 	}
 	if limit == channel.LimitSocket || c.needRTS || c.needProbe {
 		c.visitAt(clock.Never)
 	}
-	c.setLimit(limit)
+	c.meter.Set(e.now, limit, e.Stats)
 	c.schedule()
 }
 
@@ -160,7 +157,7 @@ func (c *conn) transmit(parking bool) {
 func (c *conn) sendData() channel.Limit {
 	t := &c.tx
 	for range burst {
-		if t.lost == 0 && t.current.segs == 0 && t.replying == t.replies.Len() && !t.canStart() {
+		if t.inState[lost] == 0 && t.current.segs == 0 && t.replying == t.replies.Len() && !t.canStart() {
 			return channel.NoLimit
 		}
 		limit := t.limit()
@@ -170,7 +167,7 @@ func (c *conn) sendData() channel.Limit {
 		switch {
 		case limit != channel.NoLimit:
 			return limit
-		case t.lost > 0:
+		case t.inState[lost] > 0:
 			if !c.resend() {
 				return channel.LimitSocket
 			}
@@ -192,9 +189,9 @@ func (t *sender) limit() channel.Limit {
 		}
 	case t.paused:
 		return channel.LimitCredit
-	case t.lost == 0 && t.flights.Len() >= t.window:
+	case t.inState[lost] == 0 && t.flights.Len() >= t.window:
 		return channel.LimitReceiver
-	case t.inFlight >= t.cc.window && t.flights.At(0).state != lost:
+	case t.inState[flying] >= t.cc.window && t.flights.At(0).state != lost:
 		return channel.LimitWindow
 	}
 	return channel.NoLimit
@@ -252,7 +249,7 @@ func (c *conn) sendNew() bool {
 		t.start(f.op, seq)
 	}
 	*t.flights.Push() = f
-	t.inFlight++
+	t.inState[flying]++
 	f.seg, f.offset = f.seg+1, f.offset+n
 	t.current = f
 	if f.seg == f.segs {
@@ -285,11 +282,9 @@ func (c *conn) done(op *channel.Op, err error) {
 }
 
 func (c *conn) sendProbe() bool {
-	b := c.e.train.add(fiwire.DataLen)
-	if b == nil {
+	if !c.e.train.send(&fiwire.Packet{Type: fiwire.TypeData, Peer: c.peerID, Seq: fiwire.ProbeSeq, SegNo: c.tx.order}) {
 		return false
 	}
-	fiwire.PutData(b, fiwire.TypeData, c.peerID, fiwire.ProbeSeq, 0, 0, c.tx.order)
 	c.tx.unprobed = 0
 	c.traffic.Probes++
 	c.e.Stats.Probes++

@@ -81,11 +81,6 @@ func (c *conn) lapseAt() clock.Instant {
 	return c.heardAt.Add(max(6*c.e.PeerTimeout, 2*staleAfter))
 }
 
-func (c *conn) lapse() {
-	c.remember(true)
-	c.close(channel.ErrSuperseded)
-}
-
 // retries reports whether something that we sent is unanswered.
 func (c *conn) retries() bool { return c.phase != open || c.tx.flights.Len() > 0 }
 
@@ -134,13 +129,11 @@ func (c *conn) schedule() {
 	}
 	switch {
 	case at == clock.Never:
-		c.stopTimer()
+		e.timers.Remove(&c.timer)
 	case !c.timer.Queued() || at < e.timers.Key(&c.timer):
 		e.timers.Set(&c.timer, at, c)
 	}
 }
-
-func (c *conn) stopTimer() { c.e.timers.Remove(&c.timer) }
 
 // nextTimer returns when the first timer is due, or clock.Never.
 func (e *endpoint) nextTimer() clock.Instant {
@@ -181,7 +174,7 @@ func (c *conn) expire() {
 	c.activate()
 	if !c.waits() {
 		if c.idle() && c.lapseAt() <= e.now {
-			c.lapse()
+			c.suspend(channel.ErrSuperseded)
 		}
 		return
 	}
@@ -193,8 +186,7 @@ func (c *conn) expire() {
 	case silence >= e.PeerTimeout || c.goneAt() <= e.now:
 		err := c.peerError(channel.ErrUnreachable, c.silenceReason(min(silence, e.PeerTimeout)))
 		c.complaints.Explain(err)
-		c.remember(true)
-		c.close(err)
+		c.suspend(err)
 	case c.retries():
 		if c.retryAt != 0 && c.retryAt <= e.now {
 			c.retry()

@@ -17,16 +17,6 @@ import (
 
 // This file joins sessions to the TLS handshakes of package handshake.
 
-// A TLSHost is what a channel with certificates needs of its endpoint.
-type TLSHost interface {
-	// Offload runs job on another goroutine, and afterwards done in the poll.
-	Offload(job func(), done func(now clock.Instant))
-	// ExpectedNames returns the names under which the application has inserted an address.
-	ExpectedNames(channel.Address) []string
-	// OnRejected reports why a peer's handshake opened no session.
-	OnRejected(from channel.Address, err error)
-}
-
 // The kinds of tlsauth.Failure are drops too.
 const (
 	dropNoCertificate              = drop(tlsauth.NoCertificate)
@@ -159,7 +149,7 @@ func (a *acceptor) onStep(p *tlsauth.Progress) {
 	case !p.Done:
 	case p.Failure != nil:
 		a.ch.Stats.Drop(string(p.Failure.Kind))
-		a.ch.opts.OnRejected(a.Peer, p.Failure)
+		a.ch.opts.Logger.Warn("rxd: TLS handshake failed", "peer", a.Peer.AddrPort, "err", p.Failure)
 	case !bound || a.theirs.Parse(message) != nil:
 		a.Fail(tlsauth.Fail(tlsauth.Other, "its parameters are malformed, or belong to another Hello"))
 	case a.theirs.Query != 0:

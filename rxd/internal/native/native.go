@@ -20,6 +20,7 @@ package native
 import (
 	"encoding/binary"
 	"io"
+	"log/slog"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -38,9 +39,14 @@ import (
 type Options struct {
 	// Secrets seal every session if there are any. The first is offered first.
 	Secrets [][]byte
-	// TLS, in place of Secrets, has each peer prove a certificate. It needs a TLSHost.
+	// TLS, in place of Secrets, has each peer prove a certificate. It needs the next three.
 	TLS *tlsauth.Policy
-	TLSHost
+	// Offload runs job on another goroutine, and afterwards done in the poll.
+	Offload func(job func(), done func(now clock.Instant))
+	// ExpectedNames returns the names under which the application has inserted an address.
+	ExpectedNames func(channel.Address) []string
+	Logger        *slog.Logger
+
 	KeyLog io.Writer
 	// KeyLifetime is how many packets a key seals. Zero means the default.
 	KeyLifetime uint64
