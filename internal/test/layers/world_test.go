@@ -95,12 +95,13 @@ type world struct {
 	// reliable says that only outages drop packets. Far less is excused then.
 	reliable bool
 
-	mu      sync.Mutex
-	outages []outage
-	lossy   bool // Packets have been dropped at random.
-	running map[*string]bool
-	trace   []string
-	counts  map[string]int
+	mu           sync.Mutex
+	outages      []outage
+	lossy        bool // Packets have been dropped at random.
+	hadDeadRoute map[[2]*node]bool
+	running      map[*string]bool
+	trace        []string
+	counts       map[string]int
 }
 
 // runModel runs the seeds, and wants them to have met each of some outcomes.
@@ -111,6 +112,7 @@ func runModel(t *testing.T, defaultTimeout time.Duration, newModel func(*world) 
 			ran++
 			simulate(t, seed, func(n *network) {
 				w := &world{network: n, dice: dice{n.sim.Rand}, running: make(map[*string]bool), counts: counts}
+				w.hadDeadRoute = make(map[[2]*node]bool)
 				w.model = newModel(w)
 				defer w.cleanUp()
 				w.populate(defaultTimeout)
@@ -251,7 +253,13 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 func (w *world) disturb(n, other *node) {
 	kind, mtu, rolls := w.IntN(7), pick(w.dice, 1280, 1400), w.fork()
 	w.logf("%s: disturbance %d", n.name, kind)
-	w.note(func() { w.lossy = true })
+	w.note(func() {
+		w.lossy = true
+		if kind == 4 {
+			w.hadDeadRoute[[2]*node{n, other}] = true
+			w.hadDeadRoute[[2]*node{other, n}] = true
+		}
+	})
 	w.change(func() {
 		switch kind {
 		case 0:
@@ -429,6 +437,12 @@ func (w *world) hadOutage(a, b *node, s span, fatal bool) bool {
 		}
 		return (hitsA && hitsB || pause && (hitsA || hitsB)) && o.overlaps(s) && (o.fatal || !fatal)
 	})
+}
+
+// mayNotHaveOpened reports whether an opening from a to b had a reason to time out in s. One that
+// meets silence tries other routes less and less often, so an outage can use up its search.
+func (w *world) mayNotHaveOpened(a, b *node, s span) bool {
+	return w.hadDeadRoute[[2]*node{a, b}] && w.hadOutage(a, b, span{s.to - w.timeout, s.to}, false)
 }
 
 // wasAway reports whether n had no process that takes new work at some time in s.
