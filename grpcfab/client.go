@@ -23,21 +23,16 @@ type Client struct {
 	// The options set these.
 	unary       []grpc.UnaryClientInterceptor
 	streaming   []grpc.StreamClientInterceptor
-	stats       statsHandlers
+	base        exchange // what each call starts from
 	defaults    []grpc.CallOption
 	credentials []credentials.PerRPCCredentials
 	own         rpc.Metadata // what every call has
 	lookUp      func(ctx context.Context, network, host string) ([]netip.Addr, error)
 
-	target     string
 	cfg        rxd.Config
-	format     format
 	node       *rpc.Node
 	standIn    *grpc.ClientConn
-	invoke     grpc.UnaryInvoker // with the interceptors
-	newStream  grpc.Streamer
 	replicas   replicaSet
-	closed     signal
 	background sync.WaitGroup
 }
 
@@ -59,81 +54,67 @@ func newClient(target string, cfg rxd.Config, options []ClientOption) (*Client, 
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{
-		own: rpc.Metadata{keyAuthority: {authority}}, lookUp: net.DefaultResolver.LookupNetIP,
-		target: target, cfg: cfg, format: defaultFormat(), closed: newSignal(),
-	}
+	c := &Client{base: newExchange(true), own: rpc.Metadata{keyAuthority: {authority}}, lookUp: net.DefaultResolver.LookupNetIP, cfg: cfg}
 	for _, apply := range options {
 		apply(c)
 	}
 	if !isPrivate(&cfg) && slices.ContainsFunc(c.credentials, credentials.PerRPCCredentials.RequireTransportSecurity) {
 		return nil, errInsecure
 	}
-	if err := new(callSettings).apply(c.defaults); err != nil {
+	if err := new(clientCall).apply(c.defaults); err != nil {
 		return nil, err
 	}
-	if c.standIn, err = c.newStandIn(); err != nil {
+	if c.standIn, err = c.newStandIn(target); err != nil {
 		return nil, err
 	}
 	if c.node, err = rpc.Open(cfg, rpc.MaxCallsPerPeer(mostCalls)); err != nil {
 		_ = c.standIn.Close() // It is open.
 		return nil, err
 	}
-	c.chainInterceptors()
-	c.replicas.up.Store(new([]*conn))
+	c.replicas.view.Store(&view{changed: make(chan struct{})})
 	c.replicas.lookAgain = make(chan struct{}, 1)
-	c.replicas.changed = make(chan struct{})
 	c.background.Go(func() { c.followNames(hosts) })
 	return c, nil
 }
 
 var errInsecure = errors.New("the credentials need Config.TLS or Config.Secret")
 
-// newStandIn returns a grpc.ClientConn that never connects, and hands its calls to c.
-func (c *Client) newStandIn() (*grpc.ClientConn, error) {
-	return grpc.NewClient(c.target,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return nil, errors.ErrUnsupported }),
-		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
-			return c.Invoke(ctx, method, request, reply, options...)
-		}),
-		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
-			return c.NewStream(ctx, desc, method, options...)
-		}))
-}
-
-func (c *Client) chainInterceptors() {
-	c.invoke = c.callUnary
+// newStandIn returns a grpc.ClientConn that never connects. It adds the default options to
+// each call, and hands it through the interceptors to c.
+func (c *Client) newStandIn(target string) (*grpc.ClientConn, error) {
+	invoke, newStream := c.callUnary, c.callStreaming
 	for _, intercept := range slices.Backward(c.unary) {
-		next := c.invoke
-		c.invoke = func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, options ...grpc.CallOption) error {
+		next := invoke
+		invoke = func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, options ...grpc.CallOption) error {
 			return intercept(ctx, method, request, reply, cc, next, options...)
 		}
 	}
-	c.newStream = c.callStreaming
 	for _, intercept := range slices.Backward(c.streaming) {
-		next := c.newStream
-		c.newStream = func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
+		next := newStream
+		newStream = func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
 			return intercept(ctx, desc, cc, method, next, options...)
 		}
 	}
+	return grpc.NewClient(target,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return nil, errors.ErrUnsupported }),
+		grpc.WithDefaultCallOptions(c.defaults...),
+		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
+			return invoke(ctx, method, request, reply, cc, options...)
+		}),
+		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+			return newStream(ctx, desc, cc, method, options...)
+		}))
 }
 
 // Invoke implements grpc.ClientConnInterface. Generated code calls it.
 func (c *Client) Invoke(ctx context.Context, method string, request, reply any, options ...grpc.CallOption) error {
-	return c.invoke(ctx, method, request, reply, c.standIn, c.withDefaults(options)...)
+	return c.standIn.Invoke(ctx, method, request, reply, options...)
 }
 
 // NewStream implements grpc.ClientConnInterface. Generated code calls it.
 func (c *Client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
-	return c.newStream(ctx, desc, c.standIn, method, c.withDefaults(options)...)
-}
-
-func (c *Client) withDefaults(options []grpc.CallOption) []grpc.CallOption {
-	if len(c.defaults) == 0 {
-		return options
-	}
-	return slices.Concat(c.defaults, options)
+	return c.standIn.NewStream(ctx, desc, method, options...)
 }
 
 // ClientConn is for code that needs that very type, and is what interceptors are given. Its
@@ -145,7 +126,6 @@ func (c *Client) Endpoint() *rxd.Endpoint { return c.node.Endpoint() }
 
 // Close closes the client at once. Its calls fail with codes.Canceled.
 func (c *Client) Close() error {
-	c.closed.give()
 	err := c.node.Close()
 	c.background.Wait()
 	_ = c.standIn.Close() // It fails only if it has been closed before.

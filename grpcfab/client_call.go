@@ -23,44 +23,41 @@ import (
 
 // A clientCall is one call at the client.
 type clientCall struct {
-	callSettings
+	exchange
 	client *Client
 	method string
 	desc   *grpc.StreamDesc
 
-	// These are of the latest attempt.
-	ctx   context.Context
+	// The call's options set these, and change the exchange.
+	subtype      string
+	authority    string
+	waitForReady bool
+	credentials  credentials.PerRPCCredentials
+	results      []grpc.CallOption // those that take something from the call's end
+
+	// These are of the latest attempt, and so is the exchange's context.
 	began time.Time
 	to    *conn // nil until a replica has been picked
 }
 
-func (c *Client) newCall(desc *grpc.StreamDesc, method string, options []grpc.CallOption) (call clientCall, err error) {
-	call = clientCall{callSettings: callSettings{format: c.format}, client: c, method: method, desc: desc}
-	err = call.apply(options)
-	return call, err
-}
+// isWatched reports whether something besides the caller takes note of the call.
+func (c *clientCall) isWatched() bool { return c.stats != nil || c.results != nil }
 
 func (c *Client) callUnary(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, options ...grpc.CallOption) error {
-	call, err := c.newCall(unaryDesc, method, options)
+	call := clientCall{exchange: c.base, client: c, method: method, desc: unaryDesc}
 	out, in := newBuffer(&requestBuffers), newBuffer(&replyBuffers)
 	defer out.free()
 	defer in.free()
-	var n size
-	if err == nil {
-		n, err = call.format.encode(&out.bytes, request)
-	}
-	if err != nil {
-		call.report(nil, nil, nil, err)
-		return err
-	}
 	var result rpc.Reply
-	err = call.place(ctx, func(options rpc.CallOptions) (err error) {
-		c.stats.sent(call.ctx, true, request, n)
-		result, err = c.node.CallWith(call.ctx, call.to.handle, method, out.bytes, in.bytes[:0], options)
+	err := call.place(ctx, options, func(options rpc.CallOptions) (err error) {
+		if err = call.encode(out, request); err == nil {
+			call.sent(out, request)
+			result, err = c.node.CallWith(call.ctx, call.to.handle, method, out.bytes, in.bytes[:0], options)
+		}
 		return err
 	})
 	var header metadata.MD
-	if (err == nil || result.Header != nil) && (c.stats != nil || call.results != nil) {
+	if (err == nil || result.Header != nil) && call.isWatched() {
 		header = call.takeHeader(result.Header)
 	}
 	if err == nil {
@@ -76,28 +73,26 @@ const maxAttempts = 16
 
 // place tries a call at one replica after another, for as long as it has not run. It returns a
 // status error, and leaves it to finish to report the end of the last attempt.
-func (c *clientCall) place(ctx context.Context, try func(rpc.CallOptions) error) error {
+func (c *clientCall) place(ctx context.Context, options []grpc.CallOption, try func(rpc.CallOptions) error) error {
+	if err := c.apply(options); err != nil {
+		return err
+	}
 	for attempt := 1; ; attempt++ {
-		c.begin(ctx, attempt > 1)
-		md, err := c.prepare()
-		if err != nil {
-			return asStatusError(err)
-		}
-		hasOthers := len(*c.client.replicas.up.Load()) > 1
-		err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.format.maxRecv, 1), Once: true, Impatient: hasOthers})
+		md, err := c.begin(ctx, attempt > 1)
 		if err == nil {
-			return nil
+			err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.maxRecv, 1), Once: true, Impatient: len(c.client.replicas.up()) > 1})
 		}
 		if !errors.Is(err, rpc.ErrNotSent) || !c.mayRepeat(err, attempt) {
 			return asStatusError(err)
 		}
+		c.to = nil // It has sent no trailer.
 		c.end(nil, asStatusError(err))
 	}
 }
 
 // mayRepeat judges a call that has not run, and the replica that it was for.
 func (c *clientCall) mayRepeat(err error, attempt int) bool {
-	replicas := len(*c.client.replicas.up.Load())
+	replicas := len(c.client.replicas.up())
 	switch {
 	case errors.Is(err, rpc.ErrBusy):
 		return attempt < replicas
@@ -113,45 +108,31 @@ func (c *clientCall) mayRepeat(err error, attempt int) bool {
 	return attempt < maxAttempts+replicas
 }
 
-func (c *clientCall) begin(ctx context.Context, isRepeat bool) {
+// begin starts an attempt, picks its replica, and returns its metadata.
+func (c *clientCall) begin(ctx context.Context, isRepeat bool) (md rpc.Metadata, err error) {
 	c.ctx = ctx
-	c.to = nil
-	hs := c.client.stats
-	if hs != nil || len(*c.client.replicas.up.Load()) > 1 {
+	if c.stats != nil || len(c.client.replicas.up()) > 1 {
 		c.began = time.Now()
 	}
-	if hs != nil {
-		c.ctx = hs.tag(ctx, &stats.RPCTagInfo{FullMethodName: c.method, FailFast: !c.waitForReady})
-		hs.tell(c.ctx, &stats.Begin{
+	if c.stats != nil {
+		c.tag(&stats.RPCTagInfo{FullMethodName: c.method, FailFast: !c.waitForReady})
+		c.tell(&stats.Begin{
 			Client: true, BeginTime: c.began, FailFast: !c.waitForReady, IsTransparentRetryAttempt: isRepeat,
 			IsClientStream: c.desc.ClientStreams, IsServerStream: c.desc.ServerStreams,
 		})
 	}
-}
-
-// prepare picks the attempt's replica, and returns its metadata.
-func (c *clientCall) prepare() (md rpc.Metadata, err error) {
-	if err := c.ctx.Err(); err != nil {
-		return nil, err
-	}
 	if c.to, err = c.client.pick(c.ctx, c.waitForReady); err != nil {
 		return nil, err
 	}
-	if md, err = c.metadata(); err != nil {
-		return nil, err
+	if md, err = c.metadata(); err != nil || c.stats == nil {
+		return md, err
 	}
-	if hs := c.client.stats; hs != nil {
-		header, _ := metadata.FromOutgoingContext(c.ctx)
-		event := &stats.OutHeader{
-			Client: true, FullMethod: c.method, Authority: md[keyAuthority][0], RemoteAddr: c.to.peer.Addr, LocalAddr: c.to.peer.LocalAddr,
-			Header: metadata.Join(header, metadata.Pairs(keyUserAgent, userAgent)),
-		}
-		if c.format.compressor != nil {
-			event.Compression = c.format.compressor.Name()
-		}
-		c.ctx = peer.NewContext(c.ctx, c.to.peer)
-		hs.tell(c.ctx, event)
-	}
+	header, _ := metadata.FromOutgoingContext(c.ctx)
+	c.ctx = peer.NewContext(c.ctx, c.to.peer)
+	c.tell(&stats.OutHeader{
+		Client: true, FullMethod: c.method, Authority: md[keyAuthority][0], RemoteAddr: c.to.peer.Addr, LocalAddr: c.to.peer.LocalAddr,
+		Header: metadata.Join(header, metadata.Pairs(keyUserAgent, userAgent)), Compression: cmp.Or(md[keyEncoding]...),
+	})
 	return md, nil
 }
 
@@ -161,7 +142,7 @@ func (c *clientCall) metadata() (rpc.Metadata, error) {
 	if c.credentials != nil {
 		creds = append(slices.Clip(creds), c.credentials)
 	}
-	if len(outgoing)+len(creds) == 0 && c.subtype == "" && c.authority == "" && c.format.compressor == nil {
+	if len(outgoing)+len(creds) == 0 && c.subtype == "" && c.authority == "" && c.compressor == nil {
 		return c.client.own, nil
 	}
 	authority := cmp.Or(c.authority, c.client.own[keyAuthority][0])
@@ -177,26 +158,19 @@ func (c *clientCall) metadata() (rpc.Metadata, error) {
 		return nil, err
 	}
 	maps.Copy(md, c.client.own)
-	if c.authority != "" {
-		if err := c.checkAuthority(); err != nil {
-			return nil, status.Errorf(codes.Unavailable, "grpcfab: the server is not %q: %v", c.authority, err)
+	md[keyAuthority] = []string{authority}
+	if validator, ok := c.to.peer.AuthInfo.(credentials.AuthorityValidator); ok && c.authority != "" {
+		if err := validator.ValidateAuthority(authority); err != nil {
+			return nil, status.Errorf(codes.Unavailable, "grpcfab: the server is not %q: %v", authority, err)
 		}
-		md[keyAuthority] = []string{c.authority}
 	}
 	if c.subtype != "" {
 		md[keyContentType] = []string{contentTypeOf(c.subtype)}
 	}
-	if c.format.compressor != nil {
-		md[keyEncoding] = []string{c.format.compressor.Name()}
+	if c.compressor != nil {
+		md[keyEncoding] = []string{c.compressor.Name()}
 	}
 	return md, nil
-}
-
-func (c *clientCall) checkAuthority() error {
-	if validator, ok := c.to.peer.AuthInfo.(credentials.AuthorityValidator); ok {
-		return validator.ValidateAuthority(c.authority)
-	}
-	return nil
 }
 
 // ask returns what credentials add to the call's metadata.
@@ -216,40 +190,20 @@ func (c *clientCall) ask(cred credentials.PerRPCCredentials, authority string) (
 // takeHeader returns the server's header as programs see it, and reports it.
 func (c *clientCall) takeHeader(md rpc.Metadata) metadata.MD {
 	header := received(md, keyContentType, contentTypeOf(c.subtype))
-	if hs := c.client.stats; hs != nil {
-		hs.tell(c.ctx, &stats.InHeader{Client: true, Header: header.Copy()})
+	if c.stats != nil {
+		c.tell(&stats.InHeader{Client: true, Header: header.Copy()})
 	}
 	return header
 }
 
-func (c *clientCall) decode(b []byte, message any) error {
-	n, err := c.format.decode(b, message)
-	if err == nil {
-		c.client.stats.received(c.ctx, true, message, n)
-	}
-	return err
-}
-
-// finish reports the end of the last attempt, and of the call.
-func (c *clientCall) finish(header metadata.MD, trailer rpc.Metadata, err error) {
-	if c.client.stats == nil && c.results == nil {
+// end reports the end of an attempt, if one has begun.
+func (c *clientCall) end(trailer rpc.Metadata, err error) {
+	if c.stats == nil || c.ctx == nil {
 		return
 	}
-	var from *peer.Peer
+	md := received(trailer)
 	if c.to != nil {
-		from = c.to.peer
+		c.tell(&stats.InTrailer{Client: true, Trailer: md})
 	}
-	c.end(received(trailer), err)
-	c.report(from, header, received(trailer), err)
-}
-
-func (c *clientCall) end(trailer metadata.MD, err error) {
-	hs := c.client.stats
-	if hs == nil {
-		return
-	}
-	if c.to != nil && trailer != nil {
-		hs.tell(c.ctx, &stats.InTrailer{Client: true, Trailer: trailer})
-	}
-	hs.tell(c.ctx, &stats.End{Client: true, BeginTime: c.began, EndTime: time.Now(), Trailer: trailer, Error: err})
+	c.tell(&stats.End{Client: true, BeginTime: c.began, EndTime: time.Now(), Trailer: md, Error: err})
 }

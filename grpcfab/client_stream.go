@@ -1,6 +1,7 @@
 package grpcfab
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"sync"
@@ -16,11 +17,12 @@ import (
 
 // A clientStream is a grpc.ClientStream.
 type clientStream struct {
-	call     clientCall
+	clientCall
 	inner    *rpc.ClientStream
 	cancel   context.CancelFunc
 	header   func() metadata.MD // It waits, and returns nil if the call has ended with none.
-	in, out  []byte
+	in       []byte
+	out      buffer
 	sentLast bool
 	hasReply bool
 
@@ -29,46 +31,41 @@ type clientStream struct {
 }
 
 func (c *Client) callStreaming(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
-	call, err := c.newCall(desc, method, options)
-	if err != nil {
-		call.report(nil, nil, nil, err)
-		return nil, err
-	}
-	s := &clientStream{call: call}
+	s := &clientStream{clientCall: clientCall{exchange: c.base, client: c, method: method, desc: desc}}
 	ctx, s.cancel = context.WithCancel(ctx)
-	err = s.call.place(ctx, func(options rpc.CallOptions) (err error) {
-		s.inner, err = c.node.Stream(s.call.ctx, s.call.to.handle, method, options)
+	err := s.place(ctx, options, func(options rpc.CallOptions) (err error) {
+		s.inner, err = c.node.Stream(s.ctx, s.to.handle, method, options)
 		return err
 	})
 	if err != nil {
 		s.cancel()
-		s.call.finish(nil, nil, err)
+		s.finish(nil, nil, err)
 		return nil, err
 	}
-	s.call.ctx = peer.NewContext(s.call.ctx, s.call.to.peer)
+	s.ctx = peer.NewContext(s.ctx, s.to.peer)
 	s.header = sync.OnceValue(func() metadata.MD {
 		if md, ok := s.inner.Header(); ok {
-			return s.call.takeHeader(md)
+			return s.takeHeader(md)
 		}
 		return nil
 	})
-	if c.stats != nil || call.results != nil { // They hear of the end, even if the program no longer reads.
-		context.AfterFunc(ctx, func() { _ = s.end(asStatusError(ctx.Err())) })
+	if s.isWatched() { // They hear of the end, even if the program no longer reads.
+		context.AfterFunc(ctx, func() { _ = s.close(asStatusError(ctx.Err())) })
 	}
 	return s, nil
 }
 
-// end ends the call with a status, unless it has one, and returns that.
-func (s *clientStream) end(err error) error {
+// close ends the call with a status, unless it has one, and returns that.
+func (s *clientStream) close(err error) error {
 	s.ending.Do(func() {
 		s.err = err
 		s.cancel()
-		s.call.finish(s.header(), s.inner.Trailer(), err)
+		s.finish(s.header(), s.inner.Trailer(), err)
 	})
 	return s.err
 }
 
-func (s *clientStream) Context() context.Context { return s.call.ctx }
+func (s *clientStream) Context() context.Context { return s.ctx }
 
 func (s *clientStream) Header() (metadata.MD, error) {
 	if header := s.header(); header != nil {
@@ -86,61 +83,46 @@ func (s *clientStream) CloseSend() error {
 }
 
 func (s *clientStream) SendMsg(message any) error {
-	s.out = reuse(s.out)
-	n, err := s.call.format.encode(&s.out, message)
+	s.out.bytes = reuse(s.out.bytes)
+	err := s.encode(&s.out, message)
 	if s.sentLast {
 		err = status.Error(codes.Internal, "SendMsg called after CloseSend")
 	}
 	if err != nil {
-		_ = s.end(err)
+		_ = s.close(err)
 		return err
 	}
-	if err = s.inner.Send(s.out); err == nil {
-		s.call.client.stats.sent(s.call.ctx, true, message, n)
+	if err = s.inner.Send(s.out.bytes); err == nil {
+		s.sent(&s.out, message)
 	}
-	if !s.call.desc.ClientStreams {
+	if !s.desc.ClientStreams {
 		return s.CloseSend() // Generated code would not go on to RecvMsg after io.EOF.
 	}
 	return err
 }
 
-func (s *clientStream) RecvMsg(message any) error {
-	err := s.recv()
-	if err == nil {
-		err = s.call.decode(s.in, message)
-	}
-	givesOne := !s.call.desc.ServerStreams
-	if err == nil && givesOne {
-		s.hasReply = true
-		if err = s.recv(); err == nil {
-			err = status.Error(codes.Internal, "cardinality violation: the call has more than one reply")
-		} else if err == io.EOF { //nolint:errorlint // It is not wrapped.
-			return s.end(nil)
-		}
-	}
-	if err == nil {
-		return nil
-	}
-	if err == io.EOF { //nolint:errorlint // It is not wrapped.
-		err = nil
-		if givesOne && !s.hasReply {
-			err = status.Error(codes.Internal, "cardinality violation: the call has no reply")
-		}
-	}
-	if err := s.end(err); err != nil {
-		return err
-	}
-	return io.EOF
-}
-
-// recv reads the next message's bytes. Its error is io.EOF or a status.
-func (s *clientStream) recv() (err error) {
+func (s *clientStream) RecvMsg(message any) (err error) {
 	s.in, err = s.inner.Recv(reuse(s.in))
-	if s.call.client.stats != nil {
+	if s.stats != nil {
 		s.header() // It has come, if there is one, and is reported first.
 	}
-	if err == io.EOF { //nolint:errorlint // It is not wrapped.
-		return err
+	switch ended, givesOne := err == io.EOF, !s.desc.ServerStreams; { //nolint:errorlint // It is not wrapped.
+	case ended && givesOne && !s.hasReply:
+		return s.close(status.Error(codes.Internal, "cardinality violation: the call has no reply"))
+	case ended:
+		return cmp.Or(s.close(nil), io.EOF)
+	case err != nil:
+		return s.close(asStatusError(err))
+	case givesOne && s.hasReply:
+		return s.close(status.Error(codes.Internal, "cardinality violation: the call has more than one reply"))
 	}
-	return asStatusError(err)
+	s.hasReply = true
+	if err := s.decode(s.in, message); err != nil {
+		return s.close(err)
+	}
+	if !s.desc.ServerStreams { // Generated code reads no further, so the status comes with the reply.
+		_ = s.RecvMsg(message)
+		return s.err
+	}
+	return nil
 }

@@ -51,52 +51,17 @@ type authInfo struct {
 
 func (a authInfo) AuthType() string { return a.kind }
 
-// statsHandlers are told of everything in turn.
-type statsHandlers []stats.Handler
-
 // beginConn returns the context of a connection, and the function that reports its end.
-func (hs statsHandlers) beginConn(p *peer.Peer, isClient bool) (ctx context.Context, end func()) {
+func (x *exchange) beginConn(p *peer.Peer) (ctx context.Context, end func()) {
 	ctx = peer.NewContext(context.Background(), p)
-	for _, h := range hs {
+	for _, h := range x.stats {
 		ctx = h.TagConn(ctx, &stats.ConnTagInfo{RemoteAddr: p.Addr, LocalAddr: p.LocalAddr})
 	}
 	tell := func(event stats.ConnStats) {
-		for _, h := range hs {
+		for _, h := range x.stats {
 			h.HandleConn(ctx, event)
 		}
 	}
-	tell(&stats.ConnBegin{Client: isClient})
-	return ctx, func() { tell(&stats.ConnEnd{Client: isClient}) }
-}
-
-func (hs statsHandlers) tag(ctx context.Context, info *stats.RPCTagInfo) context.Context {
-	for _, h := range hs {
-		ctx = h.TagRPC(ctx, info)
-	}
-	return ctx
-}
-
-func (hs statsHandlers) tell(ctx context.Context, event stats.RPCStats) {
-	for _, h := range hs {
-		h.HandleRPC(ctx, event)
-	}
-}
-
-// prefixLen is what gRPC counts on the wire for a message, besides its bytes.
-const prefixLen = 5
-
-func (hs statsHandlers) sent(ctx context.Context, isClient bool, message any, n size) {
-	if hs != nil {
-		hs.tell(ctx, &stats.OutPayload{
-			Client: isClient, Payload: message, Length: n.plain, CompressedLength: n.packed, WireLength: prefixLen + n.packed, SentTime: time.Now(),
-		})
-	}
-}
-
-func (hs statsHandlers) received(ctx context.Context, isClient bool, message any, n size) {
-	if hs != nil {
-		hs.tell(ctx, &stats.InPayload{
-			Client: isClient, Payload: message, Length: n.plain, CompressedLength: n.packed, WireLength: prefixLen + n.packed, RecvTime: time.Now(),
-		})
-	}
+	tell(&stats.ConnBegin{Client: x.isClient})
+	return ctx, func() { tell(&stats.ConnEnd{Client: x.isClient}) }
 }

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 
@@ -42,14 +41,14 @@ func ChainStreamInterceptor(is ...grpc.StreamServerInterceptor) ServerOption {
 
 // StatsHandler adds a handler that is told of sessions and calls.
 func StatsHandler(h stats.Handler) ServerOption {
-	return func(s *Server) { s.stats = append(s.stats, h) }
+	return func(s *Server) { s.base.stats = append(s.base.stats, h) }
 }
 
 // MaxRecvMsgSize bounds the bytes of a message that the server takes. The default is 4 MiB.
-func MaxRecvMsgSize(n int) ServerOption { return func(s *Server) { s.format.maxRecv = n } }
+func MaxRecvMsgSize(n int) ServerOption { return func(s *Server) { s.base.maxRecv = n } }
 
 // MaxSendMsgSize bounds the bytes of a message that the server sends. The default is 2 GiB.
-func MaxSendMsgSize(n int) ServerOption { return func(s *Server) { s.format.maxSend = n } }
+func MaxSendMsgSize(n int) ServerOption { return func(s *Server) { s.base.maxSend = n } }
 
 // ForceServerCodec has every call use one codec, whichever its caller names.
 func ForceServerCodec(c encoding.Codec) ServerOption { return ForceServerCodecV2(firstCodec{c}) }
@@ -93,7 +92,7 @@ func WithChainStreamInterceptor(is ...grpc.StreamClientInterceptor) ClientOption
 
 // WithStatsHandler adds a handler that is told of sessions and calls.
 func WithStatsHandler(h stats.Handler) ClientOption {
-	return func(c *Client) { c.stats = append(c.stats, h) }
+	return func(c *Client) { c.base.stats = append(c.base.stats, h) }
 }
 
 // WithDefaultCallOptions gives every call some options, before its own.
@@ -111,43 +110,33 @@ func WithUserAgent(agent string) ClientOption {
 	return func(c *Client) { c.own[keyUserAgent] = []string{agent + " " + userAgent} }
 }
 
-// callSettings are what a call's options come to.
-type callSettings struct {
-	format       format
-	subtype      string
-	authority    string
-	waitForReady bool
-	credentials  credentials.PerRPCCredentials
-	results      []grpc.CallOption // those that take something from the call's end
-}
-
 // apply returns an error for an option that would have no effect here, and has one in grpc-go.
-func (s *callSettings) apply(options []grpc.CallOption) error {
+func (c *clientCall) apply(options []grpc.CallOption) error {
 	var forced encoding.CodecV2
 	for _, option := range options {
 		switch o := option.(type) {
 		case grpc.StaticMethodCallOption, grpc.EmptyCallOption:
 		case grpc.MaxRetryRPCBufferSizeCallOption: // Nothing is buffered for a repeat.
 		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.OnFinishCallOption:
-			s.results = append(s.results, o)
+			c.results = append(c.results, o)
 		case grpc.FailFastCallOption:
-			s.waitForReady = !o.FailFast
+			c.waitForReady = !o.FailFast
 		case grpc.MaxRecvMsgSizeCallOption:
-			s.format.maxRecv = o.MaxRecvMsgSize
+			c.maxRecv = o.MaxRecvMsgSize
 		case grpc.MaxSendMsgSizeCallOption:
-			s.format.maxSend = o.MaxSendMsgSize
+			c.maxSend = o.MaxSendMsgSize
 		case grpc.PerRPCCredsCallOption:
-			s.credentials = o.Creds
+			c.credentials = o.Creds
 		case grpc.AuthorityOverrideCallOption:
-			s.authority = o.Authority
+			c.authority = o.Authority
 		case grpc.ContentSubtypeCallOption:
-			s.subtype = o.ContentSubtype
+			c.subtype = o.ContentSubtype
 		case grpc.ForceCodecCallOption:
 			forced = firstCodec{o.Codec}
 		case grpc.ForceCodecV2CallOption:
 			forced = o.CodecV2
 		case grpc.CompressorCallOption:
-			if !s.format.setCompressor(o.CompressorType) {
+			if !c.setCompressor(o.CompressorType) {
 				return status.Errorf(codes.Internal, "grpcfab: no compressor is registered as %q", o.CompressorType)
 			}
 		default:
@@ -158,12 +147,12 @@ func (s *callSettings) apply(options []grpc.CallOption) error {
 	}
 	switch {
 	case forced != nil:
-		s.format.codec = forced
-		if s.subtype == "" {
-			s.subtype = strings.ToLower(forced.Name())
+		c.codec = forced
+		if c.subtype == "" {
+			c.subtype = strings.ToLower(forced.Name())
 		}
-	case s.subtype != "" && !s.format.setCodec(s.subtype):
-		return status.Errorf(codes.Internal, "grpcfab: no codec is registered as %q", s.subtype)
+	case c.subtype != "" && !c.setCodec(c.subtype):
+		return status.Errorf(codes.Internal, "grpcfab: no codec is registered as %q", c.subtype)
 	}
 	return nil
 }
@@ -178,21 +167,22 @@ func isForInterceptors(option grpc.CallOption) bool {
 	return ok && field.Anonymous
 }
 
-// report gives the options what they take from the end of a call. from is nil if it reached no server.
-func (s *callSettings) report(from *peer.Peer, header, trailer metadata.MD, err error) {
-	for _, option := range s.results {
+// finish reports the end of the call's last attempt, and gives the options what they take from it.
+func (c *clientCall) finish(header metadata.MD, trailer rpc.Metadata, err error) {
+	c.end(trailer, err)
+	for _, option := range c.results {
 		switch o := option.(type) {
 		case grpc.HeaderCallOption:
 			*o.HeaderAddr = header
 		case grpc.TrailerCallOption:
-			*o.TrailerAddr = trailer
+			*o.TrailerAddr = received(trailer)
 		case grpc.PeerCallOption:
-			if from != nil {
-				*o.PeerAddr = *from
+			if c.to != nil {
+				*o.PeerAddr = *c.to.peer
 			}
 		}
 	}
-	for _, option := range s.results {
+	for _, option := range c.results {
 		if o, ok := option.(grpc.OnFinishCallOption); ok {
 			o.OnFinish(err)
 		}

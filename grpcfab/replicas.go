@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,21 +15,29 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/rpc"
 )
 
 // This file finds out which of a target's replicas are up, and picks one for each call.
 
 type replicaSet struct {
-	up        atomic.Pointer[[]*conn] // It is replaced under mu, and never nil.
+	view      atomic.Pointer[view] // It is replaced under mu.
 	turn      atomic.Uint32
 	lookAgain chan struct{}
 
 	mu        sync.Mutex
-	all       map[av.Addr]*replica // nil until the first lookup has ended
-	lookupErr error
-	changed   chan struct{} // It is closed and replaced at each change.
+	all       []*replica
+	lookupErr error // nil until the first lookup has ended
 }
+
+// A view has the replicas that are up, until changed is closed.
+type view struct {
+	up      []*conn
+	changed chan struct{}
+}
+
+func (s *replicaSet) up() []*conn { return s.view.Load().up }
 
 // A replica is one address of the target. A goroutine keeps a conn to it.
 type replica struct {
@@ -39,6 +46,7 @@ type replica struct {
 	probeNow chan struct{}
 
 	// The set's lock guards these.
+	conn     *conn // nil while it is down
 	probing  bool
 	probedAt time.Time // when the latest probe began
 	err      error     // of the latest probe to end
@@ -48,7 +56,8 @@ type replica struct {
 type conn struct {
 	handle av.Addr
 	peer   *peer.Peer
-	doubt  context.CancelFunc // has the replica probed again
+	life   context.Context
+	doubt  func() // ends life, and so has the replica probed again
 }
 
 const (
@@ -65,32 +74,34 @@ func (s *replicaSet) change(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f()
-	close(s.changed)
-	s.changed = make(chan struct{})
+	next := &view{changed: make(chan struct{})}
+	for _, r := range s.all {
+		if r.conn != nil && r.conn.life.Err() == nil {
+			next.up = append(next.up, r.conn)
+		}
+	}
+	close(s.view.Swap(next).changed)
 }
 
-// setReplicas follows a lookup. The calls in progress at a replica that it lacks go on.
+// setReplicas follows a lookup, and uses up handles. The calls in progress at a replica that it lacks go on.
 func (c *Client) setReplicas(handles map[av.Addr]bool, lookupErr error) {
 	s := &c.replicas
 	s.change(func() {
-		old := s.all
-		s.all = make(map[av.Addr]*replica)
-		s.lookupErr = lookupErr
-		for handle, r := range old {
-			if handles[handle] {
-				s.all[handle] = r
-			} else {
-				r.remove()
-				_ = c.node.Endpoint().AV().Remove(handle) // Only the lookups change the vector.
+		s.lookupErr = cmp.Or(lookupErr, errors.New("it has no address"))
+		s.all = slices.DeleteFunc(s.all, func(r *replica) bool {
+			if handles[r.handle] {
+				delete(handles, r.handle)
+				return false
 			}
-		}
+			r.remove()
+			_ = c.node.Endpoint().AV().Remove(r.handle) // Only the lookups change the vector.
+			return true
+		})
 		for handle := range handles {
-			if s.all[handle] == nil {
-				ctx, remove := context.WithCancel(c.closed)
-				r := &replica{handle: handle, remove: remove, probeNow: make(chan struct{}, 1)}
-				s.all[handle] = r
-				c.background.Go(func() { c.keepUp(ctx, r) })
-			}
+			ctx, remove := context.WithCancel(c.node.Context())
+			r := &replica{handle: handle, remove: remove, probeNow: make(chan struct{}, 1)}
+			s.all = append(s.all, r)
+			c.background.Go(func() { c.keepUp(ctx, r) })
 		}
 	})
 }
@@ -118,27 +129,21 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 			nudge(s.lookAgain)
 			wait = minProbePause
 		}
-		if !pause(ctx, wait/2+rand.N(wait/2), r.probeNow) {
+		if !session.Pause(ctx, wait/2+rand.N(wait/2), r.probeNow) {
 			return
 		}
 	}
 }
 
 // use gives calls to a replica until its session ends, a call doubts it, or it is removed.
-func (c *Client) use(ctx context.Context, r *replica, session *rpc.Session) {
-	s := &c.replicas
+func (c *Client) use(ctx context.Context, r *replica, over *rpc.Session) {
 	ctx, cancel := context.WithCancel(ctx)
-	defer context.AfterFunc(session.Context(), cancel)()
-	to := &conn{handle: r.handle, peer: peerOf(session, &c.cfg)}
-	to.doubt = func() {
-		cancel()
-		s.change(func() {
-			s.up.Store(new(slices.DeleteFunc(slices.Clone(*s.up.Load()), func(c *conn) bool { return c == to })))
-		})
-	}
-	_, end := c.stats.beginConn(to.peer, true)
+	defer context.AfterFunc(over.Context(), cancel)()
+	to := &conn{handle: r.handle, peer: peerOf(over, &c.cfg), life: ctx}
+	to.doubt = func() { c.replicas.change(cancel) }
+	_, end := c.base.beginConn(to.peer)
 	defer end()
-	s.change(func() { s.up.Store(new(append(slices.Clone(*s.up.Load()), to))) })
+	c.replicas.change(func() { r.conn = to })
 	<-ctx.Done()
 	to.doubt()
 }
@@ -147,43 +152,31 @@ func (c *Client) use(ctx context.Context, r *replica, session *rpc.Session) {
 // failed a new probe, or with waitForReady until ctx ends.
 func (c *Client) pick(ctx context.Context, waitForReady bool) (*conn, error) {
 	s := &c.replicas
-	var began time.Time
-	for {
-		if up := *s.up.Load(); len(up) == 1 {
-			return up[0], nil
-		} else if len(up) > 1 {
-			return up[s.turn.Add(1)%uint32(len(up))], nil
+	for began := (time.Time{}); ctx.Err() == nil; {
+		v := s.view.Load()
+		switch {
+		case len(v.up) == 1:
+			return v.up[0], nil
+		case len(v.up) > 1:
+			return v.up[s.turn.Add(1)%uint32(len(v.up))], nil
+		case c.node.Context().Err() != nil:
+			return nil, context.Cause(c.node.Context())
 		}
-		if began.IsZero() {
-			began = time.Now()
+		began = cmp.Or(began, time.Now())
+		if err := s.review(began); err != nil && !waitForReady {
+			return nil, status.Errorf(codes.Unavailable, "grpcfab: no server of %s is up: %v", c.standIn.Target(), err)
 		}
-		changed, err := s.review(began)
-		if err != nil && !waitForReady && c.closed.Err() == nil {
-			return nil, status.Errorf(codes.Unavailable, "grpcfab: no server of %s is up: %v", c.target, err)
-		}
-		select {
-		case <-changed:
-		case <-time.After(secondChance):
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-c.closed.Done():
-			return nil, net.ErrClosed
-		}
+		session.Pause(ctx, secondChance, v.changed)
 	}
+	return nil, ctx.Err()
 }
 
-// review has those replicas probed that have not been since a call began. It returns a channel
-// that closes when it is worth looking again, and an error if the call has nothing to hope for.
-func (s *replicaSet) review(began time.Time) (changed <-chan struct{}, err error) {
+// review has those replicas probed that have not been since a call began. It returns an error if the call has nothing to hope for.
+func (s *replicaSet) review(began time.Time) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(*s.up.Load()) > 0 {
-		now := make(chan struct{})
-		close(now)
-		return now, nil
-	}
 	nudge(s.lookAgain)
-	hasHope := s.all == nil
+	hasHope := false
 	for _, r := range s.all {
 		switch {
 		case r.probing:
@@ -195,7 +188,7 @@ func (s *replicaSet) review(began time.Time) (changed <-chan struct{}, err error
 		err = cmp.Or(err, r.err)
 	}
 	if hasHope {
-		return s.changed, nil
+		return nil
 	}
-	return s.changed, cmp.Or(err, s.lookupErr, errors.New("it has no address"))
+	return cmp.Or(err, s.lookupErr)
 }

@@ -55,7 +55,7 @@ func startFleet(t *testing.T, size int) (fleet []*member, target string) {
 
 func (c *Client) awaitUp(t *testing.T, replicas int) {
 	t.Helper()
-	rxdtest.Eventually(t, "the replicas are as wanted", func() bool { return len(*c.replicas.up.Load()) == replicas })
+	rxdtest.Eventually(t, "the replicas are as wanted", func() bool { return len(c.replicas.up()) == replicas })
 }
 
 func (c *Client) try(ctx context.Context, options ...grpc.CallOption) error {
@@ -161,15 +161,17 @@ func TestSilentReplicaKeepsItsStreamsAndGetsNoCalls(t *testing.T) {
 	fleet, other := startFleet(t, 1)
 	// The endpoint does nothing else while it asks Accept.
 	var pauses atomic.Bool
-	paused, resumed := newSignal(), newSignal()
-	defer resumed.give()
+	paused, onPaused := context.WithCancel(t.Context())
+	defer onPaused()
+	resumed, resume := context.WithCancel(t.Context())
+	defer resume()
 	slow := serverOf(&scripted{duplex: func(s pb.TestService_FullDuplexCallServer) error {
 		_, err := s.Recv()
 		return errors.Join(err, s.Send(nil))
 	}})
 	addr := serve(t, slow, rxd.Config{Accept: func(netip.AddrPort) bool {
 		if pauses.Load() {
-			paused.give()
+			onPaused()
 			<-resumed.Done()
 		}
 		return true
@@ -193,7 +195,7 @@ func TestSilentReplicaKeepsItsStreamsAndGetsNoCalls(t *testing.T) {
 	if ran := fleet[0].ran.Load(); ran != 4 {
 		t.Errorf("the other replica ran %d calls, want 4", ran)
 	}
-	resumed.give()
+	resume()
 	_, err = s.Recv()
 	rxdtest.Must(t, err)
 	both.awaitUp(t, 2)

@@ -24,39 +24,26 @@ type Server struct {
 	// The options set these.
 	unary     []grpc.UnaryServerInterceptor
 	streaming []grpc.StreamServerInterceptor
-	stats     statsHandlers
-	format    format
+	base      exchange // what each call starts from
 	forced    encoding.CodecV2
 	unknown   grpc.StreamHandler
 	limits    []rpc.Option
 
 	conns sync.Map // for each *rpc.Session, a func() context.Context
 
-	opened signal
+	opened   chan struct{} // It is closed once Serve has an endpoint, or will get none.
+	announce func()        // closes that, however often it is called
 
 	mu       sync.Mutex
 	services map[string]service
-	err      error // of a registration
-	serving  bool
 	stopping bool
 	cfg      rxd.Config
-	node     *rpc.Node
+	node     *rpc.Node // nil until Serve
 }
 
 type service struct {
 	desc *grpc.ServiceDesc
 	impl any
-}
-
-// A signal is given once, however many give it.
-type signal struct {
-	context.Context
-	give context.CancelFunc
-}
-
-func newSignal() (s signal) {
-	s.Context, s.give = context.WithCancel(context.Background())
-	return s
 }
 
 const (
@@ -68,7 +55,8 @@ const (
 
 // NewServer returns a server with no services.
 func NewServer(options ...ServerOption) *Server {
-	s := &Server{format: defaultFormat(), services: make(map[string]service), opened: newSignal()}
+	s := &Server{base: newExchange(false), services: make(map[string]service), opened: make(chan struct{})}
+	s.announce = sync.OnceFunc(func() { close(s.opened) })
 	for _, apply := range options {
 		apply(s)
 	}
@@ -82,7 +70,7 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, impl any) {
 	defer s.mu.Unlock()
 	_, isTaken := s.services[desc.ServiceName]
 	switch {
-	case s.serving:
+	case s.node != nil:
 		panic(fmt.Sprintf("grpcfab: the service %q is registered after Serve", desc.ServiceName))
 	case isTaken:
 		panic(fmt.Sprintf("grpcfab: the service %q is registered twice", desc.ServiceName))
@@ -90,26 +78,9 @@ func (s *Server) RegisterService(desc *grpc.ServiceDesc, impl any) {
 		panic(fmt.Sprintf("grpcfab: %T does not implement the service %q", impl, desc.ServiceName))
 	}
 	s.services[desc.ServiceName] = service{desc, impl}
-	for _, m := range methodsOf(desc) {
-		if name := fullName(desc, m.Name); len(name) > callwire.MaxMethod {
-			s.err = fmt.Errorf("the name of the method %s has over %d bytes", name, callwire.MaxMethod)
-		}
-	}
 }
 
-func fullName(desc *grpc.ServiceDesc, method string) string {
-	return "/" + desc.ServiceName + "/" + method
-}
-
-func methodsOf(desc *grpc.ServiceDesc) (methods []grpc.MethodInfo) {
-	for _, m := range desc.Methods {
-		methods = append(methods, grpc.MethodInfo{Name: m.MethodName})
-	}
-	for _, m := range desc.Streams {
-		methods = append(methods, grpc.MethodInfo{Name: m.StreamName, IsClientStream: m.ClientStreams, IsServerStream: m.ServerStreams})
-	}
-	return methods
-}
+func fullName(service, method string) string { return "/" + service + "/" + method }
 
 // GetServiceInfo describes the services by their names, for package reflection.
 func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
@@ -117,7 +88,14 @@ func (s *Server) GetServiceInfo() map[string]grpc.ServiceInfo {
 	defer s.mu.Unlock()
 	infos := make(map[string]grpc.ServiceInfo)
 	for name, service := range s.services {
-		infos[name] = grpc.ServiceInfo{Methods: methodsOf(service.desc), Metadata: service.desc.Metadata}
+		info := grpc.ServiceInfo{Metadata: service.desc.Metadata}
+		for _, m := range service.desc.Methods {
+			info.Methods = append(info.Methods, grpc.MethodInfo{Name: m.MethodName})
+		}
+		for _, m := range service.desc.Streams {
+			info.Methods = append(info.Methods, grpc.MethodInfo{Name: m.StreamName, IsClientStream: m.ClientStreams, IsServerStream: m.ServerStreams})
+		}
+		infos[name] = info
 	}
 	return infos
 }
@@ -137,31 +115,35 @@ func (s *Server) Serve(cfg rxd.Config) error {
 }
 
 func (s *Server) open(cfg rxd.Config) error {
-	defer s.opened.give()
+	defer s.announce()
+	for service, info := range s.GetServiceInfo() {
+		for _, m := range info.Methods {
+			if name := fullName(service, m.Name); len(name) > callwire.MaxMethod {
+				return fmt.Errorf("grpcfab: serve: the name of the method %s has over %d bytes", name, callwire.MaxMethod)
+			}
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.stopping:
 		return grpc.ErrServerStopped
-	case s.serving:
+	case s.node != nil:
 		return errors.New("grpcfab: serve: the server has an endpoint already")
-	case s.err != nil:
-		return fmt.Errorf("grpcfab: serve: %w", s.err)
 	}
-	defaults := []rpc.Option{rpc.MaxHandlers(math.MaxInt), rpc.MaxCallsPerPeer(mostCalls), rpc.MaxRequest(s.format.maxRecv)}
+	defaults := []rpc.Option{rpc.MaxHandlers(math.MaxInt), rpc.MaxCallsPerPeer(mostCalls), rpc.MaxRequest(s.base.maxRecv)}
 	node, err := rpc.Open(cfg, slices.Concat(defaults, s.limits)...)
 	if err != nil {
 		return fmt.Errorf("grpcfab: serve: %w", err)
 	}
-	s.serving = true
 	s.cfg = cfg
 	s.node = node
-	for _, service := range s.services {
+	for name, service := range s.services {
 		for _, m := range service.desc.Methods {
-			node.Handle(fullName(service.desc, m.MethodName), s.unaryHandler(service.impl, m))
+			node.Handle(fullName(name, m.MethodName), s.unaryHandler(service.impl, m))
 		}
 		for _, m := range service.desc.Streams {
-			node.HandleStream(fullName(service.desc, m.StreamName), s.streamHandler(service.impl, m))
+			node.HandleStream(fullName(name, m.StreamName), s.streamHandler(service.impl, m))
 		}
 	}
 	node.Handle(probeMethod, func(context.Context, *rpc.Request) ([]byte, error) { return nil, nil })
@@ -172,7 +154,7 @@ func (s *Server) open(cfg rxd.Config) error {
 // Endpoint waits for Serve, and returns the server's endpoint. That is nil if Serve has
 // failed, or the server was stopped first.
 func (s *Server) Endpoint() *rxd.Endpoint {
-	<-s.opened.Done()
+	<-s.opened
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.node == nil {
@@ -203,7 +185,7 @@ func (s *Server) stop(how func(*rpc.Node) error) {
 	s.stopping = true
 	node := s.node
 	s.mu.Unlock()
-	s.opened.give()
+	s.announce()
 	if node != nil {
 		_ = how(node) // It may have been stopped before, which grpc-go allows.
 	}
@@ -214,7 +196,7 @@ func (s *Server) connOf(session *rpc.Session) context.Context {
 	conn, ok := s.conns.Load(session)
 	if !ok {
 		conn, _ = s.conns.LoadOrStore(session, sync.OnceValue(func() context.Context {
-			ctx, end := s.stats.beginConn(peerOf(session, &s.cfg), false)
+			ctx, end := s.base.beginConn(peerOf(session, &s.cfg))
 			context.AfterFunc(session.Context(), func() {
 				s.conns.Delete(session)
 				end()

@@ -25,8 +25,7 @@ type serverCall struct {
 	context.Context // that of package rpc
 	server          *Server
 	request         *rpc.Request
-	format          format
-	ctx             context.Context // the call itself, or what the stats handlers have made of it
+	exchange
 
 	// Most handlers ask for no value, so those are made at the first use.
 	makeValues sync.Once
@@ -61,10 +60,10 @@ func (c *serverCall) AfterFunc(f func()) (stop func() bool) { return context.Aft
 
 // serve runs the handler of a call, between the events that begin and end it.
 func (s *Server) serve(ctx context.Context, r *rpc.Request, desc *grpc.StreamDesc, handle func(*serverCall) error) error {
-	c := &serverCall{Context: ctx, server: s, request: r, format: s.format}
+	c := &serverCall{Context: ctx, server: s, request: r, exchange: s.base}
 	c.ctx = c
 	outcome := panicked
-	if s.stats != nil {
+	if c.stats != nil {
 		c.reportBegin(desc)
 		defer func() { c.reportEnd(outcome) }()
 	}
@@ -81,11 +80,11 @@ var panicked = status.New(codes.Internal, rpc.ErrPanic.Error())
 // chooseFormat follows the caller. As in grpc-go, a codec that is not registered stands for the default.
 func (c *serverCall) chooseFormat() error {
 	if forced := c.server.forced; forced != nil {
-		c.format.codec = forced
+		c.codec = forced
 	} else if subtype, ok := strings.CutPrefix(c.request.MetadataValue(keyContentType), contentType+"+"); ok {
-		c.format.setCodec(subtype)
+		c.setCodec(subtype)
 	}
-	if name := c.request.MetadataValue(keyEncoding); name != "" && !c.format.setCompressor(name) {
+	if name := c.request.MetadataValue(keyEncoding); name != "" && !c.setCompressor(name) {
 		return status.Errorf(codes.Unimplemented, "grpcfab: no compressor is registered as %q", name)
 	}
 	return nil
@@ -106,10 +105,9 @@ func (s *Server) unaryHandler(impl any, desc grpc.MethodDesc) rpc.Handler {
 			}
 			buf := newBuffer(&replyBuffers)
 			r.AfterReply(buf.free)
-			n, err := c.format.encode(&buf.bytes, message)
-			if err == nil {
+			if err = c.encode(buf, message); err == nil {
 				reply = buf.bytes
-				c.reportSent(message, n)
+				c.reportSent(buf, message)
 			}
 			return err
 		})
@@ -159,34 +157,21 @@ func (s *Server) othersHandler() rpc.StreamHandler {
 	}
 }
 
-func (c *serverCall) decode(b []byte, message any) error {
-	n, err := c.format.decode(b, message)
-	if err == nil {
-		c.server.stats.received(c.ctx, false, message, n)
-	}
-	return err
-}
-
 func (c *serverCall) Method() string { return c.request.Method }
 
-func (c *serverCall) SetHeader(md metadata.MD) error {
-	return c.add(md, c.request.SetHeader, func(r *record) *metadata.MD { return &r.header })
-}
-
-func (c *serverCall) SetTrailer(md metadata.MD) error {
-	return c.add(md, c.request.SetTrailer, func(r *record) *metadata.MD { return &r.trailer })
-}
+func (c *serverCall) SetHeader(md metadata.MD) error  { return c.add(md, c.request.SetHeader, false) }
+func (c *serverCall) SetTrailer(md metadata.MD) error { return c.add(md, c.request.SetTrailer, true) }
 
 func (c *serverCall) SendHeader(md metadata.MD) error {
-	err := c.add(md, c.request.SendHeader, func(r *record) *metadata.MD { return &r.header })
+	err := c.add(md, c.request.SendHeader, false)
 	if err == nil {
 		c.reportHeader()
 	}
 	return err
 }
 
-// add gives metadata to package rpc, and keeps it in one field of the record.
-func (c *serverCall) add(md metadata.MD, give func(rpc.Metadata) error, field func(*record) *metadata.MD) error {
+// add gives metadata to package rpc, and keeps it in the record.
+func (c *serverCall) add(md metadata.MD, give func(rpc.Metadata) error, toTrailer bool) error {
 	out, err := sendable(md)
 	if err != nil {
 		return err
@@ -197,7 +182,11 @@ func (c *serverCall) add(md metadata.MD, give func(rpc.Metadata) error, field fu
 	if r := c.record; r != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		*field(r) = metadata.Join(*field(r), md)
+		if toTrailer {
+			r.trailer = metadata.Join(r.trailer, md)
+		} else {
+			r.header = metadata.Join(r.header, md)
+		}
 	}
 	return nil
 }
@@ -211,15 +200,14 @@ func (c *serverCall) streamError(err error) error {
 }
 
 func (c *serverCall) reportBegin(desc *grpc.StreamDesc) {
-	hs, method := c.server.stats, c.request.Method
 	c.record = &record{began: time.Now()}
 	md, _ := metadata.FromIncomingContext(c)
 	from, _ := peer.FromContext(c)
-	c.ctx = hs.tag(c, &stats.RPCTagInfo{FullMethodName: method})
-	hs.tell(c.ctx, &stats.InHeader{
-		FullMethod: method, RemoteAddr: from.Addr, LocalAddr: from.LocalAddr, Header: md, Compression: c.request.MetadataValue(keyEncoding),
+	c.tag(&stats.RPCTagInfo{FullMethodName: c.Method()})
+	c.tell(&stats.InHeader{
+		FullMethod: c.Method(), RemoteAddr: from.Addr, LocalAddr: from.LocalAddr, Header: md, Compression: c.request.MetadataValue(keyEncoding),
 	})
-	hs.tell(c.ctx, &stats.Begin{BeginTime: c.record.began, IsClientStream: desc.ClientStreams, IsServerStream: desc.ServerStreams})
+	c.tell(&stats.Begin{BeginTime: c.record.began, IsClientStream: desc.ClientStreams, IsServerStream: desc.ServerStreams})
 }
 
 func (c *serverCall) reportHeader() {
@@ -232,13 +220,13 @@ func (c *serverCall) reportHeader() {
 	r.headerSent = true
 	r.mu.Unlock()
 	if !wasSent {
-		c.server.stats.tell(c.ctx, &stats.OutHeader{Header: header.Copy(), Compression: c.request.MetadataValue(keyEncoding)})
+		c.tell(&stats.OutHeader{Header: header.Copy(), Compression: c.request.MetadataValue(keyEncoding)})
 	}
 }
 
-func (c *serverCall) reportSent(message any, n size) {
+func (c *serverCall) reportSent(buf *buffer, message any) {
 	c.reportHeader()
-	c.server.stats.sent(c.ctx, false, message, n)
+	c.sent(buf, message)
 }
 
 func (c *serverCall) reportEnd(outcome *status.Status) {
@@ -249,8 +237,8 @@ func (c *serverCall) reportEnd(outcome *status.Status) {
 	if hasHeader {
 		c.reportHeader()
 	}
-	c.server.stats.tell(c.ctx, &stats.OutTrailer{Trailer: trailer.Copy()})
-	c.server.stats.tell(c.ctx, &stats.End{BeginTime: r.began, EndTime: time.Now(), Error: outcome.Err()})
+	c.tell(&stats.OutTrailer{Trailer: trailer.Copy()})
+	c.tell(&stats.End{BeginTime: r.began, EndTime: time.Now(), Error: outcome.Err()})
 }
 
 // A serverStream is a grpc.ServerStream.
@@ -259,7 +247,8 @@ type serverStream struct {
 	inner      *rpc.ServerStream
 	takesOne   bool
 	hasRequest bool
-	in, out    []byte
+	in         []byte
+	out        buffer
 	failure    atomic.Pointer[error] // The first of SendMsg or RecvMsg is the call's status, whatever the handler returns.
 }
 
@@ -289,15 +278,14 @@ func (s *serverStream) SendMsg(message any) error {
 	if failure := s.failure.Load(); failure != nil {
 		return *failure
 	}
-	s.out = reuse(s.out)
-	n, err := s.call.format.encode(&s.out, message)
-	if err != nil {
+	s.out.bytes = reuse(s.out.bytes)
+	if err := s.call.encode(&s.out, message); err != nil {
 		return s.fail(err)
 	}
-	if err := s.inner.Send(s.out); err != nil {
+	if err := s.inner.Send(s.out.bytes); err != nil {
 		return s.fail(s.call.streamError(err))
 	}
-	s.call.reportSent(message, n)
+	s.call.reportSent(&s.out, message)
 	return nil
 }
 

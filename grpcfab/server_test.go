@@ -140,7 +140,7 @@ func TestGracefulStopWaitsAndStopDoesNot(t *testing.T) {
 			server.GracefulStop()
 			close(stopped)
 		}()
-		for err = nil; len(*c.replicas.up.Load()) > 0; {
+		for err = nil; len(c.replicas.up()) > 0; {
 			_, err = pb.NewTestServiceClient(c).EmptyCall(ctx, nil)
 		}
 		wantCode(t, err, codes.Unavailable)

@@ -2,7 +2,6 @@ package grpcfab
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/addrtab"
+	"github.com/udpfab/udpfab/internal/session"
 )
 
 // This file turns a target into the handles of its replicas, and keeps those up to date.
@@ -74,13 +74,15 @@ const (
 
 // followNames runs until the client closes.
 func (c *Client) followNames(hosts []host) {
+	life := c.node.Context()
+	defer c.replicas.change(func() {}) // The calls that wait learn of the end.
 	for {
 		var failure error
 		handles := make(map[av.Addr]bool)
 		for i := range hosts {
 			h := &hosts[i]
 			if h.name != "" {
-				if addrs, err := c.lookUp(c.closed, "ip", h.name); err == nil {
+				if addrs, err := c.lookUp(life, "ip", h.name); err == nil {
 					h.addrs = addrs
 				} else {
 					failure = err
@@ -92,20 +94,10 @@ func (c *Client) followNames(hosts []host) {
 			}
 		}
 		c.setReplicas(handles, failure)
-		if !pause(c.closed, minLookupPause, nil) || !pause(c.closed, maxLookupPause, c.replicas.lookAgain) {
+		if !session.Pause(life, minLookupPause, nil) || !session.Pause(life, maxLookupPause, c.replicas.lookAgain) {
 			return
 		}
 	}
-}
-
-// pause waits for so long, or until it is nudged. It reports false if ctx has ended.
-func pause(ctx context.Context, d time.Duration, nudged <-chan struct{}) bool {
-	select {
-	case <-time.After(d):
-	case <-nudged:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }
 
 func nudge(c chan<- struct{}) {
