@@ -254,8 +254,8 @@ func (m *callModel) checkOutcome(c *call) {
 		m.count("not sent")
 		ownLeft := errors.Is(c.err, net.ErrClosed) && c.caller.leftAt <= c.span.to
 		asked := span{c.from - 50*m.delay, c.span.to} // Calls share an opening, whose refusal may be on its way.
-		unopened := errors.Is(c.err, rxd.ErrUnreachable) && m.mayNotHaveOpened(c.caller.node, c.to, c.span)
-		if !ownLeft && !severed && !unopened && !c.to.wasAway(asked) && !errors.Is(c.err, rpc.ErrBusy) {
+		noRoute := errors.Is(c.err, rxd.ErrUnreachable) && m.mayLackRoute(c.caller.node, c.to, c.span.to)
+		if !ownLeft && !severed && !noRoute && !c.to.wasAway(asked) && !errors.Is(c.err, rpc.ErrBusy) {
 			m.failf("%v was refused without cause: %v", c, c.err)
 		}
 	default:

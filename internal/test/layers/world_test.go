@@ -439,10 +439,12 @@ func (w *world) hadOutage(a, b *node, s span, fatal bool) bool {
 	})
 }
 
-// mayNotHaveOpened reports whether an opening from a to b had a reason to time out in s. One that
-// meets silence tries other routes less and less often, so an outage can use up its search.
-func (w *world) mayNotHaveOpened(a, b *node, s span) bool {
-	return w.hadDeadRoute[[2]*node{a, b}] && w.hadOutage(a, b, span{s.to - w.timeout, s.to}, false)
+// mayLackRoute reports whether a had a reason to find no way round a dead route to b by some time. An opening
+// that meets silence tries other routes less and less often, so an outage can use up its search. And
+// only the side that opened a session searches, which a process that has gone does not.
+func (w *world) mayLackRoute(a, b *node, at time.Duration) bool {
+	hasLeftSession := slices.ContainsFunc(b.past, func(p *process) bool { return p.abrupt && p.leftAt < at })
+	return w.hadDeadRoute[[2]*node{a, b}] && (hasLeftSession || w.hadOutage(a, b, span{at - w.timeout, at}, false))
 }
 
 // wasAway reports whether n had no process that takes new work at some time in s.
