@@ -107,8 +107,8 @@ func (s *Server) Serve(cfg rxd.Config) error {
 		return err
 	}
 	<-s.node.Context().Done()
+	s.Stop() // When that returns, the port is free.
 	if cause := context.Cause(s.node.Context()); !errors.Is(cause, net.ErrClosed) {
-		s.Stop()
 		return fmt.Errorf("grpcfab: serve: %w", cause)
 	}
 	return nil

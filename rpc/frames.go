@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"sync"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/mux"
@@ -128,24 +127,18 @@ func (h *half) appendMessage(frames, body []byte, lend bool) (rest []byte) {
 }
 
 // A duplex has the goroutines that use one side of a streaming call.
-type duplex struct{ sender, receiver, headerReader seat }
-
-// A seat serves one call of a method at a time.
-type seat struct {
-	turn sync.Mutex
-	session.Seat
-}
+type duplex struct{ sender, receiver, headerReader session.Seat }
 
 // enter takes the seat's turn and then the engine's lock.
-func (h *half) enter(s *seat) *seat {
-	s.turn.Lock()
+func (h *half) enter(s *session.Seat) *session.Seat {
+	s.Turn.Lock()
 	h.session.engine.Lock()
 	return s
 }
 
-func (h *half) leave(s *seat) {
+func (h *half) leave(s *session.Seat) {
 	h.session.engine.Unlock()
-	s.turn.Unlock()
+	s.Turn.Unlock()
 }
 
 // isBacklogged reports whether a sender must wait. If so, the stream changes at the next ack.

@@ -83,8 +83,8 @@ func (c *Conn) onAnswered(side observe.Side, local, remote *net.TCPAddr) {
 
 // Read implements net.Conn. Bytes that arrived before a failure are read before it is reported.
 func (c *Conn) Read(p []byte) (int, error) {
-	c.reader.turn.Lock()
-	defer c.reader.turn.Unlock()
+	c.reader.Turn.Lock()
+	defer c.reader.Turn.Unlock()
 	for {
 		c.engine.Lock()
 		n, err := c.tryRead(p)
@@ -120,8 +120,8 @@ func (c *Conn) tryRead(p []byte) (int, error) {
 
 // Write implements net.Conn. After an error, it counts the bytes that it has queued.
 func (c *Conn) Write(p []byte) (n int, err error) {
-	c.writer.turn.Lock()
-	defer c.writer.turn.Unlock()
+	c.writer.Turn.Lock()
+	defer c.writer.Turn.Unlock()
 	now := clock.Now()
 	for {
 		c.engine.Lock()

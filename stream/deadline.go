@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,7 +17,6 @@ import (
 type direction struct {
 	session.Seat
 	conn     *Conn
-	turn     sync.Mutex   // held for the whole of a call
 	deadline atomic.Int64 // a clock.Instant; zero: none
 
 	// The engine's lock guards these. The timer may be due before the deadline, but not after.

@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 // A Seat is where one goroutine at a time waits for a change under an engine's lock, and polls meanwhile.
 type Seat struct {
+	Turn   sync.Mutex  // Those who may want the seat at once hold it for the whole of their calls.
 	taken  atomic.Bool // It changes under the lock.
 	waiter progress.Waiter
 }
