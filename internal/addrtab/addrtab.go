@@ -77,20 +77,17 @@ func (t *Table) InsertNamed(addr netip.AddrPort, name string) uint64 {
 	}
 	h := t.strangers.Get(addr)
 	t.strangers.Delete(addr)
-	if h == 0 {
-		h = t.next()
-	}
-	t.add(h, Entry{Addr: addr, Name: name})
+	h = t.add(h, Entry{Addr: addr, Name: name})
 	t.version.Add(1)
 	return h
 }
 
-func (t *Table) next() uint64 {
-	t.last++
-	return t.last
-}
-
-func (t *Table) add(h uint64, e Entry) {
+// add has h stand for e, or a new handle if h is 0, and returns that.
+func (t *Table) add(h uint64, e Entry) uint64 {
+	if h == 0 {
+		t.last++
+		h = t.last
+	}
 	t.entries.Set(h, e)
 	switch {
 	case e.apart:
@@ -99,6 +96,7 @@ func (t *Table) add(h uint64, e Entry) {
 	default:
 		t.lasting.Set(e.Addr, append(slices.Clip(t.lasting.Get(e.Addr)), h))
 	}
+	return h
 }
 
 // NewSessionHandle returns a handle that stands for no address, and differs from all others.
@@ -140,18 +138,14 @@ func (t *Table) Meet(addr netip.AddrPort, fits func(Entry) bool) uint64 {
 			return h
 		}
 	}
-	h := t.next()
-	t.add(h, Entry{Addr: addr, Stranger: true})
-	return h
+	return t.add(0, Entry{Addr: addr, Stranger: true})
 }
 
 // MeetApart returns a new stranger's handle that stays one, even if addr is inserted.
 func (t *Table) MeetApart(addr netip.AddrPort) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	h := t.next()
-	t.add(h, Entry{Addr: addr, Stranger: true, apart: true})
-	return h
+	return t.add(0, Entry{Addr: addr, Stranger: true, apart: true})
 }
 
 // Follow makes h stand for another address, if it now stands for from.

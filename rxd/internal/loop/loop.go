@@ -233,21 +233,16 @@ func (c *conn) send(op *channel.Op) {
 		c.waiting[t.ID].sink = c.handler.Announce(&op.Op, t)
 		return
 	}
-	c.handler.DeliverWhole(&op.Op, t, c.flatten(&op.Src))
+	payload := op.Src.One
+	if len(op.Src.Many) > 0 {
+		c.scratch = slices.Grow(c.scratch, int(op.Len))
+		payload = c.scratch[:op.Len]
+		op.Src.Get(payload, 0)
+	}
+	c.handler.DeliverWhole(&op.Op, t, payload)
 	if !t.Reply {
 		c.handler.OpDone(op, nil)
 	}
-}
-
-func (c *conn) flatten(src *channel.Buffers) []byte {
-	if len(src.Many) == 0 {
-		return src.One
-	}
-	c.scratch = c.scratch[:0]
-	for _, b := range src.Many {
-		c.scratch = append(c.scratch, b...)
-	}
-	return c.scratch
 }
 
 func (c *conn) access(op *channel.Op) wire.Status {
