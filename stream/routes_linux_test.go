@@ -4,7 +4,9 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rxd"
@@ -48,11 +50,18 @@ func (r *spineRig) download(t *testing.T) {
 }
 
 // downloadUntil goes on until the client has a stripe that is up, or one that is not.
+// The latter is closed after a second, which may be before a download has ended.
 func (r *spineRig) downloadUntil(t *testing.T, up bool) {
+	var seen atomic.Bool
+	go func() {
+		for ; !seen.Load() && t.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
+			stats, _ := r.client.Endpoint().PeerStats(r.clients[0].Peer())
+			seen.Store(len(stats.Paths) > 1 && slices.ContainsFunc(stats.Paths[1:], func(p rxd.PathStats) bool { return p.Up == up }))
+		}
+	}()
 	eventually(t, "the client has such a stripe", func() bool {
 		r.download(t)
-		stats, _ := r.client.Endpoint().PeerStats(r.clients[0].Peer())
-		return slices.ContainsFunc(stats.Paths[1:], func(p rxd.PathStats) bool { return p.Up == up })
+		return seen.Load()
 	})
 }
 
@@ -86,8 +95,7 @@ func TestNewFlowsEndNoDrainingSession(t *testing.T) {
 					r.download(t)
 					return successor.Endpoint().Stats().Drops["unknown_session"] > 0
 				})
-			}
-			if !test.striped {
+			} else if !test.striped {
 				r.downloadUntil(t, false)
 			}
 			r.download(t)
