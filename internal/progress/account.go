@@ -13,18 +13,13 @@ type way int
 const (
 	spinning way = iota // It polls again at once.
 	yielding            // It offers its core to other threads between polls, since the peer may need it.
-	napping             // It blocks its thread, and keeps its processor.
 	parking             // It stops polling, and the background goroutine sleeps on the link.
 )
 
-// polls reports whether w is of use to a spin. A nap watches only one engine's link.
-func (w way) polls(oneEngine bool) bool { return w < napping || w == napping && oneEngine }
-
 // ways has how long each way is tried, and about what it saves if work comes in that time.
 var ways = [parking]struct{ limit, saving time.Duration }{
-	spinning: {30 * time.Microsecond, 40 * time.Microsecond},   // covers a peer that polls
-	yielding: {150 * time.Microsecond, 60 * time.Microsecond},  // covers one that has to wake
-	napping:  {250 * time.Microsecond, 250 * time.Microsecond}, // uses no core, so it loses only by failing
+	spinning: {30 * time.Microsecond, 40 * time.Microsecond},  // covers a peer that polls
+	yielding: {150 * time.Microsecond, 60 * time.Microsecond}, // covers one that has to wake
 }
 
 // firstWay returns the first way from w on that is allowed now.
@@ -37,8 +32,6 @@ func (e *Engine) firstWay(w way, now clock.Instant) way {
 
 func (e *Engine) allows(w way, now clock.Instant) bool {
 	switch {
-	case w == napping:
-		return canNap && e.stint.isContested(now) && e.accounts[w].allows(now)
 	case e.opts.Spin != 0:
 		return w == spinning && e.opts.Spin > 0
 	case w == spinning && e.hasCrowd(now):

@@ -1,11 +1,24 @@
 package progress
 
 import (
-	"container/heap"
+	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/udpfab/udpfab/internal/container"
 )
+
+// A Trigger is a call that waits for a counter to reach a threshold.
+type Trigger struct {
+	Threshold uint64
+	// Fire runs under the counter's lock, and perhaps an endpoint's.
+	Fire func()
+
+	serial uint64 // orders triggers with the same threshold
+	place  container.HeapPlace
+}
 
 // A Counter counts successes and failures. The zero value is ready.
 type Counter struct {
@@ -18,8 +31,9 @@ type Counter struct {
 	err      error // the first failure that no Wait has returned
 	last     error // the failure that Wait returned last
 	changed  Signal
-	triggers triggerHeap
-	serial   uint64 // of the trigger set last
+	triggers container.Heap[uint64, *Trigger]
+	due      []*Trigger // scratch space for Add
+	serial   uint64     // of the trigger set last
 }
 
 // Bind makes waiters on c drive e.
@@ -58,9 +72,15 @@ func (c *Counter) Add(n uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	v := c.ok.Add(n)
-	for len(c.triggers) > 0 && c.triggers[0].Threshold <= v {
-		heap.Pop(&c.triggers).(*Trigger).Fire()
+	c.triggers.Visit(v, func(t *Trigger) { c.due = append(c.due, t) })
+	slices.SortFunc(c.due, func(a, b *Trigger) int {
+		return cmp.Or(cmp.Compare(a.Threshold, b.Threshold), cmp.Compare(a.serial, b.serial))
+	})
+	for _, t := range c.due {
+		c.triggers.Remove(&t.place)
+		t.Fire()
 	}
+	c.due = slices.Delete(c.due, 0, len(c.due))
 }
 
 // Fail counts one failure.
@@ -88,20 +108,14 @@ func (c *Counter) Set(t *Trigger) {
 func (c *Counter) enlist(t *Trigger) {
 	c.serial++
 	t.serial = c.serial
-	heap.Push(&c.triggers, t)
-}
-
-func (c *Counter) delist(t *Trigger) {
-	if t.position != 0 {
-		heap.Remove(&c.triggers, t.position-1)
-	}
+	c.triggers.Set(&t.place, t.Threshold, t)
 }
 
 // Unset withdraws t, if it has not fired.
 func (c *Counter) Unset(t *Trigger) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.delist(t)
+	c.triggers.Remove(&t.place)
 }
 
 // Wait blocks until there are threshold successes, or a failure to report.
@@ -139,7 +153,6 @@ func (c *Counter) sleep(ctx context.Context, threshold uint64) error {
 	defer sleepers.Put(w)
 	w.trigger.Threshold = threshold
 	c.enlist(&w.trigger)
-	defer c.delist(&w.trigger)
-	c.changed.add(w)
+	defer c.triggers.Remove(&w.trigger.place)
 	return c.changed.await(ctx, c.group.engines(), &c.mu, w)
 }

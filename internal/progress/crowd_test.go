@@ -62,8 +62,8 @@ func TestASuccessWakesOnlyThoseThatItSatisfies(t *testing.T) {
 	}
 	c.Add(waiters)
 	wg.Wait()
-	if len(c.triggers) != 0 {
-		t.Errorf("%d triggers are left", len(c.triggers))
+	if c.triggers.Len() != 0 {
+		t.Errorf("%d triggers are left", c.triggers.Len())
 	}
 }
 

@@ -218,9 +218,9 @@ func (e *Engine) UnlockBatched() {
 	e.attend()
 }
 
-// arm readies the link and the timer for a sleep that ends by limit. It reports
+// arm readies the link and the timer for a sleep. It reports
 // false if there is work now. The caller holds the lock.
-func (e *Engine) arm(limit clock.Instant, setTimer func(*Parker, clock.Instant)) bool {
+func (e *Engine) arm(setTimer func(*Parker, clock.Instant)) bool {
 	if e.stopped.Load() {
 		return false
 	}
@@ -231,7 +231,7 @@ func (e *Engine) arm(limit clock.Instant, setTimer func(*Parker, clock.Instant))
 		e.parker.armed.Store(false)
 		return false
 	}
-	setTimer(e.parker, min(deadline, limit))
+	setTimer(e.parker, deadline)
 	return true
 }
 

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,9 +11,6 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 )
-
-// canNap is true where a thread can block on the events.
-const canNap = true
 
 // events are the descriptors and the timer that end a parker's sleep.
 //
@@ -167,28 +163,6 @@ func (v *events) setTimer(now, deadline clock.Instant) {
 		setTimerfd(v.timer, 0)
 		v.timerAt = 0
 	}
-}
-
-// fire makes the timer expire now, which ends a nap.
-func (v *events) fire() {
-	now := clock.Now()
-	v.setTimer(now, now)
-}
-
-// await releases mu and blocks the thread until there is an event. It watches the
-// followed descriptors directly: the kernel then wakes the thread on the sender's
-// core if that is about to be free, which it does not through nested epoll instances.
-//
-// The timer ends the nap. A timeout as near would cost two more settings of the
-// hardware's timer, so the call's own is only for a timer that has been closed.
-func (v *events) await(mu *sync.Mutex) {
-	fds := append(make([]unix.PollFd, 0, 4), unix.PollFd{Fd: int32(v.epoll), Events: unix.POLLIN})
-	for _, f := range v.followed {
-		fds = append(fds, unix.PollFd{Fd: int32(f.fd), Events: int16(f.events)})
-	}
-	mu.Unlock()
-	defer mu.Lock()
-	awaitReady(fds, longStint)
 }
 
 // useUp takes the events that fire once, after a sleep. They would otherwise

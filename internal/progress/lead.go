@@ -33,11 +33,11 @@ func (e *Engine) activeSleepers(now clock.Instant) int32 {
 func (e *Engine) hasCrowd(now clock.Instant) bool { return e.activeSleepers(now) > 1 }
 
 // takeLead makes the caller the leader, unless there is one or no way of waiting pays.
-func (e *Engine) takeLead(now clock.Instant, ticket int64, oneEngine bool) bool {
+func (e *Engine) takeLead(now clock.Instant, ticket int64) bool {
 	if e.simulated() {
 		return e.leader.CompareAndSwap(0, ticket)
 	}
-	if e.led() || !e.firstWay(spinning, now).polls(oneEngine) || !e.leader.CompareAndSwap(0, ticket) {
+	if e.led() || e.firstWay(spinning, now) == parking || !e.leader.CompareAndSwap(0, ticket) {
 		return false
 	}
 	e.sentAt.store(0)
@@ -65,7 +65,7 @@ func (e *Engine) giveUpLead(ticket int64, backSoon bool) {
 // parkAndUnlock has the background goroutine woken by the next work, which may be now.
 func (e *Engine) parkAndUnlock(setTimer func(*Parker, clock.Instant)) {
 	e.watchdog.alone.Store(false)
-	armed := e.arm(clock.Never, setTimer)
+	armed := e.arm(setTimer)
 	e.Unlock()
 	if armed {
 		e.parker.openGate()

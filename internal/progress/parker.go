@@ -13,18 +13,17 @@ import (
 //
 // The goroutine sleeps in a seat, in the runtime's poller. An engine's parker has
 // a gate between the events and that seat. While the gate is shut the sleeper is
-// left in peace, and a poller can wait for the events itself, in a nap.
+// left in peace, because someone else polls.
 type Parker struct {
-	// armed is set while the link and the timer are ready for a sleep or a nap,
+	// armed is set while the link and the timer are ready for a sleep,
 	// so that whoever changes the endpoint's work must tell the parker.
 	armed atomic.Bool
 
-	mu      sync.Mutex
-	events  events
-	seat    seat
-	nappers int
-	woken   bool // Wake was called behind the shut gate
-	closed  bool
+	mu     sync.Mutex
+	events events
+	seat   seat
+	woken  bool // Wake was called behind the shut gate
+	closed bool
 }
 
 // NewParker returns a parker with no gate. On Linux it holds two descriptors until Close.
@@ -39,7 +38,7 @@ func newParker(gated bool) (*Parker, error) {
 	return p, nil
 }
 
-// Wake ends the current sleep or nap, or else the next one.
+// Wake ends the current sleep, or else the next one.
 func (p *Parker) Wake() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -47,9 +46,6 @@ func (p *Parker) Wake() {
 }
 
 func (p *Parker) wake() {
-	if p.nappers > 0 && !p.woken && !p.closed {
-		p.events.fire()
-	}
 	if p.seat.shut.Load() {
 		p.woken = true
 	} else {
@@ -83,11 +79,7 @@ func (p *Parker) Park(deadline clock.Instant) {
 func (p *Parker) prepare(deadline clock.Instant) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	switch {
-	case p.closed:
-	case p.nappers > 0:
-		p.events.hasten(clock.Now(), deadline) // The nap must still end in time.
-	default:
+	if !p.closed {
 		p.events.prepare(deadline)
 	}
 }
@@ -111,21 +103,6 @@ func (p *Parker) sleep() {
 		p.armed.Store(false)
 		p.events.useUp()
 	}
-}
-
-// nap is sleep behind the shut gate. It blocks the thread and
-// keeps the processor, so the goroutine wakes without joining a run queue.
-func (p *Parker) nap() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.woken && !p.closed {
-		p.nappers++
-		p.events.await(&p.mu)
-		p.nappers--
-	}
-	p.woken = false
-	p.armed.Store(false)
-	p.events.useUp()
 }
 
 // shutGate keeps events from the seat, for someone who now polls.

@@ -4,7 +4,6 @@ package progress
 
 import (
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -50,11 +49,7 @@ func (v *events) hasten(now, deadline clock.Instant) {
 	}
 }
 
-const canNap = false
-
-func (*events) useUp()            {}
-func (*events) fire()             {}
-func (*events) await(*sync.Mutex) {}
+func (*events) useUp() {}
 
 func (p *Parker) open(bool) error {
 	p.seat.wake = make(chan struct{}, 1)

@@ -13,7 +13,7 @@ func waitShares(e *Engine, now *clock.Instant, gap, duration time.Duration) (sha
 	const pollTime = 5 * time.Microsecond
 	for range duration / gap {
 		s, end := spin{e: e}, now.Add(gap)
-		for ; *now < end && s.chooseWay(*now, true); *now = now.Add(pollTime) {
+		for ; *now < end && s.chooseWay(*now); *now = now.Add(pollTime) {
 			shares[s.way] += pollTime.Seconds() / duration.Seconds()
 		}
 		if s.way < parking {
@@ -31,10 +31,7 @@ func policyEngine(t *testing.T, opts Options) *Engine {
 		t.Fatal(err)
 	}
 	t.Cleanup(p.Close)
-	e := &Engine{opts: opts, parker: p}
-	e.stint.long.Store(true)
-	e.stint.lateAt.store(clock.Never) // The program computes throughout.
-	return e
+	return &Engine{opts: opts, parker: p}
 }
 
 func TestWaitsFollowWhatPays(t *testing.T) {
@@ -44,11 +41,8 @@ func TestWaitsFollowWhatPays(t *testing.T) {
 		want way
 	}{
 		{20 * time.Microsecond, spinning}, {time.Millisecond, parking}, {50 * time.Microsecond, yielding},
-		{200 * time.Microsecond, napping}, {20 * time.Microsecond, spinning},
+		{400 * time.Microsecond, parking}, {20 * time.Microsecond, spinning},
 	} {
-		if c.want == napping && !canNap {
-			continue
-		}
 		waitShares(e, &now, c.gap, 2*maxRest)
 		for w, share := range waitShares(e, &now, c.gap, 2*maxRest) {
 			// Tries take 1%, and less when they are futile.
@@ -61,7 +55,7 @@ func TestWaitsFollowWhatPays(t *testing.T) {
 
 func TestOneLongPauseDoesNotEndSpinning(t *testing.T) {
 	s := spin{e: policyEngine(t, Options{})}
-	s.chooseWay(1, true)
+	s.chooseWay(1)
 	s.foundWork(clock.Instant(time.Second))
 	if !s.e.allows(spinning, clock.Instant(time.Second)) {
 		t.Error("it has stopped")
@@ -106,27 +100,6 @@ func TestSleepEndsThoughAnEarlierTimerHasFired(t *testing.T) {
 	p.sleep()
 	if !rescue.Stop() {
 		t.Error("the new deadline did not end the sleep")
-	}
-}
-
-// Among many processes on few cores, naps that end in vain halve the throughput.
-func TestNoNapOnceTheProgramHasStoppedComputing(t *testing.T) {
-	e, now := policyEngine(t, Options{Spin: -1}), clock.Instant(time.Hour)
-	e.stint.holdOn(now)
-	if got := e.allows(napping, now); got != canNap {
-		t.Errorf("just after a late tick, a nap is allowed: %v", got)
-	}
-	if e.allows(napping, now.Add(contestTime)) {
-		t.Error("a nap is still allowed long after the last late tick")
-	}
-}
-
-// A nap would keep the only free processor from the process's other sockets and engines.
-func TestNoNapWhileNobodyElseWatchesTheNetwork(t *testing.T) {
-	e := policyEngine(t, Options{Spin: -1})
-	e.stint.long.Store(false)
-	if w := e.firstWay(spinning, 1); w != parking {
-		t.Errorf("it waits in way %d, want parking", w)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -199,13 +200,13 @@ func TestSettingOrUnsettingATriggerMovesFewOthers(t *testing.T) {
 	const many = 2000
 	var c Counter
 	triggers := make([]Trigger, many)
-	positions := make([]int, many)
+	places := make([]container.HeapPlace, many)
 	wantFewMoved := func(step string) {
 		t.Helper()
 		moved := 0
 		for i := range triggers {
-			if triggers[i].position != positions[i] {
-				positions[i] = triggers[i].position
+			if triggers[i].place != places[i] {
+				places[i] = triggers[i].place
 				moved++
 			}
 		}

@@ -3,6 +3,8 @@ package progress
 import (
 	"context"
 	"sync"
+
+	"github.com/udpfab/udpfab/internal/container"
 )
 
 // rely counts a waiter in or out of those that need someone else to poll.
@@ -51,23 +53,23 @@ func awaitRing(ctx context.Context, rung chan struct{}) error {
 // A Signal wakes the goroutines that sleep on it. Its owner's lock guards it.
 // The zero value is ready.
 type Signal struct {
-	newest *sleeper
-	asleep int
+	sleepers container.List[sleeper]
+	asleep   int
 }
 
 // A sleeper is a goroutine in a Signal's list.
 type sleeper struct {
-	older, newer *sleeper
-	signal       *Signal // whose list it is in; nil once it has been woken
-	rung         chan struct{}
-	engines      []*Engine // that it relies on
-	trigger      Trigger   // for one that waits for a counter
+	inSignal container.Node[sleeper] // until it is woken
+	signal   *Signal
+	rung     chan struct{}
+	engines  []*Engine // that it relies on
+	trigger  Trigger   // for one that waits for a counter
 }
 
 var sleepers = sync.Pool{New: func() any {
 	w := new(sleeper)
 	w.rung = make(chan struct{}, 1)
-	w.trigger.Fire = w.rouse
+	w.inSignal.Owner, w.trigger.Fire = w, w.rouse
 	return w
 }}
 
@@ -76,20 +78,21 @@ var sleepers = sync.Pool{New: func() any {
 func (s *Signal) Sleep(ctx context.Context, engines []*Engine, mu sync.Locker) error {
 	w := sleepers.Get().(*sleeper)
 	defer sleepers.Put(w)
-	s.add(w)
 	return s.await(ctx, engines, mu, w)
 }
 
-// await is Sleep for a sleeper that has been added.
+// await is Sleep for a sleeper that the caller has prepared.
 func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w *sleeper) error {
-	w.engines = append(w.engines, engines...)
+	w.signal, w.engines = s, append(w.engines, engines...)
+	s.sleepers.Insert(&w.inSignal, 0)
+	s.asleep++
 	mu.Unlock()
 	rely(engines, 1)
 	err := awaitRing(ctx, w.rung)
 	mu.Lock()
 	switch {
-	case w.signal != nil:
-		s.remove(w)
+	case w.inSignal.Listed():
+		w.leave()
 		rely(engines, -1)
 		return err
 	case err != nil:
@@ -99,48 +102,31 @@ func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w
 	return nil
 }
 
-func (s *Signal) add(w *sleeper) {
-	if s.newest != nil {
-		s.newest.newer = w
-	}
-	w.older, w.signal = s.newest, s
-	s.newest = w
-	s.asleep++
-}
-
-func (s *Signal) remove(w *sleeper) {
-	if w.older != nil {
-		w.older.newer = w.newer
-	}
-	if w.newer != nil {
-		w.newer.older = w.older
-	} else {
-		s.newest = w.older
-	}
-	w.older, w.newer, w.signal = nil, nil, nil
-	s.asleep--
+func (w *sleeper) leave() {
+	w.signal.sleepers.Remove(&w.inSignal)
+	w.signal.asleep--
 	clear(w.engines)
-	w.engines = w.engines[:0]
+	w.signal, w.engines = nil, w.engines[:0]
 }
 
 // rouse wakes w, unless that has been done.
 func (w *sleeper) rouse() {
-	if w.signal != nil {
+	if w.inSignal.Listed() {
 		ring(w.engines, w.rung)
-		w.signal.remove(w)
+		w.leave()
 	}
 }
 
 // wakeOne wakes the newest sleeper, whose stack is the likeliest to be in the cache.
 func (s *Signal) wakeOne() {
-	if s.newest != nil {
-		s.newest.rouse()
+	if w := s.sleepers.Last(); w != nil {
+		w.rouse()
 	}
 }
 
 // Broadcast wakes all sleepers.
 func (s *Signal) Broadcast() {
-	for s.newest != nil {
+	for s.asleep > 0 {
 		s.wakeOne()
 	}
 }

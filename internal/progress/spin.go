@@ -33,7 +33,7 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 		// The first turn comes before any poll, for the sake of the handler that
 		// this goroutine has just started, or of callers that can share one flush.
 		if idle%idlePollsPerTurn == 0 || s.way != spinning {
-			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn && anyRan || s.way == napping)
+			now, othersRan = s.giveWay(now, idle == idlePollsPerTurn && anyRan)
 			anyRan = othersRan || anyRan && idle > 0
 			if idle == 0 && othersRan && s.e.hasCrowd(now) {
 				now, _ = s.giveWay(now, false) // for those that they have started, to share the flush
@@ -41,8 +41,8 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 			if done() || ctx.Err() != nil || !slices.ContainsFunc(engines, s.polls) {
 				return done()
 			}
-			if s.way == yielding || s.way == napping && !othersRan {
-				s.pause(now)
+			if s.way == yielding {
+				yieldCore()
 				now = clock.Now()
 			}
 		}
@@ -55,7 +55,7 @@ func (s *spin) run(ctx context.Context, now clock.Instant, engines []*Engine, do
 			return true
 		case busy:
 			idle = 0
-		case s.chooseWay(now, len(engines) == 1):
+		case s.chooseWay(now):
 			idle++
 		default:
 			s.e.stint.holdUntil.store(0) // Holding on may have kept the work from coming.
@@ -81,7 +81,7 @@ func (s *spin) cost(now clock.Instant) time.Duration {
 }
 
 // chooseWay follows an idle poll, and reports whether to poll again.
-func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
+func (s *spin) chooseWay(now clock.Instant) bool {
 	if s.since != 0 {
 		if now.Sub(s.since) < s.e.limit(s.way) {
 			return true
@@ -90,25 +90,11 @@ func (s *spin) chooseWay(now clock.Instant, oneEngine bool) bool {
 		s.way++
 	}
 	s.way, s.since = s.e.firstWay(s.way, now), now
-	if !s.way.polls(oneEngine) {
+	if s.way == parking {
 		return false
 	}
 	s.e.parker.shutGate()
 	return true
-}
-
-// pause yields the core or naps.
-func (s *spin) pause(now clock.Instant) {
-	if s.way == yielding {
-		yieldCore()
-		return
-	}
-	s.e.Lock()
-	armed := s.e.arm(now.Add(ways[napping].limit), (*Parker).prepare)
-	s.e.Unlock()
-	if armed && s.e.woken.Load() == 0 {
-		s.e.parker.nap()
-	}
 }
 
 // giveWay gives other goroutines a turn, those in the global queue too if toAll
@@ -144,7 +130,7 @@ func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
 	var room, otherRoom [4]*Engine
 	mine, others := room[:0], otherRoom[:0]
 	for _, e := range engines {
-		if !e.takeLead(now, s.ticket, len(engines) == 1) {
+		if !e.takeLead(now, s.ticket) {
 			others = append(others, e)
 			continue
 		}

@@ -48,7 +48,6 @@ type stint struct {
 	holdUntil instant     // pollers give other goroutines no turn before then
 	long      atomic.Bool // keeping the processor delays no socket
 	leftAt    instant     // when the current visit began; zero: there is none
-	lateAt    instant     // when a timer last had to wait for a goroutine that computes
 	network   networkVisit
 
 	jammed    atomic.Bool // a goroutine that is preempted is gone for jamDelay or more
@@ -67,8 +66,6 @@ const (
 	// kernel's time slices seldom explain that, and another engine's holdTime does not.
 	computeDelay = 5 * time.Millisecond
 	holdTime     = 4 * time.Millisecond
-	// contestTime is how long the program counts as computing after that.
-	contestTime = 5 * longStint
 	// jamDelay is far below the default PeerTimeout, so that a jam is known in time.
 	jamDelay = 250 * time.Millisecond
 	// maxRenewals in a row are allowed, so that a loop of calls cannot keep a processor for ever.
@@ -92,18 +89,11 @@ func (s *stint) resume(now clock.Instant) {
 
 // holdOn starts a stint among goroutines that compute, where any turn may take a time slice.
 func (s *stint) holdOn(now clock.Instant) {
-	s.lateAt.store(now)
 	s.long.Store(true)
 	s.begin(now)
 	if !s.jammed.Load() { // In a jam pollers need their turns, for the new time slice.
 		s.holdUntil.store(now.Add(holdTime))
 	}
-}
-
-// isContested reports whether a poller that gave its processor up would wait long for another.
-func (s *stint) isContested(now clock.Instant) bool {
-	late := s.lateAt.load()
-	return late != 0 && now.Sub(late) < contestTime && s.long.Load()
 }
 
 // giveWay lets other goroutines run, and returns the time after that.

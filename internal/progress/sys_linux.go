@@ -20,13 +20,6 @@ func processTime() time.Duration {
 	return time.Duration(t.Nano())
 }
 
-// awaitReady blocks the thread until a descriptor is ready, for at most d. The
-// signal by which the runtime preempts a goroutine ends it too.
-func awaitReady(fds []unix.PollFd, d time.Duration) {
-	timeout := unix.NsecToTimespec(int64(d))
-	_, _, _ = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&fds[0])), uintptr(len(fds)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
-}
-
 // hasEvents takes an epoll instance's events, and reports whether it had any
 // or could not tell.
 func hasEvents(epoll int) bool {

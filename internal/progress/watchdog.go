@@ -33,7 +33,7 @@ const (
 	// others poll, and then up to idleTick.
 	busyTick = 16 * time.Millisecond
 	idleTick = 512 * time.Millisecond
-	// neglect is how long after the last poll a tick steps in. A nap is shorter.
+	// neglect is how long after the last poll a tick steps in.
 	neglect = 400 * time.Microsecond
 	// maxRescue bounds the polling of one tick, well within a time slice.
 	maxRescue = 2 * time.Millisecond
