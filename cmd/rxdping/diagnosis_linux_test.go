@@ -258,3 +258,15 @@ func TestPingDoesNotBlameSizesThatArrive(t *testing.T) {
 		o.fail("packets of up to 972 bytes arrive")
 	}
 }
+
+func TestAServerThatFallsSilentIsNamed(t *testing.T) {
+	t.Parallel()
+	for _, how := range []string{"-s 4k", "-s 4k --reverse", "--dgram"} {
+		p, _ := bottleneck(t, 0)
+		client := startIn(t, p.A, "bw -t 1h -i 0.1 -W 2 --json", how, p.B.IPv4.String()).until("interval")
+		p.From(p.B).Partition()
+		if o := client.wait().want(exitPeer); o.summary()["limited_by"] != "outage" {
+			o.fail("want an outage")
+		}
+	}
+}

@@ -92,8 +92,8 @@ type outageClock struct {
 
 // advance takes note of a pulse, read the given time after the one before.
 func (c *outageClock) advance(elapsed time.Duration, p pulse) {
-	// A server that cannot hear us may still be heard.
-	heard := p.heard != c.last.heard && p.unanswered < max(minOutage/2, 2*p.rtt)
+	// A server that cannot hear us may still be heard. The count falls to zero when the session ends.
+	heard := p.heard > c.last.heard && p.unanswered < max(minOutage/2, 2*p.rtt)
 	// The packet that ends a silence may show that the round trip was that long.
 	c.last = p
 	if heard {
