@@ -12,8 +12,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/pflag"
-
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	"github.com/udpfab/udpfab/internal/addrtab"
 )
@@ -74,11 +72,6 @@ func isHostName(s string) bool {
 
 // A family holds the flags -4 and -6.
 type family struct{ v4, v6 bool }
-
-func (f *family) register(flags *pflag.FlagSet) {
-	flags.BoolVarP(&f.v4, "ipv4", "4", false, "use IPv4 only")
-	flags.BoolVarP(&f.v6, "ipv6", "6", false, "use IPv6 only")
-}
 
 // resolve chooses among a name's addresses as an address vector does. It gives a
 // link-local address the zone that it needs, from iface if it has none.

@@ -10,8 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-
-	"github.com/spf13/pflag"
 )
 
 // certificateFlags name the files with which both ends prove who they are.
@@ -20,18 +18,11 @@ type certificateFlags struct {
 	serverName    string
 }
 
-func (f *certificateFlags) register(flags *pflag.FlagSet) {
-	flags.Var(textValue(&f.cert, "FILE", "a PEM file, such as node.pem"), "cert", "prove the certificate in FILE by TLS, and encrypt; any intermediates follow it")
-	flags.Var(textValue(&f.key, "FILE", "a PEM file, such as node.key"), "key", "the certificate's private key, unless that is in the --cert file")
-	flags.Var(textValue(&f.ca, "FILE", "a PEM file, such as ca.pem"), "ca", "accept only peers with a certificate from an authority in FILE")
-	flags.Var(textValue(&f.serverName, "NAME", "a name, such as node1.example"), "server-name", "expect NAME in a server's certificate, in place of the host as given")
-}
+func (f *certificateFlags) certified() bool { return *f != certificateFlags{} }
 
-func (f *certificateFlags) given() bool { return *f != certificateFlags{} }
-
-// config reads the files. It returns nil if none was given.
-func (f *certificateFlags) config(out *printer) (*tls.Config, error) {
-	if !f.given() {
+// tlsConfig reads the files. It returns nil if none was given.
+func (f *certificateFlags) tlsConfig(out *printer) (*tls.Config, error) {
+	if !f.certified() {
 		return nil, nil
 	}
 	chain, err := parseFile(f.cert, parseCertificates)
@@ -48,18 +39,12 @@ func (f *certificateFlags) config(out *printer) (*tls.Config, error) {
 		return nil, fmt.Errorf("--key: %w", err)
 	}
 	warnIfShared(out, keyFile)
-	var chainPEM []byte
-	for _, cert := range chain {
-		chainPEM = append(chainPEM, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
-	}
-	pair, err := tls.X509KeyPair(chainPEM, pem.EncodeToMemory(key))
+	pair, err := tls.X509KeyPair(chain, key)
 	if err != nil {
 		return nil, fmt.Errorf("--key: %s is not a usable key for the first certificate in %s: %w", keyFile, f.cert, err)
 	}
 	cfg := &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: x509.NewCertPool(), ServerName: f.serverName}
-	for _, cert := range authorities {
-		cfg.RootCAs.AddCert(cert)
-	}
+	cfg.RootCAs.AppendCertsFromPEM(authorities)
 	return cfg, nil
 }
 
@@ -78,20 +63,25 @@ func parsePEM(lines []string) (blocks []*pem.Block, err error) {
 	return blocks, nil
 }
 
-func parseCertificates(lines []string) (certs []*x509.Certificate, err error) {
+// parseCertificates checks the certificates of a file, and returns them alone as PEM.
+func parseCertificates(lines []string) (certs []byte, err error) {
 	blocks, err := parsePEM(lines)
 	if err != nil {
 		return nil, err
 	}
-	for _, block := range blocks {
+	for i, block := range blocks {
 		if block.Type != "CERTIFICATE" && block.Type != "TRUSTED CERTIFICATE" {
 			continue
 		}
-		cert, err := parseCertificate(block.Bytes)
-		if err != nil {
-			return nil, fmt.Errorf("certificate %d: %w", len(certs)+1, err)
+		var cert asn1.RawValue // This leaves out the settings that "openssl x509 -trustout" appends.
+		_, err := asn1.Unmarshal(block.Bytes, &cert)
+		if err == nil {
+			_, err = x509.ParseCertificate(cert.FullBytes)
 		}
-		certs = append(certs, cert)
+		if err != nil {
+			return nil, fmt.Errorf("the certificate in block %d: %w", i+1, err)
+		}
+		certs = append(certs, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.FullBytes})...)
 	}
 	if certs == nil {
 		return nil, fmt.Errorf("it holds no certificate; its first block is %.40q", blocks[0].Type)
@@ -99,16 +89,7 @@ func parseCertificates(lines []string) (certs []*x509.Certificate, err error) {
 	return certs, nil
 }
 
-// parseCertificate ignores the settings that "openssl x509 -trustout" appends.
-func parseCertificate(der []byte) (*x509.Certificate, error) {
-	var first asn1.RawValue
-	if _, err := asn1.Unmarshal(der, &first); err != nil {
-		return nil, err
-	}
-	return x509.ParseCertificate(first.FullBytes)
-}
-
-func parsePrivateKey(lines []string) (*pem.Block, error) {
+func parsePrivateKey(lines []string) ([]byte, error) {
 	blocks, err := parsePEM(lines)
 	if err != nil {
 		return nil, err
@@ -118,7 +99,7 @@ func parsePrivateKey(lines []string) (*pem.Block, error) {
 		case block.Type == "ENCRYPTED PRIVATE KEY" || strings.Contains(block.Headers["Proc-Type"], "ENCRYPTED"):
 			return nil, errors.New("it is protected by a passphrase; remove that with: openssl pkey -in FILE -out plain.key")
 		case strings.HasSuffix(block.Type, "PRIVATE KEY"):
-			return block, nil
+			return pem.EncodeToMemory(block), nil
 		}
 	}
 	return nil, errors.New("it holds no private key")

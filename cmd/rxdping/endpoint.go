@@ -34,26 +34,31 @@ type endpointFlags struct {
 	dscp, paths       int
 	loss              float64 // of the packets sent, in the demo
 	secretFiles       []string
-	certificate       certificateFlags
-	keyLog, pcap      string
+	certificateFlags
+	keyLog, pcap string
 }
 
 // register adds the flags that the demo has too.
 func (f *endpointFlags) register(flags *pflag.FlagSet) {
 	f.wire = "native"
-	f.family.register(flags)
 	flags.Var(choiceValue(&f.wire, "native", "libfabric"), "wire", "the wire format, the same at both ends: native or libfabric")
 	flags.Var(choiceValue(&f.link, linkNames...), "link", "force a link, or fail: "+oneOf(linkNames))
 	flags.Var(value[int]{&f.dscp, "CODE", parseDSCP}, "dscp", "mark this end's packets with a code point: 0 to 63, or a name such as af31 or ef")
 	flags.Var(countValue(&f.paths, 1, wire.MaxPaths), "paths", "stripe over N source ports, which a network may route apart: 1 to 8")
-	f.registerSecrets(flags)
-	f.registerCapture(flags)
+	f.registerBasic(flags)
 }
 
-func (f *endpointFlags) registerSecrets(flags *pflag.FlagSet) {
+// registerBasic adds the flags that mesh has too.
+func (f *endpointFlags) registerBasic(flags *pflag.FlagSet) {
+	flags.BoolVarP(&f.v4, "ipv4", "4", false, "use IPv4 only")
+	flags.BoolVarP(&f.v6, "ipv6", "6", false, "use IPv6 only")
 	flags.StringArrayVar(&f.secretFiles, "secret-file", nil, "encrypt with the secret in `FILE`; any further secrets or files are accepted too")
-	f.certificate.register(flags)
+	flags.Var(textValue(&f.cert, "FILE", "a PEM file, such as node.pem"), "cert", "prove the certificate in FILE by TLS, and encrypt; any intermediates follow it")
+	flags.Var(textValue(&f.key, "FILE", "a PEM file, such as node.key"), "key", "the certificate's private key, unless that is in the --cert file")
+	flags.Var(textValue(&f.ca, "FILE", "a PEM file, such as ca.pem"), "ca", "accept only peers with a certificate from an authority in FILE")
+	flags.Var(textValue(&f.serverName, "NAME", "a name, such as node1.example"), "server-name", "expect NAME in a server's certificate, in place of the host as given")
 	flags.Var(textValue(&f.keyLog, "FILE", "a file name, such as keys.log"), "key-log", "append session keys to FILE, for decode --key-log; this gives up secrecy")
+	f.registerCapture(flags)
 }
 
 func (f *endpointFlags) registerCapture(flags *pflag.FlagSet) {
@@ -83,7 +88,7 @@ func (f *endpointFlags) check() error {
 		return errors.New("--link shm uses no interface, so it goes with neither -I nor --rails")
 	case f.link == "shm" && f.dscp != 0:
 		return errors.New("--link shm sends no IP packets, so there is nothing for --dscp to mark")
-	case f.secretFiles != nil && f.certificate.given():
+	case f.secretFiles != nil && f.certified():
 		return errors.New("--secret-file and --cert do not go together: choose one")
 	case f.wire == "libfabric" && f.encrypted():
 		return errors.New("--wire libfabric cannot carry --secret-file or --cert: that wire has no encryption")
@@ -95,9 +100,9 @@ func (f *endpointFlags) check() error {
 		return errors.New("--key-log needs --secret-file or --cert: without them there are no keys")
 	case f.pcap == "-":
 		return errors.New("--pcap needs a file, such as run.pcapng: the results take standard output")
-	case f.certificate.given() && f.certificate.cert == "":
+	case f.certified() && f.cert == "":
 		return errors.New("--key, --ca and --server-name need --cert: both ends prove a certificate")
-	case f.certificate.given() && f.certificate.ca == "":
+	case f.certified() && f.ca == "":
 		return errors.New("--cert needs --ca, the authority by which to check the other end")
 	case f.v4 && f.v6:
 		return errors.New("-4 and -6 do not go together")
@@ -105,11 +110,11 @@ func (f *endpointFlags) check() error {
 	return nil
 }
 
-func (f *endpointFlags) encrypted() bool { return f.secretFiles != nil || f.certificate.given() }
+func (f *endpointFlags) encrypted() bool { return f.secretFiles != nil || f.certified() }
 
 // credentialFiles returns the files that no output may replace.
 func (f *endpointFlags) credentialFiles() []string {
-	return append([]string{f.certificate.cert, f.certificate.key, f.certificate.ca}, f.secretFiles...)
+	return append([]string{f.cert, f.key, f.ca}, f.secretFiles...)
 }
 
 // driver returns the links that the flags ask for, with no tap.
@@ -118,7 +123,11 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		return shm.Driver{Only: true}, nil
 	}
 	if f.rails == nil {
-		return f.interfaceDriver("-I", f.iface)
+		d, err := f.interfaceDriver(f.iface)
+		if err != nil && f.iface != "" {
+			err = fmt.Errorf("-I: %w", err)
+		}
+		return d, err
 	}
 	var d mrail.Driver
 	for _, name := range f.rails {
@@ -128,30 +137,25 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		if err != nil {
 			rail.Interface = name
 		}
-		rail.Driver, err = f.interfaceDriver("--rails", rail.Interface)
+		rail.Driver, err = f.interfaceDriver(rail.Interface)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("--rails: %w", err)
 		}
 		d.Rails = append(d.Rails, rail)
 	}
 	return d, nil
 }
 
-// interfaceDriver returns the link on the interface that a flag has named, or on all.
-func (f *endpointFlags) interfaceDriver(flag, iface string) (udpx.Driver, error) {
-	if iface != "" {
-		if err := diag.CheckInterface(iface); err != nil {
-			return nil, fmt.Errorf("%s: %w", flag, err)
-		}
-	}
-	switch mode, xdp := xdpModes[f.link]; {
-	case !xdp: // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
-		return f.sockets(iface), nil
-	case iface == "":
+func (f *endpointFlags) interfaceDriver(iface string) (udpx.Driver, error) {
+	switch mode, xdp := xdpModes[f.link]; { // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
+	case iface == "" && xdp:
 		return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", f.link)
-	default:
-		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: f.sockets(iface)}, nil
+	case iface == "":
+		return f.sockets(""), nil
+	case xdp:
+		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: f.sockets(iface)}, diag.CheckInterface(iface)
 	}
+	return f.sockets(iface), diag.CheckInterface(iface)
 }
 
 func (f *endpointFlags) sockets(iface string) udpx.Sockets {
@@ -182,7 +186,7 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	} else if secrets != nil {
 		cfg.Secret, cfg.OtherSecrets = secrets[0], secrets[1:]
 	}
-	cfg.TLS, err = f.certificate.config(out)
+	cfg.TLS, err = f.tlsConfig(out)
 	if err != nil {
 		return cfg, err
 	}

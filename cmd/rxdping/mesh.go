@@ -43,9 +43,7 @@ Names are looked up here, so give addresses that the servers can reach too.`,
 	flags.VarP(countValue(&f.pings.Count, 1, diag.MaxMeshCount), "count", "c", "pings from each server to each other one")
 	flags.VarP(durationValue(&f.pings.Interval, diag.MinMeshInterval), "interval", "i", "the time between pings")
 	flags.VarP(durationValue(&f.pings.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
-	f.family.register(flags)
-	f.registerSecrets(flags)
-	f.registerCapture(flags)
+	f.registerBasic(flags)
 	return cmd
 }
 

@@ -76,11 +76,9 @@ func (c *client) pingTest() diag.Test {
 }
 
 type replyJSON struct {
-	Seq         uint64      `json:"seq"`
-	Size        int         `json:"size"`
-	RTT         diag.Micros `json:"rtt_us"`
-	Retransmits uint64      `json:"retransmits"`
-	Corrupt     uint64      `json:"corrupt"`
+	diag.Reply
+	Size        int    `json:"size"`
+	Retransmits uint64 `json:"retransmits"`
 }
 
 type lostJSON struct {
@@ -133,6 +131,6 @@ func (c *client) replyPrinter(size int) func(diag.Reply) {
 			notes += out.paint(red, " corrupt")
 		}
 		out.printf("%d bytes from %v: seq=%d time=%v%s\n", size, out.sum.Peer, r.Seq, r.RTT, notes)
-		out.event("reply", replyJSON{r.Seq, size, r.RTT, resends, r.Corrupt})
+		out.event("reply", replyJSON{r, size, resends})
 	}
 }

@@ -5,6 +5,8 @@
 // of it, and a second exchange ends it and brings back the server's counts. A
 // client without reliability sends bare datagrams to the same port instead.
 // In a [Mesh], a client asks servers to be each other's clients.
+//
+// The results have the keys of rxdping --json, which scripts rely on.
 package diag
 
 import (

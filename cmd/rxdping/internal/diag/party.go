@@ -53,6 +53,7 @@ type slot struct {
 	seq      uint64
 	buf      []byte
 	issuedAt time.Time
+	then     handler // for a control message
 }
 
 type role uint8
@@ -250,6 +251,8 @@ func (p *party) complete(s *slot, e *cq.Entry, now time.Time) {
 	case p.err != nil:
 	case e.Err != nil:
 		p.err = blame(e.Err)
+	case s.then != nil:
+		s.then(e)
 	case s.role == roleIssued:
 		intact := p.intact(s, e)
 		p.Completed++
@@ -303,17 +306,7 @@ func (p *party) adjustLimit(took time.Duration) {
 // control posts a control message's send or receive, on behalf of the party.
 func (p *party) control(kind rxd.Kind, tag uint64, buf []byte, then handler) {
 	op := control(kind, tag, p.peer, buf)
-	op.ID = p.id
-	op.Context = handler(func(e *cq.Entry) {
-		switch {
-		case p.closed || p.err != nil:
-		case e.Err != nil:
-			p.err = blame(e.Err)
-		case then != nil:
-			then(e)
-		}
-		p.loop.touch(p)
-	})
+	op.ID, op.Context = p.id, &slot{party: p, then: then}
 	_, err := p.loop.ep.Post(op)
 	p.err = cmp.Or(p.err, err)
 }

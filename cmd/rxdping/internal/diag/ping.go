@@ -44,10 +44,10 @@ type PingOptions struct {
 
 // A Reply is what became of a probe.
 type Reply struct {
-	Seq     uint64 // from 1
-	RTT     Micros
-	Corrupt uint64 // 0 or 1
-	Err     error  // why it has no answer
+	Seq     uint64 `json:"seq"` // from 1
+	RTT     Micros `json:"rtt_us"`
+	Corrupt uint64 `json:"corrupt"` // 0 or 1
+	Err     error  `json:"-"`       // why it has no answer
 }
 
 // Pings is the result of a series of round trips.

@@ -73,14 +73,6 @@ type serving struct {
 	sampledAt time.Time
 }
 
-// sampleRTT notes the round trip now and then, while the server issues operations.
-func (t *serving) sampleRTT() {
-	if t.lastCompleted.Sub(t.sampledAt) >= sampleEvery {
-		t.rtt.add(t.loop.pulseOf(t.peer))
-		t.sampledAt = t.lastCompleted
-	}
-}
-
 // Listen opens a server, which answers once Serve is called.
 func Listen(cfg ServerConfig) (_ *Server, err error) {
 	cfg.Memory, cfg.MaxTime = cmp.Or(cfg.Memory, DefaultMemory), cmp.Or(cfg.MaxTime, DefaultMaxTime)
@@ -178,7 +170,10 @@ func (s *Server) startTest(peer av.Addr, from netip.AddrPort, req request) error
 	t := &serving{party: p, client: from, sampledAt: time.Now(), before: s.counters(peer)}
 	s.tests[peer] = t
 	t.onTurn = func() {
-		t.sampleRTT()
+		if t.lastCompleted.Sub(t.sampledAt) >= sampleEvery { // Only its own operations show the server a round trip.
+			t.rtt.add(s.pulseOf(peer))
+			t.sampledAt = t.lastCompleted
+		}
 		if t.Duration > 0 && t.lastCompleted.Sub(t.startedAt) >= t.Duration {
 			t.stopIssuing()
 		}
