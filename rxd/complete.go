@@ -14,8 +14,7 @@ import (
 )
 
 // Every operation ends in this file. A request ends alone, and express
-// operations end in batches, but both give their room back through
-// outboundsEnded or receivesEnded, and build their entries from the same parts.
+// operations end in batches, but both build their entries from the same parts.
 
 // completions makes an endpoint's entries, and keeps the counts behind its depths.
 type completions struct {
@@ -42,15 +41,7 @@ func (d *entryStream) add(n int) []cq.Entry {
 	return entries
 }
 
-// outboundsEnded gives back the room of operations to a: so many that counted
-// against TxDepth, and so many that had gone to a session.
-func (c *completions) outboundsEnded(a *address, posted, submitted int) {
-	a.pending -= posted
-	c.submitted -= submitted
-}
 
-// receivesEnded gives back the room of n receives that counted against RxDepth.
-func (c *completions) receivesEnded(n int) { c.receives -= n }
 
 func (e *Endpoint) rxRoom() int {
 	return e.cfg.RxDepth - e.completions.receives - e.completions.rx.unread()
@@ -201,11 +192,11 @@ func (o *operation) finish() {
 }
 
 func (o *outbound) complete(err error) {
-	c, submitted := &o.e.completions, 1
-	if o.state == unstarted {
-		submitted = 0
+	c := &o.e.completions
+	o.address.pending -= o.depth()
+	if o.state != unstarted {
+		c.submitted--
 	}
-	c.outboundsEnded(o.address, o.depth(), submitted)
 	c.ended.add(o.kind, 1, err)
 	err = sendError(err, o.op.Started)
 	if entry := o.lastEntry(&c.tx, err); entry != nil {
@@ -229,7 +220,8 @@ func (o *outbound) complete(err error) {
 // completeSends is the batch form of outbound.complete.
 func (s *session) completeSends(sends []expressSend, err error) {
 	c := &s.e.completions
-	c.outboundsEnded(s.address, len(sends), len(sends))
+	s.address.pending -= len(sends)
+	c.submitted -= len(sends)
 	c.ended.add(OpSend, len(sends), err)
 	wanted := 0
 	for i := range sends {
@@ -321,7 +313,7 @@ func (r *receive) completeEmpty(err error) {
 }
 
 func (r *receive) finishReceive() {
-	r.e.completions.receivesEnded(r.depth())
+	r.e.completions.receives -= r.depth()
 	r.finish()
 	r.buffers.Reset()
 	t := &r.e.operations
@@ -347,7 +339,7 @@ func (s *session) completeReceives(recvs []expressReceive, v *envelope, run *cha
 			s.peer.unwatchIfUnnamed()
 		}
 	}
-	c.receivesEnded(len(entries))
+	c.receives -= len(entries)
 	c.ended.add(OpRecv, len(entries), nil)
 	return len(entries)
 }

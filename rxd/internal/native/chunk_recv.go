@@ -258,7 +258,7 @@ func (r *chunkReader) continueRecord(l *recvLane, b []byte) (err error) {
 		err = r.dispatch(&p.Record, p.id, p.gathered)
 		c.ch.bytes.Put(p.gathered)
 	} else if p.sink != nil {
-		p.sink.Finish(true)
+		c.target.endMessage(p)
 	}
 	p.gathered, p.sink = nil, nil
 	c.ch.partials.Put(p)

@@ -241,67 +241,29 @@ func (w *chunkWriter) appendBody(out []byte, b *outBody, k *sentRanges) []byte {
 	return chunk
 }
 
-// An ackedRun gathers acked bytes that lie side by side. Neighbouring packets
-// mostly carry such bytes, of one body or of the request lane, so a whole train
-// is settled in one step.
-type ackedRun struct {
-	requestsLo, requestsHi unit.Offset
-	body                   bodyRef
-	bodyLo, bodyHi         unit.Offset
-}
-
-// onAcked takes the ranges of acked packets. endRun must follow the last of them.
-func (w *chunkWriter) onAcked(run *ackedRun, s sentPackets) {
-	k := &s.Ranges
+// onAcked takes the ranges of packets that have arrived.
+func (w *chunkWriter) onAcked(s sentPackets) {
+	c, k := w.conn, &s.Ranges
 	if !k.streams.IsEmpty() {
-		w.conn.streams.OnAcked(&k.streams, s.From, s.Count)
+		c.streams.OnAcked(&k.streams, s.From, s.Count)
 		return
 	}
 	if n := k.laneLen[wire.Control]; n > 0 {
-		w.conn.target.onControlAcked(extent(s, k.laneAt[wire.Control], n))
+		c.target.onControlAcked(extent(s, k.laneAt[wire.Control], n))
 	}
 	if n := k.laneLen[wire.Requests]; n > 0 {
-		lo, hi := extent(s, k.laneAt[wire.Requests], n)
-		if lo != run.requestsHi {
-			w.endRequestsRun(run)
-			run.requestsLo = lo
-		}
-		run.requestsHi = hi
+		c.initiator.onRequestsAcked(extent(s, k.laneAt[wire.Requests], n))
 	}
-	if k.bodyLen > 0 {
-		lo, hi := extent(s, k.bodyAt, k.bodyLen)
-		if ref := (bodyRef{k.body, k.serial}); ref != run.body || lo != run.bodyHi {
-			w.endBodyRun(run)
-			run.body, run.bodyLo = ref, lo
-		}
-		run.bodyHi = hi
-	}
-}
-
-func (w *chunkWriter) endRun(run *ackedRun) {
-	if run.body.body != nil {
-		w.endBodyRun(run)
-	}
-	w.endRequestsRun(run)
-}
-
-func (w *chunkWriter) endRequestsRun(run *ackedRun) {
-	if run.requestsLo != run.requestsHi {
-		w.conn.initiator.onRequestsAcked(run.requestsLo, run.requestsHi)
-	}
-}
-
-func (w *chunkWriter) endBodyRun(run *ackedRun) {
-	b := run.body.get()
+	b := bodyRef{k.body, k.serial}.get()
 	if b == nil {
 		return
 	}
 	before := b.Acked.Base
-	b.MarkAcked(run.bodyLo, run.bodyHi)
-	w.conn.watchdog.bodyBytesAcked += b.Acked.Base - before
+	b.MarkAcked(extent(s, k.bodyAt, k.bodyLen))
+	c.watchdog.bodyBytesAcked += b.Acked.Base - before
 	// A message's body stays until its Reply, because the receiver may start it over.
 	if b.stream == wire.ReadBody && b.Acked.Base == b.end {
-		w.conn.target.endRead(b, wire.OK)
+		c.target.endRead(b, wire.OK)
 	}
 }
 

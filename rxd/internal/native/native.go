@@ -109,7 +109,6 @@ type Channel struct {
 	bytes     container.Bytes
 	partials  container.Pool[partial]
 	outBodies container.Pool[outBody]
-	pushed    container.Pool[pushedMessage]
 	inBodies  container.Pool[inBody]
 }
 

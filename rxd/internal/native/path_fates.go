@@ -23,7 +23,9 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	if report.Newest {
 		p.setPeerWindow(ack.Window)
 	}
-	p.onAcked(report.Acked)
+	for _, s := range report.Acked {
+		p.onAcked(s)
+	}
 	for _, late := range report.Late {
 		p.cc.OnLatePacket(late.Number)
 		if late.Kind == recovery.Data {
@@ -45,23 +47,19 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	p.detectLoss()
 }
 
-func (p *path) onAcked(packets []sentPackets) {
+func (p *path) onAcked(s sentPackets) {
 	c := p.conn
-	var run ackedRun
-	for _, s := range packets {
-		p.mtu.onAck(s.Record)
-		if s.Kind() == recovery.Data {
-			p.lostInARow = 0
-		}
-		if c.keys != nil {
-			c.keys.onAck(s.Ranges.keyEpoch)
-		}
-		if probed := s.Probed(); probed > 0 {
-			c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
-		}
-		c.out.onAcked(&run, s)
+	p.mtu.onAck(s.Record)
+	if s.Kind() == recovery.Data {
+		p.lostInARow = 0
 	}
-	c.out.endRun(&run)
+	if c.keys != nil {
+		c.keys.onAck(s.Ranges.keyEpoch)
+	}
+	if probed := s.Probed(); probed > 0 {
+		c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
+	}
+	c.out.onAcked(s)
 }
 
 // detectLoss gives up the overtaken packets whose time has run out.

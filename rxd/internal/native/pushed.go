@@ -3,7 +3,6 @@ package native
 import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // A large message is pushed if its bytes go in the request lane without waiting
@@ -39,28 +38,4 @@ func (in *initiator) startPushed(op *channel.Op) bool {
 	op.State = pushed
 	in.await(op, 0)
 	return true
-}
-
-// A pushedMessage is the channel.Sink of one that is arriving.
-type pushedMessage struct {
-	channel.Sink
-	target *target
-	id     unit.Offset
-}
-
-func (t *target) beginPushed(id unit.Offset, sink channel.Sink) channel.Sink {
-	m := t.conn.ch.pushed.Get()
-	*m = pushedMessage{Sink: sink, target: t, id: id}
-	return m
-}
-
-// Finish lists a whole message among those announced, where an Abort can find it.
-func (m *pushedMessage) Finish(whole bool) wire.Status {
-	t, id, sink := m.target, m.id, m.Sink
-	*m = pushedMessage{}
-	t.conn.ch.pushed.Put(m)
-	if whole {
-		t.addAnnounce(id).sink = sink
-	}
-	return sink.Finish(whole)
 }

@@ -198,7 +198,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())
 		return dropViolation
 	}
-	p.acks.OnPacket(ch.now, arrived, number, f.Has, h.AckWait)
+	p.acks.OnPackets(ch.now, arrived, number, 1, f.Has, h.AckWait)
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMarks(1)
 	}

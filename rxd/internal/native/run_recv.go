@@ -84,7 +84,7 @@ func (c *conn) receiveRun(pkt *udpx.Packet, h *wire.Header, rest []byte) (count 
 	c.stats.traffic.PacketsReceived += uint64(count)
 	c.stats.traffic.BytesReceived += uint64(count * size)
 	c.onLinkBytes(unit.Bytes(count*size), h.Demand)
-	p.acks.OnRun(ch.now, ch.now.Add(-pkt.Age), count, h.AckWait)
+	p.acks.OnPackets(ch.now, ch.now.Add(-pkt.Age), p.acks.Next(), count, wire.HasBody, h.AckWait)
 	if pkt.ECN == udpx.CE {
 		p.acks.OnMarks(count)
 	}

@@ -84,11 +84,16 @@ func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, e
 		t.conn.refund(unit.Bytes(ticket.Charge))
 		return skippedMessage{}, nil
 	}
-	sink := t.conn.handler.BeginEager(&rec.Op, ticket)
-	if rec.Len > wire.MaxEager {
-		return t.beginPushed(id, sink), nil
+	return t.conn.handler.BeginEager(&rec.Op, ticket), nil
+}
+
+// endMessage follows the last byte of one. If it was pushed, it is listed among
+// those announced, where an Abort can find it.
+func (t *target) endMessage(p *partial) {
+	if _, skipped := p.sink.(skippedMessage); p.Len > wire.MaxEager && !skipped {
+		t.addAnnounce(p.id).sink = p.sink
 	}
-	return sink, nil
+	p.sink.Finish(true)
 }
 
 func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {

@@ -60,17 +60,8 @@ func (a *Acks) IsDuplicate(n unit.PacketNumber) bool {
 	return n < a.Next() && (n < a.floor || a.seen.Contains(n))
 }
 
-// OnPacket records a packet, which reached this host at the given time.
-func (a *Acks) OnPacket(now, arrived clock.Instant, n unit.PacketNumber, has wire.Has, wait wire.AckWait) {
-	a.onPackets(now, arrived, n, 1, has, wait)
-}
-
-// OnRun is OnPacket for the count packets from Next on, which each have a chunk and nothing else.
-func (a *Acks) OnRun(now, arrived clock.Instant, count int, wait wire.AckWait) {
-	a.onPackets(now, arrived, a.Next(), count, wire.HasBody, wait)
-}
-
-func (a *Acks) onPackets(now, arrived clock.Instant, n unit.PacketNumber, count int, has wire.Has, wait wire.AckWait) {
+// OnPackets records count packets from number n on, which reached this host at the given time.
+func (a *Acks) OnPackets(now, arrived clock.Instant, n unit.PacketNumber, count int, has wire.Has, wait wire.AckWait) {
 	next := a.Next()
 	if n >= next {
 		a.largestAt = arrived

@@ -13,7 +13,7 @@ import (
 
 func (a *Acks) take(now clock.Instant, numbers ...uint64) {
 	for _, n := range numbers {
-		a.OnPacket(now, now, unit.PacketNumber(n), wire.HasRequests, wire.AckWaitOf(AckDelay))
+		a.OnPackets(now, now, unit.PacketNumber(n), 1, wire.HasRequests, wire.AckWaitOf(AckDelay))
 	}
 }
 
@@ -67,9 +67,9 @@ func TestWhenAnAckIsDue(t *testing.T) {
 	}{
 		"a packet waits as it says": {func(a *Acks) { a.take(start, 0) }, start.Add(AckDelay)},
 		"a later one adds no time":  {func(a *Acks) { a.take(start, 0); a.take(start+1000, 1) }, start.Add(AckDelay)},
-		"but may take some away":    {func(a *Acks) { a.take(start, 0); a.OnRun(start, start, 9, wire.AckNow) }, start},
+		"but may take some away":    {func(a *Acks) { a.take(start, 0); a.OnPackets(start, start, 1, 9, wire.HasBody, wire.AckNow) }, start},
 		"a gap does not wait":       {func(a *Acks) { a.take(start, 0, 2) }, start},
-		"an ack gets none":          {func(a *Acks) { a.OnPacket(start, start, 5, wire.HasAck, wire.AckNow) }, 0},
+		"an ack gets none":          {func(a *Acks) { a.OnPackets(start, start, 5, 1, wire.HasAck, wire.AckNow) }, 0},
 	} {
 		var a Acks
 		c.arrive(&a)
