@@ -24,6 +24,11 @@ func TestGoldenHandshake(t *testing.T) {
 		t.Fatal("the responder refused the Hello")
 	}
 	welcome, theirs := responder.Write(payload)
+	for _, forged := range [][]byte{nil, make([]byte, len(welcome)), welcome[:len(welcome)-1]} {
+		if _, keys := initiator.Finish(forged); keys != nil {
+			t.Fatalf("the forged Welcome %x gave keys", forged)
+		}
+	}
 	_, ours := initiator.Finish(welcome)
 	if ours == nil || ours.Send != theirs.Recv || ours.Recv != theirs.Send {
 		t.Fatal("the two sides have different keys")

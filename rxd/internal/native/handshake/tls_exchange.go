@@ -49,7 +49,7 @@ func (x *Exchange) IsUnderWay() bool { return x != nil && (x.Answered() || x.wor
 // Retry follows a silence. Only an initiator has a timer, which is that of its Hello.
 func (x *Exchange) Retry(route udpx.Route) {
 	x.Route = route
-	if x.Answered() || !x.buffer.allAcked() {
+	if x.Answered() || x.buffer.sent > 0 {
 		x.buffer.rewind()
 		x.buffer.asksAgain = true
 		x.Send()
