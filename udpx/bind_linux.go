@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,34 +12,25 @@ import (
 	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
-func (l *socketLink) bind() error {
-	var sa sockaddr
-	size, err := sa.set(l.cfg.Addr, l.v6, &l.zones)
-	if err != nil {
-		return err
-	}
+func (l *socketLink) bind() (err error) {
+	addr := l.cfg.Addr
 	// Context 0 shares its port only once it has it. So it never joins the
 	// sockets of another endpoint, but fails like any second bind.
 	switch {
 	case l.cfg.Context > 0:
 		err = sharePort(l.fd, true)
 	case l.cfg.Contexts > 1 && l.emulated:
-		err = l.shareIfFree(&sa, size)
+		addr, err = l.shareIfFree()
 	}
 	if err != nil {
 		return err
 	}
-	err = sa.call(unix.SYS_BIND, l.fd, size)
-	if errors.Is(err, unix.EADDRINUSE) && l.cfg.Context == 0 && l.bindVacated(&sa, size) {
-		err = nil
-	}
-	if err != nil {
+	err = l.callWith(unix.SYS_BIND, l.fd, addr)
+	tookOver := errors.Is(err, unix.EADDRINUSE) && l.cfg.Context == 0 && l.bindVacated()
+	if err != nil && !tookOver {
 		return err
 	}
-	if err := sa.ofSocket(l.fd); err != nil {
-		return err
-	}
-	l.info.LocalAddr = sa.get(&l.zones)
+	l.info.LocalAddr = l.boundAddr(l.fd)
 	switch {
 	case l.cfg.Context > 0:
 		l.steer()
@@ -61,26 +53,27 @@ func sharePort(fd int, share bool) error {
 }
 
 // shareIfFree is for gVisor, which reads SO_REUSEPORT only at the bind. Another
-// socket finds out that the port is free, and leaves its number in sa.
-func (l *socketLink) shareIfFree(sa *sockaddr, size uint32) error {
+// socket finds out that the port is free, and its address is returned.
+func (l *socketLink) shareIfFree() (netip.AddrPort, error) {
 	fd, err := newSocket(l.v6, l.cfg.Interface)
 	if err != nil {
-		return err
+		return netip.AddrPort{}, err
 	}
 	defer unix.Close(fd)
-	return cmp.Or(sa.call(unix.SYS_BIND, fd, size), sa.ofSocket(fd), sharePort(l.fd, true))
+	err = cmp.Or(l.callWith(unix.SYS_BIND, fd, l.cfg.Addr), sharePort(l.fd, true))
+	return l.boundAddr(fd), err
 }
 
 // bindVacated binds a port that has only the connected sockets of a link that has vacated it.
 //
 // The kernel would as gladly let us share it with a listener, so we count those:
 // first so as not to take any of its datagrams, and again in case one raced us.
-func (l *socketLink) bindVacated(sa *sockaddr, size uint32) (bound bool) {
+func (l *socketLink) bindVacated() (bound bool) {
 	listening, connected := hostnet.CountUDPSockets(l.cfg.Addr)
 	if listening > 0 || connected == 0 {
 		return false
 	}
-	if sharePort(l.fd, true) != nil || sa.call(unix.SYS_BIND, l.fd, size) != nil || sharePort(l.fd, false) != nil {
+	if sharePort(l.fd, true) != nil || l.callWith(unix.SYS_BIND, l.fd, l.cfg.Addr) != nil || sharePort(l.fd, false) != nil {
 		return false
 	}
 	// At a specific address we have joined the group of the connected sockets, in

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -68,20 +67,13 @@ func (c *Config) linkConfig() (lc LinkConfig, err error) {
 	case c.Burst != nil && (c.TxCQ != nil || c.RxCQ != nil || c.TxDepth != 0 || c.RxDepth != 0 || c.Spin != 0):
 		return lc, errors.New("Config.Burst excludes TxCQ, RxCQ, TxDepth, RxDepth and Spin")
 	}
-	lc.Addr, err = parseAddr(c.Addr)
+	addr, err := net.ResolveUDPAddr("udp", c.Addr)
 	if err != nil {
 		return lc, fmt.Errorf("Config.Addr %q: %w", c.Addr, err)
 	}
+	lc.Addr = addrtab.Canonical(addr.AddrPort())
 	if b := c.Burst; b != nil {
 		lc.DontFragment, lc.Contexts, lc.Context, lc.ContextOffset = b.DontFragment, b.Contexts, b.Context, b.ContextOffset
 	}
 	return lc, checkContexts(lc)
-}
-
-func parseAddr(s string) (netip.AddrPort, error) {
-	addr, err := net.ResolveUDPAddr("udp", s)
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	return addrtab.Canonical(addr.AddrPort()), nil
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
@@ -20,9 +21,15 @@ type Endpoint struct {
 	local  netip.AddrPort
 	txCQ   *cq.Queue
 	rxCQ   *cq.Queue
-	posts  *posts // nil on a burst endpoint
+	posts  *posts      // nil on a burst endpoint
+	mu     sync.Locker // the engine of posts, or else noLock
 	closed bool
 }
+
+type noLock struct{}
+
+func (noLock) Lock()   {}
+func (noLock) Unlock() {}
 
 // Stats counts an endpoint's work since it opened. On a burst endpoint only
 // Link is kept.
@@ -55,7 +62,7 @@ func open(cfg Config) (*Endpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Endpoint{link: link, av: cmp.Or(cfg.AV, av.New()), local: link.Info().LocalAddr}
+	e := &Endpoint{link: link, av: cmp.Or(cfg.AV, av.New()), local: link.Info().LocalAddr, mu: noLock{}}
 	if cfg.Burst == nil {
 		if err := e.startPosts(cfg); err != nil {
 			_ = link.Close()
@@ -77,29 +84,17 @@ func (e *Endpoint) RxCQ() *cq.Queue { return e.rxCQ }
 // LocalAddr returns the bound address.
 func (e *Endpoint) LocalAddr() netip.AddrPort { return e.local }
 
-func (e *Endpoint) lock() {
-	if e.posts != nil {
-		e.posts.engine.Lock()
-	}
-}
-
-func (e *Endpoint) unlock() {
-	if e.posts != nil {
-		e.posts.engine.Unlock()
-	}
-}
-
 // Info describes the link as it is now: its limits, and any fallback.
 func (e *Endpoint) Info() LinkInfo {
-	e.lock()
-	defer e.unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	return e.link.Info()
 }
 
 // Stats returns the endpoint's counters. It works after Close too.
 func (e *Endpoint) Stats() (s Stats) {
-	e.lock()
-	defer e.unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if e.posts != nil {
 		s = e.posts.stats
 	}
@@ -110,8 +105,8 @@ func (e *Endpoint) Stats() (s Stats) {
 // MaxPayload returns the largest datagram that leaves along r unfragmented, as
 // far as this host knows, or 0 after Close.
 func (e *Endpoint) MaxPayload(r Route) int {
-	e.lock()
-	defer e.unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if e.closed {
 		return 0
 	}
@@ -131,8 +126,8 @@ func (e *Endpoint) LeaveGroup(group netip.Addr, iface string) error {
 }
 
 func (e *Endpoint) membership(verb string, call func(Multicaster, netip.Addr, string) error, group netip.Addr, iface string) error {
-	e.lock()
-	defer e.unlock()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	err := net.ErrClosed
 	if m, ok := As[Multicaster](e.link); !ok {
 		err = fmt.Errorf("link %s has no multicast: %w", e.link.Info().Name, errors.ErrUnsupported)
@@ -148,9 +143,9 @@ func (e *Endpoint) membership(verb string, call func(Multicaster, netip.Addr, st
 // Close frees the address. Operations that are still pending complete with
 // net.ErrClosed. Closing again returns that error too.
 func (e *Endpoint) Close() error {
-	e.lock()
+	e.mu.Lock()
 	if e.closed {
-		e.unlock()
+		e.mu.Unlock()
 		return net.ErrClosed
 	}
 	e.closed = true
@@ -158,7 +153,7 @@ func (e *Endpoint) Close() error {
 		e.posts.stop()
 	}
 	err := e.link.Close()
-	e.unlock()
+	e.mu.Unlock()
 	if e.posts != nil {
 		e.posts.join()
 	}

@@ -2,7 +2,6 @@ package udpx
 
 import (
 	"errors"
-	"runtime"
 	"syscall"
 )
 
@@ -18,14 +17,8 @@ var winsockErrnos = map[syscall.Errno]syscall.Errno{
 	10065: syscall.EHOSTUNREACH,
 }
 
-// withPortableErrno makes the error of a bind or a send match the same constants on every system.
-func withPortableErrno(err error) error {
-	if runtime.GOOS != "windows" {
-		return err
-	}
-	return translateWinsock(err)
-}
-
+// translateWinsock makes the error of a bind or a send match the same constants
+// on every system. No other system has errors with these numbers.
 func translateWinsock(err error) error {
 	number, _ := errors.AsType[syscall.Errno](err)
 	if errno, ok := winsockErrnos[number]; ok {

@@ -22,6 +22,5 @@ func MendGSO(l Link) error { return ownSocket(l).set(unix.SOL_SOCKET, unix.SO_NO
 func AgeGSORefusals(l Link) { ownSocket(l).tx.noGSO.expires = 0 }
 
 func ownSocket(l Link) *socketLink {
-	s, _ := As[*socketLink](l)
-	return s
+	return l.(*portLink).socket.(*socketLink)
 }

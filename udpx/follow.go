@@ -23,7 +23,7 @@ type follower struct {
 	news    *hostnet.News
 	family  *family
 	next    atomic.Pointer[successor]
-	waker   atomic.Pointer[Waker] // of the last Arm
+	waker   lastWaker
 	vacated atomic.Bool
 
 	former socket                  // the last one, until Recv has emptied it
@@ -60,7 +60,8 @@ var reopen = socketConfig.open
 
 func (l *portLink) follow() {
 	key := familyKey{hostnet.CurrentID(), l.cfg.Interface, l.Info().LocalAddr}
-	f := &follower{groups: make(map[netip.Addr]struct{})}
+	f := &l.follower
+	f.groups = make(map[netip.Addr]struct{})
 	f.family = &family{key: key, members: make([]*follower, max(l.cfg.Contexts, 1))}
 	if l.cfg.Context == 0 {
 		latestFamilies.Store(key, f.family)
@@ -68,7 +69,6 @@ func (l *portLink) follow() {
 		f.family = found.(*family)
 	}
 	f.family.set(l.cfg.Context, f)
-	l.follower = f
 	f.news = hostnet.FollowInterface(key.iface, func(index uint32) { f.family.renew(l, index) })
 }
 
@@ -109,9 +109,7 @@ func (fam *family) renew(l *portLink, index uint32) {
 		}
 		if f != nil && !errors.Is(err, syscall.ENODEV) { // Otherwise the interface has gone again.
 			f.next.Swap(next).discard()
-			if w := f.waker.Swap(nil); w != nil {
-				w.Wake()
-			}
+			f.waker.wake()
 		}
 	}
 }
@@ -125,7 +123,7 @@ func (s *successor) discard() {
 // changeOver makes the successor the link's own socket, if there is one and
 // nothing waits for a Flush.
 func (l *portLink) changeOver() {
-	f := l.follower
+	f := &l.follower
 	next := f.next.Load()
 	if next == nil || next.err != nil || l.unsent || !f.next.CompareAndSwap(next, nil) {
 		return
@@ -133,7 +131,7 @@ func (l *portLink) changeOver() {
 	if f.former == nil {
 		f.former = l.socket
 	} else {
-		l.retire(l.socket) // It has not been read, so it has lent nothing.
+		_ = l.retire(l.socket) // It has not been read, so it has lent nothing.
 	}
 	l.socket = next.socket
 	l.watchICMP(l.report)
@@ -147,7 +145,7 @@ func (l *portLink) changeOver() {
 // recvFormer reads what the last socket still has, and then moves the spare ports.
 func (l *portLink) recvFormer(pkts []Packet) (int, error) {
 	l.changeOver()
-	f := l.follower
+	f := &l.follower
 	if next := f.next.Load(); next != nil && next.err != nil {
 		return 0, fmt.Errorf("interface %q was made anew, and the link cannot follow it: %w", l.cfg.Interface, next.err)
 	}
@@ -157,7 +155,7 @@ func (l *portLink) recvFormer(pkts []Packet) (int, error) {
 	if n, _ := f.former.Recv(pkts); n > 0 {
 		return n, nil
 	}
-	l.retire(f.former)
+	_ = l.retire(f.former)
 	f.former = nil
 	for _, s := range slices.Clone(l.spares) {
 		l.ClosePort(s.number)
@@ -166,23 +164,17 @@ func (l *portLink) recvFormer(pkts []Packet) (int, error) {
 	return 0, nil
 }
 
-// arm reports whether Recv has a change to deal with. A nil f has none.
-func (f *follower) arm(w *Waker) (ready bool) {
-	if f == nil {
-		return false
-	}
-	f.waker.Store(w)
-	return f.next.Load() != nil || f.former != nil
-}
+// isChanging reports whether Recv has a change to deal with.
+func (f *follower) isChanging() bool { return f.next.Load() != nil || f.former != nil }
 
 func (l *portLink) unfollow() {
-	f := l.follower
+	f := &l.follower
 	f.news.Close()
 	f.family.set(l.cfg.Context, nil)
 	latestFamilies.CompareAndDelete(f.family.key, f.family)
-	f.next.Load().discard()
+	f.next.Swap(nil).discard()
 	if f.former != nil {
-		l.retire(f.former)
+		_ = l.retire(f.former)
+		f.former = nil
 	}
-	l.follower = nil
 }

@@ -11,14 +11,14 @@ import (
 type fragmentRisk struct{ ipv4, ipv6 bool }
 
 // errIPv4Fragments is the error of a dontFragment that has covered only IPv6.
-var errIPv4Fragments = errors.New("before macOS 15, a socket of both families cannot forbid that in IPv4")
+var errIPv4Fragments = errors.New("before macOS 15, a socket of both families cannot do that in IPv4")
 
 func forbidFragments(fd uintptr, v6 bool, info *LinkInfo) fragmentRisk {
 	err := dontFragment(fd, v6)
 	if err == nil {
 		return fragmentRisk{}
 	}
-	info.fallBack("datagrams are kept small, because they may be fragmented: " + err.Error())
+	info.fallBack("datagrams are kept small, because they may be fragmented: forbid fragmentation: " + err.Error())
 	return fragmentRisk{ipv4: true, ipv6: !errors.Is(err, errIPv4Fragments)}
 }
 

@@ -1,9 +1,12 @@
 package udpx
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
@@ -115,3 +118,38 @@ func (g *neighbourGate) tableHasRoom() bool {
 	*g.asked.Push() = oldest
 	return false
 }
+
+// discardPort is where a datagram goes that is sent only to start a resolution (RFC 863).
+const discardPort = 9
+
+// held, lookup, solicit and tableSize make a socketLink a neighbourSource.
+func (l *socketLink) held() int {
+	bytes, _ := unix.IoctlGetUint32(l.fd, unix.SIOCOUTQ) // Zero leaves the gate open.
+	return int(bytes)
+}
+
+func (l *socketLink) lookup(peer netip.Addr) hostnet.Resolution {
+	iface, err := l.zones.index(cmp.Or(peer.Zone(), l.cfg.Interface))
+	if err != nil || !peer.IsValid() {
+		return hostnet.Resolved
+	}
+	return l.neighbours.Lookup(peer, l.info.LocalAddr.Addr(), iface)
+}
+
+// solicit sends an empty datagram from a socket of its own, and closes that. If
+// it fails, the next train for the peer tries again.
+func (l *socketLink) solicit(peer netip.Addr) {
+	_ = l.cfg.host.Do(func() error {
+		fd, err := newSocket(l.v6, l.cfg.Interface)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		if err := l.callWith(unix.SYS_CONNECT, fd, netip.AddrPortFrom(peer, discardPort)); err != nil {
+			return err
+		}
+		return unix.Send(fd, nil, 0)
+	})
+}
+
+func (l *socketLink) tableSize() int { return l.neighbours.Limit() }

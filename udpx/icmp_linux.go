@@ -10,7 +10,6 @@ import "golang.org/x/sys/unix"
 // that a failed send may be innocent, and must be tried again.
 type errorQueue struct {
 	report  func(ICMPError, []byte)
-	retries int    // of the send that is failing
 	armedAt uint64 // the socket's RxCalls at the last Arm
 
 	msg     unix.Msghdr
@@ -35,7 +34,7 @@ func (l *socketLink) WatchICMP(report func(ICMPError, []byte)) {
 	l.icmp = &errorQueue{report: report}
 	enable := func(level, name int, lacking string) {
 		if l.want(level, name, lacking) {
-			l.kept.Load().each(func(fd int) { _ = unix.SetsockoptInt(fd, level, name, 1) })
+			l.kept.each(func(fd int) { _ = unix.SetsockoptInt(fd, level, name, 1) })
 		}
 	}
 	enable(unix.SOL_IP, unix.IP_RECVERR, "no ICMP errors, for want of IP_RECVERR")
@@ -54,48 +53,26 @@ func mayBeICMP(errno unix.Errno) bool {
 	return false
 }
 
-// spoiledRecv reports whether a receive failed only to announce an ICMP error.
-func (l *socketLink) spoiledRecv(errno unix.Errno) bool {
-	if l.icmp == nil || !mayBeICMP(errno) {
-		return false
-	}
-	l.readErrors(l.fd)
-	return true
-}
-
 // spoiledSend reports whether a send that failed should be tried again. The first
 // failure always is: a full socket keeps no error, and still fails the call.
 func (l *socketLink) spoiledSend(errno unix.Errno) bool {
-	q := l.icmp
-	if q == nil || !mayBeICMP(errno) {
+	if l.icmp == nil || !mayBeICMP(errno) {
 		return false
 	}
 	found := l.readErrors(l.fd)
-	if q.retries == 0 || found && q.retries < maxSendRetries {
-		q.retries++
+	if l.tx.retries == 0 || found && l.tx.retries < maxSendRetries {
+		l.tx.retries++
 		return true
 	}
-	q.retries = 0
+	l.tx.retries = 0
 	return false
-}
-
-// onSent takes a send call that succeeded. One that stopped short has swallowed
-// the failure that announced an error.
-func (l *socketLink) onSent(short bool) {
-	if l.icmp == nil {
-		return
-	}
-	l.icmp.retries = 0
-	if short {
-		l.readErrors(l.fd)
-	}
 }
 
 // readErrorsIfIdle reads the queue if nothing has arrived since the last Arm. An
 // error whose announcement was missed would otherwise end every sleep at once.
 func (l *socketLink) readErrorsIfIdle() (found bool) {
 	q := l.icmp
-	if q == nil || l.fd < 0 {
+	if q == nil {
 		return false
 	}
 	idle := q.armedAt == l.stats.RxCalls
@@ -106,6 +83,9 @@ func (l *socketLink) readErrorsIfIdle() (found bool) {
 // readErrors empties a socket's queue, and reports whether the network had said anything.
 func (l *socketLink) readErrors(fd int) (found bool) {
 	q := l.icmp
+	if q == nil {
+		return false
+	}
 	setIovec(&q.iovec, q.quote[:])
 	m := &q.msg
 	for range errorBudget {

@@ -1,6 +1,7 @@
 package udpx
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -47,14 +48,8 @@ func (l *socketLink) MaxPayload(r Route) int {
 }
 
 func (l *socketLink) routePayload(peer netip.AddrPort) int {
-	var sa sockaddr
-	size, err := sa.set(peer, l.v6, &l.zones)
-	if err != nil {
-		return safePayload
-	}
-	// Disconnecting gives up the port and source address that connecting took.
-	defer func() { _ = new(sockaddr).call(unix.SYS_CONNECT, l.mtu.fd, size) }()
-	if sa.call(unix.SYS_CONNECT, l.mtu.fd, size) != nil {
+	defer disconnect(l.mtu.fd)
+	if l.callWith(unix.SYS_CONNECT, l.mtu.fd, peer) != nil {
 		return safePayload
 	}
 	level, option := unix.SOL_IP, unix.IP_MTU
@@ -68,7 +63,9 @@ func (l *socketLink) routePayload(peer netip.AddrPort) int {
 	// The answer may be what ICMP has claimed in the last ten minutes. A socket
 	// that forbids fragments is not held to that, and its user probes for itself.
 	if l.cfg.DontFragment && l.fragments == (fragmentRisk{}) {
-		mtu = max(mtu, l.neighbours.mtuBeforeICMP(peer.Addr()))
+		defer l.neighbours.Close() // Every link asks this, but seldom, so it keeps no routing socket for it.
+		iface, _ := l.zones.index(cmp.Or(peer.Addr().Zone(), l.cfg.Interface))
+		mtu = max(mtu, l.neighbours.MTUBeforeICMP(peer.Addr(), l.info.LocalAddr.Addr(), iface))
 	}
 	return payloadFor(peer.Addr(), mtu)
 }

@@ -1,6 +1,7 @@
 package udpx
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -38,7 +39,6 @@ func (l *socketLink) configure() error {
 	if err := l.cfg.setOptions(uintptr(l.fd), l.v6); err != nil {
 		return err
 	}
-	l.tx.dscp = l.cfg.DSCP
 	if l.cfg.DontFragment {
 		l.fragments = forbidFragments(uintptr(l.fd), l.v6, &l.info)
 	}
@@ -71,6 +71,8 @@ func (l *socketLink) sizeBuffers() {
 		_ = l.set(unix.SOL_SOCKET, unix.SO_SNDBUF, l.cfg.SendBuffer)
 	}
 	l.info.RecvBuffer = grantedRecvBuffer(uintptr(l.fd), l.cfg.RecvBuffer)
+	buffer, _ := unix.GetsockoptInt(l.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+	l.gate = neighbourGate{kernel: l, buffer: cmp.Or(buffer, defaultSocketBuffer)}
 }
 
 func (l *socketLink) enableOffloads() {
@@ -95,11 +97,8 @@ func (l *socketLink) enableOffloads() {
 // may enter its sandbox after Open, so a batch that fails is a reason to look again.
 func (l *socketLink) dropRefusedBatches() (found bool) {
 	drop := func(single *bool, name string, trap uintptr) {
-		if *single {
-			return
-		}
 		// A receive also reports an ICMP error that is waiting, but only once.
-		if emptyBatch(trap, l.fd) == nil {
+		if *single || emptyBatch(trap, l.fd) == 0 {
 			return
 		}
 		if err := emptyBatch(trap, l.fd); isRefusal(err) {
@@ -112,7 +111,7 @@ func (l *socketLink) dropRefusedBatches() (found bool) {
 	return found
 }
 
-// isRefusal reports whether err is one that sandboxes give for a system call.
-func isRefusal(err error) bool {
-	return errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES) || errors.Is(err, unix.EINVAL)
+// isRefusal reports whether errno is one that sandboxes give for a system call.
+func isRefusal(errno unix.Errno) bool {
+	return errno.Is(errors.ErrUnsupported) || errno == unix.EPERM || errno == unix.EACCES || errno == unix.EINVAL
 }

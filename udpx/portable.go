@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -39,9 +40,9 @@ type portableLink struct {
 
 	free, filled chan *Packet
 	lent         []*Packet
-	waker        atomic.Pointer[Waker]
-	readErr      error // set before exited is closed
-	stop, exited chan struct{}
+	waker        lastWaker
+	readErr      atomic.Pointer[error]
+	reading      sync.WaitGroup
 
 	source  netip.Addr // what control asks to send from
 	control []byte
@@ -55,18 +56,16 @@ func openPortable(cfg socketConfig) (socket, error) {
 		info:   LinkInfo{Name: "sockets-portable", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer},
 		free:   make(chan *Packet, portableSlots),
 		filled: make(chan *Packet, portableSlots),
-		stop:   make(chan struct{}),
-		exited: make(chan struct{}),
 	}
 	if err := l.listen(cfg); err != nil {
 		return nil, err
 	}
-	l.arena = make([]byte, 2*maxDatagram)
+	l.sendQueue = sendQueue{arena: make([]byte, 2*maxDatagram), stats: cfg.stats}
 	l.interfaces = listInterfaces()
 	for range portableSlots {
 		l.free <- new(Packet)
 	}
-	go l.read()
+	l.reading.Go(l.read)
 	return l, nil
 }
 
@@ -87,7 +86,7 @@ func (l *portableLink) listen(cfg socketConfig) error {
 	}}
 	conn, err := lc.ListenPacket(context.Background(), network, bindName(cfg.Addr))
 	if err != nil {
-		return withPortableErrno(err)
+		return translateWinsock(err)
 	}
 	l.conn = conn.(*net.UDPConn)
 	l.info.LocalAddr = addrtab.Canonical(conn.LocalAddr().(*net.UDPAddr).AddrPort())
@@ -118,31 +117,25 @@ func largestTaken(set func(int) error, size int) int {
 func (l *portableLink) wildcard() bool { return l.info.LocalAddr.Addr().IsUnspecified() }
 
 func (l *portableLink) read() {
-	defer l.wake()
-	defer close(l.exited)
+	defer l.waker.wake()
 	buf, control := make([]byte, 1<<16), make([]byte, 128)
 	var lastControl []byte
 	var local netip.Addr
 	if !l.wildcard() {
 		local = l.info.LocalAddr.Addr()
 	}
-	for {
+	for p := range l.free {
 		n, controlSize, _, from, err := l.conn.ReadMsgUDPAddrPort(buf, control)
 		if err != nil {
-			l.readErr = err
+			l.readErr.Store(new(err))
 			return
 		}
 		if c := control[:controlSize]; !bytes.Equal(c, lastControl) { // parsing allocates
 			lastControl, local = append(lastControl[:0], c...), l.destination(c)
 		}
-		select {
-		case p := <-l.free:
-			p.Route, p.Data = Route{Peer: addrtab.Canonical(from), Local: local}, append(p.Data[:0], buf[:n]...)
-			l.filled <- p
-			l.wake()
-		case <-l.stop:
-			return
-		}
+		p.Route, p.Data = Route{Peer: addrtab.Canonical(from), Local: local}, append(p.Data[:0], buf[:n]...)
+		l.filled <- p
+		l.waker.wake()
 	}
 }
 
@@ -163,12 +156,6 @@ func (l *portableLink) destination(control []byte) netip.Addr {
 	return ip
 }
 
-func (l *portableLink) wake() {
-	if w := l.waker.Swap(nil); w != nil {
-		w.Wake()
-	}
-}
-
 func (l *portableLink) Recv(pkts []Packet) (int, error) {
 	if l.closed {
 		return 0, net.ErrClosed
@@ -185,19 +172,10 @@ func (l *portableLink) Recv(pkts []Packet) (int, error) {
 	}
 	l.stats.RxPackets += uint64(n)
 	l.stats.RxCalls += uint64(n)
-	if n == 0 && l.broken() {
-		return 0, l.readErr
+	if err := l.readErr.Load(); n == 0 && err != nil {
+		return 0, *err
 	}
 	return n, nil
-}
-
-func (l *portableLink) broken() bool {
-	select {
-	case <-l.exited:
-		return true
-	default:
-		return false
-	}
 }
 
 func (l *portableLink) Flush(failed func(Failure)) bool {
@@ -213,7 +191,7 @@ func (l *portableLink) Flush(failed func(Failure)) bool {
 			l.stats.TxCalls++
 			l.sent(len(data))
 		case !errors.Is(err, os.ErrDeadlineExceeded):
-			l.fail(withPortableErrno(err), failed)
+			l.fail(translateWinsock(err), failed)
 		case renewed:
 			return true
 		default: // the time may have gone on sending rather than waiting
@@ -250,7 +228,7 @@ func (l *portableLink) Arm(w *Waker) bool {
 	}
 	l.waker.Store(w)
 	// With every slot lent, the reader cannot go on until the next Recv.
-	return len(l.filled) > 0 || len(l.lent) == portableSlots || l.broken()
+	return len(l.filled) > 0 || len(l.lent) == portableSlots || l.readErr.Load() != nil
 }
 
 func (l *portableLink) MaxPayload(r Route) int {
@@ -279,16 +257,18 @@ func (l *portableLink) setMembership(group netip.Addr, iface string, join bool) 
 }
 
 func (l *portableLink) Info() LinkInfo   { return l.info }
-func (l *portableLink) Stats() LinkStats { return l.stats }
+func (l *portableLink) Stats() LinkStats { return *l.stats }
+
+func (*portableLink) WatchICMP(func(ICMPError, []byte)) {}
+
+func (*portableLink) Vacate([]Route) (func(Route), error) {
+	return nil, fmt.Errorf("portable sockets cannot vacate their port: %w", errors.ErrUnsupported)
+}
 
 func (l *portableLink) Close() error {
-	if l.closed {
-		return nil
-	}
 	l.closed = true
 	l.release()
-	close(l.stop)
-	err := l.conn.Close()
-	<-l.exited
-	return err
+	close(l.free)
+	defer l.reading.Wait()
+	return l.conn.Close()
 }

@@ -7,11 +7,15 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+
+	"github.com/udpfab/udpfab/internal/progress"
 )
 
 // A socket is a link with one port: a socketLink or a portableLink.
 type socket interface {
 	Link
+	ICMPWatcher
+	Vacate(flows []Route) (release func(Route), err error)
 	// setMembership joins or leaves a group. An empty name lets the system choose the interface.
 	setMembership(group netip.Addr, iface string, join bool) error
 }
@@ -28,15 +32,21 @@ type port struct {
 type portLink struct {
 	port
 	cfg      socketConfig // its host is nil once closed
-	follower *follower    // nil without Sockets.Interface
+	follower follower     // idle without Sockets.Interface
 	report   func(ICMPError, []byte)
 
 	spares   []*port
 	watch    spareWatch
-	reserved *port     // of the last reservation
-	turn     uint      // counts the calls of Recv, so that each port gets to go first
-	retired  LinkStats // of the sockets that have closed
+	reserved *port // of the last reservation
+	turn     uint  // counts the calls of Recv, so that each port gets to go first
+
+	waker   *Waker // the last that Arm was given, while it follows the sockets
+	armedAt uint64 // RxCalls then
 }
+
+// unwatchAfter is how many fruitful polls without an Arm show that the caller
+// has stopped sleeping.
+const unwatchAfter = 64
 
 func (s socketConfig) open() (socket, error) {
 	if s.Portable {
@@ -44,9 +54,6 @@ func (s socketConfig) open() (socket, error) {
 	}
 	return openNative(s)
 }
-
-// Unwrap implements [Wrapper].
-func (l *portLink) Unwrap() Link { return l.socket }
 
 // OpenPort implements [PortOpener].
 func (l *portLink) OpenPort() (uint16, error) { return l.openSpare(0) }
@@ -67,6 +74,7 @@ func (l *portLink) openSpare(number uint16) (uint16, error) {
 	}
 	s.number = s.Info().LocalAddr.Port()
 	if err := l.watch.add(s); err != nil {
+		l.watch.remove(s)
 		return 0, errors.Join(fmt.Errorf("watch a spare port: %w", err), s.Close())
 	}
 	s.watchICMP(l.report)
@@ -80,17 +88,17 @@ func (l *portLink) ClosePort(number uint16) {
 	if s == &l.port {
 		return
 	}
+	l.unwatch()
 	l.watch.remove(s)
-	l.retire(s.socket)
+	_ = l.retire(s.socket) // A UDP socket has nothing to report then.
 	l.spares = slices.DeleteFunc(l.spares, func(o *port) bool { return o == s })
-	if len(l.spares) == 0 {
-		l.watch.close()
-	}
 }
 
-func (l *portLink) retire(s socket) {
-	l.retired.add(s.Stats())
-	_ = s.Close() // A UDP socket has nothing to report then.
+// retire closes a socket, once it has counted its drops.
+func (l *portLink) retire(s socket) error {
+	l.unwatch()
+	s.Stats()
+	return s.Close()
 }
 
 // find returns the spare port of that number, or else the link's own.
@@ -113,17 +121,12 @@ func (l *portLink) WatchICMP(report func(ICMPError, []byte)) {
 }
 
 func (s *port) watchICMP(report func(ICMPError, []byte)) {
-	if w, ok := s.socket.(ICMPWatcher); ok && report != nil {
-		w.WatchICMP(func(e ICMPError, quote []byte) {
+	if report != nil {
+		s.WatchICMP(func(e ICMPError, quote []byte) {
 			e.Port = s.number
 			report(e, quote)
 		})
 	}
-}
-
-// A vacater is a socket that can leave its port to a successor.
-type vacater interface {
-	Vacate(flows []Route) (release func(Route), err error)
 }
 
 // Vacate stops listening, so that a server can restart while its old process
@@ -140,15 +143,11 @@ type vacater interface {
 // Package rxd finds this method by [As]. So a wrapper that would keep the
 // successor from working has one that fails.
 func (l *portLink) Vacate(flows []Route) (release func(Route), err error) {
-	if f := l.follower; f != nil {
-		already := f.vacated.Swap(true)
-		defer func() { f.vacated.Store(already || err == nil) }()
-		l.changeOver()
-	}
-	if v, ok := l.socket.(vacater); ok {
-		return v.Vacate(flows)
-	}
-	return nil, fmt.Errorf("portable sockets cannot vacate their port: %w", errors.ErrUnsupported)
+	already := l.follower.vacated.Swap(true)
+	l.changeOver()
+	release, err = l.socket.Vacate(flows)
+	l.follower.vacated.Store(already || err == nil)
+	return release, err
 }
 
 func (l *portLink) JoinGroup(group netip.Addr, iface string) error {
@@ -168,12 +167,10 @@ func (l *portLink) membership(group netip.Addr, iface string, join bool) error {
 	case !local.IsUnspecified() && local.WithZone("") != group.WithZone(""):
 		return fmt.Errorf("the socket is bound to %v; bind a wildcard address to receive multicast", local)
 	}
-	if l.follower != nil {
-		l.changeOver()
-	}
+	l.changeOver()
 	iface = cmp.Or(iface, group.Zone())
 	err := l.setMembership(group, iface, join)
-	if f := l.follower; err == nil && f != nil && (iface == "" || iface == l.cfg.Interface) {
+	if f := &l.follower; err == nil && f.family != nil && (iface == "" || iface == l.cfg.Interface) {
 		f.groups[group] = struct{}{}
 		if !join {
 			delete(f.groups, group)
@@ -183,7 +180,10 @@ func (l *portLink) membership(group netip.Addr, iface string, join bool) error {
 }
 
 func (l *portLink) Recv(pkts []Packet) (int, error) {
-	if l.follower != nil {
+	if l.waker != nil && l.cfg.stats.RxCalls-l.armedAt >= unwatchAfter {
+		l.unwatch()
+	}
+	if l.follower.isChanging() {
 		if n, err := l.recvFormer(pkts); n > 0 || err != nil {
 			return n, err
 		}
@@ -212,7 +212,7 @@ func (l *portLink) Recv(pkts []Packet) (int, error) {
 
 // Reserve sends from the link's own port if the route's has been closed.
 func (l *portLink) Reserve(r *Route, size int) []byte {
-	if l.follower != nil {
+	if l.follower.isChanging() {
 		l.changeOver()
 	}
 	l.reserved = &l.port
@@ -238,47 +238,45 @@ func (l *portLink) Flush(failed func(Failure)) (pending bool) {
 }
 
 func (l *portLink) Arm(w *Waker) bool {
-	return l.follower.arm(w) || l.socket.Arm(w) || len(l.spares) > 0 && l.watch.arm(l.spares, w)
+	if l.waker != w {
+		l.unwatch()
+	}
+	l.waker, l.armedAt = w, l.cfg.stats.RxCalls
+	l.follower.waker.Store(w)
+	return l.follower.isChanging() || l.socket.Arm(w) || l.watch.arm(l.spares, w)
 }
 
-func armEach(spares []*port, w *Waker) (ready bool) {
-	return slices.ContainsFunc(spares, func(s *port) bool { return s.Arm(w) })
+// unwatch spares polled sockets the kernel's wake-up calls. It must also precede
+// the closing of any descriptor that Arm has had followed.
+func (l *portLink) unwatch() {
+	if l.waker != nil {
+		(*progress.Parker)(l.waker).Mute()
+		l.waker = nil
+	}
 }
 
+// Stats asks every socket, because each then adds its drops to the counters that they share.
 func (l *portLink) Stats() LinkStats {
-	sum := l.socket.Stats()
-	sum.add(l.retired)
-	if f := l.follower; f != nil && f.former != nil {
-		sum.add(f.former.Stats())
+	if l.follower.former != nil {
+		l.follower.former.Stats()
 	}
 	for _, s := range l.spares {
-		sum.add(s.Stats())
+		s.Stats()
 	}
-	return sum
-}
-
-// add leaves out Extra, which sockets do not have.
-func (s *LinkStats) add(o LinkStats) {
-	s.RxPackets += o.RxPackets
-	s.RxBytes += o.RxBytes
-	s.TxPackets += o.TxPackets
-	s.TxBytes += o.TxBytes
-	s.RxCalls += o.RxCalls
-	s.TxCalls += o.TxCalls
-	s.RxDropped += o.RxDropped
-	s.TxErrors += o.TxErrors
+	return l.socket.Stats()
 }
 
 func (l *portLink) Close() error {
+	if l.cfg.host == nil {
+		return nil
+	}
 	for len(l.spares) > 0 {
 		l.ClosePort(l.spares[0].number)
 	}
-	if l.follower != nil {
+	if l.follower.family != nil {
 		l.unfollow()
 	}
-	if l.cfg.host != nil {
-		l.cfg.host.Close()
-		l.cfg.host = nil
-	}
-	return l.socket.Close()
+	l.cfg.host.Close()
+	l.cfg.host = nil
+	return l.retire(l.socket)
 }

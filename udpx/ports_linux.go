@@ -1,13 +1,18 @@
 package udpx
 
-import "golang.org/x/sys/unix"
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/progress"
+)
 
 // A spareWatch finds the spare ports that have something to read. The portable
 // path has no need of it.
 type spareWatch struct {
-	sockets pollSet
-	byFD    map[int32]*port
-	found   []*port
+	hostnet.PollSet
+	byFD  map[int32]*port
+	found []*port
 }
 
 func (v *spareWatch) add(s *port) error {
@@ -15,20 +20,20 @@ func (v *spareWatch) add(s *port) error {
 	if !ok {
 		return nil
 	}
-	if err := v.sockets.add(l.fd); err != nil {
-		return err
-	}
 	if v.byFD == nil {
 		v.byFD = make(map[int32]*port)
 	}
 	v.byFD[int32(l.fd)] = s
-	return nil
+	return v.Add(l.fd, 0)
 }
 
 func (v *spareWatch) remove(s *port) {
 	if l, ok := s.socket.(*socketLink); ok {
-		v.sockets.remove(l.fd)
+		v.Remove(l.fd)
 		delete(v.byFD, int32(l.fd))
+	}
+	if len(v.byFD) == 0 {
+		v.Close()
 	}
 }
 
@@ -38,29 +43,22 @@ func (v *spareWatch) ready(all []*port) []*port {
 		return all
 	}
 	v.found = v.found[:0]
-	for _, event := range v.sockets.ready(len(all)) {
+	for _, event := range v.Ready(len(all)) {
 		s := v.byFD[event.Fd]
-		if l := s.socket.(*socketLink); event.Events&unix.EPOLLERR != 0 && l.icmp != nil {
-			l.readErrors(l.fd)
+		if event.Events&unix.EPOLLERR != 0 {
+			s.socket.(*socketLink).readErrors(int(event.Fd))
 		}
 		v.found = append(v.found, s)
 	}
 	return v.found
 }
 
+// arm reports true if the spares have work, or cannot be waited for.
 func (v *spareWatch) arm(all []*port, w *Waker) (ready bool) {
-	if v.byFD == nil {
-		return armEach(all, w)
-	}
 	for _, s := range all {
-		if s.unsent && w.Watch(s.socket.(*socketLink).fd, true) != nil {
+		if (v.byFD == nil || s.unsent) && s.Arm(w) {
 			return true
 		}
 	}
-	return v.sockets.arm(w)
-}
-
-func (v *spareWatch) close() {
-	v.sockets.close()
-	*v = spareWatch{}
+	return v.Arm((*progress.Parker)(w).Follow)
 }

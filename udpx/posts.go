@@ -66,16 +66,8 @@ type posts struct {
 
 func (e *Endpoint) startPosts(cfg Config) error {
 	txDepth, rxDepth := cmp.Or(cfg.TxDepth, defaultDepth), cmp.Or(cfg.RxDepth, defaultDepth)
-	e.txCQ, e.rxCQ = cfg.TxCQ, cfg.RxCQ
-	if e.txCQ == nil {
-		e.txCQ = cq.New(0)
-	}
-	if e.rxCQ == nil {
-		e.rxCQ = e.txCQ
-		if cfg.TxCQ != nil {
-			e.rxCQ = cq.New(0)
-		}
-	}
+	own := cq.New(0)
+	e.txCQ, e.rxCQ = cmp.Or(cfg.TxCQ, own), cmp.Or(cfg.RxCQ, own)
 	p := &posts{link: e.link, table: (*addrtab.Table)(e.av)}
 	p.tx.depth, p.tx.entries.Queue = uint64(txDepth), (*progress.Queue[cq.Entry])(e.txCQ)
 	p.rx.depth, p.rx.entries.Queue = uint64(rxDepth), (*progress.Queue[cq.Entry])(e.rxCQ)
@@ -88,7 +80,7 @@ func (e *Endpoint) startPosts(cfg Config) error {
 	}
 	p.tx.entries.Queue.Bind(&p.engine)
 	p.rx.entries.Queue.Bind(&p.engine)
-	e.posts = p
+	e.posts, e.mu = p, &p.engine
 	return nil
 }
 

@@ -60,14 +60,11 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 	r := &l.rx
 	n, errno := l.receive(l.fd, pkts[:min(r.batch, len(pkts))], 0)
 	// What the link's own socket has is older than what the kept flows have.
-	if k := l.kept.Load(); k != nil && errno == unix.EAGAIN {
-		n = l.recvKept(k, pkts)
+	if l.kept != nil && errno == unix.EAGAIN {
+		n = l.recvKept(pkts)
 	}
 	if n == 0 {
 		return 0, l.recvFailure(errno)
-	}
-	if l.stats.RxCalls-l.armedAt >= unwatchAfter {
-		l.unwatch()
 	}
 	l.judgeAges(r.batch == 1, pkts[0].Age)
 	r.batch = recvSlots
@@ -87,7 +84,8 @@ func (l *socketLink) recvFailure(errno unix.Errno) error {
 		l.rx.batch = 1
 		return nil
 	}
-	if l.spoiledRecv(errno) {
+	if l.icmp != nil && mayBeICMP(errno) { // The call failed only to announce an ICMP error.
+		l.readErrors(l.fd)
 		return nil
 	}
 	return os.NewSyscallError("recvmmsg", errno)

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -142,5 +143,29 @@ func TestContextsWithoutSteering(t *testing.T) {
 			linktest.Send(t, contexts[0], linktest.To(contexts[0]), []byte{1})
 			linktest.Until(t, "the datagram", func() bool { return len(linktest.Poll(t, contexts[0]))+len(linktest.Poll(t, contexts[1])) == 1 })
 		})
+	}
+}
+
+// Once a link has been armed, arming it again must cost no epoll_ctl. One that
+// failed would make Arm report work.
+func TestArmingAgainWithSparePortsMakesNoEpollCall(t *testing.T) {
+	l, sleeper := linktest.Open(t, udpx.Sockets{}, linktest.On("127.0.0.1")), linktest.NewSleeper(t)
+	for range 2 { // The second round has a new epoll instance, with the old one's descriptor.
+		spare := openPort(t, l)
+		for sleeper.Arm(l) || sleeper.Park(10*time.Millisecond) {
+		}
+		sleeper.Arm(l)
+		linktest.Send(t, l, udpx.Route{Peer: netip.AddrPortFrom(l.Info().LocalAddr.Addr(), spare)}, []byte{1})
+		if !sleeper.Park(10 * time.Second) {
+			t.Fatal("a datagram for the spare port woke nobody")
+		}
+		linktest.Recv(t, l, 1)
+		ability[udpx.PortOpener](t, l).ClosePort(spare)
+	}
+	openPort(t, l)
+	sleeper.Arm(l)
+	sandbox{unix.EPERM, unix.SYS_EPOLL_CTL, nil}.enter(t)
+	if sleeper.Arm(l) {
+		t.Error("the second Arm called epoll_ctl")
 	}
 }

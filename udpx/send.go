@@ -86,7 +86,10 @@ func (e *Endpoint) PostSend(msgs ...Msg) (n int, err error) {
 			}
 		}
 	}
-	p.flushAndUnlock()
+	if p.tx.waiting.Len() > 0 {
+		p.flush()
+	}
+	p.unlockAfterSend()
 	return n, postError("send", err)
 }
 
@@ -116,13 +119,6 @@ func (e *Endpoint) Inject(to av.Addr, b []byte) error {
 	}
 	p.unlockAfterSend()
 	return postError("inject", err)
-}
-
-func (p *posts) flushAndUnlock() {
-	if p.tx.waiting.Len() > 0 {
-		p.flush()
-	}
-	p.unlockAfterSend()
 }
 
 // unlockAfterSend disturbs a parked poller only if the link left it work.

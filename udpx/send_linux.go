@@ -11,8 +11,8 @@ const (
 
 // A sender has the arguments of sendmmsg.
 type sender struct {
-	dscp     int
 	single   bool // a sandbox refuses sendmmsg
+	retries  int  // of the send that is failing
 	noGSO    gsoRefusals
 	ecn      ECN // the socket's own
 	otherECN int // messages in a row that differed from it
@@ -49,7 +49,10 @@ func (l *socketLink) Flush(failed func(Failure)) bool {
 				}
 				l.sent(int(l.tx.iovecs[i].Len))
 			}
-			l.onSent(n < gathered)
+			l.tx.retries = 0
+			if n < gathered { // The call has swallowed the failure that announces an ICMP error.
+				l.readErrors(l.fd)
+			}
 		case unix.EAGAIN:
 			return true
 		case unix.EINTR:
@@ -111,8 +114,8 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 	c, size := &s.controls[i], 0
 	var b []byte
 	local := t.route.Local
-	if k := l.kept.Load(); k != nil && l.wildcard && !local.IsValid() {
-		local, err = k.source(t.route.Peer)
+	if l.kept != nil && l.wildcard && !local.IsValid() {
+		local, err = l.kept.source(t.route.Peer)
 		if err != nil {
 			return err
 		}
@@ -141,7 +144,7 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 		} else {
 			b, size = c.put(size, unix.SOL_IPV6, unix.IPV6_TCLASS, 4)
 		}
-		native.PutUint32(b, uint32(trafficClass(s.dscp, t.ecn)))
+		native.PutUint32(b, uint32(trafficClass(l.cfg.DSCP, t.ecn)))
 	}
 	if len(data) > t.size {
 		b, size = c.put(size, unix.SOL_UDP, unix.UDP_SEGMENT, 2)
@@ -156,7 +159,7 @@ func (l *socketLink) describe(i int, t *queuedTrain, data []byte) error {
 
 func (l *socketLink) adoptECN(ecn ECN) {
 	l.tx.otherECN = 0
-	if setTrafficClass(uintptr(l.fd), l.v6, trafficClass(l.tx.dscp, ecn)) == nil {
+	if setTrafficClass(uintptr(l.fd), l.v6, trafficClass(l.cfg.DSCP, ecn)) == nil {
 		l.tx.ecn = ecn
 	}
 }

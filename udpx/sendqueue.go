@@ -36,7 +36,7 @@ type sendQueue struct {
 
 	route Route // of the last reservation
 	size  int
-	stats LinkStats
+	stats *LinkStats // as in socketConfig
 }
 
 func (q *sendQueue) Reserve(r *Route, size int) []byte {

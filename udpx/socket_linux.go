@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
 )
 
@@ -23,68 +23,58 @@ type socketLink struct {
 	memory     []byte // mapped, so that only the pages in use are resident
 	zones      zones
 	mtu        mtuProbe
-	waker      *Waker // the last that Arm was given, while it watches fd
-	armedAt    uint64 // stats.RxCalls then
+	drops      uint32 // the kernel's count, as far as stats has it
 	ages       ages
 	rx         receiver
 	tx         sender
 	gate       neighbourGate
-	neighbours socketNeighbours
+	neighbours hostnet.Neighbours
 	icmp       *errorQueue // nil unless WatchICMP was called
 
 	cfg         socketConfig
 	emulated    bool // the kernel is not Linux itself
 	recvOptions []option
 	fragments   fragmentRisk
-	kept        atomic.Pointer[keptFlows] // nil until Vacate
+	kept        *keptFlows // nil until Vacate
 }
 
-func openNative(cfg socketConfig) (socket, error) {
-	l := &socketLink{cfg: cfg}
-	if err := l.open(); err != nil {
+func openNative(cfg socketConfig) (_ socket, err error) {
+	l := &socketLink{cfg: cfg, info: LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer}}
+	l.stats, l.neighbours.Network, l.mtu.fd = cfg.stats, cfg.host, -1
+	ip := cfg.Addr.Addr()
+	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
+	l.fd, err = newSocket(l.v6, cfg.Interface)
+	if errors.Is(err, unix.EAFNOSUPPORT) && !ip.IsValid() {
+		l.v6 = false
+		l.info.fallBack("IPv4 only: this kernel has no IPv6")
+		l.fd, err = newSocket(false, cfg.Interface)
+	}
+	if err != nil {
 		return nil, err
 	}
-	return l, nil
-}
-
-func (l *socketLink) open() (err error) {
-	l.fd, l.mtu.fd = -1, -1
 	defer func() {
 		if err != nil {
 			_ = l.Close()
 		}
 	}()
-	ip := l.cfg.Addr.Addr()
-	l.info = LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: l.cfg.RecvBuffer}
-	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
-	l.fd, err = newSocket(l.v6, l.cfg.Interface)
-	if errors.Is(err, unix.EAFNOSUPPORT) && !ip.IsValid() {
-		l.v6 = false
-		l.info.fallBack("IPv4 only: this kernel has no IPv6")
-		l.fd, err = newSocket(false, l.cfg.Interface)
-	}
-	if err != nil {
-		return err
-	}
 	l.zones.fd = l.fd
 	if err := l.configure(); err != nil {
-		return err
+		return nil, err
 	}
 	if err := l.bind(); err != nil {
-		return fmt.Errorf("bind %s: %w", bindName(l.cfg.Addr), err)
+		return nil, fmt.Errorf("bind %s: %w", bindName(cfg.Addr), err)
 	}
 	if err := l.openProbe(); err != nil {
-		return err
+		return nil, err
 	}
-	l.openGate()
 	l.memory, err = unix.Mmap(-1, 0, sendArena+recvSlots*recvStride, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
-		return os.NewSyscallError("mmap", err)
+		return nil, os.NewSyscallError("mmap", err)
 	}
 	_ = unix.Madvise(l.memory, unix.MADV_NOHUGEPAGE) // one huge page would make all of it resident
 	l.arena = l.memory[:sendArena]
 	l.rx.init(l.memory[sendArena:])
-	return nil
+	return l, nil
 }
 
 func newSocket(v6 bool, iface string) (int, error) {
@@ -107,41 +97,14 @@ func newSocket(v6 bool, iface string) (int, error) {
 	return fd, nil
 }
 
-// callWith binds or connects fd, which is of the link's family.
-func (l *socketLink) callWith(trap uintptr, fd int, addr netip.AddrPort) error {
-	var sa sockaddr
-	size, err := sa.set(addr, l.v6, &l.zones)
-	if err != nil {
-		return err
-	}
-	return sa.call(trap, fd, size)
-}
-
+// Arm leaves it to the portLink to mute the waker before the socket closes.
 func (l *socketLink) Arm(w *Waker) bool {
-	if l.readErrorsIfIdle() {
+	if l.fd < 0 || l.readErrorsIfIdle() {
 		return true
 	}
 	l.needAges()
-	if l.waker != w {
-		l.unwatch()
-	}
-	l.waker, l.armedAt = w, l.stats.RxCalls
-	if k := l.kept.Load(); k != nil && k.sockets.arm(w) {
-		return true
-	}
-	return l.fd < 0 || (*progress.Parker)(w).Follow(l.fd, l.pending()) != nil
-}
-
-// unwatchAfter is how many fruitful polls without an Arm show that the caller
-// has stopped sleeping.
-const unwatchAfter = 64
-
-// unwatch spares a polled socket the kernel's wake-up calls.
-func (l *socketLink) unwatch() {
-	if l.waker != nil {
-		(*progress.Parker)(l.waker).Mute()
-		l.waker = nil
-	}
+	parker := (*progress.Parker)(w)
+	return l.kept != nil && l.kept.sockets.Arm(parker.Follow) || parker.Follow(l.fd, l.pending()) != nil
 }
 
 func (l *socketLink) setMembership(group netip.Addr, iface string, join bool) error {
@@ -167,28 +130,25 @@ func (l *socketLink) Info() LinkInfo {
 	return info
 }
 
+// Stats first adds what the kernel has dropped since the last call.
 func (l *socketLink) Stats() LinkStats {
 	if l.fd >= 0 {
-		// The kernel's count has 32 bits, and takes a train for one.
-		l.stats.RxDropped += uint64(socketDrops(l.fd) - uint32(l.stats.RxDropped))
+		drops := socketDrops(l.fd) // The kernel's count has 32 bits, and takes a train for one.
+		if l.kept != nil {
+			drops += l.kept.dropped
+			l.kept.each(func(fd int) { drops += socketDrops(fd) })
+		}
+		l.stats.RxDropped += uint64(drops - l.drops)
+		l.drops = drops
 	}
-	stats := l.stats
-	if k := l.kept.Load(); k != nil {
-		stats.RxDropped += k.drops()
-	}
-	return stats
+	return *l.stats
 }
 
 func (l *socketLink) Close() error {
-	if l.fd < 0 {
-		return nil
+	if l.kept != nil {
+		l.kept.close()
 	}
-	l.Stats()
-	l.unwatch()
-	if k := l.kept.Load(); k != nil {
-		k.close()
-	}
-	l.neighbours.close()
+	l.neighbours.Close()
 	err := unix.Close(l.fd)
 	if l.mtu.fd >= 0 {
 		_ = unix.Close(l.mtu.fd)

@@ -44,6 +44,7 @@ type socketConfig struct {
 	Sockets
 	LinkConfig
 	host     *hostnet.Network // the link's
+	stats    *LinkStats       // the link's, in which all of its sockets count
 	freeBind bool             // the address need not exist yet, as on an interface that is new
 }
 
@@ -70,7 +71,7 @@ func (s Sockets) Open(cfg LinkConfig) (Link, error) {
 	cfg.Addr = addrtab.Canonical(cfg.Addr)
 	// Asked for any port, Linux could choose one that another such socket has.
 	s.ReuseAddr = s.ReuseAddr && cfg.Addr.Port() != 0
-	l := &portLink{cfg: socketConfig{Sockets: s, LinkConfig: cfg, host: hostnet.Current()}}
+	l := &portLink{cfg: socketConfig{Sockets: s, LinkConfig: cfg, host: hostnet.Current(), stats: new(LinkStats)}}
 	var err error
 	l.socket, err = l.cfg.open()
 	if err != nil {

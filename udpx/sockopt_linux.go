@@ -1,22 +1,23 @@
 package udpx
 
-import (
-	"os"
+import "golang.org/x/sys/unix"
 
-	"golang.org/x/sys/unix"
-)
+type handle = int
+
+const reuseOption = unix.SO_REUSEADDR
 
 // dontFragment also makes the kernel ignore the path MTU that ICMP has taught
 // it, so that the caller can probe up to the interface's.
 func dontFragment(fd uintptr, v6 bool) error {
-	err := unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE)
+	err := setIPOption(fd, v6, unix.IP_MTU_DISCOVER, unix.IPV6_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE) // Both families number it alike.
 	if err == nil && v6 {
-		err = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE)
+		err = setsockopt(fd, unix.SOL_IPV6, unix.IPV6_DONTFRAG, 1)
 	}
-	if err == nil && v6 {
-		err = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_DONTFRAG, 1)
-	}
-	return os.NewSyscallError("forbid fragmentation", err)
+	return err
+}
+
+func setTrafficClass(fd uintptr, v6 bool, class int) error {
+	return setIPOption(fd, v6, unix.IP_TOS, unix.IPV6_TCLASS, class)
 }
 
 func bindToInterface(fd uintptr, _ bool, name string) error {

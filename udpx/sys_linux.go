@@ -61,21 +61,31 @@ func (sa *sockaddr) get(z *zones) netip.AddrPort {
 	return netip.AddrPortFrom(ip, port)
 }
 
-// call is bind or connect.
-func (sa *sockaddr) call(trap uintptr, fd int, size uint32) error {
-	if _, _, errno := unix.Syscall(trap, uintptr(fd), uintptr(unsafe.Pointer(sa)), uintptr(size)); errno != 0 {
+// callWith binds or connects fd, which is of the link's family.
+func (l *socketLink) callWith(trap uintptr, fd int, addr netip.AddrPort) error {
+	var sa sockaddr
+	size, err := sa.set(addr, l.v6, &l.zones)
+	if err != nil {
+		return err
+	}
+	if _, _, errno := unix.Syscall(trap, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(size)); errno != 0 {
 		return errno
 	}
 	return nil
 }
 
-// ofSocket is getsockname.
-func (sa *sockaddr) ofSocket(fd int) error {
+// disconnect gives up the port and source address that connecting took.
+func disconnect(fd int) {
+	var unspecified sockaddr
+	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&unspecified)), uintptr(len(unspecified)))
+}
+
+// boundAddr is getsockname, which cannot fail on an open socket.
+func (l *socketLink) boundAddr(fd int) netip.AddrPort {
+	var sa sockaddr
 	size := uint32(len(sa))
-	if _, _, errno := unix.RawSyscall(unix.SYS_GETSOCKNAME, uintptr(fd), uintptr(unsafe.Pointer(sa)), uintptr(unsafe.Pointer(&size))); errno != 0 {
-		return errno
-	}
-	return nil
+	_, _, _ = unix.RawSyscall(unix.SYS_GETSOCKNAME, uintptr(fd), uintptr(unsafe.Pointer(&sa)), uintptr(unsafe.Pointer(&size)))
+	return sa.get(&l.zones)
 }
 
 // A control holds the control messages of one datagram or train. The most that
@@ -128,11 +138,9 @@ func transfer(single, batch uintptr, fd int, msgs []mmsghdr) (int, unix.Errno) {
 }
 
 // emptyBatch makes a batch call that moves nothing.
-func emptyBatch(trap uintptr, fd int) error {
-	if _, _, errno := syscall.RawSyscall6(trap, uintptr(fd), 0, 0, 0, 0, 0); errno != 0 {
-		return errno
-	}
-	return nil
+func emptyBatch(trap uintptr, fd int) unix.Errno {
+	_, _, errno := syscall.RawSyscall6(trap, uintptr(fd), 0, 0, 0, 0, 0)
+	return errno
 }
 
 func sendto(fd int, m *unix.Msghdr) unix.Errno {
@@ -145,15 +153,6 @@ func sendto(fd int, m *unix.Msghdr) unix.Errno {
 func recvError(fd int, m *unix.Msghdr) (int, unix.Errno) {
 	n, _, errno := syscall.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(m)), unix.MSG_ERRQUEUE)
 	return int(n), errno
-}
-
-// pollEvents returns how many of an epoll instance's events it has put in events.
-func pollEvents(epoll int, events []unix.EpollEvent) int {
-	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
-	if errno != 0 {
-		return 0
-	}
-	return int(n)
 }
 
 // socketDrops returns how much the socket has dropped, or 0 before Linux 4.12.

@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // keptFlows are the flows of a link that has vacated its port.
@@ -20,8 +22,8 @@ import (
 // listening, and yet keeps what is queued on it, and goes on sending for all flows.
 type keptFlows struct {
 	byPeer  map[netip.AddrPort][]keptFlow
-	sockets pollSet
-	dropped uint64 // by the sockets that have closed
+	sockets hostnet.PollSet
+	dropped uint32 // by the sockets that have closed
 }
 
 type keptFlow struct {
@@ -36,7 +38,7 @@ func (l *socketLink) Vacate(flows []Route) (release func(Route), err error) {
 	switch {
 	case l.fd < 0:
 		return nil, net.ErrClosed
-	case l.kept.Load() != nil:
+	case l.kept != nil:
 		return nil, errors.New("the link has vacated its port already")
 	case l.cfg.ReuseAddr:
 		return nil, fmt.Errorf("Sockets.ReuseAddr lets anyone bind the port: %w", errors.ErrUnsupported)
@@ -54,7 +56,7 @@ func (l *socketLink) Vacate(flows []Route) (release func(Route), err error) {
 		_ = sharePort(l.fd, l.cfg.Contexts > 1) // If it fails now, it never changed.
 		return nil, err
 	}
-	l.kept.Store(k)
+	l.kept = k
 	return k.release, nil
 }
 
@@ -76,7 +78,7 @@ func (l *socketLink) openFlows(k *keptFlows, flows []Route) error {
 		for _, o := range l.recvOptions {
 			_ = unix.SetsockoptInt(fd, o.level, o.name, o.value) // The link's own socket took it.
 		}
-		if err := cmp.Or(sharePort(fd, true), k.sockets.add(fd)); err != nil {
+		if err := cmp.Or(sharePort(fd, true), k.sockets.Add(fd, 0)); err != nil {
 			return err
 		}
 	}
@@ -96,15 +98,14 @@ func (l *socketLink) connectFlows(k *keptFlows) error {
 			if l.wildcard && f.named.IsValid() {
 				local = netip.AddrPortFrom(f.named, own.Port())
 			}
-			var sa sockaddr
 			err := os.NewSyscallError("bind", l.callWith(unix.SYS_BIND, f.fd, local))
 			if err == nil {
 				err = os.NewSyscallError("connect", l.callWith(unix.SYS_CONNECT, f.fd, peer))
 			}
-			if err := cmp.Or(err, sa.ofSocket(f.fd)); err != nil {
+			if err != nil {
 				return fmt.Errorf("keep the flow between %v and %v: %w", local, peer, err)
 			}
-			f.local = sa.get(&l.zones).Addr()
+			f.local = l.boundAddr(f.fd).Addr()
 		}
 	}
 	return nil
@@ -152,12 +153,12 @@ func (k *keptFlows) source(peer netip.AddrPort) (netip.Addr, error) {
 }
 
 // recvKept reads the flows that are ready, with an equal share of pkts for each.
-func (l *socketLink) recvKept(k *keptFlows, pkts []Packet) (n int) {
+func (l *socketLink) recvKept(pkts []Packet) (n int) {
 	room := min(len(pkts), recvSlots)
-	ready := k.sockets.ready(room)
+	ready := l.kept.sockets.Ready(room)
 	for i, event := range ready {
 		fd := int(event.Fd)
-		if event.Events&unix.EPOLLERR != 0 && l.icmp != nil {
+		if event.Events&unix.EPOLLERR != 0 {
 			l.readErrors(fd)
 		}
 		// A connected socket fails a call to announce an ICMP error, and works again after.
@@ -179,20 +180,14 @@ func (k *keptFlows) each(f func(fd int)) {
 	}
 }
 
-func (k *keptFlows) drops() uint64 {
-	sum := k.dropped
-	k.each(func(fd int) { sum += uint64(socketDrops(fd)) })
-	return sum
-}
-
 func (k *keptFlows) closeSocket(fd int) {
-	k.dropped += uint64(socketDrops(fd))
-	k.sockets.remove(fd)
+	k.dropped += socketDrops(fd)
+	k.sockets.Remove(fd)
 	_ = unix.Close(fd)
 }
 
 func (k *keptFlows) close() {
 	k.each(k.closeSocket)
-	k.sockets.close()
+	k.sockets.Close()
 	k.byPeer = nil
 }

@@ -1,6 +1,7 @@
 package udpx
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -33,6 +34,15 @@ func (w *Waker) Watch(fd int, write bool) error { return (*progress.Parker)(w).W
 func (w *Waker) Sleep(d time.Duration) {
 	now := clock.Now()
 	(*progress.Parker)(w).Park(now.Add(min(max(d, 0), clock.Never.Sub(now))))
+}
+
+// A lastWaker is the waker of a link's last Arm, for another goroutine to wake once.
+type lastWaker struct{ atomic.Pointer[Waker] }
+
+func (l *lastWaker) wake() {
+	if w := l.Swap(nil); w != nil {
+		w.Wake()
+	}
 }
 
 // Close frees the waker. Closing again does nothing.

@@ -3,10 +3,9 @@ package hostnet
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
-	"strconv"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -25,27 +24,24 @@ const (
 	Unresolved
 )
 
-// Neighbours asks the kernel about its routes and its neighbour table (ARP and NDP).
+// Neighbours asks the kernel about the routes and the neighbour table (ARP and NDP)
+// of a network. It holds a routing socket from a question until the next Close.
 type Neighbours struct {
+	Network *Network
+
 	fd     int
+	isOpen bool
+	limit  int
 	buffer [1024]byte
 }
 
-// Neighbours opens a routing socket in the namespace.
-func (n *Network) Neighbours() (*Neighbours, error) {
-	t := new(Neighbours)
-	err := n.Do(func() (err error) {
-		t.fd, err = netlinkSocket(unix.NETLINK_ROUTE)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	return t, nil
-}
-
 // Close frees the socket.
-func (t *Neighbours) Close() { _ = unix.Close(t.fd) }
+func (t *Neighbours) Close() {
+	if t.isOpen {
+		_ = unix.Close(t.fd)
+	}
+	t.isOpen = false
+}
 
 // Lookup reports on the next hop toward peer. The source may be unset, and the
 // interface's index zero. Before Linux 5.0 every hop counts as Resolved.
@@ -140,8 +136,19 @@ func (t *Neighbours) state(hop netip.Addr, iface uint32) (uint16, error) {
 	return native.Uint16(entry[stateOffset:]), nil
 }
 
+func (t *Neighbours) open() (err error) {
+	t.fd, err = netlinkSocket(unix.NETLINK_ROUTE)
+	t.isOpen = err == nil
+	return err
+}
+
 // ask makes one request. The kernel answers it before the send returns.
 func (t *Neighbours) ask(kind uint16, body []byte) ([]byte, error) {
+	if !t.isOpen {
+		if err := t.Network.Do(t.open); err != nil {
+			return nil, err
+		}
+	}
 	request := t.buffer[:unix.SizeofNlMsghdr]
 	clear(request)
 	native.PutUint32(request, uint32(len(request)+len(body)))
@@ -177,14 +184,13 @@ func family(a netip.Addr) byte {
 	return unix.AF_INET6
 }
 
-// NeighbourLimit returns how many entries the kernel's table holds, for all
-// namespaces together. Only the first of those can see the setting.
-func NeighbourLimit() int {
-	const kernelDefault = 1024
-	text, _ := os.ReadFile("/proc/sys/net/ipv4/neigh/default/gc_thresh3")
-	limit, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	if err != nil {
-		return kernelDefault
+// Limit returns how many entries the kernel's table holds, for all namespaces
+// together. Only the first of those can see the setting.
+func (t *Neighbours) Limit() int {
+	if t.limit == 0 {
+		t.limit = 1024 // the kernel's default, which stays if the file cannot be read
+		text, _ := os.ReadFile("/proc/sys/net/ipv4/neigh/default/gc_thresh3")
+		_, _ = fmt.Sscan(string(text), &t.limit)
 	}
-	return limit
+	return t.limit
 }
