@@ -430,3 +430,17 @@ func wantPrintable(t *testing.T, got result) {
 		}
 	}
 }
+
+func TestOldFragmentDoesNotSpoilADatagramWithItsID(t *testing.T) {
+	ds := dt.Sample()
+	lost, pieces := dt.Fragments(ds[2].IP(), 1, 64), dt.Fragments(ds[0].IP(), 1, 64)
+	frames := []dt.Frame{{Data: lost[0]}}
+	for _, ip := range slices.Backward(pieces) {
+		frames = append(frames, dt.Frame{At: 2 * time.Second, Data: ip})
+	}
+	got := readAll(dt.Format{}.Pcap(101, frames))
+	wantWarning(t, got, "1 datagram with IP fragments missing")
+	if len(got.Lines) != 1 || !strings.Contains(got.Lines[0], "hello id=1111009c40000001") {
+		t.Errorf("got %q", got.Lines)
+	}
+}

@@ -146,3 +146,29 @@ func TestPrivateSessionsRunSideBySide(t *testing.T) {
 		t.Error(r)
 	}
 }
+
+func TestCanceledAndRefusedCalls(t *testing.T) {
+	s, get := newTalk(), callwire.Open{Method: []byte("Get")}
+	s.A.Open(false)
+	s.A.Send(request(0, get), request(1, get), request(2, get))
+	s.A.Send(dt.Status(wire.StreamStatus{ID: 0, Closed: true, Code: wire.CloseReset}))
+	s.B.AckAll(dt.Status(wire.StreamStatus{ID: 3, Closed: true, Code: wire.CloseDraining}))
+	r, _ := analyze(t, s.Datagrams)
+	if m := r.Directions[0].Methods; len(m) != 1 || m[0].Calls != 3 || m[0].Canceled != 1 || m[0].Failed != 1 || m[0].Unfinished != 1 ||
+		len(r.Findings) != 1 || !strings.HasSuffix(r.Findings[0].Text, "refused (draining)") {
+		t.Error(r)
+	}
+}
+
+func TestFurtherMethodsCountTogether(t *testing.T) {
+	s := newTalk()
+	s.A.Open(false)
+	for i := range uint64(maxMethods + 5) {
+		s.A.Send(request(i, callwire.Open{Method: []byte{'a', byte(i)}}))
+		s.B.AckAll(answer(i, callwire.Status{}))
+	}
+	r, _ := analyze(t, s.Datagrams)
+	if m := r.Directions[0].Methods; len(m) != maxMethods+1 || m[0].Name != "(other)" || m[0].Calls != 5 {
+		t.Error(r)
+	}
+}
