@@ -18,6 +18,7 @@ import (
 	"github.com/udpfab/udpfab/capture"
 	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/rpc"
 	"github.com/udpfab/udpfab/rxd"
@@ -119,7 +120,7 @@ func wantWhole(t *testing.T, file, keys []byte) {
 
 	keyLog, err := decode.ReadKeyLog(bytes.NewReader(keys))
 	must(t, err)
-	d, err := decode.NewDecoder(bytes.NewReader(file), decode.Options{Keys: keyLog})
+	d, err := decode.NewDecoder(decode.Options{Keys: keyLog}, pcap.File{Reader: bytes.NewReader(file)})
 	must(t, err)
 	a := flow.NewAnalyzer(false)
 	for p, err := d.Next(); !errors.Is(err, io.EOF); p, err = d.Next() {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/udpfab/udpfab/capture"
 	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"
@@ -176,7 +177,7 @@ func TestStuckDiskDoesNotStallTheLink(t *testing.T) {
 	if s.Dropped == 0 || s.Written+s.Dropped != n || l.Stats().Extra["tap_dropped"] != s.Dropped {
 		t.Errorf("stats %+v and %v after %d datagrams", s, l.Stats().Extra, n)
 	}
-	d, err := decode.NewDecoder(&file, decode.Options{})
+	d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: &file})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -9,10 +9,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
+	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/decode/chart"
@@ -95,7 +101,11 @@ func (f *decodeFlags) run(cmd *cobra.Command, paths []string, warnf func(string,
 	if f.json {
 		writeErr = f.printJSON(out, res, err)
 	} else if f.summary && res.Packets > 0 {
-		res.print(out)
+		for _, r := range res.flows {
+			fmt.Fprintln(out, r)
+		}
+		last := decode.Count(res.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(res.Totals)
+		fmt.Fprint(out, decode.WrapText("", 2, last))
 	}
 	writeErr = cmp.Or(writeErr, out.Flush())
 	for _, w := range res.Warnings {
@@ -105,7 +115,9 @@ func (f *decodeFlags) run(cmd *cobra.Command, paths []string, warnf func(string,
 }
 
 func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer) (res decodeResult, err error) {
-	opts, err := f.filters(cmd.Context())
+	ctx, cancel := context.WithCancel(cmd.Context())
+	defer cancel()
+	opts, err := f.filters(ctx)
 	if err := cmp.Or(err, f.checkPlot(paths)); err != nil {
 		return res, err
 	}
@@ -119,20 +131,27 @@ func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer
 		if err != nil {
 			return res, fmt.Errorf("--key-log %s: %w", f.keyLog, err)
 		}
-		opts.Keys.Rest = file // A running endpoint may append to it.
+		opts.Keys.Rest.Reset(file) // A running endpoint may append to it.
 	}
 	var files []pcap.File
-	live := false
+	anyLive := false
 	for _, path := range paths {
-		in, err := openDecodeInput(cmd, path, out)
+		in := pcap.File{Name: "standard input", Reader: cmd.InOrStdin()}
+		if path != "-" {
+			file, err := os.Open(path)
+			if err != nil {
+				return res, err
+			}
+			defer file.Close()
+			in = pcap.File{Name: path, Reader: file}
+		}
+		r, live, err := newDecodeInput(ctx, in, out)
 		if err != nil {
 			return res, err
 		}
-		defer in.Close()
-		files = append(files, pcap.File{Name: in.name, Reader: in})
-		live = live || in.live
+		files, anyLive = append(files, pcap.File{Name: in.Name, Reader: r}), anyLive || live
 	}
-	d, err := decode.Merge(files, opts)
+	d, err := decode.NewDecoder(opts, files...)
 	if errors.Is(err, context.Canceled) {
 		return res, nil
 	} else if err != nil {
@@ -146,7 +165,7 @@ func (f *decodeFlags) read(cmd *cobra.Command, paths []string, out *bufio.Writer
 	if f.summary {
 		res.Warnings = append(res.Warnings, analyzer.Warnings()...)
 	}
-	if cmd.Context().Err() != nil && !live {
+	if ctx.Err() != nil && !anyLive {
 		res.Warnings = append(res.Warnings, "interrupted after "+decode.Count(uint64(res.Frames), "frame")+"; the rest of the file was not read")
 	}
 	if res.Packets == 0 && err == nil {
@@ -184,14 +203,6 @@ func (f *decodeFlags) printPackets(out io.Writer, d *decode.Decoder, analyzer *f
 	}
 }
 
-func (res *decodeResult) print(out *bufio.Writer) {
-	for _, r := range res.flows {
-		fmt.Fprintln(out, r)
-	}
-	last := decode.Count(res.Packets, "rxd packet") + " in " + decode.Count(uint64(len(res.flows)), "flow") + decodeRest(res.Totals)
-	fmt.Fprint(out, decode.WrapText("", 2, last))
-}
-
 // printJSON prints the last lines: the flows, if they were asked for, and the summary.
 func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) error {
 	res.Type, res.Flows = "summary", len(res.flows)
@@ -216,15 +227,14 @@ func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) 
 // decodeRest describes what a capture holds besides its rxd packets.
 func decodeRest(t decode.Totals) string {
 	s := ", among " + decode.Count(uint64(t.Frames), "frame")
-	if t.Copies > 0 {
-		s += "; " + decode.Count(t.Copies, "packet") + " seen again at another point"
+	add := func(n uint64, noun, format string) {
+		if n > 0 {
+			s += fmt.Sprintf(format, decode.Count(n, noun))
+		}
 	}
-	if t.ICMP > 0 {
-		s += "; " + decode.Count(t.ICMP, "ICMP error")
-	}
-	if t.Filtered > 0 {
-		s += "; " + decode.Count(t.Filtered, "datagram") + " left out by --host or --port"
-	}
+	add(t.Copies, "packet", "; %s seen again at another point")
+	add(t.ICMP, "ICMP error", "; %s")
+	add(t.Filtered, "datagram", "; %s left out by --host or --port")
 	const shown = 6 // of the kinds of other traffic; JSON has them all
 	var rest uint64
 	for i, c := range t.Skipped {
@@ -237,9 +247,7 @@ func decodeRest(t decode.Totals) string {
 			rest += c.Frames
 		}
 	}
-	if rest > 0 {
-		s += ", " + decode.Count(rest, "frame") + " of other kinds, which --json lists"
-	}
+	add(rest, "frame", ", %s of other kinds, which --json lists")
 	return s
 }
 
@@ -253,4 +261,101 @@ func (f *decodeFlags) writePlot(flows []*flow.Report) error {
 		return fmt.Errorf("--plot: %w", err)
 	}
 	return nil
+}
+
+func (f *decodeFlags) filters(ctx context.Context) (opts decode.Options, err error) {
+	for _, s := range f.ports {
+		port, err := strconv.ParseUint(strings.TrimSpace(s), 10, 16)
+		if err != nil {
+			return opts, fmt.Errorf("--port %q: want a number up to 65535, such as 7471", s)
+		}
+		opts.Ports = append(opts.Ports, uint16(port))
+	}
+	for _, s := range f.hosts {
+		prefixes, err := decodeHost(ctx, strings.TrimSpace(s))
+		if err != nil {
+			return opts, fmt.Errorf("--host %q: %w; want a host such as 10.0.0.2, fd00::2 or 10.0.0.0/24", s, err)
+		}
+		opts.Hosts = append(opts.Hosts, prefixes...)
+	}
+	return opts, nil
+}
+
+func decodeHost(ctx context.Context, s string) ([]netip.Prefix, error) {
+	if _, _, err := net.SplitHostPort(s); err == nil {
+		return nil, errors.New("a port goes in --port")
+	}
+	if strings.Contains(s, "/") {
+		p, err := netip.ParsePrefix(s)
+		return []netip.Prefix{p}, err
+	}
+	addr, err := netip.ParseAddr(strings.Trim(s, "[]"))
+	addrs := []netip.Addr{addr}
+	if err != nil && s != "" && isHostName(s) {
+		addrs, err = net.DefaultResolver.LookupNetIP(ctx, "ip", s)
+	}
+	var prefixes []netip.Prefix
+	for _, a := range addrs {
+		prefixes = append(prefixes, netip.PrefixFrom(a.Unmap(), a.Unmap().BitLen()))
+	}
+	return prefixes, err
+}
+
+// checkPlot finds what would go wrong with --plot before a long capture is read.
+func (f *decodeFlags) checkPlot(captures []string) error {
+	if f.plot == "" {
+		return nil
+	}
+	if ext := strings.ToLower(filepath.Ext(f.plot)); ext != ".svg" && ext != "" || f.plot == "-" {
+		return fmt.Errorf("--plot %s: the picture is an SVG file, so want a name such as flow.svg", f.plot)
+	}
+	if _, err := os.Stat(filepath.Dir(f.plot)); err != nil {
+		return fmt.Errorf("--plot: %w", err)
+	}
+	if info, err := os.Stat(f.plot); err == nil && info.IsDir() {
+		return fmt.Errorf("--plot %s is a directory; want a name such as flow.svg", f.plot)
+	}
+	if isAnyOf(f.plot, captures) {
+		return fmt.Errorf("--plot %s would overwrite the capture", f.plot)
+	}
+	return nil
+}
+
+// A decodeInput is a capture that Ctrl-C can end. It flushes the output before
+// each read, so that packets from a live capture show as they come.
+type decodeInput struct {
+	io.Reader
+	ctx context.Context
+	out *bufio.Writer
+}
+
+// newDecodeInput wraps a capture, and reports whether that is live: not a regular
+// file, so that Ctrl-C is its usual end.
+func newDecodeInput(ctx context.Context, in pcap.File, out *bufio.Writer) (_ io.Reader, live bool, _ error) {
+	if file, ok := in.Reader.(*os.File); ok {
+		switch info, err := file.Stat(); {
+		case err != nil: // the first read will say why
+		case info.Mode().IsRegular():
+			return &decodeInput{file, ctx, out}, false, nil
+		case info.IsDir():
+			return nil, false, fmt.Errorf("%s is a directory; name the captures in it, as in %s", in.Name, filepath.Join(in.Name, "*.pcap"))
+		case term.IsTerminal(int(file.Fd())):
+			return nil, false, fmt.Errorf("%s is a terminal; name a capture file, or pipe in tcpdump -U -w -", in.Name)
+		}
+	}
+	// A read from a pipe cannot be interrupted, so a goroutine does the waiting.
+	r, w := io.Pipe()
+	context.AfterFunc(ctx, func() { w.CloseWithError(context.Canceled) })
+	go func() {
+		_, err := io.Copy(w, in.Reader)
+		w.CloseWithError(err)
+	}()
+	return &decodeInput{r, ctx, out}, true, nil
+}
+
+func (in *decodeInput) Read(b []byte) (int, error) {
+	if err := errors.Join(in.ctx.Err(), in.out.Flush()); err != nil {
+		return 0, err
+	}
+	return in.Reader.Read(b)
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
-	"github.com/udpfab/udpfab/internal/decode/recent"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
@@ -20,13 +19,6 @@ const (
 	maxSightings = 1 << 15
 	maxPoints    = 6
 )
-
-// A copyFilter tells a packet seen at a second point from one that was sent
-// again with the same bytes, as libfabric's resends are. A packet was sent as
-// many times as the point that saw it most often has seen it.
-type copyFilter struct {
-	seen recent.Map[uint64, sightings] // by the hash of an identity
-}
 
 var seed = maphash.MakeSeed()
 
@@ -63,10 +55,12 @@ func identify(p *Packet) identity {
 	return id
 }
 
-// isCopy notes that p was seen, and reports whether that sending of it was known already.
-func (c *copyFilter) isCopy(p *Packet) bool {
+// isCopy notes that p was seen, and tells a packet seen at a second point from one
+// that was sent again with the same bytes, as libfabric's resends are. A packet was
+// sent as many times as the point that saw it most often has seen it.
+func (d *Decoder) isCopy(p *Packet) bool {
 	key := maphash.Comparable(seed, identify(p))
-	s, _ := c.seen.Get(key)
+	s, _ := d.seen.Get(key)
 	age := (p.Elapsed - s.last).Abs()
 	if age > copyWindow {
 		s = sightings{}
@@ -84,6 +78,6 @@ func (c *copyFilter) isCopy(p *Packet) bool {
 	if !known {
 		s.sent, s.ipID = s.counts[i], p.IPID
 	}
-	c.seen.Put(key, s)
+	d.seen.Put(key, s)
 	return known
 }

@@ -2,13 +2,13 @@ package decode
 
 import (
 	"errors"
-	"io"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/decode/pcap"
-	"github.com/udpfab/udpfab/internal/decode/recent"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
@@ -43,12 +43,12 @@ type Totals struct {
 // A Decoder yields the rxd packets of one capture, and the ICMP errors about
 // them. It is for one goroutine at a time.
 type Decoder struct {
-	file   *pcap.Reader
-	opts   Options
-	copies copyFilter
+	file *pcap.Reader
+	opts Options
+	seen container.Recent[uint64, sightings] // by the hash of an identity
 	// known has the wire of each pair of addresses, so that a packet too
 	// damaged to be recognised is shown all the same.
-	known recent.Map[[2]netip.AddrPort, Wire]
+	known container.Recent[[2]netip.AddrPort, Wire]
 
 	train  pcap.Datagram // what is left of it
 	size   int           // of the train's latest packet
@@ -59,20 +59,16 @@ type Decoder struct {
 	cut, inferred, malformed, noKey, wrongKey uint64
 }
 
-// NewDecoder reads enough of r to tell that it is a capture.
-func NewDecoder(r io.Reader, opts Options) (*Decoder, error) {
-	return Merge([]pcap.File{{Reader: r}}, opts)
-}
-
-// Merge is like NewDecoder, for files that are to be read as one capture, in order of time.
-func Merge(files []pcap.File, opts Options) (*Decoder, error) {
+// NewDecoder reads enough of each file to tell that it is a capture. The files
+// are then read as one, in order of time.
+func NewDecoder(opts Options, files ...pcap.File) (*Decoder, error) {
 	file, err := pcap.NewReader(files...)
 	if err != nil {
 		return nil, err
 	}
 	file.LookInside = true
 	d := &Decoder{file: file, opts: opts, plain: make([]byte, 0, 1<<16)}
-	d.known.Limit, d.copies.seen.Limit = 4096, maxSightings
+	d.known.Limit, d.seen.Limit = 4096, maxSightings
 	return d, nil
 }
 
@@ -102,44 +98,12 @@ func (d *Decoder) Next() (*Packet, error) {
 	}
 	captured := min(p.Len, len(g.Data))
 	p.Data, g.Data, g.Len = g.Data[:captured], g.Data[captured:], g.Len-p.Len
-	p.Copy = d.copies.isCopy(p)
+	p.Copy = d.isCopy(p)
 	if p.Wire == Native && p.Native.Opaque && !p.Cut && p.Err == nil {
 		d.decrypt(p)
 	}
 	d.count(p)
 	return p, nil
-}
-
-// recognize is like Recognize, but it also goes by the options and by what the
-// two addresses have exchanged before, and counts what it rejects.
-func (d *Decoder) recognize(g *pcap.Datagram) (w Wire) {
-	if !d.opts.allow(g) {
-		d.totals.Filtered++
-		return ""
-	}
-	pair := [2]netip.AddrPort{g.Src, g.Dst}
-	w, d.size = Recognize(g.Data, g.Len)
-	if w != "" {
-		d.known.Put(pair, w)
-		return w
-	}
-	switch w, _ := d.known.Get(pair); {
-	case g.ICMP != nil && w != "": // Many routers quote nothing after the UDP header.
-		return w
-	case g.ICMP != nil:
-		d.file.Skipped.Add(pcap.OtherICMP)
-	case len(g.Data) < min(g.Len, wire.HeaderLen) && (startsNative(g.Data) || g.Data[0] == fiwire.Version):
-		d.file.Headless++
-	case w == Native && len(g.Data) >= 2 && startsNative(g.Data):
-		return w
-	case w == Libfabric && len(g.Data) > 0 && g.Data[0] == fiwire.Version:
-		d.size = LibfabricSize(g.Data, g.Len)
-		return w
-	default:
-		d.totals.Other++
-		d.file.Skipped.Add(otherTraffic(g))
-	}
-	return ""
 }
 
 var errLength = errors.New("its length field disagrees with the datagram")
@@ -199,20 +163,6 @@ func (d *Decoder) libfabric(p *Packet, first bool) {
 	}
 }
 
-// successor returns the likeliest packet to follow f in a train.
-func successor(f *fiwire.Packet) fiwire.Packet {
-	next := fiwire.Packet{Type: f.Type, Peer: f.Peer, Seq: f.Seq + 1, TxID: f.TxID, SegNo: f.SegNo + 1}
-	switch {
-	case !f.Type.Sequenced():
-		next = *f
-	case f.Type.IsOp() && f.Flags&fiwire.Inline != 0:
-		next.Flags, next.SegNo, next.NumTargets = f.Flags, 0, f.NumTargets
-	case f.Type.IsOp():
-		next.Type, next.SegNo = fiwire.TypeData, 0
-	}
-	return next
-}
-
 func (d *Decoder) count(p *Packet) {
 	switch {
 	case p.Copy && p.ICMP != nil:
@@ -239,4 +189,35 @@ func (d *Decoder) Totals() Totals {
 	t := d.totals
 	t.Frames, t.Duration, t.Skipped = d.file.Frames, d.file.Duration, d.file.Skipped.Sorted()
 	return t
+}
+
+// Warnings says what keeps the results so far from being the whole story.
+func (d *Decoder) Warnings() []string {
+	var w []string
+	warn := func(n uint64, noun, format string) {
+		if n > 0 {
+			w = append(w, fmt.Sprintf(format, Count(n, noun)))
+		}
+	}
+	s := &d.file.Stats
+	for _, err := range s.CutShort {
+		w = append(w, err.Error())
+	}
+	warn(s.Dropped, "packet", "the capture's writer fell behind and missed %s")
+	warn(s.Untimed, "frame", "the capture has no time for %s, so round trips are left out, and rates and stalls are not reliable")
+	for _, link := range s.Unreadable.Sorted() {
+		w = append(w, fmt.Sprintf("skipped %s: cannot read %s; %s", Count(link.Frames, "frame"), link.What, pcap.LinkAdvice))
+	}
+	warn(s.Incomplete, "datagram", "skipped %s with IP fragments missing: they were lost, or a filter on ports left them out")
+	warn(s.Headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 256 or more")
+	warn(d.cut, "packet", "the capture's snap length cut the payload of %s; any further messages in a cut part are not counted")
+	warn(d.inferred, "packet", "the snap length hid %s inside GSO or GRO trains; their numbers are inferred and their contents are not counted")
+	warn(d.malformed, "packet", "could not parse %s")
+	if d.opts.Keys == nil {
+		warn(d.noKey, "encrypted packet", "only the headers of %s can be read; give --key-log to see messages, acks and resends")
+	} else {
+		warn(d.noKey, "encrypted packet", "the key log has no key for %s")
+	}
+	warn(d.wrongKey, "encrypted packet", "the logged key does not open %s: the key is wrong, or the bytes were altered")
+	return w
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
@@ -170,4 +171,20 @@ func FuzzKeyLog(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestCutStreamFrameIsNotCalledAFirstTry(t *testing.T) {
+	s := dt.NewScript("10.0.0.1:1", "10.0.0.2:2")
+	s.A.Send(dt.Segment(wire.Segment{Resend: true, Offset: 1 << 20, Data: []byte("again")}))
+	d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: bytes.NewReader(dt.Format{Snap: 42 + wire.HeaderLen + 2}.File(s.Datagrams))})
+	if err != nil {
+		t.Fatal(err)
+	}
+	p, err := d.Next()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if b, err := p.MarshalJSON(); err != nil || bytes.Contains(b, []byte(`"resend":false`)) {
+		t.Errorf("got %s and %v", b, err)
+	}
 }

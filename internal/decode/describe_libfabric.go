@@ -61,10 +61,8 @@ func (d description) sequenced(f *fiwire.Packet, length int) {
 		d.field("tx_id", f.TxID, " tx=%d")
 		d.field("seg_no", f.SegNo, " segment=%d")
 		d.field("len", size, " len=%d")
-		if f.Type != fiwire.TypeDataRead || f.SegNo != 0 { // The line shows only the start of a result.
-			d.line = nil
-		}
-		d.payload(f.Payload, size)
+		startsResult := f.Type == fiwire.TypeDataRead && f.SegNo == 0
+		d.shownIf(startsResult).payload(f.Payload, size)
 		return
 	}
 	d.field("len", f.Len(length), " len=%d")

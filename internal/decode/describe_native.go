@@ -10,34 +10,26 @@ import (
 
 func (d description) native(n *NativePacket) {
 	d.field("kind", n.Type.String(), " %s")
-	d.set("session", hex64(n.Session))
+	namesSession := n.Type != wire.TypeHello && n.Type != wire.TypeReset && n.Type != wire.TypeTLS
+	d.shownIf(namesSession).field("session", hex64(n.Session), " %016x")
 	switch n.Type {
 	case wire.TypeData:
-		d.text(" %016x", n.Session)
 		d.field("number", n.Number, " #%d")
 		d.optional("path", n.Path, " path=%d")
 		d.set("opaque", n.Opaque)
-	case wire.TypeHello:
+	case wire.TypeHello, wire.TypeWelcome:
 		d.field("id", hex64(n.Number), " id=%016x")
-	case wire.TypeWelcome:
-		d.text(" %016x", n.Session)
-		d.field("id", hex64(n.Number), " id=%016x")
-	case wire.TypeRetry:
-		d.text(" %016x", n.Session)
 	case wire.TypeRefuse:
-		d.text(" %016x:", n.Session)
-		d.field("reason", wire.Refusal(n.Number).String(), " %s")
+		d.field("reason", wire.Refusal(n.Number).String(), ": %s")
 	case wire.TypeReset:
 		d.field("id", hex64(n.Number), " %016x")
 	}
 	d.set("from_context", n.From)
 	d.set("to_context", n.To)
-	if n.From != 0 || n.To != 0 {
-		d.text(" context=%d>%d", n.From, n.To)
-	}
+	d.shownIf(n.From != 0 || n.To != 0).text(" context=%d>%d", n.From, n.To)
 	d.set("sealed", n.Sealed)
-	d.word(" encrypted", n.Sealed)
-	d.word(" phase=1", n.Sealed && n.KeyPhase)
+	d.shownIf(n.Sealed).text(" encrypted")
+	d.shownIf(n.Sealed && n.KeyPhase).text(" phase=1")
 	if n.Type == wire.TypeData && n.Sealed {
 		d.set("key_phase", n.KeyPhase)
 	}
@@ -67,16 +59,11 @@ func (d description) params(q *wire.Params) {
 	if q.Endpoint != 0 {
 		d.field("endpoint", hex64(q.Endpoint), " endpoint=%016x")
 	}
-	p.set("rails", append([]netip.AddrPort{}, q.Rails...))
-	if len(q.Rails) > 0 {
-		p.text(" rails=%v", q.Rails)
-	}
+	p.shownIf(len(q.Rails) > 0).field("rails", append([]netip.AddrPort{}, q.Rails...), " rails=%v")
 	p.optional("paths", q.Paths, " paths=%d")
-	p.set("service", q.Service.String())
-	p.set("engines", q.Engines)
-	if q.Service != wire.NoService {
-		p.text(" service=%v engines=%d", q.Service, q.Engines)
-	}
+	service := p.shownIf(q.Service != wire.NoService)
+	service.field("service", q.Service.String(), " service=%s")
+	service.field("engines", q.Engines, " engines=%d")
 	p.flag("private", q.Private)
 	p.optional("parent", hex64(q.Parent), " parent=%016x")
 }
@@ -101,8 +88,9 @@ func (d description) frames(n *NativePacket) {
 	plain("goodbye", f.Has&wire.HasGoodbye != 0)
 	plain("defer", f.Has&wire.HasDefer != 0)
 	plain("detour-"+f.Detour.Kind.String(), f.Has&wire.HasDetour != 0)
-	if f.Has.Chunks() {
-		d.set("resend", n.Resend())
+	// A packet whose only frame of a stream was cut may be a resend or not.
+	if (f.Has &^ wire.HasStreams).Chunks() || len(f.Segments)+len(f.Statuses) > 0 {
+		d.set("resend", n.Resend)
 	}
 	for c := range n.Chunks {
 		d.item("chunks").chunk(c, n.Records)
@@ -123,15 +111,10 @@ func (d description) ack(a *wire.Ack) {
 	ranges := make([][2]uint64, len(a.Ranges))
 	for i, r := range a.Ranges {
 		ranges[i] = [2]uint64{r.Lo, r.Hi - 1}
-		switch {
-		case i == shownItems:
-			d.text(" and %d more", len(a.Ranges)-i)
-		case i < shownItems && r.Hi-r.Lo > 1:
-			d.text(" %d-%d", r.Lo, r.Hi-1)
-		case i < shownItems:
-			d.text(" %d", r.Lo)
-		}
+		d.shownIf(i < shownItems).text(" %d", r.Lo)
+		d.shownIf(i < shownItems && r.Hi-r.Lo > 1).text("-%d", r.Hi-1)
 	}
+	d.shownIf(len(ranges) > shownItems).text(" and %d more", len(ranges)-shownItems)
 	d.set("ranges", ranges)
 	d.set("window", a.Window)
 	d.field("hold_us", a.Hold.Microseconds(), " hold=%dus")
@@ -141,7 +124,7 @@ func (d description) ack(a *wire.Ack) {
 // carrier starts the description of a chunk or a segment.
 func (d description) carrier(resend bool) {
 	d.text(" |")
-	d.word(" RESEND", resend)
+	d.shownIf(resend).text(" RESEND")
 	d.set("resend", resend)
 }
 
@@ -149,9 +132,7 @@ func (d description) carrier(resend bool) {
 func (d description) chunk(c *wire.Chunk, records []Record) {
 	d.carrier(c.Resend)
 	d.field("stream", c.Stream.String(), " %s")
-	if c.Len == 0 { // The snap length cut the rest of its header.
-		d.line = nil
-	}
+	d = d.shownIf(c.Len > 0) // or else the snap length cut the rest of its header
 	if c.Stream >= wire.MessageBody {
 		d.field("id", c.ID, " id=%d")
 	} else {
@@ -164,15 +145,13 @@ func (d description) chunk(c *wire.Chunk, records []Record) {
 		if r := &records[i]; r.Lane == c.Stream {
 			count++
 			if count <= shownItems || d.object != nil {
-				d.word(":", count == 1)
-				d.word(",", count > 1)
+				d.shownIf(count == 1).text(":")
+				d.shownIf(count > 1).text(",")
 				d.item("records").record(r, c.Data[r.Offset-c.Offset:])
 			}
 		}
 	}
-	if count > shownItems {
-		d.text(" and %d more", count-shownItems)
-	}
+	d.shownIf(count > shownItems).text(" and %d more", count-shownItems)
 }
 
 // record describes a record, given its chunk's bytes from there on.
@@ -234,9 +213,7 @@ func (d description) segment(s *wire.Segment) {
 	case open != nil:
 		d.field("method", string(open.Method), ": call %+q")
 		d.set("timeout_us", open.Timeout.Microseconds())
-		if open.Timeout > 0 {
-			d.text(" timeout=%v", open.Timeout.Round(time.Microsecond))
-		}
+		d.shownIf(open.Timeout > 0).text(" timeout=%v", open.Timeout.Round(time.Microsecond))
 	case status != nil:
 		d.text(": ")
 		d.outcome(status)

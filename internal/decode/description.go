@@ -42,11 +42,12 @@ func (d description) text(format string, args ...any) {
 	}
 }
 
-// word adds a word to the line, if it applies.
-func (d description) word(word string, applies bool) {
-	if applies && d.line != nil {
-		*d.line = append(*d.line, word...)
+// shownIf returns d if something applies, and otherwise d without its line.
+func (d description) shownIf(applies bool) description {
+	if !applies {
+		d.line = nil
 	}
+	return d
 }
 
 // set adds to the object alone.
@@ -64,16 +65,13 @@ func (d description) field(key string, v any, format string) {
 
 // optional is like field, but the line leaves out a zero.
 func (d description) optional(key string, v any, format string) {
-	d.set(key, v)
-	if !reflect.ValueOf(v).IsZero() {
-		d.text(format, v)
-	}
+	d.shownIf(!reflect.ValueOf(v).IsZero()).field(key, v, format)
 }
 
 // flag adds a truth value to the object, and its key to the line if it is true.
 func (d description) flag(key string, v bool) {
 	d.set(key, v)
-	d.word(" "+key, v)
+	d.shownIf(v).text(" %s", key)
 }
 
 // child returns the description of an object inside this one.
@@ -123,9 +121,9 @@ func (p *Packet) AppendText(b []byte) []byte {
 	default:
 		d.libfabric(&p.Libfabric, p.Len)
 	}
-	d.word(" [CE]", p.Marked())
-	d.word(" [inferred]", p.Inferred)
-	d.word(" [cut]", p.Cut && !p.Inferred)
+	d.shownIf(p.Marked()).text(" [CE]")
+	d.shownIf(p.Inferred).text(" [inferred]")
+	d.shownIf(p.Cut && !p.Inferred).text(" [cut]")
 	return b
 }
 
@@ -175,9 +173,7 @@ func (d description) icmp(e *pcap.ICMP) {
 	d.field("problem", e.Problem, " %s")
 	d.set("type", e.Type)
 	d.set("code", e.Code)
-	if e.Problem == pcap.Undeliverable {
-		d.text(" (type %d, code %d)", e.Type, e.Code)
-	}
+	d.shownIf(e.Problem == pcap.Undeliverable).text(" (type %d, code %d)", e.Type, e.Code)
 	d.optional("mtu", e.MTU, " (MTU %d)")
 	d.optional("tunnel", e.Tunnel, " for the %s tunnel")
 	d.text(", about")
@@ -204,7 +200,7 @@ func (d description) payload(b []byte, size uint64) {
 	} else {
 		d.text(" %+q", b)
 	}
-	d.word("...", size > uint64(len(b)))
+	d.shownIf(size > uint64(len(b))).text("...")
 }
 
 // Both wires number these as libfabric does.

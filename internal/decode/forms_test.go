@@ -22,6 +22,7 @@ import (
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 )
 
 // A result is all that a capture decodes to.
@@ -34,7 +35,7 @@ type result struct {
 }
 
 func read(r io.Reader, opts decode.Options) (res result) {
-	d, err := decode.NewDecoder(r, opts)
+	d, err := decode.NewDecoder(opts, pcap.File{Reader: r})
 	if err != nil {
 		return result{err: err}
 	}
@@ -380,10 +381,10 @@ func TestOtherProtocolsAreNotRxd(t *testing.T) {
 func TestLivePacketIsNotHeldBack(t *testing.T) {
 	frames := dt.Frames(dt.Sample()[:1], ethernet)
 	for _, file := range [][]byte{dt.Format{}.Pcap(1, frames), dt.Format{}.Section([]uint16{1}, frames)} {
-		d, err := decode.NewDecoder(io.MultiReader(bytes.NewReader(file), readerFunc(func([]byte) (int, error) {
+		d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: io.MultiReader(bytes.NewReader(file), readerFunc(func([]byte) (int, error) {
 			t.Error("waited for more than the packet")
 			return 0, io.EOF
-		})), decode.Options{})
+		}))})
 		if err != nil {
 			t.Fatal(err)
 		}

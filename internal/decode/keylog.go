@@ -1,7 +1,7 @@
 package decode
 
 import (
-	"bytes"
+	"bufio"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -9,13 +9,12 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/udpfab/udpfab/internal/decode/recent"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
 const (
-	keyLabel   = "RXD_TRAFFIC_KEY"
-	maxKeyLine = 4096
+	keyLabel = "RXD_TRAFFIC_KEY"
 
 	// A capture may begin long after its session, so a packet that does not
 	// open is tried with this many later keys. A session gets only a few such
@@ -28,12 +27,12 @@ const (
 type KeyLog struct {
 	// Rest is where the log reads on, if a session has no key. That keeps it up
 	// with a running endpoint.
-	Rest io.Reader
+	Rest *bufio.Reader
 
-	pending []byte // read, but not yet a whole line
+	pending string // read, but not yet a whole line
 	line    int
 	first   map[uint64][wire.KeyLen]byte
-	active  recent.Map[uint64, *keyChain]
+	active  container.Recent[uint64, *keyChain]
 }
 
 // A keyChain follows the keys of one direction of a session.
@@ -45,41 +44,33 @@ type keyChain struct {
 
 // ReadKeyLog reads r to its end, and makes it the log's Rest.
 func ReadKeyLog(r io.Reader) (*KeyLog, error) {
-	k := &KeyLog{Rest: r, first: make(map[uint64][wire.KeyLen]byte), active: recent.Map[uint64, *keyChain]{Limit: 2048}}
+	k := &KeyLog{Rest: bufio.NewReader(r), first: make(map[uint64][wire.KeyLen]byte), active: container.Recent[uint64, *keyChain]{Limit: 2048}}
 	if err := k.readMore(); err != nil {
 		return nil, err
 	}
 	// An editor may have left the last line without an end, or an endpoint may
 	// be in the middle of it.
-	if err := k.parse(string(k.pending)); err != nil && len(k.first) == 0 {
+	if err := k.parse(k.pending); err != nil && len(k.first) == 0 {
 		return nil, err
 	}
 	return k, nil
 }
 
 func (k *KeyLog) readMore() error {
-	var buf [maxKeyLine]byte
 	for {
-		n, err := k.Rest.Read(buf[:])
-		k.pending = append(k.pending, buf[:n]...)
-		for {
-			line, rest, ok := bytes.Cut(k.pending, []byte("\n"))
-			if !ok {
-				break
-			}
-			err := k.parse(string(line))
-			k.pending, k.line = rest, k.line+1
-			if err != nil {
-				return err
-			}
-		}
+		part, err := k.Rest.ReadSlice('\n')
+		line := k.pending + string(part)
 		switch {
-		case len(k.pending) > maxKeyLine:
-			k.pending = nil
-			return k.badLine()
 		case errors.Is(err, io.EOF):
+			k.pending = line
 			return nil
-		case err != nil:
+		case errors.Is(err, bufio.ErrBufferFull):
+			err = k.badLine()
+		case err == nil:
+			err = k.parse(line)
+		}
+		k.pending, k.line = "", k.line+1
+		if err != nil {
 			return err
 		}
 	}
@@ -115,13 +106,12 @@ func (k *KeyLog) chain(session uint64) *keyChain {
 	if c, ok := k.active.Get(session); ok {
 		return c
 	}
+	if _, ok := k.first[session]; !ok {
+		_ = k.readMore() // a bad line now costs only its own session, which is reported as having no key
+	}
 	key, ok := k.first[session]
 	if !ok {
-		_ = k.readMore() // a bad line now costs only its own session, which is reported as having no key
-		key, ok = k.first[session]
-		if !ok {
-			return nil
-		}
+		return nil
 	}
 	c := &keyChain{key: wire.NewKey(key)}
 	k.active.Put(session, c)

@@ -56,7 +56,7 @@ func TestConnectionUnderLoss(t *testing.T) {
 		t.Errorf("the firewall dropped %d packets, and the decoder has %+v", hits, d)
 	}
 	// The time includes the pause, and is within the flow's.
-	if took := time.Duration(8 * size / d.Goodput); took < 300*time.Millisecond || took > r.End-r.Start {
+	if took := time.Duration(8 * size / d.Goodput); took < 300*time.Millisecond || took > time.Duration(r.Duration) {
 		t.Errorf("the goodput stands for %v", took)
 	}
 	if !slices.ContainsFunc(r.Findings, func(f flow.Finding) bool { return f.Kind == flow.Loss }) {

@@ -4,6 +4,7 @@
 package decode
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -54,6 +55,8 @@ type NativePacket struct {
 	Opaque  bool
 	Frames  wire.Frames // of Data; a chunk whose header was cut has Len 0
 	Records []Record    // that start in those frames
+	Resend  bool        // a chunk or a segment was sent before
+	Placed  bool        // enough was captured to tell which bytes the packet carries
 
 	Cookie    bool // whether a Hello has one
 	HasParams bool // whether Params could be read from a Hello or Welcome
@@ -74,26 +77,6 @@ func (n *NativePacket) Chunks(yield func(*wire.Chunk) bool) {
 	_ = (f.Has&wire.HasControl == 0 || yield(&f.Control)) &&
 		(f.Has&wire.HasRequests == 0 || yield(&f.Requests)) &&
 		(f.Has&wire.HasBody == 0 || yield(&f.Body))
-}
-
-// Resend reports whether the packet has a chunk or a segment that was sent before.
-func (n *NativePacket) Resend() bool {
-	for c := range n.Chunks {
-		if c.Resend {
-			return true
-		}
-	}
-	return slices.ContainsFunc(n.Frames.Segments, func(s wire.Segment) bool { return s.Resend })
-}
-
-// HasChunkHeader reports whether enough was captured to tell which bytes the packet carries.
-func (n *NativePacket) HasChunkHeader() bool {
-	for c := range n.Chunks {
-		if c.Len > 0 {
-			return true
-		}
-	}
-	return len(n.Frames.Segments) > 0
 }
 
 // Probe reports whether the packet is a ping padded to test the path's MTU.
@@ -138,7 +121,7 @@ func (n *NativePacket) Parse(b []byte) error {
 func (n *NativePacket) reset() {
 	n.Frames.Has, n.Records = 0, n.Records[:0]
 	n.Frames.Segments, n.Frames.Statuses = n.Frames.Segments[:0], n.Frames.Statuses[:0]
-	n.Opaque, n.Cookie, n.HasParams = false, false, false
+	n.Opaque, n.Resend, n.Placed, n.Cookie, n.HasParams = false, false, false, false, false
 }
 
 func (n *NativePacket) parseParams(b []byte) error {
@@ -161,12 +144,12 @@ func (n *NativePacket) parseFrames(body []byte) error {
 	if err != nil {
 		dropCutFrame(&n.Frames)
 	}
+	n.Resend = slices.ContainsFunc(n.Frames.Segments, func(s wire.Segment) bool { return s.Resend })
+	n.Placed = len(n.Frames.Segments) > 0
 	for c := range n.Chunks {
-		if c.Stream >= wire.MessageBody {
-			continue
-		}
-		if err := n.parseRecords(c); err != nil {
-			return err
+		n.Resend, n.Placed = n.Resend || c.Resend, n.Placed || c.Len > 0
+		if c.Stream < wire.MessageBody {
+			err = cmp.Or(n.parseRecords(c), err)
 		}
 	}
 	return err
@@ -180,11 +163,8 @@ func (n *NativePacket) parseRecords(c *wire.Chunk) error {
 		}
 		var err error
 		r.Size, err = r.Parse(c.Data[at:])
-		if err != nil {
-			return err
-		}
-		if r.Kind.Lane() != c.Stream {
-			return wire.ErrMalformed
+		if err != nil || r.Kind.Lane() != c.Stream {
+			return cmp.Or(err, wire.ErrMalformed)
 		}
 		n.Records = append(n.Records, r)
 		at += uint64(r.Size) + r.Payload

@@ -9,6 +9,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 )
 
 // These follow draft-ietf-opsawg-pcapng, in the parts that common writers seldom use.
@@ -48,7 +49,7 @@ func TestTimeResolutionAndOffset(t *testing.T) {
 		{option(offset, 8, 1<<64-10), 30e6, time.Unix(20, 0)}, // it is signed
 	} {
 		file := append(rawSection(c.options), enhanced(dt.Sample()[0].IP(), c.ticks)...)
-		d, err := decode.NewDecoder(bytes.NewReader(file), decode.Options{})
+		d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: bytes.NewReader(file)})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -21,6 +21,7 @@ import (
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
@@ -167,7 +168,7 @@ func (l *lab) report() *flow.Report {
 }
 
 func (l *lab) analyze(file []byte) *flow.Report {
-	d, err := decode.NewDecoder(bytes.NewReader(file), decode.Options{Keys: l.keys})
+	d, err := decode.NewDecoder(decode.Options{Keys: l.keys}, pcap.File{Reader: bytes.NewReader(file)})
 	a := flow.NewAnalyzer(false)
 	for err == nil {
 		var p *decode.Packet

@@ -17,6 +17,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
@@ -216,7 +217,7 @@ func TestWiresharkDissectorAgrees(t *testing.T) {
 	sealed.A.Raw(append([]byte{2}, make([]byte, 63)...)) // neither wire
 	file := dt.File(append(dt.Trains(dt.Sample()), sealed.Datagrams...))
 
-	d, err := decode.NewDecoder(bytes.NewReader(file), decode.Options{})
+	d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: bytes.NewReader(file)})
 	if err != nil {
 		t.Fatal(err)
 	}

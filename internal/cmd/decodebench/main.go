@@ -1,7 +1,7 @@
 //go:build linux
 
 // Decodebench times "rxdping decode --summary" on a growing capture, beside tshark,
-// and gives the peak memory of each. It removes the capture when it is done.
+// and gives the peak memory of each. The capture has no name, so it is never left behind.
 //
 //	go build ./cmd/rxdping
 //	go run ./internal/cmd/decodebench -traffic bulk
@@ -11,16 +11,19 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"fmt"
+	"io"
+	"log"
 	"math"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
 	"syscall"
 	"time"
+
+	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
+	"github.com/udpfab/udpfab/internal/wire"
 )
 
 var (
@@ -30,73 +33,122 @@ var (
 	limit   = flag.Duration("tshark", 5*time.Minute, "when to cut tshark off; 0 leaves it out")
 )
 
+const (
+	burst     = 16 // packets to an ack
+	lossEvery = 12 // bursts
+
+	pcapHeaderLen = 24
+	row           = "%-8v %-8v %8v %10v %8v %12v\n"
+)
+
 func main() {
 	flag.Parse()
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := measure(ctx)
-	stop()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "measure:", err)
-		os.Exit(1)
+	t, ok := traffics[*kind]
+	if !ok {
+		log.Fatalf("-traffic %q: want bulk, small or flows", *kind)
+	}
+	file, err := os.CreateTemp("", "measure-*.pcap")
+	check(err)
+	check(os.Remove(file.Name()))
+	path := fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), file.Fd())
+	defer file.Close()
+
+	fmt.Printf(row, "program", "traffic", "file MB", "packets", "seconds", "peak RSS MB")
+	for _, part := range []int64{4, 2, 1} {
+		t.grow(file, *size*1e6/part)
+		check(file.Sync()) // or writing back would be timed too
+		out := t.run(context.Background(), *rxdping, "decode", "--summary", "--json", path)
+		var got counts
+		lines := bytes.Split(bytes.TrimSpace(out), []byte("\n"))
+		check(json.Unmarshal(lines[len(lines)-1], &got))
+		if got != t.counts {
+			check(fmt.Errorf("the summary has %+v, and the capture %+v", got, t.counts))
+		}
+	}
+	if *limit > 0 {
+		ctx, cancel := context.WithTimeout(context.Background(), *limit)
+		defer cancel()
+		t.run(ctx, "tshark", "-r", path, "-q", "-z", "conv,udp")
 	}
 }
 
-func measure(ctx context.Context) error {
-	t, err := newTraffic(*kind)
+func check(err error) {
 	if err != nil {
-		return err
+		log.Fatal(err)
 	}
-	file, err := os.CreateTemp("", "measure-*.pcap")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	defer file.Close()
+}
 
-	const row = "%-8v %-8v %8v %10v %8v %12v\n"
-	fmt.Printf(row, "program", "traffic", "file MB", "packets", "seconds", "peak RSS MB")
-	// run prints a program's row, and returns its output. Only tshark is ever cut off.
-	run := func(ctx context.Context, program string, args ...string) ([]byte, error) {
-		var stderr bytes.Buffer
-		cmd, start := exec.CommandContext(ctx, program, args...), time.Now()
-		cmd.Stderr = &stderr
-		out, err := cmd.Output()
-		seconds := fmt.Sprintf("%.2f", time.Since(start).Seconds())
-		if cmd.ProcessState != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			seconds = ">" + seconds
-		} else if err != nil {
-			return nil, fmt.Errorf("%s: %w\n%s", program, err, &stderr)
-		}
-		// Linux starts a child's peak at its parent's, so this is an upper bound.
-		peak := float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024
-		fmt.Printf(row, filepath.Base(program), *kind, t.written/1e6, t.packets, seconds, math.Round(peak/1e6))
-		return out, nil
+// run prints the row of a program, which ctx may cut off, and returns its output.
+func (t *traffic) run(ctx context.Context, program string, args ...string) []byte {
+	var stderr bytes.Buffer
+	cmd, start := exec.CommandContext(ctx, program, args...), time.Now()
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	seconds := fmt.Sprintf("%.2f", time.Since(start).Seconds())
+	if cmd.ProcessState != nil && ctx.Err() != nil {
+		seconds = ">" + seconds
+	} else if err != nil {
+		log.Fatalf("%s: %v\n%s", program, err, &stderr)
 	}
-	for _, part := range []int64{4, 2, 1} {
-		if err := t.grow(ctx, file, *size*1e6/part); err != nil {
-			return err
+	// Linux starts a child's peak at its parent's, so this is an upper bound.
+	peak := float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024
+	fmt.Printf(row, filepath.Base(program), *kind, t.written/1e6, t.Packets, seconds, math.Round(peak/1e6))
+	return out
+}
+
+// counts are what a summary must find.
+type counts struct{ Packets, Messages, Retransmits int }
+
+// A traffic writes scripted conversations.
+type traffic struct {
+	size    uint64 // of a message
+	flows   int
+	scripts []*dt.Script
+	bursts  int
+	now     time.Duration
+	written int64
+	counts
+}
+
+var traffics = map[string]traffic{"bulk": {size: 1400, flows: 1}, "small": {size: 64, flows: 1}, "flows": {size: 1400, flows: 8000}}
+
+// grow writes until the capture has size bytes.
+func (t *traffic) grow(file io.Writer, size int64) {
+	for ; t.written < size; t.bursts++ {
+		b := dt.File(t.playBurst())
+		if t.written > 0 {
+			b = b[pcapHeaderLen:]
 		}
-		if err := file.Sync(); err != nil { // or writing back would be timed too
-			return err
-		}
-		out, err := run(ctx, *rxdping, "decode", "--summary", "--json", file.Name())
-		if err != nil {
-			return err
-		}
-		var got struct{ Packets, Messages, Retransmits int }
-		lines := bytes.Split(bytes.TrimSpace(out), []byte("\n"))
-		if err := json.Unmarshal(lines[len(lines)-1], &got); err != nil {
-			return err
-		}
-		if got.Packets != t.packets || got.Messages != t.messages || got.Retransmits != t.resends {
-			return fmt.Errorf("the summary has %+v, and the capture %d, %d and %d", got, t.packets, t.messages, t.resends)
-		}
+		_, err := file.Write(b)
+		check(err)
+		t.written += int64(len(b))
 	}
-	if *limit == 0 {
-		return nil
+}
+
+func (t *traffic) playBurst() []dt.Datagram {
+	if t.bursts < t.flows {
+		t.scripts = append(t.scripts, dt.NewScript(fmt.Sprintf("10.0.0.1:%d", 50000+t.bursts), "10.0.0.2:7471"))
 	}
-	ctx, cancel := context.WithTimeout(ctx, *limit)
-	defer cancel()
-	_, err = run(ctx, "tshark", "-r", file.Name(), "-q", "-z", "conv,udp")
-	return err
+	s := t.scripts[t.bursts%t.flows]
+	s.Now = t.now
+	if t.bursts < t.flows {
+		s.A.Open(false)
+	}
+	start, offset, message := s.A.Next, s.A.Lanes[wire.Requests], dt.Record(wire.Message, t.size)
+	for range burst {
+		s.Wait(2 * time.Microsecond)
+		s.A.Send(s.A.Records(message))
+	}
+	s.Wait(20 * time.Microsecond)
+	if t.bursts%lossEvery == 0 {
+		start++
+		s.B.Send(dt.Ack(start, s.A.Next))
+		s.A.Send(dt.Chunk(wire.Requests, true, 0, offset, 0, dt.Encode(message)))
+		t.Retransmits++
+	}
+	s.B.Send(dt.Ack(start, s.A.Next))
+	played := s.Datagrams
+	t.now, s.Datagrams = s.Now, nil
+	t.Packets, t.Messages = t.Packets+len(played), t.Messages+burst
+	return played
 }

@@ -49,7 +49,7 @@ func Draw(w io.Writer, flows []*flow.Report) error {
 	if c.dir == nil {
 		return errors.New("there are no rxd packets to plot")
 	}
-	c.unit, c.unitName = timeUnit(c.flow.End - c.flow.Start)
+	c.unit, c.unitName = timeUnit(time.Duration(c.flow.Duration))
 	panels := []*plot.Plot{c.sequence(), c.roundTrips(), c.goodput()}
 	panels[2].X.Label.Text = "time since the capture began (" + c.unitName + ")"
 	canvas := vgsvg.New(width, height)
@@ -95,11 +95,11 @@ func (c *chart) panel(label string, named bool) *plot.Plot {
 	p.Y.Label.Text, p.Y.Label.Padding = label, 6
 	p.Legend.Top, p.Legend.Left, p.Legend.XOffs, p.Legend.YOffs = true, true, 8, -4
 	for _, f := range c.flow.Findings {
-		if f.For > 0 {
-			b := band{from: c.x(f.At), to: c.x(f.At + f.For)}
+		if at, d := time.Duration(f.At), time.Duration(f.For); d > 0 {
+			b := band{from: c.x(at), to: c.x(at + d)}
 			p.Add(b)
 			if named {
-				p.Legend.Add(strings.ReplaceAll(string(f.Kind), "_", " ")+", "+decode.Duration(f.For), b)
+				p.Legend.Add(strings.ReplaceAll(string(f.Kind), "_", " ")+", "+decode.Duration(d), b)
 			}
 		}
 	}
@@ -111,15 +111,12 @@ func (c *chart) panel(label string, named bool) *plot.Plot {
 
 // scatter adds a series to p, with its values divided by unit, and to the legend if it has a name.
 func (c *chart) scatter(p *plot.Plot, name string, series flow.Series, unit float64, style draw.GlyphStyle) {
-	if len(series.Points) == 0 {
-		return
-	}
 	s := &plotter.Scatter{GlyphStyle: style}
 	for _, pt := range series.Points {
 		s.XYs = append(s.XYs, plotter.XY{X: c.x(pt.At), Y: pt.Value / unit})
 	}
 	p.Add(s)
-	if name != "" {
+	if name != "" && len(s.XYs) > 0 {
 		p.Legend.Add(name, s)
 	}
 }
@@ -170,7 +167,7 @@ func (c *chart) arrange(page draw.Canvas, panels []*plot.Plot, shares []vg.Lengt
 	page.SetColor(color.White)
 	page.Fill(page.Path())
 	page = draw.Crop(page, 10, -16, 8, -8)
-	from, to := c.x(c.flow.Start), c.x(c.flow.End)
+	from, to := c.x(time.Duration(c.flow.Start)), c.x(time.Duration(c.flow.Start+c.flow.Duration))
 	margin := max((to-from)/100, math.Abs(to)*1e-9, 1e-3)
 	var rows [][]*plot.Plot
 	for _, p := range panels {

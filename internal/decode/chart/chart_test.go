@@ -13,13 +13,14 @@ import (
 	"github.com/udpfab/udpfab/internal/decode"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 )
 
 // labels draws a capture, and returns the text in the picture.
 func labels(t *testing.T, ds []dt.Datagram) (texts []string) {
 	t.Helper()
 	a := flow.NewAnalyzer(true)
-	d, err := decode.NewDecoder(bytes.NewReader(dt.File(ds)), decode.Options{})
+	d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: bytes.NewReader(dt.File(ds))})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -78,7 +79,7 @@ func TestDrawsLittleOrNothing(t *testing.T) {
 func FuzzDraw(f *testing.F) {
 	f.Add(dt.Format{Snap: 100}.Section([]uint16{101}, dt.Frames(dt.Sample()[:16], func(ip []byte) []byte { return ip })))
 	f.Fuzz(func(t *testing.T, file []byte) {
-		d, err := decode.NewDecoder(bytes.NewReader(file), decode.Options{})
+		d, err := decode.NewDecoder(decode.Options{}, pcap.File{Reader: bytes.NewReader(file)})
 		if err != nil {
 			return
 		}

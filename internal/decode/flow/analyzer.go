@@ -12,8 +12,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/decode/recent"
 )
 
 const (
@@ -64,10 +64,10 @@ type Analyzer struct {
 	flows   []*flow
 	sides   map[[2]End]*side // by sender and receiver
 	streams map[uint64]*stream
-	// senders has the side that will put each id of a handshake in its Session
+	// origins has the side that will put each id of a handshake in its Session
 	// field. It finds that side whatever a NAT has done to the addresses.
-	senders recent.Map[uint64, *side]
-	bodies  recent.Map[bodyKey, *rangeSet]
+	origins container.Recent[uint64, origin]
+	bodies  container.Recent[bodyKey, *rangeSet]
 	limit   limits
 	skipped uint64
 
@@ -77,7 +77,7 @@ type Analyzer struct {
 // NewAnalyzer returns an Analyzer, which keeps a Trace of each direction if asked to.
 func NewAnalyzer(traces bool) *Analyzer {
 	a := &Analyzer{sides: make(map[[2]End]*side), streams: make(map[uint64]*stream)}
-	a.bodies.Limit, a.senders.Limit = 1<<14, 2*MaxFlows
+	a.bodies.Limit, a.origins.Limit = 1<<14, 2*MaxFlows
 	if traces {
 		a.limit.points = maxPoints
 	}
@@ -87,26 +87,29 @@ func NewAnalyzer(traces bool) *Analyzer {
 // A flow is all that passed between two ends, over any number of sessions and rails.
 type flow struct {
 	Report
-	sides   [2]*side // the first spoke first
-	offers  []offer
-	tls     run  // the packets of a TLS handshake
-	copied  bool // some of its packets were seen at more than one point
-	untimed bool // the capture has no time for some of its packets
+	start, end time.Duration
+	sides      [2]*side // the first spoke first
+	tls        run      // the packets of a TLS handshake
+	copied     bool     // some of its packets were seen at more than one point
+	untimed    bool     // the capture has no time for some of its packets
 }
 
 // Add takes the next packet, and does not keep it.
 func (a *Analyzer) Add(p *decode.Packet) {
-	if p.Copy || p.ICMP != nil {
-		a.addToKnownFlow(p)
-		return
+	switch s := a.sender(p); {
+	case s == nil:
+	case !p.Copy && p.ICMP == nil:
+		a.addFirstSighting(s, p)
+	case !p.Copy:
+		s.bounced(p)
+	case p.ICMP == nil && p.Err == nil:
+		a.addCopy(s, p)
 	}
-	s := a.sender(p)
-	if s == nil {
-		a.skipped++
-		return
-	}
+}
+
+func (a *Analyzer) addFirstSighting(s *side, p *decode.Packet) {
 	s.flow.untimed = s.flow.untimed || p.Untimed
-	s.flow.End = max(s.flow.End, p.Elapsed)
+	s.flow.end = max(s.flow.end, p.Elapsed)
 	s.place = p.Place
 	s.Packets++
 	s.WireBytes += uint64(p.Len)
@@ -122,22 +125,6 @@ func (a *Analyzer) Add(p *decode.Packet) {
 	}
 }
 
-// addToKnownFlow takes a copy or an ICMP error, neither of which starts a flow.
-func (a *Analyzer) addToKnownFlow(p *decode.Packet) {
-	s := a.sideBySession(p)
-	if s == nil {
-		src, dst := ends(p)
-		s = a.sides[[2]End{src, dst}]
-	}
-	switch {
-	case s == nil, p.Err != nil:
-	case p.ICMP == nil:
-		a.addCopy(s, p)
-	case !p.Copy:
-		s.bounced(p)
-	}
-}
-
 // ends returns the sender and the receiver that p names.
 func ends(p *decode.Packet) (src, dst End) {
 	src, dst = End{Addr: p.Src}, End{Addr: p.Dst}
@@ -148,15 +135,16 @@ func ends(p *decode.Packet) (src, dst End) {
 }
 
 // sender returns the side that sent p, or nil if there is no room for its flow.
+// Neither a copy nor an ICMP error starts a flow.
 func (a *Analyzer) sender(p *decode.Packet) *side {
 	if s := a.sideBySession(p); s != nil {
 		return s
 	}
 	src, dst := ends(p)
-	if s := a.sides[[2]End{src, dst}]; s != nil {
+	s := a.sides[[2]End{src, dst}]
+	if s != nil || p.Copy || p.ICMP != nil {
 		return s
 	}
-	var s *side
 	for _, key := range [...][2]End{{src.wildcard(), dst}, {src, dst.wildcard()}} {
 		if old := a.sides[key]; old != nil && old.From == key[0] && old.To == key[1] {
 			s = old
@@ -164,6 +152,7 @@ func (a *Analyzer) sender(p *decode.Packet) *side {
 	}
 	if s == nil {
 		if len(a.flows) == MaxFlows {
+			a.skipped++
 			return nil
 		}
 		s = a.newFlow(p).sides[0]
@@ -174,7 +163,7 @@ func (a *Analyzer) sender(p *decode.Packet) *side {
 }
 
 func (a *Analyzer) newFlow(p *decode.Packet) *flow {
-	f := &flow{Report: Report{Wire: p.Wire, Start: p.Elapsed, End: p.Elapsed}, sides: [2]*side{{}, {}}}
+	f := &flow{Report: Report{Type: "flow", Wire: p.Wire, Findings: []Finding{}}, start: p.Elapsed, end: p.Elapsed, sides: [2]*side{{}, {}}}
 	for i, s := range f.sides {
 		*s = side{flow: f, peer: f.sides[1-i], limit: &a.limit, incidents: make(map[Kind]incident)}
 	}

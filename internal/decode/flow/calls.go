@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
@@ -17,8 +18,8 @@ const (
 	otherMethods = "(other)"
 	// A server is slow if it takes this long between a request and the start of its answer.
 	minSlowCall = 250 * time.Millisecond
-	// A frameReader keeps so many segments that it cannot use yet, and all readers so many bytes.
-	maxHeld, maxHeldBytes = 256, 8 << 20
+	// A frameReader keeps bytes that it cannot use yet up to so far ahead, and all readers so many.
+	maxAhead, maxHeldBytes = 1 << 20, 8 << 20
 	// frameStart covers the method of an open frame, and the code and text of a status.
 	frameStart = callwire.MaxText + 2*callwire.MaxHead
 )
@@ -51,57 +52,35 @@ const canceled = "canceled"
 
 // A frameReader finds the frames of a call in one direction, whatever the order of their segments.
 type frameReader struct {
-	next uint64         // where the next frame starts
-	held []wire.Segment // those that reach beyond it, by offset
+	next uint64                     // where the next frame starts
+	held []byte                     // from there on
+	have container.RangeSet[uint64] // the offsets that segments have filled
 }
 
 // read takes a segment, and calls found for each frame that it can then read the start of.
-func (r *frameReader) read(f *wire.Segment, heldBytes *int, found func(callwire.Kind, []byte)) {
-	if f.Offset+uint64(len(f.Data)) <= r.next || f.Offset > r.next && (len(r.held) >= maxHeld || *heldBytes >= maxHeldBytes) {
+func (r *frameReader) read(f *wire.Segment, hasRoom bool, found func(callwire.Kind, []byte)) {
+	from, end := max(f.Offset, r.next), f.Offset+uint64(len(f.Data))
+	if from >= end || from > r.next && (!hasRoom || end-r.next > maxAhead || len(r.have) >= maxRanges) {
 		return
 	}
-	at, repeat := slices.BinarySearchFunc(r.held, f.Offset, func(s wire.Segment, offset uint64) int { return cmp.Compare(s.Offset, offset) })
-	if repeat && len(f.Data) <= len(r.held[at].Data) || len(r.held) >= 2*maxHeld {
-		return
-	}
-	r.held = slices.Insert(r.held, at, wire.Segment{Offset: f.Offset, Data: bytes.Clone(f.Data)})
-	*heldBytes += len(f.Data)
-	for {
-		b := r.peek()
+	r.held = append(r.held, make([]byte, max(int(end-r.next)-len(r.held), 0))...)
+	copy(r.held[from-r.next:], f.Data[from-f.Offset:])
+	r.have.Add(from, end)
+	before := r.next
+	for r.have.Contains(r.next) {
+		b := r.held[:r.have[0].Hi-r.next]
 		kind, size, start, _ := callwire.ParseHead(b)
 		if start == 0 || kind != callwire.KindMessage && uint64(len(b)-start) < min(size, frameStart) {
-			return
-		}
-		found(kind, b[start:][:min(size, uint64(len(b)-start))])
-		r.next += uint64(start) + min(size, wire.MaxInt)
-		for len(r.held) > 0 && r.held[0].Offset+uint64(len(r.held[0].Data)) <= r.next {
-			*heldBytes -= len(r.held[0].Data)
-			r.held = slices.Delete(r.held, 0, 1)
-		}
-	}
-}
-
-// peek returns the bytes from next on, up to a gap or to enough for any frame.
-func (r *frameReader) peek() (b []byte) {
-	for _, s := range r.held {
-		at := r.next + uint64(len(b))
-		if s.Offset > at || len(b) >= callwire.MaxHead+frameStart {
 			break
 		}
-		if rest := s.Data[min(at-s.Offset, uint64(len(s.Data))):]; b == nil {
-			b = slices.Clip(rest)
-		} else {
-			b = append(b, rest...)
-		}
+		found(kind, b[start:][:min(size, uint64(len(b)-start))])
+		length := uint64(start) + min(size, wire.MaxInt)
+		r.next, r.held = r.next+length, r.held[min(length, uint64(len(r.held))):]
+		r.have.Remove(0, r.next)
 	}
-	return b
-}
-
-func (r *frameReader) release(heldBytes *int) {
-	for _, s := range r.held {
-		*heldBytes -= len(s.Data)
+	if r.next > before {
+		r.held = bytes.Clone(r.held) // This frees what has been read.
 	}
-	r.held = nil
 }
 
 func (a *Analyzer) callSegment(p *pipe, f *wire.Segment, now time.Duration) {
@@ -118,7 +97,9 @@ func (a *Analyzer) callSegment(p *pipe, f *wire.Segment, now time.Duration) {
 	if fromCaller && c.named {
 		return
 	}
-	p.halves[f.ID&1].frames.read(f, &a.heldBytes, func(kind callwire.Kind, payload []byte) {
+	frames := &p.halves[f.ID&1].frames
+	others := a.heldBytes - len(frames.held)
+	frames.read(f, a.heldBytes < maxHeldBytes, func(kind callwire.Kind, payload []byte) {
 		// A long frame is cut short here, but its first fields are set all the same.
 		switch {
 		case fromCaller && kind == callwire.KindOpen && !c.named:
@@ -131,6 +112,7 @@ func (a *Analyzer) callSegment(p *pipe, f *wire.Segment, now time.Duration) {
 			c.outcome = cmp.Or(c.outcome, decode.DescribeStatus(&status))
 		}
 	})
+	a.heldBytes = others + len(frames.held)
 }
 
 // abort takes a status by which either side resets the pipe.

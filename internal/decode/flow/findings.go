@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
-	"github.com/udpfab/udpfab/internal/wire"
 )
 
 // A Kind is a kind of finding. docs/debugging.md says what to do about each.
@@ -45,11 +44,12 @@ const (
 
 // A Finding is something that went wrong in a flow.
 type Finding struct {
-	Kind Kind
-	Text string
+	Kind Kind   `json:"kind"`
+	Text string `json:"text"`
 	// At is when it happened, since the capture began, and For is how long it
 	// lasted. A finding about the whole flow is at the flow's start.
-	At, For time.Duration
+	At  Seconds `json:"at_s"`
+	For Seconds `json:"duration_s,omitempty"`
 }
 
 // A healthy flow has a little of everything. These say how much is a finding.
@@ -78,13 +78,13 @@ func (f *flow) judge(end time.Duration) {
 			clock(f.tls.first))
 	}
 	if mixed, ok := f.mixedUp(); ok {
-		f.Findings = append(slices.DeleteFunc(f.Findings, func(f Finding) bool { return f.Kind.needsOrder() }), mixed)
+		f.Findings = append(slices.DeleteFunc(f.Findings, func(f Finding) bool { return slices.Contains(needOrder, f.Kind) }), mixed)
 	}
 	slices.SortStableFunc(f.Findings, func(a, b Finding) int { return cmp.Compare(a.At, b.At) })
 }
 
 func (s *side) find(kind Kind, at, d time.Duration, format string, args ...any) {
-	s.flow.Findings = append(s.flow.Findings, Finding{Kind: kind, Text: fmt.Sprintf(format, args...), At: at, For: d})
+	s.flow.Findings = append(s.flow.Findings, Finding{Kind: kind, Text: fmt.Sprintf(format, args...), At: Seconds(at), For: Seconds(d)})
 }
 
 // when returns a remark if it applies, and otherwise "".
@@ -121,8 +121,8 @@ func (in incident) again() string {
 
 // answers finds a peer that does not answer.
 func (s *side) answers(end time.Duration) {
-	first, w := s.flow.Start, s.wait
-	ignored, span := s.ignored(w.latest), s.flow.End-first
+	first, w := s.flow.start, s.wait
+	ignored, span := s.ignored(w.latest), s.flow.end-first
 	switch tried := decode.Count(s.Packets, "packet"); {
 	case s.peer.Packets > 0:
 	case s.openings == s.Packets && (s.Packets > 1 || end-first > time.Second), ignored && 2*s.Resends >= s.Packets:
@@ -182,8 +182,8 @@ func (s *side) unheard() {
 // stalls finds a receiver that holds its sender back.
 func (s *side) stalls() {
 	if s.fabric != nil {
-		s.note(WindowClosed, s.fabric.window.end(s.flow.End, true))
-		s.note(CreditStall, s.fabric.busy.end(s.flow.End, true))
+		s.note(WindowClosed, s.fabric.window.end(s.flow.end, true))
+		s.note(CreditStall, s.fabric.busy.end(s.flow.end, true))
 	}
 	for _, k := range [...]struct {
 		kind              Kind
@@ -194,7 +194,7 @@ func (s *side) stalls() {
 		{WindowClosed, "the window to open", ", which it never did", "refused an operation, for a bad key, range or right, or for want of room"},
 	} {
 		in := s.incidents[k.kind]
-		if in.count == 0 || !in.isLong(s.flow.End-s.flow.Start) && k.kind != WindowClosed {
+		if in.count == 0 || !in.isLong(s.flow.end-s.flow.start) && k.kind != WindowClosed {
 			continue
 		}
 		s.find(k.kind, in.at, in.longest, "%v stalled %s waiting for %s at %s%s%s: %v %s",
@@ -227,39 +227,10 @@ func (s *side) events() {
 	}
 }
 
-// mtu finds a limit on size, and returns how many lost packets that explains.
-func (s *side) mtu() uint64 {
-	headers := 48
-	if s.From.Addr.Addr().Is4() {
-		headers = 28
-	}
-	if p := s.stuck(); p != nil && s.fabric.repeats >= minEvents {
-		s.find(MTU, p.at, 0, "packets of %d bytes (%d with IP and UDP headers) never arrive at %v, though smaller ones do: the path's MTU is too small for this wire, which cannot adapt",
-			p.size, int(p.size)+headers, s.To)
-		return 0
-	}
-	l, ok := s.sizes.limit()
-	if !ok {
-		return 0
-	}
-	if l.size <= wire.BaseMTU && l.carried < wire.MinMTU {
-		s.find(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
-			clock(l.at), l.size, l.size+headers, s.To, l.packets, l.carried, wire.MinMTU)
-		return l.data
-	}
-	effect := "they were only probes, and the sender keeps to smaller packets"
-	if l.data > 0 {
-		effect = fmt.Sprintf("%d of them had data, from %s on", l.data, clock(l.at))
-	}
-	s.find(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
-		l.size, l.size+headers, s.To, l.carried, l.packets, effect)
-	return l.data
-}
-
 // network finds packets that are lost, marked, reordered or duplicated. It leaves
 // out as many losses as were oversize, since those have their own finding.
 func (s *side) network(oversize uint64) {
-	first, total := s.flow.Start, s.Packets+s.lostBefore+s.gaps
+	first, total := s.flow.start, s.Packets+s.lostBefore+s.gaps
 	many := func(n uint64) bool { return n >= minEvents && float64(n) >= minShare*float64(total) }
 	share := func(n uint64) string {
 		return fmt.Sprintf("%d of %d packets to %v (%.1f%%)", n, total, s.To, 100*float64(n)/float64(total))

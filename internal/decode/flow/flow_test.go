@@ -22,7 +22,7 @@ const us, ms = time.Microsecond, time.Millisecond
 
 func feed(t testing.TB, a *Analyzer, files ...pcap.File) time.Duration {
 	t.Helper()
-	d, err := decode.Merge(files, decode.Options{})
+	d, err := decode.NewDecoder(decode.Options{}, files...)
 	for err == nil {
 		var p *decode.Packet
 		p, err = d.Next()

@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -62,27 +63,20 @@ func (s *side) icmp() {
 			s.find(PortClosed, b.first, 0, "%v reported that its port %d is closed (ICMP, %s): nothing listens there, or the host's firewall rejects the port",
 				b.From, b.about.Port(), times)
 		default:
-			s.find(Unreachable, b.first, 0, "%v reported %q for %s (ICMP, %s): %s", b.From, b.Problem, subject, times, b.meaning())
+			meaning := cmp.Or(meanings[b.Problem], fmt.Sprintf("the error has type %d and code %d", b.Type, b.Code))
+			if b.Problem == pcap.PortUnreachable && b.Tunnel != "" {
+				meaning = "the tunnel's far end is not set up, or a firewall rejects it"
+			}
+			s.find(Unreachable, b.first, 0, "%v reported %q for %s (ICMP, %s): %s", b.From, b.Problem, subject, times, meaning)
 		}
 	}
 }
 
-// meaning says what usually causes the error.
-func (b *bounce) meaning() string {
-	switch b.Problem {
-	case pcap.PortUnreachable:
-		if b.Tunnel != "" {
-			return "the tunnel's far end is not set up, or a firewall rejects it"
-		}
-		return "a firewall there rejects them, or it forwards the port and nothing listens behind it"
-	case pcap.HostUnreachable:
-		return "the host is down, or there is no route to it"
-	case pcap.NetworkUnreachable:
-		return "it has no route to that network"
-	case pcap.Prohibited:
-		return "a firewall or a route there rejects them"
-	case pcap.HopsExceeded:
-		return "look for a routing loop"
-	}
-	return fmt.Sprintf("the error has type %d and code %d", b.Type, b.Code)
+// meanings say what usually causes an error.
+var meanings = map[pcap.Problem]string{
+	pcap.PortUnreachable:    "a firewall there rejects them, or it forwards the port and nothing listens behind it",
+	pcap.HostUnreachable:    "the host is down, or there is no route to it",
+	pcap.NetworkUnreachable: "it has no route to that network",
+	pcap.Prohibited:         "a firewall or a route there rejects them",
+	pcap.HopsExceeded:       "look for a routing loop",
 }

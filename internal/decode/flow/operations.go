@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
@@ -14,7 +15,7 @@ type operations struct {
 	credit stall // from a Blocked record to the next Credit
 	tight  bool  // the latest Credit said that no more will come for now
 
-	announced map[uint64]struct{} // messages that await a Grant
+	announced []uint64 // messages that await a Grant
 	grant     stall
 	squeezed  bool // some were announced only for want of credit
 }
@@ -80,7 +81,11 @@ func (st *stream) record(r *decode.Record, now time.Duration) {
 	case wire.Announce:
 		s.Messages++
 		st.progress(now)
-		st.announce(r, now)
+		if len(st.announced) < s.limit.ranges {
+			st.announced = append(st.announced, r.Offset)
+			st.squeezed = st.squeezed || st.tight && r.Len <= wire.MaxEager
+			st.grant.begin(now)
+		}
 	case wire.Write:
 		s.Writes++
 		st.progress(now)
@@ -117,23 +122,13 @@ func (st *stream) progress(now time.Duration) {
 	st.credit.since, st.grant.since = now, now
 }
 
-func (st *stream) announce(r *decode.Record, now time.Duration) {
-	if st.announced == nil {
-		st.announced = make(map[uint64]struct{})
-	}
-	if len(st.announced) < st.side.limit.ranges {
-		st.announced[r.Offset] = struct{}{}
-		st.squeezed = st.squeezed || st.tight && r.Len <= wire.MaxEager
-		st.grant.begin(now)
-	}
-}
-
 // resolve notes that the operation at id no longer waits for a Grant.
 func (st *stream) resolve(id uint64, now time.Duration) {
-	if _, ok := st.announced[id]; !ok {
+	i := slices.Index(st.announced, id)
+	if i < 0 {
 		return
 	}
-	delete(st.announced, id)
+	st.announced = slices.Delete(st.announced, i, i+1)
 	st.endGrantStall(now, false)
 	if len(st.announced) > 0 {
 		st.grant.begin(now)

@@ -180,7 +180,8 @@ func (a *Analyzer) settle(p *pipe, now time.Duration, whole bool) {
 		h := &p.halves[i]
 		h.stall.active = h.stall.active && whole
 		h.unblock(now, true)
-		h.frames.release(&a.heldBytes)
+		a.heldBytes -= len(h.frames.held)
+		h.frames = frameReader{}
 		if h.stalls.isLong(now - p.first) {
 			h.stalls.detail = p.name()
 			s.readerStalls = append(s.readerStalls, h.stalls)

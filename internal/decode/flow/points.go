@@ -2,6 +2,7 @@ package flow
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -104,7 +105,7 @@ func (s *side) startStations() {
 	if s.rtt.n > 0 {
 		at := s.station(s.place.Interface)
 		at.packetHops, at.ackHops, at.timing = s.place.Hops, s.peer.place.Hops, s.timing
-		at.rtt.buckets, at.trace.Points = slices.Clone(s.rtt.buckets), slices.Clone(s.trace.Points)
+		at.rtt.counts, at.trace.Points = maps.Clone(s.rtt.counts), slices.Clone(s.trace.Points)
 	}
 }
 
@@ -186,22 +187,68 @@ func (f *flow) mixedUp() (Finding, bool) {
 	doubled := func(s *side) bool { return s.Duplicates >= minEvents && 5*s.Duplicates >= s.Packets }
 	switch strays, duplicates := a.strays+b.strays, a.Duplicates+b.Duplicates; {
 	case strays >= minEvents && 2*strays >= duplicates:
-		return Finding{Kind: ClocksDiffer, At: f.Start, Text: fmt.Sprintf(
+		return Finding{Kind: ClocksDiffer, At: Seconds(f.start), Text: fmt.Sprintf(
 			"%d packets were captured at two points whose clocks differ too much to match them up. %s; decode each point's capture alone",
 			strays, leftOut)}, true
 	case doubled(a) && doubled(b):
-		return Finding{Kind: Duplication, At: f.Start, Text: fmt.Sprintf(
+		return Finding{Kind: Duplication, At: Seconds(f.start), Text: fmt.Sprintf(
 			"%d of %d packets, in both directions, repeat an earlier one: two captures were joined, or the network duplicates packets. %s; if there were two captures, decode each alone",
 			duplicates, a.Packets+b.Packets, leftOut)}, true
 	}
 	return Finding{}, false
 }
 
-// needsOrder reports whether findings of this kind rest on the order and times of packets.
-func (k Kind) needsOrder() bool {
-	switch k {
-	case Reordering, Duplication, Silence, StoppedAnswering, Restarted, RepliesLost, CreditStall, ReceiveStall, ReaderStall, SlowCall:
-		return true
+// needOrder has the kinds of finding that rest on the order and times of packets.
+var needOrder = []Kind{Reordering, Duplication, Silence, StoppedAnswering, Restarted, RepliesLost, CreditStall, ReceiveStall, ReaderStall, SlowCall}
+
+// maxAddressPairs bounds Analyzer.sides, to which a NAT can add without end.
+const maxAddressPairs = 4 * MaxFlows
+
+// translate learns from a copy of a packet of s that a NAT gave it other
+// addresses. Replies to those addresses then belong to the same flow.
+func (a *Analyzer) translate(s *side, p *decode.Packet) {
+	src, dst := ends(p)
+	// Each further rail has addresses of its own, which are no translation.
+	if src == s.From && dst == s.To || p.Native.Path != 0 || s.From.isWildcard() || s.To.isWildcard() {
+		return
 	}
-	return false
+	if src != s.From && !src.isWildcard() {
+		s.Translated = src
+	}
+	if dst != s.To && !dst.isWildcard() {
+		s.peer.Translated = dst
+	}
+	other := a.sides[[2]End{src, dst}]
+	if other == s || other == nil && len(a.sides) >= maxAddressPairs {
+		return
+	}
+	if other != nil && other.flow != s.flow && other.Packets == 0 && s.peer.Packets == 0 {
+		a.join(s, other.peer)
+	}
+	a.sides[[2]End{src, dst}], a.sides[[2]End{dst, src}] = s, s.peer
+}
+
+// join makes one flow of two that each have only one direction. A capture that
+// begins in mid-session starts both before any copy shows that they belong together.
+func (a *Analyzer) join(s, reply *side) {
+	f, gone := s.flow, reply.flow
+	f.start, f.end = min(f.start, gone.start), max(f.end, gone.end)
+	f.untimed = f.untimed || gone.untimed
+	a.flows = slices.DeleteFunc(a.flows, func(other *flow) bool { return other == gone })
+
+	// Whatever led to one of the two empty sides must now lead to its replacement.
+	a.sides[[2]End{s.To, s.From}], a.sides[[2]End{reply.To, reply.From}] = reply, s
+	if reply.From != s.To {
+		reply.Translated = reply.From
+	}
+	reply.From, reply.To = s.To, s.From
+	reply.flow, reply.peer, s.peer = f, s, reply
+	f.sides = [2]*side{s, reply}
+	for _, end := range f.sides {
+		a.expect(end.peer, end.opening.key.id)
+	}
+	if len(s.streams) > 0 && len(reply.streams) > 0 {
+		ours, theirs := s.streams[len(s.streams)-1], reply.streams[len(reply.streams)-1]
+		ours.partner, theirs.partner = theirs, ours
+	}
 }

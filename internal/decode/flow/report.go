@@ -12,10 +12,12 @@ import (
 
 // A Report describes all that passed between two ends.
 type Report struct {
-	Wire       decode.Wire
-	Start, End time.Duration // since the capture began
-	Directions [2]*Direction // the first is from the end that spoke first
-	Findings   []Finding
+	Type       string        `json:"type"` // always "flow"
+	Wire       decode.Wire   `json:"wire"`
+	Start      Seconds       `json:"start_s"` // since the capture began
+	Duration   Seconds       `json:"duration_s"`
+	Directions [2]*Direction `json:"directions"` // the first is from the end that spoke first
+	Findings   []Finding     `json:"findings"`
 }
 
 // A Direction is what one end sent. Operations and bytes count once, however
@@ -70,6 +72,12 @@ func (m Micros) MarshalJSON() ([]byte, error) { return json.Marshal(float64(m) /
 
 func (m Micros) String() string { return decode.Duration(time.Duration(m)) }
 
+// Seconds is a duration that JSON shows in seconds.
+type Seconds time.Duration
+
+// MarshalJSON returns the number of seconds.
+func (s Seconds) MarshalJSON() ([]byte, error) { return json.Marshal(time.Duration(s).Seconds()) }
+
 func (f *flow) report(end time.Duration) *Report {
 	_, mixed := f.mixedUp()
 	for i, s := range f.sides {
@@ -93,30 +101,9 @@ func (f *flow) report(end time.Duration) *Report {
 		s.sortMethods()
 		f.Directions[i] = &s.Direction
 	}
+	f.Start, f.Duration = Seconds(f.start), Seconds(f.end-f.start)
 	f.judge(end)
 	return &f.Report
-}
-
-// MarshalJSON returns an object of type "flow".
-func (r *Report) MarshalJSON() ([]byte, error) {
-	type finding struct {
-		Kind Kind    `json:"kind"`
-		Text string  `json:"text"`
-		At   float64 `json:"at_s"`
-		For  float64 `json:"duration_s,omitempty"`
-	}
-	findings := make([]finding, len(r.Findings))
-	for i, f := range r.Findings {
-		findings[i] = finding{f.Kind, f.Text, f.At.Seconds(), f.For.Seconds()}
-	}
-	return json.Marshal(struct {
-		Type       string        `json:"type"`
-		Wire       decode.Wire   `json:"wire"`
-		Start      float64       `json:"start_s"`
-		Duration   float64       `json:"duration_s"`
-		Directions [2]*Direction `json:"directions"`
-		Findings   []finding     `json:"findings"`
-	}{"flow", r.Wire, r.Start.Seconds(), (r.End - r.Start).Seconds(), r.Directions, findings})
 }
 
 // String returns several lines, each with its end, that fit decode.Columns.
@@ -124,7 +111,7 @@ func (r *Report) String() string {
 	var b strings.Builder
 	d := r.Directions[0]
 	wire := fmt.Sprintf(" %s wire,%s", r.Wire, when(d.Sealed, " encrypted,"))
-	b.WriteString(decode.Wrap("", 1, d.From.String(), "<> "+d.To.String(), wire, decode.Duration(r.End-r.Start)+" from "+clock(r.Start)))
+	b.WriteString(decode.Wrap("", 1, d.From.String(), "<> "+d.To.String(), wire, decode.Duration(time.Duration(r.Duration))+" from "+clock(time.Duration(r.Start))))
 	for _, d := range r.Directions {
 		d.describe(&b, r.Wire)
 	}

@@ -22,25 +22,26 @@ const (
 	ackSize = wire.HeaderLen + wire.TagLen + 24
 )
 
-// An offer is a Welcome, which becomes a session if Data follows.
-type offer struct {
-	at                   time.Duration
-	initiator, responder uint64
-	private              bool
+// An origin is what a handshake tells of a stream, which exists only if Data follows.
+type origin struct {
+	side *side
+	// The rest comes from the Welcome.
+	wants    uint64 // the partner's id
+	welcomed time.Duration
+	opener   bool // the side sent the Hello
+	private  bool // the session stands beside the others of its ends
 }
 
 // A stream is one direction of a session on the native wire.
 type stream struct {
-	id      uint64 // the Session in its packets
-	side    *side
+	id      uint64  // the Session in its packets
 	partner *stream // the other direction, once seen
-	wants   uint64  // the partner's id, if the handshake was captured
+	origin
 
 	first, last time.Duration
 	paths       [wire.MaxPaths]*path
 	opaque      bool // the contents of its latest packet were hidden
 	goodbye     bool
-	private     bool // it stands beside the other sessions of its ends
 	operations
 	pipes
 
@@ -67,8 +68,8 @@ func (a *Analyzer) sideBySession(p *decode.Packet) *side {
 	var s *side
 	if st := a.streams[id]; st != nil {
 		s = st.side
-	} else if known, ok := a.senders.Get(id); ok && !known.From.isWildcard() && !known.To.isWildcard() {
-		s = known // a side with a wildcard is left to learn its address from this packet
+	} else if o, ok := a.origins.Get(id); ok && !o.side.From.isWildcard() && !o.side.To.isWildcard() {
+		s = o.side // a side with a wildcard is left to learn its address from this packet
 	}
 	if s != nil && fromPeer {
 		return s.peer
@@ -78,8 +79,9 @@ func (a *Analyzer) sideBySession(p *decode.Packet) *side {
 
 // expect notes that s will send packets with an id.
 func (a *Analyzer) expect(s *side, id uint64) {
-	if id != 0 {
-		a.senders.Put(id, s)
+	if o, _ := a.origins.Get(id); id != 0 {
+		o.side = s
+		a.origins.Put(id, o)
 	}
 }
 
@@ -102,9 +104,8 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 			s.peer.opening.answered = false
 		}
 	case wire.TypeWelcome:
-		a.expect(s.peer, n.Number)
 		s.peer.greeted(now)
-		s.flow.welcome(s, n, now)
+		a.welcome(s, n, now)
 	case wire.TypeRefuse:
 		s.peer.greeted(now)
 		s.peer.opening.answered = false // Anyone can forge a refusal, so its receiver rightly tries again.
@@ -119,22 +120,17 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 	}
 }
 
-func (f *flow) welcome(s *side, n *decode.NativePacket, now time.Duration) {
+func (a *Analyzer) welcome(s *side, n *decode.NativePacket, now time.Duration) {
 	if n.HasParams && n.Params.Query != 0 { // the Reset was stale or forged
 		for _, st := range s.peer.streams {
 			st.reset = st.reset && st.id != n.Params.Query
 		}
-		return
+	} else if n.Number != 0 { // or else it answers a query, and opens nothing
+		purpose, _ := wire.PurposeOf(n.Session)
+		private := n.Version > 1 && (purpose == wire.ForPrivate || purpose == wire.ForMember)
+		a.origins.Put(n.Session, origin{side: s, wants: n.Number, private: private})
+		a.origins.Put(n.Number, origin{side: s.peer, wants: n.Session, private: private, opener: true, welcomed: now})
 	}
-	if n.Number == 0 { // it answers a query, and opens nothing
-		return
-	}
-	if len(f.offers) == keptSessions {
-		f.offers = slices.Delete(f.offers, 0, 1)
-	}
-	purpose, _ := wire.PurposeOf(n.Session)
-	private := n.Version > 1 && (purpose == wire.ForPrivate || purpose == wire.ForMember)
-	f.offers = append(f.offers, offer{now, n.Session, n.Number, private})
 }
 
 // stream returns the stream with an id, which it starts if need be.
@@ -142,17 +138,11 @@ func (a *Analyzer) stream(s *side, id uint64, now time.Duration) *stream {
 	if st := a.streams[id]; st != nil {
 		return st
 	}
-	st := &stream{id: id, side: s, first: now}
-	for _, o := range s.flow.offers {
-		switch id {
-		case o.initiator:
-			st.wants, st.private = o.responder, o.private
-		case o.responder:
-			st.wants, st.private = o.initiator, o.private
-			if !o.private {
-				s.reopened(o.at)
-			}
-		}
+	st := &stream{id: id, first: now}
+	st.origin, _ = a.origins.Get(id)
+	st.side = s
+	if st.opener && !st.private {
+		s.reopened(st.welcomed)
 	}
 	for _, other := range slices.Backward(s.peer.streams) {
 		if other.partner == nil && (other.id == st.wants || st.wants == 0 && other.wants == 0) {
@@ -204,8 +194,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	if !h.saw(p) {
 		return
 	}
-	resend := n.Resend()
-	s.sending(now, n.Number, resend)
+	s.sending(now, n.Number, n.Resend)
 	if p.Marked() {
 		s.Marked++
 	}
@@ -227,9 +216,9 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 	}
 
 	switch fresh := a.chunks(st, p); {
-	case fresh || !allArrived && resend:
+	case fresh || !allArrived && n.Resend:
 		s.needless = run{}
-	case resend && n.HasChunkHeader():
+	case n.Resend && n.Placed:
 		s.needless.add(now)
 	}
 	switch {
@@ -266,7 +255,7 @@ func (a *Analyzer) finish(st *stream, end time.Duration) {
 	if st.reset {
 		end = st.resetAt
 	}
-	st.giveUp(min(end, st.side.flow.End))
+	st.giveUp(min(end, st.side.flow.end))
 	if st.closed() {
 		end = st.last
 	}

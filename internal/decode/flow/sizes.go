@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -93,4 +94,33 @@ func (z *sizes) limit() (sum lostSize, ok bool) {
 	// looks the same unless the sender went on with smaller ones.
 	wentOn := sum.carried >= wire.BaseMTU || sum.size <= wire.BaseMTU
 	return sum, sum.packets >= minOversize && wentOn && sum.carried < sum.size
+}
+
+// mtu finds a limit on size, and returns how many lost packets that explains.
+func (s *side) mtu() uint64 {
+	headers := 48
+	if s.From.Addr.Addr().Is4() {
+		headers = 28
+	}
+	if p := s.stuck(); p != nil && s.fabric.repeats >= minEvents {
+		s.find(MTU, p.at, 0, "packets of %d bytes (%d with IP and UDP headers) never arrive at %v, though smaller ones do: the path's MTU is too small for this wire, which cannot adapt",
+			p.size, int(p.size)+headers, s.To)
+		return 0
+	}
+	l, ok := s.sizes.limit()
+	if !ok {
+		return 0
+	}
+	if l.size <= wire.BaseMTU && l.carried < wire.MinMTU {
+		s.find(MTU, l.at, 0, "from %s on, no packet of %d bytes or more (%d with IP and UDP headers) arrives at %v: %d were lost, and the largest that arrived had %d bytes. rxd needs a path that carries packets of %d bytes, so raise the MTU",
+			clock(l.at), l.size, l.size+headers, s.To, l.packets, l.carried, wire.MinMTU)
+		return l.data
+	}
+	effect := "they were only probes, and the sender keeps to smaller packets"
+	if l.data > 0 {
+		effect = fmt.Sprintf("%d of them had data, from %s on", l.data, clock(l.at))
+	}
+	s.find(MTU, l.at, 0, "packets of %d bytes or more (%d with IP and UDP headers) never arrive at %v, and those of %d do: %d were lost; %s",
+		l.size, l.size+headers, s.To, l.carried, l.packets, effect)
+	return l.data
 }

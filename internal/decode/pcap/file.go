@@ -10,6 +10,7 @@ package pcap
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"encoding/binary"
 	"errors"
@@ -38,83 +39,66 @@ type frame struct {
 	iface     uint32
 	direction uint8 // in or out, if the file says
 	data      []byte
-	length    int // before the snap length applied
+	length    uint32 // before the snap length applied
 }
-
-// A format reads the next frame from one kind of file.
-type format func(*frame) error
 
 // An input lends the bytes of a file, without waiting for more than it is
 // asked for, so that a live capture is decoded as it arrives.
 type input struct {
-	r      *bufio.Reader
-	offset int64
+	*bufio.Reader
+	at, end int64 // where the current record starts, and how far the file is consumed
 }
 
-func newInput(r io.Reader) *input { return &input{r: bufio.NewReader(r)} }
-
-// makeRoom grows the buffer to hold n bytes, and to its full size once the file
-// is well under way. Many files can then wait their turn in little memory.
-func (in *input) makeRoom(n int) {
-	const underWay = 128 << 10
-	if in.offset > underWay {
-		n = maxRecord
-	}
-	if n > in.r.Size() {
-		in.r = bufio.NewReaderSize(in.r, min(2*n, maxRecord))
-	}
-}
-
-// start returns the first n bytes of a record without consuming them. It
+// start returns the first n bytes of the next record without consuming them. It
 // returns io.EOF if the file ends cleanly before the record.
 func (in *input) start(n int) ([]byte, error) {
-	b, err := in.r.Peek(n)
+	in.at = in.end
+	b, err := in.Peek(n)
 	if len(b) == 0 && errors.Is(err, io.EOF) {
 		return nil, io.EOF
 	}
 	return b, in.explain(err)
 }
 
-// take consumes n bytes, which are good until the next call.
-func (in *input) take(n int) ([]byte, error) {
-	in.makeRoom(n)
-	b, err := in.r.Peek(n)
-	if err != nil {
-		return nil, in.explain(err)
+// take skips some bytes and then consumes n, which are good until the next call.
+func (in *input) take(skip, n int) ([]byte, error) {
+	// The buffer gets its full size only once the file is well under way, so
+	// that many files can wait their turn in little memory.
+	const underWay = 128 << 10
+	if in.end > underWay {
+		in.Reader = bufio.NewReaderSize(in.Reader, maxRecord)
+	} else if n > in.Size() {
+		in.Reader = bufio.NewReaderSize(in.Reader, min(2*n, maxRecord))
 	}
-	return b, in.skip(n)
-}
-
-func (in *input) skip(n int) error {
-	_, err := in.r.Discard(n)
-	if err == nil {
-		in.offset += int64(n)
-	}
-	return in.explain(err)
+	_, skipErr := in.Discard(skip)
+	b, err := in.Peek(n)
+	_, _ = in.Discard(len(b)) // These are in the buffer.
+	in.end += int64(skip + n)
+	return b, in.explain(cmp.Or(skipErr, err))
 }
 
 func (in *input) explain(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return fmt.Errorf("%w: it ends inside the record at byte %d", ErrCutShort, in.offset)
+		return fmt.Errorf("%w: it ends inside the record at byte %d", ErrCutShort, in.at)
 	}
 	return err
 }
 
-func damaged(offset int64, format string, args ...any) error {
-	return fmt.Errorf("the capture is damaged at byte %d: %s", offset, fmt.Sprintf(format, args...))
+func (in *input) damaged(format string, args ...any) error {
+	return fmt.Errorf("the capture is damaged at byte %d: %s", in.at, fmt.Sprintf(format, args...))
 }
 
-// open recognises a file by its first bytes.
-func open(r io.Reader, stats *Stats) (format, error) {
-	in := newInput(r)
-	if magic, _ := in.r.Peek(2); string(magic) == "\x1f\x8b" {
-		z, err := gzip.NewReader(in.r)
+// open recognises a file by its first bytes, and returns what reads its next frame.
+func open(r io.Reader, stats *Stats) (func(*frame) error, error) {
+	in := input{Reader: bufio.NewReader(r)}
+	if magic, _ := in.Peek(2); string(magic) == "\x1f\x8b" {
+		z, err := gzip.NewReader(in.Reader)
 		if err != nil {
 			return nil, fmt.Errorf("the capture's gzip header is damaged: %w", err)
 		}
-		in = newInput(z)
+		in.Reader = bufio.NewReader(z)
 	}
-	magic, err := in.r.Peek(4)
+	magic, err := in.Peek(4)
 	switch {
 	case err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
 		return nil, err
@@ -123,13 +107,13 @@ func open(r io.Reader, stats *Stats) (format, error) {
 	case len(magic) < 4:
 		return nil, fmt.Errorf("not a capture: it has only %d bytes", len(magic))
 	case be.Uint32(magic) == blockSection:
-		f := &ngFile{in: in, stats: stats}
+		f := &ngFile{input: in, stats: stats}
 		return f.next, nil
 	case isClassic(magic):
-		f := &classicFile{in: in}
+		f := &classicFile{input: in}
 		return f.next, f.readHeader()
 	}
-	head, _ := in.r.Peek(min(in.r.Buffered(), 64))
+	head, _ := in.Peek(min(in.Buffered(), 64))
 	return nil, fmt.Errorf("not a pcap or pcapng capture: %s", identify(head))
 }
 
@@ -163,4 +147,71 @@ func identify(head []byte) string {
 		return "it is text; save the packets with tcpdump -w FILE"
 	}
 	return fmt.Sprintf("it starts with the bytes % x", head[:4])
+}
+
+const (
+	magicMicros = 0xa1b2c3d4
+	magicNanos  = 0xa1b23c4d
+
+	fileHeaderLen   = 24
+	recordHeaderLen = 16
+
+	// Some writers leave a link header out of the original length.
+	lengthSlack = 64
+)
+
+// A classicFile reads the pcap format.
+type classicFile struct {
+	input
+	order    binary.ByteOrder
+	tick     time.Duration
+	linkType uint16
+}
+
+func isClassic(b []byte) bool {
+	l, m := le.Uint32(b), be.Uint32(b)
+	return l == magicMicros || l == magicNanos || m == magicMicros || m == magicNanos
+}
+
+func (f *classicFile) readHeader() error {
+	b, err := f.take(0, fileHeaderLen)
+	if err != nil {
+		return err
+	}
+	f.order, f.tick = le, time.Microsecond
+	if b[0] == magicMicros>>24 {
+		f.order = be
+	}
+	if f.order.Uint32(b) == magicNanos {
+		f.tick = time.Nanosecond
+	}
+	if major := f.order.Uint16(b[4:]); major != 2 {
+		return fmt.Errorf("pcap version %d.%d is not supported", major, f.order.Uint16(b[6:]))
+	}
+	f.linkType = uint16(f.order.Uint32(b[20:])) // the upper bits describe a frame check sequence
+	return nil
+}
+
+func (f *classicFile) next(fr *frame) error {
+	b, err := f.start(recordHeaderLen)
+	// Files joined by cat have a file header where a record would start.
+	for ; err == nil && isClassic(b); b, err = f.start(recordHeaderLen) {
+		if err := f.readHeader(); err != nil {
+			return err
+		}
+	}
+	if err != nil {
+		return err
+	}
+	when := time.Unix(int64(f.order.Uint32(b)), int64(f.order.Uint32(b[4:]))*int64(f.tick))
+	kept, length := f.order.Uint32(b[8:]), f.order.Uint32(b[12:])
+	switch {
+	case kept > maxRecord-recordHeaderLen:
+		return f.damaged("a record claims a length of %d bytes, and the limit is %d", kept, maxRecord-recordHeaderLen)
+	case kept > lengthSlack && kept-lengthSlack > length:
+		return f.damaged("a record claims a length of %d bytes for a packet of %d", kept, length)
+	}
+	b, err = f.take(recordHeaderLen, int(kept))
+	*fr = frame{time: when, order: f.order, linkType: f.linkType, data: b, length: length}
+	return err
 }

@@ -2,8 +2,11 @@ package pcap
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/google/gopacket/layers"
+
+	"github.com/udpfab/udpfab/internal/container"
 )
 
 const (
@@ -127,4 +130,67 @@ func (w *walk) udp() step {
 		w.limit(n)
 	}
 	return (*walk).udpPayload
+}
+
+const (
+	maxPartials = 256
+	maxDatagram = 1 << 16
+
+	// fragmentLife is short because a fast sender reuses IPv4's 16-bit ids
+	// within seconds, and the remains of a lost datagram would spoil a new one.
+	fragmentLife = time.Second
+)
+
+type fragmentKey struct {
+	id       uint32
+	protocol layers.IPProtocol
+	point    Point
+	src, dst netip.Addr
+}
+
+// A partial is a datagram that lacks fragments.
+type partial struct {
+	began  time.Time
+	have   container.RangeSet[uint64] // the bytes that fragments have covered
+	data   []byte
+	length int  // zero until the last fragment is seen
+	kept   int  // the bytes before the first that the snap length cut
+	echo   bool // a datagram with its key was just completed, so it may be only a duplicate fragment of that
+}
+
+// reassemble takes the rest of the frame, which is a fragment. If that completes
+// a datagram, it makes the whole the rest of the frame and reports true.
+func (w *walk) reassemble(h *ipHeader) bool {
+	end, captured := h.offset+w.length, h.offset+len(w.data)
+	if w.length == 0 || end > maxDatagram {
+		return false
+	}
+	key := fragmentKey{h.id, h.protocol, w.d.Place.Point, h.src, h.dst}
+	d, ok := w.r.partials.Get(key)
+	if !ok || w.d.Time.Sub(d.began) > fragmentLife {
+		d = partial{began: w.d.Time, kept: maxDatagram}
+		w.r.Incomplete++
+	}
+	if i := d.have.Search(uint64(h.offset) + 1); i < len(d.have) && d.have[i].Lo < uint64(end) {
+		return false // It overlaps another.
+	}
+	d.have.Add(uint64(h.offset), uint64(end))
+	d.data = append(d.data, make([]byte, max(captured-len(d.data), 0))...)
+	copy(d.data[h.offset:], w.data)
+	if captured < end {
+		d.kept = min(d.kept, captured)
+	}
+	if !h.more {
+		d.length = end
+	}
+	if len(d.have) > 1 || d.have[0].Lo > 0 || d.have[0].Hi != uint64(d.length) {
+		w.r.partials.Put(key, d)
+		return false
+	}
+	if !d.echo {
+		w.r.Incomplete--
+	}
+	w.r.partials.Put(key, partial{began: w.d.Time, kept: maxDatagram, echo: true})
+	w.data, w.length = d.data[:min(d.kept, d.length)], d.length
+	return true
 }

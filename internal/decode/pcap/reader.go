@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sort"
 	"time"
+
+	"github.com/udpfab/udpfab/internal/container"
 )
 
 // A Datagram is a UDP datagram, or a train of them that an offload had joined.
@@ -77,7 +79,7 @@ func (f File) blame(err error) error {
 // A source is a file that is being read.
 type source struct {
 	File
-	next   format
+	next   func(*frame) error
 	frame  frame
 	loaded bool // the frame has yet to be delivered
 	index  int  // among several files, from 1
@@ -98,7 +100,7 @@ type Reader struct {
 	queue      []*source // in order of their frames' times, so with those not yet begun first
 	failure    error
 	walk       walk
-	fragments  reassembler
+	partials   container.Recent[fragmentKey, partial]
 	start      time.Time // of the first frame
 	lastStamp  time.Time // the latest time that netfilter gave a packet
 	unreadable int       // frames, of whatever link type
@@ -107,6 +109,7 @@ type Reader struct {
 // NewReader reads enough of each file to recognise its format.
 func NewReader(files ...File) (*Reader, error) {
 	r := &Reader{Stats: Stats{Unreadable: Tally{}, Skipped: Tally{}}}
+	r.partials.Limit = maxPartials
 	for i, f := range files {
 		switch next, err := open(f, &r.Stats); {
 		case err == nil && len(files) == 1:
@@ -174,7 +177,7 @@ func (r *Reader) deliver(s *source, d *Datagram) bool {
 	d.Place.Interface = Point(1).with(s.clock).with(fr.iface)
 	d.Place.Point = d.Place.Interface.with(uint32(fr.direction))
 
-	r.walk = walk{r: r, d: d, data: fr.data, length: fr.length}
+	r.walk = walk{r: r, d: d, data: fr.data, length: max(int(min(fr.length, maxRecord)), len(fr.data))}
 	found := r.walk.run(fr)
 
 	r.Frames++

@@ -3,6 +3,7 @@ package pcap
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -27,14 +28,10 @@ var (
 )
 
 func linkName(t uint16) string {
-	name := linkNames[t]
-	if int(t) < len(layers.LinkTypeMetadata) {
-		name = cmp.Or(name, layers.LinkTypeMetadata[t].Name)
+	if name := cmp.Or(linkNames[t], layers.LinkType(min(t, math.MaxUint8)).String()); name != "" && name != "UnknownLinkType" {
+		return fmt.Sprintf("link type %d (%s)", t, name)
 	}
-	if name == "" || name == "UnknownLinkType" {
-		return fmt.Sprintf("link type %d", t)
-	}
-	return fmt.Sprintf("link type %d (%s)", t, name)
+	return fmt.Sprintf("link type %d", t)
 }
 
 func etherName(t layers.EthernetType) string {

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/udpfab/udpfab/internal/decode/recent"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -124,7 +124,7 @@ type senderSet struct {
 	latest netip.AddrPort
 
 	mu    sync.Mutex
-	heard recent.Map[netip.AddrPort, bool]
+	heard container.Recent[netip.AddrPort, bool]
 }
 
 func (s *senderSet) watch(l udpx.Link) udpx.Link {

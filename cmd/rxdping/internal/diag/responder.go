@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/udpfab/udpfab/internal/decode/recent"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -29,7 +29,7 @@ type responder struct {
 	openedAt time.Time
 	knowsAge bool // whether the link tells how long a packet has waited
 
-	flows recent.Map[flowKey, *status]
+	flows container.Recent[flowKey, *status]
 
 	receivedAt time.Time // when Recv last found test datagrams
 	dropsAt    time.Time
@@ -45,7 +45,7 @@ type flowKey struct {
 }
 
 func newResponder(inner udpx.Link) udpx.Link {
-	r := &responder{Link: inner, name: inner.Info().Name, flows: recent.Map[flowKey, *status]{Limit: maxClients}}
+	r := &responder{Link: inner, name: inner.Info().Name, flows: container.Recent[flowKey, *status]{Limit: maxClients}}
 	r.openedAt, r.knowsAge = time.Now(), runtime.GOOS == "linux" && r.name == "sockets"
 	r.onFailure = func(f udpx.Failure) {
 		if f.Token != ownToken {

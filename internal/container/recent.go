@@ -1,18 +1,16 @@
-// Package recent has a map that forgets, so that reading a capture takes the
-// same memory however long the capture is.
-package recent
+package container
 
-// A Map forgets the entries that have not been used lately. It has two
+// A Recent is a map that forgets the entries that have not been used lately. It has two
 // generations: when the young one's cost reaches Limit, the old one is dropped
 // and the young one takes its place. A new key costs 1. Set Limit before use.
-type Map[K comparable, V any] struct {
+type Recent[K comparable, V any] struct {
 	Limit      int
 	cost       int
 	young, old map[K]V
 }
 
 // Get returns the value of k, and keeps it from being forgotten.
-func (m *Map[K, V]) Get(k K) (V, bool) {
+func (m *Recent[K, V]) Get(k K) (V, bool) {
 	v, ok := m.young[k]
 	if !ok {
 		v, ok = m.old[k]
@@ -24,7 +22,7 @@ func (m *Map[K, V]) Get(k K) (V, bool) {
 }
 
 // Put sets the value of k.
-func (m *Map[K, V]) Put(k K, v V) {
+func (m *Recent[K, V]) Put(k K, v V) {
 	if m.cost >= m.Limit {
 		clear(m.old)
 		m.young, m.old, m.cost = m.old, m.young, 0
@@ -38,4 +36,4 @@ func (m *Map[K, V]) Put(k K, v V) {
 }
 
 // Charge adds to the cost, for a value that has grown.
-func (m *Map[K, V]) Charge(n int) { m.cost += n }
+func (m *Recent[K, V]) Charge(n int) { m.cost += n }

@@ -4,10 +4,63 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"net/netip"
+	"strconv"
 
+	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
+
+// recognize is like Recognize, but it also goes by the options and by what the
+// two addresses have exchanged before, and counts what it rejects.
+func (d *Decoder) recognize(g *pcap.Datagram) (w Wire) {
+	if !d.opts.allow(g) {
+		d.totals.Filtered++
+		return ""
+	}
+	pair := [2]netip.AddrPort{g.Src, g.Dst}
+	w, d.size = Recognize(g.Data, g.Len)
+	if w != "" {
+		d.known.Put(pair, w)
+		return w
+	}
+	switch w, _ := d.known.Get(pair); {
+	case g.ICMP != nil && w != "": // Many routers quote nothing after the UDP header.
+		return w
+	case g.ICMP != nil:
+		d.file.Skipped.Add(pcap.OtherICMP)
+	case len(g.Data) < min(g.Len, wire.HeaderLen) && (startsNative(g.Data) || g.Data[0] == fiwire.Version):
+		d.file.Headless++
+	case w == Native && len(g.Data) >= 2 && startsNative(g.Data):
+		return w
+	case w == Libfabric && len(g.Data) > 0 && g.Data[0] == fiwire.Version:
+		d.size = LibfabricSize(g.Data, g.Len)
+		return w
+	default:
+		d.totals.Other++
+		d.file.Skipped.Add(otherTraffic(g))
+	}
+	return ""
+}
+
+// otherTraffic names a UDP datagram that is not rxd.
+func otherTraffic(g *pcap.Datagram) string {
+	const bareMagic = "rxdp" // starts each datagram of "rxdping --dgram", which tests a path without rxd
+	const wireGuardData = "\x04\x00\x00\x00"
+	const portIPsec = 4500
+	switch src, dst := g.Src.Port(), g.Dst.Port(); {
+	case bytes.HasPrefix(g.Data, []byte(bareMagic)):
+		return "bare datagrams of rxdping --dgram, which do not use rxd"
+	case bytes.HasPrefix(g.Data, []byte(wireGuardData)) && g.Len >= 32:
+		return "WireGuard (encrypted; capture inside the tunnel)"
+	case src == portIPsec || dst == portIPsec:
+		return pcap.IPsec
+	default:
+		// A service's port is usually below the one that its client is given.
+		return "UDP port " + strconv.Itoa(int(min(src, dst)))
+	}
+}
 
 // Recognize returns the wire of a datagram or train of the given length, of
 // which b was captured, and the size of its first packet. The wire is empty
@@ -88,4 +141,18 @@ func follows(prev, next []byte, size int) bool {
 	}
 	n := min(size, len(next))
 	return fiwire.Recognize(prev[:size], size) && fiwire.Recognize(next[:n], n)
+}
+
+// successor returns the likeliest packet to follow f in a train.
+func successor(f *fiwire.Packet) fiwire.Packet {
+	next := fiwire.Packet{Type: f.Type, Peer: f.Peer, Seq: f.Seq + 1, TxID: f.TxID, SegNo: f.SegNo + 1}
+	switch {
+	case !f.Type.Sequenced():
+		next = *f
+	case f.Type.IsOp() && f.Flags&fiwire.Inline != 0:
+		next.Flags, next.SegNo, next.NumTargets = f.Flags, 0, f.NumTargets
+	case f.Type.IsOp():
+		next.Type, next.SegNo = fiwire.TypeData, 0
+	}
+	return next
 }

@@ -1,6 +1,9 @@
 package flow
 
 import (
+	"maps"
+	"math"
+	"math/bits"
 	"slices"
 	"time"
 )
@@ -72,4 +75,36 @@ func (b *Bins) add(at time.Duration, n uint64) {
 		b.Bytes = append(b.Bytes, 0)
 	}
 	b.Bytes[i] += n
+}
+
+// A histogram keeps this many leading bits of a duration, which is within 2%.
+const keptBits = 6
+
+// A histogram counts durations. It has only the buckets that it has used, where
+// an HdrHistogram would take tens of kilobytes for each of thousands of flows.
+type histogram struct {
+	counts   map[time.Duration]uint64 // by the middle of a bucket
+	n        uint64
+	min, max time.Duration
+}
+
+// add counts d, which is not negative.
+func (h *histogram) add(d time.Duration) {
+	width := time.Duration(1) << max(bits.Len64(uint64(d))-keptBits, 0)
+	if h.n == 0 {
+		h.counts, h.min = make(map[time.Duration]uint64), d
+	}
+	h.counts[d&-width+width/2]++
+	h.n, h.min, h.max = h.n+1, min(h.min, d), max(h.max, d)
+}
+
+func (h *histogram) quantile(q float64) time.Duration {
+	rank := uint64(math.Ceil(q * float64(h.n)))
+	for _, middle := range slices.Sorted(maps.Keys(h.counts)) {
+		if rank <= h.counts[middle] {
+			return min(max(middle, h.min), h.max)
+		}
+		rank -= h.counts[middle]
+	}
+	return h.max
 }
