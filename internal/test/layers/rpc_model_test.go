@@ -253,9 +253,8 @@ func (m *callModel) checkOutcome(c *call) {
 	case notSent:
 		m.count("not sent")
 		ownLeft := errors.Is(c.err, net.ErrClosed) && c.caller.leftAt <= c.span.to
-		asked := span{c.from - 50*m.delay, c.span.to} // Calls share an opening, whose refusal may be on its way.
 		noRoute := errors.Is(c.err, rxd.ErrUnreachable) && m.mayLackRoute(c.caller.node, c.to, c.span.to)
-		if !ownLeft && !severed && !noRoute && !c.to.wasAway(asked) && !errors.Is(c.err, rpc.ErrBusy) {
+		if !ownLeft && !severed && !noRoute && !m.mayBeRefused(c.caller.node, c.to, c.span) && !errors.Is(c.err, rpc.ErrBusy) {
 			m.failf("%v was refused without cause: %v", c, c.err)
 		}
 	default:

@@ -230,10 +230,8 @@ func (m *streamModel) read(e *end, d dice) {
 
 func (m *streamModel) check() {
 	for _, d := range m.dials {
-		// Dials share an opening, whose refusal may be on its way, or wait for the end of a pause.
 		asked := span{d.span.from - 50*m.delay, d.span.to}
-		paused := m.hadOutage(d.from.node, d.from.node, asked, false) && d.to.wasAway(span{0, asked.to})
-		if d.from.leftAt > asked.to && !d.to.wasAway(asked) && !paused && !m.hadOutage(d.from.node, d.to, asked, true) {
+		if d.from.leftAt > asked.to && !m.mayBeRefused(d.from.node, d.to, d.span) && !m.hadOutage(d.from.node, d.to, asked, true) {
 			m.failf("%s's dial at %v failed without cause: %v", d.from.node.name, d.span.from, d.err)
 		}
 	}

@@ -447,6 +447,13 @@ func (w *world) mayLackRoute(a, b *node, at time.Duration) bool {
 	return w.hadDeadRoute[[2]*node{a, b}] && (hasLeftSession || w.hadOutage(a, b, span{at - w.timeout, at}, false))
 }
 
+// mayBeRefused reports whether a dial or a call of s had a reason to find no process at b. Those share an
+// opening, whose refusal may be on its way, or wait for the end of a pause.
+func (w *world) mayBeRefused(a, b *node, s span) bool {
+	s.from -= 50 * w.delay
+	return b.wasAway(s) || w.hadOutage(a, a, s, false) && b.wasAway(span{0, s.to})
+}
+
 // wasAway reports whether n had no process that takes new work at some time in s.
 func (n *node) wasAway(s span) bool {
 	return !slices.ContainsFunc(n.past, func(p *process) bool {
