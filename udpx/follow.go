@@ -1,6 +1,7 @@
 package udpx
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -43,7 +44,7 @@ type family struct {
 
 	mu      sync.Mutex
 	index   uint32      // of the interface that has been dealt with
-	members []*follower // by context; nil unless it is open
+	members []*portLink // by context; nil unless it is open
 }
 
 type familyKey struct {
@@ -62,23 +63,24 @@ func (l *portLink) follow() {
 	key := familyKey{hostnet.CurrentID(), l.cfg.Interface, l.Info().LocalAddr}
 	f := &l.follower
 	f.groups = make(map[netip.Addr]struct{})
-	f.family = &family{key: key, members: make([]*follower, max(l.cfg.Contexts, 1))}
+	f.family = &family{key: key, members: make([]*portLink, max(l.cfg.Contexts, 1))}
 	if l.cfg.Context == 0 {
 		latestFamilies.Store(key, f.family)
 	} else if found, ok := latestFamilies.Load(key); ok && len(found.(*family).members) == l.cfg.Contexts {
 		f.family = found.(*family)
 	}
-	f.family.set(l.cfg.Context, f)
+	f.family.set(l.cfg.Context, l)
 	f.news = hostnet.FollowInterface(key.iface, func(index uint32) { f.family.renew(l, index) })
 }
 
-func (fam *family) set(context int, f *follower) {
+func (fam *family) set(context int, l *portLink) {
 	fam.mu.Lock()
 	defer fam.mu.Unlock()
-	fam.members[context] = f
+	fam.members[context] = l
 }
 
-// renew gives each member a successor like l's socket, unless that has been done.
+// renew gives each member a successor, unless that has been done. A context that
+// is not open gets one like l's for a moment, so that the others keep their numbers.
 func (fam *family) renew(l *portLink, index uint32) {
 	fam.mu.Lock()
 	defer fam.mu.Unlock()
@@ -94,22 +96,22 @@ func (fam *family) renew(l *portLink, index uint32) {
 		case l.follower.vacated.Load():
 			return errors.New("the link has vacated its port")
 		}
-		cfg := l.cfg
-		cfg.freeBind, cfg.Addr = true, fam.key.addr
-		for cfg.Context = 0; cfg.Context < len(fresh) && err == nil; cfg.Context++ {
-			fresh[cfg.Context], err = reopen(cfg)
+		for i := 0; i < len(fresh) && err == nil; i++ {
+			cfg := cmp.Or(fam.members[i], l).cfg
+			cfg.freeBind, cfg.Addr, cfg.Context = true, fam.key.addr, i
+			fresh[i], err = reopen(cfg)
 		}
 		return err
 	})
-	for i, f := range fam.members {
+	for i, member := range fam.members {
 		next := &successor{fresh[i], err}
-		if f == nil || err != nil {
+		if member == nil || err != nil {
 			next.discard()
 			next.socket = nil
 		}
-		if f != nil && !errors.Is(err, syscall.ENODEV) { // Otherwise the interface has gone again.
-			f.next.Swap(next).discard()
-			f.waker.wake()
+		if member != nil && !errors.Is(err, syscall.ENODEV) { // Otherwise the interface has gone again.
+			member.follower.next.Swap(next).discard()
+			member.follower.waker.wake()
 		}
 	}
 }

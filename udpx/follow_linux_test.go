@@ -76,6 +76,15 @@ func TestContextsKeepTheirSteeringOnANewInterface(t *testing.T) {
 				}
 			}
 			expectSteering(t, a, to, contexts)
+			linktest.Send(t, a, to, []byte{1})
+			before := []uint64{contexts[0].Stats().RxPackets, contexts[1].Stats().RxPackets, contexts[2].Stats().RxPackets}
+			linktest.Recv(t, contexts[1], 1)
+			before[1]++
+			for number, l := range contexts {
+				if got := l.Stats().RxPackets; got != before[number] {
+					t.Errorf("context %d counts %d datagrams, want %d", number, got, before[number])
+				}
+			}
 		}
 	}
 }
