@@ -10,6 +10,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/hostnet"
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -20,8 +21,9 @@ type rail struct {
 	addr   netip.Addr
 	subnet netip.Prefix
 
-	broken    error         // why its Recv failed; it is not used again
-	fullSince clock.Instant // since when its Flush has left trains; zero: it has not
+	onFailure func(udpx.Failure) // link.railFailed, bound once
+	broken    error              // why its Recv failed; it is not used again
+	fullSince clock.Instant      // since when its Flush has left trains; zero: it has not
 }
 
 // A link is the rails together.
@@ -32,7 +34,11 @@ type link struct {
 	host    *hostnet.Network
 	turn    int // the rail that Recv asks first
 	closed  bool
-	sending
+
+	openings map[netip.Addr]opening
+	route    udpx.Route                      // of the last reservation, as the rail's link sees it
+	reserved interface{ Commit(udpx.Train) } // a rail, or refusals
+	refusals links.Refusals
 }
 
 func (l *link) railAt(addr netip.Addr) int {
@@ -46,7 +52,7 @@ func (l *link) Recv(pkts []udpx.Packet) (n int, err error) {
 		i := (l.turn + k) % len(l.rails)
 		r := l.rails[i]
 		if r.broken == nil && r.fullSince != 0 {
-			l.flushRail(i) // Flush may have stopped asking the caller back for it
+			r.flush() // Flush may have stopped asking the caller back for it
 		}
 		if r.broken == nil && n < len(pkts) {
 			var got int
@@ -103,7 +109,7 @@ func (l *link) Info() udpx.LinkInfo {
 }
 
 func (l *link) Stats() udpx.LinkStats {
-	sum := udpx.LinkStats{TxErrors: l.refused, Extra: make(map[string]uint64)}
+	sum := udpx.LinkStats{TxErrors: l.refusals.Datagrams, Extra: make(map[string]uint64)}
 	for i, r := range l.rails {
 		s := r.Stats()
 		sum.RxPackets += s.RxPackets

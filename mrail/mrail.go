@@ -53,8 +53,7 @@ const portTries = 16
 
 // Open implements udpx.Driver.
 func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
-	l := &link{host: hostnet.Current()}
-	l.openings = make(map[netip.Addr]opening)
+	l := &link{host: hostnet.Current(), openings: make(map[netip.Addr]opening)}
 	err := l.plan(d.Rails, cfg.Addr.Addr().Unmap())
 	if err == nil {
 		err = l.open(cfg)
@@ -82,6 +81,7 @@ func (l *link) plan(rails []Rail, bind netip.Addr) error {
 		if j := l.railAt(next.addr); j >= 0 {
 			return fmt.Errorf("rails %d and %d have the same address, %v", j, i, next.addr)
 		}
+		next.onFailure = func(f udpx.Failure) { l.railFailed(i, f) }
 		l.rails = append(l.rails, next)
 	}
 	if bind.IsValid() && !bind.IsUnspecified() {
@@ -147,6 +147,5 @@ func (l *link) open(cfg udpx.LinkConfig) (err error) {
 		}
 		l.port = r.Info().LocalAddr.Port()
 	}
-	l.onFailure = l.railFailed
 	return nil
 }

@@ -19,7 +19,6 @@ const (
 	// openingLife is how long the choice of a rail for a host is kept.
 	openingLife = time.Second
 	maxOpenings = 1 << 14
-	maxFailures = 256
 )
 
 var (
@@ -31,23 +30,6 @@ var (
 type opening struct {
 	rail  int
 	until clock.Instant
-}
-
-// sending is the state of Reserve, Commit and Flush.
-type sending struct {
-	openings map[netip.Addr]opening
-
-	// The last reservation. With err it is in scratch, and Commit fails it.
-	route   udpx.Route
-	inner   udpx.Route // as the rail's link sees it
-	size    int
-	err     error
-	scratch []byte
-
-	failures  []udpx.Failure
-	refused   uint64
-	flushing  int                // the rail that onFailure hears from
-	onFailure func(udpx.Failure) // link.railFailed, bound once
 }
 
 // pick returns the index of the rail that route means. Rail 0 is also what a
@@ -92,74 +74,51 @@ func (l *link) Reserve(route *udpx.Route, size int) []byte {
 		return nil
 	}
 	i := l.pick(route)
-	l.route, l.size, l.err = *route, size, nil
-	l.route.Rail = uint8(i)
-	switch {
-	case i >= len(l.rails):
-		l.err = errNoRail
-	case l.rails[i].broken != nil:
-		l.err = l.rails[i].broken
-	default:
-		r := l.rails[i]
-		l.inner = *route
-		l.inner.Rail = 0
-		if room := r.Reserve(&l.inner, size); room != nil {
-			return room
-		}
-		l.flushRail(i)
-		if room := r.Reserve(&l.inner, size); room != nil {
-			return room
-		}
-		// Nil makes the caller wait, which is right only if no rail has room.
-		if !l.roomBesides(r) {
-			return nil
-		}
-		l.err = errFull
+	l.route = *route
+	if i >= len(l.rails) {
+		return l.refuse(i, size, errNoRail)
 	}
-	if len(l.failures) >= maxFailures || size < 1 {
-		return nil
+	r := l.rails[i]
+	if r.broken != nil {
+		return l.refuse(i, size, r.broken)
 	}
-	if len(l.scratch) < size {
-		l.scratch = make([]byte, max(size, 1<<16))
+	l.route.Rail, l.reserved = 0, r.Link
+	room := r.Reserve(&l.route, size)
+	if room == nil {
+		r.flush()
+		room = r.Reserve(&l.route, size)
 	}
-	return l.scratch[:len(l.scratch)/size*size]
+	// Nil makes the caller wait, which is right only if no rail has room.
+	if room == nil && l.roomBesides(r) {
+		return l.refuse(i, size, errFull)
+	}
+	return room
+}
+
+func (l *link) refuse(rail, size int, why error) []byte {
+	l.route.Rail, l.reserved = uint8(rail), &l.refusals
+	return l.refusals.Reserve(l.route, size, fmt.Errorf("rail %d: %w", rail, why))
 }
 
 func (l *link) roomBesides(full *rail) bool {
 	return slices.ContainsFunc(l.rails, func(r *rail) bool { return r != full && r.broken == nil && r.fullSince == 0 })
 }
 
-func (l *link) Commit(t udpx.Train) {
-	if l.err == nil {
-		l.rails[l.route.Rail].Commit(t)
-		return
-	}
-	l.refused += uint64(max((t.Len+l.size-1)/l.size, 1))
-	err := fmt.Errorf("send to %v on rail %d: %w", l.route.Peer, l.route.Rail, l.err)
-	l.failures = append(l.failures, udpx.Failure{Route: l.route, Token: t.Token, Err: err})
-}
+func (l *link) Commit(t udpx.Train) { l.reserved.Commit(t) }
 
 func (l *link) Flush(failed func(udpx.Failure)) (pending bool) {
-	for i, r := range l.rails {
-		if r.broken == nil && l.flushRail(i) && (clock.Now().Sub(r.fullSince) < stuckAfter || !l.roomBesides(r)) {
+	for _, r := range l.rails {
+		if r.broken == nil && r.flush() && (clock.Now().Sub(r.fullSince) < stuckAfter || !l.roomBesides(r)) {
 			pending = true
 		}
 	}
-	for _, f := range l.failures {
-		if failed != nil {
-			failed(f)
-		}
-	}
-	clear(l.failures)
-	l.failures = l.failures[:0]
+	l.refusals.Flush(failed)
 	return pending
 }
 
-// flushRail reports whether rail i is still full.
-func (l *link) flushRail(i int) bool {
-	r := l.rails[i]
-	l.flushing = i
-	if !r.Flush(l.onFailure) {
+// flush reports whether the rail is still full.
+func (r *rail) flush() bool {
+	if !r.Flush(r.onFailure) {
 		r.fullSince = 0
 	} else if r.fullSince == 0 {
 		r.fullSince = clock.Now()
@@ -167,8 +126,8 @@ func (l *link) flushRail(i int) bool {
 	return r.fullSince != 0
 }
 
-func (l *link) railFailed(f udpx.Failure) {
-	f.Route.Rail = uint8(l.flushing)
-	l.failures = append(l.failures, f)
+func (l *link) railFailed(rail int, f udpx.Failure) {
+	f.Route.Rail = uint8(rail)
+	l.refusals.Failures = append(l.refusals.Failures, f)
 	delete(l.openings, f.Route.Peer.Addr())
 }

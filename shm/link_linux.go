@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -31,10 +30,9 @@ type link struct {
 
 	context, contextOffset int
 
-	epoll      int // has the listener and every connection
+	sockets    hostnet.PollSet // has the listener and every connection
 	listener   int
-	mustAccept bool // the listener is edge-triggered, and may have more
-	events     [32]unix.EpollEvent
+	mustAccept bool          // the listener is edge-triggered, and may have more
 	now        clock.Instant // as of the last look at the clock
 	controlDue clock.Instant
 
@@ -63,27 +61,18 @@ func open(network udpx.Link, cfg udpx.LinkConfig, only bool) (udpx.Link, error) 
 	if err != nil {
 		return nil, err
 	}
-	l.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		_ = unix.Close(l.listener)
-		return nil, os.NewSyscallError("epoll_create1", err)
-	}
-	if err := l.watch(l.listener, unix.EPOLLET); err != nil {
-		_, _ = unix.Close(l.listener), unix.Close(l.epoll)
+	if err := l.sockets.Add(l.listener, unix.EPOLLET); err != nil {
+		l.hangUp(l.listener)
+		l.sockets.Close()
 		return nil, err
 	}
 	l.host = hostnet.Current()
 	return l, nil
 }
 
-func (l *link) watch(fd int, flags uint32) error {
-	ev := unix.EpollEvent{Events: unix.EPOLLIN | flags, Fd: int32(fd)}
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(l.epoll, unix.EPOLL_CTL_ADD, fd, &ev))
-}
-
 // hangUp shuts fd down first, since a child between fork and exec may hold it open.
 func (l *link) hangUp(fd int) {
-	_ = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_DEL, fd, nil)
+	l.sockets.Remove(fd)
 	_ = unix.Shutdown(fd, unix.SHUT_RDWR)
 	_ = unix.Close(fd)
 }
@@ -96,8 +85,7 @@ func (l *link) control() {
 		return
 	}
 	l.controlDue = l.now.Add(controlEvery)
-	n, _ := unix.EpollWait(l.epoll, l.events[:], 0)
-	for _, ev := range l.events[:max(n, 0)] {
+	for _, ev := range l.sockets.Ready(maxQueues) {
 		fd := int(ev.Fd)
 		if in := l.rx.byFD[fd]; in != nil {
 			l.hear(in, ev.Events&(unix.EPOLLHUP|unix.EPOLLERR) != 0)
@@ -120,7 +108,7 @@ func (l *link) accept() {
 			l.mustAccept = !errors.Is(err, unix.EAGAIN)
 			return
 		}
-		if !sameUser(fd) || len(l.rx.byFD) >= maxQueues || l.watch(fd, 0) != nil {
+		if !sameUser(fd) || len(l.rx.byFD) >= maxQueues || l.sockets.Add(fd, 0) != nil {
 			l.refused++
 			l.hangUp(fd)
 			continue
@@ -136,7 +124,7 @@ func (l *link) Arm(w *udpx.Waker) bool {
 		return true
 	}
 	l.controlDue, l.rx.networkDue = 0, 0
-	return w.Watch(l.epoll, false) != nil || !l.only && l.Link.Arm(w)
+	return l.sockets.Arm(w.Watch) || !l.only && l.Link.Arm(w)
 }
 
 // Unwrap implements udpx.Wrapper. A link that has only shared memory never
@@ -171,7 +159,7 @@ func (l *link) Stats() udpx.LinkStats {
 	s.RxCalls -= min(s.RxCalls, l.probesTaken)
 	s.TxPackets += l.stats.TxPackets
 	s.TxBytes += l.stats.TxBytes
-	s.TxErrors += l.stats.TxErrors
+	s.TxErrors += l.tx.refusals.Datagrams
 	extra := map[string]uint64{
 		"shm_rx_packets": l.stats.RxPackets,
 		"shm_tx_packets": l.stats.TxPackets,
@@ -199,15 +187,7 @@ func (l *link) Close() error {
 	for _, out := range l.tx.byFD {
 		l.drop(out)
 	}
-	_ = unix.Close(l.epoll)
+	l.sockets.Close()
 	l.host.Close()
 	return l.Link.Close()
-}
-
-// datagrams returns how many a train has.
-func datagrams(length, segment int) uint64 {
-	if length <= segment || segment == 0 {
-		return 1
-	}
-	return uint64((length + segment - 1) / segment)
 }

@@ -45,21 +45,15 @@ func (l *link) sendProbe(in *inbound) error {
 	return nil
 }
 
-// takeProbes acts on the probes among pkts, and returns how many others it has left at the front.
-func (l *link) takeProbes(pkts []udpx.Packet) int {
-	n := 0
-	for _, p := range pkts {
-		if len(p.Data) != len(probe{}) || l.rx.probed[probe(p.Data)] == nil {
-			pkts[n] = p
-			n++
-			continue
-		}
-		in := l.rx.probed[probe(p.Data)]
-		delete(l.rx.probed, probe(p.Data))
-		l.probesTaken++
-		l.attach(in)
+// takeProbe reports whether p is a probe, and then acts on it.
+func (l *link) takeProbe(p udpx.Packet) bool {
+	if len(p.Data) != len(probe{}) || l.rx.probed[probe(p.Data)] == nil {
+		return false
 	}
-	return n
+	l.attach(l.rx.probed[probe(p.Data)])
+	delete(l.rx.probed, probe(p.Data))
+	l.probesTaken++
+	return true
 }
 
 // abandonProbes frees the queues that were not meant for us, once their writers have gone.

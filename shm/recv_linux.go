@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -78,7 +79,7 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 		rx.networkDue = l.now.Add(networkEvery)
 		n, err := l.Link.Recv(pkts)
 		if len(rx.probed) > 0 {
-			n = l.takeProbes(pkts[:n])
+			n = len(slices.DeleteFunc(pkts[:n], l.takeProbe))
 		}
 		if n > 0 || err != nil {
 			rx.networkUntil = l.now.Add(networkBusyFor)
@@ -122,7 +123,7 @@ func (l *link) scan(pkts []udpx.Packet) (n int) {
 			}
 			p.Route = in.route
 			l.bulk.note(len(p.Data))
-			l.stats.RxPackets += datagrams(len(p.Data), p.Segment)
+			l.stats.RxPackets += links.Datagrams(len(p.Data), p.Segment)
 			l.stats.RxBytes += uint64(len(p.Data))
 			budget -= len(p.Data)
 			n++
@@ -160,19 +161,15 @@ func (l *link) hear(in *inbound, gone bool) {
 	if in.mem == nil && !l.greet(in) {
 		return
 	}
-	if gone {
+	var rung [1]byte
+	if n, _ := unix.Read(in.fd, rung[:]); n == 0 || gone {
 		in.ended = true
-	} else {
-		var rung [1]byte
-		if n, _ := unix.Read(in.fd, rung[:]); n == 0 {
-			in.ended = true
-		}
 	}
 	switch {
 	case in.attached:
 		l.rx.activate(in)
 	case in.ended:
-		_ = unix.EpollCtl(l.epoll, unix.EPOLL_CTL_DEL, in.fd, nil) // It would report the hang-up without end.
+		l.sockets.Remove(in.fd) // It would report the hang-up without end.
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -21,8 +22,7 @@ const (
 	// After that the network serves, until the reader does.
 	attachWait = 100 * time.Millisecond
 	// maxRoutes bounds the remembered choices of the network.
-	maxRoutes   = 1 << 14
-	maxFailures = 256
+	maxRoutes = 1 << 14
 )
 
 var (
@@ -58,15 +58,14 @@ type sending struct {
 	hostUntil  clock.Instant
 	unpolled   bool // there has been a Flush since the last Recv
 
-	// The last reservation. With err it is in scratch, and Commit fails it.
+	// The last reservation.
 	route   udpx.Route
 	chosen  choice
 	size    int
-	err     error
-	scratch []byte
+	refused bool
 
 	dirty    []*outbound // written to since the last Flush
-	failures []udpx.Failure
+	refusals links.Refusals
 }
 
 func (l *link) Reserve(r *udpx.Route, size int) []byte {
@@ -81,48 +80,41 @@ func (l *link) Reserve(r *udpx.Route, size int) []byte {
 	if *r != tx.route || l.now >= tx.chosen.until {
 		tx.route, tx.chosen = *r, l.choose(*r)
 	}
-	tx.size, tx.err = size, nil
+	tx.size, tx.refused = size, false
+	why := errFull
 	switch out := tx.chosen.out; {
 	case out != nil:
 		room, err := out.reserve(size)
 		if room != nil {
 			return room
 		}
-		tx.err = errFull
 		if err != nil {
-			tx.err = err
+			why = err
 			l.damaged++
 			l.drop(out)
 		}
 	case l.only:
-		tx.err = tx.chosen.err
+		why = tx.chosen.err
 	case size > tx.maxNetwork:
-		tx.err = unix.EMSGSIZE
+		why = unix.EMSGSIZE
 	default:
 		return l.Link.Reserve(r, size)
 	}
-	// Returning nil would make the caller wait, and with it every other peer.
-	if len(tx.failures) == maxFailures {
-		return nil
-	}
-	if tx.scratch == nil {
-		tx.scratch = make([]byte, maxTrain)
-	}
-	return tx.scratch[:maxTrain/size*size]
+	tx.refused = true
+	return tx.refusals.Reserve(*r, size, why)
 }
 
 func (l *link) Commit(t udpx.Train) {
 	tx := &l.tx
 	switch out := tx.chosen.out; {
-	case tx.err != nil:
-		l.stats.TxErrors += datagrams(t.Len, tx.size)
-		tx.failures = append(tx.failures, udpx.Failure{Route: tx.route, Token: t.Token, Err: tx.err})
+	case tx.refused:
+		tx.refusals.Commit(t)
 	case out == nil:
 		l.Link.Commit(t)
 	default:
 		out.stamping = l.bulk.note(t.Len)
 		out.commit(t.Len, tx.size, t.ECN)
-		l.stats.TxPackets += datagrams(t.Len, tx.size)
+		l.stats.TxPackets += links.Datagrams(t.Len, tx.size)
 		l.stats.TxBytes += uint64(t.Len)
 		if !out.dirty {
 			out.dirty, tx.dirty = true, append(tx.dirty, out)
@@ -143,13 +135,7 @@ func (l *link) Flush(failed func(udpx.Failure)) bool {
 		}
 	}
 	tx.dirty = tx.dirty[:0]
-	for _, f := range tx.failures {
-		if failed != nil {
-			f.Err = fmt.Errorf("send to %v: %w", f.Route.Peer, f.Err)
-			failed(f)
-		}
-	}
-	tx.failures = tx.failures[:0]
+	tx.refusals.Flush(failed)
 	return !l.only && !l.closed && l.Link.Flush(failed)
 }
 
@@ -245,7 +231,7 @@ func (l *link) queueFor(r udpx.Route) (*outbound, error) {
 		return nil, err
 	}
 	var mem memory
-	err = l.watch(out.fd, 0)
+	err = l.sockets.Add(out.fd, 0)
 	if err == nil {
 		mem, err = offer(out.fd, udpx.Route{Peer: netip.AddrPortFrom(r.Local, tx.local.Port()), Local: r.Peer.Addr()})
 	}
