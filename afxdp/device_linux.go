@@ -1,13 +1,14 @@
 package afxdp
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"sync"
 
-	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
+	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -36,7 +37,11 @@ type device struct {
 func (d Driver) open(cfg udpx.LinkConfig, sock udpx.Link) (udpx.Link, error) {
 	registry.Lock()
 	defer registry.Unlock()
-	r, err := d.newRequest(bindingOf(cfg, sock))
+	bound := binding{addr: cfg.Addr.Addr().Unmap().WithZone(""), port: sock.Info().LocalAddr.Port()}
+	if cfg.Contexts > 1 {
+		bound.context = xsk.Context{Number: cfg.Context, Count: cfg.Contexts, Offset: cfg.ContextOffset}
+	}
+	r, err := d.newRequest(bound)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +77,7 @@ func (r *request) openDevice(zeroCopy bool) (*device, error) {
 	for i, info := range r.iface.NICs {
 		n := findNIC(info)
 		if n == nil {
-			n, err = openNIC(info, layouts[i], r.Generic)
+			n, err = openNIC(info, layouts[i])
 		}
 		if err != nil {
 			return nil, r.blame(info, err)
@@ -110,7 +115,7 @@ func findFirstContext(iface *netdev.Interface, port uint16) bool {
 // holds the registry's lock.
 func (dev *device) add(l *link) error {
 	for _, n := range dev.nics {
-		port, err := n.takePort()
+		port, err := n.pool.Take()
 		if err != nil {
 			return err
 		}
@@ -127,11 +132,10 @@ func (dev *device) add(l *link) error {
 func (dev *device) remove(l *link) {
 	dev.mu.Lock()
 	dev.links = slices.DeleteFunc(dev.links, func(other *link) bool { return other == l })
-	for i := range l.legs {
-		_ = l.legs[i].steer(nil, l.bound.context) // only adding can fail
-		l.legs[i].port.Release()
-	}
 	dev.mu.Unlock()
+	for _, g := range l.legs {
+		g.port.Release()
+	}
 	if len(dev.links) == 0 {
 		registry.devices = slices.DeleteFunc(registry.devices, func(other *device) bool { return other == dev })
 		dev.watcher.Close()
@@ -143,25 +147,23 @@ func (dev *device) remove(l *link) {
 // member gets nothing steered, because the kernel drops what arrives there.
 func (dev *device) steer(l *link) (failure error) {
 	state := dev.watcher.State()
-	var all []filter.Destination
+	var all []xsk.Destination
 	if !dev.watcher.UnderIPsec() {
 		all = dev.destinations(l.bound, state.Addrs)
 	}
 	for i := range l.legs {
-		var wanted []filter.Destination
+		var wanted []xsk.Destination
 		if slices.Contains(state.Active, i) {
 			wanted = all
 		}
-		if err := l.legs[i].steer(wanted, l.bound.context); err != nil {
-			failure = err
-		}
+		failure = cmp.Or(failure, l.legs[i].port.Steer(wanted, l.bound.context))
 	}
 	return failure
 }
 
 // destinations lists what the program takes for a binding. It names each
 // address, since matching the port alone would steal what the host forwards.
-func (dev *device) destinations(b binding, addrs []netip.Addr) (all []filter.Destination) {
+func (dev *device) destinations(b binding, addrs []netip.Addr) (all []xsk.Destination) {
 	tagged := dev.iface.Tag != frame.Tag{}
 	for _, a := range addrs {
 		if !b.covers(a) {
@@ -169,22 +171,16 @@ func (dev *device) destinations(b binding, addrs []netip.Addr) (all []filter.Des
 		}
 		to := netip.AddrPortFrom(a, b.port)
 		if tagged {
-			all = append(all, filter.Destination{Addr: to, VLAN: dev.iface.Tag.ID})
+			all = append(all, xsk.Destination{Addr: to, VLAN: dev.iface.Tag.ID})
 		}
 		// Most NICs strip the tag before XDP runs, so a VLAN's frames are also
 		// taken without one. The VLANs of a NIC usually share their link-local
 		// address, though, and then only the kernel can tell whose a frame is.
 		if !a.IsLinkLocalUnicast() || !tagged && len(dev.iface.VLANs) == 0 {
-			all = append(all, filter.Destination{Addr: to})
+			all = append(all, xsk.Destination{Addr: to})
 		}
 	}
 	return all
-}
-
-// steer makes wanted the destinations whose datagrams come to the leg.
-func (g *leg) steer(wanted []filter.Destination, c filter.Context) (err error) {
-	g.steered, err = g.nic.filter.Steer(g.steered, wanted, c, g.port.Index())
-	return err
 }
 
 // changed follows a change of the interface's state.
@@ -201,15 +197,7 @@ func (dev *device) changed() {
 type binding struct {
 	addr    netip.Addr // as asked for, without a zone: unset, a wildcard, or one address
 	port    uint16
-	context filter.Context
-}
-
-func bindingOf(cfg udpx.LinkConfig, sock udpx.Link) binding {
-	b := binding{addr: cfg.Addr.Addr().Unmap().WithZone(""), port: sock.Info().LocalAddr.Port()}
-	if cfg.Contexts > 1 {
-		b.context = filter.Context{Number: cfg.Context, Count: cfg.Contexts, Offset: cfg.ContextOffset}
-	}
-	return b
+	context xsk.Context
 }
 
 func (b binding) wildcard() bool { return !b.addr.IsValid() || b.addr.IsUnspecified() }

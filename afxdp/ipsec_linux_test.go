@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -63,6 +64,28 @@ func TestPoliciesThatAreNotOurs(t *testing.T) {
 	}
 }
 
+// steeredDestinations counts the rules that the kernel holds for the program on h's interface.
+func steeredDestinations(t *testing.T, h host) (n int) {
+	t.Helper()
+	prog, err := ebpf.NewProgramFromID(ebpf.ProgramID(programOn(t, h)))
+	must(t, err)
+	defer prog.Close()
+	info, err := prog.Info()
+	must(t, err)
+	ids, _ := info.MapIDs()
+	rules, err := ebpf.NewMapFromID(ids[0]) // The program uses it first.
+	must(t, err)
+	defer rules.Close()
+	if rules.Type() != ebpf.Hash {
+		t.Fatalf("the first map is %v", rules)
+	}
+	var key, rule []byte
+	for entries := rules.Iterate(); entries.Next(&key, &rule); {
+		n++
+	}
+	return n
+}
+
 // No key is installed, so the kernel lets nothing pass that a policy covers.
 func TestPolicyAddedLaterIsEnforced(t *testing.T) {
 	p := newPair(t, testnet.Config{StaticNeighbours: true, NoTxChecksum: true})
@@ -75,13 +98,9 @@ func TestPolicyAddedLaterIsEnforced(t *testing.T) {
 		{requireESP(netlink.XFRM_DIR_IN, p.B.IPv4, p.A.IPv4), peer, x},
 	} {
 		settle(t, c.from, c.to, linktest.To(c.to))
+		linktest.Until(t, "the link to be on XDP", func() bool { return steeredDestinations(t, p.A) == 1 })
 		changePolicy(t, p.A, netlink.XfrmPolicyAdd, c.policy)
-		linktest.Until(t, "the link to leave XDP", func() bool {
-			dev := x.(*link).dev
-			dev.mu.Lock()
-			defer dev.mu.Unlock()
-			return len(x.(*link).legs[0].steered) == 0
-		})
+		linktest.Until(t, "the link to leave XDP", func() bool { return steeredDestinations(t, p.A) == 0 })
 		if got := x.Info().Fallback; !strings.Contains(got, "IPsec policy") {
 			t.Errorf("Fallback is %q", got)
 		}

@@ -64,7 +64,9 @@ func (r *request) layOut(nic netdev.NIC, zeroCopy bool, budget int) xsk.Config {
 		ZeroCopy:        zeroCopy,
 		MultiBuffer:     r.usesMultiBuffer(nic, zeroCopy),
 		ChecksumOffload: zeroCopy && nic.TxChecksum,
-		BusyPoll:        !r.Generic,
+		Generic:         r.Generic,
+		// Under a native program the other end of a veth splits its trains, so each frame is one datagram.
+		TakesUnfinished: nic.Driver == "veth" && !r.Generic,
 	}
 	if nic.MTU+linkOverhead <= smallChunk-xsk.Headroom && (!zeroCopy || driverQuirks[nic.Driver].smallChunks) {
 		cfg.Chunk = smallChunk

@@ -7,8 +7,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
+	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 )
 
 // These tests describe NICs that no test machine has.
@@ -36,7 +36,7 @@ func TestLayouts(t *testing.T) {
 		{"Frames lifts the limit", Driver{Frames: 1024, Endpoints: 1}, 1, zeroCopyNIC("ice", 64, 4096, 1500), []int{1024}, 4160},
 		{"contexts", Driver{Endpoints: 2}, 3, zeroCopyNIC("ice", 32, 512, 1500), []int{512, 512, 512, 64}, 368},
 	} {
-		r := request{Driver: c.driver, bound: binding{context: filter.Context{Count: c.contexts}}}
+		r := request{Driver: c.driver, bound: binding{context: xsk.Context{Count: c.contexts}}}
 		if got := r.layOut(c.nic, true, defaultMemory); !slices.Equal(got.Rings, c.rings) || got.Spare != c.spare {
 			t.Errorf("%s: rings of %v and %d spare, want %v and %d", c.name, got.Rings, got.Spare, c.rings, c.spare)
 		}

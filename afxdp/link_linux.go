@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/clock"
@@ -43,9 +42,8 @@ type link struct {
 
 // A leg is a link's part of one NIC. Only a link on a bond has several.
 type leg struct {
-	nic     *nic
-	port    *xsk.Port
-	steered []filter.Destination // guarded by device.mu
+	nic  *nic
+	port *xsk.Port
 
 	lastFrame clock.Instant // when one last arrived
 	queued    bool          // frames wait for Flush
@@ -90,7 +88,7 @@ func (l *link) Arm(w *udpx.Waker) (ready bool) {
 		if port.Readable() {
 			return true
 		}
-		if fd, err := port.WaitFD(); err != nil || w.Watch(fd, false) != nil {
+		if port.Arm(w.Watch) {
 			l.retry.Reset(retryInterval)
 		}
 	}

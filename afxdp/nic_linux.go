@@ -1,11 +1,11 @@
 package afxdp
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
 
-	"github.com/udpfab/udpfab/afxdp/internal/filter"
 	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 )
@@ -14,11 +14,9 @@ import (
 // links of several interfaces share it if those are VLANs on the same device.
 // Except where noted, its methods need the registry's lock.
 type nic struct {
-	info    netdev.NIC // as it was once the program was attached
-	layout  xsk.Config
-	generic bool
-	pool    *xsk.Pool
-	filter  *filter.Filter
+	info   netdev.NIC // as it was once the program was attached
+	layout xsk.Config
+	pool   *xsk.Pool
 
 	// hasVLANs rules out checksum offload, and needs no lock. A device may not find
 	// the UDP header behind a tag that it did not insert. And mlx5 reads the request
@@ -37,48 +35,26 @@ func findNIC(info netdev.NIC) *nic {
 	return nil
 }
 
-func openNIC(info netdev.NIC, layout xsk.Config, generic bool) (*nic, error) {
-	n := &nic{info: info, layout: layout, generic: generic}
-	if err := n.start(); err != nil {
-		n.close()
-		return nil, err
+// openNIC attaches last: that resets some NICs, which a failure should not cost.
+func openNIC(info netdev.NIC, layout xsk.Config) (*nic, error) {
+	pool, err := xsk.Open(layout)
+	if errors.Is(err, xsk.ErrLoad) {
+		return nil, explainLoad(err, kernelRelease())
 	}
-	registry.nics = append(registry.nics, n)
+	if err != nil {
+		return nil, explainBind(err, info, layout.ZeroCopy)
+	}
+	n := &nic{layout: layout, pool: pool}
+	registry.nics = append(registry.nics, n) // After a failure, closeIdleNICs finds it there.
+	if err := pool.Attach(); err != nil {
+		return nil, explainAttach(err, info)
+	}
+	n.info, err = netdev.LookupNIC(info.Index)
+	if err != nil {
+		return nil, fmt.Errorf("look the device up again: %w", err)
+	}
 	return n, nil
 }
-
-// start attaches last: that resets some NICs, which a failure should not cost.
-func (n *nic) start() (err error) {
-	n.filter, err = filter.Load(filter.Config{
-		Ifindex:        n.info.Index,
-		Ports:          len(n.layout.Rings),
-		Queues:         n.layout.Queues,
-		MaxFrame:       n.layout.MaxFrame,
-		MultiBuffer:    n.layout.MultiBuffer,
-		PassUnfinished: !n.layout.ZeroCopy && !n.takesUnfinished(),
-	})
-	if err != nil {
-		return explainLoad(err, kernelRelease())
-	}
-	n.pool, err = xsk.Open(n.layout)
-	if err != nil {
-		return explainBind(err, n.info, n.layout.ZeroCopy)
-	}
-	if err := n.filter.Attach(n.generic); err != nil {
-		return explainAttach(err, n.info)
-	}
-	attached, err := netdev.LookupNIC(n.info.Index)
-	if err != nil {
-		return fmt.Errorf("look the device up again: %w", err)
-	}
-	n.info = attached
-	return nil
-}
-
-// takesUnfinished reports whether links accept frames whose checksum was left
-// to a device, as a socket's are when they cross a veth. Under a native program
-// the other end of a veth splits its trains, so each frame is one datagram.
-func (n *nic) takesUnfinished() bool { return n.info.Driver == "veth" && !n.generic }
 
 // prefersSocketTrains reports whether a long train leaves faster through the
 // kernel socket than as frames. In copy mode each frame costs the kernel as much
@@ -106,8 +82,8 @@ func (n *nic) admits(zeroCopy, generic bool, links int) error {
 	switch free, all := n.pool.Free(), len(n.layout.Rings); {
 	case zeroCopy != n.layout.ZeroCopy:
 		return fmt.Errorf("this process already has the interface open as %s", linkName(n.layout.ZeroCopy))
-	case generic != n.generic:
-		return fmt.Errorf("this process already has the interface open with Driver.Generic %t", n.generic)
+	case generic != n.layout.Generic:
+		return fmt.Errorf("this process already has the interface open with Driver.Generic %t", n.layout.Generic)
 	case free == 0:
 		return fmt.Errorf("the interface has all of its %d endpoints; raise Driver.Endpoints for the first", all)
 	case free < links:
@@ -116,37 +92,13 @@ func (n *nic) admits(zeroCopy, generic bool, links int) error {
 	return nil
 }
 
-// takePort returns a port whose sockets the program knows.
-func (n *nic) takePort() (*xsk.Port, error) {
-	port, err := n.pool.Take()
-	if err != nil {
-		return nil, err
-	}
-	for q := range n.layout.Queues {
-		if err := n.filter.SetSocket(port.Index(), q, port.FD(q)); err != nil {
-			port.Release()
-			return nil, fmt.Errorf("hand a socket to the XDP program: %w", err)
-		}
-	}
-	return port, nil
-}
-
 // closeIdleNICs closes the NICs that have no link.
 func closeIdleNICs() {
 	registry.nics = slices.DeleteFunc(registry.nics, func(n *nic) bool {
 		idle := n.pool.Free() == len(n.layout.Rings)
 		if idle {
-			n.close()
+			n.pool.Close()
 		}
 		return idle
 	})
-}
-
-func (n *nic) close() {
-	if n.filter != nil {
-		n.filter.Close()
-	}
-	if n.pool != nil {
-		n.pool.Close()
-	}
 }

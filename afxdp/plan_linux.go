@@ -110,6 +110,9 @@ func (r *request) checkInterface() error {
 // checkNIC names what keeps the link off one NIC.
 func (r *request) checkNIC(info netdev.NIC, zeroCopy bool) error {
 	multiBuffer := r.usesMultiBuffer(info, zeroCopy)
+	if info.NoEthtool {
+		return unsupported("its queues cannot be counted, because the kernel has no CONFIG_ETHTOOL_NETLINK or a sandbox forbids generic netlink")
+	}
 	if info.Opaque != "" && !r.Generic {
 		return unsupported("%s; only Driver.Generic works there", info.Opaque)
 	}

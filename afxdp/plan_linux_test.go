@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -164,6 +165,41 @@ var limited = testnet.Register("limited", func(args []string) error {
 	fmt.Println(l.Info().Name)
 	return l.Close()
 })
+
+// withoutEthtool opens links where generic netlink is refused, so that ethtool is as absent as in a kernel without it.
+var withoutEthtool = testnet.Register("without-ethtool", func([]string) error {
+	runtime.LockOSThread() // The filter belongs to a thread.
+	var code []unix.SockFilter
+	for offset, want := range map[uint32]uint32{0: unix.SYS_SOCKET, 16: unix.AF_NETLINK, 32: unix.NETLINK_GENERIC} { // in struct seccomp_data
+		code = append(code,
+			unix.SockFilter{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset},
+			unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ, K: want, Jt: 1},
+			unix.SockFilter{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW})
+	}
+	code = append(code, unix.SockFilter{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)})
+	program := unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&program))); errno != 0 {
+		return errno
+	}
+	_, err := small.Open(udpx.LinkConfig{})
+	fmt.Println(err)
+	l, err := Driver{Interface: "eth0"}.Open(udpx.LinkConfig{})
+	if err != nil {
+		return err
+	}
+	fmt.Println(l.Info().Fallback)
+	return l.Close()
+})
+
+func TestQueuesThatCannotBeCountedAreAnObstacle(t *testing.T) {
+	child := newPair(t, testnet.Config{Queues: 4}).A.Start(withoutEthtool.Command())
+	for _, what := range []string{"Copy's error", "Auto's fallback"} {
+		if line := child.ReadLine(); !strings.Contains(line, "CONFIG_ETHTOOL_NETLINK") {
+			t.Errorf("%s is %q", what, line)
+		}
+	}
+	must(t, child.Wait())
+}
 
 func TestCapabilities(t *testing.T) {
 	h := newPair(t, testnet.Config{}).A

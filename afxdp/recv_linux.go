@@ -97,7 +97,7 @@ func (l *link) recvFrames(pkts []udpx.Packet, now clock.Instant) int {
 		}
 		if n > 0 {
 			rx.lender, rx.lastFrame, g.lastFrame = g, now, now
-			return l.parse(pkts, frames[:n], g.nic.takesUnfinished())
+			return l.parse(pkts, frames[:n], g.nic.layout.TakesUnfinished)
 		}
 	}
 	return 0

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -113,7 +114,7 @@ func (l *link) Commit(t udpx.Train) {
 	if tx.bySocket {
 		l.socket.Commit(t)
 		if p != nil && l.inBulk(p) {
-			tx.trainPackets += uint64(max(1, (t.Len+tx.size-1)/tx.size))
+			tx.trainPackets += links.Datagrams(t.Len, tx.size)
 		}
 	} else {
 		l.queueFrames(p, tx.train[:t.Len], uint8(t.ECN))

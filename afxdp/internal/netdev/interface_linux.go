@@ -49,70 +49,55 @@ func Lookup(name string) (Interface, error) {
 		iface.Master = master.Attrs().Name
 	}
 	for _, other := range all {
-		if other.Type() == "vlan" && parentOf(all, other) != nil && other.Attrs().ParentIndex == attrs.Index {
+		if other.Type() == "vlan" && parentOf(all, other) == link {
 			iface.VLANs = append(iface.VLANs, other.Attrs().Name)
 		}
 	}
-	iface.descend(all, link)
+	iface.NICs = iface.descend(all, link)
 	return iface, nil
 }
 
 // descend finds the NICs below link. A device that it cannot see through counts
 // as a NIC itself, and NIC.Opaque says why.
-func (iface *Interface) descend(all []netlink.Link, link netlink.Link) {
-	var opaque string
+func (iface *Interface) descend(all []netlink.Link, link netlink.Link) []NIC {
+	nic := describe(link)
 	switch link := link.(type) {
 	case *netlink.Vlan:
 		parent := parentOf(all, link)
 		switch {
 		case parent == nil:
-			opaque = "the device below the VLAN is in another network namespace"
+			nic.Opaque = "the device below the VLAN is in another network namespace"
 		case parent.Type() == "vlan":
-			opaque = "it is a VLAN inside a VLAN"
+			nic.Opaque = "it is a VLAN inside a VLAN"
 		default:
 			iface.Tag = frame.Tag{Type: uint16(link.VlanProtocol), ID: uint16(link.VlanId)}
-			iface.descend(all, parent)
-			return
+			return iface.descend(all, parent)
 		}
 	case *netlink.Bond:
-		members := membersOf(all, link)
 		switch link.Mode {
 		case netlink.BOND_MODE_BROADCAST, netlink.BOND_MODE_BALANCE_TLB, netlink.BOND_MODE_BALANCE_ALB:
-			opaque = fmt.Sprintf("a bond in %v mode copies or rewrites the frames that it sends", link.Mode)
-		default:
-			if len(members) > 0 {
-				iface.addMembers(members)
-				return
-			}
-			opaque = "the bond has no members"
+			nic.Opaque = fmt.Sprintf("a bond in %v mode copies or rewrites the frames that it sends", link.Mode)
+			return []NIC{nic}
+		}
+		nic.Opaque = "the bond has no members"
+	}
+	// On Azure, hv_netvsc has the addresses and its virtual function the traffic.
+	if link.Type() == "bond" || nic.Driver == "hv_netvsc" {
+		if members := membersOf(all, link); len(members) > 0 {
+			return members
 		}
 	}
-
-	nic := describe(link)
-	nic.Opaque = opaque
-	// On Azure, hv_netvsc has the addresses and its virtual function the traffic.
-	if members := membersOf(all, link); nic.Driver == "hv_netvsc" && len(members) > 0 {
-		iface.addMembers(members)
-		return
-	}
-	iface.NICs = append(iface.NICs, nic)
-}
-
-func (iface *Interface) addMembers(members []netlink.Link) {
-	for _, link := range members {
-		nic := describe(link)
-		nic.master = link.Attrs().MasterIndex
-		iface.NICs = append(iface.NICs, nic)
-	}
+	return []NIC{nic}
 }
 
 // byIndex returns nil if no interface has the index.
 func byIndex(all []netlink.Link, index int) netlink.Link {
-	i := slices.IndexFunc(all, func(l netlink.Link) bool { return l.Attrs().Index == index })
-	if i < 0 {
-		return nil
+	for _, l := range all {
+		if l.Attrs().Index == index {
+			return l
+		}
 	}
-	return all[i]
+	return nil
 }
 
 // parentOf returns the device that a VLAN is on, or nil if that is in another
@@ -124,10 +109,12 @@ func parentOf(all []netlink.Link, vlan netlink.Link) netlink.Link {
 	return byIndex(all, vlan.Attrs().ParentIndex)
 }
 
-func membersOf(all []netlink.Link, master netlink.Link) (members []netlink.Link) {
+func membersOf(all []netlink.Link, master netlink.Link) (members []NIC) {
 	for _, l := range all {
 		if l.Attrs().MasterIndex == master.Attrs().Index {
-			members = append(members, l)
+			nic := describe(l)
+			nic.master = master.Attrs().Index
+			members = append(members, nic)
 		}
 	}
 	return members

@@ -28,6 +28,8 @@ type NIC struct {
 	RxRing             int    // the entries in each of its receive rings
 	Program            uint32 // the id of the attached XDP program, if any
 
+	// NoEthtool says that ethtool cannot be asked, so that the counts of queues mean nothing.
+	NoEthtool bool
 	// Which of ethtool's features are on.
 	LRO, HardwareGRO, UDPSegmentation bool
 
@@ -97,7 +99,9 @@ func lacksPlatformDMA(pciAddr string) bool {
 func (nic *NIC) askEthtool() {
 	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil) // Every request numbers it alike.
 	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_INDEX, nl.Uint32Attr(uint32(nic.Index)))
-	ask := func(command uint8) hostnet.Attrs { return askFamily(unix.ETHTOOL_GENL_NAME, command, header) }
+	family := findFamily(unix.ETHTOOL_GENL_NAME)
+	nic.NoEthtool = family == 0
+	ask := func(command uint8) hostnet.Attrs { return askFamily(family, command, header) }
 
 	channels := ask(unix.ETHTOOL_MSG_CHANNELS_GET)
 	combined := channels.Number(unix.ETHTOOL_A_CHANNELS_COMBINED_COUNT)
@@ -108,16 +112,11 @@ func (nic *NIC) askEthtool() {
 
 	// This set lists only the features that are on.
 	active := hostnet.ParseAttrs(ask(unix.ETHTOOL_MSG_FEATURES_GET)[unix.ETHTOOL_A_FEATURES_ACTIVE])
+	on := make(map[string]bool)
 	for _, bit := range hostnet.EachAttr(active[unix.ETHTOOL_A_BITSET_BITS]) {
-		switch unix.ByteSliceToString(hostnet.ParseAttrs(bit)[unix.ETHTOOL_A_BITSET_BIT_NAME]) {
-		case "rx-lro":
-			nic.LRO = true
-		case "rx-gro-hw":
-			nic.HardwareGRO = true
-		case "tx-udp-segmentation":
-			nic.UDPSegmentation = true
-		}
+		on[unix.ByteSliceToString(hostnet.ParseAttrs(bit)[unix.ETHTOOL_A_BITSET_BIT_NAME])] = true
 	}
+	nic.LRO, nic.HardwareGRO, nic.UDPSegmentation = on["rx-lro"], on["rx-gro-hw"], on["tx-udp-segmentation"]
 }
 
 // From linux/netdev.h.
@@ -136,7 +135,7 @@ const (
 )
 
 func (nic *NIC) askXDPFeatures() {
-	reply := askFamily("netdev", cmdDevGet, nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(nic.Index))))
+	reply := askFamily(findFamily("netdev"), cmdDevGet, nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(nic.Index))))
 	features := reply.Number(attrXDPFeatures)
 	nic.Advertised = reply[attrXDPFeatures] != nil
 	nic.Native = features&xdpNative == xdpNative
@@ -158,20 +157,19 @@ func (nic *NIC) askMaxMTU() {
 	}
 }
 
-// askFamily makes a request of a generic netlink family. It returns the
-// attributes of the reply, or none if the kernel lacks the family or refuses.
-func askFamily(name string, command uint8, arg *nl.RtAttr) hostnet.Attrs {
+// findFamily returns the number of a generic netlink family, or zero if the kernel lacks it.
+func findFamily(name string) int {
 	byName := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(name))
-	family := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, byName).Number(unix.CTRL_ATTR_FAMILY_ID)
+	return askFamily(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, byName).Number(unix.CTRL_ATTR_FAMILY_ID)
+}
+
+// askFamily returns the attributes of the reply, or none if the kernel lacks the family or
+// refuses. It writes the header itself, because netlink's Genlmsg.Serialize reads
+// four bytes of a two-byte struct, which the race detector's checks refuse.
+func askFamily(family int, command uint8, arg *nl.RtAttr) hostnet.Attrs {
 	if family == 0 {
 		return nil
 	}
-	return askGeneric(family, command, arg)
-}
-
-// askGeneric writes the header itself, because netlink's Genlmsg.Serialize reads
-// four bytes of a two-byte struct, which the race detector's checks refuse.
-func askGeneric(family int, command uint8, arg *nl.RtAttr) hostnet.Attrs {
 	req := nl.NewNetlinkRequest(family, 0)
 	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr, version 1
 	req.AddRawData(arg.Serialize())

@@ -3,7 +3,6 @@ package netdev
 import (
 	"fmt"
 	"net/netip"
-	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -56,14 +55,6 @@ type neighbour struct {
 	stale bool // the entry is stale, and the kernel has not been asked to confirm it
 }
 
-func neighbourOf(n *netlink.Neigh) (neighbour, bool) {
-	const usable = unix.NUD_PERMANENT | unix.NUD_NOARP | unix.NUD_REACHABLE | unix.NUD_STALE | unix.NUD_DELAY | unix.NUD_PROBE
-	if n.State&usable == 0 || len(n.HardwareAddr) != 6 {
-		return neighbour{}, false
-	}
-	return neighbour{mac: [6]byte(n.HardwareAddr), stale: n.State == unix.NUD_STALE}, true
-}
-
 // Neighbour returns the Ethernet address of a next hop, if the kernel knows it.
 // The kernel finds out when it next sends there itself.
 func (w *Watcher) Neighbour(hop netip.Addr) (mac [6]byte, ok bool) {
@@ -84,45 +75,20 @@ func (w *Watcher) confirm(hop netip.Addr) {
 	if err != nil {
 		// The process may have dropped its privileges. Without the entry its
 		// datagrams go through the kernel, which has the same effect.
-		w.setNeighbour(hop, neighbour{}, false)
+		w.setNeighbour(&netlink.Neigh{IP: hop.AsSlice()}, false)
 	}
 }
 
-func (w *Watcher) neighbourEvent(m syscall.NetlinkMessage) {
-	if len(m.Data) < unix.SizeofNdMsg {
-		return
-	}
-	if k, err := netlink.NeighDeserialize(m.Data); err == nil && k.IP != nil && k.Flags&netlink.NTF_PROXY == 0 {
-		n, ok := neighbourOf(k)
-		w.setNeighbour(addrOf(k.IP), n, ok && m.Header.Type == unix.RTM_NEWNEIGH)
-	}
-}
-
-func (w *Watcher) setNeighbour(hop netip.Addr, n neighbour, present bool) {
+// setNeighbour mirrors an entry that the kernel has made, changed or removed.
+func (w *Watcher) setNeighbour(k *netlink.Neigh, present bool) {
+	const usable = unix.NUD_PERMANENT | unix.NUD_NOARP | unix.NUD_REACHABLE | unix.NUD_STALE | unix.NUD_DELAY | unix.NUD_PROBE
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if present {
-		w.neighbours[hop] = n
+	if present && k.State&usable != 0 && len(k.HardwareAddr) == 6 {
+		w.neighbours[addrOf(k.IP)] = neighbour{mac: [6]byte(k.HardwareAddr), stale: k.State == unix.NUD_STALE}
 	} else {
-		delete(w.neighbours, hop)
+		delete(w.neighbours, addrOf(k.IP))
 	}
 	// If the lower half overflows, the only harm is a needless route lookup.
 	w.version.Add(1)
-}
-
-func (w *Watcher) loadNeighbours() error {
-	all, err := dump(func() ([]netlink.Neigh, error) { return w.tables.NeighList(w.index, netlink.FAMILY_ALL) })
-	if err != nil {
-		return fmt.Errorf("list neighbours: %w", err)
-	}
-	table := make(map[netip.Addr]neighbour)
-	for i := range all {
-		if n, ok := neighbourOf(&all[i]); ok {
-			table[addrOf(all[i].IP)] = n
-		}
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.neighbours = table
-	return nil
 }

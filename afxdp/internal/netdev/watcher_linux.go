@@ -137,11 +137,14 @@ func (w *Watcher) apply(events []syscall.NetlinkMessage) error {
 	for _, m := range events {
 		switch m.Header.Type {
 		case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
-			if subject(m) == w.index {
-				w.neighbourEvent(m)
+			if len(m.Data) < unix.SizeofNdMsg {
+				continue
+			}
+			if k, err := netlink.NeighDeserialize(m.Data); err == nil && k.LinkIndex == w.index && k.IP != nil && k.Flags&netlink.NTF_PROXY == 0 {
+				w.setNeighbour(k, m.Header.Type == unix.RTM_NEWNEIGH)
 			}
 		case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR, unix.RTM_DELADDR:
-			if !w.follows(subject(m)) {
+			if !w.follows(m.Data) {
 				// When an interface goes, the kernel drops its IPv4 routes
 				// without announcing them.
 				w.version.Add(routeStep)
@@ -155,23 +158,27 @@ func (w *Watcher) apply(events []syscall.NetlinkMessage) error {
 	return nil
 }
 
-// subject returns the index of the interface that a link, address or neighbour
-// message is about. All three have it in the same place.
-func subject(m syscall.NetlinkMessage) int {
-	if len(m.Data) < 8 {
-		return 0
+// follows reports whether the State depends on the interface that a link or address
+// message is about. Both have its index in the same place.
+func (w *Watcher) follows(message []byte) bool {
+	if len(message) < 8 {
+		return false
 	}
-	return int(binary.NativeEndian.Uint32(m.Data[4:]))
-}
-
-// follows reports whether the State depends on the interface with that index.
-func (w *Watcher) follows(index int) bool {
+	index := int(binary.NativeEndian.Uint32(message[4:]))
 	return index == w.index || slices.ContainsFunc(w.nics, func(nic NIC) bool { return nic.Index == index })
 }
 
+// reload reads the tables anew. Until it has a neighbour again, the socket sends there.
 func (w *Watcher) reload() error {
-	if err := w.loadNeighbours(); err != nil {
-		return err
+	all, err := dump(func() ([]netlink.Neigh, error) { return w.tables.NeighList(w.index, netlink.FAMILY_ALL) })
+	if err != nil {
+		return fmt.Errorf("list neighbours: %w", err)
+	}
+	w.mu.Lock()
+	w.neighbours = make(map[netip.Addr]neighbour)
+	w.mu.Unlock()
+	for i := range all {
+		w.setNeighbour(&all[i], true)
 	}
 	return w.loadState()
 }
@@ -217,12 +224,9 @@ func (w *Watcher) isActive(nic NIC) bool {
 		return false
 	}
 	attrs := link.Attrs()
-	if member, ok := attrs.Slave.(*netlink.BondSlave); ok {
-		if member.State != netlink.BondStateActive || member.MiiStatus != netlink.BondLinkUp {
-			return false
-		}
-	}
-	return attrs.MasterIndex == nic.master && isUp(attrs)
+	member, inBond := attrs.Slave.(*netlink.BondSlave)
+	spare := inBond && (member.State != netlink.BondStateActive || member.MiiStatus != netlink.BondLinkUp)
+	return !spare && attrs.MasterIndex == nic.master && isUp(attrs)
 }
 
 // dump repeats a listing that a change has disturbed. On a host that never

@@ -3,6 +3,7 @@ package xsk
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -10,17 +11,19 @@ import (
 
 const hugePage = 2 << 20
 
-// A Pool is the frame memory of a NIC. Its ports may be used concurrently with
+// A Pool is the frame memory and the program of a NIC. Its ports may be used concurrently with
 // each other; Take, Port.Release and Close are called one at a time.
 type Pool struct {
 	cfg    Config
 	mem    []byte
 	queues []queue
+	filter filter
 
 	// The sockets of a port stay open until the pool closes, for its next
 	// user. The XDP program may deliver to a ring for a moment after its
 	// user has left, and closing it would lose those chunks for good.
-	ports []Port
+	ports   []*Port
+	sockets []*socket
 }
 
 // A queue is what the ports share on one of the NIC's queues.
@@ -40,7 +43,7 @@ type queue struct {
 	completed [][]uint64 // transmit chunks taken from done, by sender
 }
 
-// Open binds to every queue of a NIC, in the thread's network namespace.
+// Open loads the program and binds to every queue of a NIC, in the thread's network namespace.
 func Open(cfg Config) (*Pool, error) {
 	size := (cfg.Memory() + hugePage - 1) &^ (hugePage - 1)
 	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
@@ -49,9 +52,9 @@ func Open(cfg Config) (*Pool, error) {
 	}
 	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE) // without huge pages, each frame costs a TLB miss
 
-	p := &Pool{cfg: cfg, mem: mem, queues: make([]queue, cfg.Queues), ports: make([]Port, len(cfg.Rings))}
+	p := &Pool{cfg: cfg, mem: mem, queues: make([]queue, cfg.Queues), ports: make([]*Port, len(cfg.Rings))}
 	for i := range p.ports {
-		p.ports[i] = Port{pool: p, index: i, epoll: -1, tx: newSender(&cfg, i)}
+		p.ports[i] = &Port{pool: p, index: i, tx: newSender(&cfg, i)}
 	}
 	for id := range p.queues {
 		q, senders := &p.queues[id], cfg.senders(id)
@@ -61,6 +64,10 @@ func Open(cfg Config) (*Pool, error) {
 		for i := range q.completed {
 			q.completed[i] = make([]uint64, 0, txChunks)
 		}
+	}
+	if err := p.filter.load(cfg); err != nil {
+		p.Close()
+		return nil, fmt.Errorf("%w: %w", ErrLoad, err)
 	}
 	if err := p.ports[0].openSockets(); err != nil {
 		p.Close()
@@ -90,6 +97,7 @@ func (p *Pool) openSocket(id, kind, size int) (*socket, error) {
 		s.close()
 		return nil, err
 	}
+	p.sockets = append(p.sockets, s)
 	return s, nil
 }
 
@@ -160,21 +168,19 @@ func (p *Pool) Free() (n int) {
 	return n
 }
 
-// Take returns the first unused port. The thread is in the pool's network
-// namespace.
+// Take returns the first unused port, of which there must be one. The thread is
+// in the pool's network namespace.
 func (p *Pool) Take() (*Port, error) {
-	for i := range p.ports {
-		port := &p.ports[i]
-		if port.taken {
-			continue
-		}
-		if err := port.openSockets(); err != nil {
-			return nil, err
-		}
-		port.start()
-		return port, nil
+	port := p.ports[slices.IndexFunc(p.ports, func(port *Port) bool { return !port.taken })]
+	if err := port.openSockets(); err != nil {
+		return nil, err
 	}
-	return nil, errors.New("every port is in use")
+	if p.cfg.MultiBuffer && port.rx.joined == nil {
+		port.rx.joined = make([]byte, 0, joinRoom)
+	}
+	port.discard()
+	port.taken, port.stats, port.before = true, stats{}, port.kernelStats()
+	return port, nil
 }
 
 // chunkOf returns the start of the chunk that addr is in.
@@ -182,16 +188,15 @@ func (p *Pool) chunkOf(addr uint64) uint64 { return addr &^ uint64(p.cfg.Chunk-1
 
 // Close frees the pool. Its ports and their frames must not be used again.
 func (p *Pool) Close() {
+	p.filter.close()
 	for id := range p.queues {
 		p.queues[id].fill.unmap()
 		p.queues[id].done.unmap()
 	}
 	// Each close waits for an RCU grace period, which they can share.
 	var wg sync.WaitGroup
-	for i := range p.ports {
-		for _, s := range p.ports[i].allSockets() {
-			wg.Go(s.close)
-		}
+	for _, s := range p.sockets {
+		wg.Go(s.close)
 	}
 	wg.Wait()
 	_ = unix.Munmap(p.mem)

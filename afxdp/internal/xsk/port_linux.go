@@ -1,10 +1,12 @@
 package xsk
 
 import (
-	"os"
+	"fmt"
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // A Port is one endpoint's access to a pool. The caller makes one call at a time.
@@ -13,7 +15,8 @@ type Port struct {
 	index   int
 	taken   bool
 	sockets []*socket // those that receive, by queue
-	epoll   int       // watches all the sockets; -1 until WaitFD
+	poll    hostnet.PollSet
+	polled  int // how many of the sockets are in it
 
 	rx receiver
 	tx sender
@@ -50,7 +53,10 @@ func (p *Port) openSockets() (err error) {
 		if err != nil {
 			return err
 		}
-		if cfg.BusyPoll {
+		if err := p.pool.filter.sockets.Put(uint32(p.index*cfg.Queues+id), uint32(s.fd)); err != nil {
+			return fmt.Errorf("hand a socket to the XDP program: %w", err)
+		}
+		if !cfg.Generic {
 			s.allowBusyPoll()
 		}
 		p.sockets = append(p.sockets, s)
@@ -68,61 +74,25 @@ func (p *Port) openSockets() (err error) {
 	return err
 }
 
-// allSockets returns the receiving sockets, and the sending one if it is open.
-func (p *Port) allSockets() []*socket {
-	if p.tx.socket == nil {
-		return p.sockets
-	}
-	return append(slices.Clip(p.sockets), p.tx.socket)
-}
-
-func (p *Port) start() {
-	if p.pool.cfg.MultiBuffer && p.rx.joined == nil {
-		p.rx.joined = make([]byte, 0, joinRoom)
-	}
-	p.discard()
-	p.taken, p.stats, p.before = true, stats{}, p.kernelStats()
-}
-
 // Release ends the use of the port, and of the frames that it has lent.
 func (p *Port) Release() {
+	_ = p.Steer(nil, Context{}) // Only adding can fail.
 	p.discard()
-	p.closeEpoll()
-	p.taken = false
+	p.poll.Close()
+	p.taken, p.polled = false, 0
 }
-
-// Index returns the port's number in its pool.
-func (p *Port) Index() int { return p.index }
 
 // FD returns the port's receiving socket on a queue.
 func (p *Port) FD(queue int) int { return p.sockets[queue].fd }
 
-// WaitFD returns a descriptor that is readable while any queue has a frame, so
-// that a sleep costs the same however many queues there are. It is made at the
-// first call, since being watched slows a socket down a little.
-func (p *Port) WaitFD() (int, error) {
-	if p.epoll >= 0 {
-		return p.epoll, nil
+// Arm has watch ask for a wake-up when any queue has a frame, and reports true if it
+// could not. One descriptor serves them all, so that a sleep costs the same however many
+// there are. It is made at the first call, since being watched slows a socket down a little.
+func (p *Port) Arm(watch func(fd int, write bool) error) (failed bool) {
+	for p.polled < len(p.sockets) && p.poll.Add(p.sockets[p.polled].fd, 0) == nil {
+		p.polled++
 	}
-	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
-	if err != nil {
-		return -1, os.NewSyscallError("epoll_create1", err)
-	}
-	p.epoll = epoll
-	for _, s := range p.sockets {
-		if err := unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN}); err != nil {
-			p.closeEpoll()
-			return -1, os.NewSyscallError("epoll_ctl", err)
-		}
-	}
-	return epoll, nil
-}
-
-func (p *Port) closeEpoll() {
-	if p.epoll >= 0 {
-		_ = unix.Close(p.epoll)
-		p.epoll = -1
-	}
+	return p.polled < len(p.sockets) || p.poll.Arm(watch)
 }
 
 // AddStats adds the port's counters to extra, under their names in LinkStats.Extra,
@@ -144,7 +114,7 @@ func (p *Port) AddStats(extra map[string]uint64) (kicks uint64) {
 }
 
 func (p *Port) kernelStats() (total kernelStats) {
-	for _, s := range p.allSockets() {
+	for _, s := range append(slices.Clip(p.sockets), p.tx.socket) {
 		var one kernelStats
 		_ = getsockopt(s.fd, unix.XDP_STATISTICS, &one) // cannot fail on an open socket
 		for i, n := range one {

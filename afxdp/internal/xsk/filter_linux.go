@@ -1,4 +1,4 @@
-package filter
+package xsk
 
 import (
 	"encoding/binary"
@@ -16,30 +16,17 @@ import (
 // maxDestinations bounds the destinations of one NIC.
 const maxDestinations = 4096
 
-// A Config shapes a Filter.
-type Config struct {
-	Ifindex       int
-	Ports, Queues int  // each port has a socket on each queue
-	MaxFrame      int  // longer frames go to the kernel
-	MultiBuffer   bool // a frame may fill several buffers
-
-	// PassUnfinished leaves to the kernel a datagram whose sender, on this
-	// machine, left the checksum to a device that it never crossed. Only the
-	// kernel knows whether it is one datagram or a train to be split.
-	PassUnfinished bool
-}
-
-// A Filter is a loaded program and its maps. Nothing is pinned, so it ends with
-// the process. It is safe for concurrent use.
-type Filter struct {
-	cfg     Config
+// A filter is the XDP program and its maps. It steers datagrams to sockets by VLAN,
+// destination address, port and context, and passes all else to the kernel.
+// Nothing is pinned, so it ends with the process.
+type filter struct {
 	ruleMap *ebpf.Map // key -> rule
 	sockets *ebpf.Map // port*Queues + queue -> socket
 	prog    *ebpf.Program
 	link    link.Link
 
 	mu       sync.Mutex
-	claimers map[Destination]map[Context]int // the port of each context
+	claimers map[Destination]map[int]Context // by the port's index
 }
 
 // A Destination is where a datagram is addressed to.
@@ -74,17 +61,12 @@ type rule struct {
 // noPort in a rule leaves the datagram to the kernel.
 const noPort = 0xffff
 
-// Load loads a filter that passes everything until Steer.
-func Load(cfg Config) (*Filter, error) {
-	f := &Filter{cfg: cfg, claimers: make(map[Destination]map[Context]int)}
-	if err := f.load(); err != nil {
-		f.Close()
-		return nil, fmt.Errorf("load the XDP program: %w", err)
-	}
-	return f, nil
-}
+// ErrLoad is part of Open's error if the kernel has refused the program or its maps.
+var ErrLoad = errors.New("load the XDP program")
 
-func (f *Filter) load() (err error) {
+// load makes a filter that passes everything until Steer.
+func (f *filter) load(cfg Config) (err error) {
+	f.claimers = make(map[Destination]map[int]Context)
 	f.ruleMap, err = ebpf.NewMap(&ebpf.MapSpec{
 		Name: "udpfab_rules", Type: ebpf.Hash, Flags: unix.BPF_F_NO_PREALLOC,
 		KeySize: uint32(binary.Size(key{})), ValueSize: uint32(binary.Size(rule{})), MaxEntries: maxDestinations,
@@ -94,85 +76,73 @@ func (f *Filter) load() (err error) {
 	}
 	f.sockets, err = ebpf.NewMap(&ebpf.MapSpec{
 		Name: "udpfab_sockets", Type: ebpf.XSKMap,
-		KeySize: 4, ValueSize: 4, MaxEntries: uint32(f.cfg.Ports * f.cfg.Queues),
+		KeySize: 4, ValueSize: 4, MaxEntries: uint32(len(cfg.Rings) * cfg.Queues),
 	})
 	if err != nil {
 		return err
 	}
 	spec := &ebpf.ProgramSpec{
 		Name: "udpfab", Type: ebpf.XDP, AttachType: ebpf.AttachXDP,
-		Instructions: program(f.cfg, f.ruleMap, f.sockets),
+		Instructions: builder{cfg}.program(f.ruleMap, f.sockets),
 	}
-	if f.cfg.MultiBuffer {
+	if cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS
 	}
 	f.prog, err = ebpf.NewProgram(spec)
 	return err
 }
 
-// Attach starts the filter. The kernel refuses if another program is there.
-func (f *Filter) Attach(generic bool) (err error) {
+// Attach starts the program. The kernel refuses if another is there.
+func (p *Pool) Attach() (err error) {
 	flags := link.XDPDriverMode
-	if generic {
+	if p.cfg.Generic {
 		flags = link.XDPGenericMode
 	}
-	f.link, err = link.AttachXDP(link.XDPOptions{Program: f.prog, Interface: f.cfg.Ifindex, Flags: flags})
+	p.filter.link, err = link.AttachXDP(link.XDPOptions{Program: p.filter.prog, Interface: p.cfg.Ifindex, Flags: flags})
 	return err
 }
 
-// SetSocket names a port's socket on one queue.
-func (f *Filter) SetSocket(port, queue, fd int) error {
-	return f.sockets.Put(uint32(port*f.cfg.Queues+queue), uint32(fd))
-}
-
-// Steer makes wanted the destinations for which a context's datagrams go to a port's
-// sockets. It takes those that it last returned for them, and returns those that
-// now hold. Datagrams that the program has looked up already still arrive.
-func (f *Filter) Steer(had, wanted []Destination, c Context, port int) (has []Destination, failure error) {
+// Steer makes wanted the destinations for which a context's datagrams come to the port.
+// Those that the program has looked up already still arrive. It is safe for concurrent use.
+func (p *Port) Steer(wanted []Destination, c Context) (failure error) {
+	f := &p.pool.filter
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, d := range had {
-		if slices.Contains(wanted, d) {
-			has = append(has, d)
-		} else {
-			f.release(d, c)
+	for d, ports := range f.claimers {
+		if _, has := ports[p.index]; has && !slices.Contains(wanted, d) {
+			f.release(d, p.index)
 		}
 	}
 	for _, d := range wanted {
-		if slices.Contains(has, d) {
-			continue
-		}
-		if err := f.claim(d, c, port); err != nil {
+		if err := f.claim(d, p.index, c); err != nil {
 			failure = fmt.Errorf("steer %v to the link: %w", d.Addr, err)
-			continue
 		}
-		has = append(has, d)
 	}
-	return has, failure
+	return failure
 }
 
-func (f *Filter) claim(d Destination, c Context, port int) error {
+func (f *filter) claim(d Destination, port int, c Context) error {
 	ports := f.claimers[d]
-	for other := range ports {
-		if other.Number == c.Number || other.Count != c.Count || other.Offset != c.Offset {
+	for claimer, other := range ports {
+		if claimer != port && (other.Number == c.Number || other.Count != c.Count || other.Offset != c.Offset) {
 			return errors.New("another endpoint on the NIC has that address and port")
 		}
 	}
 	if ports == nil {
-		ports = make(map[Context]int)
+		ports = make(map[int]Context)
 		f.claimers[d] = ports
 	}
-	ports[c] = port
+	ports[port] = c
 	err := f.ruleMap.Put(keyOf(d), ruleOf(ports))
 	if err != nil {
-		f.release(d, c)
+		f.release(d, port)
 	}
 	return err
 }
 
-func (f *Filter) release(d Destination, c Context) {
+func (f *filter) release(d Destination, port int) {
 	ports := f.claimers[d]
-	delete(ports, c)
+	delete(ports, port)
 	if len(ports) == 0 {
 		delete(f.claimers, d)
 	}
@@ -182,12 +152,12 @@ func (f *Filter) release(d Destination, c Context) {
 	}
 }
 
-func ruleOf(ports map[Context]int) *rule {
+func ruleOf(ports map[int]Context) *rule {
 	r := new(rule)
 	for i := range r.Ports {
 		r.Ports[i] = noPort
 	}
-	for c, port := range ports {
+	for port, c := range ports {
 		r.Ports[c.Number] = uint16(port)
 		if c.Count <= 1 {
 			continue
@@ -202,8 +172,8 @@ func ruleOf(ports map[Context]int) *rule {
 	return r
 }
 
-// Close detaches and unloads the filter.
-func (f *Filter) Close() {
+// close detaches and unloads the filter.
+func (f *filter) close() {
 	if f.link != nil {
 		// Closing is not enough while a child between fork and exec has the descriptor.
 		_ = f.link.Detach()

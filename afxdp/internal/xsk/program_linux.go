@@ -1,4 +1,4 @@
-package filter
+package xsk
 
 import (
 	"encoding/binary"
@@ -52,12 +52,11 @@ const (
 	skipped = asm.R8 // how far data has moved, if it points at a copy
 )
 
-// program returns the filter. It never subtracts pointers, which a verifier
+// program returns the filter's instructions. It never subtracts pointers, which a verifier
 // allows only with CAP_PERFMON. For the same reason it writes the stack in
 // whole words: Linux 6.1 takes a narrower store for an attempt to corrupt a
 // pointer.
-func program(cfg Config, rules, sockets *ebpf.Map) asm.Instructions {
-	b := builder{cfg}
+func (b builder) program(rules, sockets *ebpf.Map) asm.Instructions {
 	return slices.Concat(
 		b.checkArrival(),
 		b.findHeaders(),
@@ -200,7 +199,7 @@ func (b builder) readUDP(label string, addrsAt, udpAt, markAt, hopsAt int16) asm
 		asm.HostTo(asm.BE, tmp, asm.Half),
 		asm.JGT.Imm(tmp, int32(b.MaxFrame)-frame.TagLen-int32(udpAt), "pass"),
 	}
-	if b.PassUnfinished {
+	if !b.ZeroCopy && !b.TakesUnfinished {
 		unmarked := label + " unmarked"
 		p = append(p,
 			asm.LoadMem(tmp, data, hopsAt, asm.Byte),

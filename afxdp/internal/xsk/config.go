@@ -1,3 +1,17 @@
+// Package xsk holds AF_XDP sockets, their frame memory (UMEM), their rings, and the
+// XDP program that steers datagrams to them. All but its Config needs Linux.
+//
+// The kernel allows one UMEM on a queue, so the endpoints on a NIC share a
+// [Pool], which has each queue's memory and its fill and completion rings. Each
+// endpoint has a [Port]: a receiving socket on every queue, and a sending
+// socket on one of them.
+//
+// The memory is cut into chunks. A frame takes one chunk, or several in a
+// multi-buffer pool. A chunk has one holder at a time, and goes round one of
+// two circles:
+//
+//	fill ring -> kernel -> receive ring -> Port.Recv -> Port.Refill -> fill ring
+//	Port.Queue -> transmit ring -> kernel -> completion ring -> Port.Queue
 package xsk
 
 const (
@@ -27,12 +41,17 @@ type Config struct {
 	Spare int
 
 	Chunk    int // bytes in a chunk: 2048 or 4096
-	MaxFrame int // the longest frame that is sent or received
+	MaxFrame int // the longest frame that is sent or received; longer ones go to the kernel
 
 	ZeroCopy        bool
 	MultiBuffer     bool // a frame may take several chunks; needs Linux 6.6
 	ChecksumOffload bool // ask the device to finish checksums, if the kernel can
-	BusyPoll        bool // run the driver from Recv, if the driver allows
+	Generic         bool // the kernel runs the program, after the driver
+
+	// TakesUnfinished accepts a datagram whose sender, on this machine, left the
+	// checksum to a device that it never crossed. Otherwise copy mode leaves it to
+	// the kernel, which alone knows whether it is one datagram or a train to be split.
+	TakesUnfinished bool
 }
 
 // RxChunks returns how many chunks each queue has for receiving.
