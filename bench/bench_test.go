@@ -64,14 +64,14 @@ func TestVerdicts(t *testing.T) {
 
 func TestCombine(t *testing.T) {
 	got := combine(map[role][]metrics{
-		clientRole:      {{"seconds": 2, gbps: 9, allocs: 0, packetsSent: 200, resends: 10, limitedBy + "window": 1}},
+		clientRole:      {{"seconds": 2, gbps: 9, allocs: 0, packetsSent: 200, resends: 10}},
 		serverRole:      {{"seconds": 2, gbps: 1, allocs: 3, packetsSent: 50}},
 		otherServerRole: {{gbps: 4}},
 	})
 	maps.DeleteFunc(got, func(name string, _ float64) bool {
 		return strings.HasPrefix(name, "client_") || strings.HasPrefix(name, "server_")
 	})
-	want := metrics{gbps: 1, otherGbps: 4, imbalance: 4, overOther: 0.25, allocs: 3, resent: 5, needless: 0, limitedBy + "window": 50}
+	want := metrics{gbps: 1, otherGbps: 4, imbalance: 4, overOther: 0.25, allocs: 3, resent: 5}
 	if !maps.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
@@ -93,7 +93,8 @@ func TestContenders(t *testing.T) {
 		}
 		for _, k := range c.contenders {
 			t.Run(c.name+"/"+k.name, func(t *testing.T) {
-				opts := options{contenders: regexp.MustCompile("^" + k.name + "$"), rounds: 1}
+				opts, c := options{rounds: 1}, c
+				c.contenders = []contender{k}
 				// On a loaded machine a short run may end before its work begins.
 				for opts.duration = 30 * time.Millisecond; ; opts.duration *= 4 {
 					r := runCase(c, opts).Contenders[0]
@@ -127,8 +128,8 @@ func TestOutputs(t *testing.T) {
 	if profiles, _ := filepath.Glob("prof/ping.rxd.1.*.pprof"); len(profiles) != 2 {
 		t.Errorf("profiles: %q, want the client's and the server's", profiles)
 	}
-	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`\| udpfab \| tcp \|\n.*\n.*\(ping\) \| [\d.]+ µs, p50 \| [\d.]+ µs, p50 \([\d.]+x\) \|`).Match(table) {
-		t.Errorf("no row with a column for tcp in\n%s", table)
+	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd \| [\d.]+ µs, p50 .*\n\| tcp \| [\d.]+ µs, p50 \| [\d.]+x \|`).Match(table) {
+		t.Errorf("no rows for rxd and tcp in\n%s", table)
 	}
 	chart, _ := os.ReadFile("r.svg")
 	if err := xml.Unmarshal(chart, new(struct{})); err != nil || !bytes.Contains(chart, []byte(">tcp<")) {

@@ -16,14 +16,14 @@ import (
 )
 
 // A carrier makes connections, so that one program can run on any of them.
-type carrier interface {
-	Listen() (net.Listener, error)
-	Dial(ctx context.Context, addr string) (net.Conn, error)
+type carrier struct {
+	Listen func(addr string) (net.Listener, error)
+	Dial   func(ctx context.Context, addr string) (net.Conn, error)
 }
 
 // serve listens, and gives the listener to a server.
 func (p *process) serve(server func(net.Listener) error) {
-	l := must(p.conns.Listen())
+	l := must(p.conns.Listen(p.Local.String()))
 	p.greetWith(netip.MustParseAddrPort(l.Addr().String()).Port())
 	go func() { check(server(l)) }()
 }
@@ -40,15 +40,15 @@ func (p *process) serveEach(handle func(net.Conn)) {
 func (p *process) dial() net.Conn { return must(p.conns.Dial(background, p.Peer.Addr.String())) }
 
 // openStream opens a transport as stream.Listen and stream.Dial do, with the
-// default settings, so that its counters can be reported.
-func openStream(p *process) carrier {
+// default settings, so that its packets can be counted.
+func (p *process) openStream() *carrier {
 	var cfg rxd.Config
 	if p.Server {
 		cfg.Addr = p.Local.String()
 	}
 	t := must(stream.Open(cfg))
 	p.watch(t.Endpoint())
-	return t
+	return &carrier{func(string) (net.Listener, error) { return t.Listen() }, t.Dial}
 }
 
 func tlsConfig() *tls.Config {
@@ -57,36 +57,20 @@ func tlsConfig() *tls.Config {
 	return cfg
 }
 
-// A tcpCarrier is Go's own TCP, with Nagle's algorithm off as Go has it by default.
-type tcpCarrier struct {
-	*process
-	congestionControl string // empty: the system's
+// tcpCarrier is Go's own TCP, with Nagle's algorithm off as Go has it by default.
+var tcpCarrier = &carrier{
+	Listen: func(addr string) (net.Listener, error) { return net.Listen("tcp", addr) },
+	Dial: func(ctx context.Context, addr string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", addr)
+	},
 }
 
-func tcpWith(congestionControl string) func(*process) carrier {
-	return func(p *process) carrier { return tcpCarrier{p, congestionControl} }
+var tlsCarrier = &carrier{
+	Listen: func(addr string) (net.Listener, error) { return tls.Listen("tcp", addr, tlsConfig()) },
+	Dial: func(ctx context.Context, addr string) (net.Conn, error) {
+		return tls.Client(must(tcpCarrier.Dial(ctx, addr)), tlsConfig()), nil
+	},
 }
-
-func (c tcpCarrier) Listen() (net.Listener, error) {
-	l, err := (&net.ListenConfig{Control: c.control}).Listen(background, "tcp", c.Local.String())
-	if err != nil || !c.sealed {
-		return l, err
-	}
-	return tls.NewListener(l, tlsConfig()), nil
-}
-
-func (c tcpCarrier) Dial(ctx context.Context, addr string) (net.Conn, error) {
-	conn, err := (&net.Dialer{Control: c.control}).DialContext(ctx, "tcp", addr)
-	if err != nil || !c.sealed {
-		return conn, err
-	}
-	return tls.Client(conn, tlsConfig()), nil
-}
-
-// A quicCarrier makes each connection one stream of a QUIC connection.
-type quicCarrier struct{ *process }
-
-func openQUIC(p *process) carrier { return quicCarrier{p} }
 
 // quicConfig opens the flow-control windows from the start, so that they are
 // never what limits quic-go.
@@ -97,13 +81,14 @@ var quicConfig = &quic.Config{
 
 type quicListener struct{ *quic.Listener }
 
+// A quicConn is the one stream of a QUIC connection.
 type quicConn struct {
 	*quic.Conn
 	*quic.Stream
 }
 
-func (c quicCarrier) Listen() (net.Listener, error) {
-	l, err := quic.ListenAddr(c.Local.String(), tlsConfig(), quicConfig)
+func listenQUIC(addr string) (net.Listener, error) {
+	l, err := quic.ListenAddr(addr, tlsConfig(), quicConfig)
 	return quicListener{l}, err
 }
 
@@ -113,7 +98,7 @@ func (l quicListener) Accept() (net.Conn, error) {
 	return quicConn{conn, s}, err
 }
 
-func (quicCarrier) Dial(ctx context.Context, addr string) (net.Conn, error) {
+func dialQUIC(ctx context.Context, addr string) (net.Conn, error) {
 	conn := must(quic.DialAddr(ctx, addr, tlsConfig(), quicConfig))
 	s, err := conn.OpenStream()
 	return quicConn{conn, s}, err
@@ -124,25 +109,21 @@ const (
 	maxPayload   = 1500 - 20 - 8 // of UDP, on the host pair
 )
 
-// A kcpCarrier runs without encryption or error correction, in its fastest mode.
-type kcpCarrier struct{ *process }
-
-func openKCP(p *process) carrier { return kcpCarrier{p} }
-
 type kcpListener struct{ *kcp.Listener }
 
-func (c kcpCarrier) Listen() (net.Listener, error) {
-	l := must(kcp.ListenWithOptions(c.Local.String(), nil, 0, 0))
+func listenKCP(addr string) (net.Listener, error) {
+	l := must(kcp.ListenWithOptions(addr, nil, 0, 0))
 	return kcpListener{l}, errors.Join(l.SetReadBuffer(socketBuffer), l.SetWriteBuffer(socketBuffer))
 }
 
 func (l kcpListener) Accept() (net.Conn, error) { return tuneKCP(must(l.AcceptKCP())), nil }
 
-func (kcpCarrier) Dial(_ context.Context, addr string) (net.Conn, error) {
+func dialKCP(_ context.Context, addr string) (net.Conn, error) {
 	s := tuneKCP(must(kcp.DialWithOptions(addr, nil, 0, 0)))
 	return s, errors.Join(s.SetReadBuffer(socketBuffer), s.SetWriteBuffer(socketBuffer))
 }
 
+// tuneKCP chooses the fastest mode. There is no encryption or error correction.
 func tuneKCP(s *kcp.UDPSession) *kcp.UDPSession {
 	s.SetNoDelay(1, 10, 2, 1)
 	s.SetWindowSize(1024, 1024)

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/rxd"
 )
 
 const (
@@ -62,7 +63,7 @@ func coreCases() []benchCase {
 		targets:    []target{atMost("rxd", 0.6).times("tcp")},
 	}, benchCase{
 		name: "rate", title: "64 B messages, one way", metric: opsPerSecond,
-		contenders: smallStream.by(onRXD, onUDP, onTCP, onQUIC, onKCP, transport{name: "rxd-tagged", tagged: true}),
+		contenders: smallStream.by(onRXD, onUDP, onTCP, onQUIC, onKCP, transport{name: "rxd-tagged", flags: rxd.Tagged, tag: pingTag + 1}),
 		targets: []target{
 			atLeast("rxd", 0.5).times("tcp"), atLeast("rxd-tagged", 0.5).times("tcp"), noAllocs("rxd"), atLeast("rxd", 1.5).times("tcp").asGoal(),
 		},

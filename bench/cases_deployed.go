@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet"
+	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -20,7 +21,7 @@ func deployedCases() []benchCase {
 	}
 	timesTCP := func(ratio float64) target { return atLeast("rxd", ratio).times("tcp") }
 	// These are the buffers that Linux grants a user without privileges.
-	stock := transport{name: "rxd-stock", link: fixedLink(udpx.Sockets{RecvBuffer: 208 << 10, SendBuffer: 208 << 10})}
+	stock := transport{name: "rxd-stock", config: rxd.Config{Driver: udpx.Sockets{RecvBuffer: 208 << 10, SendBuffer: 208 << 10}}}
 	uploads := messages(256<<10, 2)
 	return group("deployed",
 		rate("call", "64 B calls, one caller", calls, deployment{}, timesTCP(1.3)),
@@ -151,7 +152,7 @@ func rpcCases() []benchCase {
 }
 
 func grpcfabCases() []benchCase {
-	plain := []transport{{name: "grpcfab", program: echoGRPCFab}, {name: "grpc", rival: true, carrier: onTCP.carrier, program: echoGRPC}}
+	plain := []transport{{name: "grpcfab", program: echoGRPCFab}, {name: "grpc", rival: true, conns: tcpCarrier, program: echoGRPC}}
 	withTLS := []transport{plain[0], plain[1]}
 	withTLS[0].certified, withTLS[1].certified = true, true
 	rate := func(name, title string, j job, both []transport, least, goal float64) benchCase {

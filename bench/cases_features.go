@@ -41,7 +41,6 @@ func operationCases() []benchCase {
 			targets:    []target{atMost("rxd-100000", 2).times("rxd-1")},
 		}
 	}
-	netRPC := transport{name: "net/rpc", rival: true, carrier: tcpWith("")}
 	return group("ops", benchCase{
 		name: "rma-ping", title: "8 B round trip: message, read, fetch-add", metric: p50,
 		contenders: job{native: pingPolled, size: 8, window: 1, poll: true}.by(onRXD, byReads, byFetchAdds),
@@ -54,14 +53,14 @@ func operationCases() []benchCase {
 		targets:    []target{atLeast("rxd-write", 0.95).times("rxd"), atLeast("rxd-read", 0.95).times("rxd")},
 	}, matching("match-posted", "posted receives", rxd.OpRecv), matching("match-waiting", "waiting messages", rxd.OpSend), benchCase{
 		name: "rpc", title: "64 B requests from 1,000 goroutines", metric: opsPerSecond,
-		contenders: job{native: callBatchingServer, overConns: callNetRPC, size: small, flows: 1000}.by(onRXD, netRPC),
+		contenders: job{native: callBatchingServer, overConns: callNetRPC, size: small, flows: 1000}.by(onRXD, onTCP.named("net/rpc")),
 		targets:    []target{atLeast("rxd", 1).times("net/rpc")},
 	})
 }
 
 func xdpCases() []benchCase {
-	overXDP := transport{name: "udpx-xdp", program: sendBursts, link: xdpLink, needsRoot: true}
-	withoutGSO := transport{name: "udpx-nogso", program: sendBursts, link: fixedLink(udpx.Sockets{NoGSO: true, NoGRO: true})}
+	overXDP := transport{name: "udpx-xdp", program: sendBursts, config: onXDP.config, needsRoot: true}
+	withoutGSO := transport{name: "udpx-nogso", program: sendBursts, config: rxd.Config{Driver: udpx.Sockets{NoGSO: true, NoGRO: true}}}
 	return group("xdp", benchCase{
 		name: "xdp-ping", title: "64 B round trip, AF_XDP in copy mode", metric: p50,
 		contenders: polledPing.by(onXDP, onRXD),
@@ -82,7 +81,7 @@ func xdpCases() []benchCase {
 
 // libfabricCases keep one message in flight and give a mean, as fi_pingpong does.
 func libfabricCases() []benchCase {
-	ours := transport{name: "rxd", wire: rxd.Libfabric}
+	ours := transport{name: "rxd", config: rxd.Config{Wire: rxd.Libfabric}}
 	return group("libfabric", benchCase{
 		name: "fi-ping", title: "64 B round trip on libfabric's wire", metric: mean,
 		contenders: polledPing.by(ours, libfabricRXD),
@@ -95,10 +94,9 @@ func libfabricCases() []benchCase {
 }
 
 func sealedCases() []benchCase {
-	tcpTLS := transport{name: "tcp-tls", rival: true, carrier: tcpWith("")}
 	return group("sealed", benchCase{
 		name: "open", title: "a new session and its first 64 B round trip", metric: p50,
-		contenders: job{native: openSessions, overConns: openTLSConns, size: small}.by(certified, tcpTLS, sealed, onRXD),
+		contenders: job{native: openSessions, overConns: openTLSConns, size: small}.by(certified, onTCP.named("tcp-tls"), sealed, onRXD),
 	}, benchCase{
 		name: "sealed-ping", title: "64 B round trip, encrypted", metric: p50,
 		contenders: append(polledPing.by(sealed, certified, onRXD), contender{blockingPing, onQUIC}),
@@ -144,17 +142,17 @@ func unorderedCases() []benchCase {
 	return group("unordered", benchCase{
 		name: "heartbeat", title: "A 64 B send beside 256 MiB writes or reads", metric: p99, stretch: 2,
 		contenders: job{native: besideMemory(sendHeartbeats), size: 256 << 20, window: 1, gap: time.Millisecond}.by(
-			transport{name: "rxd-write", accesses: writes},
-			transport{name: "rxd-read", accesses: reads},
-			transport{name: "rxd-write-ordered", accesses: writes, ordered: true}),
+			transport{name: "rxd-write", accesses: writes, flags: rxd.Unordered},
+			transport{name: "rxd-read", accesses: reads, flags: rxd.Unordered},
+			transport{name: "rxd-write-ordered", accesses: writes}),
 		targets: []target{atMost("rxd-write", twoMilliseconds), atMost("rxd-read", twoMilliseconds)},
 	}, benchCase{
 		name: "mix", title: "64 reads and writes of 8 KiB at a time, 10 ms round trip", metric: opsPerSecond,
 		network: bottleneck(1e9, 1_250_000, 10*time.Millisecond),
 		contenders: job{native: besideMemory(mixAccesses), size: 8 << 10, window: 64}.by(
-			transport{name: "rxd-mix", accesses: both},
-			transport{name: "rxd-writes", accesses: writes, ordered: true},
-			transport{name: "rxd-mix-ordered", accesses: both, ordered: true}),
+			transport{name: "rxd-mix", accesses: both, flags: rxd.Unordered},
+			transport{name: "rxd-writes", accesses: writes},
+			transport{name: "rxd-mix-ordered", accesses: both}),
 		targets: []target{atLeast("rxd-mix", 0.9).times("rxd-writes")},
 	})
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"image/color"
 	"io"
@@ -31,14 +32,9 @@ func writeChart(w io.Writer, res *results) error {
 	}
 	for _, c := range res.Cases {
 		bars := slices.DeleteFunc(slices.Clone(c.Contenders), func(r contenderResult) bool { return r.Median[r.Metric] <= 0 })
-		if len(bars) < 2 {
-			continue
+		if len(bars) > 1 {
+			panels = append(panels, panel(c, bars, slots))
 		}
-		p, err := panel(c, bars, slots)
-		if err != nil {
-			return err
-		}
-		panels = append(panels, p)
 	}
 	if len(panels) == 0 {
 		return errors.New("no case has two results to compare in a chart")
@@ -59,19 +55,15 @@ func writeChart(w io.Writer, res *results) error {
 }
 
 // panel draws the best contender at the top, with room for slots bars.
-func panel(c caseResult, bars []contenderResult, slots int) (*plot.Plot, error) {
-	higherIsBetter := c.Metric == gbps || c.Metric == opsPerSecond
-	slices.SortStableFunc(bars, func(a, b contenderResult) int {
-		if a.Median[a.Metric] > b.Median[b.Metric] == higherIsBetter {
-			return -1
-		}
-		return 1
-	})
-	p := plot.New()
-	p.Title.Text = c.Title + "\n" + labels[c.Metric] + "; shorter is better"
-	if higherIsBetter {
-		p.Title.Text = c.Title + "\n" + labels[c.Metric] + "; longer is better"
+func panel(c caseResult, bars []contenderResult, slots int) *plot.Plot {
+	slices.SortStableFunc(bars, func(a, b contenderResult) int { return cmp.Compare(a.Median[a.Metric], b.Median[b.Metric]) })
+	better := "shorter"
+	if c.Metric == gbps || c.Metric == opsPerSecond {
+		better = "longer"
+		slices.Reverse(bars)
 	}
+	p := plot.New()
+	p.Title.Text = c.Title + "\n" + labels[c.Metric] + "; " + better + " is better"
 	p.Title.TextStyle.Font.Size, p.Title.Padding = 10, 4
 	p.Y.Padding = 10
 
@@ -79,10 +71,7 @@ func panel(c caseResult, bars []contenderResult, slots int) (*plot.Plot, error) 
 	var figures plotter.XYLabels
 	for i, r := range bars {
 		value, y := r.Median[r.Metric], slots-1-i
-		bar, err := plotter.NewBarChart(plotter.Values{value}, 11)
-		if err != nil {
-			return nil, err
-		}
+		bar := must(plotter.NewBarChart(plotter.Values{value}, 11))
 		bar.Horizontal, bar.XMin, bar.LineStyle.Width, bar.Color = true, float64(y), 0, peerColor
 		if r.Ours {
 			bar.Color = ourColor
@@ -95,15 +84,12 @@ func panel(c caseResult, bars []contenderResult, slots int) (*plot.Plot, error) 
 		}
 		figures.XYs, figures.Labels = append(figures.XYs, plotter.XY{X: value, Y: float64(y)}), append(figures.Labels, text)
 	}
-	text, err := plotter.NewLabels(figures)
-	if err != nil {
-		return nil, err
-	}
+	text := must(plotter.NewLabels(figures))
 	text.Offset = vg.Point{X: 4, Y: -3}
 	p.Add(text)
 	p.NominalY(names...)
 	p.HideX()
 	p.X.Max *= 1.35
 	p.Y.Min, p.Y.Max = 0, float64(slots-1)
-	return p, nil
+	return p
 }

@@ -43,7 +43,6 @@ func (t *trial) mpiAllReduce() metrics {
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("mpicc: %v: %s", err, out)
 	}
-	t.routeWithCubic()
 	args := strings.Fields("--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl tcp,self " +
 		"--mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n " + strconv.Itoa(ranks))
 	cmd := exec.Command(mpirun, append(args, program, strconv.Itoa(t.contender.size), fmt.Sprint(t.duration.Seconds()))...)

@@ -1,13 +1,13 @@
 package main
 
 import (
+	"bytes"
 	"time"
 
 	"github.com/udpfab/udpfab/afxdp"
 	"github.com/udpfab/udpfab/mrail"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/shm"
-	"github.com/udpfab/udpfab/udpx"
 )
 
 // A contender is one way to do a case's job.
@@ -47,62 +47,57 @@ func (j job) by(transports ...transport) (contenders []contender) {
 
 // A transport is what a contender does its job with. The zero value is udpfab with its defaults.
 type transport struct {
-	name      string
-	rival     bool
-	carrier   func(*process) carrier
-	program   program              // if it does not run one of the job's
-	selfTimed func(*trial) metrics // for a program that takes its own measurement
-	meanOnly  bool                 // it gives no median
-	needsRoot bool
-	sealed    bool
-	certified bool
+	name              string
+	rival             bool
+	conns             *carrier // nil if it has no connections, or opens them with package stream
+	streams           bool
+	congestionControl string               // of TCP; empty means CUBIC
+	program           program              // if it does not run one of the job's
+	selfTimed         func(*trial) metrics // for a program that takes its own measurement
+	meanOnly          bool                 // it gives no median
+	needsRoot         bool
+	certified         bool
 
 	// The rest is for udpfab alone.
-	link     func(nics []string) udpx.Driver
-	wire     rxd.Wire
-	paths    int
+	config   rxd.Config // A process adds its address and its certificates.
 	wildcard bool
-	tagged   bool       // a stream has tags
-	ordered  bool       // it does without the flag Unordered
+	flags    rxd.Flags // of the operations that the job is about
+	tag      uint64
 	watched  bool       // the receiver looks for stalls
 	accesses []rxd.Kind // to remote memory, taken in turn
 }
 
-func (t transport) named(name string) transport { t.name = name; return t }
+func (t transport) String() string { return t.name }
 
-func (t transport) metricFor(wanted string) string {
-	if t.meanOnly && wanted == p50 {
-		return mean
-	}
-	return wanted
-}
+func (t transport) named(name string) transport { t.name = name; return t }
 
 // README.md describes the rivals.
 var (
-	onTCP    = transport{name: "tcp", rival: true, carrier: tcpWith("cubic")}
-	onBBR    = transport{name: "tcp-bbr", rival: true, carrier: tcpWith("bbr")}
-	onTLS    = transport{name: "tls", rival: true, carrier: tcpWith("cubic"), sealed: true}
-	onQUIC   = transport{name: "quic-go", rival: true, carrier: openQUIC}
-	onKCP    = transport{name: "kcp-go", rival: true, carrier: openKCP}
+	onTCP    = transport{name: "tcp", rival: true, conns: tcpCarrier}
+	onBBR    = transport{name: "tcp-bbr", rival: true, conns: tcpCarrier, congestionControl: "bbr"}
+	onTLS    = transport{name: "tls", rival: true, conns: tlsCarrier}
+	onQUIC   = transport{name: "quic-go", rival: true, conns: &carrier{listenQUIC, dialQUIC}}
+	onKCP    = transport{name: "kcp-go", rival: true, conns: &carrier{listenKCP, dialKCP}}
 	onUDP    = transport{name: "udp", rival: true, program: runRawUDP(true)}
 	bareLoop = transport{name: "bare-loop", rival: true, program: runBareLoop}
 	onUCX    = transport{name: "ucx", rival: true, selfTimed: (*trial).ucxPerftest}
 
 	libfabricRXD = libfabric("libfabric", "udp;ofi_rxd")
-	libfabricTCP = libfabric("libfabric-tcp", tcpProvider)
+	libfabricTCP = libfabric("libfabric-tcp", "tcp;ofi_rxm")
 	libfabricSHM = libfabric("libfabric", "shm")
 )
 
 var (
 	onRXD     = transport{name: "rxd"}
 	onRPC     = transport{name: "rpc"}
-	onStream  = transport{name: "stream", carrier: openStream}
-	sealed    = transport{name: "rxd-sealed", sealed: true}
+	onStream  = transport{name: "stream", streams: true}
+	sealed    = transport{name: "rxd-sealed", config: rxd.Config{Secret: bytes.Repeat([]byte{7}, rxd.SecretLen)}}
 	certified = transport{name: "rxd-tls", certified: true}
-	striped   = transport{name: "rxd-paths", paths: 4}
-	onXDP     = transport{name: "rxd-xdp", link: xdpLink, needsRoot: true}
-	onSHM     = transport{name: "rxd-shm", link: fixedLink(shm.Driver{Only: true})}
-	onRails   = transport{name: "rxd-rails", link: railsLink, watched: true}
+	striped   = transport{name: "rxd-paths", config: rxd.Config{Paths: 4}}
+	onXDP     = transport{name: "rxd-xdp", config: rxd.Config{Driver: afxdp.Driver{Interface: "eth0", Mode: afxdp.Copy}}, needsRoot: true}
+	onSHM     = transport{name: "rxd-shm", config: rxd.Config{Driver: shm.Driver{Only: true}}}
+	onRails   = transport{name: "rxd-rails", config: rxd.Config{Driver: twoRails}, watched: true}
+	twoRails  = mrail.Driver{Rails: []mrail.Rail{{Interface: "eth0"}, {Interface: "eth1"}}}
 
 	byWrites    = transport{name: "rxd-write", program: accessMemory, accesses: writes}
 	byReads     = transport{name: "rxd-read", program: accessMemory, accesses: reads}
@@ -111,17 +106,3 @@ var (
 	writes = []rxd.Kind{rxd.OpWrite}
 	reads  = []rxd.Kind{rxd.OpRead}
 )
-
-func fixedLink(d udpx.Driver) func([]string) udpx.Driver {
-	return func([]string) udpx.Driver { return d }
-}
-
-func xdpLink(nics []string) udpx.Driver { return afxdp.Driver{Interface: nics[0], Mode: afxdp.Copy} }
-
-func railsLink(nics []string) udpx.Driver {
-	var d mrail.Driver
-	for _, name := range nics {
-		d.Rails = append(d.Rails, mrail.Rail{Interface: name})
-	}
-	return d
-}

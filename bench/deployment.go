@@ -45,7 +45,7 @@ func (t *trial) startAll() {
 		ofClients, ofServers = anyCore, anyCore
 	}
 	start := func(host *testnet.Host, core int, p placement) (g greeting) {
-		p.Procs, p.Cgroup = d.procs, t.cgroupWithQuota(d.quota)
+		p.Cgroup = t.cgroupWithQuota(d.quota)
 		t.read(t.start(host, core, p), &g)
 		return g
 	}
@@ -86,9 +86,6 @@ func (t *trial) startAll() {
 func (t *trial) start(host *testnet.Host, core int, p placement) side {
 	p.Case, p.Contender, p.Duration = t.benchCase.name, t.contender.name, t.duration
 	p.Local, p.ClientHost = cmp.Or(p.Local, netip.AddrPortFrom(t.addrOf(host), 0)), t.addrOf(t.client)
-	for _, nic := range host.NICs {
-		p.NICs = append(p.NICs, nic.Name)
-	}
 	if t.profile != "" && (p.Role == clientRole || p.Role == serverRole) {
 		p.Profile = t.profile + "." + string(p.Role) + ".pprof"
 	}

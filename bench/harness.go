@@ -30,22 +30,28 @@ const patience = 30 * time.Second
 // falls on all alike. One that fails or is skipped is not tried again.
 func runCase(c benchCase, opts options) caseResult {
 	res := caseResult{Group: c.group, Name: c.name, Title: c.title, Metric: c.metric}
-	chosen := opts.chosen(c)
-	for _, k := range chosen {
-		res.Contenders = append(res.Contenders, contenderResult{Name: k.name, Ours: !k.rival, Metric: k.metricFor(c.metric)})
+	for _, k := range c.contenders {
+		r := contenderResult{Name: k.name, Ours: !k.rival, Metric: c.metric}
+		if k.meanOnly && c.metric == p50 {
+			r.Metric = mean
+		}
+		res.Contenders = append(res.Contenders, r)
 	}
-	for round := range c.rounds(opts) {
-		for i, k := range chosen {
+	if c.maxRounds != 0 || c.deployment != nil {
+		opts.retries = 0
+	}
+	for round := range min(opts.rounds, cmp.Or(c.maxRounds, opts.rounds)) {
+		for i, k := range c.contenders {
 			r := &res.Contenders[i]
 			if r.Error != "" || r.Skipped != "" {
 				continue
 			}
-			t := trial{benchCase: c, contender: k, duration: c.duration(opts)}
+			t := trial{benchCase: c, contender: k, duration: opts.duration * time.Duration(max(c.stretch, 1))}
 			if opts.profiles != "" && r.Ours {
 				t.profile = filepath.Join(opts.profiles, fmt.Sprintf("%s.%s.%d", c.name, k.name, round+1))
 			}
 			var skip testnet.Skipped
-			switch m, err := undisturbed(c.retries(opts), t.run); {
+			switch m, err := undisturbed(opts.retries, t.run); {
 			case errors.As(err, &skip):
 				r.Skipped = string(skip)
 			case err != nil:
@@ -59,21 +65,6 @@ func runCase(c benchCase, opts options) caseResult {
 	}
 	res.judge(c.targets)
 	return res
-}
-
-func (c benchCase) rounds(opts options) int {
-	return min(opts.rounds, cmp.Or(c.maxRounds, opts.rounds))
-}
-
-func (c benchCase) retries(opts options) int {
-	if c.maxRounds != 0 || c.deployment != nil {
-		return 0
-	}
-	return opts.retries
-}
-
-func (c benchCase) duration(opts options) time.Duration {
-	return opts.duration * time.Duration(max(c.stretch, 1))
 }
 
 // A trial is one run of one contender, on a network of its own.
@@ -110,11 +101,7 @@ func (t *trial) measure() metrics {
 	if t.contender.needsRoot {
 		testnet.NeedRoot(t)
 	}
-	if t.benchCase.network != nil {
-		t.benchCase.network(t)
-	} else {
-		t.pair(testnet.Config{})
-	}
+	t.connect()
 	if t.contender.selfTimed != nil {
 		return t.contender.selfTimed(t)
 	}

@@ -25,34 +25,28 @@ func main() {
 	}
 }
 
-// options say what to run and for how long.
+// options say how long and how often a case runs.
 type options struct {
-	cases, contenders *regexp.Regexp
-	rounds, retries   int
-	duration          time.Duration
-	profiles          string // a directory, or empty
-}
-
-// chosen returns the contenders of a case that are to run.
-func (o options) chosen(c benchCase) []contender {
-	return slices.DeleteFunc(slices.Clone(c.contenders), func(k contender) bool { return !o.contenders.MatchString(k.name) })
+	rounds, retries int
+	duration        time.Duration
+	profiles        string // a directory, or empty
 }
 
 func run(args []string, stdout io.Writer) error {
 	all := regexp.MustCompile("")
-	opts := options{cases: all, contenders: all}
+	cases, contenders, opts := all, all, options{}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.Usage = func() {
 		fmt.Fprint(flags.Output(), "Usage: go run . [flags]\n       go run . [flags] RESULTS.json...  (report on earlier runs)\n")
 		flags.PrintDefaults()
 	}
-	flags.Func("run", "run the cases whose whole name, or group, matches this `regexp`", wholeMatch(&opts.cases))
-	flags.Func("only", "run the contenders whose whole name matches this `regexp`", wholeMatch(&opts.contenders))
+	flags.Func("run", "run the cases whose whole name, or group, matches this `regexp`", wholeMatch(&cases))
+	flags.Func("only", "run the contenders whose whole name matches this `regexp`", wholeMatch(&contenders))
 	flags.IntVar(&opts.rounds, "rounds", 5, "runs of each contender, taken in turn")
 	flags.IntVar(&opts.retries, "retries", 3, "repeats of a run from which a hypervisor stole time")
 	flags.DurationVar(&opts.duration, "duration", time.Second, "measured time of one run; slow cases take a multiple")
 	flags.StringVar(&opts.profiles, "cpuprofile", "", "write CPU profiles of udpfab's processes to this `directory`")
-	list := flags.Bool("list", false, "list the cases and their contenders")
+	list := flags.Bool("list", false, "list each case after its group, with its contenders")
 	jsonPath := flags.String("json", "", "write every measurement to this `file`")
 	markdownPath := flags.String("markdown", "", "write tables to this `file`")
 	svgPath := flags.String("svg", "", "draw a chart in this `file`")
@@ -65,14 +59,20 @@ func run(args []string, stdout io.Writer) error {
 	if opts.retries < 0 {
 		return errors.New("-retries must not be negative")
 	}
-	chosen := slices.DeleteFunc(allCases(), func(c benchCase) bool {
-		return !opts.cases.MatchString(c.name) && !opts.cases.MatchString(c.group) || len(opts.chosen(c)) == 0
-	})
+	var chosen []benchCase
+	for _, c := range allCases() {
+		c.contenders = slices.DeleteFunc(slices.Clone(c.contenders), func(k contender) bool { return !contenders.MatchString(k.name) })
+		if len(c.contenders) > 0 && (cases.MatchString(c.name) || cases.MatchString(c.group)) {
+			chosen = append(chosen, c)
+		}
+	}
 	if len(chosen) == 0 {
 		return errors.New("-run and -only match nothing; -list shows the names")
 	}
 	if *list {
-		listCases(stdout, chosen, opts)
+		for _, c := range chosen {
+			fmt.Fprintln(stdout, c.group, c.name, c.contenders)
+		}
 		return nil
 	}
 	if opts.profiles != "" {
@@ -147,7 +147,6 @@ func loadResults(paths []string, chosen []benchCase) (*results, error) {
 	}
 	for _, c := range chosen {
 		if res, ok := byName[c.name]; ok {
-			res.Group = c.group
 			merged.Cases = append(merged.Cases, res)
 		}
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"maps"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"github.com/HdrHistogram/hdrhistogram-go"
 
 	"github.com/udpfab/udpfab/rxd"
-	"github.com/udpfab/udpfab/udpx"
 )
 
 // A meter counts a process's work. It is safe for concurrent use.
@@ -24,10 +22,9 @@ type meter struct {
 	lastDone  time.Time
 	stall     time.Duration
 
-	// A program sets these before it is ready. Counters are reported as the
-	// difference over the measured time, and gauges as they are at its end.
-	counters []func() metrics // of each endpoint
-	gauges   func() metrics
+	// A program sets these before it is ready.
+	endpoints []*rxd.Endpoint // whose packets are counted
+	gauges    func() metrics  // read at the end of the measured time
 }
 
 func newMeter() *meter {
@@ -69,7 +66,7 @@ func (m *meter) trip(d time.Duration, bytes int) {
 
 // measure returns this process's figures for the time that wait takes.
 func (m *meter) measure(wait func()) metrics {
-	before := m.sumCounters()
+	sentBefore, resentBefore := m.packets()
 	var memBefore, mem runtime.MemStats
 	runtime.ReadMemStats(&memBefore)
 	m.mu.Lock()
@@ -96,8 +93,8 @@ func (m *meter) measure(wait func()) metrics {
 	if bytes > 0 {
 		r[gbps] = float64(bytes) * 8 / 1e9 / seconds
 	}
-	for name, v := range m.sumCounters() {
-		r[name] = v - before[name]
+	if sent, again := m.packets(); sent > sentBefore {
+		r[packetsSent], r[resends] = sent-sentBefore, again-resentBefore
 	}
 	maps.Copy(r, m.gauges())
 	return r
@@ -125,45 +122,17 @@ func (m *meter) summarize(r metrics) {
 	}
 }
 
-// sumCounters adds up the counters of a process's endpoints.
-func (m *meter) sumCounters() metrics {
-	sum := metrics{}
-	for _, read := range m.counters {
-		for name, v := range read() {
-			if strings.HasPrefix(name, limitedBy) {
-				v /= float64(len(m.counters))
-			}
-			sum[name] += v
-		}
+func (m *meter) packets() (sent, resent float64) {
+	for _, ep := range m.endpoints {
+		s := ep.Stats()
+		sent += float64(s.PacketsSent)
+		resent += float64(s.Retransmits)
 	}
-	return sum
+	return sent, resent
 }
 
-// watch has the process report an endpoint's counters, and greet with its port.
+// watch has the process count an endpoint's packets, and greet with its port.
 func (p *process) watch(ep *rxd.Endpoint) {
 	p.greetWith(ep.LocalAddr().Port())
-	p.counters = append(p.counters, func() metrics {
-		s := ep.Stats()
-		c := linkCounters(s.Link)
-		c[packetsSent], c[resends], c[needlessOf] = float64(s.PacketsSent), float64(s.Retransmits), float64(s.NeedlessRetransmits)
-		c["probes"], c["congestion_events"] = float64(s.Probes), float64(s.CongestionEvents)
-		c[limitedBy+"window"], c[limitedBy+"credit"] = s.Limited.Window.Seconds(), s.Limited.Credit.Seconds()
-		c[limitedBy+"receiver"], c[limitedBy+"socket"] = s.Limited.Receiver.Seconds(), s.Limited.Socket.Seconds()
-		for reason, n := range s.Drops {
-			c[droppedAs+reason] = float64(n)
-		}
-		return c
-	})
-}
-
-func linkCounters(s udpx.LinkStats) metrics {
-	c := metrics{
-		"link_tx_packets": float64(s.TxPackets), "link_tx_calls": float64(s.TxCalls),
-		"link_rx_packets": float64(s.RxPackets), "link_rx_calls": float64(s.RxCalls),
-		droppedAs + "in_link": float64(s.RxDropped),
-	}
-	for name, v := range s.Extra {
-		c["link_"+name] = float64(v)
-	}
-	return c
+	p.endpoints = append(p.endpoints, ep)
 }

@@ -9,6 +9,16 @@ import (
 // A network makes the hosts of a trial, and whatever lies between them.
 type network func(*trial)
 
+// connect makes the case's network.
+func (t *trial) connect() {
+	if t.benchCase.network != nil {
+		t.benchCase.network(t)
+	} else {
+		t.pair(testnet.Config{})
+	}
+	t.chooseCongestionControl()
+}
+
 func (t *trial) pair(cfg testnet.Config) *testnet.Pair {
 	cfg.StaticNeighbours = true
 	p := testnet.NewPair(t, cfg)

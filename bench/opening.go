@@ -14,7 +14,7 @@ import (
 // because a TLS client thinks itself done before the server has checked it.
 
 func openSessions(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	buf := payload(p.size)
 	recv := rxd.Op{Kind: rxd.OpRecv, Peer: e.peer, Buf: buf}
 	if p.Server {

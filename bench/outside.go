@@ -14,8 +14,6 @@ import (
 
 // The peers in this file are outside programs, which take a count and not a time.
 
-const tcpProvider = "tcp;ofi_rxm"
-
 func libfabric(name, provider string) transport {
 	return transport{name: name, rival: true, meanOnly: true, selfTimed: func(t *trial) metrics { return t.fiPingpong(provider) }}
 }
@@ -25,9 +23,6 @@ func libfabric(name, provider string) transport {
 func (t *trial) fiPingpong(provider string) metrics {
 	const controlPort = 47592
 	path, size := testnet.NeedProgram(t, "fi_pingpong"), t.contender.size
-	if provider == tcpProvider {
-		t.routeWithCubic()
-	}
 	for count := max(4, min(2000, 4<<20/size)); ; {
 		args := []string{"-p", provider, "-e", "rdm", "-S", strconv.Itoa(size), "-I", strconv.Itoa(count)}
 		server, client := exec.Command(path, args...), exec.Command(path, append(args, t.addrOf(t.server).String())...)
@@ -45,7 +40,6 @@ func (t *trial) fiPingpong(provider string) metrics {
 func (t *trial) ucxPerftest() metrics {
 	const firstPort = 13337
 	size := t.contender.size
-	t.routeWithCubic()
 	_, each := t.ucxPerftestOnce(firstPort, max(16, min(2000, 32<<20/size)))
 	typical, each := t.ucxPerftestOnce(firstPort+1, max(16, int(t.duration/each)))
 	if t.contender.oneWay {

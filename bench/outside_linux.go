@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"syscall"
@@ -10,18 +11,20 @@ import (
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 
-// routeWithCubic gives the two hosts routes to each other that choose CUBIC, for
-// programs that take the system's default.
-func (t *trial) routeWithCubic() {
-	for from, to := range map[*testnet.Host]*testnet.Host{t.client: t.server, t.server: t.client} {
-		route := &netlink.Route{LinkIndex: from.Index, Scope: netlink.SCOPE_LINK}
-		if from == to {
-			route = &netlink.Route{LinkIndex: 1, Table: syscall.RT_TABLE_LOCAL, Type: syscall.RTN_LOCAL, Scope: netlink.SCOPE_HOST}
-		}
-		route.Dst, route.Congctl = netlink.NewIPNet(t.addrOf(to).AsSlice()), "cubic"
-		var err error
-		from.Do(func() { err = netlink.RouteReplace(route) })
-		t.check("choose cubic for a route", err)
+// chooseCongestionControl names TCP's algorithm in every route of both hosts,
+// so that no socket of any program takes the system's default.
+func (t *trial) chooseCongestionControl() {
+	algorithm := cmp.Or(t.contender.congestionControl, "cubic")
+	for _, host := range []*testnet.Host{t.client, t.server} {
+		host.Do(func() {
+			inAnyTable := &netlink.Route{Table: syscall.RT_TABLE_UNSPEC}
+			routes, err := netlink.RouteListFiltered(netlink.FAMILY_V4, inAnyTable, netlink.RT_FILTER_TABLE)
+			t.check("list the routes", err)
+			for _, route := range routes {
+				route.Congctl, route.Flags = algorithm, 0
+				t.check("choose "+algorithm+" for a route", netlink.RouteReplace(&route))
+			}
+		})
 	}
 }
 

@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/binary"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -68,18 +67,6 @@ func (s *rawSocket) Read(b []byte) (int, error) {
 			return int(n), nil
 		}
 	}
-}
-
-// control picks TCP's algorithm.
-func (c tcpCarrier) control(_, _ string, raw syscall.RawConn) error {
-	if c.congestionControl == "" {
-		return nil
-	}
-	return raw.Control(func(fd uintptr) {
-		if err := unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, c.congestionControl); err != nil {
-			fail(fmt.Errorf("choose %s: %w", c.congestionControl, err))
-		}
-	})
 }
 
 func listenUDP(addr netip.AddrPort) *net.UDPConn {

@@ -1,43 +1,27 @@
 package main
 
 import (
+	"bufio"
 	"fmt"
 	"io"
-	"maps"
 	"os"
+	"regexp"
 	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
-	"time"
 )
 
 func describeMachine() string {
 	model := runtime.GOARCH
 	cpus, _ := os.ReadFile("/proc/cpuinfo") // the architecture will do without it
-	for line := range strings.Lines(string(cpus)) {
-		if name, value, _ := strings.Cut(line, ":"); strings.HasPrefix(name, "model name") {
-			model = strings.TrimSpace(value)
-		}
+	if match := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(cpus); match != nil {
+		model = string(match[1])
 	}
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	version, _, _ := strings.Cut(strings.TrimSpace(string(release)), "-")
 	return fmt.Sprintf("%d cores, %s, %s %s, %s", runtime.NumCPU(), model, runtime.GOOS, version, runtime.Version())
-}
-
-func listCases(w io.Writer, cases []benchCase, opts options) {
-	tw := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	defer tw.Flush()
-	fmt.Fprintln(tw, "GROUP\tCASE\tTAKES ABOUT\tCONTENDERS")
-	for _, c := range cases {
-		var names []string
-		for _, k := range opts.chosen(c) {
-			names = append(names, k.name)
-		}
-		takes := c.duration(opts) * 4 / 3 * time.Duration(c.rounds(opts)*len(names))
-		fmt.Fprintf(tw, "%s\t%s\t%v\t%s\n", c.group, c.name, takes.Round(time.Second), strings.Join(names, " "))
-	}
 }
 
 // number gives three significant digits, without an exponent.
@@ -45,73 +29,41 @@ func number(v float64) string {
 	if v >= 1e6 {
 		return number(v/1e6) + " M"
 	}
-	return rounded(v, 3)
-}
-
-func rounded(v float64, digits int) string {
-	v, _ = strconv.ParseFloat(strconv.FormatFloat(v, 'e', digits-1, 64), 64)
+	v, _ = strconv.ParseFloat(fmt.Sprintf("%.3g", v), 64)
 	return strconv.FormatFloat(v, 'f', -1, 64)
 }
 
-// headline returns the contender's median with its unit, or nothing if it is not in the case.
-func (r contenderResult) headline() string {
-	values := valuesOf(r.Metric, r.Rounds)
-	switch {
-	case r.Name == "":
-		return ""
-	case r.Error != "":
-		return "failed"
-	case r.Skipped != "":
-		return "skipped"
-	case len(values) == 0:
-		return "nothing completed"
-	}
-	return number(median(values)) + " " + labels[r.Metric]
+// notes are what helps to explain a contender's figure.
+var notes = []struct{ metric, format string }{
+	{p50, "p50 %s"}, {p99, "p99 %s"}, {trips, "%s trips"}, {gbps, "%s Gbit/s"}, {otherGbps, "other flow %s Gbit/s"},
+	{jain, "Jain %s"}, {peers, "%s peers"}, {cpuPerOp, "%s CPU µs each"}, {cpuPerGB, "%s CPU s/GB"},
+	{packetsPerOp, "%s packets each"}, {resent, "resent %s%%"}, {stolen, "stolen %s%%"},
 }
 
-// notes returns what helps to explain the headline.
-func (r contenderResult) notes() string {
-	if r.Error != "" || r.Skipped != "" {
-		return r.Error + r.Skipped
+// row returns a contender's name, its median, the first contender's as a multiple
+// of that, the range of its rounds, and its notes.
+func (c caseResult) row(r contenderResult) []string {
+	values := valuesOf(r.Metric, r.Rounds)
+	switch {
+	case r.Error != "":
+		return []string{r.Name, "failed", "", "", r.Error}
+	case r.Skipped != "":
+		return []string{r.Name, "skipped", "", "", r.Skipped}
+	case len(values) == 0:
+		return []string{r.Name, "nothing completed", "", "", ""}
 	}
-	var notes []string
-	note := func(metric, format string) {
-		if v, ok := r.Median[metric]; ok && metric != r.Metric {
-			notes = append(notes, fmt.Sprintf(format, number(v)))
+	var times string
+	if ratio, ok := c.Contenders[0].ratio(r, ""); ok && c.Contenders[0].Error == "" {
+		times = number(ratio) + "x"
+	}
+	var said []string
+	for _, n := range notes {
+		if v := r.Median[n.metric]; v > 0 && n.metric != r.Metric {
+			said = append(said, fmt.Sprintf(n.format, number(v)))
 		}
 	}
-	note(p50, "p50 %s")
-	note(p99, "p99 %s")
-	if r.Metric == p99 {
-		note(trips, "%s trips")
-		note(gbps, "%s Gbit/s")
-	}
-	note(otherGbps, "other flow %s Gbit/s")
-	note(jain, "Jain %s")
-	note(peers, "%s peers")
-	if cpu, ok := r.Median["client_cpu_percent"]; ok {
-		notes = append(notes, fmt.Sprintf("CPU %.0f%%+%.0f%%", cpu, r.Median["server_cpu_percent"]))
-	}
-	if r.Metric == gbps {
-		note(cpuPerGB, "%s CPU s/GB")
-	} else {
-		note(cpuPerOp, "%s CPU µs each")
-		note(packetsPerOp, "%s packets each")
-	}
-	if r.Median[stolen] > maxStolen {
-		note(stolen, "stolen %s%%")
-	}
-	note(resent, "resent %s%%")
-	note(needless, "needless %s%%")
-	for _, name := range slices.Sorted(maps.Keys(r.Median)) {
-		if limit, ok := strings.CutPrefix(name, limitedBy); ok && r.Median[name] >= 1 {
-			note(name, "limited by "+limit+" %s%%")
-		}
-		if reason, ok := strings.CutPrefix(name, droppedAs); ok && r.Median[name] > 0 {
-			note(name, "dropped %s "+reason)
-		}
-	}
-	return strings.Join(notes, ", ")
+	spread := number(slices.Min(values)) + " to " + number(slices.Max(values))
+	return []string{r.Name, number(median(values)) + " " + labels[r.Metric], times, spread, strings.Join(said, ", ")}
 }
 
 func (v verdict) measured() string {
@@ -128,15 +80,33 @@ func printCase(w io.Writer, c caseResult) {
 	fmt.Fprintf(w, "\n%s: %s\n", c.Name, c.Title)
 	tw := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	for _, r := range c.Contenders {
-		spread := ""
-		if values := valuesOf(r.Metric, r.Rounds); len(values) > 1 && r.Error == "" {
-			spread = number(values[0]) + " to " + number(values[len(values)-1])
-		}
-		fmt.Fprintf(tw, "  %s\t%s\t%s\t%s\n", r.Name, r.headline(), spread, r.notes())
+		fmt.Fprintf(tw, "  %s\n", strings.Join(c.row(r), "\t"))
 	}
 	tw.Flush()
 	for _, v := range c.Targets {
 		fmt.Fprintf(tw, "  > %s\t%s\t%s\n", v.Target, v.measured(), v.Outcome)
 	}
 	tw.Flush()
+}
+
+var asText = strings.NewReplacer("|", `\|`, "<", "&lt;", "\n", " ").Replace
+
+// writeMarkdown writes a table for each case.
+func writeMarkdown(w io.Writer, res *results) error {
+	b := bufio.NewWriter(w)
+	fmt.Fprintf(b, "Measured on %s, in `bench/` with:\n\n", asText(res.Machine))
+	for _, command := range res.Commands {
+		fmt.Fprintf(b, "    %s\n", strings.ReplaceAll(command, "\n", " "))
+	}
+	for _, c := range res.Cases {
+		fmt.Fprintf(b, "\n### %s\n\n", asText(c.Name+": "+c.Title))
+		fmt.Fprintln(b, "| Contender | Median | The first over this | Rounds | Notes |\n|---|---|---|---|---|")
+		for _, r := range c.Contenders {
+			for _, cell := range c.row(r) {
+				fmt.Fprintf(b, "| %s ", asText(cell))
+			}
+			fmt.Fprintln(b, "|")
+		}
+	}
+	return b.Flush()
 }

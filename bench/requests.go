@@ -32,7 +32,7 @@ func (e *endpoint) startCallers() {
 
 // requestOverRXD has a server that starts a goroutine for each request.
 func requestOverRXD(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	if p.Server {
 		reply := payload(p.replySize())
 		recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Ignore: replyBit - 1, Buf: payload(p.size)}
@@ -74,7 +74,7 @@ func requestOverConns(p *process) {
 
 // callBatchingServer has a server that returns a batch of requests at a time, from one goroutine.
 func callBatchingServer(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	if !p.Server {
 		e.startCallers()
 		return

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 )
 
 // metrics are the figures of one run, by name.
@@ -29,20 +28,12 @@ const (
 	cpuPercent   = "cpu_percent"   // of one core
 	cpuPerOp     = "cpu_us_per_op" // of clients and server together
 	cpuPerGB     = "cpu_seconds_per_gigabyte"
+	packetsSent  = "packets_sent"
+	resends      = "resends"
 	packetsPerOp = "packets_per_op"
 	resent       = "resent_percent"
-	needless     = "needless_percent"
 	peers        = "peers"
 	peerBytes    = "bytes_per_peer"
-)
-
-// Counters that our side takes from Stats.
-const (
-	packetsSent = "packets_sent"
-	resends     = "resends"
-	needlessOf  = "needless_resends"
-	limitedBy   = "limited_by_" // and a limit's name: seconds, on average over the flows
-	droppedAs   = "dropped_"    // and a reason
 )
 
 var labels = map[string]string{
@@ -58,7 +49,7 @@ func merge(processes []metrics) metrics {
 	merged := metrics{}
 	for _, m := range processes {
 		for name, v := range m {
-			if slices.Contains([]string{"seconds", p50, p99, mean, nsPerOp, allocs, stall, jain}, name) || strings.HasPrefix(name, limitedBy) {
+			if slices.Contains([]string{"seconds", p50, p99, mean, nsPerOp, allocs, stall, jain}, name) {
 				merged[name] = median(valuesOf(name, processes))
 			} else {
 				merged[name] += v
@@ -70,41 +61,31 @@ func merge(processes []metrics) metrics {
 
 // combine makes one run's figures from those of its processes.
 func combine(reports map[role][]metrics) metrics {
-	client, server := merge(reports[clientRole]), merge(reports[serverRole])
 	m := metrics{}
-	for role, r := range map[string]metrics{"client": client, "server": server} {
+	for _, role := range []role{clientRole, serverRole} {
+		r := merge(reports[role])
 		for name, v := range r {
-			m[role+"_"+name] = v
+			m[string(role)+"_"+name] = v
 		}
-	}
-	// Round trips are timed at the client. Traffic is counted at the server,
-	// unless that takes no part.
-	for _, r := range []metrics{client, server} {
+		// Round trips are timed at the client. Traffic is counted at the server, unless that takes no part.
 		for _, name := range []string{p50, p99, mean, trips, opsPerSecond, nsPerOp, gbps, jain, stall, peers, peerBytes} {
 			if v, ok := r[name]; ok {
 				m[name] = v
 			}
 		}
 		// Of these, the worse side counts.
-		worst := func(name string, v float64) { m[name] = max(m[name], v) }
-		if sent := r[packetsSent]; sent > 0 {
-			worst(resent, 100*r[resends]/sent)
-			worst(needless, 100*r[needlessOf]/sent)
+		if v, ok := r[allocs]; ok {
+			m[allocs] = max(m[allocs], v)
 		}
-		for name, v := range r {
-			switch {
-			case name == allocs, strings.HasPrefix(name, droppedAs):
-				worst(name, v)
-			case strings.HasPrefix(name, limitedBy):
-				worst(name, 100*v/r["seconds"])
-			}
+		if sent := r[packetsSent]; sent > 0 {
+			m[resent] = max(m[resent], 100*r[resends]/sent)
 		}
 	}
-	cores := (client[cpuPercent] + server[cpuPercent]) / 100
+	cores := (m["client_"+cpuPercent] + m["server_"+cpuPercent]) / 100
 	if rate := m[opsPerSecond]; rate > 0 {
 		m[cpuPerOp] = 1e6 * cores / rate
-		if packets := client[packetsSent] + server[packetsSent]; packets > 0 {
-			m[packetsPerOp] = packets / client["seconds"] / rate
+		if packets := m["client_"+packetsSent] + m["server_"+packetsSent]; packets > 0 {
+			m[packetsPerOp] = packets / m["client_seconds"] / rate
 		}
 	}
 	if m[gbps] > 0 && cores > 0 {
@@ -146,19 +127,19 @@ type contenderResult struct {
 	Error   string    `json:"error,omitempty"`
 }
 
-// valuesOf returns one metric of each run, in rising order. A run in which
+// valuesOf returns one metric of each run. A run in which
 // nothing was completed has a rate of zero, and no latency.
 func valuesOf(name string, runs []metrics) (values []float64) {
 	for _, m := range runs {
-		if v, ok := m[name]; ok || name == gbps || name == opsPerSecond || strings.HasPrefix(name, droppedAs) {
+		if v, ok := m[name]; ok || name == gbps || name == opsPerSecond {
 			values = append(values, v)
 		}
 	}
-	slices.Sort(values)
 	return values
 }
 
-func median(sorted []float64) float64 {
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
@@ -253,7 +234,6 @@ func (r contenderResult) ratio(other contenderResult, metric string) (float64, b
 	if len(ratios) == 0 {
 		return 0, false
 	}
-	slices.Sort(ratios)
 	return median(ratios), true
 }
 

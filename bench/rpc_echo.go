@@ -12,7 +12,7 @@ import (
 
 // openNode returns our side of a job on package rpc and, at a client, the server's handle.
 func (p *process) openNode(options ...rpc.Option) (node *rpc.Node, server av.Addr) {
-	node = must(rpc.Open(p.config(), options...))
+	node = must(rpc.Open(p.config, options...))
 	p.watch(node.Endpoint())
 	return node, p.serverAt(node.Endpoint())
 }

@@ -71,14 +71,14 @@ func echoGRPC(p *process) {
 
 func echoGRPCFab(p *process) {
 	if !p.Server {
-		client := must(grpcfab.NewClient(p.Peer.Addr.String(), p.config()))
+		client := must(grpcfab.NewClient(p.Peer.Addr.String(), p.config))
 		p.watch(client.Endpoint())
 		p.callEchoService(client)
 		return
 	}
 	server, failed := grpcfab.NewServer(), make(chan error)
 	server.RegisterService(p.echoService(), nil)
-	go func() { failed <- server.Serve(p.config()) }()
+	go func() { failed <- server.Serve(p.config) }()
 	if server.Endpoint() == nil {
 		fail(<-failed)
 	}

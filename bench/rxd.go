@@ -1,12 +1,10 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -24,27 +22,9 @@ type endpoint struct {
 	sim     *sim.Network // if it is on one, for waiting to drive
 }
 
-// config is the default one, but for what the transport is about.
-func (p *process) config() rxd.Config {
-	cfg := rxd.Config{Wire: p.wire, Paths: p.paths}
-	if !p.wildcard {
-		cfg.Addr = p.Local.String()
-	}
-	if p.link != nil {
-		cfg.Driver = p.link(p.NICs)
-	}
-	if p.sealed {
-		cfg.Secret = bytes.Repeat([]byte{7}, 32)
-	}
-	if p.certified {
-		cfg.TLS = testca.Group()
-	}
-	return cfg
-}
-
 // open returns an endpoint that the process watches.
-func (p *process) open(cfg rxd.Config) *endpoint {
-	e := p.openUnwatched(cfg)
+func (p *process) open() *endpoint {
+	e := p.openUnwatched(p.config)
 	p.watch(e.Endpoint)
 	return e
 }
@@ -118,7 +98,7 @@ func (e *endpoint) nextMessage() *cq.Entry {
 }
 
 func pingPolled(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	msg, recv := payload(p.size), receives(1, p.size)
 	if p.Server {
 		e.watchCrowd()
@@ -139,7 +119,7 @@ func pingPolled(p *process) {
 }
 
 func pingBlocking(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	msg, buf := payload(p.size), payload(p.size)
 	if !p.Server {
 		p.timeTrips(func() { e.exchange(msg, buf) })

@@ -15,7 +15,7 @@ func (e *endpoint) lendMemory() {
 // accessMemory touches as much memory as a stream of messages does: one source,
 // and a destination for each operation in flight.
 func accessMemory(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	if p.Server {
 		e.lendMemory()
 		go e.completions() // No entry comes, but waiting is what polls.
@@ -57,38 +57,35 @@ func (e *endpoint) keepInFlight(ops []rxd.Op) {
 }
 
 // besideMemory returns a program whose server offers a region and drops any message.
-// The client gets a window of accesses to that region, and the flag that its transport is about.
-func besideMemory(client func(e *endpoint, accesses []rxd.Op, order rxd.Flags)) program {
+// The client gets a window of accesses to that region.
+func besideMemory(client func(e *endpoint, accesses []rxd.Op)) program {
 	return func(p *process) {
-		e := p.open(p.config())
+		e := p.open()
 		if p.Server {
 			e.lendMemory()
 			repeat(func() { must(e.Do(background, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Discard})) })
 			return
 		}
-		ops, order := receives(p.window, p.size), rxd.Unordered
+		ops := receives(p.window, p.size)
 		for i := range ops {
 			op := &ops[i]
 			op.Kind, op.Peer, op.Key, op.Offset = p.accesses[i%len(p.accesses)], e.peer, p.Peer.Key, uint64(i*p.size)
 		}
-		if p.ordered {
-			order = 0
-		}
-		client(e, ops, order)
+		client(e, ops)
 	}
 }
 
 // sendHeartbeats times small sends, each until a receive has taken it, while
 // another goroutine keeps an ordered transfer going.
-func sendHeartbeats(e *endpoint, accesses []rxd.Op, order rxd.Flags) {
+func sendHeartbeats(e *endpoint, accesses []rxd.Op) {
 	repeat(func() { must(e.Do(background, accesses[0])) })
-	beat := rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete | order, Peer: e.peer, Buf: payload(small)}
+	beat := rxd.Op{Kind: rxd.OpSend, Flags: rxd.DeliveryComplete | e.flags, Peer: e.peer, Buf: payload(small)}
 	e.timeTrips(func() { must(e.Do(background, beat)) })
 }
 
-func mixAccesses(e *endpoint, accesses []rxd.Op, order rxd.Flags) {
+func mixAccesses(e *endpoint, accesses []rxd.Op) {
 	for i := range accesses {
-		accesses[i].Flags = order
+		accesses[i].Flags = e.flags
 	}
 	e.keepInFlight(accesses)
 }
@@ -97,9 +94,8 @@ func mixAccesses(e *endpoint, accesses []rxd.Op, order rxd.Flags) {
 // A crowd of sends or of receives waits. Each turn matches one at random, and replaces it.
 func matchAmong(waiting rxd.Kind) program {
 	return func(p *process) {
-		cfg := p.config()
-		cfg.RxDepth, cfg.MaxUnexpected = 1<<17, 1<<30
-		e := p.openUnwatched(cfg)
+		p.config.RxDepth, p.config.MaxUnexpected = 1<<17, 1<<30
+		e := p.openUnwatched(p.config)
 		self := must(e.AV().Insert(e.LocalAddr()))
 		turn := []rxd.Op{
 			{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject | rxd.Silent, Peer: self, Buf: payload(p.size)},

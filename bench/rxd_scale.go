@@ -33,7 +33,7 @@ func (e *endpoint) watchCrowd() {
 func openCrowd(p *process) {
 	buf := payload(p.size)
 	for range crowdPerProcess {
-		p.openUnwatched(p.config()).exchange(buf, buf)
+		p.openUnwatched(p.config).exchange(buf, buf)
 	}
 }
 
@@ -82,10 +82,10 @@ func pingSimulated(p *process) {
 // sendToContexts gives each context of a scalable endpoint a sender, and each such
 // pair a goroutine, so that n contexts need n cores and no more.
 func sendToContexts(p *process) {
-	contexts := must(rxd.OpenContexts(p.config(), p.flows))
+	contexts := must(rxd.OpenContexts(p.config, p.flows))
 	p.Peer.Addr = contexts[0].LocalAddr()
 	for i, ep := range contexts {
-		sender := p.open(p.config())
+		sender := p.open()
 		sender.peer = sender.peer.WithContext(uint8(i))
 		receiver := *sender
 		receiver.Endpoint = ep

@@ -11,19 +11,11 @@ import (
 // pingTag marks the pings among bulk messages.
 const pingTag = 1
 
-// streamLabel returns the flags and the tag of a stream's messages.
-func (t transport) streamLabel() (rxd.Flags, uint64) {
-	if t.tagged {
-		return rxd.Tagged, pingTag + 1
-	}
-	return 0, 0
-}
-
 // receiveStream keeps receives posted for every sender's window, and answers any
 // pings that come among them.
 func (e *endpoint) receiveStream(forPings ...rxd.Op) {
 	recvs := receives(e.window*e.flows, e.size)
-	flags, tag := e.streamLabel()
+	flags, tag := e.flags, e.tag
 	for i := range recvs {
 		recvs[i].Flags, recvs[i].Tag = flags, tag
 	}
@@ -52,14 +44,13 @@ func (e *endpoint) receiveStream(forPings ...rxd.Op) {
 // sendMessages keeps a window of messages in flight from each of the client's
 // endpoints. They share a queue, so one goroutine drives them all.
 func sendMessages(p *process) {
-	cfg := p.config()
 	if p.Server {
-		go p.open(cfg).receiveStream()
+		go p.open().receiveStream()
 		return
 	}
 	if p.flows > 1 {
-		cfg.TxCQ = cq.New(p.flows * p.window)
-		cfg.RxCQ = cfg.TxCQ
+		p.config.TxCQ = cq.New(p.flows * p.window)
+		p.config.RxCQ = p.config.TxCQ
 	}
 	type sender struct {
 		*endpoint
@@ -68,10 +59,9 @@ func sendMessages(p *process) {
 		flow  *atomic.Int64
 	}
 	senders, msg := make([]sender, p.flows), payload(p.size)
-	flags, tag := p.streamLabel()
 	for i := range senders {
-		e := p.open(cfg)
-		op := rxd.Op{Kind: rxd.OpSend, Flags: flags, Tag: tag, Peer: e.peer, Buf: msg, ID: uint64(i)}
+		e := p.open()
+		op := rxd.Op{Kind: rxd.OpSend, Flags: p.flags, Tag: p.tag, Peer: e.peer, Buf: msg, ID: uint64(i)}
 		senders[i] = sender{e, slices.Repeat([]rxd.Op{op}, p.window), p.window, p.newFlow()}
 	}
 	repeat(func() {
@@ -92,7 +82,7 @@ func sendMessages(p *process) {
 
 // pingInBulk times round trips while it keeps a window of large messages going.
 func pingInBulk(p *process) {
-	e := p.open(p.config())
+	e := p.open()
 	recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Tag: pingTag, Buf: payload(small)}
 	if p.Server {
 		go e.receiveStream(recv)

@@ -4,8 +4,7 @@ import "github.com/udpfab/udpfab/udpx"
 
 // sendBursts sends small datagrams one way with the burst calls, as fast as it can.
 func sendBursts(p *process) {
-	ep := must(udpx.Open(udpx.Config{Addr: p.Local.String(), Driver: p.link(p.NICs), Burst: &udpx.BurstConfig{}}))
-	p.counters = append(p.counters, func() metrics { return linkCounters(ep.Stats().Link) })
+	ep := must(udpx.Open(udpx.Config{Addr: p.config.Addr, Driver: p.config.Driver, Burst: &udpx.BurstConfig{}}))
 	p.greetWith(ep.LocalAddr().Port())
 	const batch = 64
 	if p.Server {

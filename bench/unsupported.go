@@ -6,16 +6,14 @@ import (
 	"io"
 	"net"
 	"os/exec"
-	"syscall"
 	"time"
 )
 
 // Every case is skipped here, for want of namespaces.
 
-func runRawUDP(bool) program                                    { return nil }
-func runBareLoop(*process)                                      {}
-func spinning(conn net.Conn) io.ReadWriter                      { return conn }
-func (tcpCarrier) control(_, _ string, _ syscall.RawConn) error { return nil }
-func cpuTime() time.Duration                                    { return 0 }
-func (t *trial) routeWithCubic()                                {}
-func withOwnSysfs(path string, args ...string) *exec.Cmd        { return exec.Command(path, args...) }
+func runRawUDP(bool) program                             { return nil }
+func runBareLoop(*process)                               {}
+func spinning(conn net.Conn) io.ReadWriter               { return conn }
+func cpuTime() time.Duration                             { return 0 }
+func (t *trial) chooseCongestionControl()                {}
+func withOwnSysfs(path string, args ...string) *exec.Cmd { return exec.Command(path, args...) }

@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/test/testca"
 	"github.com/udpfab/udpfab/internal/testnet"
 )
 
@@ -26,12 +27,10 @@ type placement struct {
 	Duration        time.Duration
 	Server          bool
 	Local           netip.AddrPort // to bind
-	NICs            []string
 	ClientHost      netip.Addr
 	Peer            greeting         // the server's, for a client
 	Members         []netip.AddrPort // of a case in which all call all
 	Rank            int              // in a collective
-	Procs           int              // GOMAXPROCS, unless zero
 	Cgroup          string           // a directory, unless empty
 	Profile         string           // where to write a CPU profile
 }
@@ -62,7 +61,6 @@ type process struct {
 	placement
 	contender
 	*meter
-	conns    carrier // nil if the transport has none
 	greeting greeting
 }
 
@@ -89,9 +87,16 @@ func work(args []string) error {
 		p.contender = *p.beside
 	}
 	p.flows = max(p.flows, 1)
+	if !p.wildcard {
+		p.config.Addr = p.Local.String()
+	}
+	if p.certified {
+		p.config.TLS = testca.Group()
+	}
+	runtime.GOMAXPROCS(cmp.Or(c.deployment, unpinned).procs) // Zero changes nothing.
 	p.settle()
-	if p.carrier != nil {
-		p.conns = p.carrier(p)
+	if p.streams {
+		p.conns = p.openStream()
 	}
 	switch {
 	case p.Role == busyLoopRole:
@@ -100,7 +105,7 @@ func work(args []string) error {
 		openCrowd(p)
 	case p.program != nil:
 		p.program(p)
-	case p.carrier != nil:
+	case p.conns != nil:
 		p.overConns(p)
 	default:
 		p.native(p)
@@ -111,9 +116,6 @@ func work(args []string) error {
 
 // settle puts this process where its case says, and starts its other load.
 func (p *process) settle() {
-	if p.Procs > 0 {
-		runtime.GOMAXPROCS(p.Procs)
-	}
 	if p.Cgroup != "" {
 		check(os.WriteFile(filepath.Join(p.Cgroup, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0))
 	}
