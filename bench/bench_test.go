@@ -128,7 +128,7 @@ func TestOutputs(t *testing.T) {
 	if profiles, _ := filepath.Glob("prof/ping.rxd.1.*.pprof"); len(profiles) != 2 {
 		t.Errorf("profiles: %q, want the client's and the server's", profiles)
 	}
-	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd \| [\d.]+ µs, p50 .*\n\| tcp \| [\d.]+ µs, p50 \| [\d.]+x \|`).Match(table) {
+	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd +\| [\d.]+ µs, p50 .*\n\| tcp +\| [\d.]+ µs, p50 +\| [\d.]+x +\|`).Match(table) {
 		t.Errorf("no rows for rxd and tcp in\n%s", table)
 	}
 	chart, _ := os.ReadFile("r.svg")

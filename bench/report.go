@@ -76,22 +76,27 @@ func (v verdict) measured() string {
 	return number(v.Measured)
 }
 
+var asText = strings.NewReplacer("|", `\|`, "<", "&lt;", "\n", " ", "\t", " ").Replace
+
+// printCase prints Markdown whose columns line up, so that it serves a terminal too.
 func printCase(w io.Writer, c caseResult) {
-	fmt.Fprintf(w, "\n%s: %s\n", c.Name, c.Title)
-	tw := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	tw := tabwriter.NewWriter(w, 0, 0, 1, ' ', 0)
+	defer tw.Flush()
+	fmt.Fprintf(tw, "\n### %s\n\n", asText(c.Name+": "+c.Title))
+	fmt.Fprintln(tw, "| Contender\t| Median\t| First/this\t| Rounds\t| Notes\n| ---\t| ---\t| ---\t| ---\t| ---")
 	for _, r := range c.Contenders {
-		fmt.Fprintf(tw, "  %s\n", strings.Join(c.row(r), "\t"))
+		row := c.row(r)
+		for i := range row {
+			row[i] = "| " + asText(row[i])
+		}
+		fmt.Fprintln(tw, strings.Join(row, "\t"))
 	}
-	tw.Flush()
+	fmt.Fprintln(tw)
 	for _, v := range c.Targets {
-		fmt.Fprintf(tw, "  > %s\t%s\t%s\n", v.Target, v.measured(), v.Outcome)
+		fmt.Fprintf(tw, "- %s\t %s\t %s\n", asText(v.Target), v.measured(), asText(v.Outcome))
 	}
-	tw.Flush()
 }
 
-var asText = strings.NewReplacer("|", `\|`, "<", "&lt;", "\n", " ").Replace
-
-// writeMarkdown writes a table for each case.
 func writeMarkdown(w io.Writer, res *results) error {
 	b := bufio.NewWriter(w)
 	fmt.Fprintf(b, "Measured on %s, in `bench/` with:\n\n", asText(res.Machine))
@@ -99,14 +104,7 @@ func writeMarkdown(w io.Writer, res *results) error {
 		fmt.Fprintf(b, "    %s\n", strings.ReplaceAll(command, "\n", " "))
 	}
 	for _, c := range res.Cases {
-		fmt.Fprintf(b, "\n### %s\n\n", asText(c.Name+": "+c.Title))
-		fmt.Fprintln(b, "| Contender | Median | The first over this | Rounds | Notes |\n|---|---|---|---|---|")
-		for _, r := range c.Contenders {
-			for _, cell := range c.row(r) {
-				fmt.Fprintf(b, "| %s ", asText(cell))
-			}
-			fmt.Fprintln(b, "|")
-		}
+		printCase(b, c)
 	}
 	return b.Flush()
 }

@@ -117,41 +117,29 @@ func moveChunksByRPC(p *process) {
 // errNoTurn refuses a request that has spent half of its time waiting.
 var errNoTurn = errors.New("no turn came in time")
 
-// A turnstile lets a few large transfers run at once. Each then ends sooner, and
-// the bytes of those that start are seldom wasted.
-type turnstile chan struct{}
-
 // freeChunk is the largest chunk that needs no turn.
 const freeChunk = 64 << 10
 
-func (t turnstile) enter(ctx context.Context) error {
-	var tooLate <-chan time.Time
-	if deadline, ok := ctx.Deadline(); ok {
-		tooLate = time.After(time.Until(deadline) / 2)
-	}
-	select {
-	case t <- struct{}{}:
-		return nil
-	case <-tooLate:
-		return errNoTurn
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (t turnstile) leave() { <-t }
-
 // chunkHandler moves at most atOnce large chunks at a time, unless that is zero.
+// Each then ends sooner, and the bytes of those that start are seldom wasted.
 func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
-	store, turns := newChunkStore(), make(turnstile, atOnce)
+	store, turns := newChunkStore(), make(chan struct{}, atOnce)
 	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
 		var r chunkRequest
 		must(binary.Decode(call.Body, binary.LittleEndian, &r))
 		if atOnce > 0 && r.Size > freeChunk {
-			if err := turns.enter(ctx); err != nil {
-				return nil, err
+			var tooLate <-chan time.Time
+			if deadline, ok := ctx.Deadline(); ok {
+				tooLate = time.After(time.Until(deadline) / 2)
 			}
-			defer turns.leave()
+			select {
+			case turns <- struct{}{}:
+				defer func() { <-turns }()
+			case <-tooLate:
+				return nil, errNoTurn
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			}
 		}
 		return nil, store.serve(r, func(chunk []byte) error {
 			op := rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Unordered, Peer: call.Peer, Key: r.Key, Buf: chunk}
@@ -168,7 +156,7 @@ func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
 // its request and are answered with one byte. A get is answered with its bytes.
 func moveChunksByTCP(p *process) {
 	if !p.Server {
-		p.startChunkCallers(func() chunkCaller { return (&tcpChunkCaller{process: p}).do })
+		p.startChunkCallers(p.newTCPChunkCaller)
 		return
 	}
 	store := newChunkStore()
@@ -179,35 +167,32 @@ func moveChunksByTCP(p *process) {
 	})
 }
 
-type tcpChunkCaller struct {
-	*process
-	conn *net.TCPConn // nil until the next request dials
-}
-
-func (c *tcpChunkCaller) do(ctx context.Context, r chunkRequest, chunk []byte) error {
-	if c.conn == nil {
-		conn, err := c.conns.Dial(ctx, c.Peer.Addr.String())
-		if err != nil {
-			return err
+// newTCPChunkCaller dials for its first request, and again after each that was late.
+func (p *process) newTCPChunkCaller() chunkCaller {
+	var conn net.Conn
+	return func(ctx context.Context, r chunkRequest, chunk []byte) (err error) {
+		if conn == nil {
+			if conn, err = p.conns.Dial(ctx, p.Peer.Addr.String()); err != nil {
+				return err
+			}
 		}
-		c.conn = conn.(*net.TCPConn)
+		deadline, _ := ctx.Deadline()
+		check(conn.SetDeadline(deadline))
+		out, in := net.Buffers{r.encode()}, chunk
+		if r.Put {
+			out, in = append(out, chunk), make([]byte, 1)
+		}
+		_, err = out.WriteTo(conn)
+		if err == nil {
+			_, err = io.ReadFull(conn, in)
+		}
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			// A reset is how TCP stops the bytes of a request that has been given up.
+			err = errors.Join(err, conn.(*net.TCPConn).SetLinger(0), conn.Close())
+			conn = nil
+		}
+		return err
 	}
-	deadline, _ := ctx.Deadline()
-	check(c.conn.SetDeadline(deadline))
-	out, in := net.Buffers{r.encode()}, chunk
-	if r.Put {
-		out, in = append(out, chunk), make([]byte, 1)
-	}
-	_, err := out.WriteTo(c.conn)
-	if err == nil {
-		_, err = io.ReadFull(c.conn, in)
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		// A reset is how TCP stops the bytes of a request that has been given up.
-		err = errors.Join(err, c.conn.SetLinger(0), c.conn.Close())
-		c.conn = nil
-	}
-	return err
 }
 
 func (s *chunkStore) serveOne(conn net.Conn) error {

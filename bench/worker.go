@@ -94,7 +94,17 @@ func work(args []string) error {
 		p.config.TLS = testca.Group()
 	}
 	runtime.GOMAXPROCS(cmp.Or(c.deployment, unpinned).procs) // Zero changes nothing.
-	p.settle()
+	if p.Cgroup != "" {
+		check(os.WriteFile(filepath.Join(p.Cgroup, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0))
+	}
+	if p.garbage {
+		go makeGarbage()
+	}
+	if p.Server {
+		for range p.computing {
+			repeat(func() { compute(1 << 20) })
+		}
+	}
 	if p.streams {
 		p.conns = p.openStream()
 	}
@@ -112,21 +122,6 @@ func work(args []string) error {
 	}
 	p.obey()
 	return nil
-}
-
-// settle puts this process where its case says, and starts its other load.
-func (p *process) settle() {
-	if p.Cgroup != "" {
-		check(os.WriteFile(filepath.Join(p.Cgroup, "cgroup.procs"), fmt.Append(nil, os.Getpid()), 0))
-	}
-	if p.garbage {
-		go makeGarbage()
-	}
-	if p.Server {
-		for range p.computing {
-			repeat(func() { compute(1 << 20) })
-		}
-	}
 }
 
 // obey greets, measures from one line of input to the next, and prints the result.
@@ -223,4 +218,41 @@ func payload(size int) []byte {
 		b[i] = byte(i) | 1
 	}
 	return b
+}
+
+// What follows is the work that competes with a case's traffic for the cores.
+
+// A tree is memory that the collector must trace.
+type tree struct{ left, right *tree }
+
+func newTree(depth int) *tree {
+	if depth == 0 {
+		return nil
+	}
+	return &tree{newTree(depth - 1), newTree(depth - 1)}
+}
+
+// makeGarbage keeps 8 MiB of pointers alive and replaces 256 KiB of them each
+// millisecond, so that the collector runs about twenty times a second.
+func makeGarbage() {
+	var forest [32]*tree
+	for i := 0; ; i++ {
+		forest[i%len(forest)] = newTree(14)
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func spinForEver() {
+	for spins := 0; ; spins++ {
+		runtime.KeepAlive(spins)
+	}
+}
+
+// compute does the given number of steps, and keeps their result so that it must.
+func compute(steps int) {
+	var x uint64
+	for range steps {
+		x = x*6364136223846793005 + 1
+	}
+	runtime.KeepAlive(x)
 }
