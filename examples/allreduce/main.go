@@ -22,40 +22,27 @@ func main() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	cfg, err := coll.FromEnv()
-	if err == nil {
-		err = work(ctx, cfg)
-	} else if errors.Is(err, coll.ErrNoLauncher) {
-		err = launch(ctx, 4)
+	if errors.Is(err, coll.ErrNoLauncher) {
+		launch(ctx, 4)
+		return
 	}
-	if err != nil {
-		log.Fatal(err)
-	}
-}
-
-func work(ctx context.Context, cfg coll.Config) error {
+	check(err)
 	g, err := coll.Join(ctx, cfg)
-	if err != nil {
-		return err
-	}
+	check(err)
 	defer g.Close() // It delivers what other ranks still wait for.
 
 	v := make([]float64, length)
 	for i := range v {
 		v[i] = float64((g.Rank() + 1) * i)
 	}
-	if err := coll.AllReduce(ctx, g, coll.Sum, v); err != nil {
-		return err
-	}
+	check(coll.AllReduce(ctx, g, coll.Sum, v))
 	fmt.Printf("rank %d of %d: %v ... %.0f\n", g.Rank(), g.Size(), v[:3], v[length-1])
-	return nil
 }
 
 // launch does what a launcher does: it starts the ranks, and tells each which it is.
-func launch(ctx context.Context, size int) error {
+func launch(ctx context.Context, size int) {
 	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
+	check(err)
 	var ranks errgroup.Group
 	for rank := range size {
 		cmd := exec.CommandContext(ctx, self)
@@ -64,5 +51,11 @@ func launch(ctx context.Context, size int) error {
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 		ranks.Go(cmd.Run)
 	}
-	return ranks.Wait()
+	check(ranks.Wait())
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
 }

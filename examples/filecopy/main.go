@@ -7,10 +7,13 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"os"
+	"strings"
 
+	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -41,11 +44,7 @@ func run(ctx context.Context, args []string, bar io.Writer) error {
 	defer f.Close()
 
 	if sending {
-		to, resolveErr := ep.AV().Resolve(ctx, args[1])
-		if resolveErr != nil {
-			return resolveErr
-		}
-		err = send(ctx, ep, to, f, bar)
+		err = send(ctx, ep, args[1], f, bar)
 	} else {
 		err = receive(ctx, ep, f)
 	}
@@ -53,4 +52,88 @@ func run(ctx context.Context, args []string, bar io.Writer) error {
 		return err
 	}
 	return ep.Shutdown(ctx)
+}
+
+// A file travels as an empty message whose Data is its size, and then its
+// chunks. The receiver answers with an empty message once the file is on disk.
+const (
+	chunkSize = 1 << 20
+	window    = 4 // chunks in flight
+)
+
+func send(ctx context.Context, ep *rxd.Endpoint, target string, f *os.File, bar io.Writer) error {
+	to, err := ep.AV().Resolve(ctx, target)
+	if err != nil {
+		return err
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	if !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file", f.Name())
+	}
+	size := info.Size()
+	if _, err := ep.Do(ctx, rxd.Op{Kind: rxd.OpSend, Peer: to, Flags: rxd.HasData, Data: uint64(size)}); err != nil {
+		return err
+	}
+
+	var posted, done int64
+	post := func(buf []byte) error {
+		buf = buf[:min(chunkSize, size-posted)]
+		if len(buf) == 0 {
+			return nil
+		}
+		if _, err := io.ReadFull(f, buf); err != nil {
+			return err
+		}
+		posted += int64(len(buf))
+		_, err := ep.Post(rxd.Op{Kind: rxd.OpSend, Peer: to, Buf: buf, Context: buf})
+		return err
+	}
+	for range window {
+		if err := post(make([]byte, chunkSize)); err != nil {
+			return err
+		}
+	}
+	// Each completion gives a buffer back, which the next chunk then uses.
+	for entry := make([]cq.Entry, 1); done < size; {
+		if _, err := ep.TxCQ().Wait(ctx, entry); err != nil {
+			return err
+		}
+		if err := entry[0].Err; err != nil {
+			return err
+		}
+		if err := post(entry[0].Context.([]byte)); err != nil {
+			return err
+		}
+		done += int64(entry[0].Len)
+		fmt.Fprintf(bar, "\r[%-40s] %3d%%", strings.Repeat("#", int(40*done/size)), 100*done/size)
+	}
+	fmt.Fprintln(bar)
+	// Wait for the receiver's word that the file is on disk.
+	_, err = ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: to})
+	return err
+}
+
+func receive(ctx context.Context, ep *rxd.Endpoint, f *os.File) error {
+	first, err := ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv})
+	if err != nil {
+		return err
+	}
+	for got, buf := uint64(0), make([]byte, chunkSize); got < first.Data; {
+		// Naming the sender keeps others out, and fails the receive if it dies.
+		chunk, err := ep.Do(ctx, rxd.Op{Kind: rxd.OpRecv, Peer: first.Peer, Buf: buf})
+		if err != nil {
+			return err
+		}
+		if _, err := f.Write(chunk.Buf); err != nil {
+			return err
+		}
+		got += uint64(chunk.Len)
+	}
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	return ep.Send(ctx, first.Peer, nil)
 }

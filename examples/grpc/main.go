@@ -10,7 +10,6 @@ import (
 	"log"
 	"net"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
@@ -21,16 +20,8 @@ import (
 )
 
 func main() {
-	if err := run(); err != nil {
-		log.Fatal(err)
-	}
-}
-
-func run() error {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return err
-	}
+	check(err)
 	addr := listener.Addr().String()
 
 	fast, plain := grpcfab.NewServer(), grpc.NewServer()
@@ -38,36 +29,31 @@ func run() error {
 	for _, server := range []grpc.ServiceRegistrar{fast, plain} {
 		healthpb.RegisterHealthServer(server, service)
 	}
+	go func() { check(fast.Serve(rxd.Config{Addr: addr})) }()
+	defer fast.GracefulStop()
+	go func() { check(plain.Serve(listener)) }()
+	defer plain.GracefulStop()
 
-	var group errgroup.Group
-	group.Go(func() error { return fast.Serve(rxd.Config{Addr: addr}) })
-	group.Go(func() error { return plain.Serve(listener) })
-	group.Go(func() error {
-		defer plain.GracefulStop()
-		defer fast.GracefulStop()
-		return callBoth(fast.Addr().String())
-	})
-	return group.Wait()
+	callBoth(fast.Addr().String())
 }
 
-func callBoth(target string) error {
+func callBoth(target string) {
 	fast, err := grpcfab.NewClient(target, rxd.Config{Addr: "127.0.0.1:0"})
-	if err != nil {
-		return err
-	}
+	check(err)
 	defer fast.Close()
 	plain, err := grpc.NewClient(target, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	if err != nil {
-		return err
-	}
+	check(err)
 	defer plain.Close()
 
 	for _, conn := range []grpc.ClientConnInterface{fast, plain} {
 		reply, err := healthpb.NewHealthClient(conn).Check(context.Background(), &healthpb.HealthCheckRequest{})
-		if err != nil {
-			return err
-		}
+		check(err)
 		fmt.Printf("%T: %v\n", conn, reply.GetStatus())
 	}
-	return nil
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
 }

@@ -30,10 +30,10 @@ func describe(pkg *types.Package) ([]string, error) {
 }
 
 func (l *listing) add(name, format string, args ...any) {
-	l.lines = append(l.lines, l.qualify(l.pkg)+"."+name+" "+fmt.Sprintf(format, args...))
+	l.lines = append(l.lines, qualify(l.pkg)+"."+name+" "+fmt.Sprintf(format, args...))
 }
 
-func (l *listing) qualify(p *types.Package) string {
+func qualify(p *types.Package) string {
 	if isInternal(p.Path()) {
 		return p.Path()
 	}
@@ -43,14 +43,14 @@ func (l *listing) qualify(p *types.Package) string {
 func (l *listing) object(obj types.Object) {
 	switch obj := obj.(type) {
 	case *types.Const:
-		l.add(obj.Name(), "const %s = %s", l.spell(obj.Type()), obj.Val().ExactString())
+		l.add(obj.Name(), "const %s = %s", spell(obj.Type()), obj.Val().ExactString())
 	case *types.Var:
-		l.add(obj.Name(), "var %s", l.spell(obj.Type()))
+		l.add(obj.Name(), "var %s", spell(obj.Type()))
 	case *types.Func:
-		l.add(obj.Name(), "%s", l.spell(obj.Type()))
+		l.add(obj.Name(), "%s", spell(obj.Type()))
 	case *types.TypeName:
 		if obj.IsAlias() {
-			l.add(obj.Name(), "type = %s", l.spell(types.Unalias(obj.Type())))
+			l.add(obj.Name(), "type = %s", spell(types.Unalias(obj.Type())))
 		} else {
 			l.definedType(obj.Name(), obj.Type())
 		}
@@ -72,13 +72,13 @@ func (l *listing) definedType(name string, t types.Type) {
 		}
 		l.add(name, "type interface { %s }", strings.Join(names, ", "))
 	default:
-		l.add(name, "type %s", l.spell(u))
+		l.add(name, "type %s", spell(u))
 	}
 	for kind, receiver := range map[string]types.Type{"method": t, "pointer-method": types.NewPointer(t)} {
 		for m := range types.NewMethodSet(receiver).Methods() {
 			obj := m.Obj()
 			if obj.Exported() && (receiver == t || types.NewMethodSet(t).Lookup(nil, obj.Name()) == nil) {
-				l.add(name+"."+obj.Name(), "%s %s", kind, l.spell(obj.Type()))
+				l.add(name+"."+obj.Name(), "%s %s", kind, spell(obj.Type()))
 			}
 		}
 	}
@@ -88,7 +88,7 @@ func (l *listing) definedType(name string, t types.Type) {
 func (l *listing) fields(name string, t types.Type, s *types.Struct) (n int) {
 	for f := range s.Fields() {
 		if found, _, _ := types.LookupFieldOrMethod(t, true, nil, f.Name()); f.Exported() && found == f {
-			l.add(name+"."+f.Name(), "field %s", l.spell(f.Type()))
+			l.add(name+"."+f.Name(), "field %s", spell(f.Type()))
 			n++
 		}
 		embedded := f.Type()
@@ -103,7 +103,7 @@ func (l *listing) fields(name string, t types.Type, s *types.Struct) (n int) {
 }
 
 // spell writes a type without the names of its parameters, which may change.
-func (l *listing) spell(t types.Type) string { return types.TypeString(unnamed(t), l.qualify) }
+func spell(t types.Type) string { return types.TypeString(unnamed(t), qualify) }
 
 func unnamed(t types.Type) types.Type {
 	sig, ok := t.(*types.Signature)

@@ -28,10 +28,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"afxdp":   link + "github.com/cilium/ebpf github.com/vishvananda",
 		"capture": link + "github.com/google/gopacket",
 	}
-	all, err := goList("-json=ImportPath,Name,Deps", module+"...")
-	if err != nil {
-		t.Fatal(err)
-	}
+	all := goList("-json=ImportPath,Name,Deps", module+"...")
 	for _, p := range slices.DeleteFunc(all, func(p listed) bool { return !p.public() }) {
 		name := strings.TrimPrefix(p.ImportPath, module)
 		list, ok := allowed[name]
@@ -61,9 +58,9 @@ func TestImportsRunOneWay(t *testing.T) {
 
 // TestProtocolsHaveNoSockets keeps the wires fit for the simulator.
 func TestProtocolsHaveNoSockets(t *testing.T) {
-	all, err := goList("-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/wire/fiwire")
-	if err != nil || len(all) < 3 {
-		t.Fatalf("listed %d packages: %v", len(all), err)
+	all := goList("-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/wire/fiwire")
+	if len(all) < 3 {
+		t.Fatalf("listed %d packages", len(all))
 	}
 	for _, p := range all {
 		for _, banned := range []string{"os", "golang.org/x/sys/unix", module + "internal/hostnet", module + "internal/progress", module + "rxd"} {

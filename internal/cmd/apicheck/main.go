@@ -5,13 +5,12 @@ import (
 	"bytes"
 	"encoding/json"
 	"flag"
-	"fmt"
 	"go/importer"
 	"go/token"
 	"io"
+	"log"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 
 	"github.com/udpfab/udpfab/internal/test/baseline"
@@ -25,21 +24,31 @@ const (
 func main() {
 	write := flag.Bool("w", false, "rewrite "+baselineFile+" instead of checking it")
 	flag.Parse()
-	if err := run(*write); err != nil {
-		fmt.Fprintln(os.Stderr, "api:", err)
-		os.Exit(1)
+	log.SetFlags(0)
+	log.SetPrefix("api: ")
+	var lines []string
+	for _, p := range goList("-json=ImportPath,Name,Export", "-export", module+"...") {
+		if p.public() {
+			open := func(string) (io.ReadCloser, error) { return os.Open(p.Export) }
+			pkg := must(importer.ForCompiler(token.NewFileSet(), "gc", open).Import(p.ImportPath))
+			lines = append(lines, must(describe(pkg))...)
+		}
+	}
+	if *write {
+		check(baseline.Write(baselineFile, lines))
+	}
+	check(baseline.Check(baselineFile, lines, ".ci/api -w"))
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
 	}
 }
 
-func run(write bool) error {
-	lines, err := moduleAPI()
-	if err != nil {
-		return err
-	}
-	if write {
-		return baseline.Write(baselineFile, lines)
-	}
-	return baseline.Check(baselineFile, lines, ".ci/api -w")
+func must[T any](v T, err error) T {
+	check(err)
+	return v
 }
 
 // A listed is what "go list" says of a package.
@@ -48,47 +57,20 @@ type listed struct {
 	Imports, Deps            []string
 }
 
+// public reports whether another module can import the package.
 func (p listed) public() bool {
 	return strings.HasPrefix(p.ImportPath, module) && p.Name != "main" && !isInternal(p.ImportPath)
 }
 
 func isInternal(path string) bool { return strings.Contains(path+"/", "/internal/") }
 
-func goList(args ...string) ([]listed, error) {
+func goList(args ...string) (all []listed) {
 	cmd := exec.Command("go", append([]string{"list"}, args...)...)
-	cmd.Stderr = os.Stderr
-	out, err := cmd.Output()
-	if err != nil {
-		return nil, fmt.Errorf("go list: %w", err)
-	}
-	var all []listed
-	for dec := json.NewDecoder(bytes.NewReader(out)); dec.More(); {
+	cmd.Stderr = os.Stderr // It names the cause of a failure.
+	for dec := json.NewDecoder(bytes.NewReader(must(cmd.Output()))); dec.More(); {
 		var p listed
-		if err := dec.Decode(&p); err != nil {
-			return nil, fmt.Errorf("go list: %w", err)
-		}
+		check(dec.Decode(&p))
 		all = append(all, p)
 	}
-	return all, nil
-}
-
-// moduleAPI describes every package that another module can import.
-func moduleAPI() (lines []string, err error) {
-	all, err := goList("-json=ImportPath,Name,Export", "-export", module+"...")
-	if err != nil {
-		return nil, err
-	}
-	for _, p := range slices.DeleteFunc(all, func(p listed) bool { return !p.public() }) {
-		open := func(string) (io.ReadCloser, error) { return os.Open(p.Export) }
-		pkg, err := importer.ForCompiler(token.NewFileSet(), "gc", open).Import(p.ImportPath)
-		if err != nil {
-			return nil, err
-		}
-		more, err := describe(pkg)
-		if err != nil {
-			return nil, err
-		}
-		lines = append(lines, more...)
-	}
-	return lines, nil
+	return all
 }

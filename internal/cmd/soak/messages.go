@@ -111,9 +111,7 @@ func (s *stream) accept(l *ledger, message []byte, data uint64) {
 		s.fatalf("a message of %d bytes has the header %+v and the data %d", len(message), h, data)
 	}
 	s.wantSame("a message", message[headerLen:], bodyOf(message[:headerLen], h.Len))
-	if err := l.record(h); err != nil {
-		s.fatalf("%v", err)
-	}
+	s.check(l.record(h))
 	s.succeeded(nil)
 }
 
@@ -162,15 +160,13 @@ func (s *stream) receiveSingly(tag uint64) {
 func (s *stream) receiveMany(tag uint64) {
 	var l ledger
 	for buf := make([]byte, 64<<10); ; {
-		if _, err := s.ep.Post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.MultiRecv, Tag: tag, Buf: buf, Context: s}); err != nil {
-			s.fatalf("%v", err)
-		}
+		_, err := s.ep.Post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.MultiRecv, Tag: tag, Buf: buf, Context: s})
+		s.check(err)
 		for more := true; more; {
 			e := <-s.entries
 			more = e.Flags&rxd.More != 0
-			if e.Err != nil {
-				s.fatalf("%v", e.Err)
-			} else if e.Flags&rxd.Recv != 0 {
+			s.check(e.Err)
+			if e.Flags&rxd.Recv != 0 {
 				s.accept(&l, e.Buf, e.Data)
 			}
 		}

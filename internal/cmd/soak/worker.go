@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -124,13 +125,14 @@ func (w *worker) repeat(name string, number int, peer av.Addr, round func(*strea
 	}()
 }
 
-func (w *worker) fatalf(format string, args ...any) {
-	fmt.Fprintf(os.Stderr, "worker %d: %s\n%+v\n", w.Self, fmt.Sprintf(format, args...), w.ep.Stats())
-	os.Exit(1)
+func (s *stream) fatalf(format string, args ...any) {
+	log.Fatalf("worker %d: %s: %s\n%+v", s.Self, s.name, fmt.Sprintf(format, args...), s.ep.Stats())
 }
 
-func (s *stream) fatalf(format string, args ...any) {
-	s.worker.fatalf("%s: %s", s.name, fmt.Sprintf(format, args...))
+func (s *stream) check(err error) {
+	if err != nil {
+		s.fatalf("%v", err)
+	}
 }
 
 // ordinaryDescriptors covers four endpoints with all their spare ports, which come and go.
@@ -176,9 +178,8 @@ func (s *stream) succeeded(err error) bool {
 	switch {
 	case err == nil:
 		s.count(report{Operations: 1})
-	case errors.Is(err, rxd.ErrUnreachable), errors.Is(err, rxd.ErrPeerRestarted), errors.Is(err, rxd.ErrAccess):
-		s.countFailure(err)
-	case errors.Is(err, rxd.ErrNotSent): // It was behind a write that failed in one of those ways.
+	case errors.Is(err, rxd.ErrUnreachable), errors.Is(err, rxd.ErrPeerRestarted), errors.Is(err, rxd.ErrAccess),
+		errors.Is(err, rxd.ErrNotSent): // It was behind a write that failed in one of those ways.
 		s.countFailure(err)
 	default:
 		s.fatalf("%v", err)
@@ -199,7 +200,7 @@ func (w *worker) dispatch() {
 			if s, ok := e.Context.(*stream); ok {
 				s.entries <- e
 			} else if e.Flags != rxd.Remote|rxd.Write|rxd.HasData || e.Data != ^uint64(e.Len) {
-				w.fatalf("an entry that is neither ours nor a write's: %+v", e)
+				log.Fatalf("worker %d: an entry that is neither ours nor a write's: %+v\n%+v", w.Self, e, w.ep.Stats())
 			}
 		}
 	}
@@ -212,12 +213,10 @@ func (s *stream) run(post func(...rxd.Op) (int, error), ops ...rxd.Op) (entries 
 	for i := range ops {
 		ops[i].Peer, ops[i].Context, ops[i].ID = s.peer, s, first+uint64(i)
 	}
-	if _, err := post(ops...); err != nil {
-		s.fatalf("%v", err)
-	}
+	_, err := post(ops...)
+	s.check(err)
 	entries, clean = make([]cq.Entry, n), true
-	timeout := time.NewTimer(patience)
-	defer timeout.Stop()
+	timeout := time.After(patience)
 	for range n {
 		select {
 		case e := <-s.entries:
@@ -226,7 +225,7 @@ func (s *stream) run(post func(...rxd.Op) (int, error), ops ...rxd.Op) (entries 
 			}
 			entries[e.ID-first] = e
 			clean = s.succeeded(e.Err) && clean
-		case <-timeout.C:
+		case <-timeout:
 			peer, _ := s.ep.PeerStats(s.peer)
 			s.fatalf("an operation has not completed in %v: %+v", patience, peer)
 		}

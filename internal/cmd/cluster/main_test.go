@@ -8,9 +8,9 @@ import (
 func TestFailedSpineCostsLittleMoreThanTheStall(t *testing.T) {
 	n := network{leaves: 4, hostsPerLeaf: 4, spines: 4, seed: 5}
 	for _, paths := range []int{1, 4} {
-		r, err := n.run(patterns[0], paths, true)
-		if err != nil || r.last > 70*time.Millisecond {
-			t.Errorf("with %d paths: %+v, %v", paths, r, err)
+		r := n.run(patterns[0], paths, true)
+		if r.last > 70*time.Millisecond {
+			t.Errorf("with %d paths: %+v", paths, r)
 		}
 	}
 }
@@ -20,9 +20,9 @@ func TestSmallClusterStaysNearTheIdeal(t *testing.T) {
 	for _, p := range patterns {
 		p.size = min(p.size, 2<<20)
 		for _, failing := range []bool{false, true} {
-			r, err := n.run(p, 4, failing)
-			if err != nil || r.last < r.ideal || r.last > 3*r.ideal+100*time.Millisecond {
-				t.Errorf("%s, a spine failing %v: %+v, %v", p.name, failing, r, err)
+			r := n.run(p, 4, failing)
+			if r.last < r.ideal || r.last > 3*r.ideal+100*time.Millisecond {
+				t.Errorf("%s, a spine failing %v: %+v", p.name, failing, r)
 			}
 		}
 	}
