@@ -38,9 +38,7 @@ func (d Driver) open(cfg udpx.LinkConfig, sock udpx.Link) (udpx.Link, error) {
 	registry.Lock()
 	defer registry.Unlock()
 	bound := binding{addr: cfg.Addr.Addr().Unmap().WithZone(""), port: sock.Info().LocalAddr.Port()}
-	if cfg.Contexts > 1 {
-		bound.context = xsk.Context{Number: cfg.Context, Count: cfg.Contexts, Offset: cfg.ContextOffset}
-	}
+	bound.context = xsk.Context{Number: cfg.Context, Count: cfg.Contexts, Offset: cfg.ContextOffset}
 	r, err := d.newRequest(bound)
 	if err != nil {
 		return nil, err

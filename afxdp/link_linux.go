@@ -59,7 +59,9 @@ func newLink(dev *device, sock udpx.Link, bound binding, common frame.Flow) *lin
 	l.tx = sendState{train: make([]byte, maxTrain), round: 1, id: uint16(rand.Uint32()), socketTrains: sock.Info().GSO}
 	for _, n := range dev.nics {
 		l.paths.maxFrame = min(l.paths.maxFrame, n.layout.MaxFrame)
-		l.tx.socketTrains = l.tx.socketTrains && n.prefersSocketTrains()
+		// In copy mode each frame costs the kernel as much as a whole train through the
+		// socket does. Zero-copy is beaten only by a device that splits trains.
+		l.tx.socketTrains = l.tx.socketTrains && (!n.layout.ZeroCopy || n.info.UDPSegmentation)
 	}
 	l.retry = time.AfterFunc(time.Hour, l.wake)
 	l.retry.Stop()

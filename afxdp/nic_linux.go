@@ -56,11 +56,6 @@ func openNIC(info netdev.NIC, layout xsk.Config) (*nic, error) {
 	return n, nil
 }
 
-// prefersSocketTrains reports whether a long train leaves faster through the
-// kernel socket than as frames. In copy mode each frame costs the kernel as much
-// as a whole train does. Zero-copy is beaten only by a device that splits trains.
-func (n *nic) prefersSocketTrains() bool { return !n.layout.ZeroCopy || n.info.UDPSegmentation }
-
 // shortfall says what the NIC does less well than it could, if anything. It
 // needs no lock.
 func (n *nic) shortfall() (reasons string) {

@@ -48,7 +48,11 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 	}
 	now := clock.Now()
 	l.paths.now = now
-	l.resume(now)
+	for i := range l.legs {
+		if now >= l.tx.resumeAt && l.waitsForDevice(i) { // An earlier kick has left frames.
+			l.kick(&l.legs[i])
+		}
+	}
 
 	// The socket goes first: a flow starts there, until its next hop is known.
 	if now >= rx.socketDue {

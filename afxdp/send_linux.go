@@ -190,15 +190,6 @@ func (l *link) waitsForDevice(leg int) bool {
 	return g.unsent && l.carries(leg)
 }
 
-// resume kicks again for such frames.
-func (l *link) resume(now clock.Instant) {
-	for i := range l.legs {
-		if now >= l.tx.resumeAt && l.waitsForDevice(i) {
-			l.kick(&l.legs[i])
-		}
-	}
-}
-
 // armSend arranges a wake-up if the link waits for a device, and reports
 // whether the room that Reserve lacked has come. A NIC that comes back needs no
 // timer, because the watcher wakes the link.

@@ -1,9 +1,11 @@
 package shm
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -57,14 +59,16 @@ func open(network udpx.Link, cfg udpx.LinkConfig, only bool) (udpx.Link, error) 
 	l.tx.maxNetwork = network.Info().MaxDatagram
 
 	var err error
-	l.listener, err = listen(l.tx.local, cfg.Context)
+	l.listener, err = unix.Socket(unix.AF_UNIX, socketType, 0)
 	if err != nil {
-		return nil, err
+		return nil, os.NewSyscallError("socket", err)
 	}
-	if err := l.sockets.Add(l.listener, unix.EPOLLET); err != nil {
+	name := socketName(l.tx.local, cfg.Context)
+	err = cmp.Or(unix.Bind(l.listener, name), unix.Listen(l.listener, maxQueues), l.sockets.Add(l.listener, unix.EPOLLET))
+	if err != nil {
 		l.hangUp(l.listener)
 		l.sockets.Close()
-		return nil, err
+		return nil, fmt.Errorf("listen on %s: %w", name.Name, err)
 	}
 	l.host = hostnet.Current()
 	return l, nil

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // An option is a socket option with its value.
@@ -63,13 +65,11 @@ func (l *socketLink) configure() error {
 }
 
 func (l *socketLink) sizeBuffers() {
-	// The forcing options pass net.core.rmem_max, given CAP_NET_ADMIN.
+	// The forcing option passes net.core.rmem_max, given CAP_NET_ADMIN.
 	if l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, l.cfg.RecvBuffer) != nil {
 		_ = l.setForRecv(unix.SOL_SOCKET, unix.SO_RCVBUF, l.cfg.RecvBuffer)
 	}
-	if l.set(unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, l.cfg.SendBuffer) != nil {
-		_ = l.set(unix.SOL_SOCKET, unix.SO_SNDBUF, l.cfg.SendBuffer)
-	}
+	hostnet.SetSendBuffer(l.fd, l.cfg.SendBuffer)
 	l.info.RecvBuffer = grantedRecvBuffer(uintptr(l.fd), l.cfg.RecvBuffer)
 	buffer, _ := unix.GetsockoptInt(l.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
 	l.gate = neighbourGate{kernel: l, buffer: cmp.Or(buffer, defaultSocketBuffer)}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
@@ -36,7 +37,6 @@ type portableLink struct {
 	info       LinkInfo
 	interfaces interfaces
 	fragments  fragmentRisk
-	closed     bool
 
 	free, filled chan *Packet
 	lent         []*Packet
@@ -53,23 +53,12 @@ func openPortable(cfg socketConfig) (socket, error) {
 		return nil, fmt.Errorf("contexts on portable sockets: %w", errors.ErrUnsupported)
 	}
 	l := &portableLink{
-		info:   LinkInfo{Name: "sockets-portable", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer},
-		free:   make(chan *Packet, portableSlots),
-		filled: make(chan *Packet, portableSlots),
+		info:       LinkInfo{Name: "sockets-portable", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer},
+		sendQueue:  sendQueue{arena: make([]byte, 2*maxDatagram), stats: cfg.stats},
+		interfaces: listInterfaces(),
+		free:       make(chan *Packet, portableSlots),
+		filled:     make(chan *Packet, portableSlots),
 	}
-	if err := l.listen(cfg); err != nil {
-		return nil, err
-	}
-	l.sendQueue = sendQueue{arena: make([]byte, 2*maxDatagram), stats: cfg.stats}
-	l.interfaces = listInterfaces()
-	for range portableSlots {
-		l.free <- new(Packet)
-	}
-	l.reading.Go(l.read)
-	return l, nil
-}
-
-func (l *portableLink) listen(cfg socketConfig) error {
 	network := "udp"
 	if cfg.Addr.Addr().Is4() {
 		network = "udp4"
@@ -86,7 +75,7 @@ func (l *portableLink) listen(cfg socketConfig) error {
 	}}
 	conn, err := lc.ListenPacket(context.Background(), network, bindName(cfg.Addr))
 	if err != nil {
-		return translateWinsock(err)
+		return nil, translateWinsock(err)
 	}
 	l.conn = conn.(*net.UDPConn)
 	l.info.LocalAddr = addrtab.Canonical(conn.LocalAddr().(*net.UDPAddr).AddrPort())
@@ -103,7 +92,11 @@ func (l *portableLink) listen(cfg socketConfig) error {
 			l.info.fallBack("the system chooses the source address of replies: " + err4.Error())
 		}
 	}
-	return nil
+	for range portableSlots {
+		l.free <- new(Packet)
+	}
+	l.reading.Go(l.read)
+	return l, nil
 }
 
 // largestTaken halves size until set takes it.
@@ -157,7 +150,7 @@ func (l *portableLink) destination(control []byte) netip.Addr {
 }
 
 func (l *portableLink) Recv(pkts []Packet) (int, error) {
-	if l.closed {
+	if l.arena == nil { // Close has released it.
 		return 0, net.ErrClosed
 	}
 	for _, p := range l.lent {
@@ -266,9 +259,98 @@ func (*portableLink) Vacate([]Route) (func(Route), error) {
 }
 
 func (l *portableLink) Close() error {
-	l.closed = true
 	l.release()
 	close(l.free)
 	defer l.reading.Wait()
 	return l.conn.Close()
 }
+
+// interfaces lists the host's networks as they were when a portable link
+// opened. It stands in for the routing table, which has no portable interface.
+type interfaces []network
+
+type network struct {
+	prefix   netip.Prefix // with the host's own address
+	mtu      int
+	loopback bool
+}
+
+// listInterfaces returns what it can find out: a gap only costs precision.
+func listInterfaces() (list interfaces) {
+	all, _ := net.Interfaces()
+	for _, ifi := range all {
+		if ifi.Flags&net.FlagUp == 0 {
+			continue
+		}
+		if ifi.MTU <= 0 { // Windows, for loopback
+			ifi.MTU = 65535
+		}
+		addrs, _ := ifi.Addrs()
+		for _, a := range addrs {
+			if p, err := netip.ParsePrefix(a.String()); err == nil {
+				list = append(list, network{p, ifi.MTU, ifi.Flags&net.FlagLoopback != 0})
+			}
+		}
+	}
+	return list
+}
+
+// maxPayload goes by the network that peer is on, or else by the narrowest.
+func (list interfaces) maxPayload(peer netip.Addr) int {
+	narrowest := 0
+	for _, n := range list {
+		if n.prefix.Contains(peer) {
+			return payloadFor(peer, n.mtu)
+		}
+		if !n.loopback && (narrowest == 0 || n.mtu < narrowest) {
+			narrowest = n.mtu
+		}
+	}
+	if narrowest == 0 {
+		return safePayload
+	}
+	return payloadFor(peer, narrowest)
+}
+
+func (list interfaces) isBroadcast(ip netip.Addr) bool {
+	if !ip.Is4() {
+		return false
+	}
+	bits := binary.BigEndian.Uint32(ip.AsSlice())
+	for _, n := range list {
+		if n.prefix.Contains(ip) && n.prefix.Bits() < 31 && ^bits<<n.prefix.Bits() == 0 {
+			return true
+		}
+	}
+	return ^bits == 0
+}
+
+// winsockErrnos gives the constants of package syscall for the numbers in
+// winerror.h. On Windows those constants are invented, and no call returns them.
+var winsockErrnos = map[syscall.Errno]syscall.Errno{
+	10022: syscall.EINVAL,
+	10040: syscall.EMSGSIZE,
+	10048: syscall.EADDRINUSE,
+	10049: syscall.EADDRNOTAVAIL,
+	10051: syscall.ENETUNREACH,
+	10055: syscall.ENOBUFS,
+	10065: syscall.EHOSTUNREACH,
+}
+
+// translateWinsock makes the error of a bind or a send match the same constants
+// on every system. No other system has errors with these numbers.
+func translateWinsock(err error) error {
+	number, _ := errors.AsType[syscall.Errno](err)
+	if errno, ok := winsockErrnos[number]; ok {
+		return winsockError{err, errno}
+	}
+	return err
+}
+
+// A winsockError reads as the error that it wraps, and also matches errno.
+type winsockError struct {
+	error
+	errno syscall.Errno
+}
+
+func (e winsockError) Unwrap() []error { return []error{e.error, e.errno} }

@@ -48,13 +48,6 @@ type portLink struct {
 // has stopped sleeping.
 const unwatchAfter = 64
 
-func (s socketConfig) open() (socket, error) {
-	if s.Portable {
-		return openPortable(s)
-	}
-	return openNative(s)
-}
-
 // OpenPort implements [PortOpener].
 func (l *portLink) OpenPort() (uint16, error) { return l.openSpare(0) }
 
@@ -88,7 +81,7 @@ func (l *portLink) ClosePort(number uint16) {
 	if s == &l.port {
 		return
 	}
-	l.unwatch()
+	l.unwatch() // The last spare takes the epoll instance with it.
 	l.watch.remove(s)
 	_ = l.retire(s.socket) // A UDP socket has nothing to report then.
 	l.spares = slices.DeleteFunc(l.spares, func(o *port) bool { return o == s })
@@ -273,7 +266,7 @@ func (l *portLink) Close() error {
 	for len(l.spares) > 0 {
 		l.ClosePort(l.spares[0].number)
 	}
-	if l.follower.family != nil {
+	if l.cfg.Interface != "" {
 		l.unfollow()
 	}
 	l.cfg.host.Close()

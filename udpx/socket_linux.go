@@ -38,7 +38,10 @@ type socketLink struct {
 	kept        *keptFlows // nil until Vacate
 }
 
-func openNative(cfg socketConfig) (_ socket, err error) {
+func (cfg socketConfig) open() (_ socket, err error) {
+	if cfg.Portable {
+		return openPortable(cfg)
+	}
 	l := &socketLink{cfg: cfg, info: LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer}}
 	l.stats, l.neighbours.Network, l.mtu.fd = cfg.stats, cfg.host, -1
 	ip := cfg.Addr.Addr()

@@ -4,7 +4,7 @@ package udpx
 
 import "slices"
 
-func openNative(cfg socketConfig) (socket, error) { return openPortable(cfg) }
+func (cfg socketConfig) open() (socket, error) { return openPortable(cfg) }
 
 // setLinuxOptions has nothing to do: only Linux delivers other sockets' groups.
 func setLinuxOptions(uintptr, bool) {}

@@ -2,6 +2,7 @@ package udpx
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -101,19 +102,19 @@ func (s Sockets) check(cfg LinkConfig) error {
 }
 
 // setOptions applies the options that both paths share, to a socket not yet bound.
-func (s socketConfig) setOptions(fd uintptr, v6 bool) error {
-	setLinuxOptions(fd, s.freeBind)
-	if s.DSCP != 0 {
-		if err := setTrafficClass(fd, v6, trafficClass(s.DSCP, NotECT)); err != nil {
+func (cfg socketConfig) setOptions(fd uintptr, v6 bool) error {
+	setLinuxOptions(fd, cfg.freeBind)
+	if cfg.DSCP != 0 {
+		if err := setTrafficClass(fd, v6, trafficClass(cfg.DSCP, NotECT)); err != nil {
 			return fmt.Errorf("Sockets.DSCP: %w", err)
 		}
 	}
-	if s.MulticastTTL != 0 {
-		if err := setMulticastTTL(fd, v6, s.MulticastTTL); err != nil {
+	if cfg.MulticastTTL != 0 {
+		if err := setMulticastTTL(fd, v6, cfg.MulticastTTL); err != nil {
 			return fmt.Errorf("Sockets.MulticastTTL: %w", err)
 		}
 	}
-	if s.ReuseAddr {
+	if cfg.ReuseAddr {
 		if err := reuseAddr(fd); err != nil {
 			return fmt.Errorf("Sockets.ReuseAddr: %w", err)
 		}
@@ -171,4 +172,33 @@ func segments(n, size int) uint64 {
 		return 1
 	}
 	return uint64((n + size - 1) / size)
+}
+
+// A fragmentRisk says in which families a link could not forbid fragmentation.
+// A large datagram arrives there even if a router has cut it up, so a search for
+// the MTU would settle on a size that is too large.
+type fragmentRisk struct{ ipv4, ipv6 bool }
+
+// errIPv4Fragments is the error of a dontFragment that has covered only IPv6.
+var errIPv4Fragments = errors.New("before macOS 15, a socket of both families cannot do that in IPv4")
+
+func forbidFragments(fd uintptr, v6 bool, info *LinkInfo) fragmentRisk {
+	err := dontFragment(fd, v6)
+	if err == nil {
+		return fragmentRisk{}
+	}
+	info.fallBack("datagrams are kept small, because they may be fragmented: forbid fragmentation: " + err.Error())
+	return fragmentRisk{ipv4: true, ipv6: !errors.Is(err, errIPv4Fragments)}
+}
+
+// limit reduces a route's largest payload to one that no router needs to cut.
+func (r fragmentRisk) limit(peer netip.Addr, payload int) int {
+	atRisk := r.ipv6
+	if peer.Is4() {
+		atRisk = r.ipv4
+	}
+	if atRisk && !peer.IsLoopback() {
+		return min(payload, safePayload)
+	}
+	return payload
 }

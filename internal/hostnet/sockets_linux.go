@@ -7,7 +7,16 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
+
+// SetSendBuffer sizes a socket's send buffer. Without CAP_NET_ADMIN, net.core.wmem_max limits it.
+func SetSendBuffer(fd, bytes int) {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bytes) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, bytes)
+	}
+}
 
 // CountUDPSockets counts the sockets in the calling thread's namespace that stand
 // in the way of binding addr. An unset IP is the wildcard of both families.

@@ -1,3 +1,5 @@
+// Package netdev asks the kernel about a network interface and the NICs below
+// it, and follows its state, routes and neighbours. It exists only on Linux.
 package netdev
 
 import (

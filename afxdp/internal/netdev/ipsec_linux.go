@@ -1,16 +1,12 @@
 package netdev
 
 import (
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // policies are the local addresses whose UDP traffic IPsec must protect or drop.
@@ -61,26 +57,9 @@ func (w *Watcher) UnderIPsec() bool {
 	return p != nil && p.cover(w.State().Addrs)
 }
 
-// openIPsec does nothing on a kernel that has no IPsec.
-func (w *Watcher) openIPsec() (err error) {
-	const policyGroup, expiryGroup = 4, 2 // XFRMNLGRP_POLICY and XFRMNLGRP_EXPIRE
-	w.ipsecNews, err = hostnet.Subscribe(unix.NETLINK_XFRM, policyGroup, expiryGroup)
-	if errors.Is(err, unix.EPROTONOSUPPORT) {
-		return nil
-	}
-	if err == nil {
-		w.ipsec, err = netlink.NewHandle(unix.NETLINK_XFRM)
-	}
-	if err != nil {
-		return fmt.Errorf("follow IPsec policies: %w", err)
-	}
-	w.loadPolicies()
-	return nil
-}
-
 // loadPolicies assumes the worst if the process has given up its privileges.
 func (w *Watcher) loadPolicies() {
-	found, err := listPolicies(w.ipsec)
+	found, err := listPolicies(w.tables)
 	if err != nil {
 		found = everyAddress
 	}

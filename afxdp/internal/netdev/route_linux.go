@@ -3,6 +3,7 @@ package netdev
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -46,7 +47,7 @@ func (w *Watcher) Route(src, dst netip.Addr) (Route, bool) {
 	if k.MTU > 0 {
 		r.MTU = min(r.MTU, k.MTU)
 	}
-	return r, k.Type == unix.RTN_UNICAST && k.LinkIndex == w.index && k.Encap == nil && state.Has(r.Source)
+	return r, k.Type == unix.RTN_UNICAST && k.LinkIndex == w.index && k.Encap == nil && slices.Contains(state.Addrs, r.Source.WithZone(""))
 }
 
 // A neighbour mirrors an entry of the kernel's table that has an Ethernet address.

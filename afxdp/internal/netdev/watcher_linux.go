@@ -30,9 +30,6 @@ type State struct {
 	Active []int
 }
 
-// Has reports whether a is one of the interface's addresses.
-func (s *State) Has(a netip.Addr) bool { return slices.Contains(s.Addrs, a.WithZone("")) }
-
 // A Watcher follows one interface. It is safe for concurrent use, from any
 // network namespace.
 type Watcher struct {
@@ -45,7 +42,6 @@ type Watcher struct {
 
 	// These are nil if the kernel has no IPsec.
 	ipsecNews *hostnet.News
-	ipsec     *netlink.Handle
 	policies  atomic.Pointer[policies]
 
 	state   atomic.Pointer[State]
@@ -75,6 +71,7 @@ func Watch(iface Interface, changed func()) (*Watcher, error) {
 		return nil, fmt.Errorf("watch the interface: %w", err)
 	}
 	if w.ipsecNews != nil {
+		w.loadPolicies()
 		w.ipsecNews.Follow(func([]syscall.NetlinkMessage) {
 			w.loadPolicies()
 			changed()
@@ -104,10 +101,15 @@ func (w *Watcher) open() (err error) {
 	if err != nil {
 		return err
 	}
-	if err := w.openIPsec(); err != nil {
-		return err
+	const policyGroup, expiryGroup = 4, 2 // XFRMNLGRP_POLICY and XFRMNLGRP_EXPIRE
+	protocols := []int{unix.NETLINK_ROUTE}
+	w.ipsecNews, err = hostnet.Subscribe(unix.NETLINK_XFRM, policyGroup, expiryGroup)
+	if err == nil {
+		protocols = append(protocols, unix.NETLINK_XFRM)
+	} else if !errors.Is(err, unix.EPROTONOSUPPORT) {
+		return fmt.Errorf("follow IPsec policies: %w", err)
 	}
-	w.tables, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+	w.tables, err = netlink.NewHandle(protocols...)
 	if err != nil {
 		return err
 	}
@@ -252,7 +254,7 @@ func (w *Watcher) Close() {
 	w.news.Close()
 	w.ipsecNews.Close()
 	w.running.Wait()
-	for _, h := range []*netlink.Handle{w.tables, w.lookups, w.ipsec} {
+	for _, h := range []*netlink.Handle{w.tables, w.lookups} {
 		if h != nil {
 			h.Close()
 		}

@@ -37,7 +37,7 @@ type Destination struct {
 
 // A Context is one of Count receivers that share a destination. It gets the
 // datagrams whose payload has its Number at Offset, and number 0 also gets
-// those that name no context. The zero Context gets everything.
+// those that name no context. With a Count below 2 it gets everything.
 type Context struct{ Number, Count, Offset int }
 
 // A key is a Destination as the program builds it from a frame. The first two
@@ -83,7 +83,7 @@ func (f *filter) load(cfg Config) (err error) {
 	}
 	spec := &ebpf.ProgramSpec{
 		Name: "udpfab", Type: ebpf.XDP, AttachType: ebpf.AttachXDP,
-		Instructions: builder{cfg}.program(f.ruleMap, f.sockets),
+		Instructions: program(cfg, f.ruleMap, f.sockets),
 	}
 	if cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS

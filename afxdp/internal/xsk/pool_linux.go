@@ -11,8 +11,8 @@ import (
 
 const hugePage = 2 << 20
 
-// A Pool is the frame memory and the program of a NIC. Its ports may be used concurrently with
-// each other; Take, Port.Release and Close are called one at a time.
+// A Pool is the frame memory and the program of a NIC. Its ports may be used
+// concurrently with each other; Take, Port.Release and Close are called one at a time.
 type Pool struct {
 	cfg    Config
 	mem    []byte

@@ -56,9 +56,10 @@ func (p *Port) openSockets() (err error) {
 		if err := p.pool.filter.sockets.Put(uint32(p.index*cfg.Queues+id), uint32(s.fd)); err != nil {
 			return fmt.Errorf("hand a socket to the XDP program: %w", err)
 		}
-		if !cfg.Generic {
-			s.allowBusyPoll()
-		}
+		// SO_BUSY_POLL makes each kick run the driver's poll function once. SO_PREFER_BUSY_POLL
+		// would stop a kick from waking the transmit side, so that nothing is sent on a NIC
+		// that has a separate interrupt for it, as virtio_net and igb do.
+		s.mayBusyPoll = !cfg.Generic && unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_BUSY_POLL, 1) == nil
 		p.sockets = append(p.sockets, s)
 		p.pool.feed(s.queue, cfg.Rings[p.index])
 	}
@@ -69,7 +70,9 @@ func (p *Port) openSockets() (err error) {
 	// writes to the kernel's record of it, and each send would wait to fetch that back.
 	p.tx.socket, err = p.pool.openSocket(p.tx.queue, unix.XDP_TX_RING, txChunks)
 	if err == nil {
-		p.tx.socket.allowInFlight(txChunks * cfg.Chunk)
+		// In copy mode the kernel charges frames to the send buffer until the NIC is done
+		// with them, and the usual default is full after a fifth of the transmit ring.
+		hostnet.SetSendBuffer(p.tx.socket.fd, txChunks*cfg.Chunk)
 	}
 	return err
 }
