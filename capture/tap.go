@@ -37,11 +37,11 @@ const (
 // A Tap is safe for concurrent use, and may serve several endpoints.
 type Tap struct {
 	driver udpx.Driver
-	wake   chan struct{}
-	done   chan struct{}
+	writer sync.WaitGroup
 
 	mu     sync.Mutex
-	queue  *batch
+	work   sync.Cond // the queue has some, or the tap is closed
+	queue  batch
 	stats  TapStats
 	closed bool
 	err    error
@@ -85,8 +85,9 @@ func NewTap(driver udpx.Driver, w io.Writer) *Tap {
 	if driver == nil {
 		driver = udpx.Sockets{}
 	}
-	t := &Tap{driver: driver, wake: make(chan struct{}, 1), done: make(chan struct{}), queue: new(batch)}
-	go t.run(w)
+	t := &Tap{driver: driver}
+	t.work.L = &t.mu
+	t.writer.Go(func() { t.run(w) })
 	return t
 }
 
@@ -125,19 +126,12 @@ func (t *Tap) Close() error {
 	t.mu.Lock()
 	t.closed = true
 	t.mu.Unlock()
-	t.signal()
-	<-t.done
+	t.work.Signal()
+	t.writer.Wait()
 	if t.err != nil {
 		return fmt.Errorf("write capture: %w", t.err)
 	}
 	return nil
-}
-
-func (t *Tap) signal() {
-	select {
-	case t.wake <- struct{}{}:
-	default:
-	}
 }
 
 // record queues a copy of a train.
@@ -145,53 +139,44 @@ func (t *Tap) record(tr train, data []byte) {
 	tr.len = len(data)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	switch q := t.queue; {
+	switch q := &t.queue; {
 	case t.closed:
 	case t.err != nil || len(q.data)+len(data) > maxBatchBytes || len(q.trains) == maxBatchTrains:
 		t.stats.Dropped += tr.datagrams()
 	default:
 		q.trains, q.data = append(q.trains, tr), append(q.data, data...)
 		q.datagrams += tr.datagrams()
-		if len(q.trains) == 1 {
-			t.signal()
-		}
+		t.work.Signal()
 	}
 }
 
-// run writes batches until the tap is closed.
+// run writes batches until the tap is closed. If writing one fails at any point, all of it counts as dropped.
 func (t *Tap) run(w io.Writer) {
-	defer close(t.done)
 	file := &fileWriter{out: bufio.NewWriterSize(w, 256<<10), ifaces: make(map[*source]int), buf: gopacket.NewSerializeBuffer()}
-	b := new(batch)
-	for range t.wake {
+	var b batch
+	for closed := false; !closed; {
 		t.mu.Lock()
-		b, t.queue = t.queue, b
-		closed, dropped, err := t.closed, t.stats.Dropped, t.err
+		for len(t.queue.trains) == 0 && !t.closed {
+			t.work.Wait()
+		}
+		b, t.queue = t.queue, batch{trains: b.trains[:0], data: b.data[:0]}
+		dropped := t.stats.Dropped
+		closed = t.closed
 		t.mu.Unlock()
 
-		if err == nil {
-			err = file.write(b, dropped)
+		err := file.write(&b, dropped)
+
+		t.mu.Lock()
+		t.err = err
+		if err != nil {
+			t.stats.Dropped += b.datagrams
+		} else {
+			t.stats.Written += b.datagrams
 		}
-		t.settle(b, err)
-		if closed {
-			return
-		}
-		if len(b.data) < maxBatchBytes/16 {
+		t.mu.Unlock()
+		if !closed && len(b.data) < maxBatchBytes/16 {
 			time.Sleep(writePause)
 		}
-		*b = batch{trains: b.trains[:0], data: b.data[:0]}
-	}
-}
-
-// settle adds a batch to the statistics. If writing it failed at any point, all of it counts as dropped.
-func (t *Tap) settle(b *batch, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.err = err
-	if err != nil {
-		t.stats.Dropped += b.datagrams
-	} else {
-		t.stats.Written += b.datagrams
 	}
 }
 

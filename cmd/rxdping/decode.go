@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -252,10 +251,9 @@ func decodeRest(t decode.Totals) string {
 }
 
 func (f *decodeFlags) writePlot(flows []*flow.Report) error {
-	var svg bytes.Buffer
-	err := chart.Draw(&svg, flows)
+	svg, err := chart.Draw(flows)
 	if err == nil {
-		err = os.WriteFile(f.plot, svg.Bytes(), 0o666)
+		err = os.WriteFile(f.plot, svg, 0o666)
 	}
 	if err != nil {
 		return fmt.Errorf("--plot: %w", err)

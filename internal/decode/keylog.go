@@ -37,9 +37,9 @@ type KeyLog struct {
 
 // A keyChain follows the keys of one direction of a session.
 type keyChain struct {
-	prev, key *wire.Key
-	phase     bool
-	searches  int
+	key, prev *wire.Key // the same at first
+	phase     bool      // of key
+	searches  int       // that have failed in a row
 }
 
 // ReadKeyLog reads r to its end, and makes it the log's Rest.
@@ -113,39 +113,29 @@ func (k *KeyLog) chain(session uint64) *keyChain {
 	if !ok {
 		return nil
 	}
-	c := &keyChain{key: wire.NewKey(key)}
+	first := wire.NewKey(key)
+	c := &keyChain{key: first, prev: first}
 	k.active.Put(session, c)
 	return c
 }
 
 // open returns the plaintext body of a packet, in dst's memory if it fits.
 func (c *keyChain) open(dst []byte, h *wire.Header, packet []byte) ([]byte, bool) {
-	key := c.key
-	if h.KeyPhase != c.phase {
-		key = c.prev
-	}
-	if key != nil {
-		if body, ok := key.Open(dst[:0], h, packet); ok {
-			c.searches = 0
-			return body, true
-		}
-	}
 	phases := 1
 	if c.searches < maxSearches {
 		c.searches++
 		phases = maxPhases
 	}
-	key, phase := c.key, c.phase
-	for range phases {
-		prev := key
-		key, phase = key.Next(), !phase
-		if phase != h.KeyPhase {
-			continue
+	for try := *c; phases >= 0; phases-- {
+		key := try.key
+		if h.KeyPhase != try.phase {
+			key = try.prev
 		}
 		if body, ok := key.Open(dst[:0], h, packet); ok {
-			*c = keyChain{prev: prev, key: key, phase: phase}
+			*c = keyChain{key: try.key, prev: try.prev, phase: try.phase}
 			return body, true
 		}
+		try = keyChain{key: try.key.Next(), prev: try.key, phase: !try.phase}
 	}
 	return nil, false
 }

@@ -2,10 +2,10 @@
 package chart
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"image/color"
-	"io"
 	"math"
 	"slices"
 	"strconv"
@@ -35,9 +35,9 @@ var (
 	gridGrey  = color.Gray{228}
 )
 
-// Draw writes a picture of the direction that sent the most bytes among flows,
+// Draw returns a picture of the direction that sent the most bytes among flows,
 // which must have traces.
-func Draw(w io.Writer, flows []*flow.Report) error {
+func Draw(flows []*flow.Report) ([]byte, error) {
 	var c chart
 	for _, r := range flows {
 		for _, d := range r.Directions {
@@ -47,40 +47,38 @@ func Draw(w io.Writer, flows []*flow.Report) error {
 		}
 	}
 	if c.dir == nil {
-		return errors.New("there are no rxd packets to plot")
+		return nil, errors.New("there are no rxd packets to plot")
 	}
-	c.unit, c.unitName = timeUnit(time.Duration(c.flow.Duration))
+	unit, name := unitFor(float64(c.flow.Duration), timeUnits...)
+	c.unit = unit
 	panels := []*plot.Plot{c.sequence(), c.roundTrips(), c.goodput()}
-	panels[2].X.Label.Text = "time since the capture began (" + c.unitName + ")"
+	panels[2].X.Label.Text = "time since the capture began (" + name + ")"
 	canvas := vgsvg.New(width, height)
 	c.arrange(draw.New(canvas), panels, []vg.Length{0.5, 0.23, 0.27})
-	var svg strings.Builder
-	if _, err := canvas.WriteTo(&svg); err != nil {
-		return err
-	}
+	var svg bytes.Buffer
+	_, err := canvas.WriteTo(&svg)
 	// The library names only its own font, which a viewer may lack. Arial has the same widths.
-	_, err := strings.NewReplacer("font-family:Liberation Sans", "font-family:Liberation Sans,Arial,sans-serif").WriteString(w, svg.String())
-	return err
+	return bytes.ReplaceAll(svg.Bytes(), []byte("font-family:Liberation Sans"), []byte("font-family:Liberation Sans,Arial,sans-serif")), err
 }
 
 type chart struct {
-	flow     *flow.Report
-	dir      *flow.Direction
-	unit     time.Duration // of the time axis
-	unitName string
+	flow *flow.Report
+	dir  *flow.Direction
+	unit float64 // of the time axis, in nanoseconds
 }
 
-func timeUnit(d time.Duration) (time.Duration, string) {
-	switch {
-	case d >= 2*time.Second:
-		return time.Second, "s"
-	case d >= 2*time.Millisecond:
-		return time.Millisecond, "ms"
+var timeUnits = []string{"µs", "ms", "s"}
+
+// unitFor returns the unit that suits values up to most. The first name is that
+// of 1000, and each further one is of 1000 times more.
+func unitFor(most float64, names ...string) (unit float64, name string) {
+	for unit = 1000; len(names) > 1 && most >= 2000*unit; unit *= 1000 {
+		names = names[1:]
 	}
-	return time.Microsecond, "µs"
+	return unit, names[0]
 }
 
-func (c *chart) x(at time.Duration) float64 { return float64(at) / float64(c.unit) }
+func (c *chart) x(at time.Duration) float64 { return float64(at) / c.unit }
 
 // panel returns an empty plot, with the stalls and silences shaded.
 func (c *chart) panel(label string, named bool) *plot.Plot {
@@ -131,9 +129,9 @@ func (c *chart) sequence() *plot.Plot {
 }
 
 func (c *chart) roundTrips() *plot.Plot {
-	unit, name := timeUnit(time.Duration(c.dir.MaxRTT))
+	unit, name := unitFor(float64(c.dir.MaxRTT), timeUnits...)
 	p := c.panel("round trip ("+name+")", false)
-	c.scatter(p, "", c.dir.Trace.RTT, float64(unit), draw.GlyphStyle{Color: blue, Radius: 1.1, Shape: draw.BoxGlyph{}})
+	c.scatter(p, "", c.dir.Trace.RTT, unit, draw.GlyphStyle{Color: blue, Radius: 1.1, Shape: draw.BoxGlyph{}})
 	p.Y.Min = 0
 	return p
 }
@@ -142,12 +140,7 @@ func (c *chart) goodput() *plot.Plot {
 	bins := c.dir.Trace.Goodput
 	peak := slices.Max(append(bins.Bytes, 0))
 	rate := func(n uint64) float64 { return 8 * float64(n) / bins.Width.Seconds() }
-	unit, name := 1e3, "kbit/s"
-	for _, larger := range []string{"Mbit/s", "Gbit/s"} {
-		if rate(peak) >= 2000*unit {
-			unit, name = 1000*unit, larger
-		}
-	}
+	unit, name := unitFor(rate(peak), "kbit/s", "Mbit/s", "Gbit/s")
 	p := c.panel("goodput ("+name+")", false)
 	p.Y.Min = 0
 	if peak == 0 {

@@ -27,14 +27,14 @@ func labels(t *testing.T, ds []dt.Datagram) (texts []string) {
 	for p, err := d.Next(); err == nil; p, err = d.Next() {
 		a.Add(p)
 	}
-	var svg bytes.Buffer
-	if err := Draw(&svg, a.Finish(d.Totals().Duration)); err != nil {
+	svg, err := Draw(a.Finish(d.Totals().Duration))
+	if err != nil {
 		t.Fatal(err)
 	}
-	if s := svg.String(); strings.Contains(s, "NaN") || strings.Contains(s, "Inf") {
+	if s := string(svg); strings.Contains(s, "NaN") || strings.Contains(s, "Inf") {
 		t.Error("the picture has a coordinate that is not finite")
 	}
-	for parser := xml.NewDecoder(&svg); ; {
+	for parser := xml.NewDecoder(bytes.NewReader(svg)); ; {
 		token, err := parser.Token()
 		if errors.Is(err, io.EOF) {
 			return texts
@@ -70,7 +70,7 @@ func TestDrawsLittleOrNothing(t *testing.T) {
 	s.A.Next = 1<<56 - 1
 	s.A.Send(dt.Ping)
 	wantLabels(t, labels(t, s.Datagrams), "sent")
-	if err := Draw(io.Discard, nil); err == nil {
+	if _, err := Draw(nil); err == nil {
 		t.Error("drew no flows without an error")
 	}
 }
@@ -87,9 +87,8 @@ func FuzzDraw(f *testing.F) {
 		for p, err := d.Next(); err == nil; p, err = d.Next() {
 			a.Add(p)
 		}
-		var svg bytes.Buffer
 		if flows := a.Finish(d.Totals().Duration); len(flows) > 0 {
-			if err := Draw(&svg, flows); err != nil || bytes.Contains(svg.Bytes(), []byte("NaN")) {
+			if svg, err := Draw(flows); err != nil || bytes.Contains(svg, []byte("NaN")) {
 				t.Fatalf("error %v, or NaN in the picture", err)
 			}
 		}

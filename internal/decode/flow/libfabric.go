@@ -68,7 +68,7 @@ func (s *side) libfabric(p *decode.Packet) {
 	}
 	switch h.Type {
 	case fiwire.TypeRTS:
-		s.hello(now, helloKey{id: h.RTSAddr})
+		s.hello(now, h.RTSAddr, false)
 		s.identify(uint32(h.RTSAddr), now)
 		if ours.established(now) && !ours.reopened {
 			ours.suspect, ours.reopenedAt = true, now

@@ -245,7 +245,7 @@ func (a *Analyzer) join(s, reply *side) {
 	reply.flow, reply.peer, s.peer = f, s, reply
 	f.sides = [2]*side{s, reply}
 	for _, end := range f.sides {
-		a.expect(end.peer, end.opening.key.id)
+		a.expect(end.peer, end.opening.id)
 	}
 	if len(s.streams) > 0 && len(reply.streams) > 0 {
 		ours, theirs := s.streams[len(s.streams)-1], reply.streams[len(reply.streams)-1]

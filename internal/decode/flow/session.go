@@ -94,13 +94,13 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 		a.data(a.stream(s, n.Session, now), p)
 	case wire.TypeHello:
 		a.expect(s.peer, n.Number)
-		s.hello(now, helloKey{n.Number, n.Cookie})
+		s.hello(now, n.Number, n.Cookie)
 		for _, st := range s.streams {
 			st.queried = st.queried || st.reset && now-st.resetAt < queryWithin
 		}
 	case wire.TypeRetry:
 		s.peer.greeted(now)
-		if s.peer.opening.key.cookie { // the cookie was not accepted, so the same Hello is not answered yet
+		if s.peer.opening.cookie { // the cookie was not accepted, so the same Hello is not answered yet
 			s.peer.opening.answered = false
 		}
 	case wire.TypeWelcome:

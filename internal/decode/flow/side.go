@@ -155,26 +155,21 @@ func (s *side) answered(now time.Duration) {
 
 // An opening is a side's handshake, until the side goes on to send something else.
 type opening struct {
-	key      helloKey // of the latest hello
+	id       uint64 // of the latest hello
+	cookie   bool   // whether that had one
 	answered bool
 	repeats  run // of that hello, after its answer
 }
 
-// A helloKey is the same for a hello and its repeats.
-type helloKey struct {
-	id     uint64
-	cookie bool
-}
-
 // hello notes a handshake packet that calls for an answer.
-func (s *side) hello(now time.Duration, key helloKey) {
+func (s *side) hello(now time.Duration, id uint64, cookie bool) {
 	switch o := &s.opening; {
-	case o.key != key:
-		*o = opening{key: key}
+	case o.id != id || o.cookie != cookie:
+		*o = opening{id: id, cookie: cookie}
 	case o.answered:
 		o.repeats.add(now)
 	}
-	if !key.cookie {
+	if !cookie {
 		s.openings++
 	}
 	s.ask(now)

@@ -141,6 +141,7 @@ const (
 	fragmentLife = time.Second
 )
 
+// A fragmentKey is what the fragments of one datagram share at one point.
 type fragmentKey struct {
 	id       uint32
 	protocol layers.IPProtocol
