@@ -55,11 +55,6 @@ func join(ctx context.Context, cfg Config, c clock) (g *Group, err error) {
 		n.close(grace)
 		return nil, err
 	}
-	ranks := make([]int, cfg.Size)
-	for i := range ranks {
-		ranks[i] = i
-	}
-	g.populate(ranks)
 	if err := g.Barrier(ctx); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
@@ -129,8 +124,10 @@ func (n *node) visit(ctx context.Context, cfg Config) (*Group, error) {
 	if err != nil {
 		return nil, err
 	}
+	n.peers[0] = root
 	h := hello{Job: cfg.Job, Rank: cfg.Rank, Size: cfg.Size}
-	if host, _, _ := net.SplitHostPort(cfg.Endpoint.Addr); !isIP(host) {
+	host, _, _ := net.SplitHostPort(cfg.Endpoint.Addr)
+	if _, err := netip.ParseAddr(host); err != nil {
 		h.Host = host
 	}
 	answer, err := n.askRoot(ctx, root, h)
@@ -141,7 +138,6 @@ func (n *node) visit(ctx context.Context, cfg Config) (*Group, error) {
 	if err != nil {
 		return nil, errors.Join(err, ctx.Err())
 	}
-	n.peers[0] = root
 	rootAddr, _ := n.ep.AV().Lookup(root)
 	for rank, addr := range r.Addrs {
 		// A rank that reached rank 0 on loopback is on rank 0's host.
@@ -155,17 +151,16 @@ func (n *node) visit(ctx context.Context, cfg Config) (*Group, error) {
 
 // adopt gives every rank but 0 a handle, and returns the job's group.
 func (n *node) adopt(ctx context.Context, r roster) (_ *Group, err error) {
+	ranks := []int{0}
 	for rank := 1; rank < len(r.Addrs); rank++ {
 		if n.peers[rank], err = n.ep.AV().Resolve(ctx, r.Addrs[rank]); err != nil {
 			return nil, fmt.Errorf("rank %d: %w", rank, peerText(err.Error()))
 		}
+		ranks = append(ranks, rank)
 	}
-	return n.newGroup(hash(r.Token)), nil
-}
-
-func isIP(host string) bool {
-	_, err := netip.ParseAddr(host)
-	return err == nil
+	g := n.newGroup(hash(r.Token))
+	g.populate(ranks)
+	return g, nil
 }
 
 // askRoot says hello until rank 0 has started, and returns its answer.

@@ -1,10 +1,13 @@
 package coll
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math/big"
+	"slices"
 
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -68,25 +71,21 @@ func (g *Group) shrinkOnce(ctx context.Context) (child *Group, unanimous bool, e
 // else the ranks that have reported. Whatever the lowest survivor sends thus reaches all
 // above it, and is all that they can pass on.
 func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
-	heard := make([]*outcome, g.Size())
-	for m := range g.others {
-		heard[m.rank] = g.receiveSet(m)
-		if m.rank < g.rank {
-			g.sendSet(m, nil)
+	for i := range g.rank {
+		g.sendSet(&g.members[i], nil)
+	}
+	heard, err := g.receiveSets(ctx, g.others)
+	if err != nil {
+		return nil, err
+	}
+	set := new(big.Int).SetBit(new(big.Int), g.rank, 1)
+	for rank, theirs := range heard {
+		if theirs != nil {
+			set.SetBit(set, rank, 1)
 		}
 	}
-	set, adopted := new(big.Int).SetBit(new(big.Int), g.rank, 1), false
-	for m := range g.others {
-		theirs, err := g.awaitSet(ctx, m, heard[m.rank])
-		switch {
-		case err != nil:
-			return nil, err
-		case theirs == nil:
-		case m.rank < g.rank:
-			set, adopted = theirs, true
-		case !adopted:
-			set.SetBit(set, m.rank, 1)
-		}
+	for _, theirs := range heard[:g.rank] {
+		set = cmp.Or(theirs, set)
 	}
 	for i := g.rank + 1; i < g.Size(); i++ {
 		g.sendSet(&g.members[i], set.Bytes())
@@ -99,55 +98,49 @@ func (g *Group) agreeOnSurvivors(ctx context.Context) (*big.Int, error) {
 
 // confirm exchanges the set with the ranks in it, and returns those that have the same, by
 // job rank. A rank that was paused can have read reports whose senders have long gone on without it.
-func (g *Group) confirm(ctx context.Context, set *big.Int) (agreed map[int]bool, err error) {
-	heard := make([]*outcome, g.Size())
+func (g *Group) confirm(ctx context.Context, set *big.Int) (map[int]bool, error) {
+	var asked []*member
 	for m := range g.others {
 		if set.Bit(m.rank) == 1 && !m.gone {
-			heard[m.rank] = g.receiveSet(m)
 			g.sendSet(m, set.Bytes())
+			asked = append(asked, m)
 		}
 	}
-	agreed = map[int]bool{g.node.rank: true}
-	for m := range g.others {
-		if heard[m.rank] == nil {
-			continue
-		}
-		theirs, err := g.awaitSet(ctx, m, heard[m.rank])
-		if err != nil {
-			return nil, err
-		}
+	heard, err := g.receiveSets(ctx, slices.Values(asked))
+	agreed := map[int]bool{g.node.rank: true}
+	for rank, theirs := range heard {
 		if theirs != nil && theirs.Cmp(set) == 0 {
-			agreed[m.jobRank] = true
+			agreed[g.members[rank].jobRank] = true
 		}
 	}
-	return agreed, nil
+	return agreed, err
 }
 
-// receiveSet posts the receive for m's next set.
-func (g *Group) receiveSet(m *member) *outcome {
-	o := g.node.post(g.op(rxd.OpRecv, m, shrinkBit, make([]byte, g.Size()/8+1), nil))
-	g.ask(m)
-	return o
-}
-
-// awaitSet returns what the receive o has got from m, or nil if m has gone.
-func (g *Group) awaitSet(ctx context.Context, m *member, o *outcome) (set *big.Int, err error) {
-	closing := false
-	err = g.node.await(ctx, g.wake, func() bool {
-		g.readNotices()
-		closing = g.closing
-		if o.ended && o.Err == nil {
-			set = new(big.Int).SetBytes(o.Buf)
+// receiveSets returns the next set of each of the members, by rank. Those that have gone have nil.
+func (g *Group) receiveSets(ctx context.Context, from iter.Seq[*member]) ([]*big.Int, error) {
+	receives, sets := make([]*outcome, g.Size()), make([]*big.Int, g.Size())
+	for m := range from {
+		receives[m.rank] = g.node.post(g.op(rxd.OpRecv, m, shrinkBit, make([]byte, g.Size()/8+1), nil))
+		g.ask(m)
+	}
+	for m := range from {
+		o, closing := receives[m.rank], false
+		err := g.node.await(ctx, g.wake, func() bool {
+			g.readNotices()
+			closing = g.closing
+			if o.ended && o.Err == nil {
+				sets[m.rank] = new(big.Int).SetBytes(o.Buf)
+			}
+			return o.ended || m.gone || closing
+		})
+		if closing {
+			err = errClosed
 		}
-		return o.ended || m.gone || closing
-	})
-	if closing {
-		err = errClosed
+		if err != nil {
+			return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)
+		}
 	}
-	if err != nil {
-		return nil, fmt.Errorf("waiting for rank %d: %w", m.rank, err)
-	}
-	return set, nil
+	return sets, nil
 }
 
 // sendSet sends what must outlast g, unless m has gone.
