@@ -113,21 +113,18 @@ func (w *world) removeAddress(n *node) {
 	}
 	n.handles[peer.index], n.removed[peer.index] = av.Any, true
 	w.during(w.between(w.delay, w.timeout), func() {
-		if n.process == p {
-			w.insert(n, peer)
-			w.doubtSender(n, peer)
+		if n.process != p {
+			return
+		}
+		w.insert(n, peer)
+		// The peer has been a stranger meanwhile. If the session of its messages
+		// has ended, the new handle need not name them.
+		for _, m := range n.inbound {
+			if m.node == peer && w.sessionMayHaveEnded(m) {
+				m.mayBeUnnamed = true
+			}
 		}
 	})
-}
-
-// doubtSender marks the messages of a peer that has been a stranger for a while.
-// If their session has ended, the new handle need not name them.
-func (w *world) doubtSender(n, peer *node) {
-	for _, m := range n.inbound {
-		if m.node == peer && w.sessionMayHaveEnded(m) {
-			m.mayBeUnnamed = true
-		}
-	}
 }
 
 // idle lets sessions grow old enough to be checked before use, or to lapse.

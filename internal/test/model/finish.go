@@ -15,7 +15,7 @@ func (w *world) finish() {
 	w.logf("healed")
 	for _, n := range w.nodes {
 		for _, r := range n.pending {
-			if r.Kind == rxd.OpRecv && r.claimed == nil && r.Flags&rxd.MultiRecv == 0 && !w.mayBeLanding(r) {
+			if r.Kind == rxd.OpRecv && r.claimed == nil && r.Flags&rxd.MultiRecv == 0 && !n.hasArriving(r.matches) {
 				w.checkNoneWaits(r)
 			}
 		}
@@ -41,11 +41,6 @@ func (w *world) finish() {
 		w.bury(n)
 	}
 	w.checkHistory()
-}
-
-// mayBeLanding reports whether r could be busy with a message that is on its way.
-func (w *world) mayBeLanding(r *op) bool {
-	return slices.ContainsFunc(r.node.inbound, func(m *op) bool { return m.taker == nil && !m.succeeded() && r.matches(m) })
 }
 
 // receiveAll receives until no operation is pending and no message waits.
@@ -107,11 +102,7 @@ func (w *world) receiveAny(n *node, flags rxd.Flags) *op {
 
 func (w *world) cancelReceives() {
 	for _, n := range w.nodes {
-		for _, r := range slices.Clone(n.pending) {
-			if r.Kind == rxd.OpRecv {
-				w.cancelOp(r)
-			}
-		}
+		w.cancelAll(n, func(o *op) bool { return o.Kind == rxd.OpRecv })
 	}
 }
 

@@ -21,8 +21,7 @@ type region struct {
 	mem    []byte
 	// isDisjoint means that it serves one operation, whose order cannot matter.
 	isDisjoint bool
-	closed     bool
-	final      []byte // mem when it was closed
+	final      []byte // mem when it was closed; nil until then
 	counter    cq.Counter
 
 	shadow []byte
@@ -56,17 +55,16 @@ type access struct {
 
 // regionFor returns one of target's for an operation of n's, or nil.
 func (w *world) regionFor(n, target *node, size int) *region {
-	slot := &target.regions[n.index]
 	switch {
-	case target.leaving:
+	case target.leaving: // It registers no more, and the region that it had is still a target.
 	case w.chance(w.unordered):
 		r := w.newRegion(target, size)
-		r.isDisjoint, target.disjoint = true, append(target.disjoint, r)
+		r.isDisjoint = true
 		return r
-	case *slot == nil:
-		*slot = w.newRegion(target, w.largest)
+	case target.regions[n.index] == nil:
+		target.regions[n.index] = w.newRegion(target, w.largest)
 	}
-	return *slot
+	return target.regions[n.index]
 }
 
 func (w *world) newRegion(target *node, largest int) *region {
@@ -95,16 +93,28 @@ func (w *world) replaceRegion(n *node) {
 
 func (w *world) closeRegion(r *region) {
 	w.must(r.Close())
-	r.closed, r.final = true, bytes.Clone(r.mem)
+	r.final = bytes.Clone(r.mem)
 	copy(r.mem, poison)
 }
 
-// newAccess returns an operation on size bytes in multiples of unit, or nil.
-func (w *world) newAccess(n *node, kind rxd.Kind, size, unit int) *op {
+func (w *world) write(n *node)     { w.access(n, rxd.OpWrite, false) }
+func (w *world) read(n *node)      { w.access(n, rxd.OpRead, false) }
+func (w *world) atomic(n *node)    { w.access(n, rxd.OpAtomic, false) }
+func (w *world) badAccess(n *node) { w.access(n, pick(w, rxd.OpWrite, rxd.OpRead, rxd.OpAtomic), true) }
+
+// access posts a write, a read or any kind of atomic. A bad one has one span that is wrong.
+func (w *world) access(n *node, kind rxd.Kind, bad bool) {
+	size, unit := 0, 1
+	if kind == rxd.OpAtomic {
+		kind = pick(w, rxd.OpAtomic, rxd.OpFetch, rxd.OpCompare)
+		size, unit = 8*pick(w, 1, 2, 1+w.rand.IntN(512), 512), 8
+	} else {
+		size = w.size()
+	}
 	o := w.newOp(n, kind, w.peerOf(n))
 	o.region, o.size = w.regionFor(n, o.peer, size), size
 	if o.region == nil {
-		return nil
+		return
 	}
 	// Spans ascend from near the start, so that operations often overlap.
 	at, spare := 0, len(o.region.mem)-size
@@ -114,19 +124,9 @@ func (w *world) newAccess(n *node, kind rxd.Kind, size, unit int) *op {
 		at, spare = at+gap+units*unit, spare-gap
 	}
 	w.rand.Shuffle(len(o.spans), func(i, j int) { o.spans[i], o.spans[j] = o.spans[j], o.spans[i] })
-	needs := rxd.RemoteRead | rxd.RemoteWrite
-	switch kind {
-	case rxd.OpWrite, rxd.OpAtomic:
-		needs = rxd.RemoteWrite
-	case rxd.OpRead:
-		needs = rxd.RemoteRead
-	}
-	o.forbidden = needs&^o.region.rights != 0
-	return o
-}
-
-func (w *world) postAccess(o *op) {
-	if o == nil {
+	needs := w.equip(o)
+	o.forbidden = bad || needs&^o.region.rights != 0
+	if bad && !w.spoil(o, &o.spans[w.rand.IntN(len(o.spans))]) {
 		return
 	}
 	if len(o.spans) == 1 {
@@ -138,53 +138,34 @@ func (w *world) postAccess(o *op) {
 	w.post(o)
 }
 
-func (w *world) newWrite(n *node) *op {
-	o := w.newAccess(n, rxd.OpWrite, w.size(), 1)
-	if o != nil {
-		w.lend(o, bytes.Clone(o.content()))
+// equip gives o its buffers, and returns the rights that it needs. An atomic adds to
+// an array of uint64, or swaps in those that are greater.
+func (w *world) equip(o *op) rxd.Access {
+	if o.Kind == rxd.OpRead {
+		w.lend(o, poisoned(o.size))
+		return rxd.RemoteRead
+	}
+	w.lend(o, bytes.Clone(o.content()))
+	if o.Kind == rxd.OpWrite {
 		if w.chance(0.3) {
 			o.Flags, o.Data = rxd.HasData, o.ID
 		}
-	}
-	return o
-}
-
-func (w *world) newRead(n *node) *op {
-	o := w.newAccess(n, rxd.OpRead, w.size(), 1)
-	if o != nil {
-		w.lend(o, poisoned(o.size))
-	}
-	return o
-}
-
-// newAtomic adds to an array of uint64, or swaps in those that are greater.
-func (w *world) newAtomic(n *node) *op {
-	o := w.newAccess(n, pick(w, rxd.OpAtomic, rxd.OpFetch, rxd.OpCompare), 8*pick(w, 1, 2, 1+w.rand.IntN(512), 512), 8)
-	if o == nil {
-		return nil
+		return rxd.RemoteWrite
 	}
 	o.Datatype, o.AtomicOp = rxd.Uint64, rxd.AtomicSum
-	w.lend(o, bytes.Clone(o.content()))
-	if o.Kind == rxd.OpCompare {
+	switch o.Kind {
+	case rxd.OpAtomic:
+		return rxd.RemoteWrite
+	case rxd.OpCompare:
 		o.AtomicOp, o.CompareBuf = rxd.AtomicSwapGt, o.content()
 	}
-	if o.Kind != rxd.OpAtomic {
-		o.Result = poisoned(o.size)
-	}
-	return o
+	o.Result = poisoned(o.size)
+	return rxd.RemoteRead | rxd.RemoteWrite
 }
 
-func (w *world) write(n *node)  { w.postAccess(w.newWrite(n)) }
-func (w *world) read(n *node)   { w.postAccess(w.newRead(n)) }
-func (w *world) atomic(n *node) { w.postAccess(w.newAtomic(n)) }
-
-// badAccess posts an operation of which one span is wrong.
-func (w *world) badAccess(n *node) {
-	o := pick(w, w.newWrite, w.newRead, w.newAtomic)(n)
-	if o == nil {
-		return
-	}
-	switch s := &o.spans[w.rand.IntN(len(o.spans))]; w.rand.IntN(4) {
+// spoil makes one of o's spans wrong, and reports whether the way that it chose applies to o.
+func (w *world) spoil(o *op, s *rxd.Span) bool {
+	switch w.rand.IntN(4) {
 	case 0:
 		s.Key ^= 1 << w.rand.IntN(64)
 	case 1:
@@ -192,13 +173,10 @@ func (w *world) badAccess(n *node) {
 	case 2:
 		s.Offset = math.MaxUint64 - 7
 	default:
-		if o.Kind < rxd.OpAtomic || s.Len == 0 {
-			return
-		}
 		s.Offset |= 4
+		return o.Kind >= rxd.OpAtomic && s.Len > 0
 	}
-	o.forbidden = true
-	w.postAccess(o)
+	return true
 }
 
 func (w *world) accessEnded(o *op) {
@@ -226,7 +204,6 @@ func (w *world) apply(o *op) {
 	data, result := o.content(), o.result
 	for _, s := range o.spans {
 		at := int(s.Offset)
-		shadow := r.shadow[at:][:s.Len]
 		if len(result) > 0 {
 			if i := r.differs(at, result[:s.Len]); i >= 0 {
 				w.failf("guarantee 3: %v found %#x at offset %d, and in order it is %#x", o, result[i-at], i, r.shadow[i])
@@ -239,7 +216,7 @@ func (w *world) apply(o *op) {
 		case o.err != nil:
 			r.doubt(at, s.Len, untilNext)
 		case o.Kind == rxd.OpWrite:
-			copy(shadow, data)
+			copy(r.shadow[at:], data[:s.Len])
 			r.doubt(at, s.Len, sure)
 		case o.Kind != rxd.OpRead:
 			r.combine(o.AtomicOp, at, data[:s.Len])
@@ -281,7 +258,7 @@ func (r *region) differs(at int, b []byte) int {
 
 // remoteEntry takes the entry of a write with data.
 func (w *world) remoteEntry(n *node, e *cq.Entry) {
-	o := w.byData(e.Data)
+	o := w.byData[e.Data]
 	switch {
 	case o == nil || o.Kind != rxd.OpWrite || o.region.owner != n.process || o.size != e.Len || o.forbidden || e.Err != nil:
 		w.failf("guarantee 2: %v has an entry for no write: %+v", n, *e)
@@ -297,7 +274,7 @@ func (w *world) remoteEntry(n *node, e *cq.Entry) {
 // last write. That is too soon to tell whether the write will succeed.
 func (w *world) checkWriteBefore(n *node, later *op) {
 	r := n.regions[later.node.index]
-	if r == nil || r.closed || !later.keepsOrder() {
+	if r == nil || r.final != nil || !later.keepsOrder() {
 		return
 	}
 	for _, o := range slices.Backward(r.ops) {
@@ -344,5 +321,63 @@ func (w *world) checkRegion(r *region) {
 	}
 	if n := value(&r.counter); n < least || n > most {
 		w.failf("a region counted %d operations, and had %d to %d", n, least, most)
+	}
+}
+
+// sharedWords are counters that every node adds to. Each operation adds 1 to two
+// bits of its own, so a value shows which have been applied, and how often.
+type sharedWords struct {
+	owner *process
+	key   uint64
+	mem   []byte
+	adds  []*op
+}
+
+const addsPerWord = 32
+
+func (w *world) sharedAdd(n *node) { w.postAdd(n, 0) }
+
+func (w *world) postAdd(n *node, threshold uint64) {
+	o := w.newOp(n, rxd.OpFetch, w.peerOf(n))
+	target := o.peer
+	if target.leaving {
+		return
+	}
+	if target.shared == nil {
+		mem := make([]byte, 1024)
+		r, err := target.ep.Register(mem, rxd.RemoteRead|rxd.RemoteWrite)
+		w.must(err)
+		target.shared = &sharedWords{owner: target.process, key: r.Key(), mem: mem}
+	}
+	s := target.shared
+	i := uint64(len(s.adds))
+	o.words, o.threshold, o.size = s, threshold, 8
+	o.Datatype, o.AtomicOp = rxd.Uint64, rxd.AtomicSum
+	o.Key, o.Offset, o.Operand = s.key, i/addsPerWord*8, 1<<(i%addsPerWord*2)
+	w.vary(o)
+	w.post(o)
+}
+
+// checkShared checks that each addition was applied once at most, and that those
+// which succeeded have one order that agrees with time.
+func (w *world) checkShared(s *sharedWords) {
+	for i, o := range s.adds {
+		times := binary.LittleEndian.Uint64(s.mem[o.Offset:]) / o.Operand & 3
+		if times > 1 || times == 0 && o.err == nil || times == 1 && o.notSent() || o.fetched&(3*o.Operand) != 0 {
+			w.failf("guarantee 2: %v was applied %d times, and ended with %v", o, times, o.err)
+		}
+		for _, a := range s.adds[i-i%addsPerWord : i] {
+			if a.err != nil || o.err != nil {
+				continue
+			}
+			first, second := a, o
+			if o.fetched&a.Operand == 0 {
+				first, second = o, a
+			}
+			inOrder := a.ended < o.posted || a.by == o.by && a.keepsOrder() && o.keepsOrder()
+			if (first.fetched|first.Operand)&^second.fetched != 0 || inOrder && first != a {
+				w.failf("guarantee 3: %v fetched %#x and %v fetched %#x", a, a.fetched, o, o.fetched)
+			}
+		}
 	}
 }

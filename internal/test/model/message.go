@@ -225,7 +225,7 @@ func (w *world) identify(r *op, e *cq.Entry) *op {
 	}
 	var m *op
 	if e.Flags&rxd.HasData != 0 {
-		m = w.byData(e.Data)
+		m = w.byData[e.Data]
 	} else {
 		for _, alike := range w.byLen[e.Len] {
 			if m == nil || bytes.HasPrefix(got, alike.content()[:idLen]) {
@@ -239,15 +239,6 @@ func (w *world) identify(r *op, e *cq.Entry) *op {
 	}
 	w.checkSender(n, m, e)
 	return m
-}
-
-func (w *world) byData(data uint64) *op {
-	for _, o := range slices.Backward(w.ops) {
-		if o.Data == data {
-			return o
-		}
-	}
-	return nil
 }
 
 // checkSender checks an entry that o has caused at n.

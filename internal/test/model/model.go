@@ -19,6 +19,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -39,7 +40,7 @@ func (c Counts) Add(other Counts) {
 // panic. If trace is not nil it gets a line for each step, entry and packet.
 func Run(seed uint64, trace io.Writer) (counts Counts, err error) {
 	w := &world{net: sim.New(seed), trace: trace, counts: Counts{}, byLen: make(map[int][]*op)}
-	w.credit = make(map[netip.AddrPort]int)
+	w.byData, w.credit = make(map[uint64]*op), make(map[netip.AddrPort]int)
 	w.rand, w.noExpress = w.net.Rand, seed%5 == 0
 	defer func() {
 		switch r := recover().(type) {
@@ -82,7 +83,8 @@ type world struct {
 	nodes   []*node
 	ops     []*op
 	byLen   map[int][]*op // the messages without Data
-	silent  []*op         // pending, and known to end only by their counters
+	byData  map[uint64]*op
+	silent  []*op // pending, and known to end only by their counters
 	regions []*region
 	order   int // stamps posts and completions
 	faults  int // that have yet to heal
@@ -140,11 +142,9 @@ var actions = []action{
 // play takes the random steps.
 func (w *world) play() {
 	var menu []*action
-	for i := range actions {
-		if a := &actions[i]; w.chance(a.share) {
-			for range a.weight {
-				menu = append(menu, a)
-			}
+	for i, a := range actions {
+		if w.chance(a.share) {
+			menu = append(menu, slices.Repeat([]*action{&actions[i]}, a.weight)...)
 		}
 	}
 	pace := w.between(w.delay/4, 20*w.delay)

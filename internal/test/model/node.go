@@ -58,10 +58,9 @@ type process struct {
 	claims    []*op // messages that it has reserved
 	confirmed []*op // messages whose senders have been told that a receive has them
 
-	regions  [maxNodes]*region // each for one peer alone
-	disjoint []*region         // each for one operation alone
-	shared   *sharedWords
-	gate     gate
+	regions [maxNodes]*region // each for one peer alone
+	shared  *sharedWords
+	gate    gate
 }
 
 type queue struct {
@@ -70,8 +69,6 @@ type queue struct {
 }
 
 func (n *node) String() string { return string(rune('A' + n.index)) }
-
-func (n *node) addr() netip.AddrPort { return netip.AddrPortFrom(n.addrs[0], port) }
 
 func (n *node) running() bool { return !n.paused && !n.leaving }
 
@@ -159,7 +156,7 @@ func (w *world) known(n *node) []*node {
 }
 
 func (w *world) insert(n, peer *node) {
-	h, err := n.ep.AV().Insert(peer.addr())
+	h, err := n.ep.AV().Insert(netip.AddrPortFrom(peer.addrs[0], port))
 	w.must(err)
 	n.handles[peer.index] = h
 }

@@ -1,16 +1,19 @@
 package model
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -47,6 +50,8 @@ func (o *op) succeeded() bool { return o.ended != 0 && o.err == nil }
 
 // keepsOrder reports whether o has its place in the order of posting.
 func (o *op) keepsOrder() bool { return o.threshold == 0 && o.Flags&rxd.Unordered == 0 }
+
+func (o *op) direction() *direction { return &o.node.to[o.peer.index] }
 
 func (o *op) notSent() bool { return errors.Is(o.err, rxd.ErrNotSent) }
 
@@ -127,6 +132,7 @@ func (w *world) posted(o *op, err error) bool {
 	w.must(err)
 	o.posted, o.postedAt = w.stamp(), w.now()
 	w.ops, o.by.pending = append(w.ops, o), append(o.by.pending, o)
+	w.byData[o.Data] = o
 	if o.Flags&rxd.Inject != 0 {
 		copy(o.buf, poison)
 	}
@@ -234,8 +240,11 @@ func (w *world) end(o *op, err error) {
 	} else {
 		w.checkError(o)
 	}
-	if o.Kind != rxd.OpRecv && !o.untracked && (err == nil || sessionFailed(err)) {
-		o.node.to[o.peer.index].tried(o)
+	sessionFailed := errors.Is(err, rxd.ErrUnreachable) || errors.Is(err, rxd.ErrPeerRestarted)
+	if o.Kind != rxd.OpRecv && !o.untracked && (err == nil || sessionFailed) {
+		if d := o.direction(); d.provedAt == 0 && o.postedAt > d.calmAt {
+			d.provedAt = o.ended
+		}
 	}
 	switch {
 	case o.Kind == rxd.OpSend:
@@ -251,10 +260,6 @@ func (w *world) checkStarted(o *op) {
 	if at := value(&o.by.gate.Counter); at < o.threshold {
 		w.failf("%v started with its counter at %d, short of %d", o, at, o.threshold)
 	}
-}
-
-func sessionFailed(err error) bool {
-	return errors.Is(err, rxd.ErrUnreachable) || errors.Is(err, rxd.ErrPeerRestarted)
 }
 
 // checkError checks that something gave o the right to fail as it did.
@@ -280,7 +285,7 @@ func (w *world) checkError(o *op) {
 	case is(rxd.ErrUnreachable), is(rxd.ErrPeerRestarted):
 		allowed = o.peer != nil && o.peer != o.node && w.mayFail(o)
 		if allowed && strings.Contains(o.err.Error(), "it answers pings") {
-			allowed = w.mayStall(o)
+			allowed = o.direction().hindered // A peer that shuts down or restarts gives no cause for a stall.
 		}
 		if allowed && !strings.Contains(o.err.Error(), o.peer.addrs[0].String()) {
 			w.failf("guarantee 5: the error of %v does not name the peer: %v", o, o.err)
@@ -320,6 +325,15 @@ func (w *world) cancelOp(o *op) {
 	}
 }
 
+// cancelAll cancels those of n's operations that which accepts.
+func (w *world) cancelAll(n *node, which func(*op) bool) {
+	for _, o := range slices.Clone(n.pending) {
+		if which(o) {
+			w.cancelOp(o)
+		}
+	}
+}
+
 // trigger posts an operation that waits for n's gate, or moves the gate on.
 func (w *world) trigger(n *node) {
 	if w.chance(0.3) {
@@ -339,4 +353,64 @@ func (w *world) trigger(n *node) {
 func (w *world) openGate(n *node, by uint64) {
 	n.gate.successes += by
 	n.gate.Add(by)
+}
+
+const maxSize = 1 << 20
+
+var (
+	noise = sync.OnceValue(func() []byte { return rxdtest.Pattern(0, 2*maxSize) })
+	// poison fills each buffer that the endpoint has no right to. A late read
+	// of it then shows at the peer, and a late write at the end of the run.
+	poison = bytes.Repeat([]byte{0xee}, maxSize)
+)
+
+// content returns n random bytes that depend on id. They must not be changed.
+func content(id, n int) []byte { return noise()[id*4099%maxSize:][:n:n] }
+
+func poisoned(n int) []byte { return bytes.Clone(poison[:n]) }
+
+func isPoison(b []byte) bool { return bytes.Equal(b, poison[:len(b)]) }
+
+// edges are the sizes near which the protocol changes its ways.
+var edges = []int{0, 1150, 1430, 4096, 8192, 10_000, 64 << 10, 100_000, 256 << 10}
+
+// size returns a length for an operation.
+func (w *world) size() int {
+	n := w.rand.IntN(200)
+	switch w.rand.IntN(8) {
+	case 0, 1:
+		n = w.rand.IntN(5000)
+	case 2:
+		n = max(0, pick(w, edges...)+pick(w, 0, 1, w.rand.IntN(80)-40))
+	case 3:
+		n = w.rand.IntN(w.largest)
+	}
+	if n > min(w.largest, w.bytesLeft) {
+		return n % 300
+	}
+	w.bytesLeft -= n
+	return n
+}
+
+// cut splits n into the given number of lengths, some of which may be zero.
+func (w *world) cut(n, parts int) []int {
+	lengths := make([]int, parts)
+	for i := range parts - 1 {
+		lengths[i] = w.rand.IntN(n + 1)
+		n -= lengths[i]
+	}
+	lengths[parts-1] = n
+	return lengths
+}
+
+// lend gives buf to o, at times in several pieces.
+func (w *world) lend(o *op, buf []byte) {
+	o.buf = buf
+	if o.Flags&rxd.MultiRecv != 0 || w.chance(0.8) {
+		o.Buf = buf
+		return
+	}
+	for _, n := range w.cut(len(buf), 2+w.rand.IntN(3)) {
+		o.Bufs, buf = append(o.Bufs, buf[:n:n]), buf[n:]
+	}
 }

@@ -3,9 +3,12 @@ package model
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"syscall"
 	"time"
 
+	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
@@ -29,27 +32,17 @@ type direction struct {
 	pingsOnly bool          // larger packets vanish
 }
 
-func (d *direction) tried(o *op) {
-	if d.provedAt == 0 && o.postedAt > d.calmAt {
-		d.provedAt = o.ended
-	}
-}
-
 func (w *world) mayFail(o *op) bool {
 	if o.toStranger() {
 		return w.sessionMayHaveEnded(o)
 	}
-	d := &o.node.to[o.peer.index]
+	d := o.direction()
 	return d.broken && (d.provedAt == 0 || o.posted < d.provedAt)
 }
 
-// mayStall reports whether o's session can have stopped moving although the peer
-// answers. A peer that shuts down or restarts gives no cause for that.
-func (w *world) mayStall(o *op) bool { return o.node.to[o.peer.index].hindered }
-
 // sessionMayHaveEnded reports whether a session with o's peer can have broken or lapsed.
 func (w *world) sessionMayHaveEnded(o *op) bool {
-	return o.node.to[o.peer.index].broken || w.net.Elapsed() > 3*w.timeout
+	return o.direction().broken || w.net.Elapsed() > 3*w.timeout
 }
 
 // outage notes that a and b cannot talk for the given time. One that is short,
@@ -190,7 +183,11 @@ func (w *world) sweep(n *node) bool {
 
 func (w *world) shutdown(n *node) {
 	ep, patience := n.ep, pick(w, w.between(w.delay, w.timeout), 3*w.timeout)
-	mustFinish := w.chance(0.3) && w.cancelWaitsForApplications(n)
+	mustFinish := w.chance(0.3)
+	if mustFinish {
+		w.cancelAll(n, (*op).needsApplication)
+		mustFinish = !n.hasPendingSend(nil)
+	}
 	if mustFinish {
 		patience = shutdownTimeouts * w.timeout
 	}
@@ -254,8 +251,8 @@ func (w *world) closed(n *node) {
 // bury takes the last entries of an endpoint that has closed.
 func (w *world) bury(n *node) {
 	n.closed = w.stamp()
-	for _, r := range append(n.disjoint, n.regions[:]...) {
-		if r != nil {
+	for _, r := range w.regions {
+		if r.owner == n.process && r.final == nil {
 			w.closeRegion(r)
 		}
 	}
@@ -271,5 +268,91 @@ func (w *world) bury(n *node) {
 	if g := &n.gate; value(&g.Counter) != g.successes || g.Errors() != g.failures {
 		w.failf("guarantee 1: %v counted %d successes and %d failures, and had %d and %d",
 			n, value(&g.Counter), g.Errors(), g.successes, g.failures)
+	}
+}
+
+// pingSize is enough for pings, acks and handshakes, and too little for data.
+const pingSize = 400
+
+// passOnlyPings has a path drop the rest. Operations on memory need nothing of
+// the peer's application, so one that cannot get through must fail.
+func (w *world) passOnlyPings(n *node) {
+	peer, length, since := w.other(n), pick(w, w.outageLength(), 10*w.timeout), w.now()
+	d := &n.to[peer.index]
+	if d.pingsOnly {
+		return
+	}
+	d.pingsOnly = true
+	w.outage(n, peer, length, false)
+	w.during(length, func() {
+		d.pingsOnly = false
+		if n.paused || !n.caughtUp() || length < 10*w.timeout {
+			return
+		}
+		for _, o := range n.pending {
+			waited := w.now().Sub(max(since, o.postedAt, n.pausedAt, peer.pausedAt))
+			if o.peer == peer && o.Kind == rxd.OpWrite && o.size > pingSize && waited > 4*n.cfg.PeerTimeout && !n.hasPendingSend(peer) {
+				w.failf("guarantee 1: %v has made no progress in %v", o, waited)
+			}
+		}
+	})
+}
+
+func (o *op) needsApplication() bool { return o.Kind == rxd.OpSend || o.Flags&rxd.HasData != 0 }
+
+// hasPendingSend reports whether a message may be waiting for peer's application,
+// with other operations behind it.
+func (n *node) hasPendingSend(peer *node) bool {
+	return slices.ContainsFunc(n.pending, func(o *op) bool { return (o.peer == peer || peer == nil) && o.needsApplication() })
+}
+
+// shutdownTimeouts allows for peers that are paused or cut off one after another.
+const shutdownTimeouts = 40
+
+// receiveModes are all the ways to receive. A Claim without Peek follows one with it.
+var receiveModes = []rxd.Flags{
+	0, rxd.Alloc, rxd.MultiRecv, rxd.Discard,
+	rxd.Peek, rxd.Peek | rxd.Claim, rxd.Peek | rxd.Discard,
+	rxd.Claim, rxd.Claim | rxd.Alloc, rxd.Claim | rxd.Discard,
+}
+
+func metDyingSender(mode rxd.Flags) string { return fmt.Sprint("a dying sender met ", mode) }
+
+// dieInMidMessage has n crash while a message of its own is arriving, and a
+// receive of any mode meet what there is of that message.
+func (w *world) dieInMidMessage(n *node) {
+	to := w.other(n)
+	if w.twins || !to.running() || n.handles[to.index] == av.Any {
+		return
+	}
+	m := w.newMessage(n, to, pick(w, 60_000, 200_000)+w.rand.IntN(1000))
+	receive := func(mode rxd.Flags) *op {
+		r := w.newOp(to, rxd.OpRecv, nil)
+		r.Flags, r.Tag = mode|m.Flags&rxd.Tagged, m.Tag
+		w.postReceive(r)
+		return r
+	}
+	first, before := receive(0), to.ep.Stats().BytesReceived
+	target := to.process
+	if !w.post(m) {
+		return
+	}
+	begun := w.await(w.timeout/4, func() bool { return target.ep.Stats().BytesReceived > before+3000 })
+	if !begun || m.ended != 0 || !n.running() || !to.running() {
+		return
+	}
+	w.crash(n)
+	if first.posted != 0 {
+		w.cancelOp(first)
+	}
+	mode := pick(w, receiveModes...)
+	if m.taker == nil {
+		w.counts[metDyingSender(mode)]++
+	}
+	if mode&(rxd.Peek|rxd.Claim) == rxd.Claim {
+		receive(rxd.Peek | rxd.Claim)
+		w.claimWith(to, mode)
+	} else {
+		receive(mode)
 	}
 }

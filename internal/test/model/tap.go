@@ -2,10 +2,10 @@ package model
 
 import (
 	"bytes"
-	"fmt"
 	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/internal/wire"
 )
@@ -30,7 +30,7 @@ func (w *world) see(d *sim.Datagram) (keep bool) {
 		w.failf("%v sent a malformed packet: %x", from, d.Data)
 	}
 	if w.trace != nil {
-		w.logf("    %v > %v %s", d.From, d.To, describe(&h, d.Data))
+		w.logf("   %s", describe(d))
 	}
 	switch {
 	case h.Type == wire.TypeData && h.Sealed != w.isEncrypted():
@@ -111,24 +111,10 @@ func (w *world) spoof(*node) {
 	w.replayedAt = max(w.replayedAt, w.now())
 }
 
-func describe(h *wire.Header, packet []byte) string {
-	s := fmt.Sprintf("%v session %04x path %d, %d bytes", h.Type, uint16(h.Session), h.Path, h.Len)
-	if h.Type != wire.TypeData {
-		return s + fmt.Sprintf(", number %04x", uint16(h.Number))
-	}
-	s += fmt.Sprint(", number ", h.Number)
-	var f wire.Frames
-	if h.Sealed || f.Parse(packet[wire.HeaderLen:]) != nil {
-		return s
-	}
-	chunk := func(c *wire.Chunk) string { return fmt.Sprintf("%v %d+%d", c.Stream, c.Offset, c.Len) }
-	for i, frame := range [...]string{
-		"ping", fmt.Sprint("ack ", f.Ack.Ranges), "challenge", "response", fmt.Sprint("goodbye ", f.Goodbye),
-		chunk(&f.Requests), chunk(&f.Control), chunk(&f.Body),
-	} {
-		if f.Has&(1<<i) != 0 {
-			s += ", " + frame
-		}
-	}
-	return s
+// describe gives the line that rxdping decode would.
+func describe(d *sim.Datagram) []byte {
+	p := decode.Packet{Wire: decode.Native}
+	p.Src, p.Dst, p.Len = d.From, d.To, len(d.Data)
+	p.Err = p.Native.Parse(d.Data)
+	return bytes.TrimPrefix(p.AppendText(nil), []byte("    0   0.000000")) // It is in no capture, and so has no number or time.
 }
