@@ -47,12 +47,13 @@ func (p Program) Command(args ...string) *exec.Cmd {
 type Process struct {
 	// Stdin feeds the process, unless its command had its own.
 	Stdin io.WriteCloser
+	// Wait waits for the process to exit, as exec.Cmd.Wait does, any number of times.
+	Wait func() error
 
 	t      TB
 	cmd    *exec.Cmd
 	stdout *os.File
 	lines  *bufio.Reader
-	wait   func() error
 }
 
 // Start runs any command in the host. Unless cmd says otherwise, its output goes
@@ -67,7 +68,7 @@ func (h *Host) Start(cmd *exec.Cmd) *Process {
 // A negative core means any.
 func (h *Host) StartPinned(core int, cmd *exec.Cmd) *Process {
 	h.t.Helper()
-	p := &Process{t: h.t, cmd: cmd, wait: sync.OnceValue(cmd.Wait)}
+	p := &Process{t: h.t, cmd: cmd, Wait: sync.OnceValue(cmd.Wait)}
 	if cmd.Stdin == nil {
 		var err error
 		p.Stdin, err = cmd.StdinPipe()
@@ -110,13 +111,10 @@ func (p *Process) ReadLineWithin(limit time.Duration) (string, error) {
 	return strings.TrimSuffix(line, "\n"), err
 }
 
-// Wait waits for the process to exit, as exec.Cmd.Wait does, any number of times.
-func (p *Process) Wait() error { return p.wait() }
-
 // Kill sends SIGKILL, if the process still runs, and waits until it is gone.
 func (p *Process) Kill() {
 	_ = p.cmd.Process.Kill()
-	_ = p.wait()
+	_ = p.Wait()
 }
 
 // Pause sends SIGSTOP.

@@ -53,8 +53,8 @@ type heldFrame struct {
 func startRelay(h *Host) *relay {
 	r := &relay{rand: rand.New(rand.NewPCG(1, 2))}
 	watch := func(fd int, err error) {
-		check(h.t, "open the relay's descriptors", err)
 		h.t.Cleanup(func() { unix.Close(fd) })
+		check(h.t, "open the relay's descriptors", err)
 		r.fds = append(r.fds, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
 	}
 	for side, in := range h.NICs {
@@ -81,6 +81,7 @@ func startRelay(h *Host) *relay {
 
 func (r *relay) setShape(side int, s Shape) { r.lanes[side].shape.Store(&s) }
 
+// packetSocket leaves the socket to its caller to close, even with an error.
 func packetSocket(n *NIC, protocol uint16) (int, error) {
 	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -91,15 +92,10 @@ func packetSocket(n *NIC, protocol uint16) (int, error) {
 		err = errors.Join(set(unix.SO_RCVBUF), set(unix.SO_SNDBUF))
 	}
 	protocol = binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, protocol))
-	err = errors.Join(err,
+	return fd, errors.Join(err,
 		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1),
 		unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: n.Index, Protocol: protocol}),
 	)
-	if err != nil {
-		unix.Close(fd)
-		return -1, err
-	}
-	return fd, nil
 }
 
 func (r *relay) run() error {

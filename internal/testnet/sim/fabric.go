@@ -96,33 +96,27 @@ type journey [4]*Cable
 
 // journeyTo returns the way to a host, which is empty unless the two share a fabric.
 func (h *Host) journeyTo(dst *Host, d *Datagram) journey {
-	if dst == nil || dst == h {
+	if dst == nil || dst == h || h.attachment == nil || dst.attachment == nil || h.fabric != dst.fabric {
 		return journey{}
 	}
-	switch from, to := h.attachment, dst.attachment; {
-	case from == nil || to == nil || from.fabric != to.fabric:
-		return journey{}
-	case from.leaf == to.leaf:
-		return journey{&from.out, &to.in}
-	default:
-		f, spine := from.fabric, from.fabric.Spine(d.From, d.To)
-		return journey{&from.out, f.Up(from.leaf, spine), f.Down(spine, to.leaf), &to.in}
+	if h.leaf == dst.leaf {
+		return journey{&h.out, &dst.in}
 	}
+	f, spine := h.fabric, h.fabric.Spine(d.From, d.To)
+	return journey{&h.out, f.Up(h.leaf, spine), f.Down(spine, dst.leaf), &dst.in}
 }
 
 func (j *journey) isOver() bool { return j[0] == nil }
 
-// crossCable takes a packet to the far end of its next cable, and reports whether it got there.
-func (n *Network) crossCable(p *packet) bool {
+// crossCable takes a packet to the far end of its next cable, or drops it.
+func (n *Network) crossCable(p *packet) {
 	c := p.ahead[0]
 	p.ahead = journey{p.ahead[1], p.ahead[2], p.ahead[3]}
 	if n.chance(c.Loss) {
 		n.Stats.Lost++
-		return false
-	}
-	left, ok := n.admit(&c.Bottleneck, &p.Datagram)
-	if ok {
+	} else if left, ok := n.admit(&c.Bottleneck, &p.Datagram); ok {
 		n.schedule(&p.event, left.Add(c.Delay))
+		return
 	}
-	return ok
+	p.free()
 }

@@ -48,16 +48,15 @@ type Host struct {
 	// NoExpress turns off the express path of the endpoints that are opened afterwards.
 	NoExpress bool
 
-	net        *Network
-	addrs      []netip.Addr
-	lastPort   uint16
-	links      []*link           // in the order of opening
-	attachment *attachment       // nil outside a fabric
-	public     map[uint16]uint16 // the NAT's mapping, by private port
-	private    map[uint16]uint16 // and by public port
-	stalled    clock.Instant     // until when nothing can be sent
-	paused     bool
-	overdue    []*link // their polls fell due during the pause
+	net         *Network
+	addrs       []netip.Addr
+	lastPort    uint16
+	links       []*link           // in the order of opening
+	*attachment                   // nil outside a fabric
+	public      map[uint16]uint16 // the NAT's mapping, by private port
+	private     map[uint16]uint16 // and by public port
+	stalled     clock.Instant     // until when nothing can be sent
+	paused      bool
 
 	spares     map[uint16]*link
 	flows      map[flow]bool
@@ -109,10 +108,12 @@ func (h *Host) Pause() { h.paused = true }
 // Resume ends a pause.
 func (h *Host) Resume() {
 	h.paused = false
-	for _, l := range h.overdue {
-		l.wake()
+	for _, l := range h.links {
+		if l.overdue {
+			l.overdue = false
+			l.wake()
+		}
 	}
-	h.overdue = nil
 }
 
 // Stall leaves the host's links without room to send for d: Flush reports its
@@ -176,7 +177,11 @@ func (l *link) conflictsWith(o *link) bool {
 }
 
 // receiver returns the link that an arriving packet belongs to, or nil.
-func (h *Host) receiver(p *packet) *link {
+func (n *Network) receiver(p *packet) *link {
+	h := n.hosts.Get(p.To.Addr())
+	if h == nil {
+		return nil
+	}
 	port, reachable := h.privatePort(p.To.Port(), p.From)
 	if !reachable {
 		return nil
@@ -198,7 +203,6 @@ func (h *Host) receiver(p *packet) *link {
 	return rest
 }
 
-func (h *Host) mtu() int        { return cmp.Or(h.MTU, 1500) }
 func (h *Host) recvBuffer() int { return cmp.Or(h.RecvBuffer, defaultRecvBuffer) }
 
 // ExpressOff is what rxd.Open looks for in a driver.
@@ -221,4 +225,33 @@ func (h *Host) Attach(step func() clock.Instant) (wake func()) {
 	l.step = step
 	l.wake()
 	return l.wake
+}
+
+// SparePorts returns how many spare ports the host's links have open.
+func (h *Host) SparePorts() int { return len(h.spares) }
+
+// A flow is what a NAT remembers: a private port, and whom it has sent to.
+type flow struct {
+	port uint16
+	peer netip.AddrPort
+}
+
+// publicPort returns what the network sees of a port that sends to a peer.
+func (h *Host) publicPort(port uint16, peer netip.AddrPort) uint16 {
+	if h.BehindNAT {
+		h.flows[flow{port, peer}] = true
+		if h.public[port] == 0 {
+			h.Rebind(port)
+		}
+	}
+	return cmp.Or(h.public[port], port)
+}
+
+// privatePort undoes publicPort, and reports whether the peer can reach the port.
+func (h *Host) privatePort(public uint16, peer netip.AddrPort) (uint16, bool) {
+	port, translated := h.private[public]
+	if !translated {
+		return public, !h.BehindNAT && h.public[public] == 0
+	}
+	return port, !h.BehindNAT || h.flows[flow{port, peer}]
 }

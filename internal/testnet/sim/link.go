@@ -33,12 +33,13 @@ type link struct {
 	dontFragment, shared   bool
 	context, contextOffset int
 	closed                 bool
+	overdue                bool          // its poll fell due while the host was paused
 	polled                 clock.Instant // when step last ran
 
 	step func() clock.Instant // nil without an attached endpoint
 
 	report     func(udpx.ICMPError, []byte)
-	complaints []complaint
+	complaints []func() // the calls of report that wait for the next Recv
 
 	inbox        container.Ring[*packet]
 	lent, outbox []*packet
@@ -72,9 +73,7 @@ func (l *link) wake() {
 func (l *link) fire(n *Network) (visible bool) {
 	h := l.host
 	if h.paused {
-		if !slices.Contains(h.overdue, l) {
-			h.overdue = append(h.overdue, l)
-		}
+		l.overdue = true
 		return true
 	}
 	if l.step != nil {
@@ -115,7 +114,10 @@ func (l *link) Recv(pkts []udpx.Packet) (int, error) {
 	}
 	l.unreserve()
 	l.lent = freeAll(l.lent)
-	l.reportComplaints()
+	for _, complain := range l.complaints {
+		complain()
+	}
+	l.complaints = nil
 	n := 0
 	for ; n < len(pkts) && l.inbox.Len() > 0; n++ {
 		first := *l.inbox.At(0)
@@ -253,7 +255,11 @@ func (l *link) transmit(p *packet, count int) error {
 		t.id = h.net.sequence
 		copy(t.head[:], p.Data[:p.segment])
 	}
-	d := Datagram{From: netip.AddrPortFrom(from, h.publicPort(l.sourcePort(r), r.Peer)), To: r.Peer, ECN: p.ECN}
+	port := l.port
+	if h.spares[r.Port] == l {
+		port = r.Port
+	}
+	d := Datagram{From: netip.AddrPortFrom(from, h.publicPort(port, r.Peer)), To: r.Peer, ECN: p.ECN}
 	for i := range count {
 		end := min((i+1)*p.segment, len(p.Data))
 		d.Data = p.Data[i*p.segment : end : end]
@@ -295,7 +301,7 @@ func (l *link) Arm(*udpx.Waker) (ready bool) {
 }
 
 func (l *link) MaxPayload(r udpx.Route) int {
-	return min(maxDatagram, l.host.mtu()-wireSize(r.Peer.Addr(), 0))
+	return min(maxDatagram, cmp.Or(l.host.MTU, 1500)-wireSize(r.Peer.Addr(), 0))
 }
 
 func (l *link) Info() udpx.LinkInfo {
@@ -332,4 +338,27 @@ func (l *link) Close() error {
 	h.links = slices.DeleteFunc(h.links, func(o *link) bool { return o == l })
 	maps.DeleteFunc(h.spares, func(_ uint16, o *link) bool { return o == l })
 	return nil
+}
+
+var _ udpx.PortOpener = (*link)(nil)
+
+// OpenPort implements udpx.PortOpener. The port's datagrams join the link's own.
+func (l *link) OpenPort() (uint16, error) {
+	h := l.host
+	if l.closed {
+		return 0, net.ErrClosed
+	}
+	port := h.freePort()
+	if port == 0 || h.NoSparePorts {
+		return 0, syscall.EMFILE
+	}
+	h.spares[port] = l
+	return port, nil
+}
+
+// ClosePort implements udpx.PortOpener.
+func (l *link) ClosePort(port uint16) {
+	if l.host.spares[port] == l {
+		delete(l.host.spares, port)
+	}
 }

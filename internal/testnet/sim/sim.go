@@ -23,6 +23,8 @@ package sim
 
 import (
 	"container/heap"
+	"context"
+	"iter"
 	"math/rand/v2"
 	"net/netip"
 	"time"
@@ -66,16 +68,14 @@ type Network struct {
 }
 
 // Stats counts datagrams. Once none is in flight, Sent and Duplicated add up to
-// Delivered and the five kinds of drop.
+// Delivered and the three kinds of drop.
 type Stats struct {
 	Sent, Delivered               int // Sent includes those injected
 	Duplicated, Reordered, Marked int
 
-	Lost        int // to Loss, DropTrains, a partition or the hook
-	TooBig      int // for the path's MTU
-	Congested   int // at a full queue or a policer
-	Overflowed  int // at a full receive buffer
-	Unreachable int // nothing had the address
+	Lost       int // to a fault of the path, to the hook, or for want of a receiver
+	Congested  int // at a full queue or a policer
+	Overflowed int // at a full receive buffer
 }
 
 // New returns an empty network without faults.
@@ -199,4 +199,49 @@ func (h *eventHeap) Pop() any {
 	(*h)[last], e.position = nil, 0
 	*h = (*h)[:last]
 	return e
+}
+
+// Go runs f, which may block in an endpoint's Shutdown or WaitRoom, by turns
+// with the network. Its context ends after timeout, in virtual time.
+//
+// Whenever f is about to sleep, the network runs for a while instead. Then it
+// calls nudge, which must wake that sleep: the endpoint's Post, with no
+// operations, does. f must have ended before the network is dropped.
+func (n *Network) Go(timeout time.Duration, nudge func(), f func(context.Context)) {
+	start := n.now
+	ctx := &turnContext{Context: context.Background(), net: n, end: start.Add(timeout), nudge: nudge}
+	resume, _ := iter.Pull(func(yield func(struct{}) bool) {
+		ctx.yield = yield
+		f(ctx)
+	})
+	var turn func()
+	turn = func() {
+		if _, blocked := resume(); blocked {
+			n.After(max(DefaultDelay, n.now.Sub(start)/8), turn)
+		}
+	}
+	turn()
+}
+
+// A turnContext hands over to the network when asked for its channel, which a
+// call does just before it sleeps, and with no lock held.
+type turnContext struct {
+	context.Context
+	net   *Network
+	end   clock.Instant
+	nudge func()
+	yield func(struct{}) bool
+}
+
+func (c *turnContext) Done() <-chan struct{} {
+	c.yield(struct{}{})
+	c.nudge()
+	return nil
+}
+
+func (c *turnContext) Err() error {
+	if c.net.now >= c.end {
+		return context.DeadlineExceeded
+	}
+	return nil
 }
