@@ -99,9 +99,9 @@ func (f family) resolve(ctx context.Context, a address, iface string) (ip netip.
 		}
 	}
 	if ip.Zone() != "" && !number.MatchString(ip.Zone()) {
-		return ip, diag.CheckInterface(ip.Zone())
+		_, err = findInterfaces(ip.Zone())
 	}
-	return ip, nil
+	return ip, err
 }
 
 // minLookUpTime keeps a timeout that suits a fast network from failing a healthy resolver.

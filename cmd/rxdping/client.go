@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,15 +18,22 @@ import (
 type client struct {
 	endpointFlags
 	sizes []int
-	test  diag.Test // with Op and Verify
+	test  diag.Test // as far as the flags describe it
 	cfg   diag.ClientConfig
-	out   *printer
+	noun  string // for what the test counts
 	*diag.Client
+}
+
+func newClient(out *printer) *client {
+	return &client{
+		endpointFlags: endpointFlags{out: out},
+		test:          diag.Test{Mode: diag.Forward, Op: diag.Send},
+		cfg:           diag.ClientConfig{Timeout: 5 * time.Second, Flows: 1},
+	}
 }
 
 // register adds the flags that the demo has too.
 func (c *client) register(flags *pflag.FlagSet, sizeHelp string) {
-	c.test.Op = diag.Send
 	flags.VarP(value[[]int]{&c.sizes, "SIZE", parseSizes}, "size", "s", sizeHelp)
 	flags.Var(choiceValue(&c.test.Op, diag.Ops...), "op", "the operation: "+oneOf(diag.Ops))
 	flags.BoolVar(&c.test.Verify, "verify", false, "check every byte that arrives")
@@ -39,7 +47,6 @@ func (c *client) command(sizeHelp string, test func(context.Context) error) *cob
 		Args: takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
 		RunE: func(cmd *cobra.Command, args []string) error { return c.run(cmd.Context(), args[0], test) },
 	}
-	c.cfg.Timeout = 5 * time.Second
 	c.register(cmd.Flags(), sizeHelp)
 	c.registerInterfaces(cmd.Flags())
 	cmd.Flags().VarP(durationValue(&c.cfg.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
@@ -55,12 +62,12 @@ func (c *client) run(ctx context.Context, host string, test func(context.Context
 	if err != nil {
 		return fmt.Errorf("host %q: %w", host, err)
 	}
-	c.cfg.Endpoint, err = c.open(c.out)
+	c.cfg.Endpoint, err = c.open()
 	if err != nil {
 		return err
 	}
 	err = c.measure(ctx, server, test)
-	if c.Client != nil && unanswered(err, c.Report()) {
+	if c.Silent(err) {
 		return fmt.Errorf("%w\n%s", err, c.serveAdvice(server.Addr))
 	}
 	return err
@@ -81,11 +88,12 @@ func (c *client) measure(ctx context.Context, server diag.Target, test func(cont
 	if err != nil {
 		return err
 	}
+	c.noun = nouns[c.test.Op]
 	sum := &c.out.sum
 	sum.Counts, sum.Link = new(diag.Counts), c.Report().Link.Name
 	sum.setupJSON = &setupJSON{Peer: server.Addr.String(), Op: c.test.Op, Wire: c.wire, Encrypted: c.encrypted(), Verify: c.test.Verify}
 	if c.cfg.Datagram {
-		sum.Wire = "dgram"
+		sum.Wire, c.noun = "dgram", "datagram"
 	}
 	c.out.event("start", startJSON{sum.setupJSON, sum.Link, diag.Version()})
 	err = test(ctx)
@@ -141,36 +149,27 @@ func (c *client) sizesOr(defaults ...int) (sizes []int) {
 	return slices.Compact(sizes)
 }
 
-// testOf returns a test whose window is as large as the two limits allow.
+// testOf returns a test whose window is --window, or as large as the two limits allow.
 func (c *client) testOf(size, window, bytes int) diag.Test {
 	t := c.test
-	t.Size, t.Window = size, diag.WindowFor(size, window, bytes)
+	t.Size, t.Window = size, cmp.Or(t.Window, windowFor(size, window, bytes))
 	return t
 }
+
+// windowFor returns the given window, or less for operations so large that it
+// would cover more than the given bytes. Two always fit, so that one can be on
+// its way while the other completes.
+func windowFor(size, window, bytes int) int { return min(window, max(2, bytes/max(size, 1))) }
 
 var nouns = map[diag.Op]string{
 	diag.Send: "message", diag.Tagged: "tagged message", diag.Write: "write", diag.Read: "read", diag.Atomic: "fetch-add",
 }
 
-// noun names what the test counts.
-func (c *client) noun() string {
-	if c.cfg.Datagram {
-		return "datagram"
-	}
-	return nouns[c.test.Op]
-}
-
 // heading says what is about to be measured.
 func (c *client) heading(what string, args ...any) {
-	how := "over " + c.out.sum.Link
-	if c.wire == "libfabric" {
-		how += ", libfabric wire"
-	}
-	if c.encrypted() {
-		how += ", encrypted"
-	}
+	how := c.describeWire()
 	if c.test.Verify {
 		how += ", verified"
 	}
-	c.out.heading(fmt.Sprintf("%v %s: %s", c.out.sum.Peer, how, fmt.Sprintf(what, args...)))
+	c.out.heading("%v over %s%s: %s", c.out.sum.Peer, c.out.sum.Link, how, fmt.Sprintf(what, args...))
 }

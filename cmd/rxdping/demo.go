@@ -20,7 +20,8 @@ const (
 )
 
 func demoCommand(out *printer) *cobra.Command {
-	c := &client{out: out, cfg: diag.ClientConfig{Timeout: demoTimeout, Flows: 1}}
+	c := newClient(out)
+	c.cfg.Timeout = demoTimeout
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Run both ends on loopback: pings, a size sweep and a transfer",
@@ -42,7 +43,7 @@ func (c *client) demo(ctx context.Context) (err error) {
 	if err := c.check(); err != nil {
 		return err
 	}
-	c.cfg.Endpoint, err = c.open(c.out)
+	c.cfg.Endpoint, err = c.open()
 	if err != nil {
 		return err
 	}
@@ -75,27 +76,19 @@ func (c *client) demo(ctx context.Context) (err error) {
 }
 
 func (c *client) demoTests(ctx context.Context) error {
-	c.out.printf("A server and a client run in this process, on loopback.\n")
-	if c.loss > 0 {
-		c.out.printf("They lose %.3g%% of the packets each way.\n", 100*c.loss)
-	}
+	c.out.heading("A server and a client run on loopback, and lose %.3g%% of the packets each way.", 100*c.loss)
 	sweep := c.sizesOr(smallSize, 1<<10, 16<<10, 256<<10, largeSize)
 	c.sizes = nil // -s is for the sweep alone
-	c.out.printf("\n")
 	err := c.ping(ctx, diag.PingOptions{Count: 5, Interval: 100 * time.Millisecond, Persist: true}, false, false)
 	if err != nil || ctx.Err() != nil {
 		return err
 	}
-	c.out.printf("\n")
 	err = c.lat(ctx, diag.PingOptions{Duration: demoSweep / time.Duration(len(sweep))}, sweep)
 	if err != nil || ctx.Err() != nil {
 		return err
 	}
-	c.out.printf("\n")
-	c.test.Verify, c.out.sum.Verify = true, true
-	err = c.stream(ctx, streamFlags{time: time.Second, interval: time.Second / 4}, c.sizesOr(largeSize)[0])
-	if err == nil && ctx.Err() == nil {
-		c.out.printf("\nOver the whole demo:\n")
-	}
+	c.test.Duration, c.test.Verify, c.out.sum.Verify = time.Second, true, true
+	err = (&streamer{client: c, size: largeSize, interval: time.Second / 4}).streams(ctx)
+	c.out.heading("Over the whole demo:")
 	return err
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -28,14 +29,15 @@ var (
 
 // endpointFlags say how to open an endpoint, on a client or a server.
 type endpointFlags struct {
+	out *printer
 	family
-	wire, link, iface string
-	rails             []string
-	dscp, paths       int
-	loss              float64 // of the packets sent, in the demo
-	secretFiles       []string
-	certificateFlags
-	keyLog, pcap string
+	wire, link, iface         string
+	rails                     []string
+	dscp, paths               int
+	loss                      float64 // of the packets sent, in the demo
+	secretFiles               []string
+	cert, key, ca, serverName string
+	keyLog, pcap              string
 }
 
 // register adds the flags that the demo has too.
@@ -110,7 +112,28 @@ func (f *endpointFlags) check() error {
 	return nil
 }
 
+func (f *endpointFlags) certified() bool { return cmp.Or(f.cert, f.key, f.ca, f.serverName) != "" }
 func (f *endpointFlags) encrypted() bool { return f.secretFiles != nil || f.certified() }
+
+// describeWire returns the clause that ends the description of a link, if it needs one.
+func (f *endpointFlags) describeWire() string {
+	switch {
+	case f.encrypted():
+		return ", encrypted"
+	case f.wire == "libfabric":
+		return ", libfabric wire"
+	}
+	return ""
+}
+
+// serveAdvice says what to check when a server does not answer.
+func (f *endpointFlags) serveAdvice(server netip.AddrPort) string {
+	command := strings.TrimSuffix(fmt.Sprint("rxdping serve ", server.Port()), fmt.Sprint(" ", diag.DefaultPort))
+	if f.link == "shm" {
+		return fmt.Sprintf("is %q running? The server needs --link shm too", command)
+	}
+	return fmt.Sprintf("is %q running on %v, and UDP port %d open?", command, server.Addr(), server.Port())
+}
 
 // credentialFiles returns the files that no output may replace.
 func (f *endpointFlags) credentialFiles() []string {
@@ -123,39 +146,38 @@ func (f *endpointFlags) driver() (udpx.Driver, error) {
 		return shm.Driver{Only: true}, nil
 	}
 	if f.rails == nil {
-		d, err := f.interfaceDriver(f.iface)
-		if err != nil && f.iface != "" {
-			err = fmt.Errorf("-I: %w", err)
-		}
-		return d, err
+		return f.interfaceDriver("-I", f.iface)
 	}
-	var d mrail.Driver
-	for _, name := range f.rails {
-		var rail mrail.Rail
+	rails := make([]mrail.Rail, len(f.rails))
+	for i, name := range f.rails {
 		var err error
-		rail.Addr, err = netip.ParseAddr(name)
+		rails[i].Addr, err = netip.ParseAddr(name)
 		if err != nil {
-			rail.Interface = name
+			rails[i].Interface = name
 		}
-		rail.Driver, err = f.interfaceDriver(rail.Interface)
+		rails[i].Driver, err = f.interfaceDriver("--rails", rails[i].Interface)
 		if err != nil {
-			return nil, fmt.Errorf("--rails: %w", err)
+			return nil, err
 		}
-		d.Rails = append(d.Rails, rail)
 	}
-	return d, nil
+	return mrail.Driver{Rails: rails}, nil
 }
 
-func (f *endpointFlags) interfaceDriver(iface string) (udpx.Driver, error) {
-	switch mode, xdp := xdpModes[f.link]; { // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
-	case iface == "" && xdp:
-		return nil, fmt.Errorf("--link %s needs an interface by name, such as -I eth0", f.link)
-	case iface == "":
-		return f.sockets(""), nil
-	case xdp:
-		return afxdp.Driver{Interface: iface, Mode: mode, Sockets: f.sockets(iface)}, diag.CheckInterface(iface)
+// interfaceDriver returns the link on an interface that the flag has named, or on any.
+func (f *endpointFlags) interfaceDriver(flag, iface string) (udpx.Driver, error) {
+	mode, xdp := xdpModes[f.link] // AF_XDP bypasses the host's firewall, so it takes an explicit --link.
+	if iface != "" {
+		if _, err := findInterfaces(iface); err != nil {
+			return nil, fmt.Errorf("%s: %w", flag, err)
+		}
 	}
-	return f.sockets(iface), diag.CheckInterface(iface)
+	switch {
+	case !xdp:
+		return f.sockets(iface), nil
+	case iface == "":
+		return nil, fmt.Errorf("--link %s needs an interface by name, such as %s eth0", f.link, flag)
+	}
+	return afxdp.Driver{Interface: iface, Mode: mode, Sockets: f.sockets(iface)}, nil
 }
 
 func (f *endpointFlags) sockets(iface string) udpx.Sockets {
@@ -167,8 +189,8 @@ func (f *endpointFlags) sockets(iface string) udpx.Sockets {
 
 // open checks the flags, opens their files, and starts the run's clock. It returns
 // the configuration that they ask for.
-func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
-	out.start = time.Now()
+func (f *endpointFlags) open() (cfg rxd.Config, err error) {
+	f.out.start = time.Now()
 	if err := f.check(); err != nil {
 		return cfg, err
 	}
@@ -180,14 +202,7 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 	if f.wire == "libfabric" {
 		cfg.Wire = rxd.Libfabric
 	}
-	secrets, err := readSecrets(out, f.secretFiles)
-	if err != nil {
-		return cfg, err
-	} else if secrets != nil {
-		cfg.Secret, cfg.OtherSecrets = secrets[0], secrets[1:]
-	}
-	cfg.TLS, err = f.tlsConfig(out)
-	if err != nil {
+	if err := cmp.Or(f.readSecrets(&cfg), f.readCertificates(&cfg)); err != nil {
 		return cfg, err
 	}
 	if f.keyLog != "" {
@@ -195,14 +210,14 @@ func (f *endpointFlags) open(out *printer) (cfg rxd.Config, err error) {
 		if err != nil {
 			return cfg, fmt.Errorf("--key-log: %w", err)
 		}
-		cfg.KeyLog, out.closers = file, append(out.closers, file.Close)
+		cfg.KeyLog, f.out.closers = file, append(f.out.closers, file.Close)
 	}
-	cfg.Driver, err = f.tap(out, cfg.Driver)
+	cfg.Driver, err = f.tap(cfg.Driver)
 	return cfg, err
 }
 
 // tap wraps a driver so that its packets go to the --pcap file, if there is one.
-func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
+func (f *endpointFlags) tap(d udpx.Driver) (udpx.Driver, error) {
 	if f.pcap == "" {
 		return d, nil
 	}
@@ -211,13 +226,13 @@ func (f *endpointFlags) tap(out *printer, d udpx.Driver) (udpx.Driver, error) {
 		return nil, fmt.Errorf("--pcap: %w", err)
 	}
 	w := &captureFile{file: file}
-	tap := capture.NewTap(diag.Wrap(d, w.begin), w)
-	out.closers = append(out.closers, func() error {
+	tap := capture.NewTap(diag.Wrapper{Inner: d, Wrap: w.begin}, w)
+	f.out.closers = append(f.out.closers, func() error {
 		if err := errors.Join(tap.Close(), file.Close()); err != nil {
 			return fmt.Errorf("--pcap: %w", err)
 		}
 		if s := tap.Stats(); s.Dropped > 0 {
-			out.warnf("%s lacks %d of %d packets, which came faster than they could be written", f.pcap, s.Dropped, s.Dropped+s.Written)
+			f.out.warnf("%s lacks %d of %d packets, which came faster than they could be written", f.pcap, s.Dropped, s.Dropped+s.Written)
 		}
 		return nil
 	})

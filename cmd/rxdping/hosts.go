@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -75,23 +76,18 @@ func forEachHost(n int, do func(i int)) {
 	running.Wait()
 }
 
-func hostWidth(hosts []string, most int) int {
-	width := len("host")
-	for _, host := range hosts {
-		width = max(width, decode.VisibleWidth(diag.Printable(host)))
+// hostLabels returns the names at one width. It cuts the middle out of one that is
+// longer than most, since hosts tend to differ at either end.
+func hostLabels(names []string, most int) (labels []string) {
+	longest := slices.MaxFunc(names, func(a, b string) int { return len(a) - len(b) })
+	width := min(len(longest), most)
+	for _, name := range names {
+		if head := width / 2; len(name) > width {
+			name = name[:head] + "~" + name[len(name)-(width-head-1):]
+		}
+		labels = append(labels, fmt.Sprintf("%-*s", width, diag.Printable(name)))
 	}
-	return min(width, most)
-}
-
-// shorten cuts the middle out of a name that is longer than width, since hosts
-// tend to differ at either end.
-func shorten(name string, width int) string {
-	runes := []rune(name)
-	if len(runes) <= width {
-		return name
-	}
-	head := width / 2
-	return string(runes[:head]) + "~" + string(runes[len(runes)-(width-head-1):])
+	return labels
 }
 
 // A hostRow starts the object of one of several hosts.
@@ -124,11 +120,11 @@ func (h *hostsJSON) add(row hostRow, f *endpointFlags) {
 	}
 }
 
-const hostColumns = "%-*s %6v %8v %9v %9v %8v"
+const hostColumns = "%s %6v %8v %9v %9v %8v"
 
 // pingHosts pings all the hosts at once, and prints their rows in the order given.
 func (c *client) pingHosts(ctx context.Context, hosts []string, o diag.PingOptions) (err error) {
-	c.cfg.Endpoint, err = c.open(c.out)
+	c.cfg.Endpoint, err = c.open()
 	if err != nil {
 		return err
 	}
@@ -137,24 +133,23 @@ func (c *client) pingHosts(ctx context.Context, hosts []string, o diag.PingOptio
 	if o.Count == 0 && o.Deadline == 0 {
 		o.Count = hostsCount
 	}
+	labels, sum := hostLabels(append([]string{"host"}, hosts...), maxHostWidth), &c.out.sum
+	c.out.printf(hostColumns+"\n", labels[0], "sent", "received", "p50", "max", "resends")
+	sum.Counts, sum.hostsJSON = new(diag.Counts), new(hostsJSON)
 	rows := make([]chan hostJSON, len(hosts))
 	for i := range rows {
 		rows[i] = make(chan hostJSON, 1)
 	}
 	go forEachHost(len(hosts), func(i int) {
-		row := hostJSON{hostRow: hostRow{Host: hosts[i]}}
-		row.Drops = map[string]uint64{}
+		var row hostJSON
+		row.Host, row.Drops = hosts[i], map[string]uint64{}
 		err := c.pingHost(ctx, &row, o)
 		row.Error = diag.ErrorText(err)
 		rows[i] <- row
 	})
-
-	width, sum := hostWidth(hosts, maxHostWidth), &c.out.sum
-	c.out.printf(hostColumns+"\n", width, "host", "sent", "received", "p50", "max", "resends")
-	sum.Counts, sum.hostsJSON = new(diag.Counts), new(hostsJSON)
-	for i := range hosts {
-		row := <-rows[i]
-		c.out.printHost(row, width)
+	for i, result := range rows {
+		row := <-result
+		c.out.printHost(row, labels[1+i])
 		sum.Add(row.Counts)
 		sum.hostsJSON.add(row.hostRow, &c.endpointFlags)
 	}
@@ -179,18 +174,15 @@ func (c *client) pingHost(ctx context.Context, row *hostJSON, o diag.PingOptions
 	}
 	defer pinger.Close()
 	row.Pings, err = pinger.Ping(ctx, c.pingTest(), o)
-	row.Version, row.silent = pinger.Report().ServerVersion, unanswered(err, pinger.Report())
+	row.Version, row.silent = pinger.Report().ServerVersion, pinger.Silent(err)
 	return err
 }
 
 // printHost prints a host's row, with the reason for a failure below it.
-func (p *printer) printHost(row hostJSON, width int) {
+func (p *printer) printHost(row hostJSON, label string) {
 	p.event("host", row)
-	median, longest := "-", "-"
-	if row.Received > 0 {
-		median, longest = row.P50.String(), row.Max.String()
-	}
-	line := fmt.Sprintf(hostColumns, width, shorten(diag.Printable(row.Host), width), row.Sent, row.Received, median, longest, row.Retransmits)
+	times := cmp.Or(row.Times, new(diag.Times))
+	line := fmt.Sprintf(hostColumns, label, row.Sent, row.Received, times.P50, times.Max, row.Retransmits)
 	switch {
 	case row.Error != "":
 		p.printf("%s\n%s", p.paint(red, line), decode.WrapText("  failed: ", 4, row.Error))

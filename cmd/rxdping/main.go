@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -43,8 +44,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 	if len(args) == 0 {
-		root.SetOut(stderr)
-		_ = root.Help() // it only prints
+		fmt.Fprint(stderr, root.Long, "\n\n", root.UsageString())
 		return exitLocal
 	}
 	err := root.ExecuteContext(ctx)
@@ -83,7 +83,9 @@ rxdping pings them.`
 	root.SetVersionTemplate(fmt.Sprintf("rxdping {{.Version}} (%s %s/%s)\n", runtime.Version(), runtime.GOOS, runtime.GOARCH))
 
 	root.AddCommand(
-		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out), bwCommand(out), rateCommand(out),
+		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out),
+		streamCommand(out, "bw", "Measure how fast data arrives", largeSize),
+		streamCommand(out, "rate", "Measure small messages per second", smallSize),
 		meshCommand(out), infoCommand(out), decodeCommand(out), pingpongCommand(out), keygenCommand(out),
 	)
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {
@@ -96,18 +98,11 @@ rxdping pings them.`
 }
 
 func flagError(cmd *cobra.Command, err error) error {
-	var invalid *pflag.InvalidValueError
-	if errors.As(err, &invalid) && invalid.GetFlag().Value.Type() != "bool" {
-		return fmt.Errorf("%s %q: %w", flagName(invalid.GetFlag()), invalid.GetValue(), invalid.Unwrap())
+	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok && bad.GetFlag().Value.Type() != "bool" {
+		names := fmt.Sprintf("-%s/--%s", bad.GetFlag().Shorthand, bad.GetFlag().Name)
+		return fmt.Errorf("%s %q: %w", strings.TrimPrefix(names, "-/"), bad.GetValue(), bad.Unwrap())
 	}
 	return fmt.Errorf("%w (see %q)%s", err, cmd.CommandPath()+" --help", suggestion(cmd, cmd.Flags().Args()))
-}
-
-func flagName(f *pflag.Flag) string {
-	if f.Shorthand != "" {
-		return "-" + f.Shorthand + "/--" + f.Name
-	}
-	return "--" + f.Name
 }
 
 // takes checks the number of arguments, which it describes as what.
@@ -130,4 +125,38 @@ func limitHeap(bytes int64) (undo func()) {
 	}
 	before := debug.SetMemoryLimit(bytes)
 	return func() { debug.SetMemoryLimit(before) }
+}
+
+// typoLookupTime is all that a name gets to resolve if it looks like a command.
+// A host may really be called "server" or "db", and a local name resolves well
+// within this. It is the look-up of a name that does not exist that takes seconds.
+const typoLookupTime = 200 * time.Millisecond
+
+// suggestion returns the end of an error, if the first argument resembles a command.
+// Only the root has commands, and it takes a mistyped one for a host.
+func suggestion(cmd *cobra.Command, args []string) string {
+	if cmd.HasParent() || len(args) == 0 || args[0] == "" || strings.ContainsAny(args[0], ".:") {
+		return ""
+	}
+	switch like := cmd.SuggestionsFor(args[0]); {
+	case args[0] == "version":
+		return `; did you mean "rxdping --version"?`
+	case len(like) > 0:
+		return fmt.Sprintf(`; did you mean "rxdping %s"?`, like[0])
+	}
+	return ""
+}
+
+// checkNotMistyped fails if the first argument looks like a command, and is not a host.
+func (f family) checkNotMistyped(cmd *cobra.Command, args []string) error {
+	hint := suggestion(cmd, args)
+	if hint == "" {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(cmd.Context(), typoLookupTime)
+	defer cancel()
+	if _, err := f.resolve(ctx, address{name: args[0]}, ""); err != nil {
+		return fmt.Errorf("unknown command %q%s\nif it is a host, run \"rxdping ping %s\"", args[0], hint, args[0])
+	}
+	return nil
 }

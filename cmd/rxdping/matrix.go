@@ -2,9 +2,13 @@ package main
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
+	"github.com/udpfab/udpfab/internal/decode"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
@@ -180,3 +184,155 @@ func (m *matrix) blame() {
 }
 
 func byState(a, b meshCell) int { return cmp.Compare(a.State, b.State) }
+
+const (
+	// Up to maxFigureHosts, a matrix has room for a figure in each cell.
+	maxFigureHosts, figureWidth = 8, 7
+	maxMatrixHostWidth          = 20
+	// maxFindings is how many bad hosts, and how many bad links, the text lists.
+	maxFindings = 20
+)
+
+var (
+	stateMarks  = [...]string{linkToSelf: `\`, linkGood: ".", linkUntested: "?", linkSlow: "s", linkSmallMTU: "m", linkLossy: "L", linkDown: "X"}
+	stateWords  = map[linkState]string{linkToSelf: "-", linkUntested: "?", linkDown: "down*"} // in place of a figure
+	stateStyles = map[linkState]style{linkSlow: cyan, linkSmallMTU: cyan, linkLossy: yellow, linkDown: red}
+)
+
+func (p *printer) printMatrix(m *matrix) {
+	if len(m.rows) <= maxFigureHosts {
+		p.printFigures(m, "Median round trip in ms", linkSlow, func(l meshCell) (string, bool) {
+			text := fmt.Sprintf("%.5s", fmt.Sprintf("%.3f", l.Median/millisecond))
+			return strings.TrimSuffix(text, "."), m.slow(l.Median)
+		})
+		p.printFigures(m, "Loss in %", linkLossy, func(l meshCell) (string, bool) {
+			return strings.TrimSuffix(fmt.Sprintf("%.1f", 100*l.Loss), ".0"), l.State == linkLossy
+		})
+	} else {
+		p.printf("\nFrom row to column:  . good  s slow  m small MTU  L lossy  X down  ? untested\n")
+		p.printGrid(m, 1, 10, func(l meshCell) (string, linkState) { return stateMarks[l.State], l.State })
+	}
+	p.printf("\n")
+	p.field("links", "%d tested: %d good, %d slow, %d of small MTU, %d lossy, %d down",
+		m.tested(), m.count[linkGood], m.count[linkSlow], m.count[linkSmallMTU], m.count[linkLossy], m.count[linkDown])
+	if m.roundTrip > 0 {
+		p.field("typically", "round trip %v, 1 MiB in %v, packets of %d bytes", m.roundTrip, m.write, m.payload)
+	}
+	printFindings(p, "bad host", m.badHosts, m.describeHost)
+	printFindings(p, "bad link", m.badLinks, m.describeLink)
+}
+
+// printFigures prints one figure for each link. One that stands out has a star, and the colour of the fault.
+func (p *printer) printFigures(m *matrix, title string, fault linkState, figureOf func(meshCell) (text string, standsOut bool)) {
+	p.printf("\n%s, from row to column; * stands out\n", title)
+	p.printGrid(m, figureWidth, 1, func(l meshCell) (string, linkState) {
+		if word := stateWords[l.State]; word != "" {
+			return word, l.State
+		}
+		text, standsOut := figureOf(l)
+		if standsOut {
+			return text + "*", fault
+		}
+		return text, linkGood
+	})
+}
+
+// printGrid prints a cell for each link, and numbers every so many columns. If the line is
+// too short for that, a cell stands for the worst link to several neighbouring hosts.
+func (p *printer) printGrid(m *matrix, width, numberEvery int, cell func(meshCell) (text string, colourOf linkState)) {
+	labels, digits := hostLabels(m.names, maxMatrixHostWidth), len(strconv.Itoa(len(m.rows)))
+	columns, indent := max(p.columns, decode.Columns), digits+decode.VisibleWidth(labels[0])+2
+	perCell := divideUp(len(m.rows), (columns-indent)/width)
+	if perCell > 1 {
+		p.printf("Each column shows the worst of %d hosts.\n", perCell)
+	}
+	line := strings.Repeat(" ", indent)
+	for to := 0; to < len(m.rows); to += numberEvery * perCell {
+		if number := strconv.Itoa(to + 1); len(line+number) <= columns {
+			line += fmt.Sprintf("%-*s", numberEvery*width, number)
+		}
+	}
+	p.printf("%s\n", strings.TrimRight(line, " "))
+	for from, row := range m.rows {
+		line := fmt.Sprintf("%*d %s ", digits, from+1, labels[from])
+		for neighbours := range slices.Chunk(row.Links, perCell) {
+			text, state := cell(slices.MaxFunc(neighbours, byState))
+			line += p.paint(stateStyles[state], fmt.Sprintf("%-*s", width, text))
+		}
+		p.printf("%s\n", strings.TrimRight(line, " "))
+	}
+}
+
+func printFindings[T any](p *printer, name string, findings []T, describe func(T) string) {
+	for _, finding := range findings[:min(len(findings), maxFindings)] {
+		p.field(name, "%s", describe(finding))
+	}
+	if more := len(findings) - maxFindings; more > 0 {
+		p.field("", "and %d more, which --json lists", more)
+	}
+}
+
+func (m *matrix) describeName(host int) string {
+	return fmt.Sprintf("%s (%d)", diag.Printable(m.names[host]), host+1)
+}
+
+func (m *matrix) describeLink(l meshCell) string {
+	from, to := m.describeName(l.from), m.describeName(l.to)
+	text := fmt.Sprintf("%s to %s: ", from, to)
+	switch {
+	case l.State == linkDown && l.Arrived:
+		return text + fmt.Sprintf("down: its packets arrive and no answer does, so the block is from %s to %s", to, from)
+	case l.State == linkDown:
+		return text + "down: " + l.Error
+	case l.State == linkSmallMTU:
+		return text + fmt.Sprintf("small MTU: its packets came to only %d bytes", l.MaxPayload)
+	case l.State == linkSlow && l.unfinished:
+		return text + fmt.Sprint("slow: 1 MiB had not arrived after ", l.Write)
+	}
+	return text + fmt.Sprintf("%v: round trip %v, 1 MiB in %v, loss %s%%", l.State, l.Median, l.Write, figure(100*l.Loss))
+}
+
+func (m *matrix) describeHost(host int) string {
+	var in []meshCell
+	for _, row := range m.rows {
+		if l := row.Links[host]; row.Error == "" && l.LinkFigures != nil {
+			in = append(in, l)
+		}
+	}
+	// The failure of another host explains the link to it.
+	explained := func(l meshCell) bool { return !l.State.bad() || l.to != host && m.rows[l.to].Error != "" }
+	testedIn, badIn := len(in), slices.DeleteFunc(in, explained)
+	badOut := slices.DeleteFunc(slices.Clone(m.rows[host].Links), explained)
+	text := m.describeName(host) + ": "
+	switch failure := m.rows[host].Error; {
+	case failure != "" && testedIn > 0:
+		return text + fmt.Sprintf("%s; %d of %d links to it are bad", failure, len(badIn), testedIn)
+	case failure != "":
+		return text + failure
+	}
+	worst := slices.MaxFunc(slices.Concat(badOut, badIn), byState)
+	return text + fmt.Sprintf("bad links: %d from it and %d to it, such as %s", len(badOut), len(badIn), m.describeLink(worst))
+}
+
+type meshJSON struct {
+	Typical  diag.Micros   `json:"typical_rtt_us,omitempty"`
+	BadHosts []string      `json:"bad_hosts"`
+	BadLinks []badLinkJSON `json:"bad_links"`
+}
+
+type badLinkJSON struct {
+	From  string    `json:"from"`
+	To    string    `json:"to"`
+	State linkState `json:"state"`
+}
+
+func (m *matrix) summary() *meshJSON {
+	sum := &meshJSON{Typical: m.roundTrip, BadHosts: []string{}, BadLinks: []badLinkJSON{}}
+	for _, i := range m.badHosts {
+		sum.BadHosts = append(sum.BadHosts, m.names[i])
+	}
+	for _, l := range m.badLinks {
+		sum.BadLinks = append(sum.BadLinks, badLinkJSON{m.names[l.from], l.To, l.State})
+	}
+	return sum
+}

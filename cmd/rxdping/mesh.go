@@ -21,6 +21,7 @@ type meshFlags struct {
 
 func meshCommand(out *printer) *cobra.Command {
 	f := meshFlags{pings: diag.MeshPings{Count: 100, Interval: 10 * time.Millisecond, Timeout: 2 * time.Second}}
+	f.out = out
 	cmd := &cobra.Command{
 		Use:   "mesh HOST[:PORT]...",
 		Short: "Have servers ping each other, and show the bad hosts and links",
@@ -30,13 +31,7 @@ MTU. The servers and this command need the same secret, or certificates from an
 authority that they all trust.
 Names are looked up here, so give addresses that the servers can reach too.`,
 		Example: "  rxdping mesh --secret-file secret node1 node2 node3\n  rxdping mesh --secret-file secret --hosts hosts.txt --json",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			hosts, err := listHosts(args, f.hostsFile)
-			if err != nil {
-				return err
-			}
-			return f.run(cmd.Context(), out, hosts)
-		},
+		RunE:    func(cmd *cobra.Command, args []string) error { return f.run(cmd.Context(), args) },
 	}
 	flags := cmd.Flags()
 	registerHosts(flags, &f.hostsFile)
@@ -47,18 +42,19 @@ Names are looked up here, so give addresses that the servers can reach too.`,
 	return cmd
 }
 
-func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error {
+func (f *meshFlags) run(ctx context.Context, args []string) error {
+	names, err := listHosts(args, f.hostsFile)
 	switch {
+	case err != nil:
+		return err
 	case len(names) < 2:
 		return errors.New(`mesh needs two hosts or more (see "rxdping mesh --help")`)
-	case f.pings.Interval > diag.MaxMeshInterval:
-		return fmt.Errorf("-i/--interval: a mesh allows at most %v", diag.MaxMeshInterval)
-	case f.pings.Timeout > diag.MaxMeshTimeout:
-		return fmt.Errorf("-W/--timeout: a mesh allows at most %v", diag.MaxMeshTimeout)
+	case max(f.pings.Interval, f.pings.Timeout) > diag.MaxMeshWait:
+		return fmt.Errorf("a mesh allows at most %v for -i/--interval and for -W/--timeout", diag.MaxMeshWait)
 	case !f.encrypted():
 		return diag.ErrMeshNeedsProof
 	}
-	cfg, err := f.open(out)
+	cfg, err := f.open()
 	if err != nil {
 		return err
 	}
@@ -70,7 +66,8 @@ func (f *meshFlags) run(ctx context.Context, out *printer, names []string) error
 	if err != nil {
 		return err
 	}
-	out.heading(fmt.Sprintf("%d servers each send the others %d pings; times are full round trips", len(hosts), f.pings.Count))
+	out := f.out
+	out.heading("%d servers each send the others %d pings; times are full round trips", len(hosts), f.pings.Count)
 	if err := diag.Mesh(ctx, cfg, hosts, f.pings); err != nil {
 		return err
 	}

@@ -5,7 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -23,20 +24,18 @@ const (
 )
 
 func pingCommand(out *printer) *cobra.Command {
-	c := &client{out: out}
+	c := newClient(out)
 	o := diag.PingOptions{Interval: time.Second, Persist: true}
 	var hostsFile string
 	var quiet, flood bool
 	ping := func(ctx context.Context) error { return c.ping(ctx, o, quiet, flood) }
 	cmd := c.command("bytes in each ping (default 64)", ping)
 	cmd.Use, cmd.Short = "ping HOST[:PORT]...", `Ping a host, or several; the same as "rxdping HOST..."`
-	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		if hostsFile != "" {
-			return nil
-		}
-		return takes(1, math.MaxInt, "one host or more, such as 192.0.2.1 or [::1]:7471")(cmd, args)
-	}
+	cmd.Args = cobra.ArbitraryArgs
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 && hostsFile == "" {
+			return fmt.Errorf("%s needs one host or more, such as 192.0.2.1 or [::1]:7471 (see %q)", cmd.Name(), cmd.CommandPath()+" --help")
+		}
 		if len(c.sizes) > 1 {
 			return errors.New(`-s/--size: a ping has one size, such as 1400; "rxdping lat" takes a list`)
 		}
@@ -101,13 +100,10 @@ func (c *client) ping(ctx context.Context, o diag.PingOptions, quiet, flood bool
 		}
 	}
 
-	c.heading("%ss of %s; times are full round trips", c.noun(), sizeText(t.Size))
+	c.heading("%ss of %s; times are full round trips", c.noun, sizeText(t.Size))
 	p, err := c.Ping(ctx, t, o)
-	out.sum.Add(p.Counts)
-	out.sum.Times, out.sum.Limit = p.Times, &diag.Limit{By: diag.LimitRoundTrip}
-	if p.Sent > 0 {
-		out.printCounts(p.Counts, t.Verify)
-	}
+	out.sum.Times = p.Times
+	c.count(p.Counts, &diag.Limit{By: diag.LimitRoundTrip})
 	if p.Received > 0 {
 		out.field("round trip", "min %v, mean %v, p50 %v, p99 %v, max %v", p.Min, p.Mean, p.P50, p.P99, p.Max)
 	}
@@ -132,5 +128,81 @@ func (c *client) replyPrinter(size int) func(diag.Reply) {
 		}
 		out.printf("%d bytes from %v: seq=%d time=%v%s\n", size, out.sum.Peer, r.Seq, r.RTT, notes)
 		out.event("reply", replyJSON{r, size, resends})
+	}
+}
+
+const (
+	latTime   = 500 * time.Millisecond
+	latWarmup = 20 * time.Millisecond
+	// latWindow gives the server a spare receive while an echo awaits its ack.
+	latWindow, latBytes = 8, 1 << 20
+	histogramRows       = 12
+	histogramWidth      = 40
+	latColumns          = "%8s %7s %7s %7s %7s %8s %7s%s\n"
+)
+
+var latSizes = []int{smallSize, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20}
+
+func latCommand(out *printer) *cobra.Command {
+	c := newClient(out)
+	var o diag.PingOptions
+	cmd := c.command("sizes in bytes, such as 64,1k,64k; one gives a histogram (default 64 to 1MiB)",
+		func(ctx context.Context) error { return c.lat(ctx, o, c.sizesOr(latSizes...)) })
+	cmd.Use, cmd.Short = "lat HOST[:PORT]", "Measure the round trip for each size"
+	cmd.Example = "  rxdping lat 192.0.2.1\n  rxdping lat -s 8 --op read -c 1e5 192.0.2.1"
+	cmd.Flags().VarP(countValue(&o.Count, 1, maxCount), "count", "c", "stop each size after N round trips")
+	cmd.Flags().VarP(durationValue(&o.Duration, time.Millisecond), "time", "t", "stop each size after this long (default 500ms, without -c)")
+	return cmd
+}
+
+type latencyJSON struct {
+	Size int `json:"size"`
+	diag.Pings
+	Histogram []diag.Bucket `json:"histogram,omitempty"`
+}
+
+func (c *client) lat(ctx context.Context, o diag.PingOptions, sizes []int) (err error) {
+	out := c.out
+	c.heading("%ss, one at a time; times are full round trips", c.noun)
+	o.Warmup, o.Flood, o.Interval = latWarmup, true, diag.Forever
+	if o.Count == 0 {
+		o.Duration = cmp.Or(o.Duration, latTime)
+	}
+	var total diag.Counts
+	for i, size := range sizes {
+		row := latencyJSON{Size: size}
+		row.Pings, err = c.Ping(ctx, c.testOf(row.Size, latWindow, latBytes), o)
+		total.Add(row.Counts)
+		if row.Received == 0 {
+			if ctx.Err() != nil && i > 0 {
+				err = nil // interrupted between two sizes
+			}
+			break
+		}
+		if i == 0 {
+			out.sum.Times = row.Times
+			out.printf(latColumns, "size", "trips", "min µs", "p50 µs", "p99 µs", "p99.9 µs", "max µs", troubleHeading)
+		}
+		out.printf(latColumns, sizeText(row.Size), fmt.Sprint(row.Received),
+			figure(row.Min), figure(row.P50), figure(row.P99), figure(row.P999), figure(row.Max), out.troubleColumns(row.Trouble))
+		if len(sizes) == 1 {
+			row.Histogram = row.Buckets(histogramRows)
+			out.printHistogram(row.Histogram)
+		}
+		out.event("latency", row)
+		if err != nil || ctx.Err() != nil {
+			break
+		}
+	}
+	c.count(total, &diag.Limit{By: diag.LimitRoundTrip})
+	return err
+}
+
+func (p *printer) printHistogram(buckets []diag.Bucket) {
+	most := slices.MaxFunc(buckets, func(a, b diag.Bucket) int { return cmp.Compare(a.Count, b.Count) }).Count
+	p.printf("\n%9s%9s\n", "up to µs", "trips")
+	for _, b := range buckets {
+		bar := strings.Repeat("#", int(divideUp(b.Count*histogramWidth, most))) // rounded up, so that the tail shows
+		p.printf("%9s%9d  %s\n", figure(b.UpTo), b.Count, p.paint(cyan, bar))
 	}
 }

@@ -21,7 +21,7 @@ const plainProvider, rxdProvider = "udp", "udp;ofi_rxd"
 
 type pingpongFlags struct {
 	pingpong.Options
-	capture                      endpointFlags
+	endpointFlags
 	serverPort                   int
 	provider, endpoint, transmit string
 	size, domain                 string
@@ -30,7 +30,7 @@ type pingpongFlags struct {
 
 func pingpongCommand(out *printer) *cobra.Command {
 	f := pingpongFlags{transmit: "msg"}
-	f.Iterations, f.Timeout = 10, 10*time.Second
+	f.out, f.Iterations, f.Timeout = out, 10, 10*time.Second
 	cmd := &cobra.Command{
 		Use:   "pingpong [HOST]",
 		Short: "Stand in for either end of libfabric's fi_pingpong",
@@ -39,13 +39,9 @@ server. The two ends do not exchange their options, so give both the same. As in
 fi_pingpong, usec/xfer is half a round trip.`,
 		Example: `  rxdping pingpong -p "udp;ofi_rxd" -e rdm -c -S all
   fi_pingpong -p "udp;ofi_rxd" -e rdm -c -S all 192.0.2.1`,
-		Args: takes(0, 1, "at most one host"),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := f.complete(cmd.Context(), args); err != nil {
-				return err
-			}
-			return f.run(cmd.Context(), out)
-		},
+		Args:    takes(0, 1, "at most one host"),
+		PreRunE: func(cmd *cobra.Command, args []string) error { return f.complete(cmd.Context(), args) },
+		RunE:    func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), out) },
 	}
 	flags := cmd.Flags()
 	flags.VarP(choiceValue(&f.provider, plainProvider, rxdProvider, "ofi_rxd"), "provider", "p", `udp or "udp;ofi_rxd" (default: the one that has the endpoint type)`)
@@ -61,17 +57,9 @@ fi_pingpong, usec/xfer is half a round trip.`,
 	flags.BoolVarP(&f.IPv6, "ipv6", "6", false, "use IPv6")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "say on standard error what the run will do")
 	flags.VarP(durationValue(&f.Timeout, time.Millisecond), "timeout", "W", "how long to wait for the other end, once it has connected")
-	f.capture.registerCapture(flags)
+	f.registerCapture(flags)
 	f.Port = pingpong.DefaultPort
 	return cmd
-}
-
-func parseLocalAddress(s string) (netip.Addr, error) {
-	ip, err := netip.ParseAddr(s)
-	if err != nil {
-		return ip, errors.New("want a local address, such as 192.0.2.1")
-	}
-	return ip, nil
 }
 
 // complete turns fi_pingpong's options into ours.
@@ -107,7 +95,7 @@ func (f *pingpongFlags) complete(ctx context.Context, args []string) (err error)
 		}
 		f.Server, f.Port, f.IPv6 = ip, cmp.Or(f.serverPort, pingpong.DefaultPort), ip.Is6()
 	}
-	return cmp.Or(f.bindToInterface(), f.capture.check())
+	return cmp.Or(f.bindToInterface(), f.check())
 }
 
 // bindToInterface is -d, which -s overrides.
@@ -115,16 +103,25 @@ func (f *pingpongFlags) bindToInterface() error {
 	if f.domain == "" || f.Bind.IsValid() {
 		return nil
 	}
-	nics, err := diag.Interfaces(f.domain)
+	nics, err := findInterfaces(f.domain)
 	if err != nil {
 		return fmt.Errorf("-d/--domain: %w", err)
 	}
-	for _, f.Bind = range nics[0].Addrs {
+	ips, err := addressesOf(nics[0])
+	for _, f.Bind = range ips {
 		if f.Bind.Is6() == f.IPv6 && !f.Bind.IsLinkLocalUnicast() {
 			return nil
 		}
 	}
-	return fmt.Errorf("-d/--domain: %s has no address of this family", f.domain)
+	return cmp.Or(err, fmt.Errorf("-d/--domain: %s has no address of this family", f.domain))
+}
+
+func parseLocalAddress(s string) (netip.Addr, error) {
+	ip, err := netip.ParseAddr(s)
+	if err != nil {
+		return ip, errors.New("want a local address, such as 192.0.2.1")
+	}
+	return ip, nil
 }
 
 type pingpongJSON struct {
@@ -136,7 +133,7 @@ type pingpongJSON struct {
 }
 
 func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
-	f.Driver, err = f.capture.tap(out, nil)
+	f.Driver, err = f.tap(nil)
 	if err != nil {
 		return err
 	}
@@ -148,9 +145,7 @@ func (f *pingpongFlags) run(ctx context.Context, out *printer) (err error) {
 	f.Listening = func(addr netip.AddrPort) {
 		began = true
 		out.printf("listening on TCP %v\n", addr)
-		out.event("listening", struct {
-			Addr string `json:"addr"`
-		}{addr.String()})
+		out.event("listening", map[string]netip.AddrPort{"addr": addr})
 	}
 	total := new(diag.Counts)
 	out.sum.Counts = total

@@ -25,6 +25,7 @@ type printer struct {
 	columns          int // of the terminal; zero without one
 	localHost        string
 	err              error // the first that writing gave
+	headed           bool  // whether a heading has been printed
 
 	// A command adds to these, for finish.
 	sum        summaryJSON
@@ -46,25 +47,33 @@ func newPrinter(stdout, stderr io.Writer) *printer {
 	return p
 }
 
-func (p *printer) write(b []byte) {
-	if _, err := p.stdout.Write(b); err != nil {
-		p.err = cmp.Or(p.err, err)
-	}
+func (p *printer) write(format string, args ...any) {
+	_, err := fmt.Fprintf(p.stdout, format, args...)
+	p.err = cmp.Or(p.err, err)
 }
 
 func (p *printer) printf(format string, args ...any) {
 	if !p.json {
-		p.write(fmt.Appendf(nil, format, args...))
+		p.write(format, args...)
 	}
 }
 
-// field prints a line of a summary.
+// field prints a line of a summary, unless it has nothing to say.
 func (p *printer) field(name, format string, args ...any) {
 	const nameWidth = 14
-	p.printf("%s", decode.WrapText(fmt.Sprintf("%-*s", nameWidth, name), nameWidth, fmt.Sprintf(format, args...)))
+	if text := fmt.Sprintf(format, args...); text != "" {
+		p.printf("%s", decode.WrapText(fmt.Sprintf("%-*s", nameWidth, name), nameWidth, text))
+	}
 }
 
-func (p *printer) heading(text string) { p.printf("%s", decode.WrapText("", 2, p.paint(bold, text))) }
+// heading starts a section, with a blank line after the one before.
+func (p *printer) heading(format string, args ...any) {
+	if p.headed {
+		p.printf("\n")
+	}
+	p.headed = true
+	p.printf("%s", decode.WrapText("", 2, p.paint(bold, fmt.Sprintf(format, args...))))
+}
 
 // complain prints an error or a warning.
 func (p *printer) complain(prefix, text string) {
@@ -89,7 +98,7 @@ func (p *printer) eventAt(at time.Time, kind string, fields any) {
 	}
 	line, _ := json.Marshal(stampJSON{kind, timeText(at), p.localHost}) // strings always encode
 	// Join the two objects: drop the closing brace of one, and the opening brace of the other.
-	p.write(fmt.Appendf(nil, "%s,%s\n", line[:len(line)-1], rest[1:]))
+	p.write("%s,%s\n", line[:len(line)-1], rest[1:])
 }
 
 // finish closes the files and prints the last JSON object, whatever became of the
@@ -112,6 +121,7 @@ func (p *printer) finish(err error) error {
 type style string
 
 const (
+	plain  style = ""
 	bold   style = "1"
 	red    style = "31"
 	yellow style = "33"
@@ -119,7 +129,7 @@ const (
 )
 
 func (p *printer) paint(s style, text string) string {
-	if !p.colour {
+	if !p.colour || s == plain {
 		return text
 	}
 	return "\x1b[" + string(s) + "m" + text + "\x1b[0m"
@@ -133,3 +143,93 @@ func (p *printer) trouble(width int, n uint64) string {
 	}
 	return p.paint(yellow, text)
 }
+
+// These are the groups of keys in --json, which docs/rxdping.md promises to
+// scripts: add to them, and never rename. The same goes for the results of package
+// diag. A group that is nil is left out.
+
+// stampJSON starts every object.
+type stampJSON struct {
+	Type      string `json:"type"`
+	Time      string `json:"time"`
+	LocalHost string `json:"local_host"`
+}
+
+type summaryJSON struct {
+	Version       string `json:"version"`
+	ServerVersion string `json:"server_version,omitempty"`
+	*setupJSON
+	Link         string       `json:"link,omitempty"`
+	LinkFallback string       `json:"link_fallback,omitempty"`
+	Seconds      diag.Seconds `json:"seconds,omitempty"`
+	*diag.Counts
+	*diag.Times
+	*diag.Rate
+	*diag.Limit
+	*diag.Load
+	*diag.Trouble
+	*endsJSON
+	*servedJSON
+	*hostsJSON
+	*meshJSON
+	Interfaces int    `json:"interfaces,omitempty"`
+	Secret     string `json:"secret,omitempty"`
+	Error      string `json:"error,omitempty"`
+}
+
+type setupJSON struct {
+	Peer      string  `json:"peer"`
+	Op        diag.Op `json:"op"`
+	Wire      string  `json:"wire"`
+	Encrypted bool    `json:"encrypted"`
+	Verify    bool    `json:"verify"`
+}
+
+type startJSON struct {
+	*setupJSON
+	Link    string `json:"link"`
+	Version string `json:"version"`
+}
+
+type endsJSON struct {
+	Packets      uint64            `json:"packets"`
+	Server       *serverJSON       `json:"server,omitempty"`
+	Paths        []pathJSON        `json:"paths,omitempty"`
+	LinkCounters map[string]uint64 `json:"link_counters,omitempty"`
+}
+
+// serverJSON is the server's part of the totals.
+type serverJSON struct {
+	Link string `json:"link"`
+	diag.Trouble
+}
+
+type pathJSON struct {
+	Rail       int         `json:"rail"`
+	Remote     string      `json:"remote"`
+	Up         bool        `json:"up"`
+	RTT        diag.Micros `json:"rtt_us"`
+	MaxPayload int         `json:"max_payload"`
+	BytesSent  uint64      `json:"bytes_sent"`
+	Fallback   string      `json:"fallback,omitempty"`
+}
+
+type servedJSON struct {
+	Tests  int `json:"tests"`
+	Failed int `json:"failed_tests"`
+}
+
+func (s *summaryJSON) setReport(r diag.Report) {
+	s.Link, s.LinkFallback, s.Trouble = r.Link.Name, r.Link.Fallback, new(r.Total())
+	s.ServerVersion = r.ServerVersion
+	s.endsJSON = &endsJSON{Packets: r.Client.Packets, LinkCounters: r.Extra}
+	if r.Server != nil {
+		s.Server = &serverJSON{r.Server.Link, r.Server.Trouble}
+	}
+	for _, p := range r.Paths {
+		s.Paths = append(s.Paths, pathJSON{p.Rail, p.Remote.String(), p.Up, diag.InMicros(p.RTT), p.MaxPayload, p.BytesSent, p.Fallback})
+	}
+}
+
+// timeText gives a time in RFC 3339's form, in UTC so that the logs of many hosts sort together.
+func timeText(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000Z") }

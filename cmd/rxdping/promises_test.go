@@ -27,7 +27,7 @@ func TestPromises(t *testing.T) {
 	for kind, fields := range map[string]any{
 		"summary": summaryJSON{}, "start": startJSON{}, "reply": replyJSON{}, "lost": lostJSON{},
 		"latency": latencyJSON{}, "interval": diag.Span{}, "stream": diag.Span{}, "listening": listeningJSON{},
-		"test": diag.Served{}, "interface": diag.Interface{}, "pingpong": pingpongJSON{},
+		"test": diag.Served{}, "interface": interfaceJSON{}, "pingpong": pingpongJSON{},
 		"host": hostJSON{}, "mesh": meshRow{}, "mesh_request": diag.MeshServed{}, "refused": diag.Refusal{},
 	} {
 		p.addType("json "+kind, reflect.TypeFor[stampJSON]())

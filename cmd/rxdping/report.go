@@ -26,7 +26,7 @@ var limitMeanings = map[rxd.Limit]string{
 	diag.LimitNetwork:   "a bottleneck on the path queued or dropped the datagrams",
 }
 
-var signalMeanings = map[string]string{"ecn": "ECN marks", "loss": "lost packets"}
+var signalMeanings = strings.NewReplacer("ecn", "ECN marks", "loss", "lost packets")
 
 func describeLimit(l *diag.Limit) string {
 	text, meaning := strings.ReplaceAll(string(l.By), "_", " "), limitMeanings[l.By]
@@ -36,70 +36,52 @@ func describeLimit(l *diag.Limit) string {
 	if l.By == diag.LimitRoundTrip && l.Share > 0 {
 		meaning = "--window was full, and waited for the server's answers"
 	}
-	var signals []string
-	for _, signal := range l.Signals {
-		signals = append(signals, signalMeanings[signal])
-	}
-	if signals != nil {
-		meaning = "congestion control, which saw " + strings.Join(signals, " and ")
+	if l.Signals != nil {
+		meaning = "congestion control, which saw " + signalMeanings.Replace(strings.Join(l.Signals, " and "))
 	}
 	return text + ": " + meaning
 }
 
 // printReport prints what reliability hid. The limit may be nil.
 func (p *printer) printReport(r diag.Report, limit *diag.Limit) {
-	if r.ServerVersion != "" {
-		p.field("server", "rxdping %s", r.ServerVersion)
-	}
-	link := describeLink(r.Link)
+	link, total, own := describeLink(r.Link), r.Total(), r.Client
 	if r.Server != nil {
 		link += "; the server's is " + r.Server.Link
 	}
-	p.field("link", "%s", link)
-	if r.Link.Fallback != "" {
-		p.field("fallback", "%s", diag.Printable(r.Link.Fallback))
+	if r.ServerVersion != "" {
+		p.field("server", "rxdping %s", r.ServerVersion)
 	}
+	p.field("link", "%s", link)
+	p.field("fallback", "%s", diag.Printable(r.Link.Fallback))
 	for _, path := range r.Paths {
 		p.field("path", "%s", describePath(path, len(r.Paths) > 1))
 	}
-
-	total := r.Total()
-	count := func(name string, of func(diag.Trouble) uint64) {
-		text := p.trouble(0, of(total))
-		if r.Server != nil && of(total) > 0 {
-			text += fmt.Sprintf(" (client %d, server %d)", of(r.Client.Trouble), of(r.Server.Trouble))
+	count := func(name string, total, own uint64) {
+		text := p.trouble(0, total)
+		if r.Server != nil && total > 0 {
+			text += fmt.Sprintf(" (client %d, server %d)", own, total-own)
 		}
 		p.field(name, "%s", text)
 	}
-	count("resends", func(c diag.Trouble) uint64 { return c.Retransmits })
-	count("  needless", func(c diag.Trouble) uint64 { return c.Needless })
-	if total.ECNMarks > 0 {
-		count("ECN marks", func(c diag.Trouble) uint64 { return c.ECNMarks })
-	}
-	count("socket drops", func(c diag.Trouble) uint64 { return c.SocketDrops })
+	count("resends", total.Retransmits, own.Retransmits)
+	count("  needless", total.Needless, own.Needless)
+	count("ECN marks", total.ECNMarks, own.ECNMarks)
+	count("socket drops", total.SocketDrops, own.SocketDrops)
 	p.field("other drops", "%s", cmp.Or(describeCounts(total.Drops), "0"))
-	if extra := describeCounts(r.Extra); extra != "" {
-		p.field("link counts", "%s", extra)
-	}
-
+	p.field("link counts", "%s", describeCounts(r.Extra))
 	if limit == nil {
 		return
 	}
 	p.field("limited by", "%s", describeLimit(limit))
-	if tip := diag.BufferAdvice(r.Link); tip != "" && (limit.By == rxd.LimitReceiver || total.SocketDrops > 0) {
-		p.field("to tune", "%s", tip)
+	if limit.By == rxd.LimitReceiver || total.SocketDrops > 0 {
+		p.field("to tune", "%s", bufferAdvice(r.Link))
 	}
 }
 
+var onOff = map[bool]string{true: "on", false: "off"}
+
 func describeLink(l udpx.LinkInfo) string {
-	var has []string
-	if l.GSO {
-		has = append(has, "GSO")
-	}
-	if l.GRO {
-		has = append(has, "GRO")
-	}
-	return fmt.Sprintf("%s (%s)", l.Name, strings.Join(append(has, "receive buffer "+sizeText(l.RecvBuffer)), ", "))
+	return fmt.Sprintf("%s (GSO %s, GRO %s, receive buffer %s)", l.Name, onOff[l.GSO], onOff[l.GRO], sizeText(l.RecvBuffer))
 }
 
 func describePath(p rxd.PathStats, ofSeveral bool) string {
@@ -157,17 +139,22 @@ func figure[T ~float64](v T) string {
 	return strconv.FormatFloat(float64(v), 'f', decimals, 64)
 }
 
-// printCounts prints how many operations were sent and how many arrived.
-func (p *printer) printCounts(c diag.Counts, verified bool) {
-	text := fmt.Sprintf("%d sent, %d received", c.Sent, c.Received)
-	if c.Received < c.Sent {
-		text += ", " + p.paint(red, figure(100*float64(c.Sent-c.Received)/float64(c.Sent))+"% lost")
+// count adds a test to the summary, and prints how many operations were sent and how many arrived.
+func (c *client) count(n diag.Counts, limit *diag.Limit) {
+	c.out.sum.Add(n)
+	c.out.sum.Limit = limit
+	text := fmt.Sprintf("%d sent, %d received", n.Sent, n.Received)
+	switch {
+	case n.Sent == 0 && n.Received == 0:
+		return
+	case n.Received < n.Sent:
+		text += ", " + c.out.paint(red, figure(100*float64(n.Sent-n.Received)/float64(n.Sent))+"% lost")
 	}
-	if c.Corrupt > 0 {
-		text += ", " + p.paint(red, fmt.Sprint(c.Corrupt, " corrupt"))
-	} else if verified && c.Received > 0 {
+	if n.Corrupt > 0 {
+		text += ", " + c.out.paint(red, fmt.Sprint(n.Corrupt, " corrupt"))
+	} else if c.test.Verify && n.Received > 0 {
 		text += ", all verified"
 	}
-	p.printf("\n")
-	p.field("operations", "%s", text)
+	c.out.printf("\n")
+	c.out.field("operations", "%s", text)
 }

@@ -5,12 +5,20 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
-	"github.com/udpfab/udpfab/udpx"
+	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/metrics"
+	"github.com/udpfab/udpfab/rxd"
 )
 
 // endpointMemory is what a server takes beside its tests.
@@ -21,10 +29,16 @@ type serveFlags struct {
 	diag.ServerConfig
 	quiet   bool
 	metrics string
+
+	// The log goes through lines to the goroutine that prints it.
+	served  servedJSON
+	lines   chan func()
+	omitted atomic.Int64
 }
 
 func serveCommand(out *printer) *cobra.Command {
-	f := serveFlags{ServerConfig: diag.ServerConfig{MaxTime: diag.DefaultMaxTime}}
+	f := &serveFlags{lines: make(chan func(), logBacklog)}
+	f.out, f.MaxTime, f.Log = out, diag.DefaultMaxTime, f.log
 	cmd := &cobra.Command{
 		Use:   "serve [ADDR]",
 		Short: "Answer clients",
@@ -34,15 +48,12 @@ Anyone who can reach the port may run one, unless --secret-file or --cert admits
 only holders of the secret or of a certificate. They can also ask for a mesh.`,
 		Example: "  rxdping serve\n  rxdping serve --secret-file secret 192.0.2.1:9000",
 		Args:    takes(0, 1, "at most one address, such as :7471"),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			return f.serve(cmd.Context(), out, append(args, "")[0])
-		},
+		RunE:    func(cmd *cobra.Command, args []string) error { return f.serve(cmd.Context(), append(args, "")[0]) },
 	}
 	flags := cmd.Flags()
 	f.register(flags)
 	f.registerInterfaces(flags)
-	flags.Var(value[int64]{&f.Memory, "SIZE", func(s string) (int64, error) { return parseSize(s, 1<<20, 1<<40) }},
-		"max-memory", "what all tests together may take; one host gets half (default 1GiB)")
+	flags.Var(sizeValue(&f.Memory, 1<<20, 1<<40), "max-memory", "what all tests together may take; one host gets half (default 1GiB)")
 	flags.Var(durationValue(&f.MaxTime, time.Second), "max-time", "the longest that a test may run")
 	flags.Var(textValue(&f.metrics, "ADDR", "a TCP address, such as :9471"), "metrics", "serve Prometheus metrics over HTTP, at ADDR/metrics")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print no line for each test; refused clients still get one")
@@ -59,8 +70,8 @@ type listeningJSON struct {
 	Metrics   string `json:"metrics,omitempty"`
 }
 
-func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) (err error) {
-	f.Endpoint, err = f.open(out)
+func (f *serveFlags) serve(ctx context.Context, arg string) (err error) {
+	f.Endpoint, err = f.open()
 	if err != nil {
 		return err
 	}
@@ -71,11 +82,9 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) (err e
 	f.MeshDriver = f.sockets(f.iface)
 	// Left alone, the collector would let the heap grow to twice what the tests may take.
 	defer limitHeap(cmp.Or(f.Memory, diag.DefaultMemory) + endpointMemory)()
-	log := &serveLog{out: out, quiet: f.quiet, lines: make(chan func(), logBacklog)}
-	f.Log = log.add
 	var scrapes net.Listener
 	if f.metrics != "" {
-		scrapes, err = listenForMetrics(f.metrics)
+		scrapes, err = net.Listen("tcp", number.ReplaceAllString(f.metrics, ":$0")) // A number alone is a port.
 		if err != nil {
 			return fmt.Errorf("--metrics: %w", err)
 		}
@@ -85,47 +94,98 @@ func (f *serveFlags) serve(ctx context.Context, out *printer, arg string) (err e
 	if err != nil {
 		return err
 	}
+	out, link := f.out, server.Report().Link
+	text := fmt.Sprintf("rxdping %s listening on %v over %s%s", diag.Version(), link.LocalAddr, describeLink(link), f.describeWire())
 	if scrapes != nil {
 		f.metrics = scrapes.Addr().String()
-		go serveMetrics(scrapes, server.Endpoint())
-	}
-	f.printListening(out, server.Report().Link)
-	if addr := server.Endpoint().LocalAddr(); !f.encrypted() && !addr.Addr().IsLoopback() && f.link != "shm" {
-		out.warnf("anyone who can reach UDP port %d can run tests, and so fill this host's link; --secret-file or --cert admits only your clients", addr.Port())
-	}
-
-	go func() {
-		defer close(log.lines)
-		err = server.Serve(ctx)
-	}()
-	for printLine := range log.lines {
-		printLine()
-	}
-	if n := log.omitted.Load(); n > 0 {
-		out.warnf("%d lines were left out, because the output was read too slowly", n)
-	}
-
-	report := server.Report()
-	out.printf("\n")
-	out.field("tests", "%d, of which %d failed or were refused", log.served.Tests, log.served.Failed)
-	out.printReport(report, nil)
-	out.sum.servedJSON = &log.served
-	out.sum.setReport(report)
-	return err
-}
-
-func (f *serveFlags) printListening(out *printer, link udpx.LinkInfo) {
-	text := fmt.Sprintf("rxdping %s listening on %v over %s, %s wire", diag.Version(), link.LocalAddr, describeLink(link), f.wire)
-	if f.encrypted() {
-		text += ", encrypted"
-	}
-	if f.metrics != "" {
 		text += "; metrics at http://" + f.metrics + "/metrics"
+		go serveMetrics(scrapes, server.Endpoint())
 	}
 	if link.Fallback != "" {
 		text += "; fallback: " + diag.Printable(link.Fallback)
 	}
-	out.printLogLine(time.Now(), text, "listening", listeningJSON{
-		link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(), f.metrics,
-	})
+	f.logLine(text, "listening", listeningJSON{link.LocalAddr.String(), link.Name, link.Fallback, f.wire, f.encrypted(), diag.Version(), f.metrics})()
+	if !f.encrypted() && !link.LocalAddr.Addr().IsLoopback() && f.link != "shm" {
+		out.warnf("anyone who can reach UDP port %d can run tests, and so fill this host's link; --secret-file or --cert admits only your clients", link.LocalAddr.Port())
+	}
+
+	go func() {
+		defer close(f.lines)
+		err = server.Serve(ctx)
+	}()
+	for printLine := range f.lines {
+		printLine()
+	}
+	if n := f.omitted.Load(); n > 0 {
+		out.warnf("%d lines were left out, because the output was read too slowly", n)
+	}
+
+	out.printf("\n")
+	out.field("tests", "%d, of which %d failed or were refused", f.served.Tests, f.served.Failed)
+	out.printReport(server.Report(), nil)
+	out.sum.servedJSON = &f.served
+	out.sum.setReport(server.Report())
+	return err
+}
+
+// logBacklog is how many lines may wait for a slow reader of the output. More
+// are left out, so that the reader never holds up a client.
+const logBacklog = 4096
+
+// verdicts go by whether it was the client that ended a handshake.
+var verdicts = map[bool]string{false: "refused: ", true: "the client gave up: "}
+
+// log takes an event of the server's.
+func (f *serveFlags) log(event any) {
+	var kind, text string
+	switch e := event.(type) {
+	case diag.Served:
+		f.served.Tests++
+		kind, text = "test", fmt.Sprintf("%v: %s", e.Client, describeTest(e))
+		if e.Error != "" {
+			f.served.Failed++
+			text += ": " + f.out.paint(red, e.Error)
+		}
+	case diag.MeshServed:
+		kind, text = "mesh_request", fmt.Sprintf("%v: mesh, pinged %s", e.Client, decode.Count(e.Peers, "server"))
+	case diag.Refusal:
+		kind, text = "refused", fmt.Sprintf("%v: %s", e.Client, f.out.paint(red, verdicts[e.GaveUp]+e.Reason))
+	}
+	if f.quiet && kind != "refused" {
+		return
+	}
+	select {
+	case f.lines <- f.logLine(text, kind, event):
+	default:
+		f.omitted.Add(1)
+	}
+}
+
+// logLine returns a function that prints a line with the present time.
+func (f *serveFlags) logLine(text, kind string, fields any) func() {
+	now := time.Now()
+	return func() {
+		f.out.printf("%s %s %s\n", timeText(now), diag.Printable(f.out.localHost), text)
+		f.out.eventAt(now, kind, fields)
+	}
+}
+
+func describeTest(t diag.Served) string {
+	if t.Mode == "" {
+		return "bad request"
+	}
+	mode := strings.ReplaceAll(string(t.Mode), "_", " ")
+	return fmt.Sprintf("%s, %s of %s, %v, %s", mode, t.Op, sizeText(t.Size), t.Seconds, decode.Count(t.Retransmits, "resend"))
+}
+
+// serveMetrics answers Prometheus at /metrics until l is closed.
+func serveMetrics(l net.Listener, ep *rxd.Endpoint) {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics.NewCollector(ep))
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	const patience = 10 * time.Second
+	server := http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience}
+	_ = server.Serve(l) // It fails only once l has closed.
+	_ = server.Close()
 }

@@ -23,11 +23,8 @@ type value[T any] struct {
 
 func (v value[T]) Type() string { return v.kind }
 
-func (v value[T]) Set(s string) error {
-	x, err := v.parse(s)
-	if err == nil {
-		*v.to = x
-	}
+func (v value[T]) Set(s string) (err error) {
+	*v.to, err = v.parse(s)
 	return err
 }
 
@@ -160,13 +157,12 @@ func choiceValue[T ~string](to *T, choices ...T) value[T] {
 }
 
 func oneOf[T ~string](choices []T) string {
-	var names []string
-	for _, c := range choices {
-		names = append(names, string(c))
-	}
-	last := len(names) - 1
-	return strings.Join(names[:last], ", ") + " or " + names[last]
+	last := len(choices) - 1
+	return fmt.Sprintf("%s or %s", strings.Join(strings.Fields(listText(choices[:last])), ", "), choices[last])
 }
+
+// listText returns the items with a space between each two.
+func listText[T any](items []T) string { return strings.Trim(fmt.Sprint(items), "[]") }
 
 // textValue refuses an empty value, which is how an unset shell variable
 // arrives, and would otherwise pass for a flag that was not given.
@@ -177,4 +173,31 @@ func textValue(to *string, kind, example string) value[string] {
 		}
 		return s, nil
 	}}
+}
+
+// parseDSCP takes a number in decimal or with 0x, or a name of RFC 2474, 2597, 3246 or 8622.
+func parseDSCP(s string) (int, error) {
+	s, base := strings.ToLower(strings.TrimSpace(s)), 10
+	switch {
+	case s == "ef":
+		return 46, nil
+	case s == "le":
+		return 1, nil
+	case dscpClass.MatchString(s): // The class takes the high three bits, and the precedence for dropping the next two.
+		s += "0"
+		return int(s[2]-'0')<<3 | int(s[3]-'0')<<1, nil
+	case strings.HasPrefix(s, "0x"):
+		s, base = s[len("0x"):], 16
+	}
+	code, err := strconv.ParseUint(s, base, 6)
+	if err != nil {
+		return 0, errors.New("want a code point from 0 to 63, or a name such as af31, cs5 or ef")
+	}
+	return int(code), nil
+}
+
+var dscpClass = regexp.MustCompile(`^(cs[0-7]|af[1-4][1-3])$`)
+
+func sizeValue(to *int64, least, most int64) value[int64] {
+	return value[int64]{to, "SIZE", func(s string) (int64, error) { return parseSize(s, least, most) }}
 }

@@ -2,6 +2,7 @@ package diag
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"sync"
@@ -114,6 +115,11 @@ func (c *Client) Close() {
 	closing.Wait()
 }
 
+// Silent reports whether a test failed without one packet coming back.
+func (c *Client) Silent(err error) bool {
+	return errors.As(err, new(PeerError)) && !c.Report().Client.heard()
+}
+
 // eachFlow runs step on the flows at once. The first error stops the others.
 func eachFlow(ctx context.Context, flows []*flow, step func(context.Context, *flow) error) error {
 	running, ctx := errgroup.WithContext(ctx)
@@ -138,12 +144,10 @@ func (c *Client) end(ctx context.Context, flows []*flow) (*Counters, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	server := *flows[0].ended()
-	for _, f := range flows[1:] {
-		// The server's drops are those of its whole port, so each flow reports the same ones.
-		theirs := *f.ended()
-		theirs.SocketDrops, theirs.Drops = 0, nil
-		server = server.plus(1, &theirs)
+	var server Counters
+	for _, f := range flows {
+		server.SocketDrops, server.Drops = 0, nil // These are of its whole port, so each flow reports the same ones.
+		server = f.ended().plus(1, &server)
 	}
 	c.server = new(server.plus(1, c.server))
 	return &server, nil
@@ -151,3 +155,109 @@ func (c *Client) end(ctx context.Context, flows []*flow) (*Counters, error) {
 
 // unanswered is the error of a test that was stopped before it could begin.
 func (c *Client) unanswered() error { return PeerErrorf("no answer from %v", c.cfg.Server.Addr) }
+
+const (
+	// sampleEvery is how often a stream's session is looked at. The server's reads
+	// and writes bring the client no completions, so nothing else shows that the
+	// last of them has come.
+	sampleEvery = 10 * time.Millisecond
+	// A silence is an outage once it has lasted both minOutage and
+	// outageRoundTrips. Recovery from ordinary loss takes less.
+	minOutage        = 250 * time.Millisecond
+	outageRoundTrips = 4
+)
+
+// A flow is one of a client's endpoints, and what its path has shown in a stream.
+type flow struct {
+	transport
+	outages outageClock
+	rtt     rttSamples
+}
+
+// runUntil keeps the test going until the given time, or until done reports true.
+func (f *flow) runUntil(ctx context.Context, until time.Time, done func() bool) (err error) {
+	for now := time.Now(); err == nil && !done() && now.Before(until); now = time.Now() {
+		err = runFor(ctx, min(sampleEvery, until.Sub(now)), f.turn, done)
+		p := f.pulse()
+		if p.heard != f.outages.last.heard {
+			f.rtt.add(p)
+		}
+		f.outages.advance(time.Since(now), p)
+	}
+	return err
+}
+
+// end waits until the test is over. The transport notices a dead server, so
+// this only gives up on a live one that moves no data.
+func (f *flow) end(ctx context.Context, cfg ClientConfig) error {
+	const keepAlives = 16 << 10 // more bytes than an idle session moves in that time
+	patience, over := patienceFor(cfg.Timeout), func() bool { return f.ended() != nil }
+	f.stop()
+	for {
+		before := f.pulse().moved
+		if err := f.runUntil(ctx, time.Now().Add(patience), over); err != nil || over() {
+			return err
+		}
+		if f.pulse().moved-before < keepAlives {
+			return stalled(cfg.Server, patience)
+		}
+	}
+}
+
+// A pulse is the state of the path to the server.
+type pulse struct {
+	heard, moved  uint64        // packets received so far, and bytes in both directions
+	rtt, leastRTT time.Duration // zero if unknown
+	unanswered    time.Duration // how long the server has owed an ack
+}
+
+// rttSamples sum up the round trips that were seen during a stream.
+type rttSamples struct {
+	Count int           `json:"count"`
+	Sum   time.Duration `json:"sum_ns"`
+	Least time.Duration `json:"least_ns"`
+}
+
+func (s *rttSamples) add(p pulse) {
+	if p.rtt > 0 {
+		*s = s.plus(1, rttSamples{1, p.rtt, p.leastRTT})
+	}
+}
+
+func (s rttSamples) plus(sign int, t rttSamples) rttSamples {
+	if s.Least == 0 || t.Least > 0 && t.Least < s.Least {
+		s.Least = t.Least
+	}
+	return rttSamples{s.Count + sign*t.Count, s.Sum + time.Duration(sign)*t.Sum, s.Least}
+}
+
+func (s rttSamples) mean() time.Duration { return s.Sum / time.Duration(max(s.Count, 1)) }
+
+// An outageClock adds up the silences that are long enough to be outages.
+type outageClock struct {
+	pause   time.Duration // between a paced stream's operations, when silence is normal
+	last    pulse
+	silence time.Duration // since the last packet
+	past    time.Duration // the outages that are over
+}
+
+// advance takes note of a pulse, read the given time after the one before.
+func (c *outageClock) advance(elapsed time.Duration, p pulse) {
+	// A server that cannot hear us may still be heard. The count falls to zero when the session ends.
+	heard := p.heard > c.last.heard && p.unanswered < max(minOutage/2, 2*p.rtt)
+	// The packet that ends a silence may show that the round trip was that long.
+	c.last = p
+	if heard {
+		c.past, c.silence = c.total(), 0
+		return
+	}
+	// If this process was stopped, it cannot tell whether the server was silent.
+	c.silence += min(elapsed, minOutage/2)
+}
+
+func (c *outageClock) total() time.Duration {
+	if silence := c.silence - c.pause; silence >= max(minOutage, outageRoundTrips*c.last.rtt) {
+		return c.past + silence
+	}
+	return c.past
+}

@@ -16,7 +16,13 @@ type Micros float64
 // InMicros converts a duration.
 func InMicros(d time.Duration) Micros { return Micros(d) / 1e3 }
 
-func (m Micros) String() string { return decode.Duration(time.Duration(m * 1e3)) }
+// String gives a dash for zero, which stands for a time that is not known.
+func (m Micros) String() string {
+	if m == 0 {
+		return "-"
+	}
+	return Seconds(m / 1e6).String()
+}
 
 // Seconds is a time in seconds.
 type Seconds float64
@@ -24,7 +30,7 @@ type Seconds float64
 // InSeconds converts a duration, to the microsecond.
 func InSeconds(d time.Duration) Seconds { return Seconds(d.Microseconds()) / 1e6 }
 
-func (s Seconds) String() string { return Micros(s * 1e6).String() }
+func (s Seconds) String() string { return decode.Duration(time.Duration(s * 1e9)) }
 
 // A Tally counts one end's operations in a test.
 type Tally struct {
@@ -62,6 +68,9 @@ type Trouble struct {
 
 // Lost returns how many packets were sent again because they had not arrived.
 func (t Trouble) Lost() uint64 { return t.Retransmits - min(t.Retransmits, t.Needless) }
+
+// heard reports whether any packet has come to the end.
+func (c Counters) heard() bool { return c.Packets > c.Sent }
 
 // Counters describe the traffic of one end.
 type Counters struct {
@@ -115,9 +124,6 @@ type Report struct {
 
 	ServerVersion string // empty if the server has not told it
 }
-
-// Answered reports whether any packet has come back.
-func (r Report) Answered() bool { return r.Client.Packets > r.Client.Sent }
 
 // Total returns the trouble of both ends together.
 func (r Report) Total() Trouble { return r.Client.plus(1, r.Server).Trouble }

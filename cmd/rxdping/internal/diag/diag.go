@@ -136,13 +136,6 @@ func (t Test) check() error {
 	return nil
 }
 
-// WindowFor returns the given window, or less for operations so large that it
-// would cover more than the given bytes. Two always fit, so that one can be on
-// its way while the other completes.
-func WindowFor(size, window, bytes int) int {
-	return min(window, max(2, bytes/max(size, 1)))
-}
-
 // A PeerError is a failure that lies with the other end or the network: no
 // answer, a refusal, or data that did not verify.
 type PeerError struct{ Err error }

@@ -169,7 +169,7 @@ func (l *damagingLink) Commit(t udpx.Train) {
 const damagedSize = 800
 
 func TestVerifyCatchesDamage(t *testing.T) {
-	damaging := wrapper{nil, func(l udpx.Link) udpx.Link { return &damagingLink{Link: l} }}
+	damaging := Wrapper{nil, func(l udpx.Link) udpx.Link { return &damagingLink{Link: l} }}
 	for _, c := range []struct {
 		mode     Mode
 		op       Op

@@ -61,7 +61,7 @@ func TestMeshRequestsAreBounded(t *testing.T) {
 		}
 	}
 	longest := netip.MustParseAddrPort("[fe80:1111:2222:3333:4444:5555:6666:7777%interface-name0]:65535")
-	named := meshRequest{MeshPings: MeshPings{MaxMeshCount, MaxMeshInterval, MaxMeshTimeout}}
+	named := meshRequest{MeshPings: MeshPings{MaxMeshCount, MaxMeshWait, MaxMeshWait}}
 	named.Peers = slices.Repeat([]Target{{longest, strings.Repeat("n", 253)}}, meshBatch)
 	if n := len(encodeRequest(request{Mesh: &named})); n > maxRequest {
 		t.Errorf("a request with the longest names has %d bytes", n)
@@ -129,11 +129,11 @@ func TestAMeshTellsWhichWayABlockGoes(t *testing.T) {
 	t.Parallel()
 	var client atomic.Pointer[netip.AddrPort]
 	muted, asking := encrypted, encrypted
-	muted.Driver = Wrap(nil, func(l udpx.Link) udpx.Link { return &mutedLink{Link: l, only: &client} })
-	asking.Driver = Wrap(nil, func(l udpx.Link) udpx.Link {
+	muted.Driver = Wrapper{nil, func(l udpx.Link) udpx.Link { return &mutedLink{Link: l, only: &client} }}
+	asking.Driver = Wrapper{nil, func(l udpx.Link) udpx.Link {
 		client.Store(new(l.Info().LocalAddr))
 		return l
-	})
+	}}
 	hosts := []MeshHost{
 		{Target: Target{Addr: startServer(t, ServerConfig{Endpoint: encrypted}).ep.LocalAddr()}},
 		{Target: Target{Addr: startServer(t, ServerConfig{Endpoint: muted, MeshDriver: muted.Driver}).ep.LocalAddr()}},

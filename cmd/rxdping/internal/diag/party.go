@@ -1,7 +1,9 @@
 package diag
 
 import (
+	"bytes"
 	"cmp"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -23,12 +25,12 @@ const slotCost = 1 << 10
 type party struct {
 	Test
 	Tally
-	loop    *loop
-	peer    av.Addr
-	id      uint64 // of all its operations, for Cancel
-	pattern pattern
-	region  *rxd.Region
-	peerKey uint64
+	loop         *loop
+	peer         av.Addr
+	id           uint64 // of all its operations, for Cancel
+	pattern      pattern
+	region       *rxd.Region
+	key, peerKey uint64 // of the regions
 
 	idle     []*slot // for operations to issue
 	inbound  []*slot // for the peer's messages
@@ -119,6 +121,9 @@ func (l *loop) newParty(t Test, peer av.Addr, server bool) (p *party, err error)
 	default:
 		p.region, err = l.ep.Register(make([]byte, t.Size), rxd.RemoteRead|rxd.RemoteWrite)
 	}
+	if p.region != nil {
+		p.key = p.region.Key()
+	}
 	return p, err
 }
 
@@ -132,13 +137,6 @@ func (p *party) newSlots(r role, buffers int) []*slot {
 		}
 	}
 	return slots
-}
-
-func (p *party) key() uint64 {
-	if p.region == nil {
-		return 0
-	}
-	return p.region.Key()
 }
 
 // start posts the receives and sets a stream going.
@@ -310,3 +308,31 @@ func (p *party) control(kind rxd.Kind, tag uint64, buf []byte, then handler) {
 	_, err := p.loop.ep.Post(op)
 	p.err = cmp.Or(p.err, err)
 }
+
+// Both are prime, so that neither a stale buffer nor a misplaced packet is
+// likely to hold the right bytes by chance.
+const (
+	patternShifts = 4093
+	patternPeriod = 65521
+)
+
+// A pattern is the payload of every operation of one size. Each is a window
+// on the same random bytes, one byte further on than the last, so a sender
+// fills no buffer and a receiver can still tell them apart.
+type pattern []byte
+
+func newPattern(size int) pattern {
+	p := make(pattern, size+patternShifts)
+	n, _ := rand.NewChaCha8([32]byte{}).Read(p[:min(len(p), patternPeriod)])
+	for n < len(p) {
+		n += copy(p[n:], p[:n])
+	}
+	return p
+}
+
+func patternOffset(seq uint64) uint64 { return seq % patternShifts }
+
+func (p pattern) payload(seq uint64) []byte { return p[patternOffset(seq):][:len(p)-patternShifts] }
+
+// matches reports whether b is a payload, or the start of one.
+func (p pattern) matches(seq uint64, b []byte) bool { return bytes.HasPrefix(p.payload(seq), b) }

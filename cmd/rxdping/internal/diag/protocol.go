@@ -78,21 +78,16 @@ func parseRequest(tag uint64, b []byte) (request, error) {
 }
 
 // parseReply returns a reply whose text is safe to print, or the error in it.
-func parseReply(b []byte) (reply, error) {
+func parseReply(b []byte) (*reply, error) {
 	var r reply
-	if err := json.Unmarshal(b, &r); err != nil {
-		return r, PeerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
+	err := json.Unmarshal(b, &r)
+	switch text := fmt.Sprint(r); {
+	case err != nil:
+		return nil, PeerErrorf("malformed reply from the server: %.100s", Printable(err.Error()))
+	case r.Error != "":
+		return nil, PeerErrorf("the server %s", Printable(r.Error))
+	case Printable(text) != text:
+		return nil, PeerErrorf("malformed reply from the server: it has characters that cannot be printed")
 	}
-	if r.Error != "" {
-		return r, PeerErrorf("the server %s", Printable(r.Error))
-	}
-	drops := make(map[string]uint64)
-	for reason, n := range r.Counters.Drops {
-		drops[Printable(reason)] = n
-	}
-	r.Version, r.Counters.Link, r.Counters.Drops = Printable(r.Version), Printable(r.Counters.Link), drops
-	for i := range r.Links {
-		r.Links[i].Error = Printable(r.Links[i].Error)
-	}
-	return r, nil
+	return &r, nil
 }

@@ -25,17 +25,13 @@ func stalled(server Target, patience time.Duration) error {
 	return PeerErrorf("%v has kept its session open without answering for %v", server.Addr, patience)
 }
 
-// insert returns the handle of a server.
-func (l *loop) insert(server Target) (av.Addr, error) {
-	addr := server.Addr
-	if server.Name == "" || !addr.IsValid() || addr.Port() == 0 || addr.Addr().IsUnspecified() {
-		return l.ep.AV().Insert(addr) // It says what is wrong with the address, if anything is.
-	}
-	return av.Addr((*addrtab.Table)(l.ep.AV()).InsertNamed(addrtab.Canonical(addr), server.Name)), nil
+// insert returns the handle of a server, whose address has been checked.
+func (l *loop) insert(server Target) av.Addr {
+	return av.Addr((*addrtab.Table)(l.ep.AV()).InsertNamed(addrtab.Canonical(server.Addr), server.Name))
 }
 
 // ask sends a start to a server, and waits for its started.
-func (l *loop) ask(ctx context.Context, server Target, peer av.Addr, req request, timeout time.Duration) (started reply, err error) {
+func (l *loop) ask(ctx context.Context, server Target, peer av.Addr, req request, timeout time.Duration) (started *reply, err error) {
 	limited, cancel := context.WithTimeout(ctx, patienceFor(timeout))
 	defer cancel()
 	// The receive waits for the send, so that a session that fails to open is always
@@ -50,10 +46,10 @@ func (l *loop) ask(ctx context.Context, server Target, peer av.Addr, req request
 	return started, blame(err)
 }
 
-func (l *loop) awaitReply(ctx context.Context, peer av.Addr, tag uint64) (reply, error) {
+func (l *loop) awaitReply(ctx context.Context, peer av.Addr, tag uint64) (*reply, error) {
 	e, err := l.ep.Do(ctx, control(rxd.OpRecv, tag, peer, make([]byte, maxReply)))
 	if err != nil {
-		return reply{}, blame(err)
+		return nil, blame(err)
 	}
 	return parseReply(e.Buf)
 }
@@ -84,12 +80,7 @@ func dialReliable(cfg ClientConfig) (transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	server, err := l.insert(cfg.Server)
-	if err != nil {
-		l.close()
-		return nil, err
-	}
-	return &reliable{cfg: cfg, loop: l, server: server}, nil
+	return &reliable{cfg: cfg, loop: l, server: l.insert(cfg.Server)}, nil
 }
 
 func (r *reliable) report() Report {
@@ -130,18 +121,15 @@ func (r *reliable) begin(ctx context.Context, t Test, onReply replyFunc) (err er
 	default:
 		r.region.SetCounter(r.accessed, rxd.RemoteWrite)
 	}
-	started, err := r.loop.ask(ctx, r.cfg.Server, r.server, request{Test: t, Key: r.key()}, r.cfg.Timeout)
+	started, err := r.loop.ask(ctx, r.cfg.Server, r.server, request{Test: t, Key: r.key}, r.cfg.Timeout)
 	if err != nil {
 		return err
 	}
 	r.version = started.Version
 	// This receive names the server, so it also fails if the server dies.
 	r.control(rxd.OpRecv, tagEnded, make([]byte, maxReply), func(e *cq.Entry) {
-		ended, err := parseReply(e.Buf)
-		r.err = err
-		if err == nil {
-			r.result, r.resultAt = &ended, time.Now()
-		}
+		r.result, r.err = parseReply(e.Buf)
+		r.resultAt = time.Now()
 	})
 	r.start(started.Key)
 	return nil

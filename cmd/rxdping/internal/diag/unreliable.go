@@ -72,7 +72,7 @@ func dialDatagram(cfg ClientConfig) (_ transport, err error) {
 		r.inboxes[i] = make([]byte, MaxDatagram)
 		r.repost = append(r.repost, udpx.Msg{Buf: r.inboxes[i], ID: uint64(i)})
 	}
-	r.ep, err = udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, AV: peers, Driver: wrapper{cfg.Endpoint.Driver, r.watchICMP}})
+	r.ep, err = udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, AV: peers, Driver: Wrapper{cfg.Endpoint.Driver, r.watchICMP}})
 	return r, err
 }
 
@@ -140,10 +140,7 @@ func (r *unreliable) query() {
 	now := time.Now()
 	r.silence += min(now.Sub(r.askedAt), max(r.cfg.Timeout/4, 2*queryEvery))
 	r.askedAt, r.queried = now, r.sent
-	var b [statusLen]byte
-	header{kind: kindQuery, test: r.test, seq: r.sent}.put(b[:])
-	status{SentAt: now.Sub(r.openedAt)}.put(b[:])
-	r.inject(b[:])
+	r.inject(status{SentAt: now.Sub(r.openedAt)}.datagram(header{kind: kindQuery, test: r.test, seq: r.sent}))
 }
 
 func (r *unreliable) silenceError() error {
