@@ -44,20 +44,18 @@ func (c *client) register(flags *pflag.FlagSet, sizeHelp string) {
 // command returns a command that runs test against the host in its argument.
 func (c *client) command(sizeHelp string, test func(context.Context) error) *cobra.Command {
 	cmd := &cobra.Command{
-		Args: takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
-		RunE: func(cmd *cobra.Command, args []string) error { return c.run(cmd.Context(), args[0], test) },
+		Args:    takes(1, 1, "one host, such as 192.0.2.1 or [::1]:7471"),
+		PreRunE: c.checkFlags,
+		RunE:    func(cmd *cobra.Command, args []string) error { return c.run(cmd.Context(), args[0], test) },
 	}
 	c.register(cmd.Flags(), sizeHelp)
 	c.registerInterfaces(cmd.Flags())
-	cmd.Flags().VarP(durationValue(&c.cfg.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
+	cmd.Flags().VarP(durationValue(&c.cfg.Timeout, time.Millisecond, maxDuration), "timeout", "W", "how long to wait for an answer")
 	return cmd
 }
 
 // run runs test against one host.
 func (c *client) run(ctx context.Context, host string, test func(context.Context) error) error {
-	if err := c.check(); err != nil {
-		return err
-	}
 	server, err := c.lookUp(ctx, host, c.iface, c.cfg.Timeout)
 	if err != nil {
 		return fmt.Errorf("host %q: %w", host, err)
@@ -105,7 +103,7 @@ func (c *client) measure(ctx context.Context, server diag.Target, test func(cont
 	return err
 }
 
-func (c *client) check() error {
+func (c *client) checkFlags(*cobra.Command, []string) error {
 	outside := func(least, most int) bool {
 		return slices.ContainsFunc(c.sizes, func(n int) bool { return n < least || n > most })
 	}
@@ -119,14 +117,12 @@ func (c *client) check() error {
 		return errors.New("--dgram cannot carry --secret-file or --cert: bare datagrams are not encrypted")
 	case c.wire != "native":
 		return errors.New("--dgram has no wire format: leave out --wire")
-	case c.rails != nil:
-		return errors.New("--dgram cannot use --rails: the reliable layer does the striping")
-	case c.paths > 1:
-		return errors.New("--dgram cannot use --paths: the reliable layer does the striping")
+	case c.paths > 1 || c.rails != nil:
+		return errors.New("--dgram cannot use --paths or --rails: the reliable layer does the striping")
 	case outside(diag.MinDatagram, diag.MaxDatagram):
 		return fmt.Errorf("-s/--size: with --dgram, want %d to %d bytes, such as 1400", diag.MinDatagram, diag.MaxDatagram)
 	}
-	return c.endpointFlags.check()
+	return c.check()
 }
 
 // wholeDatagram is the most that fits an Ethernet frame over both IPv4 and IPv6.

@@ -125,6 +125,7 @@ func TestUsageErrors(t *testing.T) {
 		{[]string{host, "10.0.0.256"}, `host "10.0.0.256"`},
 		{[]string{"--hosts", tempFile(t, "# none\n")}, "no host"},
 		{[]string{"mesh", host}, "two hosts"},
+		{[]string{"mesh -W 2m", host}, `--timeout "2m": outside 1ms to 1m0s`},
 		{[]string{"mesh", host, silentAddr(t)}, "--secret-file"},
 		{[]string{"mesh --secret-file", secret, host, strings.Replace(host, "127.0.0.1", "localhost", 1)}, "same server"},
 		{[]string{"bw"}, "needs one host"},

@@ -28,8 +28,9 @@ func demoCommand(out *printer) *cobra.Command {
 		Example: `  rxdping demo
   rxdping demo --loss 5%
   rxdping demo --loss 5% --dgram`,
-		Args: takes(0, 0, "no arguments"),
-		RunE: func(cmd *cobra.Command, _ []string) error { return c.demo(cmd.Context()) },
+		Args:    takes(0, 0, "no arguments"),
+		PreRunE: c.checkFlags,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return c.demo(cmd.Context()) },
 	}
 	cmd.Flags().Var(value[float64]{&c.loss, "SHARE", parseShare}, "loss", "lose this share of the packets each way, such as 5%")
 	c.register(cmd.Flags(), "the sizes to sweep, such as 64,1k,64k")
@@ -39,9 +40,6 @@ func demoCommand(out *printer) *cobra.Command {
 func (c *client) demo(ctx context.Context) (err error) {
 	if strings.HasPrefix(c.link, "xdp") {
 		return fmt.Errorf("--link %s needs a network interface, and the demo stays on loopback: use serve with -I", c.link)
-	}
-	if err := c.check(); err != nil {
-		return err
 	}
 	c.cfg.Endpoint, err = c.open()
 	if err != nil {

@@ -11,7 +11,7 @@ import (
 func TestDSCPReachesTheDriver(t *testing.T) {
 	const refused = -1
 	for text, want := range map[string]int{
-		"0": 0, "26": 26, "026": 26, "63": 63, "0x2e": 46, "EF": 46, "af31": 26, "af43": 38, "cs7": 56,
+		"0": 0, "26": 26, "026": 26, "63": 63, "0x2e": 46, "EF": 46, "le": 1, "cs0": 0, "af31": 26, "af43": 38, "cs7": 56,
 		"64": refused, "-1": refused, "af44": refused, "cs8": refused, "": refused, "0x": refused,
 	} {
 		var f endpointFlags

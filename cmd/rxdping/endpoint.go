@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -225,9 +227,23 @@ func (f *endpointFlags) tap(d udpx.Driver) (udpx.Driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--pcap: %w", err)
 	}
-	w := &captureFile{file: file}
-	tap := capture.NewTap(diag.Wrapper{Inner: d, Wrap: w.begin}, w)
+	// The file is left as it was until a link has opened. A run that cannot have its
+	// port thus spares the capture of the run that has it.
+	var once sync.Once
+	begun := false
+	tap := capture.NewTap(diag.Wrapper{Inner: d, Wrap: func(l udpx.Link) udpx.Link {
+		// Windows cannot truncate through a handle that appends. A pipe needs no truncating,
+		// and a file that refuses it gains a section.
+		once.Do(func() {
+			_ = os.Truncate(f.pcap, 0)
+			begun = true
+		})
+		return l
+	}}, file)
 	f.out.closers = append(f.out.closers, func() error {
+		if !begun {
+			return file.Close() // Closing the tap would write a header.
+		}
 		if err := errors.Join(tap.Close(), file.Close()); err != nil {
 			return fmt.Errorf("--pcap: %w", err)
 		}

@@ -8,13 +8,10 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"unicode"
 
 	encoding "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-
-	"github.com/udpfab/udpfab/udpx"
 )
 
 // maxTextFile is several times the size of a system's bundle of authorities.
@@ -105,33 +102,4 @@ func isAnyOf(path string, others []string) bool {
 		other, err := os.Stat(name)
 		return err == nil && os.SameFile(info, other)
 	})
-}
-
-// A captureFile is left as it was until a link has opened. A run that cannot have
-// its port thus spares the capture of the run that has it.
-type captureFile struct {
-	file    *os.File
-	begun   atomic.Bool
-	emptied bool
-}
-
-func (c *captureFile) begin(l udpx.Link) udpx.Link {
-	c.begun.Store(true)
-	return l
-}
-
-func (c *captureFile) Write(b []byte) (int, error) {
-	if !c.begun.Load() {
-		return len(b), nil
-	}
-	if !c.emptied {
-		c.emptied = true
-		// Windows cannot truncate through a handle that appends, so this goes by name.
-		if info, err := c.file.Stat(); err == nil && info.Mode().IsRegular() {
-			if err := os.Truncate(c.file.Name(), 0); err != nil {
-				return 0, err
-			}
-		}
-	}
-	return c.file.Write(b)
 }

@@ -46,17 +46,11 @@ var (
 	ownNames = regexp.MustCompile(`^\s*(127\.0\.1\.1\s|\S+\s(.*\s)?(localhost|ip6-|broadcasthost))`)
 )
 
-// A hostsLine is a line that says something.
-type hostsLine struct {
-	number int
-	text   string
-}
-
 func parseHosts(file []string) (hosts []string, err error) {
 	lines := hostsLines(file)
 	read := func(text string) ([]string, error) { return hostsInLine(text, len(lines) == 1) }
 	if len(lines) > 0 {
-		if table, ok := parseHeadings(lines[0].text); ok {
+		if table, ok := parseHeadings(file[lines[0]]); ok {
 			lines = lines[1:]
 			if table.columns > 1 {
 				read = table.hostsInRow
@@ -64,12 +58,12 @@ func parseHosts(file []string) (hosts []string, err error) {
 		}
 	}
 	for _, line := range lines {
-		found, err := read(line.text)
+		found, err := read(file[line])
 		for i := 0; err == nil && i < len(found); i++ {
 			hosts, err = appendRange(hosts, found[i])
 		}
 		if err != nil {
-			return nil, fmt.Errorf("line %d, %.60q: %w", line.number, line.text, err)
+			return nil, fmt.Errorf("line %d, %.60q: %w", line+1, file[line], err)
 		}
 	}
 	if len(hosts) == 0 {
@@ -78,9 +72,9 @@ func parseHosts(file []string) (hosts []string, err error) {
 	return hosts, nil
 }
 
-// hostsLines leaves out blank lines. Of an Ansible inventory it also leaves out the
-// groups' names, its ";" comments, and the sections that list variables or groups.
-func hostsLines(file []string) (lines []hostsLine) {
+// hostsLines returns the indices of the lines that are not blank. Of an Ansible inventory it
+// leaves out the groups' names, its ";" comments, and the sections that list variables or groups.
+func hostsLines(file []string) (lines []int) {
 	inventory, listsHosts := slices.ContainsFunc(file, groupLine.MatchString), true
 	for i, text := range file {
 		switch group := groupLine.FindStringSubmatch(text); {
@@ -88,7 +82,7 @@ func hostsLines(file []string) (lines []hostsLine) {
 			listsHosts = group[1] == ""
 		case inventory && strings.HasPrefix(strings.TrimSpace(text), ";"):
 		case listsHosts && !blankLine.MatchString(text):
-			lines = append(lines, hostsLine{i + 1, text})
+			lines = append(lines, i)
 		}
 	}
 	return lines

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -36,8 +35,8 @@ Names are looked up here, so give addresses that the servers can reach too.`,
 	flags := cmd.Flags()
 	registerHosts(flags, &f.hostsFile)
 	flags.VarP(countValue(&f.pings.Count, 1, diag.MaxMeshCount), "count", "c", "pings from each server to each other one")
-	flags.VarP(durationValue(&f.pings.Interval, diag.MinMeshInterval), "interval", "i", "the time between pings")
-	flags.VarP(durationValue(&f.pings.Timeout, time.Millisecond), "timeout", "W", "how long to wait for an answer")
+	flags.VarP(durationValue(&f.pings.Interval, diag.MinMeshInterval, diag.MaxMeshWait), "interval", "i", "the time between pings")
+	flags.VarP(durationValue(&f.pings.Timeout, time.Millisecond, diag.MaxMeshWait), "timeout", "W", "how long to wait for an answer")
 	f.registerBasic(flags)
 	return cmd
 }
@@ -49,8 +48,6 @@ func (f *meshFlags) run(ctx context.Context, args []string) error {
 		return err
 	case len(names) < 2:
 		return errors.New(`mesh needs two hosts or more (see "rxdping mesh --help")`)
-	case max(f.pings.Interval, f.pings.Timeout) > diag.MaxMeshWait:
-		return fmt.Errorf("a mesh allows at most %v for -i/--interval and for -W/--timeout", diag.MaxMeshWait)
 	case !f.encrypted():
 		return diag.ErrMeshNeedsProof
 	}
@@ -89,14 +86,14 @@ func (f *meshFlags) run(ctx context.Context, args []string) error {
 // bind so as to reach them all.
 func meshClientAddress(names []string, hosts []diag.MeshHost) (addr string, err error) {
 	first := slices.IndexFunc(hosts, func(h diag.MeshHost) bool { return h.Err == nil })
-	listed := make(map[netip.AddrPort]string)
 	for i, h := range hosts {
 		if h.Err != nil {
 			continue
 		}
+		same := slices.IndexFunc(hosts, func(other diag.MeshHost) bool { return other.Addr == h.Addr })
 		switch ip, firstIP := h.Addr.Addr(), hosts[first].Addr.Addr(); {
-		case listed[h.Addr] != "":
-			return "", fmt.Errorf("%q and %q are the same server, %v: list it once", listed[h.Addr], names[i], h.Addr)
+		case same < i:
+			return "", fmt.Errorf("%q and %q are the same server, %v: list it once", names[same], names[i], h.Addr)
 		case ip.IsLoopback() != firstIP.IsLoopback():
 			return "", fmt.Errorf("%q is %v and %q is %v, but other hosts cannot reach a loopback address: give the address that they use",
 				names[first], firstIP, names[i], ip)
@@ -105,7 +102,6 @@ func meshClientAddress(names []string, hosts []diag.MeshHost) (addr string, err 
 		case ip.Is4() != firstIP.Is4():
 			addr = "" // both families
 		}
-		listed[h.Addr] = names[i]
 	}
 	return addr, nil
 }

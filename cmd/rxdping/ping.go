@@ -55,7 +55,7 @@ func pingCommand(out *printer) *cobra.Command {
 			return c.run(cmd.Context(), args[0], ping)
 		}
 		hosts, err := listHosts(args, hostsFile)
-		if err := cmp.Or(err, c.check()); err != nil {
+		if err != nil {
 			return err
 		}
 		return c.pingHosts(cmd.Context(), hosts, o)
@@ -63,8 +63,8 @@ func pingCommand(out *printer) *cobra.Command {
 	flags := cmd.Flags()
 	registerHosts(flags, &hostsFile)
 	flags.VarP(countValue(&o.Count, 1, maxCount), "count", "c", "stop after N pings (default 5 for several hosts); with -w, after N replies")
-	flags.VarP(durationValue(&o.Interval, 0), "interval", "i", "the time between pings; 0 sends on each reply")
-	flags.VarP(durationValue(&o.Deadline, 0), "deadline", "w", "stop after this long; until then, wait for a server that is not there")
+	flags.VarP(durationValue(&o.Interval, 0, maxDuration), "interval", "i", "the time between pings; 0 sends on each reply")
+	flags.VarP(durationValue(&o.Deadline, 0, maxDuration), "deadline", "w", "stop after this long; until then, wait for a server that is not there")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "print only the summary")
 	flags.BoolVarP(&flood, "flood", "f", false, "send as fast as replies come, and show a dot for each that has not")
 	return cmd
@@ -118,15 +118,12 @@ func (c *client) replyPrinter(size int) func(diag.Reply) {
 			out.event("lost", lostJSON{r.Seq, why})
 			return
 		}
-		resends, notes := c.Report().Client.Retransmits-counted, ""
+		resends, damage := c.Report().Client.Retransmits-counted, ""
 		counted += resends
-		if resends > 0 {
-			notes += out.paint(yellow, fmt.Sprint(" resends=", resends))
-		}
 		if r.Corrupt > 0 {
-			notes += out.paint(red, " corrupt")
+			damage = out.paint(red, " corrupt")
 		}
-		out.printf("%d bytes from %v: seq=%d time=%v%s\n", size, out.sum.Peer, r.Seq, r.RTT, notes)
+		out.printf("%d bytes from %v: seq=%d time=%v resends=%s%s\n", size, out.sum.Peer, r.Seq, r.RTT, out.trouble(0, resends), damage)
 		out.event("reply", replyJSON{r, size, resends})
 	}
 }
@@ -151,7 +148,7 @@ func latCommand(out *printer) *cobra.Command {
 	cmd.Use, cmd.Short = "lat HOST[:PORT]", "Measure the round trip for each size"
 	cmd.Example = "  rxdping lat 192.0.2.1\n  rxdping lat -s 8 --op read -c 1e5 192.0.2.1"
 	cmd.Flags().VarP(countValue(&o.Count, 1, maxCount), "count", "c", "stop each size after N round trips")
-	cmd.Flags().VarP(durationValue(&o.Duration, time.Millisecond), "time", "t", "stop each size after this long (default 500ms, without -c)")
+	cmd.Flags().VarP(durationValue(&o.Duration, time.Millisecond, maxDuration), "time", "t", "stop each size after this long (default 500ms, without -c)")
 	return cmd
 }
 
@@ -174,9 +171,6 @@ func (c *client) lat(ctx context.Context, o diag.PingOptions, sizes []int) (err 
 		row.Pings, err = c.Ping(ctx, c.testOf(row.Size, latWindow, latBytes), o)
 		total.Add(row.Counts)
 		if row.Received == 0 {
-			if ctx.Err() != nil && i > 0 {
-				err = nil // interrupted between two sizes
-			}
 			break
 		}
 		if i == 0 {

@@ -56,7 +56,7 @@ fi_pingpong, usec/xfer is half a round trip.`,
 	flags.VarP(value[netip.Addr]{&f.Bind, "ADDR", parseLocalAddress}, "source", "s", "use this local address")
 	flags.BoolVarP(&f.IPv6, "ipv6", "6", false, "use IPv6")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "say on standard error what the run will do")
-	flags.VarP(durationValue(&f.Timeout, time.Millisecond), "timeout", "W", "how long to wait for the other end, once it has connected")
+	flags.VarP(durationValue(&f.Timeout, time.Millisecond, maxDuration), "timeout", "W", "how long to wait for the other end, once it has connected")
 	f.registerCapture(flags)
 	f.Port = pingpong.DefaultPort
 	return cmd

@@ -81,7 +81,7 @@ func (p *printer) printReport(r diag.Report, limit *diag.Limit) {
 var onOff = map[bool]string{true: "on", false: "off"}
 
 func describeLink(l udpx.LinkInfo) string {
-	return fmt.Sprintf("%s (GSO %s, GRO %s, receive buffer %s)", l.Name, onOff[l.GSO], onOff[l.GRO], sizeText(l.RecvBuffer))
+	return fmt.Sprintf("%s (GSO %s, GRO %s, buffer %s)", l.Name, onOff[l.GSO], onOff[l.GRO], sizeText(l.RecvBuffer))
 }
 
 func describePath(p rxd.PathStats, ofSeveral bool) string {

@@ -54,7 +54,7 @@ only holders of the secret or of a certificate. They can also ask for a mesh.`,
 	f.register(flags)
 	f.registerInterfaces(flags)
 	flags.Var(sizeValue(&f.Memory, 1<<20, 1<<40), "max-memory", "what all tests together may take; one host gets half (default 1GiB)")
-	flags.Var(durationValue(&f.MaxTime, time.Second), "max-time", "the longest that a test may run")
+	flags.Var(durationValue(&f.MaxTime, time.Second, maxDuration), "max-time", "the longest that a test may run")
 	flags.Var(textValue(&f.metrics, "ADDR", "a TCP address, such as :9471"), "metrics", "serve Prometheus metrics over HTTP, at ADDR/metrics")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "print no line for each test; refused clients still get one")
 	return cmd

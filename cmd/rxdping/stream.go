@@ -47,18 +47,18 @@ func streamCommand(out *printer, name, short string, size int) *cobra.Command {
   rxdping %[1]s -t 30 --bidir --verify --op write 192.0.2.1
   rxdping %[1]s -P 4 -b 100M -n 1G 192.0.2.1`, name)
 	flags := cmd.Flags()
-	flags.VarP(durationValue(&c.test.Duration, time.Millisecond), "time", "t", "how long to send")
+	flags.VarP(durationValue(&c.test.Duration, time.Millisecond, maxDuration), "time", "t", "how long to send")
 	flags.VarP(sizeValue(&c.bytes, 1, maxCount), "bytes", "n", "send this much in all, in place of -t")
 	flags.VarP(value[int64]{&c.test.BitRate, "RATE", parseBitRate}, "bitrate", "b", "bits a second for each flow, such as 100M; 0 is no limit")
 	flags.VarP(countValue(&c.cfg.Flows, 1, maxFlows), "parallel", "P", "run N flows at once, each from its own port")
-	flags.VarP(durationValue(&c.interval, 0), "interval", "i", "the time between lines; 0 prints none")
+	flags.VarP(durationValue(&c.interval, 0, maxDuration), "interval", "i", "the time between lines; 0 prints none")
 	flags.Var(countValue(&c.test.Window, 1, diag.MaxWindow), "window", "the most operations in flight (default 1024, or 16 MiB of them)")
 	flags.BoolVarP(&c.reverse, "reverse", "R", false, "the server issues the operations")
 	flags.BoolVar(&c.bidir, "bidir", false, "both ends issue them at once")
 	return cmd
 }
 
-func (c *streamer) checkStream(cmd *cobra.Command, _ []string) error {
+func (c *streamer) checkStream(cmd *cobra.Command, args []string) error {
 	switch {
 	case c.bytes > 0 && cmd.Flags().Changed("time"):
 		return errors.New("-n and -t do not go together: each says when to stop")
@@ -76,7 +76,7 @@ func (c *streamer) checkStream(cmd *cobra.Command, _ []string) error {
 		return fmt.Errorf("at this -b, one operation of %s takes %s, and -t allows %s: lower -s or raise -t",
 			sizeText(largest.Size), decode.Duration(one), decode.Duration(largest.Duration))
 	}
-	return nil
+	return c.checkFlags(cmd, args)
 }
 
 // streamSizes returns -s or the command's usual size, which is less if -b or -n calls for it.
@@ -124,8 +124,6 @@ func (c *streamer) streams(ctx context.Context) error {
 			sum.Rate, sum.Load = &whole.Rate, &whole.Load
 			c.count(whole.Counts, whole.Limit)
 			c.printStream(whole)
-		} else if ctx.Err() != nil && sum.Received > 0 {
-			return nil
 		}
 		if err != nil || ctx.Err() != nil {
 			return err

@@ -51,16 +51,16 @@ func scale(s string, units map[string]float64) (float64, bool) {
 }
 
 // whole reads a quantity as scale does, and checks that it is an integer in a range.
-func whole(s, example string, units map[string]float64, least, most int64) (int64, error) {
+func whole[T ~int64](s, example string, units map[string]float64, least, most T) (T, error) {
 	n, ok := scale(s, units)
-	switch rounded := math.Round(n); {
+	rounded := math.Round(n)
+	switch {
 	case !ok || math.Abs(n-rounded) > 1e-6 && n < 1000: // 1.1k may be rounded; 1.5 may not
 		return 0, errors.New("want " + example)
 	case rounded < float64(least) || rounded > float64(most):
-		return 0, fmt.Errorf("outside %d to %d; want %s", least, most, example)
-	default:
-		return int64(rounded), nil
+		return 0, fmt.Errorf("outside %v to %v; want %s", least, most, example)
 	}
+	return T(rounded), nil
 }
 
 // A bare k, M or G is binary, as it is to iperf3 and dd.
@@ -95,7 +95,7 @@ var decimalUnits = map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 
 var bitsPerSecond = regexp.MustCompile(`(bits?(/s|/sec)?|bps|b/s)\s*$`)
 
 func parseBitRate(s string) (int64, error) {
-	return whole(bitsPerSecond.ReplaceAllString(s, ""), "bits a second, such as 500k, 100M or 1Gbit/s", decimalUnits, 0, maxCount)
+	return whole(bitsPerSecond.ReplaceAllString(s, ""), "bits a second, such as 500k, 100M or 1Gbit/s", decimalUnits, 0, int64(maxCount))
 }
 
 const maxDuration = 10 * 365 * 24 * time.Hour
@@ -105,22 +105,11 @@ var timeUnits = map[string]float64{
 }
 
 // parseDuration takes a bare number as seconds.
-func parseDuration(s string, least time.Duration) (time.Duration, error) {
-	const example = "want a time, such as 2, 0.2 or 200ms"
-	n, ok := scale(s, timeUnits)
-	if d, err := time.ParseDuration(s); !ok && err == nil && d >= 0 { // 1m30s
-		n, ok = float64(d), true
+func parseDuration(s string, least, most time.Duration) (time.Duration, error) {
+	if d, err := time.ParseDuration(s); err == nil { // 1m30s
+		s = fmt.Sprintf("%dns", d)
 	}
-	n = math.Round(n)
-	switch {
-	case !ok:
-		return 0, errors.New(example)
-	case n < float64(least):
-		return 0, fmt.Errorf("under %v; %s", least, example)
-	case n > float64(maxDuration):
-		return 0, errors.New("over ten years; " + example)
-	}
-	return time.Duration(n), nil
+	return whole(s, "a time, such as 2, 0.2 or 200ms", timeUnits, least, most)
 }
 
 // parseShare reads a percentage or a fraction. It refuses a bare 1 or 5, which
@@ -143,8 +132,8 @@ func countValue[T int | uint64](to *T, least, most int64) value[T] {
 // maxCount is where a float64 stops holding every integer.
 const maxCount = 1 << 53
 
-func durationValue(to *time.Duration, least time.Duration) value[time.Duration] {
-	return value[time.Duration]{to, "TIME", func(s string) (time.Duration, error) { return parseDuration(s, least) }}
+func durationValue(to *time.Duration, least, most time.Duration) value[time.Duration] {
+	return value[time.Duration]{to, "TIME", func(s string) (time.Duration, error) { return parseDuration(s, least, most) }}
 }
 
 func choiceValue[T ~string](to *T, choices ...T) value[T] {

@@ -153,8 +153,13 @@ func (c *Client) end(ctx context.Context, flows []*flow) (*Counters, error) {
 	return &server, nil
 }
 
-// unanswered is the error of a test that was stopped before it could begin.
-func (c *Client) unanswered() error { return PeerErrorf("no answer from %v", c.cfg.Server.Addr) }
+// unanswered is the error of a test that had no answer. It is none if an interrupt came between two tests.
+func (c *Client) unanswered(ctx context.Context) error {
+	if ctx.Err() != nil && c.server != nil {
+		return nil
+	}
+	return PeerErrorf("no answer from %v", c.cfg.Server.Addr)
+}
 
 const (
 	// sampleEvery is how often a stream's session is looked at. The server's reads

@@ -38,6 +38,7 @@ type responder struct {
 	dropsAt    time.Time
 	drops      uint64
 	unsent     bool
+	scratch    [statusLen]byte
 	failures   []udpx.Failure // of rxd's trains, met while flushing ours
 	onFailure  func(udpx.Failure)
 }
@@ -134,7 +135,7 @@ func (r *responder) answerQuery(p *udpx.Packet, h header, b []byte) {
 	}
 	copy(s.Link[:], r.name)
 	copy(s.Version[:], Version())
-	r.answer(&p.Route, kindStatus, s.datagram(h))
+	r.answer(&p.Route, kindStatus, s.datagram(&r.scratch, h))
 }
 
 // answer sends b as the given kind. If the link is full it is lost, like any other datagram.
@@ -234,12 +235,11 @@ type status struct {
 
 const statusLen = headerLen + 6*8 + len(status{}.Link) + len(status{}.Version)
 
-// datagram returns a query or its answer.
-func (s status) datagram(h header) []byte {
-	b := make([]byte, statusLen)
-	h.put(b)
+// datagram builds a query or its answer in b.
+func (s status) datagram(b *[statusLen]byte, h header) []byte {
+	h.put(b[:])
 	_, _ = binary.Encode(b[headerLen:], le, s) // It fits.
-	return b
+	return b[:]
 }
 
 // parseStatus reads a datagram that has a header.

@@ -101,7 +101,7 @@ func (c *Client) Ping(ctx context.Context, t Test, o PingOptions) (Pings, error)
 	case err != nil || p.away != nil:
 		return p.Pings, cmp.Or(err, p.away)
 	case p.Received == 0:
-		return p.Pings, c.unanswered()
+		return p.Pings, c.unanswered(ctx)
 	case o.Deadline > 0 && p.Received < o.Count:
 		return p.Pings, PeerErrorf("%d of %d replies had come at the deadline", p.Received, o.Count)
 	}
@@ -145,7 +145,7 @@ func (p *pinger) series(ctx context.Context, o PingOptions) error {
 			ctx, p.cutoff = context.WithoutCancel(ctx), now.Add(lingerTime)
 		}
 		for len(p.pending) > 0 && !now.Before(p.expiry()) {
-			p.settle(0, Reply{Err: errNoReply})
+			p.giveUp(errNoReply)
 		}
 		var err error
 		switch more := p.hasMore(now); {
@@ -158,7 +158,7 @@ func (p *pinger) series(ctx context.Context, o PingOptions) error {
 		}
 		if err != nil {
 			for len(p.pending) > 0 {
-				p.settle(0, Reply{Err: err})
+				p.giveUp(err)
 			}
 			if !p.survives(err) {
 				return err
@@ -249,11 +249,14 @@ func (p *pinger) expiry() time.Time {
 
 var errNoReply = errors.New("no reply in time")
 
-// settle reports what became of pending probe i.
-func (p *pinger) settle(i int, r Reply) {
-	r.Seq = p.pending[i].seq
-	copy(p.pending[1:], p.pending[:i]) // Few come before it, and many may come after.
+// giveUp settles the oldest probe as lost.
+func (p *pinger) giveUp(why error) {
+	lost := Reply{Seq: p.pending[0].seq, Err: why}
 	p.pending = p.pending[1:]
+	p.tell(lost)
+}
+
+func (p *pinger) tell(r Reply) {
 	if p.OnReply != nil {
 		p.OnReply(r)
 	}
@@ -265,14 +268,15 @@ func (p *pinger) answered(id uint64, intact bool) {
 		return // given up already, or a duplicate
 	}
 	rtt := time.Since(p.pending[i].sentAt)
-	reply := Reply{RTT: InMicros(rtt)}
+	reply := Reply{Seq: p.pending[i].seq, RTT: InMicros(rtt)}
 	if !intact {
 		reply.Corrupt = 1
 	}
+	p.pending = slices.Delete(p.pending, i, i+1)
 	p.Times.add(rtt)
 	p.Add(Counts{Received: 1, Corrupt: reply.Corrupt})
 	p.slowest = max(p.slowest, rtt)
-	p.settle(i, reply)
+	p.tell(reply)
 }
 
 // Times is a distribution of round trips. Percentiles have three figures; the

@@ -111,7 +111,7 @@ func (c *Client) Stream(ctx context.Context, t Test, interval time.Duration, rep
 		return err
 	})
 	if err != nil && ctx.Err() != nil {
-		return Span{}, c.unanswered()
+		return Span{}, c.unanswered(ctx)
 	} else if err != nil {
 		return Span{}, err
 	}

@@ -140,7 +140,8 @@ func (r *unreliable) query() {
 	now := time.Now()
 	r.silence += min(now.Sub(r.askedAt), max(r.cfg.Timeout/4, 2*queryEvery))
 	r.askedAt, r.queried = now, r.sent
-	r.inject(status{SentAt: now.Sub(r.openedAt)}.datagram(header{kind: kindQuery, test: r.test, seq: r.sent}))
+	query := status{SentAt: now.Sub(r.openedAt)}
+	r.inject(query.datagram(new([statusLen]byte), header{kind: kindQuery, test: r.test, seq: r.sent}))
 }
 
 func (r *unreliable) silenceError() error {

@@ -243,7 +243,7 @@ func (s *session) measure(ctx context.Context, size int) (time.Duration, error) 
 	err, start := s.ctl.sync(), time.Now()
 	for i := 0; i < 2*s.Iterations && err == nil; i++ {
 		if clientsTurn := i%2 == 0; clientsTurn == s.ctl.server {
-			err = s.receive(ctx, size)
+			err = s.receive(ctx, s.pattern(s.received, size), s.Check)
 		} else {
 			err = s.post(rxd.OpSend, s.pattern(s.sent, size))
 			s.sent++
@@ -255,47 +255,40 @@ func (s *session) measure(ctx context.Context, size int) (time.Duration, error) 
 	return time.Since(start), s.ctl.compareCounts(s.Iterations)
 }
 
-func (s *session) receive(ctx context.Context, size int) error {
-	switch b, err := s.next(ctx); {
-	case err != nil:
-		return err
-	case len(b) != size:
+// receive takes a message, which must have the length of want, and its bytes if they are to be checked.
+func (s *session) receive(ctx context.Context, want []byte, check bool) error {
+	var b []byte
+	for b == nil { // The completions of sends come on the way.
+		n, err := s.ep.RxCQ().Wait(ctx, s.entries[:])
+		s.stalled.Reset(s.Timeout)
+		for i := range n {
+			e := &s.entries[i]
+			err = cmp.Or(err, e.Err)
+			if err == nil && e.Flags&cq.Recv != 0 {
+				b = s.in[:e.Len]
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	switch {
+	case len(b) != len(want):
 		return fmt.Errorf("a message of %d bytes arrived: both ends need the same sizes and iterations", len(b))
-	case s.Check && !bytes.Equal(b, s.pattern(s.received, size)):
-		at := sort.Search(size, func(i int) bool { return !bytes.HasPrefix(s.pattern(s.received, size), b[:i+1]) })
+	case check && !bytes.Equal(b, want):
+		at := sort.Search(len(b), func(i int) bool { return !bytes.HasPrefix(want, b[:i+1]) })
 		return fmt.Errorf("message %d lacks the test pattern, from byte %d: does the other end have -c?", s.received, at)
 	}
 	s.received++
 	return s.post(rxd.OpRecv, s.in)
 }
 
-// next waits for a message, and takes the completions of sends on the way.
-func (s *session) next(ctx context.Context) (message []byte, err error) {
-	for message == nil && err == nil {
-		var n int
-		n, err = s.ep.RxCQ().Wait(ctx, s.entries[:])
-		s.stalled.Reset(s.Timeout)
-		for i := range n {
-			if e := &s.entries[i]; e.Err != nil {
-				return nil, e.Err
-			} else if e.Flags&cq.Recv != 0 {
-				message = s.in[:e.Len]
-			}
-		}
-	}
-	return message, err
-}
-
 func (s *session) finish(ctx context.Context) error {
 	if err := s.post(rxd.OpSend, []byte(fin)); err != nil {
 		return err
 	}
-	b, err := s.next(ctx)
-	if err != nil {
+	if err := s.receive(ctx, []byte(fin), true); err != nil {
 		return err
-	}
-	if string(b) != fin {
-		return fmt.Errorf("a message of %d bytes arrived in place of the last: both ends need the same sizes", len(b))
 	}
 	if ep, ok := s.ep.(*rxd.Endpoint); ok {
 		// The test has passed. The other end may exit before its last ack gets through.
