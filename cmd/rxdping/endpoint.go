@@ -230,13 +230,14 @@ func (f *endpointFlags) tap(d udpx.Driver) (udpx.Driver, error) {
 	// The file is left as it was until a link has opened. A run that cannot have its
 	// port thus spares the capture of the run that has it.
 	var once sync.Once
+	var notEmptied error
 	begun := false
 	tap := capture.NewTap(diag.Wrapper{Inner: d, Wrap: func(l udpx.Link) udpx.Link {
-		// Windows cannot truncate through a handle that appends. A pipe needs no truncating,
-		// and a file that refuses it gains a section.
 		once.Do(func() {
-			_ = os.Truncate(f.pcap, 0)
 			begun = true
+			if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+				notEmptied = os.Truncate(f.pcap, 0) // Windows cannot truncate through a handle that appends.
+			}
 		})
 		return l
 	}}, file)
@@ -244,7 +245,7 @@ func (f *endpointFlags) tap(d udpx.Driver) (udpx.Driver, error) {
 		if !begun {
 			return file.Close() // Closing the tap would write a header.
 		}
-		if err := errors.Join(tap.Close(), file.Close()); err != nil {
+		if err := errors.Join(notEmptied, tap.Close(), file.Close()); err != nil {
 			return fmt.Errorf("--pcap: %w", err)
 		}
 		if s := tap.Stats(); s.Dropped > 0 {
