@@ -18,15 +18,15 @@ type bug struct{ name, file, right, wrong string }
 const native = "rxd/internal/native/"
 
 var bugs = []bug{
-	{"ack-without-room", native + "recv.go", "return dropNoRoom", "f.Has = wire.HasPing"},
+	{"ack-without-room", native + "recv.go", "return channel.DropNoRoom", "f.Has = wire.HasPing"},
 	{"goodbye-acks-all", native + "initiator.go", "l.Next = min(taken, l.Next)", "_ = l"},
 	{"false-not-sent", native + "initiator.go", "op.Started = startOf(op) < taken", "op.Started = false"},
 	{"no-confirm", native + "initiator_start.go", "op.Flags&wire.Confirm == 0", "true"},
 	{"write-passes-read", native + "initiator_start.go", "in.largeReads > 0 && !isLargeRead(&op.Op)", "false"},
-	{"cancel-keeps-buffer", native + "initiator.go", "c.in.bodies.recycle(&c.ch.inBodies, b)", "_ = b"},
+	{"cancel-keeps-buffer", native + "initiator.go", "c.in.recycle(b)", "_ = b"},
 	{"endless-credit", native + "credit.go", "pool.free/4)", "1<<20)"},
 	{"no-keepalive", native + "conn.go", "return c.liveness.watched || c.busy()", "return c.busy()"},
-	{"no-recheck", native + "transmit.go", "c.state = rechecking", "_ = c"},
+	{"no-recheck", native + "conn.go", "c.state = rechecking", "_ = c"},
 	{"amplifies", native + "path_proof.go", "!pr.chosen && pr.earned < size", "false"},
 	{"newest-receive-wins", "rxd/internal/match/receives.go", "b.Seq() < a.Seq()", "b.Seq() > a.Seq()"},
 	{"cancel-loses-bytes", "rxd/allocate.go", "m.receive.buffers.Get(buf[:m.reached], uint64(m.at))", "_ = m"},

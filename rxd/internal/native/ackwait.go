@@ -59,7 +59,7 @@ func (p *path) chooseAckWait(s *sentRecord, size int, awaited bool, next sequel,
 	c, w := p.conn, &p.waits
 	now := c.ch.now
 	if awaited && next == runsDry {
-		w.onTurnSent(now, p.sent.InFlight() == 0)
+		w.onTurnSent(now, p.sent.InFlight == 0)
 	}
 	urgent, earlier := p.ping, w.unasked
 	w.unasked = 0
@@ -72,7 +72,7 @@ func (p *path) chooseAckWait(s *sentRecord, size int, awaited bool, next sequel,
 	}
 
 	// A held ack would hide a loss for as long.
-	mayHold := earlier == 0 && p.sent.InFlight() < maxPatientBytes && !p.sent.IsLossy(now) && !c.ch.draining
+	mayHold := earlier == 0 && p.sent.InFlight < maxPatientBytes && !p.sent.IsLossy(now) && !c.ch.draining
 	switch {
 	case !awaited && mayHold:
 		s.Patient = true
@@ -141,7 +141,7 @@ func (p *path) isPatient() bool {
 // hasNothingElseToDo reports whether a send may wait for its ack from the given time on.
 func (p *path) hasNothingElseToDo(since clock.Instant) bool {
 	c := p.conn
-	return c.stats.limit.Current() == channel.NoLimit && since >= c.ch.focus.sharedUntil
+	return c.limit.Current() == channel.NoLimit && since >= c.ch.focus.sharedUntil
 }
 
 // A focus knows whether the endpoint has lately exchanged data with one peer
@@ -161,7 +161,7 @@ func (f *focus) onData(now clock.Instant, c *conn) {
 		return
 	}
 	if f.on != nil && now >= f.sharedUntil {
-		f.on.activate() // It may be waiting patiently, and must set its timer anew.
+		f.on.Activate() // It may be waiting patiently, and must set its timer anew.
 	}
 	f.on, f.sharedUntil = c, now.Add(focusMemory)
 }

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -158,11 +159,10 @@ func TestPacketsBehindAnMTUProbeAreStamped(t *testing.T) {
 	s.ch.info.MaxDatagram = wire.MaxMTU
 	p := s.conn.paths.best()
 	p.sendMTUProbe()
-	if p.sent.AllStamped() {
+	if p.mtu.probing == 0 {
 		t.Fatal("no probe was sent")
 	}
-	s.ch.Flushed(s.now)
-	if !p.sent.AllStamped() {
-		t.Error("the path was not stamped, so its flushes would count as a queue from now on")
+	if !slices.Contains(s.ch.unstamped, p) {
+		t.Error("the path will not be stamped, so its flushes would count as a queue from now on")
 	}
 }

@@ -11,7 +11,6 @@ import (
 type backlog struct {
 	ordered   channel.List
 	unordered *unorderedQueues // nil until the session has such an operation
-	n         int
 }
 
 // The queues of a backlog. A heavy operation puts many bytes in a lane, and a
@@ -26,13 +25,21 @@ const (
 
 type unorderedQueues struct {
 	lists [maxFairQueues]channel.List // that of orderedQueue is unused
+	n     int
 	turns fairShare
 }
 
 // maxLight is about a packet, which is the least that anything waits for.
 const maxLight = 1024
 
-func (b *backlog) isEmpty() bool { return b.n == 0 }
+func (b *backlog) isEmpty() bool { return b.len() == 0 }
+
+func (b *backlog) len() int {
+	if b.unordered == nil {
+		return b.ordered.Len()
+	}
+	return b.ordered.Len() + b.unordered.n
+}
 
 func (b *backlog) list(queue int) *channel.List {
 	if queue == orderedQueue {
@@ -60,17 +67,20 @@ func (b *backlog) queueOf(op *wire.Op) int {
 }
 
 func (b *backlog) push(op *channel.Op) {
-	queue := b.queueOf(&op.Op)
-	if queue != orderedQueue && b.unordered == nil {
-		b.unordered = new(unorderedQueues)
+	if op.IsUnordered() {
+		if b.unordered == nil {
+			b.unordered = new(unorderedQueues)
+		}
+		b.unordered.n++
 	}
-	b.list(queue).Push(op)
-	b.n++
+	b.list(b.queueOf(&op.Op)).Push(op)
 }
 
 func (b *backlog) remove(op *channel.Op) {
 	b.list(b.queueOf(&op.Op)).Remove(op)
-	b.n--
+	if op.IsUnordered() {
+		b.unordered.n--
+	}
 }
 
 // front returns the first ordered operation, or else any other, or nil.
@@ -84,18 +94,4 @@ func (b *backlog) front() *channel.Op {
 		}
 	}
 	return nil
-}
-
-// occupied returns the queues that have an operation. b.unordered must not be nil.
-func (b *backlog) occupied() (set queueSet) {
-	for queue := range set {
-		set[queue] = b.list(queue).Len() > 0
-	}
-	return set
-}
-
-func (b *backlog) trim() {
-	if b.isEmpty() {
-		b.unordered = nil
-	}
 }

@@ -31,7 +31,7 @@ type partial struct {
 	id       unit.Offset
 	got      uint64
 	gathered []byte
-	sink     channel.Sink // of a large message
+	sink     channel.Sink // of a large message, unless that is skipped
 }
 
 const (
@@ -58,14 +58,12 @@ func (r *chunkReader) hasRoom(f *wire.Frames) bool {
 		(f.Has&wire.HasBody == 0 || r.bodies.hasRoom(&f.Body))
 }
 
+// laneHasRoom gives every session its Share for early chunks, and more while the endpoint's budget lasts.
 func (r *chunkReader) laneHasRoom(l *recvLane, k *wire.Chunk) bool {
-	return unit.Offset(k.Offset) <= l.next || r.canKeepEarly(unit.Bytes(k.Len))
-}
-
-// canKeepEarly gives every session its Share, and more while the endpoint's budget lasts.
-func (r *chunkReader) canKeepEarly(n unit.Bytes) bool {
-	ch, want := r.conn.ch, r.earlyBytes+n+earlyOverhead
-	return want <= channel.Share || want <= 2*laneWindow && ch.earlyBytes+n <= unit.Bytes(ch.MaxUnexpected)
+	ch, n := r.conn.ch, unit.Bytes(k.Len)
+	want := r.earlyBytes + n + earlyOverhead
+	return unit.Offset(k.Offset) <= l.next || want <= channel.Share ||
+		want <= 2*laneWindow && ch.earlyBytes+n <= unit.Bytes(ch.MaxUnexpected)
 }
 
 func (r *chunkReader) addEarlyBytes(n unit.Bytes) {
@@ -152,7 +150,6 @@ func (r *chunkReader) readRecords(stream wire.Stream, offset unit.Offset, b []by
 	b = b[l.next-offset:]
 	if l.partial != nil {
 		n := min(uint64(len(b)), l.partial.Payload-l.partial.got)
-		l.next += unit.Offset(n)
 		if err := r.continueRecord(l, b[:n]); err != nil {
 			return err
 		}
@@ -230,18 +227,19 @@ func (r *chunkReader) beginRecord(l *recvLane, rec *wire.Record, id unit.Offset,
 	if err != nil || len(b) == 0 {
 		return err
 	}
-	l.next += unit.Offset(len(b))
 	return r.continueRecord(l, b)
 }
 
-// putPayload stores the next bytes of p's payload.
-func (r *chunkReader) putPayload(p *partial, b []byte) {
+// putPayload takes the next bytes of a lane, which belong to its partial record.
+func (r *chunkReader) putPayload(l *recvLane, b []byte) {
+	p := l.partial
+	l.next += unit.Offset(len(b))
 	switch {
 	case p.gathered != nil:
 		copy(p.gathered[p.got:], b)
 	case p.sink != nil:
 		p.sink.Put(b, p.got)
-	default:
+	case p.Kind != wire.Message:
 		r.conn.target.putWrite(&p.Op, b)
 	}
 	p.got += uint64(len(b))
@@ -249,7 +247,7 @@ func (r *chunkReader) putPayload(p *partial, b []byte) {
 
 func (r *chunkReader) continueRecord(l *recvLane, b []byte) (err error) {
 	c, p := r.conn, l.partial
-	r.putPayload(p, b)
+	r.putPayload(l, b)
 	if p.got < p.Payload {
 		return nil
 	}
@@ -284,4 +282,76 @@ func (r *chunkReader) trim() {
 			r.lanes[i].early = container.Heap[unit.Offset, []byte]{}
 		}
 	}
+}
+
+// An inBody is an announced message, a large unordered write or the answer to a
+// large read. Its chunks go straight to their place, in any order.
+type inBody struct {
+	bodyKey
+	end unit.Offset // zero while it is not expected
+	got container.Coverage[unit.Offset]
+
+	announceID unit.Offset  // of a message or write
+	sink       channel.Sink // likewise
+	isWrite    bool
+	read       *channel.Op
+}
+
+func (b *inBody) isExpected() bool { return b.end > 0 }
+
+func (b *inBody) put(data []byte, offset uint64) {
+	if b.read == nil {
+		b.sink.Put(data, offset)
+	} else {
+		b.read.Dst.Put(data, offset)
+	}
+}
+
+// expectedBodies are the bodies that the peer has been asked for.
+type expectedBodies struct {
+	byKey  map[bodyKey]*inBody
+	latest *inBody // the last that find returned, since chunks come in runs
+}
+
+// maxBodyGaps bounds what a peer can make us remember about one body.
+const maxBodyGaps = 4096
+
+func (e *expectedBodies) any() bool { return len(e.byKey) > 0 }
+
+// add makes b take the chunks that carry key, starting from nothing.
+func (e *expectedBodies) add(b *inBody, key bodyKey, size uint64) {
+	if e.byKey == nil {
+		e.byKey = make(map[bodyKey]*inBody)
+	}
+	b.bodyKey, b.end = key, unit.Offset(size)
+	b.got.Reset()
+	e.byKey[key] = b
+}
+
+// remove has b's chunks ignored from now on.
+func (e *expectedBodies) remove(b *inBody) {
+	if b.isExpected() {
+		delete(e.byKey, b.bodyKey)
+		b.end, e.latest = 0, nil
+	}
+}
+
+// recycle has b's chunks ignored, and returns it to the pool.
+func (r *chunkReader) recycle(b *inBody) {
+	r.bodies.remove(b)
+	b.sink, b.read, b.isWrite = nil, nil, false
+	r.conn.ch.inBodies.Put(b)
+}
+
+// find returns the body that a chunk belongs to, or nil if that has ended.
+func (e *expectedBodies) find(k *wire.Chunk) *inBody {
+	if key := (bodyKey{k.Stream, unit.Offset(k.ID)}); e.latest == nil || e.latest.bodyKey != key {
+		e.latest = e.byKey[key]
+	}
+	return e.latest
+}
+
+func (e *expectedBodies) hasRoom(k *wire.Chunk) bool {
+	b := e.find(k)
+	return b == nil || len(b.got.Above) < maxBodyGaps || unit.Offset(k.Offset) <= b.got.Base
 }

@@ -16,10 +16,15 @@ type chunkWriter struct {
 	lanes  [laneCount]sendLane
 	bodies bodySchedule
 	// laneLead is how many more bytes the request lane has lately sent than the bodies.
-	laneLead unit.Bytes
+	laneLead lead
 	// streamLead is the same for the streams, against those two together.
-	streamLead unit.Bytes
+	streamLead lead
 }
+
+// A lead is how many more bytes one of two rivals has lately sent than the other.
+type lead int
+
+func (l *lead) add(n int) { *l = min(max(*l+lead(n), -maxLead), maxLead) }
 
 // A sentRanges is our note of what a sent packet had. The further packets of a run
 // each have as many bytes again, which follow on in the same stream.
@@ -33,6 +38,14 @@ type sentRanges struct {
 	bodyLen  uint16
 	inTrain  bool
 	keyEpoch keyEpoch
+}
+
+// liveBody returns the body that the packet had bytes of, or nil if that has been dropped.
+func (k *sentRanges) liveBody() *outBody {
+	if k.body != nil && k.body.serial == k.serial {
+		return k.body
+	}
+	return nil
 }
 
 // extent returns the bytes of a stream that s had, given those in the first packet of its record.
@@ -72,7 +85,7 @@ func (w *chunkWriter) hasUnacked() bool {
 func (w *chunkWriter) pushRecord(header *wire.Op, id unit.Offset) {
 	ch := w.conn.ch
 	w.lanes[header.Kind.Lane()].push(&ch.bytes, header.Append(ch.scratch, uint64(id), 0, 0), 0)
-	w.conn.activate()
+	w.conn.Activate()
 }
 
 func (p *packetPlan) hasLane() bool { return p.lanes != [laneCount]bool{} }
@@ -85,7 +98,7 @@ func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p
 func (w *chunkWriter) backlog(p *packetPlan) unit.Bytes {
 	n := max(1, w.requests().unsent())
 	if queue := &w.conn.initiator.queue; !queue.isEmpty() {
-		n += unit.Bytes(queue.n) * unit.Bytes(min(queue.front().Len, wire.MaxEager))
+		n += unit.Bytes(queue.len()) * unit.Bytes(min(queue.front().Len, wire.MaxEager))
 	}
 	if in := &w.conn.initiator; in.writing != nil {
 		n += unit.Bytes(in.writing.Len - in.written)
@@ -154,24 +167,11 @@ func (w *chunkWriter) shareWithBody(p *packetPlan, mtu int) {
 	}
 }
 
-// addLead counts bytes of the request lane, or if n is negative, of a body.
-func (w *chunkWriter) addLead(n int) {
-	w.laneLead = min(max(w.laneLead+unit.Bytes(n), -maxLead), maxLead)
-}
-
-// addStreamLead counts bytes of the streams, or if n is negative, of the request lane or a body.
-func (w *chunkWriter) addStreamLead(n int) {
-	w.streamLead = min(max(w.streamLead+unit.Bytes(n), -maxLead), maxLead)
-}
-
 // nextBody returns the body that has bytes to send now, or nil.
 func (w *chunkWriter) nextBody() *outBody {
 	b := w.bodies.next(false)
-	if b != nil && b.isOrderedRead() && b.Next == 0 {
-		frozen := w.conn.target.freezeLastRead()
-		if !frozen {
-			return w.bodies.next(true)
-		}
+	if b != nil && b.isOrderedRead() && b.Next == 0 && !w.conn.target.freezeLastRead() {
+		return w.bodies.next(true)
 	}
 	return b
 }
@@ -217,8 +217,8 @@ func (w *chunkWriter) appendChunks(b []byte, p *packetPlan, k *sentRanges) (out 
 	if p.body != nil && cap(b)-len(b) >= minChunkRoom {
 		b = w.appendBody(b, p.body, k)
 	}
-	w.addLead(int(k.laneLen[wire.Requests]) - int(k.bodyLen))
-	w.addStreamLead(start - len(b))
+	w.laneLead.add(int(k.laneLen[wire.Requests]) - int(k.bodyLen))
+	w.streamLead.add(start - len(b))
 	return b, len(b) > start
 }
 
@@ -254,7 +254,7 @@ func (w *chunkWriter) onAcked(s sentPackets) {
 	if n := k.laneLen[wire.Requests]; n > 0 {
 		c.initiator.onRequestsAcked(extent(s, k.laneAt[wire.Requests], n))
 	}
-	b := bodyRef{k.body, k.serial}.get()
+	b := k.liveBody()
 	if b == nil {
 		return
 	}
@@ -279,7 +279,7 @@ func (w *chunkWriter) resend(s sentPackets) {
 			w.lanes[i].MarkLost(extent(s, k.laneAt[i], n))
 		}
 	}
-	if b := (bodyRef{k.body, k.serial}).get(); b != nil {
+	if b := k.liveBody(); b != nil {
 		lo, hi := extent(s, k.bodyAt, k.bodyLen)
 		w.bodies.markLost(b, lo, hi)
 	}
@@ -287,21 +287,25 @@ func (w *chunkWriter) resend(s sentPackets) {
 
 // startBody queues a body of the given size, whose bytes the caller supplies.
 func (w *chunkWriter) startBody(key bodyKey, size uint64, unordered bool) *outBody {
-	c := w.conn
-	b := c.ch.outBodies.Get()
+	b := w.conn.ch.outBodies.Get()
 	b.bodyKey, b.end, b.unordered = key, unit.Offset(size), unordered
-	w.bodies.add(b, len(c.initiator.awaited)+len(c.target.reads))
+	w.bodies.add(b)
 	return b
 }
 
-// dropBody stops a body. Whatever still refers to it finds its bodyRef void.
+// dropBody stops a body, which may be nil, and keeps its memory for another.
 func (w *chunkWriter) dropBody(b *outBody) {
-	ch := w.conn.ch
-	for _, block := range b.frozen.Many {
-		ch.bytes.Put(block)
+	if b == nil {
+		return
 	}
-	b.recycle()
-	ch.outBodies.Put(b)
+	w.bodies.remove(b)
+	for _, block := range b.frozen.Many {
+		w.conn.ch.bytes.Put(block)
+	}
+	b.frozen.Reset()
+	b.Reset()
+	*b = outBody{Flow: b.Flow, frozen: b.frozen, serial: b.serial + 1}
+	w.conn.ch.outBodies.Put(b)
 }
 
 func (w *chunkWriter) trim() {

@@ -130,7 +130,7 @@ func (c *conn) peerError(kind error, reason string) *channel.PeerError {
 // close is where every session ends.
 func (c *conn) close(err error) {
 	ch := c.ch
-	c.stats.limit.Set(ch.now, channel.NoLimit, c.stats.total)
+	c.limit.Set(ch.now, channel.NoLimit, c.ch.Stats)
 	c.state = closed
 	c.endHello()
 	c.paths.releasePorts()

@@ -8,7 +8,6 @@ import (
 	"github.com/udpfab/udpfab/internal/mux"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -68,7 +67,8 @@ type conn struct {
 	streams    *mux.Set // nil unless the endpoint has a Service
 
 	linkShare linkShare
-	stats     sessionStats
+	traffic   traffic
+	limit     channel.LimitMeter
 }
 
 func (ch *Channel) newConn(at sessionKey, route udpx.Route, id uint64) *conn {
@@ -79,7 +79,8 @@ func (ch *Channel) newConn(at sessionKey, route udpx.Route, id uint64) *conn {
 	c.joinParts()
 	c.recvCredit.limit = baseCredit
 	c.paths.reset(c, route)
-	ch.sessions.add(c)
+	ch.sessions.byID.Set(id, c)
+	ch.sessions.byAddr.add(at, c)
 	ch.timers.Set(&c.timer, clock.Never, c)
 	return c
 }
@@ -87,11 +88,10 @@ func (ch *Channel) newConn(at sessionKey, route udpx.Route, id uint64) *conn {
 // joinParts lets the parts that work together find each other.
 func (c *conn) joinParts() {
 	c.out.conn, c.in.conn, c.initiator.conn, c.target.conn = c, c, c, c
-	c.stats.total = c.ch.Stats
 }
 
-// activate has the next Transmit look at c.
-func (c *conn) activate() {
+// Activate has the next Transmit look at c. It implements mux.Carrier.
+func (c *conn) Activate() {
 	if !c.active && c.state != closed {
 		c.active = true
 		*c.ch.active.Push() = c
@@ -118,31 +118,14 @@ func (c *conn) isInUse() bool { return c.needsPeer() || c.state != open || c.ch.
 // Submit implements channel.Conn.
 func (c *conn) Submit(op *channel.Op) {
 	c.initiator.queue.push(op)
-	c.activate()
-}
-
-// Cancel implements channel.Conn.
-func (c *conn) Cancel(op *channel.Op) {
-	c.activate()
-	c.initiator.cancel(op)
+	c.Activate()
 }
 
 // Watch implements channel.Conn.
 func (c *conn) Watch(on bool) {
 	c.liveness.watched = on
 	if on {
-		c.activate()
-	}
-}
-
-// RequestBody implements channel.Conn.
-func (c *conn) RequestBody(id, n uint64) bool { return c.target.requestBody(unit.Offset(id), n) }
-
-// Settle implements channel.Conn.
-func (c *conn) Settle(t channel.Ticket, s wire.Status) {
-	c.refund(unit.Bytes(t.Charge))
-	if t.Reply && c.state != closed {
-		c.target.settle(unit.Offset(t.ID), s)
+		c.Activate()
 	}
 }
 
@@ -151,18 +134,94 @@ func (c *conn) LeaseFresh(now clock.Instant) bool {
 	return c.state == open && c.liveness.leaseFresh(now)
 }
 
-// Append implements channel.Express.
-func (c *conn) Append(op *wire.Op, n int) (run channel.Run, pos uint64) {
-	return c.initiator.appendExpress(op, n)
+type traffic = channel.Traffic
+
+// count applies f to the session's counters, and to the endpoint's, which outlast
+// it. The compiler inlines it, and f.
+func (c *conn) count(f func(*traffic)) {
+	f(&c.traffic)
+	f(&c.ch.Stats.Traffic)
 }
 
 // Stats implements channel.Conn.
 func (c *conn) Stats() channel.PeerStats {
-	s := &c.stats
-	limit, limited := s.limit.Read(c.ch.now, s.total)
+	limit, limited := c.limit.Read(c.ch.now, c.ch.Stats)
 	return channel.PeerStats{
-		Traffic: s.traffic, Limit: limit, Limited: limited,
+		Traffic: c.traffic, Limit: limit, Limited: limited,
 		Unexpected: int(c.recvCredit.unsettled()), Unanswered: c.liveness.unanswered(c.ch.now),
 		Paths: c.paths.stats(c.ch.now),
+	}
+}
+
+// transmit sends what the session has and may send.
+func (c *conn) transmit() {
+	c.recheckIfStale()
+	if !c.hasWork() {
+		return
+	}
+	if c.state < closing && c.ch.draining {
+		c.closeIfIdle()
+	}
+	if c.state == opening && c.IsPrivate() && c.parent == 0 && !c.needsPeer() {
+		c.close(channel.ErrSuperseded) // Every dial has given up.
+	}
+	if c.state == tentative || c.state >= closing {
+		return
+	}
+	if c.state == opening && c.hello == nil {
+		c.startHello(0)
+	}
+	if c.hello != nil && c.hello.due {
+		c.hello.send()
+	}
+	if c.state == opening {
+		return
+	}
+
+	best := c.paths.best()
+	if c.state != open && best.sent.InFlight == 0 {
+		best.ping = true // Its ack opens the session.
+	}
+	if c.state == open && c.streams.HasHeld() {
+		c.admitStreams(best)
+	}
+	if c.recvCredit.mayHaveNews() {
+		c.sendCreditNews()
+	}
+	limit := best.send(true)
+	for _, p := range c.paths.all {
+		if p.proof != nil {
+			p.sendChallenge()
+		}
+		if p != best && p.up {
+			p.send(false)
+		}
+	}
+	if limit == channel.NoLimit && c.initiator.waitsForCredit() {
+		limit = channel.LimitCredit
+	}
+	if limit != c.limit.Current() {
+		c.limit.Set(c.ch.now, limit, c.ch.Stats)
+	}
+	if c.paths.striping != nil || limit == channel.LimitWindow {
+		c.paths.balance()
+	}
+}
+
+// hasWork reports whether transmit may have anything to do. It lets a received
+// packet skip the next Transmit, and transmit does nothing without it either.
+// So new work that is missing here never runs at all, rather than stalling a
+// session once in a while.
+func (c *conn) hasWork() bool {
+	return c.busy() || c.paths.hasWork(c.ch.now) || c.state != open || c.ch.draining || c.hello != nil ||
+		c.recvCredit.mayHaveNews() || c.initiator.waitsForCredit() || c.limit.Current() != channel.NoLimit
+}
+
+// recheckIfStale holds new operations back until the peer has shown that it
+// still has a session that was long idle. If it has not, none of them has
+// started, so they can go on in a new one.
+func (c *conn) recheckIfStale() {
+	if c.state == open && !c.liveness.leaseFresh(c.ch.now) && !c.initiator.hasStarted() && !c.streams.HasStarted() && c.needsPeer() {
+		c.state = rechecking
 	}
 }

@@ -108,17 +108,6 @@ func (r *recvCredit) mayHaveNews() bool {
 	return r.blocked || r.refunded+r.window() >= r.limit+r.window()>>2
 }
 
-// takeNews brings limit and tight up to date, and reports whether the peer must be told.
-func (r *recvCredit) takeNews() bool {
-	limit := max(r.limit, r.refunded+r.window())
-	tight := r.blocked && limit-r.used < eagerRoom
-	if limit == r.limit && (!tight || r.tight) {
-		return false
-	}
-	r.limit, r.tight, r.blocked = limit, tight, false
-	return true
-}
-
 var errBeyondCredit = errors.New("more messages than its credit allows")
 
 // charge takes n bytes of the peer's credit for something that has arrived.
@@ -140,19 +129,21 @@ func (c *conn) refund(n unit.Bytes) {
 	}
 	c.recvCredit.refund(&c.ch.credit, n)
 	if c.recvCredit.mayHaveNews() {
-		c.activate()
+		c.Activate()
 	}
 }
 
-// sendCreditNews tells the peer its limit, if that has changed.
+// sendCreditNews brings the peer's limit up to date, and tells the peer if anything has changed.
 func (c *conn) sendCreditNews() {
 	r := &c.recvCredit
-	changed := r.takeNews()
-	if !changed {
+	limit := max(r.limit, r.refunded+r.window())
+	tight := r.blocked && limit-r.used < eagerRoom
+	if limit == r.limit && (!tight || r.tight) {
 		return
 	}
-	rec := wire.Op{Kind: wire.Credit, Len: uint64(r.limit)}
-	if r.tight {
+	r.limit, r.tight, r.blocked = limit, tight, false
+	rec := wire.Op{Kind: wire.Credit, Len: uint64(limit)}
+	if tight {
 		rec.Flags = wire.Tight
 	}
 	c.out.pushRecord(&rec, 0)

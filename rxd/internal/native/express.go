@@ -12,10 +12,10 @@ import (
 // shortHeader bounds the header of a message that has at most a tag.
 const shortHeader = 16
 
-// appendExpress is channel.Express.Append. It takes nothing that would overtake
+// Append implements channel.Express. It takes nothing that would overtake
 // an operation which has to wait, nor anything that a fence could yet fail.
-func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uint64) {
-	c, l := in.conn, in.lane()
+func (c *conn) Append(op *wire.Op, n int) (run channel.Run, pos uint64) {
+	in, l := &c.initiator, c.out.requests()
 	cost, credit := unit.Bytes(op.Len)+channel.Overhead, c.sendCredit.forMessages()
 	if in.hasUnwritten() || in.largeReads != 0 || l.backlog() >= laneWindow || op.Len > uint64(c.ch.EagerLimit) || cost > credit {
 		return run, 0
@@ -27,7 +27,7 @@ func (in *initiator) appendExpress(op *wire.Op, n int) (run channel.Run, pos uin
 	stride := len(header) + int(op.Len)
 	p, isNew := l.openRun(&c.ch.bytes, stride)
 	if isNew {
-		c.activate()
+		c.Activate()
 	}
 	free := p.own[len(p.own):cap(p.own)]
 	if n > 1 {

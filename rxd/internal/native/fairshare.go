@@ -5,9 +5,8 @@ import "github.com/udpfab/udpfab/rxd/internal/native/unit"
 // A fairShare gives equal numbers of bytes to those of a few queues that have
 // work. A queue that has been idle goes first, but has saved up no more than
 // the others' last turn, so sparse work is prompt and nothing starves.
-type fairShare struct {
-	served [maxFairQueues]unit.Bytes
-}
+// Its owner adds to it the bytes that each queue takes.
+type fairShare [maxFairQueues]unit.Bytes
 
 const maxFairQueues = 5
 
@@ -18,20 +17,17 @@ type queueSet [maxFairQueues]bool
 // equals, the lowest index wins.
 func (f *fairShare) next(ready *queueSet) (queue int, ok bool) {
 	for i, isReady := range ready {
-		if isReady && (!ok || f.served[i] < f.served[queue]) {
+		if isReady && (!ok || f[i] < f[queue]) {
 			queue, ok = i, true
 		}
 	}
 	return queue, ok
 }
 
-// charge notes that the queue which next returned has taken n bytes.
-func (f *fairShare) charge(queue int, n unit.Bytes) { f.served[queue] += n }
-
 // beginTurn keeps the queues that are passed over, having no work, from falling
 // behind the one whose turn it is.
 func (f *fairShare) beginTurn(queue int) {
-	for i := range f.served {
-		f.served[i] = max(f.served[i], f.served[queue])
+	for i := range f {
+		f[i] = max(f[i], f[queue])
 	}
 }

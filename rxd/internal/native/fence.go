@@ -1,7 +1,6 @@
 package native
 
 import (
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
@@ -13,14 +12,7 @@ import (
 // that it has failed them all. So an ack shows that a message was taken only
 // once the fences before it have been answered.
 
-func (in *initiator) hasFences() bool { return in.fences != nil && in.fences.Len() > 0 }
-
-func (in *initiator) addFence(id unit.Offset) {
-	if in.fences == nil {
-		in.fences = new(container.Ring[unit.Offset])
-	}
-	*in.fences.Push() = id
-}
+func (in *initiator) hasFences() bool { return in.fences.Len() > 0 }
 
 // isFenced reports whether a fence that started before op has yet to be answered.
 func (in *initiator) isFenced(op *channel.Op) bool {
@@ -59,21 +51,9 @@ func (in *initiator) failBehindFence() {
 		}
 		op = next
 	}
-	in.fences = nil
-	in.failQueued(in.queue.ordered.Front())
+	in.fences.Reset()
+	in.queue.ordered.FailOrdered(in.queue.ordered.Front(), in.conn.handler)
 	in.conn.out.pushRecord(&wire.Op{Kind: wire.Abort}, id)
-}
-
-// failQueued fails the ordered operations that have not started, from the given one on.
-func (in *initiator) failQueued(from *channel.Op) {
-	for op := from; op != nil; {
-		next := op.Next()
-		if !op.IsUnordered() {
-			in.queue.remove(op)
-			in.conn.handler.OpDone(op, channel.ErrBehindFailure)
-		}
-		op = next
-	}
 }
 
 // refuse answers a remote memory operation that has had no effect.
@@ -89,16 +69,3 @@ func (t *target) isSkipping() bool             { return t.skipFrom > 0 }
 
 // skips reports whether op is behind a fence that has been refused.
 func (t *target) skips(op *wire.Op) bool { return t.isSkipping() && !op.IsUnordered() }
-
-// endSkipping takes the id of an Abort.
-func (t *target) endSkipping(id unit.Offset) {
-	if t.skipFrom == id+1 {
-		t.skipFrom = 0
-	}
-}
-
-// A skippedMessage is the channel.Sink of a message that is skipped.
-type skippedMessage struct{}
-
-func (skippedMessage) Put([]byte, uint64)      {}
-func (skippedMessage) Finish(bool) wire.Status { return wire.Skipped }

@@ -131,7 +131,7 @@ func (h *hello) compose(secret int) {
 		h.body.Message = params.Append(nil)
 	}
 	h.due = true
-	c.activate()
+	c.Activate()
 }
 
 func (h *hello) header() wire.Header {
@@ -217,7 +217,7 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 	}
 	ours := ch.helloWithID(h.Session)
 	if ours == nil {
-		return dropDuplicate
+		return channel.DropDuplicate
 	}
 	switch h.Type {
 	case wire.TypeRetry:
@@ -232,7 +232,7 @@ func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byt
 
 func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) drop {
 	if len(body) != wire.CookieLen {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	switch cookie := [wire.CookieLen]byte(body); {
 	case kind == wire.RetryForClaim:
@@ -256,7 +256,7 @@ func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
 		h.retries.OnFirstCookie(ch.now, ch.maxBackoff())
 		h.due = true
-		h.conn.activate()
+		h.conn.Activate()
 		if ch.opts.TLS != nil {
 			h.startTLS()
 		}
@@ -299,7 +299,7 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 	}
 	var params wire.Params
 	if params.Parse(body) != nil || h.query == 0 && header.Number == 0 {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	h.finish(route, header.Number, &params, agreed)
 	return ""
@@ -328,7 +328,7 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 			c.paths.add(uint8(len(c.paths.all)), further).takeDown()
 		}
 	}
-	c.activate()
+	c.Activate()
 }
 
 // becomeOpen follows the first packet of a session that we opened, or the ack of a recheck.
@@ -354,7 +354,7 @@ func (ch *Channel) handleReset(h *wire.Header) drop {
 	}
 	c := ch.sessions.byPeerID.Get(h.Number)
 	if c == nil {
-		return dropDuplicate
+		return channel.DropDuplicate
 	}
 	switch {
 	case c.state == closing:

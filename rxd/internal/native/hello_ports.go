@@ -69,7 +69,7 @@ func (h *hello) onClaimCookie(cookie [wire.CookieLen]byte) {
 	}
 	h.due = h.due || claim.Cookie == [wire.CookieLen]byte{}
 	claim.Cookie = cookie
-	h.conn.activate()
+	h.conn.Activate()
 }
 
 // onClaimUnproved takes the responder's word that it has sent a cookie to our own port.

@@ -124,12 +124,12 @@ type acceptor struct {
 // acceptTLS takes a Hello that has proved its address and asks for TLS.
 func (ch *Channel) acceptTLS(route udpx.Route, h *wire.Header, peer channel.Address, message []byte) drop {
 	if ch.tls.Find(route.Peer, h.From, h.Number) != nil {
-		return dropDuplicate
+		return channel.DropDuplicate
 	}
 	admission := ch.admit(peer)
 	if admission != wire.NotRefused && !ch.asksAboutItsSession(peer, message) {
 		ch.refuse(route, h, admission)
-		return dropRefused
+		return channel.DropRefused
 	}
 	if !ch.tls.MakeRoom(ch.now, peer.Addr()) {
 		return dropTooManyHandshakes
@@ -195,7 +195,7 @@ func (a *acceptor) open(proof *tlsauth.Proof, names []string) {
 		c := ch.newTentative(a.Peer, a.Route, a.Header.Number, peerID, &a.theirs, a.Keys(proof))
 		c.identity.proof, c.identity.proved = proof, names
 	} else {
-		ch.Stats.Drop(string(dropRefused))
+		ch.Stats.Drop(channel.DropRefused)
 	}
 	a.answer(a.admission)
 }
@@ -222,7 +222,7 @@ func (ch *Channel) asksAboutItsSession(peer channel.Address, message []byte) boo
 func (ch *Channel) receiveTLS(route udpx.Route, h *wire.Header, body []byte) drop {
 	var f wire.Fragment
 	if f.Parse(h, body) != nil || h.Number == 0 {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	if ours := ch.helloWithID(h.Session); ours != nil && ours.tls != nil {
 		advanced, why := ours.tls.Receive(ch.now, h.Number, &f)
@@ -241,7 +241,7 @@ func (ch *Channel) receiveTLS(route udpx.Route, h *wire.Header, body []byte) dro
 		// Only an initiator asks, and it must start over now that we have lost our half.
 		ch.sendBack(route, h, wire.Header{Type: wire.TypeReset, Number: h.Number}, nil)
 	}
-	return dropDuplicate
+	return channel.DropDuplicate
 }
 
 // localAddr returns our address on a route, as far as it is known.

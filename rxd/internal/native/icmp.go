@@ -43,7 +43,7 @@ func (ch *Channel) Complained(now clock.Instant, e *udpx.ICMPError, quote []byte
 
 func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 	p, number := s.find(h.Path), unit.PacketNumber(h.Number)
-	if p == nil || number >= p.sent.Next() {
+	if p == nil || number >= p.sent.Next {
 		return
 	}
 	c := p.conn
@@ -63,7 +63,7 @@ func (s *pathSet) onICMPError(e *udpx.ICMPError, h *wire.Header) {
 	// A spare port may close while the peer lives on. Only its own port can tell.
 	toSpare := e.To.Port() != c.addr.Port()
 	switch {
-	case number < p.sent.AckedTo(), toSpare && p != s.first:
+	case number < p.sent.AckedTo, toSpare && p != s.first:
 	case toSpare && e.Kind == udpx.PortClosed && !s.initiator:
 		route := p.route
 		route.Peer = c.addr.AddrPort
@@ -79,7 +79,7 @@ func (c *conn) onICMPError(e *udpx.ICMPError, quoted *wire.Header) {
 	if c.icmp == nil {
 		c.icmp = new(icmpErrors)
 		for _, p := range c.paths.all {
-			c.icmp.asked[p.id] = p.sent.Next()
+			c.icmp.asked[p.id] = p.sent.Next
 			p.ping = p.ping || p.up && c.state != opening
 		}
 	} else if c.state != opening && *quoted == c.icmp.quoted {
@@ -87,7 +87,7 @@ func (c *conn) onICMPError(e *udpx.ICMPError, quoted *wire.Header) {
 	}
 	c.icmp.quoted = *quoted
 	c.icmp.Add(c.ch.now, e)
-	c.activate()
+	c.Activate()
 }
 
 // dropAnsweredErrors looks for an answer only when that matters, which keeps
@@ -98,7 +98,7 @@ func (c *conn) dropAnsweredErrors() {
 	}
 	for _, p := range c.paths.all {
 		spokeLater := c.liveness.heardAt > c.icmp.Since().Add(2*recovery.ProbeTimeout(&p.sent.RTT))
-		if spokeLater || p.sent.AckedTo() > c.icmp.asked[p.id] {
+		if spokeLater || p.sent.AckedTo > c.icmp.asked[p.id] {
 			c.icmp = nil
 			return
 		}

@@ -18,7 +18,7 @@ type initiator struct {
 	writing *channel.Op             // a write that is only partly in the lane
 	written uint64                  // how much of it is
 
-	fences *container.Ring[unit.Offset] // the ids of those that are unanswered; see fence.go
+	fences container.Ring[unit.Offset] // the ids of those that are unanswered; see fence.go
 
 	expressEnd unit.Offset // of the latest express message in the request lane
 
@@ -123,24 +123,27 @@ func (in *initiator) onRequestsAcked(lo, hi unit.Offset) {
 	}
 }
 
-func (in *initiator) cancel(op *channel.Op) {
+// Cancel implements channel.Conn.
+func (c *conn) Cancel(op *channel.Op) {
+	in := &c.initiator
+	c.Activate()
 	if op.IsFence() {
 		behind := in.queue.ordered.Front()
 		if !op.Started {
 			behind = op.Next()
 		}
-		in.failQueued(behind)
+		in.queue.ordered.FailOrdered(behind, c.handler)
 		if in.writing == op {
 			in.fences.PopBack() // Nothing ordered is behind it, and its Abort ends any skipping.
 		}
 	}
 	if !op.Started {
 		in.queue.remove(op)
-		in.conn.handler.OpDone(op, channel.ErrCanceled)
+		c.handler.OpDone(op, channel.ErrCanceled)
 		return
 	}
 	if op.State == announced || op.State == pushed || isLargeRead(&op.Op) {
-		in.conn.out.pushRecord(&wire.Op{Kind: wire.Abort}, startOf(op))
+		c.out.pushRecord(&wire.Op{Kind: wire.Abort}, startOf(op))
 	}
 	in.finish(op, channel.ErrCanceled)
 }
@@ -162,13 +165,11 @@ func (in *initiator) finish(op *channel.Op, err error) (next *channel.Op) {
 			in.largeReads--
 		}
 		if b := c.in.bodies.byKey[bodyKey{wire.ReadBody, id}]; b != nil {
-			c.in.bodies.recycle(&c.ch.inBodies, b)
+			c.in.recycle(b)
 		}
 	}
 	if a, ok := in.awaited[id]; ok {
-		if a.body != nil {
-			c.out.dropBody(a.body)
-		}
+		c.out.dropBody(a.body)
 		if a.replyCost > 0 {
 			in.awaited[id] = awaited{replyCost: a.replyCost} // Its Reply will come all the same.
 		} else {
@@ -198,9 +199,7 @@ func (in *initiator) handleReply(rec *wire.Record, result []byte) error {
 	}
 	delete(in.awaited, id)
 	in.replyCost -= a.replyCost
-	if a.body != nil {
-		in.conn.out.dropBody(a.body)
-	}
+	in.conn.out.dropBody(a.body)
 	behind := in.started.Front()
 	if a.op != nil {
 		behind = in.finish(a.op, in.errorOf(a.op, rec.Status))
@@ -233,10 +232,8 @@ func (in *initiator) handleGrant(rec *wire.Record, grantID unit.Offset) error {
 	if a.op.State != announced || rec.Len > a.op.Len {
 		return errBadGrant
 	}
-	if a.body != nil {
-		out.dropBody(a.body)
-		a.body = nil
-	}
+	out.dropBody(a.body)
+	a.body = nil
 	if rec.Len > 0 {
 		a.body = out.startBody(bodyKey{wire.MessageBody, grantID}, rec.Len, a.op.IsUnordered())
 		a.body.buffers = &a.op.Src
@@ -275,9 +272,9 @@ func (in *initiator) failAll(err error) {
 }
 
 func (in *initiator) trim() {
-	in.queue.trim()
-	if !in.hasFences() {
-		in.fences = nil
+	in.fences.Trim()
+	if in.queue.isEmpty() {
+		in.queue.unordered = nil
 	}
 	if len(in.awaited) == 0 {
 		in.awaited = nil

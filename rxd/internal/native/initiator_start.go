@@ -30,13 +30,16 @@ func (in *initiator) fillLane(want unit.Bytes) {
 
 // advanceAny advances the first queue in turn that can, and reports whether there was one.
 func (in *initiator) advanceAny() bool {
-	turns, ready, end := &in.queue.unordered.turns, in.queue.occupied(), in.lane().end
-	ready[orderedQueue] = ready[orderedQueue] || in.writing != nil
+	turns, end := &in.queue.unordered.turns, in.lane().end
+	var ready queueSet
+	for queue := range ready {
+		ready[queue] = in.queue.list(queue).Len() > 0 || queue == orderedQueue && in.writing != nil
+	}
 	for queue, ok := turns.next(&ready); ok; queue, ok = turns.next(&ready) {
 		ready[queue] = in.advance(queue)
 		if ready[queue] {
 			turns.beginTurn(queue)
-			turns.charge(queue, unit.Bytes(in.lane().end-end))
+			turns[queue] += unit.Bytes(in.lane().end - end)
 			return true
 		}
 	}
@@ -75,8 +78,8 @@ func (in *initiator) advance(queue int) bool {
 // startMessage sends a message or announces it, and reports false if it must wait for credit.
 func (in *initiator) startMessage(op *channel.Op) bool {
 	c, credit := in.conn, &in.conn.sendCredit
-	small := op.Len <= uint64(c.ch.EagerLimit)
-	if cost := costOf(op); small && cost <= credit.forMessages() {
+	small, cost := op.Len <= uint64(c.ch.EagerLimit), unit.Bytes(op.Len)+channel.Overhead
+	if small && cost <= credit.forMessages() {
 		credit.spend(cost)
 		p := in.push(&op.Op, op, 0, op.Len)
 		p.completes = op.Flags&wire.Confirm == 0
@@ -85,27 +88,58 @@ func (in *initiator) startMessage(op *channel.Op) bool {
 		}
 		return true
 	}
-	if !small && in.isWorthPushing(op) {
-		started := in.startPushed(op)
-		if started {
-			return true
+	header, worthPushing := op.Op, in.isWorthPushing(op)
+	switch {
+	case worthPushing && cost <= credit.left()-baseCredit: // The reserved share is promised to small messages.
+		credit.spend(cost)
+		header.Flags |= wire.Confirm
+		in.push(&header, op, 0, op.Len)
+		op.State = pushed
+		in.await(op, 0)
+		return true
+	case (small || worthPushing) && !credit.tight:
+		in.askForCredit() // A small message waits for it. A large one is announced, and the next may then fit.
+		if small {
+			return false
 		}
 	}
-	if small && !credit.tight || credit.left()+overdraftFor(&op.Op) < channel.Overhead {
-		in.askForCredit()
+	if !in.spendOverhead(op) {
 		return false
 	}
-	credit.spend(channel.Overhead)
-	announce := op.Op
-	announce.Kind, announce.Flags = wire.Announce, op.Flags&^wire.Confirm
-	c.out.pushRecord(&announce, 0)
+	header.Kind, header.Flags = wire.Announce, op.Flags&^wire.Confirm
+	c.out.pushRecord(&header, 0)
 	op.State = announced
 	in.await(op, 0)
 	return true
 }
 
-// costOf returns the credit that a message takes if its bytes are sent unasked.
-func costOf(op *channel.Op) unit.Bytes { return unit.Bytes(op.Len) + channel.Overhead }
+// A large message is pushed if its bytes go in the request lane without waiting
+// for a Grant. Like one that is announced, it ends only when a receive has taken
+// it, and until then its sender can withdraw it. Pushing saves a round trip, and
+// costs a copy of the bytes that arrive before their receive is posted.
+//
+// pushWindows bounds the round trips for which a pushed message holds up the lane.
+const pushWindows = 4
+
+// isWorthPushing reports whether the path would be idle while a large message waited for its Grant.
+func (in *initiator) isWorthPushing(op *channel.Op) bool {
+	c := in.conn
+	isAlone := len(in.awaited) == 0 && in.queue.len() == 1
+	return isAlone && !op.IsUnordered() && c.ch.EagerLimit == wire.MaxEager &&
+		op.Len > wire.MaxEager && op.Len <= uint64(min(wire.MaxPushed, pushWindows*c.paths.window()))
+}
+
+// spendOverhead takes the credit for a record whose bytes need none. If there is too
+// little, it asks for more and reports false.
+func (in *initiator) spendOverhead(op *channel.Op) bool {
+	credit := &in.conn.sendCredit
+	if credit.left()+overdraftFor(&op.Op) < channel.Overhead {
+		in.askForCredit()
+		return false
+	}
+	credit.spend(channel.Overhead)
+	return true
+}
 
 // startRemote starts an operation on the peer's memory, and reports false if it must wait.
 func (in *initiator) startRemote(op *channel.Op) bool {
@@ -113,16 +147,12 @@ func (in *initiator) startRemote(op *channel.Op) bool {
 	if in.replyCost+cost > replyWindow {
 		return false
 	}
-	if op.Flags&wire.HasData != 0 {
-		if c.sendCredit.left()+overdraftFor(&op.Op) < channel.Overhead {
-			in.askForCredit()
-			return false
-		}
-		c.sendCredit.spend(channel.Overhead)
+	if op.Flags&wire.HasData != 0 && !in.spendOverhead(op) {
+		return false
 	}
 	in.await(op, cost)
 	if op.IsFence() {
-		in.addFence(startOf(op))
+		*in.fences.Push() = startOf(op)
 	}
 	switch {
 	case op.Kind == wire.Write && !op.IsUnordered():
@@ -149,7 +179,8 @@ func (in *initiator) startRemote(op *channel.Op) bool {
 func (in *initiator) push(header *wire.Op, op *channel.Op, from, n uint64) *piece {
 	ch, l := in.conn.ch, in.lane()
 	p := l.push(&ch.bytes, header.Append(ch.scratch, 0, 0, n), 0)
-	l.borrow(p, op, from, n)
+	p.op, p.borrowedAt, p.borrowed = op, from, uint32(n)
+	l.end += unit.Offset(n)
 	return p
 }
 

@@ -1,11 +1,15 @@
 package native
 
 import (
+	"bytes"
+	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 )
 
@@ -44,7 +48,7 @@ func (ch *Channel) newKeys(k *handshake.Keys, id, peerID uint64) *keys {
 	}
 	return &keys{
 		binding: k.Binding(), secret: k.Secret,
-		send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: ch.opts.KeyLifetime,
+		send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: cmp.Or(ch.opts.KeyLifetime, defaultKeyLifetime),
 	}
 }
 
@@ -59,14 +63,6 @@ func (k *keys) tagLen() int {
 // needsAck reports whether the key is half used up, and cannot be replaced until the peer acks it.
 func (k *keys) needsAck() bool { return !k.confirmed && k.sealed >= k.lifetime/2 }
 
-// epoch returns that of the key last chosen. k may be nil.
-func (k *keys) epoch() keyEpoch {
-	if k == nil {
-		return 0
-	}
-	return k.sendEpoch
-}
-
 func (k *keys) onAck(epoch keyEpoch) { k.confirmed = k.confirmed || epoch == k.sendEpoch }
 
 // chooseKey marks h as sealed, and moves to the next key if that is due.
@@ -77,10 +73,11 @@ func (k *keys) chooseKey(h *wire.Header) {
 	h.Sealed, h.KeyPhase = true, k.sendEpoch&1 == 1
 }
 
-// encrypt seals a packet, whose header is written, under the key last chosen.
-func (k *keys) encrypt(h *wire.Header, packet []byte) {
+// encrypt seals a packet, whose header is written, under the key last chosen, and returns that key's epoch.
+func (k *keys) encrypt(h *wire.Header, packet []byte) keyEpoch {
 	k.sealed++
 	k.send.Seal(h, packet)
+	return k.sendEpoch
 }
 
 // open decrypts a packet into dst, and follows the peer to its next key.
@@ -126,3 +123,58 @@ func (k *keys) deadline() clock.Instant {
 }
 
 func (k *keys) forgetPrevious() { k.previous, k.forgetAt = nil, 0 }
+
+// SetSecrets changes the secrets. A session whose own is no longer among them carries
+// nothing until its peer has shown one that is, in a query. If it cannot, the session ends.
+func (ch *Channel) SetSecrets(now clock.Instant, secrets [][]byte) {
+	old := ch.opts.Secrets
+	ch.now, ch.opts.Secrets = now, secrets
+	removed := func(secret []byte) bool {
+		return !slices.ContainsFunc(secrets, func(s []byte) bool { return bytes.Equal(s, secret) })
+	}
+	for _, c := range ch.timers.Values() {
+		switch {
+		case c.state >= closing:
+		case c.keys != nil && removed(c.keys.secret):
+			c.suspend()
+		case c.hello != nil && slices.ContainsFunc(old, removed):
+			c.startHello(c.hello.query) // It may be trying one of those.
+		}
+	}
+}
+
+// suspend follows the removal of the secret that the peer has shown.
+func (c *conn) suspend() {
+	switch c.state {
+	case tentative:
+		c.close(channel.ErrSuperseded)
+	case confirming:
+		c.restartOpening()
+	default:
+		c.keys.suspended = true
+		c.startHello(c.peerID)
+	}
+}
+
+// isSuspended reports whether the session must neither send nor take data. k may be nil.
+func (k *keys) isSuspended() bool { return k != nil && k.suspended }
+
+// resume takes the answer to a query, in which the peer has shown a secret and that it has the session.
+func (c *conn) resume(secret []byte) {
+	c.keys.secret, c.keys.suspended = secret, false
+	c.Activate()
+}
+
+// failSuspended ends a session whose peer has shown no current secret.
+func (c *conn) failSuspended() {
+	c.abandon(c.peerError(channel.ErrUnreachable, "the secret of the session has been removed, and it has shown no other"))
+}
+
+// queryAnswer returns what answers a query about the session, which the answering side
+// knows by id. Keys are mixed in, so that no other session with that id can pass for it.
+func (c *conn) queryAnswer(id uint64) uint64 {
+	if c.keys == nil {
+		return id
+	}
+	return id ^ c.keys.binding
+}

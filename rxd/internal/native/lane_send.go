@@ -40,12 +40,6 @@ func (l *sendLane) push(pool *container.Bytes, header []byte, extra int) *piece 
 	return p
 }
 
-// borrow gives the piece last pushed its payload: n bytes of op.Src, from an offset.
-func (l *sendLane) borrow(p *piece, op *channel.Op, from, n uint64) {
-	p.op, p.borrowedAt, p.borrowed = op, from, uint32(n)
-	l.end += unit.Offset(n)
-}
-
 // runSize is the room in one run of express messages. A run that spans packets
 // may have to be searched from its start, so it is kept short.
 const runSize = 8 * channel.MaxExpress

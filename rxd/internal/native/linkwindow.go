@@ -203,7 +203,7 @@ func (c *conn) announceTurn() {
 			p.acks.OweBy(now)
 		}
 	}
-	c.activate()
+	c.Activate()
 }
 
 func (c *conn) remindOfTurnAt() clock.Instant {
@@ -226,6 +226,6 @@ func (c *conn) remindOfTurn() {
 // waitsForTurn reports whether the peer's window of zero holds bulk data back, and
 // until when. Other packets go one at a time, as under any window that is too small.
 func (p *path) waitsForTurn() (until clock.Instant, waits bool) {
-	until = p.sent.QuietSince().Add(persistTime)
+	until = p.sent.QuietSince.Add(persistTime)
 	return until, p.peerWindow == 0 && p.conn.ch.now < until
 }

@@ -56,7 +56,7 @@ func TestEachRecordIsResent(t *testing.T) {
 	}{
 		"gap": {shortTrip, func(s *script, lost uint64, resent string) {
 			s.conn.paths.first.ping = true
-			s.conn.activate()
+			s.conn.Activate()
 			s.want("another packet follows", "ping")
 			s.ack(lost)
 			s.wantNext("only the hole is resent", resent)

@@ -59,7 +59,7 @@ type suspicion struct {
 // strike counts a lost packet, once a round trip.
 func (s *suspicion) strike(lost *sentRecord, roundTrip time.Duration) {
 	s.lostSize = uint16(lost.Size())
-	if sentAt := lost.SentAt(); sentAt > s.from {
+	if sentAt := lost.SentAt; sentAt > s.from {
 		s.strikes, s.from = s.strikes+1, sentAt.Add(roundTrip)
 	}
 }
@@ -68,7 +68,7 @@ func (s *suspicion) strike(lost *sentRecord, roundTrip time.Duration) {
 // is as large as the latest of them, or has the given size.
 func (s *suspicion) acquit(acked *sentRecord, enough int) {
 	if acked.Size() >= min(int(s.lostSize), enough) {
-		s.strikes, s.from = 0, max(s.from, acked.SentAt())
+		s.strikes, s.from = 0, max(s.from, acked.SentAt)
 	}
 }
 
@@ -114,7 +114,7 @@ func (m *mtuState) onAck(s *sentRecord) {
 	if s.Size() > wire.BaseMTU {
 		m.overBase.acquit(s, m.size)
 	}
-	if s.Kind() == recovery.MTUProbe && s.Size() == m.probing {
+	if s.Kind == recovery.MTUProbe && s.Size() == m.probing {
 		m.size, m.probing, m.failures = m.probing, 0, 0
 	}
 }
@@ -122,7 +122,7 @@ func (m *mtuState) onAck(s *sentRecord) {
 // onLoss takes a lost packet, and reports whether the losses are now explained by
 // something that the path does not carry.
 func (m *mtuState) onLoss(now clock.Instant, s *sentRecord, roundTrip time.Duration) (explained bool) {
-	if s.Kind() == recovery.MTUProbe {
+	if s.Kind == recovery.MTUProbe {
 		if s.Size() == m.probing {
 			m.failures++
 			if m.failures == probeTries {
@@ -186,7 +186,11 @@ func (m *mtuState) useTrains(now clock.Instant) bool {
 }
 
 // describeFallback says what the path has been found not to carry.
-func (m *mtuState) describeFallback() string {
+func (p *path) describeFallback() string {
+	if p.isBlackHole() {
+		return fmt.Sprintf("no data arrives, even in packets of %d bytes", wire.MinMTU)
+	}
+	m := &p.mtu
 	var notes []string
 	if m.trainsOffAt != 0 {
 		notes = append(notes, "GSO trains vanish on this path, so packets go singly")

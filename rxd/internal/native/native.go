@@ -89,7 +89,7 @@ type Channel struct {
 	budget    unit.Bytes            // left to the current Transmit
 	committed bool                  // since Transmit last returned
 	linkFull  bool
-	unstamped []*path // those that have sent since the last Flushed
+	unstamped []*path // of each train since the last Flushed
 
 	credit     creditPool
 	earlyBytes unit.Bytes // held by all lanes for want of an earlier chunk
@@ -102,7 +102,6 @@ type Channel struct {
 	record    wire.Record
 	template  wire.HeaderTemplate
 	ack       wire.Ack
-	report    recovery.Report[sentRanges]
 	run       channel.Run
 	plaintext []byte
 	scratch   []byte
@@ -114,9 +113,6 @@ type Channel struct {
 
 // New returns a channel.
 func New(cfg channel.Config, opts Options) *Channel {
-	if opts.KeyLifetime == 0 {
-		opts.KeyLifetime = defaultKeyLifetime
-	}
 	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info(), sessions: newSessionTable()}
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
@@ -145,7 +141,7 @@ func (ch *Channel) Dial(to channel.Address, h channel.Handler) channel.Conn {
 func (ch *Channel) dial(to sessionKey, h channel.Handler) *conn {
 	c := ch.newConn(to, udpx.Route{Peer: to.AddrPort, Context: to.Context}, ch.newID())
 	c.handler, c.paths.initiator = h, true
-	c.activate()
+	c.Activate()
 	return c
 }
 
@@ -272,7 +268,7 @@ func (ch *Channel) Flushed(now clock.Instant) {
 // Failed implements channel.Channel. The packets are recovered like any loss.
 func (ch *Channel) Failed(f udpx.Failure) {
 	if c := ch.sessions.byID.Get(f.Token); c != nil {
-		ch.Stats.Drop("send_failed")
+		ch.Stats.Drop(channel.DropSendFailed)
 		c.liveness.sendErr = f.Err
 		c.paths.onSendFailure(f)
 		c.failIfUnroutable(f)
@@ -283,7 +279,7 @@ func (ch *Channel) Failed(f udpx.Failure) {
 func (ch *Channel) Shutdown() {
 	ch.draining = true
 	for _, c := range ch.timers.Values() {
-		c.activate()
+		c.Activate()
 	}
 }
 

@@ -70,7 +70,7 @@ func (p *path) ecn() udpx.ECN {
 func (p *path) conditions() congestion.Conditions {
 	s := &p.conn.paths
 	return congestion.Conditions{
-		RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight(), Next: p.sent.Next(),
+		RTT: &p.sent.RTT, MTU: p.mtu.size, InFlight: p.sent.InFlight, Next: p.sent.Next,
 		Siblings: s.sharers() - 1, StreamEach: s.streamEach,
 	}
 }
@@ -78,7 +78,7 @@ func (p *path) conditions() congestion.Conditions {
 // hasWork reports whether the path needs a visit even if the streams have
 // nothing: to send an ack, a ping or a challenge, or to set its loss timer.
 func (p *path) hasWork(now clock.Instant) bool {
-	return p.acks.IsDue(now) || p.ping || p.proof != nil || p.sent.LossCheckAt() != 0
+	return p.acks.IsDue(now) || p.ping || p.proof != nil || p.sent.LossCheckAt != 0
 }
 
 // onSendFailure takes a train that the link has refused.
@@ -100,7 +100,7 @@ func meansSourceIsGone(err error) bool {
 // retryLostSource follows a silence. The address may be back, and the only one
 // that the peer's firewall lets in.
 func (p *path) retryLostSource() {
-	if p.lostSource != nil && p.sent.Timeouts()%2 == 0 {
+	if p.lostSource != nil && p.sent.Timeouts%2 == 0 {
 		p.route.Local, p.lostSource = *p.lostSource, nil
 	}
 }
@@ -111,8 +111,8 @@ func (p *path) stats(now clock.Instant) channel.PathStats {
 	p.cc.Decay(now, p.conditions())
 	return channel.PathStats{
 		Rail: int(p.route.Rail), Remote: p.route.Peer, Up: p.up, LocalPort: p.route.Port,
-		RTT: p.sent.RTT.Smoothed(), MinRTT: p.sent.RTT.Min(),
-		Window: int(p.cc.Window()), InFlight: int(p.sent.InFlight()), Mode: p.cc.Mode(now).String(),
+		RTT: p.sent.RTT.Smoothed, MinRTT: p.sent.RTT.Min,
+		Window: int(p.cc.Window()), InFlight: int(p.sent.InFlight), Mode: p.cc.Mode(now).String(),
 		MaxPayload: p.mtu.size, BytesSent: p.bytesSent, Fallback: p.describeFallback(),
 	}
 }

@@ -1,8 +1,6 @@
 package native
 
 import (
-	"fmt"
-
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
@@ -15,34 +13,23 @@ import (
 // handleAck settles the packets that an ack names. It reached this host at the given time.
 func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 	c := p.conn
-	now, report := c.ch.now, &c.ch.report
-	p.sent.OnAck(now, arrived, ack, report)
+	now := c.ch.now
+	report := p.sent.OnAck(now, arrived, ack, p.onAcked, p.onLate)
 	if report.RoundTrip > 0 {
 		c.ch.Stats.Counts.RoundTrips.Add(report.RoundTrip)
 	}
 	if report.Newest {
 		p.setPeerWindow(ack.Window)
 	}
-	for _, s := range report.Acked {
-		p.onAcked(s)
-	}
-	for _, late := range report.Late {
-		p.cc.OnLatePacket(late.Number)
-		if late.Kind == recovery.Data {
-			c.stats.count(func(t *traffic) { t.NeedlessRetransmits++ })
-		}
-	}
-	report.Clear()
-
 	if report.NewMarks > 0 {
-		c.stats.count(func(t *traffic) { t.ECNMarks += report.NewMarks })
+		c.count(func(t *traffic) { t.ECNMarks += report.NewMarks })
 		cut := p.cc.OnECN(now, p.conditions(), unit.PacketNumber(ack.Ranges[0].Hi-1))
 		p.countCut(cut)
 	}
 	if report.Bytes > 0 {
 		p.search.OnAck()
 		c.liveness.onAcked(now, c.paths.anyInFlight())
-		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo())
+		p.cc.OnAck(now, p.conditions(), report.Bytes, p.sent.AckedTo)
 	}
 	p.detectLoss()
 }
@@ -50,16 +37,23 @@ func (p *path) handleAck(ack *wire.Ack, arrived clock.Instant) {
 func (p *path) onAcked(s sentPackets) {
 	c := p.conn
 	p.mtu.onAck(s.Record)
-	if s.Kind() == recovery.Data {
+	if s.Kind == recovery.Data {
 		p.lostInARow = 0
 	}
 	if c.keys != nil {
 		c.keys.onAck(s.Ranges.keyEpoch)
 	}
 	if probed := s.Probed(); probed > 0 {
-		c.stats.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
+		c.count(func(t *traffic) { t.NeedlessRetransmits += uint64(probed) })
 	}
 	c.out.onAcked(s)
+}
+
+func (p *path) onLate(number unit.PacketNumber, kind recovery.Kind) {
+	p.cc.OnLatePacket(number)
+	if kind == recovery.Data {
+		p.conn.count(func(t *traffic) { t.NeedlessRetransmits++ })
+	}
 }
 
 // detectLoss gives up the overtaken packets whose time has run out.
@@ -68,11 +62,11 @@ func (p *path) detectLoss() {
 	now := c.ch.now
 	for s, ok := p.sent.NextLost(now); ok; s, ok = p.sent.NextLost(now) {
 		number := s.Number()
-		explained := p.mtu.onLoss(now, s.Record, p.sent.RTT.Smoothed())
+		explained := p.mtu.onLoss(now, s.Record, p.sent.RTT.Smoothed)
 		if explained {
 			p.cc.OnLossExplained()
 		}
-		if s.Kind() != recovery.MTUProbe {
+		if s.Kind != recovery.MTUProbe {
 			cut := p.cc.OnLoss(now, p.conditions(), number)
 			p.countCut(cut)
 		}
@@ -80,7 +74,7 @@ func (p *path) detectLoss() {
 		p.onLost(s)
 		// Another copy may have delivered its data. Then nothing more is
 		// sent, and no ack would ever stop the timeout.
-		if p.sent.InFlight() == 0 {
+		if p.sent.InFlight == 0 {
 			c.liveness.onAcked(now, c.paths.anyInFlight())
 		}
 	}
@@ -102,25 +96,17 @@ func (p *path) isBlackHole() bool {
 	return p.lostInARow == blackHoleLosses && p.mtu.size == wire.MinMTU
 }
 
-// describeFallback says what the path has been found not to carry.
-func (p *path) describeFallback() string {
-	if p.isBlackHole() {
-		return fmt.Sprintf("no data arrives, even in packets of %d bytes", wire.MinMTU)
-	}
-	return p.mtu.describeFallback()
-}
-
 func (p *path) onLost(s sentPackets) {
 	if s.Probed() == 0 {
 		p.conn.out.resend(s)
 	}
 	p.conn.streams.Release(&s.Ranges.streams)
-	p.conn.activate()
+	p.conn.Activate()
 }
 
 func (p *path) countCut(cut bool) {
 	if cut {
-		p.conn.stats.count(func(t *traffic) { t.CongestionEvents++ })
+		p.conn.count(func(t *traffic) { t.CongestionEvents++ })
 	}
 }
 
@@ -129,7 +115,7 @@ func (p *path) countCut(cut bool) {
 func (p *path) handleProbeTimeout() {
 	c := p.conn
 	p.sent.OnTimeout()
-	if p.sent.Timeouts() == 1 {
+	if p.sent.Timeouts == 1 {
 		p.silentSince = c.ch.now
 		p.onSilence()
 	}
@@ -144,7 +130,7 @@ func (p *path) handleProbeTimeout() {
 		p.failOver()
 		return
 	}
-	c.stats.count(func(t *traffic) { t.Probes++ })
+	c.count(func(t *traffic) { t.Probes++ })
 	p.ping = true
 	s, hasData := p.sent.StartProbe(c.ch.now)
 	if hasData {
@@ -160,7 +146,7 @@ func (p *path) failOver() {
 	for s, ok := p.sent.NextAbandoned(); ok; s, ok = p.sent.NextAbandoned() {
 		// Paths may hand too large a packet to each other for ever, so this counts
 		// against its size: once, since the route may well be dead instead.
-		p.mtu.suspectSize(s.Record, p.conn.ch.now.Sub(s.SentAt()))
+		p.mtu.suspectSize(s.Record, p.conn.ch.now.Sub(s.SentAt))
 		p.onLost(s)
 	}
 	p.mtu.probing = 0

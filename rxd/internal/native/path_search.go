@@ -24,7 +24,7 @@ func (c *conn) canSearch() bool {
 }
 
 // roundTrip returns the path's round trip without queues, or the best guess at it.
-func (p *path) roundTrip() time.Duration { return cmp.Or(p.sent.RTT.Min(), p.sent.RTT.Smoothed()) }
+func (p *path) roundTrip() time.Duration { return cmp.Or(p.sent.RTT.Min, p.sent.RTT.Smoothed) }
 
 // onSilence prepares a search, which begins if the path stays silent.
 func (p *path) onSilence() {
@@ -57,7 +57,7 @@ func (p *path) searchAt() clock.Instant {
 	c, s := p.conn, &p.search
 	switch {
 	case s.At == 0:
-	case s.Racing, p.up && p.sent.Timeouts() > 0:
+	case s.Racing, p.up && p.sent.Timeouts > 0:
 		return s.At
 	case !p.up && c.liveness.heardAt > s.Since && (c.liveness.awaitsAck() || c.busy()):
 		return s.At
@@ -167,7 +167,7 @@ func (s *pathSet) handleDetour(d wire.Detour) {
 	case !p.up:
 	case d.Kind == wire.DetourMove:
 		p.leaveCongestion()
-	case p.sent.InFlight() == 0:
+	case p.sent.InFlight == 0:
 		p.ping = true
 	}
 }
@@ -246,5 +246,5 @@ func (s *pathSet) releasePorts() {
 }
 
 func (s *pathSet) countRouteChange() {
-	s.first.conn.stats.count(func(t *traffic) { t.RouteChanges++ })
+	s.first.conn.count(func(t *traffic) { t.RouteChanges++ })
 }

@@ -38,7 +38,7 @@ func (p *path) send(best bool) channel.Limit {
 			return limit
 		}
 		if ch.budget <= 0 {
-			c.activate()
+			c.Activate()
 			return channel.NoLimit
 		}
 		sent := p.sendTrain(&plan, &allowed, best)
@@ -58,9 +58,9 @@ func (p *path) allowance(bulk bool) (congestion.Allowance, channel.Limit) {
 		limit = channel.LimitReceiver
 	}
 	switch until, waits := p.waitsForTurn(); {
-	case p.sent.ProbeDue() && p.sent.ProbeCarriesData(now):
+	case p.sent.ProbeDue && p.sent.ProbeCarriesData(now):
 		a.Bytes = 1 // That allows one packet, whatever the window.
-	case p.sent.ProbeDue():
+	case p.sent.ProbeDue:
 		a.Bytes = 0
 	case waits && bulk:
 		a.Bytes, p.resumeAt, limit = 0, until, channel.LimitReceiver
@@ -88,7 +88,7 @@ func (p *path) waitForLink() {
 	p.ping = p.ping || p.acks.Owed()
 	p.acks.Postpone()
 	c.liveness.onAsked(c.ch.now)
-	c.activate()
+	c.Activate()
 }
 
 // sendTrain builds packets in the link's buffer until they hold what is allowed,
@@ -109,7 +109,6 @@ func (p *path) sendTrain(plan *packetPlan, allowed *congestion.Allowance, best b
 	if room <= 0 {
 		*plan = packetPlan{}
 	}
-	p.awaitStamp()
 	t := train{buf: buf, mtu: mtu, room: room, allowed: *allowed}
 	for more := true; more; {
 		added := p.appendRun(&t, plan)
@@ -188,24 +187,17 @@ func (p *path) appendFrames(b []byte, plan *packetPlan, k *sentRanges) ([]byte, 
 	if hasData {
 		ch.focus.onData(ch.now, c)
 		if plan.resend {
-			c.stats.count(func(t *traffic) { t.Retransmits++ })
+			c.count(func(t *traffic) { t.Retransmits++ })
 		}
 		return b, recovery.Data
 	}
 	// A packet with no frame at all would be wasted, and a key that only
 	// seals acks would never be confirmed.
-	if p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight() == 0 {
+	if p.ping || len(b) == wire.HeaderLen || c.keys != nil && c.keys.needsAck() && p.sent.InFlight == 0 {
 		p.ping = false
 		return wire.AppendPing(b), recovery.Ping
 	}
 	return b, recovery.Untracked
-}
-
-// awaitStamp has the next Flushed stamp the packets that are about to be sent.
-func (p *path) awaitStamp() {
-	if p.sent.AllStamped() {
-		p.conn.ch.unstamped = append(p.conn.ch.unstamped, p)
-	}
 }
 
 // nextHeader returns the header of the path's next packet.
@@ -213,7 +205,7 @@ func (p *path) nextHeader(size int) wire.Header {
 	c := p.conn
 	h := wire.Header{
 		Path: p.id, To: c.addr.Context, From: c.ch.opts.Context,
-		Len: size, Session: c.peerID, Number: uint64(p.sent.Next()),
+		Len: size, Session: c.peerID, Number: uint64(p.sent.Next),
 	}
 	if c.keys != nil {
 		c.keys.chooseKey(&h)
@@ -227,8 +219,7 @@ func (p *path) finishPacket(h *wire.Header, packet []byte, s *sentRecord, kind r
 	c := p.conn
 	h.Put(packet)
 	if h.Sealed {
-		c.keys.encrypt(h, packet)
-		s.Ranges.keyEpoch = c.keys.epoch()
+		s.Ranges.keyEpoch = c.keys.encrypt(h, packet)
 	}
 	p.sent.OnSent(c.ch.now, s, kind, len(packet), 1)
 	if kind == recovery.Ping || kind == recovery.Data {
@@ -239,10 +230,10 @@ func (p *path) finishPacket(h *wire.Header, packet []byte, s *sentRecord, kind r
 func (p *path) commit(t udpx.Train, packets int) {
 	ch := p.conn.ch
 	ch.Link.Commit(t)
-	ch.committed = true
+	ch.committed, ch.unstamped = true, append(ch.unstamped, p)
 	ch.budget -= unit.Bytes(t.Len)
 	p.bytesSent += uint64(t.Len)
-	p.conn.stats.count(func(n *traffic) {
+	p.conn.count(func(n *traffic) {
 		n.PacketsSent += uint64(packets)
 		n.BytesSent += uint64(t.Len)
 	})
@@ -253,7 +244,6 @@ func (p *path) sendUntracked(route *udpx.Route, frames []byte) {
 	c := p.conn
 	size := wire.HeaderLen + len(frames) + c.keys.tagLen()
 	if buf := c.ch.Link.Reserve(route, size); buf != nil {
-		p.awaitStamp()
 		copy(buf[wire.HeaderLen:], frames)
 		h := p.nextHeader(size)
 		p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.Untracked)
@@ -275,8 +265,44 @@ func (p *path) sendMTUProbe() {
 	}
 	wire.Pad(wire.AppendPing(buf[:wire.HeaderLen]), size)
 	p.mtu.probing = size
-	p.awaitStamp()
 	h := p.nextHeader(size)
 	p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.MTUProbe)
 	p.commit(udpx.Train{Len: size, ECN: p.ecn()}, 1) // It has no token, because its failure is no news.
+}
+
+// A train is the packets that are being built side by side in the link's
+// buffer. All but the last are mtu bytes long.
+type train struct {
+	buf  []byte
+	mtu  int
+	room unit.Bytes // what it may hold; its last packet may overshoot that
+
+	allowed congestion.Allowance // for this train and those that follow at once
+	acks    congestion.AckRate
+
+	used, packets int
+	anyFull       bool
+}
+
+// stopsAt reports whether the path can send no further train now, if this one holds so many bytes.
+func (t *train) stopsAt(bytes int) bool { return t.allowed.Bytes-unit.Bytes(bytes) < t.allowed.Least }
+
+// packetsBeforeStop returns how many more full packets it takes, without one at which the path stops.
+func (t *train) packetsBeforeStop() int {
+	packets := min(int(t.room)-t.used+t.mtu-1, len(t.buf)-t.used) / t.mtu
+	if t.stopsAt(t.used + packets*t.mtu) {
+		packets--
+	}
+	return packets
+}
+
+// takesPacketAt reports whether a packet may start at an offset of buf.
+func (t *train) takesPacketAt(offset int) bool {
+	return unit.Bytes(offset) < t.room && offset+t.mtu <= len(t.buf)
+}
+
+func (t *train) add(packets, bytes int, full bool) {
+	t.packets += packets
+	t.used += bytes
+	t.anyFull = t.anyFull || full
 }

@@ -53,11 +53,11 @@ func (s *pathSet) add(id uint8, route udpx.Route) *path {
 		p.sent.RTT.ForgetMin()
 		s.striping.closed[id] = nil
 	}
-	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed())
+	p.sent.RTT.Guess(s.first.sent.RTT.Smoothed)
 	p.peerWindow = s.first.peerWindow
 	if s.stripes == onDemand {
 		// It starts behind a queue, which it must not take for the length of its route.
-		p.sent.RTT.AddNetwork(s.first.sent.RTT.Min(), 0)
+		p.sent.RTT.AddNetwork(s.first.sent.RTT.Min, 0)
 	}
 	if s.stripes != 1 {
 		p.startAsStripe()
@@ -84,10 +84,10 @@ func (c *conn) probeTimeout() time.Duration { return recovery.ProbeTimeout(&c.pa
 
 // delay ranks a path. One that is unmeasured comes last, and each timeout doubles it.
 func (p *path) delay() time.Duration {
-	if p.sent.RTT.Min() == 0 {
+	if p.sent.RTT.Min == 0 {
 		return time.Hour
 	}
-	return p.sent.RTT.Network() << min(p.sent.Timeouts(), 8)
+	return p.sent.RTT.Network() << min(p.sent.Timeouts, 8)
 }
 
 // hasWork is path.hasWork for the set. With several paths it does not look, as
@@ -96,7 +96,7 @@ func (s *pathSet) hasWork(now clock.Instant) bool { return len(s.all) > 1 || s.f
 
 func (s *pathSet) anyInFlight() bool {
 	for _, p := range s.all {
-		if p.sent.InFlight() > 0 {
+		if p.sent.InFlight > 0 {
 			return true
 		}
 	}
@@ -116,7 +116,7 @@ func (s *pathSet) window() (n unit.Bytes) {
 // pingOthers asks the idle paths for an ack, which tells a silent path from a silent peer.
 func (s *pathSet) pingOthers(silent *path) {
 	for _, p := range s.all {
-		if p != silent && p.up && p.sent.InFlight() == 0 {
+		if p != silent && p.up && p.sent.InFlight == 0 {
 			p.ping = true
 		}
 	}
@@ -125,8 +125,8 @@ func (s *pathSet) pingOthers(silent *path) {
 // canSpare reports whether a path that has timed out should give its data to
 // the others. Its first timeout only has them pinged.
 func (s *pathSet) canSpare(silent *path) bool {
-	return silent.sent.Timeouts() > 1 && slices.ContainsFunc(s.all, func(p *path) bool {
-		return p != silent && p.up && (silent.sent.InOutage() || p.acks.LargestAt() > silent.sent.QuietSince())
+	return silent.sent.Timeouts > 1 && slices.ContainsFunc(s.all, func(p *path) bool {
+		return p != silent && p.up && (silent.sent.InOutage() || p.acks.LargestAt > silent.sent.QuietSince)
 	})
 }
 

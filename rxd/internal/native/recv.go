@@ -13,19 +13,14 @@ import (
 // A drop is why a packet was not taken: a key of Stats.Drops, or empty.
 type drop string
 
+// These add to the reasons in package channel.
 const (
-	dropMalformed      drop = channel.DropMalformed
 	dropVersion        drop = "unknown_version"
-	dropWire           drop = channel.DropOtherWire
-	dropUnknownSession drop = channel.DropUnknownSession
 	dropUnknownContext drop = "unknown_context"
-	dropDuplicate      drop = channel.DropDuplicate
 	dropForged         drop = "not_authentic"
 	dropBadAck         drop = "ack_beyond_sent"
-	dropNoRoom         drop = channel.DropNoRoom
 	dropViolation      drop = "protocol_violation"
 	dropCrossed        drop = "crossed_opening"
-	dropRefused        drop = channel.DropRefused
 	dropWrongSecret    drop = "wrong_secret"
 )
 
@@ -60,7 +55,7 @@ func (ch *Channel) receive(p *udpx.Packet, h *wire.Header, b []byte, last bool) 
 		return nil, ch.receiveForeign(p, h, b, err)
 	}
 	if h.Len != len(b) {
-		return nil, dropMalformed
+		return nil, channel.DropMalformed
 	}
 	if h.To != ch.opts.Context && int(h.To) < ch.opts.Contexts {
 		ch.opts.Forward(h.To, udpx.Packet{Route: p.Route, Data: b, Age: p.Age, ECN: p.ECN})
@@ -79,7 +74,7 @@ func (ch *Channel) receive(p *udpx.Packet, h *wire.Header, b []byte, last bool) 
 		if last { // One Reset answers a whole train.
 			ch.sendReset(p.Route, h)
 		}
-		return nil, dropUnknownSession
+		return nil, channel.DropUnknownSession
 	}
 	return c, c.receive(p, h, b)
 }
@@ -101,9 +96,9 @@ func (ch *Channel) receiveForeign(p *udpx.Packet, h *wire.Header, b []byte, err 
 		return dropVersion
 	case len(b) >= libfabricOpeningLen && b[0] == libfabricVersion && b[1] == libfabricOpening:
 		ch.refuse(p.Route, &wire.Header{}, wire.RefusedWire)
-		return dropWire
+		return channel.DropOtherWire
 	}
-	return dropMalformed
+	return channel.DropMalformed
 }
 
 // receive takes a Data packet. One that is forged, malformed or repeated changes
@@ -127,11 +122,11 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		}
 	}
 	if f.Parse(body) != nil || f.Has == 0 {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	p := c.paths.find(h.Path)
 	if p != nil && p.acks.IsDuplicate(number) || p == nil && c.paths.isLate(h, f) {
-		return dropDuplicate
+		return channel.DropDuplicate
 	}
 	if f.Has&wire.HasAck != 0 && (p == nil || !p.sent.HasSent(&f.Ack)) {
 		return dropBadAck // Honouring it would complete sends that never left.
@@ -147,8 +142,8 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 
 	c.liveness.onPacket(ch.now)
 	p.sent.OnPeerHeard()
-	c.stats.traffic.PacketsReceived++
-	c.stats.traffic.BytesReceived += uint64(len(b))
+	c.traffic.PacketsReceived++
+	c.traffic.BytesReceived += uint64(len(b))
 	if c.hello != nil {
 		c.endHello() // The peer has the session, so there is no need to ask.
 	}
@@ -160,7 +155,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	arrived := ch.now.Add(-pkt.Age)
 	if f.Has&wire.HasAck != 0 && !p.hasLeft(pkt.Route) {
 		p.handleAck(&f.Ack, arrived)
-		if p.sent.InFlight() == 0 {
+		if p.sent.InFlight == 0 {
 			p.waits.onAllAcked(ch.now, !f.Has.Chunks())
 		}
 		if c.state == rechecking && c.liveness.ackedAt == ch.now {
@@ -179,8 +174,8 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		}
 	}
 	if !c.in.hasRoom(f) {
-		c.activate()
-		return dropNoRoom
+		c.Activate()
+		return channel.DropNoRoom
 	}
 
 	if f.Has.Chunks() {
@@ -200,7 +195,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	}
 	p.acks.OnPackets(ch.now, arrived, number, 1, f.Has, h.AckWait)
 	if pkt.ECN == udpx.CE {
-		p.acks.OnMarks(1)
+		p.acks.Marks++
 	}
 	if c.active {
 		return ""
@@ -208,9 +203,9 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	// A request or a reply mostly leaves nothing but an ack to send later. That
 	// is then the earliest timer, and the session is spared a visit.
 	if p.acks.Owed() && !c.hasWork() {
-		c.wakeBy(p.acks.DueAt())
+		c.wakeBy(p.acks.DueAt)
 	} else {
-		c.activate()
+		c.Activate()
 	}
 	return ""
 }

@@ -42,16 +42,13 @@ func (c *conn) newHelloID(query uint64) uint64 {
 // Carry implements channel.StreamCarrier.
 func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
 
-// Activate implements mux.Carrier.
-func (c *conn) Activate() { c.activate() }
-
 // IsPrivate implements channel.Multiplexer.
 func (c *conn) IsPrivate() bool { return c.private != 0 }
 
 // KeepOpen implements channel.Multiplexer.
 func (c *conn) KeepOpen(on bool) {
 	c.keptOpen = on
-	c.activate()
+	c.Activate()
 }
 
 // Flows implements channel.Multiplexer.
@@ -95,7 +92,7 @@ func (c *conn) IsQuiet(now clock.Instant) bool {
 
 func (c *conn) isStale(now clock.Instant) bool {
 	silence := now.Sub(c.liveness.heardAt)
-	return silence > max(minStaleSilence, staleRoundTrips*c.paths.first.sent.RTT.Min()) || !c.liveness.leaseFresh(now)
+	return silence > max(minStaleSilence, staleRoundTrips*c.paths.first.sent.RTT.Min) || !c.liveness.leaseFresh(now)
 }
 
 // admitStreams lets new streams start, or asks whether the peer is still there.
@@ -103,7 +100,7 @@ func (c *conn) admitStreams(best *path) {
 	switch {
 	case c.ch.Service != wire.Calls || !c.isStale(c.ch.now): // A dial can be repeated anyway.
 		c.streams.Admit()
-	case best.sent.InFlight() == 0:
+	case best.sent.InFlight == 0:
 		best.ping = true
 	}
 }
@@ -114,7 +111,7 @@ func (p *path) appendStreams(b []byte, plan *packetPlan, k *sentRanges) []byte {
 	out, has := c.streams.Append(b, &k.streams)
 	plan.resend = has.Resent
 	p.ping = p.ping || has.Resent || has.Awaited
-	c.out.addStreamLead(len(out) - len(b))
+	c.out.streamLead.add(len(out) - len(b))
 	c.liveness.usedAt = c.ch.now
 	return out
 }

@@ -190,7 +190,7 @@ func (s *pathSet) balance() {
 	for _, p := range s.all {
 		loads[p.id] = routes.Load{Sent: p.bytesSent, Movable: p.up && (p.id != 0 || s.stripes != onDemand)}
 	}
-	_, limited := c.stats.limit.Read(now, c.stats.total)
+	_, limited := c.limit.Read(now, c.ch.Stats)
 	found := s.striping.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
 	if found.NetworkIsLimit && wantsStripes {
 		s.wantStripes(uint8(min(busy, wire.MaxPaths) - 1))

@@ -66,11 +66,6 @@ func (t *sessionTable) openedBy(from channel.Address, peerID uint64) *conn {
 	return nil
 }
 
-func (t *sessionTable) add(c *conn) {
-	t.byID.Set(c.id, c)
-	t.byAddr.add(c.key(), c)
-}
-
 // forData returns the session that takes Data packets with this id, or nil.
 // Packets come in runs, so most need no look-up.
 func (t *sessionTable) forData(id uint64) *conn {

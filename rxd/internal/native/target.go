@@ -17,9 +17,9 @@ type target struct {
 	announced map[unit.Offset]*inBody  // by record id
 	reads     map[unit.Offset]*outBody // the large ones being served, by record id
 	write     inboundWrite
-	passing   *inboundWrite // an unordered one, whose only record may lie between those of write
-	skipFrom  unit.Offset   // just past the id of a fence that has been refused, or zero
-	replyCost unit.Bytes    // of the remote memory operations whose Reply is not yet acked
+	passing   inboundWrite // an unordered one, whose only record may lie between those of write
+	skipFrom  unit.Offset  // just past the id of a fence that has been refused, or zero
+	replyCost unit.Bytes   // of the remote memory operations whose Reply is not yet acked
 }
 
 const (
@@ -48,41 +48,37 @@ func (t *target) takesNewWork() bool {
 	return !c.ch.draining || !c.initiator.queue.isEmpty() || c.initiator.hasStarted()
 }
 
-// admitMessage charges a Message or an Announce to the peer's credit.
-func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (channel.Ticket, error) {
-	ticket := channel.Ticket{
-		ID:     uint64(id),
-		Charge: uint32(rec.Payload) + channel.Overhead,
-		Reply:  rec.Kind == wire.Announce || rec.Flags&wire.Confirm != 0,
-	}
+// admitMessage charges a Message or an Announce to the peer's credit, and reports
+// whether the handler is to have it. One that is skipped has been settled.
+func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (ticket channel.Ticket, taken bool, err error) {
 	if t.write.inProgress() && !rec.IsUnordered() {
-		return ticket, errInsideWrite
+		return ticket, false, errInsideWrite
 	}
-	return ticket, t.conn.charge(unit.Bytes(ticket.Charge), overdraftFor(&rec.Op))
+	ticket = channel.Ticket{ID: uint64(id), Charge: uint32(rec.Payload) + channel.Overhead, Reply: rec.Kind == wire.Announce}
+	if err := t.conn.charge(unit.Bytes(ticket.Charge), overdraftFor(&rec.Op)); err != nil {
+		return ticket, false, err
+	}
+	if t.skips(&rec.Op) {
+		t.conn.Settle(ticket, wire.Skipped)
+		return ticket, false, nil
+	}
+	ticket.Reply = ticket.Reply || rec.Flags&wire.Confirm != 0
+	return ticket, true, nil
 }
 
 func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte) error {
-	ticket, err := t.admitMessage(rec, id)
-	if err != nil {
-		return err
-	}
-	if t.skips(&rec.Op) {
-		t.conn.refund(unit.Bytes(ticket.Charge))
-	} else {
+	ticket, taken, err := t.admitMessage(rec, id)
+	if taken {
 		t.conn.handler.DeliverWhole(&rec.Op, ticket, payload)
 	}
-	return nil
+	return err
 }
 
-// beginMessage starts an eager message that is too large to gather.
+// beginMessage starts an eager message that is too large to gather. One that is skipped has no Sink.
 func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, error) {
-	ticket, err := t.admitMessage(rec, id)
-	if err != nil {
+	ticket, taken, err := t.admitMessage(rec, id)
+	if !taken {
 		return nil, err
-	}
-	if t.skips(&rec.Op) {
-		t.conn.refund(unit.Bytes(ticket.Charge))
-		return skippedMessage{}, nil
 	}
 	return t.conn.handler.BeginEager(&rec.Op, ticket), nil
 }
@@ -90,20 +86,16 @@ func (t *target) beginMessage(rec *wire.Record, id unit.Offset) (channel.Sink, e
 // endMessage follows the last byte of one. If it was pushed, it is listed among
 // those announced, where an Abort can find it.
 func (t *target) endMessage(p *partial) {
-	if _, skipped := p.sink.(skippedMessage); p.Len > wire.MaxEager && !skipped {
+	if p.Len > wire.MaxEager {
 		t.addAnnounce(p.id).sink = p.sink
 	}
 	p.sink.Finish(true)
 }
 
 func (t *target) handleAnnounce(rec *wire.Record, id unit.Offset) error {
-	ticket, err := t.admitMessage(rec, id)
-	if err != nil {
+	ticket, taken, err := t.admitMessage(rec, id)
+	if !taken {
 		return err
-	}
-	if t.skips(&rec.Op) {
-		t.conn.Settle(ticket, wire.Skipped)
-		return nil
 	}
 	b := t.addAnnounce(id)
 	rec.Kind = wire.Message
@@ -135,10 +127,10 @@ func (t *target) endBody(b *inBody, whole bool) {
 	}
 }
 
-// requestBody is channel.Conn.RequestBody. Each Grant names a new body, so
+// RequestBody implements channel.Conn. Each Grant names a new body, so
 // chunks that answer an earlier one are ignored.
-func (t *target) requestBody(id unit.Offset, n uint64) bool {
-	c, b := t.conn, t.announced[id]
+func (c *conn) RequestBody(id, n uint64) bool {
+	b := c.target.announced[unit.Offset(id)]
 	if b == nil {
 		return false
 	}
@@ -146,21 +138,24 @@ func (t *target) requestBody(id unit.Offset, n uint64) bool {
 	if n > 0 {
 		c.in.bodies.add(b, bodyKey{wire.MessageBody, c.out.control().end}, n)
 	}
-	c.out.pushRecord(&wire.Op{Kind: wire.Grant, Len: n}, id)
+	c.out.pushRecord(&wire.Op{Kind: wire.Grant, Len: n}, b.announceID)
 	return true
 }
 
 func (t *target) forgetAnnounce(id unit.Offset) {
 	if b := t.announced[id]; b != nil {
 		delete(t.announced, id)
-		t.conn.in.bodies.recycle(&t.conn.ch.inBodies, b)
+		t.conn.in.recycle(b)
 	}
 }
 
-// settle tells the peer how a message has ended.
-func (t *target) settle(id unit.Offset, s wire.Status) {
-	t.forgetAnnounce(id)
-	t.reply(id, s, nil, 0)
+// Settle implements channel.Conn. If the peer wants to know, it is told how its message has ended.
+func (c *conn) Settle(t channel.Ticket, s wire.Status) {
+	c.refund(unit.Bytes(t.Charge))
+	if t.Reply && c.state != closed {
+		c.target.forgetAnnounce(unit.Offset(t.ID))
+		c.target.reply(unit.Offset(t.ID), s, nil, 0)
+	}
 }
 
 // reply queues a Reply, which frees cost of the replyWindow once it is acked.
@@ -169,7 +164,7 @@ func (t *target) reply(id unit.Offset, s wire.Status, result []byte, cost unit.B
 	p := c.out.control().push(&c.ch.bytes, header.Append(c.ch.scratch, uint64(id), s, uint64(len(result))), len(result))
 	copy(p.head()[p.headerLen:], result)
 	p.replyCost = uint16(cost)
-	c.activate()
+	c.Activate()
 }
 
 func (t *target) onControlAcked(lo, hi unit.Offset) {
@@ -189,7 +184,9 @@ func (t *target) handleAbort(id unit.Offset) {
 	} else if b := t.announced[id]; b != nil {
 		t.endBody(b, false)
 	}
-	t.endSkipping(id)
+	if t.skipFrom == id+1 {
+		t.skipFrom = 0
+	}
 }
 
 // failAnnounced ends the announced messages. Those that no receive has taken go
@@ -211,9 +208,6 @@ func (t *target) failAnnounced() {
 
 func (t *target) trim() {
 	t.reads = nil
-	if t.passing != nil && !t.passing.inProgress() {
-		t.passing = nil
-	}
 	if len(t.announced) == 0 {
 		t.announced = nil
 	}

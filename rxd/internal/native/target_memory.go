@@ -58,20 +58,17 @@ func (t *target) handleWriteByBody(rec *wire.Record, id unit.Offset) error {
 	if sink != nil {
 		b := t.addAnnounce(id)
 		b.sink, b.isWrite = sink, true
-		t.requestBody(id, rec.Len)
+		t.conn.RequestBody(uint64(id), rec.Len)
 	}
 	return err
 }
 
 // writeFor returns the write that a Write or a More belongs to.
 func (t *target) writeFor(op *wire.Op) *inboundWrite {
-	if !op.IsUnordered() {
-		return &t.write
+	if op.IsUnordered() {
+		return &t.passing
 	}
-	if t.passing == nil {
-		t.passing = new(inboundWrite) // Most sessions never need one.
-	}
-	return t.passing
+	return &t.write
 }
 
 // beginWriteRecord checks the header of a Write or a More, before its payload.
@@ -215,9 +212,7 @@ func (t *target) endRead(b *outBody, s wire.Status) {
 // failRemote ends the writes and the reads that are being served.
 func (t *target) failRemote() {
 	t.endWrite(&t.write, false)
-	if t.passing != nil {
-		t.endWrite(t.passing, false)
-	}
+	t.endWrite(&t.passing, false)
 	for _, id := range slices.Sorted(maps.Keys(t.reads)) {
 		t.reads[id].source.Finish(false)
 	}
@@ -235,14 +230,14 @@ const (
 // the next read must wait for acks instead.
 func (t *target) freezeLastRead() bool {
 	c := t.conn
-	b := c.out.bodies.lastRead.get()
+	b := c.out.bodies.lastRead
 	if b == nil {
 		return true
 	}
 	if unit.Bytes(b.end-b.Acked.Base)+t.frozenBytes() > min(frozenLimit, 2*c.paths.window()) {
 		return false
 	}
-	c.out.bodies.lastRead = bodyRef{}
+	c.out.bodies.lastRead = nil
 	b.buffers, b.buffersAt = &b.frozen, b.Acked.Base
 	for at := b.buffersAt; at < b.end; at += freezeBlock {
 		block := c.ch.bytes.Get(int(min(freezeBlock, b.end-at)))

@@ -32,8 +32,8 @@ var sessionTimers = [...]timer[conn]{
 
 // pathTimers are those of each path. The ack needs only the transmit that follows every timer.
 var pathTimers = [...]timer[path]{
-	{func(p *path) clock.Instant { return p.acks.DueAt() }, func(*path) {}},
-	{func(p *path) clock.Instant { return p.sent.LossCheckAt() }, (*path).detectLoss},
+	{func(p *path) clock.Instant { return p.acks.DueAt }, func(*path) {}},
+	{func(p *path) clock.Instant { return p.sent.LossCheckAt }, (*path).detectLoss},
 	{(*path).probeAt, (*path).handleProbeTimeout},
 	{(*path).searchAt, (*path).advanceSearch},
 	{(*path).returnAt, (*path).challengeOwnPort},
@@ -61,7 +61,7 @@ func (c *conn) deadline() clock.Instant {
 
 // expire runs the timers that are due. It is called only once deadline has come.
 func (c *conn) expire() {
-	c.activate()
+	c.Activate()
 	if c.state == closing {
 		c.repeatGoodbye()
 		return
@@ -109,7 +109,7 @@ func (c *conn) hurryAcks() {
 	for _, p := range c.paths.all {
 		if now := c.ch.now; p.acks.IsDue(now.Add(recovery.AckDelay)) {
 			p.acks.OweBy(now)
-			c.activate()
+			c.Activate()
 		}
 	}
 }

@@ -224,7 +224,7 @@ func TestBodyScheduleServesSmallOnesFirstAndSharesTheRest(t *testing.T) {
 	var s bodySchedule
 	add := func(size unit.Offset, unordered bool) *outBody {
 		b := &outBody{bodyKey: bodyKey{stream: wire.ReadBody}, end: size, unordered: unordered}
-		s.add(b, 10)
+		s.add(b)
 		return b
 	}
 	send := func(trains int) {

@@ -23,7 +23,7 @@ func (ch *Channel) refuse(route udpx.Route, to *wire.Header, r wire.Refusal) {
 func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) drop {
 	var hello wire.Hello
 	if hello.Parse(body) != nil || h.Number == 0 {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	from := channel.Address{AddrPort: route.Peer, Context: h.From}
 	route.Context = h.From
@@ -55,7 +55,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	switch c := ch.sessions.openedBy(from, h.Number); {
 	case c == nil:
 	case c.welcome == nil:
-		return dropDuplicate
+		return channel.DropDuplicate
 	case c.welcome.answers(hello.Message):
 		ch.sendStateless(&route, c.welcome.packet, 0)
 		return ""
@@ -75,11 +75,11 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 	var theirs wire.Params
 	if theirs.Parse(message) != nil {
-		return dropMalformed
+		return channel.DropMalformed
 	}
 	if theirs.Query == 0 {
 		if r := ch.admit(from); r != wire.NotRefused {
-			return refuse(r, dropRefused)
+			return refuse(r, channel.DropRefused)
 		}
 	}
 
@@ -88,7 +88,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	if h.Sealed {
 		message, agreed = noise.Write(message)
 		if agreed == nil {
-			return dropMalformed
+			return channel.DropMalformed
 		}
 	}
 	welcome := wire.Header{Type: wire.TypeWelcome, Sealed: h.Sealed, To: h.From, From: h.To, Session: h.Number}
@@ -198,7 +198,7 @@ func (c *conn) confirm() drop {
 	c.handler = c.ch.Host.Accept(c.addr, c)
 	if c.handler == nil {
 		c.close(channel.ErrSuperseded)
-		return dropRefused
+		return channel.DropRefused
 	}
 	c.paths.first.sent.RTT.Guess(min(c.ch.now.Sub(c.liveness.askedAt), c.ch.maxBackoff()))
 	c.state, c.welcome = open, nil

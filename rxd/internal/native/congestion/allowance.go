@@ -46,7 +46,7 @@ func (c *Controller) Allowance(now clock.Instant, path Conditions, peerWindow un
 	}
 	window := c.Window()
 	if peerWindow < window {
-		inNetwork := peerWindow * unit.Bytes(path.RTT.Min()/time.Microsecond) / unit.Bytes(peerWindowTime/time.Microsecond)
+		inNetwork := peerWindow * unit.Bytes(path.RTT.Min/time.Microsecond) / unit.Bytes(peerWindowTime/time.Microsecond)
 		if peerWindow+inNetwork < window {
 			window, a.ByReceiver = max(peerWindow+inNetwork, 1), true
 		}
@@ -126,7 +126,7 @@ type AckRate struct {
 func (c *Controller) AckRate(path Conditions, a *Allowance, backlog unit.Bytes) AckRate {
 	r, trip, window := path.RTT, path.RTT.Network(), a.Window
 	rate := AckRate{Bytes: min(window/ackDivisor, maxAckBytes), AtStop: true, Wait: max(minAckWait, trip)}
-	if backlog <= a.Bytes && !r.Slow() {
+	if backlog <= a.Bytes && !r.Slow {
 		rate.Bytes = maxAckBytes // No byte waits for an ack before the last.
 		return rate
 	}
@@ -136,7 +136,7 @@ func (c *Controller) AckRate(path Conditions, a *Allowance, backlog unit.Bytes) 
 	switch {
 	case !r.Long():
 		rate.Bytes = max(rate.Bytes, unit.Bytes(minAckPackets*path.MTU))
-	case r.Slow() || r.PeakQueue() >= minStartQueue:
+	case r.Slow || r.PeakQueue() >= minStartQueue:
 		rate.Bytes = max(rate.Bytes, min(path.InFlight/ackDivisor, unit.Bytes(maxAckGroup*path.MTU)))
 		rate.AtStop = false
 	}

@@ -64,7 +64,7 @@ const (
 
 // watchBase takes a round, and returns by how much the least round trip has risen, if that is now known.
 func (c *Controller) watchBase(now clock.Instant, path Conditions, r round) (rise time.Duration) {
-	base := path.RTT.Min()
+	base := path.RTT.Min
 	if r.queue < max(emptyQueue, base/riseDivisor) {
 		if c.base != nil {
 			*c.base = baseWatch{}
@@ -95,7 +95,7 @@ func (c *Controller) watchBase(now clock.Instant, path Conditions, r round) (ris
 // add takes a round, which begins a new plateau unless it fits this one.
 func (p *plateau) add(now clock.Instant, path Conditions, r round) {
 	spread := max(p.most, r.queue) - min(p.least, r.queue)
-	isLevel := spread <= max(plateauNoise, (path.RTT.Min()+r.queue)/plateauDivisor)
+	isLevel := spread <= max(plateauNoise, (path.RTT.Min+r.queue)/plateauDivisor)
 	if p.rounds == 0 || !isLevel || p.hasLasted(now) && p.isCongested(path.MTU) {
 		*p = plateau{since: now, least: r.queue, lightest: r.acked}
 	}
@@ -144,5 +144,5 @@ func (c *Controller) onLongerRoute(path Conditions, rise time.Duration) {
 
 // pastFormerRate reports whether slow start has regained the rate of a former route.
 func (c *Controller) pastFormerRate(r *rtt.Estimator) bool {
-	return c.formerRate > 0 && c.window >= c.formerRate*r.Min().Seconds()
+	return c.formerRate > 0 && c.window >= c.formerRate*r.Min.Seconds()
 }

@@ -121,7 +121,7 @@ func (c *Controller) OnAck(now clock.Instant, path Conditions, bytes unit.Bytes,
 	if path.InFlight == 0 && !c.blocked {
 		c.delivery.spoiled = true // The sender has run dry, so the rate is its own and not the path's.
 	}
-	c.delay.round.queue = min(c.delay.round.queue, path.RTT.LatestQueue())
+	c.delay.round.queue = min(c.delay.round.queue, path.RTT.LatestQueue)
 	c.delay.round.acked += bytes
 	if ackedTo > c.delay.roundTo {
 		c.endRound(now, path)

@@ -54,7 +54,7 @@ func (c *cubic) grow(now clock.Instant, path Conditions, window, acked float64, 
 		alpha *= min(1, window/weight/mtu/smallWindow)
 	}
 	c.reno += alpha * mtu * acked / window
-	t := (now.Sub(c.start) + path.RTT.Smoothed()).Seconds() - c.timeToPeak
+	t := (now.Sub(c.start) + path.RTT.Smoothed).Seconds() - c.timeToPeak
 	target := min(c.peak+scale*t*t*t*mtu, maxGrowth*window)
 	return max(c.reno, window+max(0, target-window)*min(1, acked/window))
 }

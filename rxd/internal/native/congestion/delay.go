@@ -78,7 +78,7 @@ func (c *Controller) endRound(now clock.Instant, path Conditions) {
 // endLongRound uses delay only to leave slow start before the buffer overflows.
 func (c *Controller) endLongRound(path Conditions, queue time.Duration) {
 	d := &c.delay
-	if queue < max(minStartQueue, path.RTT.Min()/startQueueDivisor) {
+	if queue < max(minStartQueue, path.RTT.Min/startQueueDivisor) {
 		d.queuedRounds = 0
 		return
 	}
@@ -112,8 +112,8 @@ func (c *Controller) endShortRound(now clock.Instant, path Conditions, queue tim
 	// A window is spread over the whole round trip. When busy hosts take up most
 	// of that, little of the window is in the network, so the floor is scaled up
 	// by the ratio of the two times.
-	network := float64(queue + path.RTT.Min())
-	packets := max(minShortPackets, minNetworkPackets*float64(path.RTT.Smoothed())/network)
+	network := float64(queue + path.RTT.Min)
+	packets := max(minShortPackets, minNetworkPackets*float64(path.RTT.Smoothed)/network)
 	floor := min(c.window, initialWindow, packets*float64(path.MTU)*share(path.Siblings))
 	// This part of what is in the network stands in the queue beyond the target.
 	excess := float64(queue-targetQueue) / network

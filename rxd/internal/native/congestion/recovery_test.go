@@ -105,10 +105,10 @@ func TestLeastRoundTripRisesOnlyForADelayThatIgnoresTheLoad(t *testing.T) {
 		rerouted.run(1, extra)
 		queued.run(1, extra+time.Duration(i%10)*extra/20)
 	}
-	if got := rerouted.path.RTT.Min(); got != shortRTT+extra {
+	if got := rerouted.path.RTT.Min; got != shortRTT+extra {
 		t.Errorf("on a longer route it is %v", got)
 	}
-	if got := queued.path.RTT.Min(); got != shortRTT {
+	if got := queued.path.RTT.Min; got != shortRTT {
 		t.Errorf("behind another flow's sawtooth it is %v", got)
 	}
 }

@@ -81,7 +81,7 @@ func (c *Controller) markUsed(now clock.Instant, path Conditions) {
 	c.decayAt = now.Add(idlePeriod(path))
 }
 
-func idlePeriod(path Conditions) time.Duration { return max(idleTime, idleRounds*path.RTT.Smoothed()) }
+func idlePeriod(path Conditions) time.Duration { return max(idleTime, idleRounds*path.RTT.Smoothed) }
 
 // Decay shrinks a window that has gone unused, as far as the initial one. Slow
 // start then leads back to where it was. Allowance does this by itself.

@@ -32,16 +32,18 @@ const (
 // is due when a packet that it reports can wait no longer, or at once after a gap.
 // The zero value is ready.
 type Acks struct {
-	seen      container.RangeSet[unit.PacketNumber]
-	floor     unit.PacketNumber // numbers below it count as seen
-	largestAt clock.Instant     // when the highest reached this host
-	marks     uint64
+	// Marks is for the caller to count the packets that arrive with ECN's congestion mark.
+	Marks uint64
 
+	// The caller only reads these.
+	LargestAt clock.Instant // when the highest reached this host
+	DueAt     clock.Instant // when an ack goes even alone; zero: none is owed
+
+	seen  container.RangeSet[unit.PacketNumber]
+	floor unit.PacketNumber // numbers below it count as seen
 	// lowest[i] is the lowest number that arrived in the i-th latest
 	// interval between two acks, complemented so that zero means none.
 	lowest [ackRepeats]unit.PacketNumber
-
-	dueAt clock.Instant // zero: no ack is owed
 }
 
 // Next returns one more than the highest number received.
@@ -52,9 +54,6 @@ func (a *Acks) Next() unit.PacketNumber {
 	return a.floor
 }
 
-// LargestAt returns when the packet with the highest number arrived.
-func (a *Acks) LargestAt() clock.Instant { return a.largestAt }
-
 // IsDuplicate reports whether a packet has been received, or is too old to tell.
 func (a *Acks) IsDuplicate(n unit.PacketNumber) bool {
 	return n < a.Next() && (n < a.floor || a.seen.Contains(n))
@@ -64,7 +63,7 @@ func (a *Acks) IsDuplicate(n unit.PacketNumber) bool {
 func (a *Acks) OnPackets(now, arrived clock.Instant, n unit.PacketNumber, count int, has wire.Has, wait wire.AckWait) {
 	next := a.Next()
 	if n >= next {
-		a.largestAt = arrived
+		a.LargestAt = arrived
 	}
 	a.seen.Add(n, n+unit.PacketNumber(count))
 	if len(a.seen) > maxSeenRanges {
@@ -82,26 +81,20 @@ func (a *Acks) OnPackets(now, arrived clock.Instant, n unit.PacketNumber, count 
 
 // OweBy makes an ack due no later than the given time. A packet must have arrived.
 func (a *Acks) OweBy(at clock.Instant) {
-	if a.dueAt == 0 || at < a.dueAt {
-		a.dueAt = at
+	if a.DueAt == 0 || at < a.DueAt {
+		a.DueAt = at
 	}
 }
 
-// OnMarks counts packets that arrived with ECN's congestion mark.
-func (a *Acks) OnMarks(count int) { a.marks += uint64(count) }
-
 // Owed reports whether the next packet should carry an ack.
-func (a *Acks) Owed() bool { return a.dueAt != 0 }
-
-// DueAt returns when the ack goes even alone, or zero if none is owed.
-func (a *Acks) DueAt() clock.Instant { return a.dueAt }
+func (a *Acks) Owed() bool { return a.DueAt != 0 }
 
 // IsDue reports whether an ack is owed and may wait no longer.
-func (a *Acks) IsDue(now clock.Instant) bool { return a.dueAt != 0 && a.dueAt <= now }
+func (a *Acks) IsDue(now clock.Instant) bool { return a.DueAt != 0 && a.DueAt <= now }
 
 // Postpone stops the timer of a path that cannot send. The next ack still
 // reports what is owed now.
-func (a *Acks) Postpone() { a.dueAt = 0 }
+func (a *Acks) Postpone() { a.DueAt = 0 }
 
 // Fill describes what has been received in ack, which will be sent now.
 func (a *Acks) Fill(now clock.Instant, ack *wire.Ack) {
@@ -110,9 +103,9 @@ func (a *Acks) Fill(now clock.Instant, ack *wire.Ack) {
 	for i := len(a.seen) - 1; i >= 0 && (a.seen[i].Hi > from || len(ack.Ranges) == 0); i-- {
 		ack.Ranges = append(ack.Ranges, wire.Range{Lo: uint64(a.seen[i].Lo), Hi: uint64(a.seen[i].Hi)})
 	}
-	ack.Hold, ack.Marked = now.Sub(a.largestAt), a.marks
+	ack.Hold, ack.Marked = now.Sub(a.LargestAt), a.Marks
 	copy(a.lowest[1:], a.lowest[:])
-	a.lowest[0], a.dueAt = 0, 0
+	a.lowest[0], a.DueAt = 0, 0
 }
 
 // Trim gives up the memory of an idle path, and keeps only the newest range.

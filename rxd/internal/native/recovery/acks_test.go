@@ -73,8 +73,8 @@ func TestWhenAnAckIsDue(t *testing.T) {
 	} {
 		var a Acks
 		c.arrive(&a)
-		if a.DueAt() != c.want {
-			t.Errorf("%s: it is due at %d, want %d", name, a.DueAt(), c.want)
+		if a.DueAt != c.want {
+			t.Errorf("%s: it is due at %d, want %d", name, a.DueAt, c.want)
 		}
 	}
 }

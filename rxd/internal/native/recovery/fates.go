@@ -1,19 +1,17 @@
 package recovery
 
 import (
+	"sort"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
-// A Report is what one ack has shown. Fates come as lists, and not through
-// calls, so that a packet costs no indirect call. Reuse a Report to avoid allocation.
-type Report[C any] struct {
-	Acked []Packets[C] // newly, in the order sent
-	Late  []LatePacket // given up as lost, and now acked
-
+// A Report is what one ack has shown, beside the fates of packets.
+type Report struct {
 	Bytes    unit.Bytes // by which InFlight has fallen
 	NewMarks uint64     // packets newly reported with ECN's congestion mark
 	Newest   bool       // no earlier ack named a higher packet
@@ -21,42 +19,35 @@ type Report[C any] struct {
 	RoundTrip time.Duration // as RTT has taken it; zero if the ack times no packet
 }
 
-// Clear empties the lists, so that a Report keeps no Tracker's memory alive.
-func (r *Report[C]) Clear() {
-	clear(r.Acked)
-	r.Acked, r.Late = r.Acked[:0], r.Late[:0]
-}
-
 // HasSent reports whether an ack names only packets that have been sent.
 func (t *Tracker[C]) HasSent(ack *wire.Ack) bool {
-	return unit.PacketNumber(ack.Ranges[0].Hi) <= t.next
+	return unit.PacketNumber(ack.Ranges[0].Hi) <= t.Next
 }
 
 // OnAck takes an ack that HasSent has passed, and that reached this host at the
-// given time. It fills in r, which must be clear. Call NextLost afterwards.
-func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, r *Report[C]) {
+// given time. It calls acked with the packets newly acked, in the order sent, and late with
+// each that had been given up as lost. Those must not use t. Call NextLost afterwards.
+func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, acked func(Packets[C]), late func(unit.PacketNumber, Kind)) (r Report) {
 	ackedTo := unit.PacketNumber(ack.Ranges[0].Hi)
-	r.RoundTrip = 0
-	if ackedTo > t.ackedTo {
+	if ackedTo > t.AckedTo {
 		r.RoundTrip = t.sampleRTT(now, arrived, ack.Hold, ackedTo-1)
 	}
-
-	r.Bytes = 0
 	for i := len(ack.Ranges) - 1; i >= 0; i-- {
 		lo, hi := unit.PacketNumber(ack.Ranges[i].Lo), unit.PacketNumber(ack.Ranges[i].Hi)
-		t.ackRange(now, lo, hi, r)
+		r.Bytes += t.ackRange(now, lo, hi, acked)
 		if t.reorder.recent.Len() > 0 {
-			r.Late = t.reorder.appendLate(r.Late, now, lo, hi)
+			t.reorder.findLate(now, lo, hi, late)
 		}
 	}
-	t.inFlight -= r.Bytes
-	r.Newest = ackedTo >= t.ackedTo
-	t.ackedTo = max(t.ackedTo, ackedTo)
+	t.InFlight -= r.Bytes
+	r.Newest = ackedTo >= t.AckedTo
+	t.AckedTo = max(t.AckedTo, ackedTo)
 	r.NewMarks = max(ack.Marked, t.marks) - t.marks
 	t.marks += r.NewMarks
 	if r.Bytes > 0 {
-		t.quietSince, t.timeouts, t.probeDue = now, 0, false
+		t.QuietSince, t.Timeouts, t.ProbeDue = now, 0, false
 	}
+	return r
 }
 
 // A sample is a packet that has been timed.
@@ -77,7 +68,7 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n
 	if n < rec.first || rec.outstanding&rec.within(n, n+1) == 0 {
 		return 0
 	}
-	t.latestRTT = now.Sub(rec.sentAt)
+	t.latestRTT = now.Sub(rec.SentAt)
 	total := t.latestRTT
 	if rec.Patient && held < total {
 		total -= held
@@ -87,31 +78,32 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n
 		t.RTT.AddTotal(t.latestRTT)
 	}
 	flush := time.Duration(rec.flushTime)
-	t.RTT.AddNetwork(arrived.Sub(rec.sentAt)+flush, flush)
-	if last := &t.lastSample; rec.sentAt == last.sentAt && rec.Size() >= wire.BaseMTU {
-		t.RTT.AddSpacing(rec.sentAt, arrived.Sub(last.arrived)/time.Duration(n-last.number))
+	t.RTT.AddNetwork(arrived.Sub(rec.SentAt)+flush, flush)
+	if last := &t.lastSample; rec.SentAt == last.sentAt && rec.Size() >= wire.BaseMTU {
+		t.RTT.AddSpacing(rec.SentAt, arrived.Sub(last.arrived)/time.Duration(n-last.number))
 	}
-	t.lastSample = sample{number: n, sentAt: rec.sentAt, arrived: arrived}
+	t.lastSample = sample{number: n, sentAt: rec.SentAt, arrived: arrived}
 	return total
 }
 
-func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, r *Report[C]) {
+func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, acked func(Packets[C])) (bytes unit.Bytes) {
 	for i := t.find(lo); i < t.records.Len() && t.records.At(i).first < hi; i++ {
 		rec := t.records.At(i)
 		for named := rec.within(lo, hi); named&rec.outstanding != 0; {
 			p := Packets[C]{Record: rec}
 			p.From, p.Count = (named & rec.outstanding).firstRun()
 			rec.outstanding &^= p.set()
-			r.Acked = append(r.Acked, p)
-			if rec.kind == MTUProbe {
+			acked(p)
+			if rec.Kind == MTUProbe {
 				continue
 			}
-			r.Bytes += unit.Bytes(rec.Size() * p.Count)
-			if p.Number() < t.ackedTo {
-				t.reorder.widen(now.Sub(rec.sentAt) - t.latestRTT)
+			bytes += unit.Bytes(rec.Size() * p.Count)
+			if p.Number() < t.AckedTo {
+				t.reorder.widen(now.Sub(rec.SentAt) - t.latestRTT)
 			}
 		}
 	}
+	return bytes
 }
 
 // oldest returns the first packet whose fate is open, if there is one.
@@ -131,30 +123,27 @@ const reorderPackets = 3
 // NextLost gives up the oldest packet if it has been overtaken and its time has
 // run out. Call it until it finds none, after an ack and at LossCheckAt.
 func (t *Tracker[C]) NextLost(now clock.Instant) (lost Packets[C], ok bool) {
-	t.lossCheckAt = 0
+	t.LossCheckAt = 0
 	p, ok := t.oldest()
-	if !ok || p.Number() >= t.ackedTo {
+	if !ok || p.Number() >= t.AckedTo {
 		return lost, false
 	}
 	number := p.Number()
-	dueAt, wait := p.sentAt.Add(t.latestRTT), t.reorder.window
-	if wait == 0 && t.ackedTo-number <= reorderPackets {
-		wait = max(t.RTT.Min()/4, AckDelay/2) // The quarter is from RFC 8985, section 6.2.
+	dueAt, wait := p.SentAt.Add(t.latestRTT), t.reorder.window
+	if wait == 0 && t.AckedTo-number <= reorderPackets {
+		wait = max(t.RTT.Min/4, AckDelay/2) // The quarter is from RFC 8985, section 6.2.
 	}
 	if dueAt.Add(wait) > now {
-		t.lossCheckAt = dueAt.Add(wait)
+		t.LossCheckAt = dueAt.Add(wait)
 		return lost, false
 	}
-	if p.kind != MTUProbe {
+	if p.Kind != MTUProbe {
 		t.lossyUntil = now.Add(lossMemory)
-		t.reorder.remember(lostPacket{LatePacket: LatePacket{number, p.kind}, dueAt: dueAt})
+		t.reorder.remember(lostPacket{number: number, kind: p.Kind, dueAt: dueAt})
 	}
 	t.giveUp(p)
 	return p, true
 }
-
-// LossCheckAt returns when NextLost will have a packet even without an ack, or zero.
-func (t *Tracker[C]) LossCheckAt() clock.Instant { return t.lossCheckAt }
 
 // NextAbandoned gives up the oldest packet of a path that has died. Call it
 // until it finds none, which leaves no timer running.
@@ -163,7 +152,7 @@ func (t *Tracker[C]) NextAbandoned() (p Packets[C], ok bool) {
 	if ok {
 		t.giveUp(p)
 	} else {
-		t.timeouts, t.lossCheckAt = 0, 0
+		t.Timeouts, t.LossCheckAt = 0, 0
 	}
 	return p, ok
 }
@@ -171,7 +160,59 @@ func (t *Tracker[C]) NextAbandoned() (p Packets[C], ok bool) {
 // giveUp takes a single packet.
 func (t *Tracker[C]) giveUp(p Packets[C]) {
 	p.outstanding &^= p.set()
-	if p.kind != MTUProbe {
-		t.inFlight -= unit.Bytes(p.size)
+	if p.Kind != MTUProbe {
+		t.InFlight -= unit.Bytes(p.size)
+	}
+}
+
+// A reorderState learns how late a packet can be on a path and still arrive.
+type reorderState struct {
+	window time.Duration // zero until packets have been seen out of order
+	losses int           // since they last were
+	recent container.Ring[lostPacket]
+}
+
+// A lostPacket is remembered for a while, in case it was only late.
+type lostPacket struct {
+	number unit.PacketNumber
+	kind   Kind
+	dueAt  clock.Instant // when it would have been acked in order
+	found  bool
+}
+
+const (
+	maxRecentLosses = 1024
+	// maxReorder bounds the window, since every real loss waits for it.
+	maxReorder = 50 * time.Millisecond
+	// The window halves after this many losses with no sign of reordering.
+	calmLosses = 64
+)
+
+// widen makes room, with a margin, for a packet that came late by the given time.
+func (s *reorderState) widen(late time.Duration) {
+	s.window = min(maxReorder, max(s.window, late+late/4+AckDelay))
+	s.losses = 0
+}
+
+func (s *reorderState) remember(p lostPacket) {
+	for s.recent.Len() == maxRecentLosses || s.recent.Len() > 0 && s.recent.At(0).dueAt.Add(2*maxReorder) < p.dueAt {
+		s.recent.Pop()
+	}
+	*s.recent.Push() = p
+	s.losses++
+	if s.losses == calmLosses {
+		s.window, s.losses = s.window/2, 0
+	}
+}
+
+// findLate calls late with the lost packets that an acked range shows for the first time to have arrived.
+func (s *reorderState) findLate(now clock.Instant, lo, hi unit.PacketNumber, late func(unit.PacketNumber, Kind)) {
+	i := sort.Search(s.recent.Len(), func(i int) bool { return s.recent.At(i).number >= lo })
+	for ; i < s.recent.Len() && s.recent.At(i).number < hi; i++ {
+		if p := s.recent.At(i); !p.found {
+			p.found = true
+			s.widen(now.Sub(p.dueAt))
+			late(p.number, p.kind)
+		}
 	}
 }

@@ -49,14 +49,14 @@ func TestRunsMeetTheSameFatesAsSinglePackets(t *testing.T) {
 			runs.now = runs.now.Add(time.Duration(random.Int64N(int64(trip))))
 			singles.now = runs.now
 			for range random.IntN(4) {
-				hi := uint64(runs.Next()) - random.Uint64N(min(uint64(runs.Next()), 3*MaxRun))
+				hi := uint64(runs.Next) - random.Uint64N(min(uint64(runs.Next), 3*MaxRun))
 				lo := hi - 1 - random.Uint64N(min(hi, 2*MaxRun))
 				got.ack(runs, lo, hi)
 				want.ack(singles, lo, hi)
 			}
 			got.probe(runs)
 			want.probe(singles)
-			if !got.equals(&want) || runs.InFlight() != singles.InFlight() || runs.RTT != singles.RTT {
+			if !got.equals(&want) || runs.InFlight != singles.InFlight || runs.RTT != singles.RTT {
 				t.Fatalf("seed %d: runs gave %v, and single packets %v", seed, got, want)
 			}
 		}

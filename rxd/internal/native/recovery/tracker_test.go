@@ -7,6 +7,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 const (
@@ -36,12 +37,26 @@ func (s *sender) send(kind Kind) { s.sendRun(kind, 1) }
 
 func (s *sender) sendRun(kind Kind, count int) {
 	r := s.Begin()
-	r.Ranges = int(s.Next())
+	r.Ranges = int(s.Next)
 	s.OnSent(s.now, r, kind, size, count)
 }
 
-func (s *sender) ack(lo, hi uint64) (r Report[int]) {
-	s.OnAck(s.now, s.now, &wire.Ack{Ranges: []wire.Range{{Lo: lo, Hi: hi}}}, &r)
+// A report is a Report with the fates.
+type report struct {
+	Report
+	Acked []Packets[int]
+	Late  []latePacket
+}
+
+type latePacket struct {
+	number unit.PacketNumber
+	kind   Kind
+}
+
+func (s *sender) ack(lo, hi uint64) (r report) {
+	r.Report = s.OnAck(s.now, s.now, &wire.Ack{Ranges: []wire.Range{{Lo: lo, Hi: hi}}},
+		func(p Packets[int]) { r.Acked = append(r.Acked, p) },
+		func(number unit.PacketNumber, kind Kind) { r.Late = append(r.Late, latePacket{number, kind}) })
 	return r
 }
 
@@ -60,7 +75,7 @@ func TestEachPacketIsAckedOnce(t *testing.T) {
 	s := newSender(t, 2)
 	s.send(Untracked)
 	s.send(MTUProbe)
-	if r := s.ack(0, 4); len(r.Acked) != 3 || r.Bytes != 2*size || s.InFlight() != 0 {
+	if r := s.ack(0, 4); len(r.Acked) != 3 || r.Bytes != 2*size || s.InFlight != 0 {
 		t.Errorf("%d packets and %d bytes were acked, want 3 and %d", len(r.Acked), r.Bytes, 2*size)
 	}
 	if r := s.ack(0, 2); len(r.Acked) != 0 || r.Newest {
@@ -77,7 +92,7 @@ func TestLossByCountAndThenByTime(t *testing.T) {
 	s.wantLost("three or more have overtaken these", 0, 1)
 	s.now = s.now.Add(trip/4 - 1)
 	s.wantLost("the others may only be late")
-	s.now = s.LossCheckAt()
+	s.now = s.LossCheckAt
 	s.wantLost("their time is up", 2, 3)
 }
 
@@ -86,7 +101,7 @@ func TestLatePacketWidensTheReorderWindow(t *testing.T) {
 	s.ack(1, 5)
 	s.wantLost("it was overtaken", 0)
 	s.now = s.now.Add(time.Millisecond)
-	if r := s.ack(0, 5); !slices.Equal(r.Late, []LatePacket{{0, Data}}) {
+	if r := s.ack(0, 5); !slices.Equal(r.Late, []latePacket{{0, Data}}) {
 		t.Fatalf("late: %v, want packet 0", r.Late)
 	}
 	for range 5 {
@@ -96,7 +111,7 @@ func TestLatePacketWidensTheReorderWindow(t *testing.T) {
 	s.ack(6, 10)
 	s.now = s.now.Add(time.Millisecond)
 	s.wantLost("a packet has been this late before")
-	s.now = s.LossCheckAt()
+	s.now = s.LossCheckAt
 	s.wantLost("none has been this late", 5)
 }
 
@@ -124,8 +139,8 @@ func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 	}
 	wasOutage := s.InOutage()
 	s.ack(5, 6)
-	if !wasOutage || s.Timeouts() != 0 {
-		t.Errorf("an ack left %d timeouts, and an outage before it is %v; want the end of one", s.Timeouts(), wasOutage)
+	if !wasOutage || s.Timeouts != 0 {
+		t.Errorf("an ack left %d timeouts, and an outage before it is %v; want the end of one", s.Timeouts, wasOutage)
 	}
 }
 
@@ -153,7 +168,7 @@ func TestOurOwnFlushIsNoPartOfTheRoundTrip(t *testing.T) {
 	s := newSender(t, 1)
 	s.Stamp(start.Add(trip / 4))
 	s.ack(0, 1)
-	if got := s.RTT.Smoothed(); got != trip*3/4 || !s.AllStamped() {
+	if got := s.RTT.Smoothed; got != trip*3/4 || s.stampedTo != s.Next {
 		t.Errorf("the round trip is %v, want %v", got, trip*3/4)
 	}
 }
@@ -166,7 +181,7 @@ func TestAbandonedPathHasNoTimers(t *testing.T) {
 	for p, ok := s.NextAbandoned(); ok; p, ok = s.NextAbandoned() {
 		got = append(got, p.Ranges+p.From)
 	}
-	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt() != 0 || s.ProbeAt(time.Second, false) != 0 {
+	if !slices.Equal(got, []int{0, 2}) || s.LossCheckAt != 0 || s.ProbeAt(time.Second, false) != 0 {
 		t.Errorf("it gave up %v, want [0 2] and no timer", got)
 	}
 }

@@ -27,20 +27,21 @@ const (
 // hand, with every wait in both hosts, sets the timers. The time in the network
 // alone shows congestion. The zero value has no samples.
 type Estimator struct {
-	sampled            bool
-	smoothed, variance time.Duration // of the total time
+	// The caller only reads these.
+	Smoothed, Variance time.Duration // the total time's average, and its mean deviation
+	Min                time.Duration // the least time in the network; zero until measured
+	LatestQueue        time.Duration // how far the latest sample was above Min
+	Slow               bool          // a single packet, or its ack, takes longer than a short path may queue
 
-	least         time.Duration // in the network; zero until measured
-	queue, latest time.Duration // network time above least: smoothed, and as last sampled
-
-	slow       bool          // a single packet takes longer than a short path may queue
-	contrary   uint8         // bursts in a row whose spacing has said otherwise
+	sampled    bool          // the total time is more than a guess
+	contrary   uint8         // bursts in a row whose spacing has said otherwise than Slow
 	contraryAt clock.Instant // when the last of them was sent
+	queue      time.Duration // the average of LatestQueue
 }
 
 // Guess sets the total time until the next sample, which replaces it outright.
 func (e *Estimator) Guess(d time.Duration) {
-	e.sampled, e.smoothed, e.variance = false, d, d/2
+	e.sampled, e.Smoothed, e.Variance = false, d, d/2
 }
 
 // AddTotal takes a sample of the total time, with the gains of RFC 6298, section 2.
@@ -50,8 +51,8 @@ func (e *Estimator) AddTotal(d time.Duration) {
 		e.sampled = true
 		return
 	}
-	e.variance += ((e.smoothed - d).Abs() - e.variance) / 4
-	e.smoothed += (d - e.smoothed) / 8
+	e.Variance += ((e.Smoothed - d).Abs() - e.Variance) / 4
+	e.Smoothed += (d - e.Smoothed) / 8
 }
 
 // AddNetwork takes a sample of the time in the network. The packet left at some
@@ -61,59 +62,44 @@ func (e *Estimator) AddNetwork(d, slack time.Duration) {
 	if d <= 0 {
 		return // A wall clock has stepped, or the peer overstates how long it held the ack.
 	}
-	if e.least == 0 || d < e.least {
-		e.least = d
+	if e.Min == 0 || d < e.Min {
+		e.Min = d
 	}
-	e.latest = max(0, d-slack-e.least)
-	e.queue += (e.latest - e.queue) / 4
+	e.LatestQueue = max(0, d-slack-e.Min)
+	e.queue += (e.LatestQueue - e.queue) / 4
 }
 
 // AddSpacing takes the time, for each packet, between two acks of one burst.
 func (e *Estimator) AddSpacing(sentAt clock.Instant, d time.Duration) {
 	switch {
-	case e.slow && d >= quickSpacing, !e.slow && d < slowSpacing:
+	case e.Slow && d >= quickSpacing, !e.Slow && d < slowSpacing:
 		e.contrary = 0
 	case sentAt != e.contraryAt:
 		e.contrary++
 		e.contraryAt = sentAt
 	}
 	if e.contrary == spacingBursts {
-		e.slow, e.contrary = !e.slow, 0
+		e.Slow, e.contrary = !e.Slow, 0
 	}
 }
 
 // RaiseMin moves some of what has counted as queue into the minimum.
 func (e *Estimator) RaiseMin(by time.Duration) {
-	e.least += by
-	e.queue, e.latest = max(0, e.queue-by), max(0, e.latest-by)
+	e.Min += by
+	e.queue, e.LatestQueue = max(0, e.queue-by), max(0, e.LatestQueue-by)
 }
 
 // ForgetMin starts the minimum afresh, for a path that now takes another route.
-func (e *Estimator) ForgetMin() { e.least, e.slow = 0, false }
-
-// Smoothed returns the average total time.
-func (e *Estimator) Smoothed() time.Duration { return e.smoothed }
-
-// Variance returns the total time's mean deviation.
-func (e *Estimator) Variance() time.Duration { return e.variance }
-
-// Min returns the least time in the network, or zero if there is no sample.
-func (e *Estimator) Min() time.Duration { return e.least }
+func (e *Estimator) ForgetMin() { e.Min, e.Slow = 0, false }
 
 // Network returns the average time in the network.
-func (e *Estimator) Network() time.Duration { return e.least + e.queue }
-
-// LatestQueue returns how far the latest sample was above Min.
-func (e *Estimator) LatestQueue() time.Duration { return e.latest }
+func (e *Estimator) Network() time.Duration { return e.Min + e.queue }
 
 // StandingQueue returns a low estimate of the queue, which one slow sample cannot raise.
-func (e *Estimator) StandingQueue() time.Duration { return min(e.queue, e.latest) }
+func (e *Estimator) StandingQueue() time.Duration { return min(e.queue, e.LatestQueue) }
 
 // PeakQueue returns a high estimate of the queue, which one quick sample cannot lower.
-func (e *Estimator) PeakQueue() time.Duration { return max(e.queue, e.latest) }
-
-// Slow reports whether single packets, or their acks, take long to pass.
-func (e *Estimator) Slow() bool { return e.slow }
+func (e *Estimator) PeakQueue() time.Duration { return max(e.queue, e.LatestQueue) }
 
 // Long reports whether the path reaches beyond a local network, or is too slow to pass for one.
-func (e *Estimator) Long() bool { return e.least >= LongPath || e.slow }
+func (e *Estimator) Long() bool { return e.Min >= LongPath || e.Slow }

@@ -14,8 +14,8 @@ func TestFirstSampleReplacesAGuess(t *testing.T) {
 	e.Guess(time.Second)
 	e.AddTotal(80 * us)
 	e.AddTotal(160 * us)
-	if e.Smoothed() != 90*us || e.Variance() != 50*us {
-		t.Errorf("got %v ± %v, want 90µs ± 50µs", e.Smoothed(), e.Variance())
+	if e.Smoothed != 90*us || e.Variance != 50*us {
+		t.Errorf("got %v ± %v, want 90µs ± 50µs", e.Smoothed, e.Variance)
 	}
 }
 
@@ -24,8 +24,8 @@ func TestQueueIgnoresOddSamples(t *testing.T) {
 	e.AddNetwork(20*us, 0)
 	e.AddNetwork(-time.Second, 0)
 	e.AddNetwork(1020*us, 1000*us) // The extra time was spent in our own system call.
-	if e.Min() != 20*us || e.PeakQueue() != 0 {
-		t.Errorf("got a minimum of %v and a queue of %v, want 20µs and none", e.Min(), e.PeakQueue())
+	if e.Min != 20*us || e.PeakQueue() != 0 {
+		t.Errorf("got a minimum of %v and a queue of %v, want 20µs and none", e.Min, e.PeakQueue())
 	}
 	e.AddNetwork(time.Second, 0)
 	e.AddNetwork(20*us, 0)
@@ -49,19 +49,19 @@ func TestOnlySeveralSlowBurstsMakeAPathSlow(t *testing.T) {
 	for range 2 * spacingBursts {
 		e.AddSpacing(1, slowSpacing)
 	}
-	if e.Slow() {
+	if e.Slow {
 		t.Error("one burst made it slow")
 	}
 	for i := range clock.Instant(spacingBursts) {
 		e.AddSpacing(2+i, slowSpacing)
 	}
-	if !e.Slow() || !e.Long() {
+	if !e.Slow || !e.Long() {
 		t.Error("several bursts did not make it slow, and so long")
 	}
 	for i := range clock.Instant(spacingBursts) {
 		e.AddSpacing(100+i, quickSpacing/2)
 	}
-	if e.Slow() {
+	if e.Slow {
 		t.Error("it stayed slow after quick bursts")
 	}
 }

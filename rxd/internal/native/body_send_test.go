@@ -15,19 +15,17 @@ func TestSizeClassServesTheNewestOnlyAfterTheOldestIsCancelled(t *testing.T) {
 		{"the oldest and the newest", []int{0, 4}, []int{3, 2, 1}},
 		{"one behind a patient body", []int{1}, []int{0, 4, 3, 2}},
 	} {
-		var class sizeClass
+		var s bodySchedule
 		bodies := make([]*outBody, 5)
 		for i := range bodies {
-			bodies[i] = new(outBody)
-			class.waiting.push(bodies[i])
+			bodies[i] = s.addUnordered()
 		}
 		for _, i := range c.cancelled {
-			bodies[i].recycle()
+			s.remove(bodies[i])
 		}
 		var got []int
-		for b := class.next(); b != nil; b = class.next() {
+		for b := s.sendNext(); b != nil; b = s.sendNext() {
 			got = append(got, slices.Index(bodies, b))
-			class.endTurn(b)
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("with %s cancelled, the bodies went in the order %v, want %v", c.name, got, c.want)
@@ -36,21 +34,32 @@ func TestSizeClassServesTheNewestOnlyAfterTheOldestIsCancelled(t *testing.T) {
 }
 
 func TestSizeClassDoesNotStarveAPatientBody(t *testing.T) {
-	var class sizeClass
-	cancelled, patient := new(outBody), new(outBody)
-	class.waiting.push(cancelled)
-	class.waiting.push(patient)
-	cancelled.recycle()
+	var s bodySchedule
+	cancelled, patient := s.addUnordered(), s.addUnordered()
+	s.remove(cancelled)
 	for range passesAfterCancel + 1 {
-		hurried := new(outBody)
-		class.waiting.push(hurried)
-		class.waiting.push(new(outBody))
-		hurried.recycle()
-		b := class.next()
-		if b == patient {
+		hurried := s.addUnordered()
+		s.addUnordered()
+		s.remove(hurried)
+		if s.sendNext() == patient {
 			return
 		}
-		class.endTurn(b)
 	}
 	t.Error("newer bodies keep passing it")
+}
+
+func (s *bodySchedule) addUnordered() *outBody {
+	b := &outBody{end: 1, unordered: true}
+	s.add(b)
+	return b
+}
+
+// sendNext sends the whole of the body whose turn it is, and returns it or nil.
+func (s *bodySchedule) sendNext() *outBody {
+	b := s.next(false)
+	if b != nil {
+		b.MarkSent(0, 1)
+		s.advance(b, 1)
+	}
+	return b
 }
