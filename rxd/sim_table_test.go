@@ -84,32 +84,34 @@ func tableCases() (cases []tableCase) {
 		tableCase{name: "two-flows/10ms", rtt: 10 * ms, limit: slow, flows: 2, stagger: 300 * ms, duration: 2 * time.Second},
 		tableCase{name: "stripes/100us", rtt: 100 * us, limit: gigabit, flows: 2, paths: 4, duration: 400 * ms},
 		tableCase{name: "stripes/10ms", rtt: 10 * ms, limit: slow, flows: 2, paths: 8, duration: 8 * time.Second},
-		tableCase{name: "surges/100us", rtt: 100 * us, limit: gigabit, duration: 300 * ms, disturb: sendBursts},
+		tableCase{name: "surges/100us", rtt: 100 * us, limit: gigabit, duration: 300 * ms, disturb: sendBursts(160_000, 15*ms)},
 	)
 	return append(cases, recoveryCases()...)
 }
 
-// sendBursts has another host dump 160 KB into the bottleneck every 15 ms. The
-// queue drains in between, as it does behind a bursty loss-based flow.
-func sendBursts(n *simNet, bottleneck *sim.Bottleneck, receiver *simNode) {
-	host := n.NewHost()
-	n.Path(host.Addr(), receiver.host.Addr()).Shared = bottleneck
-	link, err := host.Open(udpx.LinkConfig{})
-	if err != nil {
-		n.t.Fatal(err)
-	}
-	const discardPort, size = 9, 1400
-	route := udpx.Route{Peer: netip.AddrPortFrom(receiver.host.Addr(), discardPort)}
-	var burst func()
-	burst = func() {
-		for range 160_000 / size {
-			link.Reserve(&route, size)
-			link.Commit(udpx.Train{Len: size})
+// sendBursts has another host dump so many bytes into the bottleneck at each interval.
+// The queue drains in between, as it does behind a bursty loss-based flow.
+func sendBursts(bytes int, interval time.Duration) func(*simNet, *sim.Bottleneck, *simNode) {
+	return func(n *simNet, bottleneck *sim.Bottleneck, receiver *simNode) {
+		host := n.NewHost()
+		n.Path(host.Addr(), receiver.host.Addr()).Shared = bottleneck
+		link, err := host.Open(udpx.LinkConfig{})
+		if err != nil {
+			n.t.Fatal(err)
 		}
-		link.Flush(func(f udpx.Failure) { n.t.Error(f.Err) })
-		n.After(15*time.Millisecond, burst)
+		const discardPort, size = 9, 1400
+		route := udpx.Route{Peer: netip.AddrPortFrom(receiver.host.Addr(), discardPort)}
+		var burst func()
+		burst = func() {
+			for range bytes / size {
+				link.Reserve(&route, size)
+				link.Commit(udpx.Train{Len: size})
+			}
+			link.Flush(func(f udpx.Failure) { n.t.Error(f.Err) })
+			n.After(interval, burst)
+		}
+		n.After(interval, burst)
 	}
-	n.After(15*time.Millisecond, burst)
 }
 
 const tableMessage = 32 << 10

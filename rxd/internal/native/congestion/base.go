@@ -58,7 +58,7 @@ const (
 	// A rise by less than one part in riseDivisor of the least round trip changes nothing.
 	riseDivisor = 8
 	// baseLifetime is how long the least round trip outlives all evidence for it.
-	// Case: reroute/jitter.
+	// TestSimFindsALongerRouteWhoseDelayWanders, in package rxd, has a route that needs it.
 	baseLifetime = 10 * time.Second
 )
 
