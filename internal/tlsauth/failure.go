@@ -87,7 +87,12 @@ func classify(err error) (Kind, string) {
 	}
 	// crypto/tls exports no value for the errors below, so their text is all there is.
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "remote error" {
-		return classifyAlert(op.Err.Error())
+		for alert, f := range alerts {
+			if alert.Error() == op.Err.Error() {
+				return f.Kind, f.Text
+			}
+		}
+		return Other, "it ended the TLS handshake, and its log says why"
 	}
 	switch err.Error() {
 	case "tls: client didn't provide a certificate":
@@ -96,15 +101,6 @@ func classify(err error) (Kind, string) {
 		return Other, "Config.TLS gave no certificate from Certificates or GetCertificate"
 	}
 	return Other, "the TLS handshake failed"
-}
-
-func classifyAlert(name string) (Kind, string) {
-	for alert, f := range alerts {
-		if alert.Error() == name {
-			return f.Kind, f.Text
-		}
-	}
-	return Other, "it ended the TLS handshake, and its log says why"
 }
 
 // maxText bounds an error's text, which may list all the names in a certificate.

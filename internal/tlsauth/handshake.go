@@ -56,10 +56,22 @@ func (p *Policy) Dial(local, remote netip.AddrPort, name string, client *Proof, 
 	return h
 }
 
-// Accept returns the side that reads a request, which the caller may then Answer.
+// Accept returns the side that reads a request, which the caller may then Answer. Its
+// settings are made only now, so that NewPolicy takes a Config that can only dial.
 func (p *Policy) Accept(local, remote netip.AddrPort) *Handshake {
 	h := newHandshake(local, remote)
-	h.conn = tls.Server(&h.pipe, p.acceptConfig(h.proof))
+	h.conn = tls.Server(&h.pipe, &tls.Config{
+		EncryptedClientHelloKeys: p.given.EncryptedClientHelloKeys, GetEncryptedClientHelloKeys: p.given.GetEncryptedClientHelloKeys,
+		SessionTicketsDisabled: true,
+		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			c, err := serverConfig(p.given, hello)
+			if err == nil {
+				h.proof.hello = hello
+				h.proof.watch(c)
+			}
+			return c, err
+		},
+	})
 	return h
 }
 

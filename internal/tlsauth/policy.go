@@ -34,23 +34,6 @@ func NewPolicy(cfg *tls.Config) (*Policy, error) {
 	return &Policy{given: cfg, client: clientConfig(cfg)}, nil
 }
 
-// acceptConfig returns the settings for one peer that dials us, whose handshake fills
-// in the proof. They are made only then, so that NewPolicy takes a Config that can only dial.
-func (p *Policy) acceptConfig(proof *Proof) *tls.Config {
-	return &tls.Config{
-		EncryptedClientHelloKeys: p.given.EncryptedClientHelloKeys, GetEncryptedClientHelloKeys: p.given.GetEncryptedClientHelloKeys,
-		SessionTicketsDisabled: true,
-		GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			c, err := serverConfig(p.given, hello)
-			if err == nil {
-				proof.hello = hello
-				proof.watch(c)
-			}
-			return c, err
-		},
-	}
-}
-
 // Name returns what a peer's certificate must be valid for: the Config's
 // ServerName, or else the name that was resolved, or else the address.
 func (p *Policy) Name(resolved string, addr netip.Addr) string {

@@ -96,11 +96,13 @@ func (f *Frames) Parse(body []byte) error {
 		case t == frameUnseen:
 			has, f.Unseen = HasUnseen, r.int()
 		case t == frameDefer:
-			has = HasDefer
-			f.Defer.parse(&r)
+			has, f.Defer = HasDefer, Defer{int(r.u8()), min(time.Duration(r.u16())*time.Microsecond, MaxDeferWait)}
 		case t == frameDetour:
-			has = HasDetour
-			f.Detour.parse(&r)
+			bits := r.u8()
+			has, f.Detour = HasDetour, Detour{DetourKind(bits >> detourKindShift), bits % MaxPaths}
+			if f.Detour.Kind > DetourClosed {
+				return ErrMalformed
+			}
 		default:
 			return ErrMalformed
 		}
@@ -137,11 +139,6 @@ const MaxDeferWait = 25 * time.Millisecond
 // Append appends the frame.
 func (d Defer) Append(b []byte) []byte {
 	return le.AppendUint16(append(b, frameDefer, byte(d.Packets)), uint16(d.Wait.Microseconds()))
-}
-
-func (d *Defer) parse(r *reader) {
-	d.Packets = int(r.u8())
-	d.Wait = min(time.Duration(r.u16())*time.Microsecond, MaxDeferWait)
 }
 
 // Pad extends b with padding to n bytes, within its capacity.
@@ -288,4 +285,33 @@ func (a *Ack) parse(r *reader) {
 		a.Ranges = append(a.Ranges, Range{hi - n, hi})
 		hi -= n
 	}
+}
+
+// A Detour is a frame about the route of a path.
+type Detour struct {
+	Kind DetourKind
+	Path uint8
+}
+
+// A DetourKind is what a Detour says.
+type DetourKind uint8
+
+// The kinds. A packet with Check or Move may come from any port of the responder.
+const (
+	DetourSpare  DetourKind = iota // the initiator's Response comes from a spare port, which is not its name
+	DetourCheck                    // the responder gets no acks on the path
+	DetourMove                     // the responder finds the path congested
+	DetourWant                     // the responder has use for the paths up to this one
+	DetourClosed                   // the initiator has closed the path
+)
+
+var detourNames = [...]string{"spare", "check", "move", "want", "closed"}
+
+func (k DetourKind) String() string { return name(detourNames[:], k) }
+
+const detourKindShift = 3
+
+// Append appends the frame.
+func (d Detour) Append(b []byte) []byte {
+	return append(b, frameDetour, byte(d.Kind)<<detourKindShift|d.Path)
 }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"hash/crc32"
 	"net/netip"
 	"time"
 )
@@ -19,12 +20,35 @@ type Hello struct {
 	Claim   Claim
 }
 
+// A Claim ends a Hello that comes from a spare port. It asks that the initiator be
+// known by another port of the same address.
+type Claim struct {
+	Port   uint16 // zero: there is no claim
+	Draw   uint8  // if not zero, the cookie should come from a spare port of the responder
+	Cookie [CookieLen]byte
+}
+
+const claimLen = 2 + 1 + CookieLen
+
+// A RetryKind is the number in the header of a Retry.
+type RetryKind uint64
+
+// The kinds.
+const (
+	RetryForSource     RetryKind = 1 + iota // with the cookie for the Hello's source; version 1 also had 0 for this
+	RetryForClaim                           // sent to the port claimed, with the cookie for that
+	RetryClaimUnproved                      // tells the Hello's source that the other has been sent
+)
+
 // Append appends the body, with its padding.
 func (h *Hello) Append(b []byte) []byte {
 	start := len(b)
 	b = append(b, h.Cookie[:]...)
 	b = le.AppendUint16(b, uint16(len(h.Message)))
-	b = h.Claim.append(append(b, h.Message...))
+	b = append(b, h.Message...)
+	if c := &h.Claim; c.Port != 0 {
+		b = append(append(le.AppendUint16(b, c.Port), c.Draw), c.Cookie[:]...)
+	}
 	return append(b, make([]byte, max(0, MinHelloLen-HeaderLen-(len(b)-start)))...)
 }
 
@@ -33,7 +57,10 @@ func (h *Hello) Parse(body []byte) error {
 	r := reader{b: body}
 	copy(h.Cookie[:], r.bytes(CookieLen))
 	h.Message = r.bytes(r.u16())
-	h.Claim.parse(r.rest())
+	h.Claim = Claim{}
+	if b := r.rest(); len(b) >= claimLen && le.Uint16(b) != 0 { // Padding reads as no claim.
+		h.Claim = Claim{Port: le.Uint16(b), Draw: b[2], Cookie: [CookieLen]byte(b[3:])}
+	}
 	if len(body) < MinHelloLen-HeaderLen {
 		r.fail(ErrShort)
 	}
@@ -121,4 +148,55 @@ func (p *Params) ParseVersion(version uint8, b []byte) error {
 		p.Engines, p.Parent = r.u8(), r.u64()
 	}
 	return r.err
+}
+
+// A Fragment is the body of a TLS packet: some of the bytes that TLS has
+// written in one direction, and an ack for the other.
+type Fragment struct {
+	Again  bool   // the sender has waited too long, and asks for what is unacked
+	Ack    uint64 // how many bytes the sender has, up to the first gap
+	Offset uint64 // of Data
+	Data   []byte // may be empty
+}
+
+// MaxTLSBytes is the most that either side of a TLS handshake may send.
+const MaxTLSBytes = 64 << 10
+
+// Overhead returns the size of the fragment's packet without its Data.
+func (f *Fragment) Overhead() int {
+	return HeaderLen + 1 + intLen(f.Ack) + intLen(f.Offset) + crc32.Size
+}
+
+// AppendPacket appends a whole packet with header h. It ends in a checksum,
+// because TLS cannot go on after a damaged byte as it can after a lost one.
+func (f *Fragment) AppendPacket(b []byte, h Header) []byte {
+	body := []byte{0}
+	if f.Again {
+		body[0] = 1
+	}
+	body = append(appendInt(appendInt(body, f.Ack), f.Offset), f.Data...)
+	h.Type, h.Sealed, h.Len = TypeTLS, true, HeaderLen+len(body)+crc32.Size
+	return h.Append(b, le.AppendUint32(body, checksum(&h, body)))
+}
+
+// Parse reads the body of the TLS packet with header h.
+func (f *Fragment) Parse(h *Header, body []byte) error {
+	end := len(body) - crc32.Size
+	if end < 0 || HeaderLen+len(body) < h.Len {
+		return ErrShort
+	}
+	if le.Uint32(body[end:]) != checksum(h, body[:end]) {
+		return ErrMalformed
+	}
+	r := reader{b: body[:end]}
+	f.Again = r.u8()&1 != 0
+	f.Ack, f.Offset = r.int(), r.int()
+	f.Data = r.rest()
+	return r.err
+}
+
+func checksum(h *Header, body []byte) uint32 {
+	var header [HeaderLen]byte
+	h.Put(header[:])
+	return crc32.Update(crc32.ChecksumIEEE(header[:]), crc32.IEEETable, body)
 }

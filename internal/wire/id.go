@@ -1,5 +1,10 @@
 package wire
 
+import (
+	"crypto/sha256"
+	"net/netip"
+)
+
 // An endpoint may spread its sessions over shards, which share its port. A few bits of
 // each session id say where a packet belongs, and the others are random.
 const (
@@ -38,4 +43,14 @@ func PurposeOf(id uint64) (p Purpose, hint uint8) {
 // WithPurpose returns id as one that says this.
 func WithPurpose(id uint64, p Purpose, hint uint8) uint64 {
 	return id&^(3<<purposeShift|0xff<<hintShift) | uint64(p)<<purposeShift | uint64(hint)<<hintShift
+}
+
+// VouchID returns what a Vouch calls a session, given its ids at the Vouch's
+// sender and receiver, and the sender's address in it or else the zero value.
+// It is a hash because a session's id is all that guards a plain session.
+func VouchID(sender, receiver uint64, addr netip.AddrPort) uint64 {
+	ip := addr.Addr().As16()
+	b := le.AppendUint64(le.AppendUint64(make([]byte, 0, 34), sender), receiver)
+	sum := sha256.Sum256(le.AppendUint16(append(b, ip[:]...), addr.Port()))
+	return le.Uint64(sum[:]) & MaxInt
 }

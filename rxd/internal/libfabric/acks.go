@@ -22,16 +22,11 @@ const (
 	refusalWait = 5 * time.Millisecond
 )
 
-var errRefused = fmt.Errorf("%w: a bad key, range or right (libfabric does not say which), or the peer has no free slot",
-	channel.ErrAccess)
-
-// refusalError returns the error of an operation that an extended peer has refused.
-func refusalError(s wire.Status) error {
-	if s == wire.Aborted {
-		return fmt.Errorf("%w: the peer cancelled its receive, and had no room to keep the message", udpx.ErrTruncated)
-	}
-	return channel.StatusError(s)
-}
+var (
+	errRefused = fmt.Errorf("%w: a bad key, range or right (libfabric does not say which), or the peer has no free slot",
+		channel.ErrAccess)
+	errNotKept = fmt.Errorf("%w: the peer cancelled its receive, and had no room to keep the message", udpx.ErrTruncated)
+)
 
 // recovery is what a sender knows of losses and refusals.
 type recovery struct {
@@ -58,16 +53,6 @@ func (t *sender) setState(f *flight, s flightState) {
 func (t *sender) markLost(i int) {
 	t.setState(t.flights.At(i), lost)
 	t.resendFrom = min(t.resendFrom, t.acked+uint64(i))
-}
-
-func (c *conn) congested(seq uint64) {
-	if seq == c.tx.acked && !c.mayBeHeldBack() {
-		c.sending.OnSetback(c.e.now, seq, c.e.PeerTimeout/8)
-	}
-	if c.tx.cc.lost(seq, c.tx.next(), c.leastWindow()) {
-		c.traffic.CongestionEvents++
-		c.e.Stats.CongestionEvents++
-	}
 }
 
 // mayBeHeldBack reports whether the peer may be dropping the first flight for want
@@ -149,9 +134,9 @@ func (c *conn) advance(seq uint64) {
 	switch f := t.flights.At(n - 1); {
 	case f.resent || f.state != flying:
 	case f.sentAt < c.retriedAt:
-		t.rtt.addDoubtful(c.e.now.Sub(f.sentAt))
+		t.rtt.add(c.e.now.Sub(f.sentAt), true)
 	default:
-		t.rtt.add(c.e.now.Sub(f.sentAt))
+		t.rtt.add(c.e.now.Sub(f.sentAt), false)
 		c.e.Stats.Counts.RoundTrips.Add(c.e.now.Sub(f.sentAt))
 	}
 	t.cc.acked(n, t.window)
@@ -199,7 +184,11 @@ func (c *conn) receiveReport(r *fiwire.Report) {
 		}
 	}
 	if r.State == fiwire.Refused && t.flights.At(0).op != nil {
-		c.replace(refusalError(r.Status))
+		err := channel.StatusError(r.Status)
+		if r.Status == wire.Aborted {
+			err = errNotKept
+		}
+		c.replace(err)
 		return
 	}
 	if len(r.Held) == 0 && r.Echo == 0 {
@@ -244,17 +233,6 @@ func (c *conn) rewind() {
 // refusable reports whether libfabric could have turned f down.
 func (f *flight) refusable() bool { return f.op != nil && f.seg == 0 && f.op.Kind != wire.Message }
 
-// retryRefused runs once a plain peer's refusal has stood for a while.
-func (c *conn) retryRefused() {
-	t := &c.tx
-	t.refused = false
-	if t.refusals == maxRefusals {
-		t.refusals = 0
-		c.replace(errRefused)
-	}
-	c.rewind()
-}
-
 // replace fails the operation of the first flight, and gives its sequence
 // numbers to a filler. The packets behind it keep theirs, so copies of them that
 // are still in the network stay valid.
@@ -281,21 +259,16 @@ func (c *conn) replace(err error) {
 	t.markLost(0)
 	c.retryAt, c.backoff = 0, 0
 	c.done(op, err)
-	if isFence {
-		t.replying = 0
-		c.failBehindFence(behind)
+	if !isFence {
+		return
 	}
-}
-
-// failBehindFence fails the started operations from the given one on, and those that wait.
-func (c *conn) failBehindFence(from *channel.Op) {
-	for op := from; op != nil; {
-		next := op.Next()
+	t.replying = 0
+	for behind != nil {
+		op, behind = behind, behind.Next()
 		op.Started = false
 		c.done(op, channel.ErrBehindFailure)
-		op = next
 	}
-	c.tx.queue.FailOrdered(c.tx.queue.Front(), c.h)
+	t.queue.FailOrdered(t.queue.Front(), c.h)
 }
 
 // receiveReply takes a packet of the reply to a read, fetch or compare.

@@ -17,8 +17,6 @@ type congestion struct {
 	recovery  uint64 // losses before this sequence number have been answered
 }
 
-func newCongestion() congestion { return congestion{window: initialWindow, threshold: maxWindow} }
-
 // acked grows the window, up to limit, for n packets that arrived.
 func (cc *congestion) acked(n, limit int) {
 	switch {
@@ -31,17 +29,6 @@ func (cc *congestion) acked(n, limit int) {
 			cc.window, cc.credit = cc.window+1, 0
 		}
 	}
-}
-
-// lost answers the loss of packet seq when next is the first one not yet sent,
-// and reports whether the window fell. It falls once a round trip at most, and not below least.
-func (cc *congestion) lost(seq, next uint64, least int) bool {
-	if seq < cc.recovery {
-		return false
-	}
-	cc.window = max(cc.window*7/10, min(cc.window, least))
-	cc.threshold, cc.credit, cc.recovery = cc.window, 0, next
-	return true
 }
 
 const (
@@ -59,50 +46,53 @@ type rtt struct {
 // maxDoubtful is more samples in a row than the loss of acks would spoil.
 const maxDoubtful = 6
 
-// addDoubtful takes a sample that spans a retry. If an ack was lost it measures
-// our own timeout, which would then feed on itself. So it counts only when there
+// add takes a sample, which is doubtful if it spans a retry. If an ack was lost, such a one
+// measures our own timeout, which would then feed on itself. So it counts only when there
 // are no others, as on a path that has grown slower than the timeout.
-func (r *rtt) addDoubtful(sample time.Duration) {
+func (r *rtt) add(sample time.Duration, doubtful bool) {
 	r.doubtful++
-	if r.smoothed == 0 || r.doubtful > maxDoubtful {
-		r.update(sample)
+	if !doubtful {
+		r.doubtful = 0
 	}
-}
-
-func (r *rtt) add(sample time.Duration) {
-	r.doubtful = 0
-	r.update(sample)
-}
-
-func (r *rtt) update(sample time.Duration) {
 	sample = max(sample, 1)
-	if r.smoothed == 0 {
+	switch {
+	case r.smoothed == 0:
 		r.smoothed, r.variation, r.least = sample, sample/2, sample
-		return
+	case !doubtful || r.doubtful > maxDoubtful:
+		sample = min(sample, 2*r.timeout()) // A peer that paused says little about the path.
+		r.least = min(r.least, sample)
+		r.variation += ((r.smoothed - sample).Abs() - r.variation) / 4
+		r.smoothed += (sample - r.smoothed) / 8
 	}
-	// A peer that paused says little about the path.
-	sample = min(sample, 2*r.timeout())
-	r.least = min(r.least, sample)
-	r.variation += ((r.smoothed - sample).Abs() - r.variation) / 4
-	r.smoothed += (sample - r.smoothed) / 8
 }
 
 // queuelessTrip is a round trip too short to hold a queue worth backing off from.
 const queuelessTrip = 400 * time.Microsecond
-
-// leastWindow returns what losses may leave of the window. Without a queue they
-// are likely the link's fault, and in a small window most would cost a timeout.
-// A plain peer needs the whole window again after each, so it gains nothing.
-func (c *conn) leastWindow() int {
-	if c.extended && c.tx.rtt.smoothed < queuelessTrip {
-		return initialWindow
-	}
-	return minWindow
-}
 
 func (r *rtt) timeout() time.Duration {
 	if r.smoothed == 0 {
 		return initialTimeout
 	}
 	return max(r.smoothed+max(4*r.variation, r.smoothed/4)+ackDelay, minTimeout)
+}
+
+// congested answers the loss of packet seq. The window falls once a round trip at most.
+func (c *conn) congested(seq uint64) {
+	t, cc := &c.tx, &c.tx.cc
+	if seq == t.acked && !c.mayBeHeldBack() {
+		c.sending.OnSetback(c.e.now, seq, c.e.PeerTimeout/8)
+	}
+	if seq < cc.recovery {
+		return
+	}
+	// Without a queue, losses are likely the link's fault, and in a small window most would cost
+	// a timeout. A plain peer needs the whole window again after each, so it gains nothing.
+	least := minWindow
+	if c.extended && t.rtt.smoothed < queuelessTrip {
+		least = initialWindow
+	}
+	cc.window = max(cc.window*7/10, min(cc.window, least))
+	cc.threshold, cc.credit, cc.recovery = cc.window, 0, t.next()
+	c.traffic.CongestionEvents++
+	c.e.Stats.CongestionEvents++
 }

@@ -59,7 +59,7 @@ type conn struct {
 // that is remembered.
 func (e *endpoint) newConn(peer netip.AddrPort) *conn {
 	c := &conn{e: e, route: udpx.Route{Peer: peer}}
-	c.tx.window, c.tx.cc = fiwire.Window, newCongestion()
+	c.tx.window, c.tx.cc = fiwire.Window, congestion{window: initialWindow, threshold: maxWindow}
 	if m := e.past.Get(peer); m != nil {
 		e.past.Delete(peer)
 		c.id, c.peerID, c.route.Local = m.id, m.peerID, m.local
@@ -198,13 +198,11 @@ func (c *conn) close(err error) {
 		c.finishReply(false)
 	}
 	t.flights, t.current = container.Ring[flight]{}, flight{}
-	for t.started.Len()+t.queue.Len() > 0 {
-		list := &t.started
-		if list.Len() == 0 {
-			list = &t.queue
-		}
-		op := list.Front()
-		list.Remove(op)
+	for t.started.Len() > 0 {
+		c.done(t.started.Front(), err)
+	}
+	for op := t.queue.Front(); op != nil; op = t.queue.Front() {
+		t.queue.Remove(op)
 		c.h.OpDone(op, err)
 	}
 	c.h.Closed(err)

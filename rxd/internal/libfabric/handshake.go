@@ -1,6 +1,7 @@
 package libfabric
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -70,9 +71,7 @@ func (e *endpoint) receiveRTS(c *conn, from *udpx.Route, p *fiwire.Packet) {
 	case same && (c.suspectAt == 0 || e.now.Sub(c.suspectAt) < restartProof):
 		// Answering a restarted libfabric would make its first packets look like
 		// duplicates, which we would acknowledge and drop.
-		if c.suspectAt == 0 {
-			c.suspectAt = e.now
-		}
+		c.suspectAt = cmp.Or(c.suspectAt, e.now)
 		e.Stats.Drop(dropStaleOpening)
 		return
 	default:

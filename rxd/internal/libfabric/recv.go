@@ -76,7 +76,7 @@ func (c *conn) receiveSequenced(p *fiwire.Packet, b []byte) {
 	case p.Seq > r.next || c.phase != open || r.holding():
 		c.keep(p.Seq, b)
 	default:
-		switch c.applyNext(p, len(b)) {
+		switch c.applyNext(p) {
 		case taken:
 			c.drain()
 			return
@@ -140,7 +140,7 @@ func (c *conn) drain() {
 	for r.holding() {
 		kept, p := *r.early.At(0), &c.e.kept
 		_ = p.Parse(kept.b[:kept.n]) // it was checked on arrival
-		v := c.applyNext(p, kept.n)
+		v := c.applyNext(p)
 		if v == postponed {
 			return
 		}
@@ -154,10 +154,10 @@ func (c *conn) drain() {
 	}
 }
 
-// applyNext acts on the packet whose turn it is, of the given length, and moves on if it is taken.
-func (c *conn) applyNext(p *fiwire.Packet, length int) verdict {
+// applyNext acts on the packet whose turn it is, and moves on if it is taken.
+func (c *conn) applyNext(p *fiwire.Packet) verdict {
 	e, r := c.e, &c.rx
-	v := c.apply(p, length)
+	v := c.apply(p)
 	switch v {
 	case malformed:
 		e.Stats.Drop(channel.DropMalformed)

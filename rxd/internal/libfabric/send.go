@@ -246,7 +246,10 @@ func (c *conn) sendNew() bool {
 		t.repliedLast = true
 	default:
 		t.repliedLast = false
-		t.start(f.op, seq)
+		t.queue.Remove(f.op)
+		t.started.Push(f.op)
+		f.op.Started, f.op.Pos = true, seq
+		t.count(f.op, 1)
 	}
 	*t.flights.Push() = f
 	t.inState[flying]++
@@ -256,13 +259,6 @@ func (c *conn) sendNew() bool {
 		t.current = flight{}
 	}
 	return true
-}
-
-func (t *sender) start(op *channel.Op, seq uint64) {
-	t.queue.Remove(op)
-	t.started.Push(op)
-	op.Started, op.Pos = true, seq
-	t.count(op, 1)
 }
 
 func (t *sender) count(op *channel.Op, n int) {

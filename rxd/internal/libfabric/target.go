@@ -65,8 +65,8 @@ func (c *conn) owe(r reply) {
 	*c.tx.replies.Push() = kept
 }
 
-// apply hands the packet whose turn it is, of the given length, to the operations layer.
-func (c *conn) apply(p *fiwire.Packet, length int) verdict {
+// apply hands the packet whose turn it is to the operations layer.
+func (c *conn) apply(p *fiwire.Packet) verdict {
 	r, x := &c.rx, &c.rx.transfer
 	switch {
 	case r.standing && !p.IsFiller():
@@ -78,13 +78,15 @@ func (c *conn) apply(p *fiwire.Packet, length int) verdict {
 		return c.applyData(p)
 	case x.left > 0:
 		return malformed // transfers never interleave
+	case x.announced != 0 && !x.dropped && x.wanted == 0:
+		return postponed // until a receive asks for it
 	case x.announced != 0:
-		return c.applyAnnounced(p)
+		return c.begin(p)
 	case p.Type == fiwire.TypeDataRead:
 		return c.receiveReply(p)
 	}
 	r.refusal, r.standing = wire.OK, false
-	size := p.Len(length)
+	size := p.Len(p.HeaderLen() + len(p.Payload))
 	switch {
 	case p.IsFiller():
 		*x = transfer{filler: true, left: max(p.NumSegs, 1) - 1}
@@ -150,7 +152,7 @@ func (c *conn) applyMessage(p *fiwire.Packet, size uint64) verdict {
 		if sink := c.h.Announce(op, t); !x.dropped {
 			x.sink = sink
 		}
-		return c.applyAnnounced(p)
+		return c.apply(p)
 	case size == uint64(len(p.Payload)):
 		c.h.DeliverWhole(op, c.ticket(size), p.Payload)
 		return taken
@@ -158,15 +160,6 @@ func (c *conn) applyMessage(p *fiwire.Packet, size uint64) verdict {
 	*x = transfer{size: size, wanted: size}
 	x.sink = c.h.BeginEager(op, c.ticket(size))
 	return c.begin(p)
-}
-
-// applyAnnounced starts the announced message, if it has been asked for or dropped.
-func (c *conn) applyAnnounced(p *fiwire.Packet) verdict {
-	x := &c.rx.transfer
-	if x.dropped || x.wanted > 0 {
-		return c.begin(p)
-	}
-	return postponed
 }
 
 func (c *conn) applyWrite(p *fiwire.Packet, size uint64) verdict {
@@ -194,10 +187,7 @@ func (c *conn) begin(p *fiwire.Packet) verdict {
 
 func (c *conn) applyData(p *fiwire.Packet) verdict {
 	x := &c.rx.transfer
-	switch {
-	case x.left == 0:
-		return malformed
-	case p.SegNo != x.seg || uint64(len(p.Payload)) != min(x.size-x.offset, fiwire.SegmentSize):
+	if x.left == 0 || p.SegNo != x.seg || uint64(len(p.Payload)) != min(x.size-x.offset, fiwire.SegmentSize) {
 		return malformed
 	}
 	x.seg++

@@ -66,10 +66,7 @@ func (c *conn) waits() bool {
 
 // greetAfter returns the silence after which a peer that matters is asked for a sign of life.
 func (e *endpoint) greetAfter() time.Duration {
-	if e.KeepAlive > 0 {
-		return min(e.KeepAlive, e.PeerTimeout/4)
-	}
-	return e.PeerTimeout / 4
+	return min(cmp.Or(e.KeepAlive, e.PeerTimeout), e.PeerTimeout/4)
 }
 
 // idle reports whether ending the session would lose nothing.
@@ -97,30 +94,22 @@ func (c *conn) retryWait() time.Duration {
 func (c *conn) schedule() {
 	e := c.e
 	at := clock.Never
-	if c.waits() {
-		if c.silentAt == 0 {
-			c.silentAt = e.now
-		}
-		at = c.silentAt.Add(e.greetAfter())
-		if !c.retries() {
-			c.retryAt = 0
-		} else {
-			if c.retryAt == 0 {
-				c.retryAt = e.now.Add(c.retryWait())
-			}
-			at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout))
-		}
-		at = min(at, c.goneAt())
-	} else {
+	switch {
+	case !c.waits():
 		c.silentAt, c.retryAt = 0, 0
 		if c.idle() {
 			at = c.lapseAt()
 		}
+	case c.retries():
+		c.silentAt = cmp.Or(c.silentAt, e.now)
+		c.retryAt = cmp.Or(c.retryAt, e.now.Add(c.retryWait()))
+		at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout), c.goneAt())
+	default:
+		c.silentAt, c.retryAt = cmp.Or(c.silentAt, e.now), 0
+		at = min(c.silentAt.Add(e.greetAfter()), c.goneAt())
 	}
 	if e.closing && !c.busy() {
-		if c.closeAt == 0 {
-			c.closeAt = c.rx.lastAt.Add(linger)
-		}
+		c.closeAt = cmp.Or(c.closeAt, c.rx.lastAt.Add(linger))
 		if c.rx.lastAt == 0 || c.closeAt <= e.now {
 			c.leave(fiwire.Closed, channel.ErrClosed)
 			return
@@ -158,13 +147,11 @@ func (e *endpoint) beginRun(now clock.Instant) {
 	}
 }
 
-func (e *endpoint) Expire(now clock.Instant) bool {
+func (e *endpoint) Expire(now clock.Instant) (fired bool) {
 	e.beginRun(now)
-	fired := false
-	for e.nextTimer() <= now {
+	for ; e.nextTimer() <= now; fired = true {
 		_, c := e.timers.Pop()
 		c.expire()
-		fired = true
 	}
 	return fired
 }
@@ -178,11 +165,7 @@ func (c *conn) expire() {
 		}
 		return
 	}
-	var silence time.Duration
-	if c.silentAt != 0 {
-		silence = e.now.Sub(c.silentAt)
-	}
-	switch {
+	switch silence := e.now.Sub(cmp.Or(c.silentAt, e.now)); {
 	case silence >= e.PeerTimeout || c.goneAt() <= e.now:
 		err := c.peerError(channel.ErrUnreachable, c.silenceReason(min(silence, e.PeerTimeout)))
 		c.complaints.Explain(err)
@@ -192,7 +175,10 @@ func (c *conn) expire() {
 			c.retry()
 		}
 	case silence >= e.greetAfter():
-		c.noteMissingData()
+		// The peer may owe us the rest of a transfer or a reply, unless it is we who make it wait.
+		if (c.rx.transfer.left > 0 || c.tx.requests > 0) && !c.rx.holding() {
+			c.receiving.OnSetback(e.now, c.rx.next, e.PeerTimeout/3)
+		}
 		c.greet()
 	}
 }
@@ -222,14 +208,6 @@ func (c *conn) goneAt() clock.Instant {
 		at = c.complaints.FailFastAt()
 	}
 	return cmp.Or(at, clock.Never)
-}
-
-// noteMissingData is called after a silence with nothing of ours in flight. The
-// peer may owe us the rest of a transfer or a reply, unless it is we who make it wait.
-func (c *conn) noteMissingData() {
-	if c.phase == open && (c.rx.transfer.left > 0 || c.tx.requests > 0) && !c.rx.holding() {
-		c.receiving.OnSetback(c.e.now, c.rx.next, c.e.PeerTimeout/3)
-	}
 }
 
 // stallReason says why a session whose peer answers has got nowhere for
@@ -265,14 +243,17 @@ func (c *conn) retry() {
 	now := c.e.now
 	c.retryAt, c.backoff = 0, min(c.backoff+1, maxBackoff)
 	c.retriedAt = now
-	if c.askedAt == 0 {
-		c.askedAt = now
-	}
+	c.askedAt = cmp.Or(c.askedAt, now)
 	switch {
 	case c.phase != open || now.Sub(c.askedAt) >= doubtAfter:
 		c.greet()
 	case c.tx.refused:
-		c.retryRefused()
+		c.tx.refused = false // The refusal has stood for a while.
+		if c.tx.refusals == maxRefusals {
+			c.tx.refusals = 0
+			c.replace(errRefused)
+		}
+		c.rewind()
 	default:
 		c.needProbe = true
 	}

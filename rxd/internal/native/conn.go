@@ -145,12 +145,12 @@ func (c *conn) count(f func(*traffic)) {
 
 // Stats implements channel.Conn.
 func (c *conn) Stats() channel.PeerStats {
-	limit, limited := c.limit.Read(c.ch.now, c.ch.Stats)
-	return channel.PeerStats{
-		Traffic: c.traffic, Limit: limit, Limited: limited,
-		Unexpected: int(c.recvCredit.unsettled()), Unanswered: c.liveness.unanswered(c.ch.now),
-		Paths: c.paths.stats(c.ch.now),
+	s := channel.PeerStats{Traffic: c.traffic, Unexpected: int(c.recvCredit.unsettled()), Unanswered: c.liveness.unanswered(c.ch.now)}
+	s.Limit, s.Limited = c.limit.Read(c.ch.now, c.ch.Stats)
+	for _, p := range c.paths.all {
+		s.Paths = append(s.Paths, p.stats(c.ch.now))
 	}
+	return s
 }
 
 // transmit sends what the session has and may send.

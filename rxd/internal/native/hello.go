@@ -65,7 +65,10 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) 
 	if !c.paths.initiator {
 		c.parent = p.Parent
 	}
-	c.ch.sessions.addPeerID(c)
+	// Peers choose their own ids, so the first to use one keeps it, and a second cannot take over its Resets.
+	if byPeerID := &c.ch.sessions.byPeerID; byPeerID.Get(peerID) == nil {
+		byPeerID.Set(peerID, c)
+	}
 	c.liveness.peerLease = max(p.Lease, minPeerLease)
 	c.sendCredit.limit = unit.Bytes(p.Credit)
 	c.paths.peerMTU = int(min(p.MaxMTU, wire.MaxMTU))
@@ -167,7 +170,7 @@ func (h *hello) route() udpx.Route {
 // longestWait bounds the backoff.
 func (h *hello) longestWait() time.Duration {
 	c, ch := h.conn, h.conn.ch
-	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Any() || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
+	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Since != 0 || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
 		return ch.maxBackoff()
 	}
 	return max(ch.maxBackoff(), h.retries.LongestInSilence(ch.now, ch.PeerTimeout))
@@ -207,27 +210,23 @@ func (ch *Channel) helloWithID(id uint64) *hello {
 
 // receiveHandshake takes any packet but Data.
 func (ch *Channel) receiveHandshake(route udpx.Route, h *wire.Header, body []byte) drop {
-	switch h.Type {
-	case wire.TypeHello:
+	switch ours := ch.helloWithID(h.Session); {
+	case h.Type == wire.TypeHello:
 		return ch.handleHello(route, h, body)
-	case wire.TypeReset:
+	case h.Type == wire.TypeReset:
 		return ch.handleReset(h)
-	case wire.TypeTLS:
+	case h.Type == wire.TypeTLS:
 		return ch.receiveTLS(route, h, body)
-	}
-	ours := ch.helloWithID(h.Session)
-	if ours == nil {
+	case ours == nil:
 		return channel.DropDuplicate
-	}
-	switch h.Type {
-	case wire.TypeRetry:
+	case h.Type == wire.TypeRetry:
 		return ours.handleRetry(route, wire.RetryKind(h.Number), body)
-	case wire.TypeRefuse:
-		ours.handleRefuse(wire.Refusal(min(h.Number, 255)))
-	case wire.TypeWelcome:
+	case h.Type == wire.TypeWelcome:
 		return ours.handleWelcome(route, h, body)
+	default:
+		ours.handleRefuse(wire.Refusal(min(h.Number, 255)))
+		return ""
 	}
-	return ""
 }
 
 func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) drop {
@@ -341,7 +340,11 @@ func (c *conn) becomeOpen() {
 		}
 	}
 	if was == confirming {
-		c.paths.addStripes()
+		for id := uint8(1); id < c.paths.stripes; id++ {
+			if p := c.paths.addStripe(id); p != nil {
+				p.onSilence()
+			}
+		}
 		c.vouchForOthers()
 		c.handler.Opened()
 	}

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"time"
@@ -37,10 +38,7 @@ func (l *liveness) leaseFresh(now clock.Instant) bool { return now.Sub(l.ackedAt
 func (l *liveness) awaitsAck() bool { return l.askedAt != 0 }
 
 func (l *liveness) unanswered(now clock.Instant) time.Duration {
-	if !l.awaitsAck() {
-		return 0
-	}
-	return now.Sub(l.askedAt)
+	return now.Sub(cmp.Or(l.askedAt, now))
 }
 
 func (l *liveness) onPacket(now clock.Instant) { l.heardAt, l.excused, l.trimmed = now, 0, false }

@@ -270,7 +270,9 @@ func (ch *Channel) Failed(f udpx.Failure) {
 	if c := ch.sessions.byID.Get(f.Token); c != nil {
 		ch.Stats.Drop(channel.DropSendFailed)
 		c.liveness.sendErr = f.Err
-		c.paths.onSendFailure(f)
+		for _, p := range c.paths.all {
+			p.onSendFailure(f)
+		}
 		c.failIfUnroutable(f)
 	}
 }

@@ -81,9 +81,10 @@ func (p *path) hasWork(now clock.Instant) bool {
 	return p.acks.IsDue(now) || p.ping || p.proof != nil || p.sent.LossCheckAt != 0
 }
 
-// onSendFailure takes a train that the link has refused.
+// onSendFailure takes a train of the session that the link has refused.
 func (p *path) onSendFailure(f udpx.Failure) {
 	switch ch := p.conn.ch; {
+	case p.route.Rail != f.Route.Rail:
 	case errors.Is(f.Err, syscall.EMSGSIZE):
 		p.mtu.startFrom(max(wire.MinMTU, min(p.mtu.size, wire.BaseMTU, ch.Link.MaxPayload(p.route))))
 	case p.route.Local.IsValid() && f.Route.Local == p.route.Local && len(ch.info.Rails) < 2 && meansSourceIsGone(f.Err):

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/recovery"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 	"github.com/udpfab/udpfab/udpx"
@@ -128,19 +127,4 @@ func (s *pathSet) canSpare(silent *path) bool {
 	return silent.sent.Timeouts > 1 && slices.ContainsFunc(s.all, func(p *path) bool {
 		return p != silent && p.up && (silent.sent.InOutage() || p.acks.LargestAt > silent.sent.QuietSince)
 	})
-}
-
-func (s *pathSet) onSendFailure(f udpx.Failure) {
-	for _, p := range s.all {
-		if p.route.Rail == f.Route.Rail {
-			p.onSendFailure(f)
-		}
-	}
-}
-
-func (s *pathSet) stats(now clock.Instant) (all []channel.PathStats) {
-	for _, p := range s.all {
-		all = append(all, p.stats(now))
-	}
-	return all
 }

@@ -71,15 +71,6 @@ func (p *path) startAsStripe() {
 // isStriped reports whether the session has further paths, and they are not rails.
 func (s *pathSet) isStriped() bool { return len(s.all) > 1 && s.stripes != 1 }
 
-// addStripes gives the initiator of a session that has opened the paths that were agreed on.
-func (s *pathSet) addStripes() {
-	for id := uint8(1); id < s.stripes; id++ {
-		if p := s.addStripe(id); p != nil {
-			p.onSilence()
-		}
-	}
-}
-
 // addStripe begins to prove a path from a spare port. It returns nil if there is no port.
 func (s *pathSet) addStripe(id uint8) *path {
 	ch, route := s.first.conn.ch, s.first.route
@@ -191,11 +182,11 @@ func (s *pathSet) balance() {
 		loads[p.id] = routes.Load{Sent: p.bytesSent, Movable: p.up && (p.id != 0 || s.stripes != onDemand)}
 	}
 	_, limited := c.limit.Read(now, c.ch.Stats)
-	found := s.striping.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
-	if found.NetworkIsLimit && wantsStripes {
+	networkIsLimit, look, slowest := s.striping.balancer.EndEpoch(now, &loads, limited[channel.LimitWindow])
+	if networkIsLimit && wantsStripes {
 		s.wantStripes(uint8(min(busy, wire.MaxPaths) - 1))
 	}
-	if found.Look {
-		s.find(found.Slowest).leaveCongestion()
+	if look {
+		s.find(slowest).leaveCongestion()
 	}
 }

@@ -85,14 +85,6 @@ func (c *conn) siblings() []*conn {
 	return slices.DeleteFunc(c.ch.sessions.byAddr.get(c.key()), func(s *conn) bool { return s == c })
 }
 
-// addPeerID lets a Reset find c. Peers choose their own ids, so the first to
-// use one keeps it, and a second cannot take over its Resets.
-func (t *sessionTable) addPeerID(c *conn) {
-	if t.byPeerID.Get(c.peerID) == nil {
-		t.byPeerID.Set(c.peerID, c)
-	}
-}
-
 func (t *sessionTable) removePeerID(c *conn) {
 	if t.byPeerID.Get(c.peerID) == c {
 		t.byPeerID.Delete(c.peerID)

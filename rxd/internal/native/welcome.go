@@ -56,7 +56,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	case c == nil:
 	case c.welcome == nil:
 		return channel.DropDuplicate
-	case c.welcome.answers(hello.Message):
+	case c.welcome.helloHash == sha256.Sum256(hello.Message):
 		ch.sendStateless(&route, c.welcome.packet, 0)
 		return ""
 	}
@@ -145,8 +145,6 @@ type sentWelcome struct {
 	helloHash [sha256.Size]byte
 	packet    []byte
 }
-
-func (w *sentWelcome) answers(hello []byte) bool { return w.helloHash == sha256.Sum256(hello) }
 
 // newTentative returns a session for a Hello. It ends an earlier such between
 // the same addresses, and the oldest if there are too many.

@@ -112,10 +112,12 @@ func (c *Controller) Window() unit.Bytes { return unit.Bytes(c.window) }
 // highest packet number acked so far.
 func (c *Controller) OnAck(now clock.Instant, path Conditions, bytes unit.Bytes, ackedTo unit.PacketNumber) {
 	if c.outage.window > 0 {
-		c.endOutage(path)
+		// The window comes back, for onOutageLoss to take again.
+		c.window, c.outage.window, c.outage.to = c.outage.window, 0, path.Next
+		c.OnRouteMended(path)
 	}
 	if c.blocked || c.wasBlocked || float64(path.InFlight+bytes) >= c.window/2 {
-		c.markUsed(now, path)
+		c.decayAt = now.Add(idlePeriod(path)) // The window has just been needed.
 	}
 	c.delivery.onAck(bytes, path.MTU)
 	if path.InFlight == 0 && !c.blocked {
@@ -151,7 +153,7 @@ func (c *Controller) grow(now clock.Instant, path Conditions, acked float64) {
 // OnLoss takes a lost packet and reports whether it cut the window.
 func (c *Controller) OnLoss(now clock.Instant, path Conditions, number unit.PacketNumber) (cut bool) {
 	if number >= c.meterFrom {
-		c.delivery.onLoss()
+		c.delivery.losses++
 	}
 	c.delay.round.signals++
 	if c.lossMeansCongestion(path.RTT) {
@@ -197,7 +199,12 @@ func (c *Controller) cut(now clock.Instant, path Conditions, number unit.PacketN
 	if number < c.recoverTo {
 		return false
 	}
-	peak := c.cubic.peakAfterCut(c.window)
+	peak := c.window
+	if peak < c.cubic.peak {
+		// A flow that fell short of its last peak aims lower still, to make way
+		// for a newcomer (RFC 9438, section 4.7).
+		peak *= (1 + cubicBeta) / 2
+	}
 	c.resize(path, max(c.window*cubicBeta, floor))
 	c.cubic.peak = peak
 	c.mode, c.recoverTo = Recovering, path.Next
@@ -219,7 +226,7 @@ func (c *Controller) resize(path Conditions, window float64) {
 // OnLatePacket takes a packet that was reported lost and has arrived after all.
 // Once all the losses behind a cut have, the cut is taken back.
 func (c *Controller) OnLatePacket(number unit.PacketNumber) {
-	c.delivery.onLatePacket()
+	c.delivery.losses = max(0, c.delivery.losses-1)
 	if !c.undoCovers(number) {
 		return
 	}
@@ -235,3 +242,56 @@ func (c *Controller) OnLatePacket(number unit.PacketNumber) {
 // OnLossExplained says that the recent losses came from the size of packets or
 // trains. The policer may have taken them for a rate limit, and starts afresh.
 func (c *Controller) OnLossExplained() { c.delivery, c.policer = deliveryMeter{}, policer{} }
+
+// A Mode names the rule that governs a path's sending.
+type Mode uint8
+
+// The modes. Those from Filling on belong to short paths.
+const (
+	SlowStart     Mode = iota // the window doubles each round
+	CautiousStart             // a queue is forming, so it grows by a quarter
+	Recovering                // it has been cut, and waits for an ack of what was sent since
+	Cubic                     // the path is long, and it follows CUBIC's curve
+	Filling                   // the queue is empty, so it grows by an eighth
+	Steady                    // the queue is within the target, and it grows as CUBIC does
+	Draining                  // the queue is above the target, so it shrinks each round
+	Competing                 // others keep the queue full, so delay is ignored
+	Policed                   // heavy loss holds the rate to what is delivered, whatever the window
+)
+
+var modeNames = [...]string{
+	SlowStart: "slow-start", CautiousStart: "cautious-start", Recovering: "recovering", Cubic: "cubic",
+	Filling: "filling", Steady: "steady", Draining: "draining", Competing: "competing", Policed: "policed",
+}
+
+func (m Mode) String() string { return modeNames[m] }
+
+// Mode returns the mode that the latest event left. The policer caps the rate
+// while the window goes on in a mode of its own, so it is reported first.
+func (c *Controller) Mode(now clock.Instant) Mode {
+	if c.policer.limit(now) > 0 {
+		return Policed
+	}
+	return c.mode
+}
+
+// chooseMode returns the window's mode after an ack.
+func (c *Controller) chooseMode(now clock.Instant, r *rtt.Estimator, ackedTo unit.PacketNumber) Mode {
+	switch {
+	case ackedTo <= c.recoverTo:
+		return Recovering
+	case c.window < c.threshold && (c.delay.queuedRounds > 0 || c.pastFormerRate(r)):
+		return CautiousStart
+	case c.window < c.threshold:
+		return SlowStart
+	case r.Long():
+		return Cubic
+	case r.PeakQueue() < emptyQueue:
+		return Filling
+	case now < c.delay.competeUntil:
+		return Competing
+	case r.StandingQueue() < targetQueue:
+		return Steady
+	}
+	return Draining
+}

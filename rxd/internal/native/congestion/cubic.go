@@ -64,13 +64,3 @@ const stripesWeight = 1.2
 
 // share returns how much of an ordinary flow's window a path should have.
 func share(siblings int) float64 { return min(1, stripesWeight/float64(siblings+1)) }
-
-// peakAfterCut returns what to aim for after congestion at the given window. A
-// flow that fell short of its last peak aims lower still, to make way for a
-// newcomer (RFC 9438, section 4.7).
-func (c *cubic) peakAfterCut(window float64) float64 {
-	if window < c.peak {
-		return window * ((1 + cubicBeta) / 2)
-	}
-	return window
-}

@@ -66,11 +66,8 @@ func (c *Controller) endRound(now clock.Instant, path Conditions) {
 		c.endLongRound(path, r.queue)
 		return
 	}
-	if c.delivery.hasEnoughPackets() {
-		c.policer.lapse(now)
-		if epoch, valid := c.delivery.endEpoch(now, path.MTU); valid {
-			c.policer.judge(now, epoch)
-		}
+	if c.delivery.arrivals+c.delivery.losses >= epochPackets {
+		c.endEpoch(now, path.MTU)
 	}
 	c.endShortRound(now, path, r.queue)
 }
@@ -132,7 +129,8 @@ const (
 	// and they would starve the rest. Case: incast/64.
 	surgeQueue = targetQueue * 3 / 2
 	// We compete after competeSurges that are at least surgeGap apart, so that
-	// one burst counts once, and at most surgeMemory. Case: surges/100us.
+	// one burst counts once, and at most surgeMemory. Without that, bursts can leave us
+	// a sixth as much: see TestSimCompetesWithBursts in package rxd.
 	surgeGap      = 10 * time.Millisecond
 	surgeMemory   = 60 * time.Millisecond
 	competeSurges = 6

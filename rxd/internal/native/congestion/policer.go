@@ -1,9 +1,11 @@
 package congestion
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
 // A policer handles heavy loss on a short path that shows no queue: a rate
@@ -54,41 +56,74 @@ func (p *policer) limit(now clock.Instant) float64 {
 // toleratedLoss returns the level from which loss counts as heavy.
 func (p *policer) toleratedLoss() float64 { return max(heavyLoss, p.tolerance) }
 
-// lapse forgets a verdict whose time is up.
-func (p *policer) lapse(now clock.Instant) {
-	if now >= p.until {
-		*p = policer{}
-	}
-}
-
-// judge sets, raises or lifts the limit after an epoch.
-func (p *policer) judge(now clock.Instant, e epoch) {
+// judge sets, raises or lifts the limit after an epoch, which has delivered so many
+// bytes a second and lost such a part of its packets.
+func (p *policer) judge(now clock.Instant, rate, loss float64) {
 	switch {
-	case p.strikes == 0 && e.loss < p.toleratedLoss(), p.strikes > 0 && e.loss < p.cause/cureDivisor:
-		p.relax(e)
+	case p.strikes == 0 && loss < p.toleratedLoss(), p.strikes > 0 && loss < p.cause/cureDivisor:
+		p.strikes, p.growth = 0, 2*p.growth
+		if loss >= heavyLoss/2 {
+			p.growth = minGrowth
+		}
+		p.rate *= 1 + min(p.growth, 1)
+		if p.rate > liftRatio*rate {
+			p.rate = 0
+		}
 	case p.strikes == maxStrikes:
 		p.rate, p.strikes = 0, 0
-		p.tolerance = min(maxTolerance, toleranceMargin*max(e.loss, p.cause))
+		p.tolerance = min(maxTolerance, toleranceMargin*max(loss, p.cause))
 		p.until = now.Add(policeTime)
 	default:
 		if p.strikes == 0 {
-			p.cause = e.loss
+			p.cause = loss
 		}
 		p.strikes++
-		p.rate, p.growth = e.rate, minGrowth/2 // The first good epoch doubles it.
+		p.rate, p.growth = rate, minGrowth/2 // The first good epoch doubles it.
 		p.until = now.Add(policeTime)
 	}
 }
 
-func (p *policer) relax(e epoch) {
-	p.strikes = 0
-	if e.loss < heavyLoss/2 {
-		p.growth *= 2
-	} else {
-		p.growth = minGrowth
+// epochPackets is the least number of packets in an epoch. With fewer, chance
+// alone would often turn a loss of 5% into heavyLoss. Case: 100us/loss-5%.
+const epochPackets = 128
+
+// A deliveryMeter measures what a short path delivers and loses, an epoch at a
+// time. An epoch is a whole number of rounds.
+type deliveryMeter struct {
+	start            clock.Instant // zero in the first epoch, whose start is unknown
+	delivered        unit.Bytes
+	arrivals, losses int64 // packets
+	spoiled          bool  // an outage or a pause in sending fell in this epoch
+
+	rate    float64 // bytes a second in the last valid epoch
+	typical float64 // the same, averaged over about typicalEpochs
+}
+
+const typicalEpochs = 16
+
+func (m *deliveryMeter) onAck(bytes unit.Bytes, mtu int) {
+	m.delivered += bytes
+	m.arrivals += (int64(bytes) + int64(mtu) - 1) / int64(mtu)
+}
+
+// lossExceeds reports whether the epoch so far has lost more than the given
+// part, even if all that it still lacks were to arrive.
+func (m *deliveryMeter) lossExceeds(part float64) bool {
+	return float64(m.losses) > part*float64(max(epochPackets, m.arrivals+m.losses))
+}
+
+// endEpoch has the policer judge the epoch so far, if that can be trusted, and starts the
+// next. The rate of small packets says nothing of what the path could carry.
+func (c *Controller) endEpoch(now clock.Instant, mtu int) {
+	if now >= c.policer.until {
+		c.policer = policer{}
 	}
-	p.rate *= 1 + min(p.growth, 1)
-	if p.rate > liftRatio*e.rate {
-		p.rate = 0
+	m := &c.delivery
+	if m.start != 0 && !m.spoiled && now > m.start && int64(m.delivered) >= m.arrivals*int64(mtu)/2 {
+		m.rate = float64(m.delivered) / now.Sub(m.start).Seconds()
+		m.typical = cmp.Or(m.typical, m.rate)
+		m.typical += (m.rate - m.typical) / typicalEpochs
+		c.policer.judge(now, m.rate, float64(m.losses)/float64(m.arrivals+m.losses))
 	}
+	*m = deliveryMeter{start: now, rate: m.rate, typical: m.typical}
 }

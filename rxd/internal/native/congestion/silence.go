@@ -38,13 +38,6 @@ func (c *Controller) OnTimeout(path Conditions) {
 	c.window = max(c.window/2, c.leastAfterLoss(path))
 }
 
-// endOutage takes the first ack since. It gives the window back, for onOutageLoss to take again.
-func (c *Controller) endOutage(path Conditions) {
-	c.window = c.outage.window
-	c.outage.window, c.outage.to = 0, path.Next
-	c.OnRouteMended(path)
-}
-
 // OnRouteMended says that the path works again, perhaps by another route. What it
 // lost meanwhile is reported only later, and the policer must not take that for
 // a rate limit.
@@ -74,11 +67,6 @@ func (c *Controller) OnBlackHole(path Conditions, retryAt clock.Instant) {
 	c.restUntil = retryAt
 	c.threshold = max(c.threshold, c.window)
 	c.window = c.leastAfterLoss(path)
-}
-
-// markUsed notes that the window has just been needed.
-func (c *Controller) markUsed(now clock.Instant, path Conditions) {
-	c.decayAt = now.Add(idlePeriod(path))
 }
 
 func idlePeriod(path Conditions) time.Duration { return max(idleTime, idleRounds*path.RTT.Smoothed) }

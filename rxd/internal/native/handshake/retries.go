@@ -27,9 +27,7 @@ func (r *Retries) Waited(now clock.Instant) time.Duration { return now.Sub(r.sen
 
 // OnSent plans the next repeat, and doubles the wait after it up to longest.
 func (r *Retries) OnSent(now clock.Instant, random uint64, longest time.Duration) {
-	if r.sentAt == 0 {
-		r.sentAt = now
-	}
+	r.sentAt = cmp.Or(r.sentAt, now)
 	wait := cmp.Or(r.wait, firstWait)
 	// The jitter keeps a crowd that started together from retrying together.
 	jitter := time.Duration(random % uint64(wait/4+1))
@@ -69,9 +67,9 @@ func (r *Retries) OnSpoken(now clock.Instant) {
 type Refusals struct {
 	// Latest is NotRefused if there is none, or the handshake has advanced since.
 	Latest wire.Refusal
+	Since  clock.Instant // the first; zero without any
 
 	count int
-	since clock.Instant
 }
 
 // A refusal may be forged, or answer a damaged Hello. So a sealed handshake
@@ -83,19 +81,13 @@ const (
 
 // Add takes a refusal.
 func (r *Refusals) Add(now clock.Instant, refusal wire.Refusal) {
-	if r.count == 0 {
-		r.since = now
-	}
+	r.Latest, r.Since = refusal, cmp.Or(r.Since, now)
 	r.count++
-	r.Latest = refusal
 }
-
-// Any reports whether there has been a refusal.
-func (r *Refusals) Any() bool { return r.count > 0 }
 
 // AreConvincing reports whether a sealed handshake, with so many secrets to try, should give up.
 func (r *Refusals) AreConvincing(now clock.Instant, secrets int) bool {
-	return r.count > refusalRepeats*max(secrets, 1) && now.Sub(r.since) >= refusalWait
+	return r.count > refusalRepeats*max(secrets, 1) && now.Sub(r.Since) >= refusalWait
 }
 
 // RefusedBecause returns the reason for the error of a session that was refused.

@@ -29,13 +29,6 @@ type Load struct {
 	Movable bool
 }
 
-// A Finding is what an epoch has shown.
-type Finding struct {
-	NetworkIsLimit bool // and not the hosts or the program, which more routes would not help
-	Look           bool // Slowest should look for a better route
-	Slowest        uint8
-}
-
 const (
 	// An epoch is long enough to measure a rate, and for windows to settle after a move.
 	minEpoch        = 20 * time.Millisecond
@@ -66,8 +59,9 @@ func (b *Balancer) IsDue(now clock.Instant, roundTrip time.Duration) bool {
 }
 
 // EndEpoch takes the load of each path by its id, and for how long congestion windows
-// have ever held the session back.
-func (b *Balancer) EndEpoch(now clock.Instant, loads *[wire.MaxPaths]Load, limited time.Duration) (f Finding) {
+// have ever held the session back. It reports whether the network was the limit, and not the
+// hosts or the program, which more routes would not help; and whether the slowest should look.
+func (b *Balancer) EndEpoch(now clock.Instant, loads *[wire.MaxPaths]Load, limited time.Duration) (networkIsLimit, look bool, slowest uint8) {
 	const none = ^uint64(0)
 	least, total := none, uint64(0)
 	for id, load := range loads {
@@ -75,14 +69,14 @@ func (b *Balancer) EndEpoch(now clock.Instant, loads *[wire.MaxPaths]Load, limit
 		b.sent[id] = load.Sent
 		total += sent
 		if load.Movable && sent <= least {
-			f.Slowest, least = uint8(id), sent
+			slowest, least = uint8(id), sent
 		}
 	}
 	length := now.Sub(b.since)
-	f.NetworkIsLimit = limited-b.limited > length/2
+	networkIsLimit = limited-b.limited > length/2
 	b.since, b.limited = now, limited
-	f.Look = f.NetworkIsLimit && least != none && b.judge(float64(total)/length.Seconds())
-	return f
+	look = networkIsLimit && least != none && b.judge(float64(total)/length.Seconds())
+	return networkIsLimit, look, slowest
 }
 
 // judge takes an epoch in which the network was the limit, and reports whether to look.
