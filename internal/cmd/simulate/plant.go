@@ -30,7 +30,7 @@ var bugs = []bug{
 	{"amplifies", native + "path_proof.go", "!pr.chosen && pr.earned < size", "false"},
 	{"newest-receive-wins", "rxd/internal/match/receives.go", "b.Seq() < a.Seq()", "b.Seq() > a.Seq()"},
 	{"cancel-loses-bytes", "rxd/allocate.go", "m.receive.buffers.Get(buf[:m.reached], uint64(m.at))", "_ = m"},
-	{"all-unordered", native + "backlog.go", "!op.IsUnordered()", "op.Kind == wire.Write && !op.IsUnordered()"},
+	{"all-unordered", native + "initiator_start.go", "!op.IsUnordered() {\n\t\treturn ord", "op.Kind == wire.Write && !op.IsUnordered() {\n\t\treturn ord"},
 	{"no-watchdog", native + "watchdog.go", "return s.Length() >= timeout", "return false"},
 	{"shutdown-ignores-abort", native + "target.go", "t.takesNewWork() || c.in.bodies.any() || t.servesReads()", "t.takesNewWork()"},
 	{"never-gives-way", "rxd/hold.go", "h.busyRounds >= patientRounds || h.gaveWay > 0", "false"},

@@ -44,7 +44,7 @@ type endpoint struct {
 
 	conns  container.Map[netip.AddrPort, *conn]
 	latest *conn // the last one that a packet was for
-	past   container.Map[netip.AddrPort, *endedSession]
+	past   container.Recent[netip.AddrPort, endedSession]
 	timers container.Heap[clock.Instant, *conn]
 
 	active  container.Ring[*conn] // those for the next Transmit to visit
@@ -82,6 +82,7 @@ func New(cfg channel.Config) (channel.Channel, error) {
 		Config: cfg,
 		local:  info.LocalAddr,
 		window: min(max(info.RecvBuffer/fiwire.MaxPacket/2, initialWindow), maxWindow),
+		past:   container.Recent[netip.AddrPort, endedSession]{Limit: minEndedSessions},
 		due:    clock.Never,
 		now:    1,
 		train:  train{link: cfg.Link, total: &cfg.Stats.Traffic},

@@ -60,8 +60,8 @@ type conn struct {
 func (e *endpoint) newConn(peer netip.AddrPort) *conn {
 	c := &conn{e: e, route: udpx.Route{Peer: peer}}
 	c.tx.window, c.tx.cc = fiwire.Window, congestion{window: initialWindow, threshold: maxWindow}
-	if m := e.past.Get(peer); m != nil {
-		e.past.Delete(peer)
+	if m, ok := e.past.Get(peer); ok {
+		e.past.Put(peer, endedSession{})
 		c.id, c.peerID, c.route.Local = m.id, m.peerID, m.local
 		c.resume, c.rx.next = m.resume, m.rxNext
 	}

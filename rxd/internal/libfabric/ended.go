@@ -9,16 +9,15 @@ import (
 	"github.com/udpfab/udpfab/udpx"
 )
 
-// maxEndedSessions bounds the ended sessions that are remembered.
-const maxEndedSessions = 1 << 17
+// At least so many of the latest sessions to end are remembered, and at most twice as many.
+const minEndedSessions = 1 << 16
 
 // An endedSession is what is kept of a plain session once it has ended. libfabric
 // never forgets a session, and is silent whenever its program computes, so one
 // that we gave up on may come back with the old id and the old counts.
 type endedSession struct {
-	peer       netip.AddrPort
 	local      netip.Addr
-	id, peerID uint32
+	id, peerID uint32 // id is zero if nothing is kept
 	rxNext     uint64
 	resume     resume
 }
@@ -57,27 +56,20 @@ func (c *conn) remember(counts bool) {
 	if c.extended || e.closing {
 		return
 	}
-	m := &endedSession{peer: c.route.Peer, local: c.route.Local, id: c.id}
+	m := endedSession{local: c.route.Local, id: c.id}
 	if counts && c.rx.transfer.left == 0 && c.rx.refusal == wire.OK {
 		m.peerID, m.rxNext, m.resume = c.peerID, c.rx.next, c.resume
 		if c.synced {
 			m.resume = c.tx.resume()
 		}
 	}
-	if e.past.Len() >= maxEndedSessions {
-		var victim *endedSession
-		for victim = range e.past.Values() {
-			break
-		}
-		e.past.Delete(victim.peer)
-	}
-	e.past.Set(m.peer, m)
+	e.past.Put(c.route.Peer, m)
 }
 
 // revive opens a session for a remembered peer that has sent a packet with its
 // old id. It returns nil for any other.
 func (e *endpoint) revive(from *udpx.Route, id uint32) *conn {
-	if m := e.past.Get(from.Peer); m == nil || m.id != id || e.admit(from.Peer) != wire.NotRefused {
+	if m, ok := e.past.Get(from.Peer); !ok || m.id != id || e.admit(from.Peer) != wire.NotRefused {
 		return nil
 	}
 	c := e.newConn(from.Peer)

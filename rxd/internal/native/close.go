@@ -137,7 +137,7 @@ func (c *conn) close(err error) {
 	c.stopContending()
 	ch.sessions.remove(c)
 	ch.timers.Remove(&c.timer)
-	c.recvCredit.refundClosed(&ch.credit, 0)
+	c.refund(0) // That gives up its part of the pool.
 	if c.handler == nil {
 		return // It never opened, so its streams are empty.
 	}

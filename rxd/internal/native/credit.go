@@ -86,22 +86,6 @@ func (r *recvCredit) onBlocked(pool *creditPool) {
 	}
 }
 
-// refund takes back n bytes. Credit that has been given cannot be withdrawn, so
-// a peer that holds too much of the pool loses it by not having it renewed.
-func (r *recvCredit) refund(pool *creditPool, n unit.Bytes) {
-	r.refunded += n
-	if pool.isOverdrawnBy(r.extra) {
-		r.setExtra(pool, max(0, r.extra-n))
-	}
-}
-
-// refundClosed is refund for a session that has ended, which keeps only as much
-// of the pool as its waiting messages still take.
-func (r *recvCredit) refundClosed(pool *creditPool, n unit.Bytes) {
-	r.refunded += n
-	r.setExtra(pool, min(r.extra, max(0, r.unsettled()-baseCredit)))
-}
-
 // mayHaveNews reports whether the peer has asked, or its limit can rise by a
 // quarter of the window. That keeps the rest of a small window above eagerRoom.
 func (r *recvCredit) mayHaveNews() bool {
@@ -120,15 +104,19 @@ func (c *conn) charge(n, overdraft unit.Bytes) error {
 	return nil
 }
 
-// refund undoes a charge, once the application has what it was for.
+// refund undoes a charge, once the application has what it was for. Credit that has been given
+// cannot be withdrawn, so a peer that holds too much of the pool loses it by not having it renewed.
 func (c *conn) refund(n unit.Bytes) {
+	r, pool := &c.recvCredit, &c.ch.credit
 	c.ch.Stats.Unexpected -= int(n)
-	if c.state == closed {
-		c.recvCredit.refundClosed(&c.ch.credit, n)
-		return
+	r.refunded += n
+	switch {
+	case c.state == closed: // It keeps only as much as its waiting messages still take.
+		r.setExtra(pool, min(r.extra, max(0, r.unsettled()-baseCredit)))
+	case pool.isOverdrawnBy(r.extra):
+		r.setExtra(pool, max(0, r.extra-n))
 	}
-	c.recvCredit.refund(&c.ch.credit, n)
-	if c.recvCredit.mayHaveNews() {
+	if r.mayHaveNews() {
 		c.Activate()
 	}
 }

@@ -107,7 +107,3 @@ func (ch *Channel) mayGetIn(h *wire.Header, hello *wire.Hello, from channel.Addr
 	}
 	return ch.admit(from) == wire.NotRefused
 }
-
-func (ch *Channel) sendRetry(route udpx.Route, to *wire.Header, kind wire.RetryKind, cookie [wire.CookieLen]byte) {
-	ch.sendBack(route, to, wire.Header{Type: wire.TypeRetry, Session: to.Number, Number: uint64(kind)}, cookie[:])
-}

@@ -46,6 +46,7 @@ func (ch *Channel) newKeys(k *handshake.Keys, id, peerID uint64) *keys {
 		// The log is only a debugging aid, so its failure must not stop the session.
 		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.Send, id, k.Recv)
 	}
+	ch.plaintext = slices.Grow(ch.plaintext, 1<<16) // Only a sealed endpoint pays for it.
 	return &keys{
 		binding: k.Binding(), secret: k.Secret,
 		send: wire.NewKey(k.Send), current: wire.NewKey(k.Recv), lifetime: cmp.Or(ch.opts.KeyLifetime, defaultKeyLifetime),

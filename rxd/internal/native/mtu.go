@@ -78,13 +78,8 @@ func (m *mtuState) wantsProbe(now clock.Instant) bool {
 	return m.probing == 0 && m.filledAt > m.searchAt && m.filledAt < now
 }
 
-// nextProbe returns the size to try, or zero if the search is over. It asks
-// for the ceiling at the start of each search.
-func (m *mtuState) nextProbe(now clock.Instant, ceiling func() int) int {
-	if m.ceiling == 0 {
-		m.ceiling = ceiling()
-		m.tooBig = m.ceiling + 1
-	}
+// nextProbe returns the size to try, or zero if the search is over.
+func (m *mtuState) nextProbe(now clock.Instant) int {
 	if m.tooBig > m.ceiling && m.size < m.ceiling {
 		return m.ceiling
 	}

@@ -70,7 +70,11 @@ func (p *path) detectLoss() {
 			cut := p.cc.OnLoss(now, p.conditions(), number)
 			p.countCut(cut)
 		}
-		p.countLoss()
+		// A path that answers pings and drops all data builds no queue, so nothing else would slow us down.
+		p.lostInARow = min(p.lostInARow+1, blackHoleLosses)
+		if p.isBlackHole() {
+			p.cc.OnBlackHole(p.conditions(), now.Add(c.ch.maxBackoff()/8))
+		}
 		p.onLost(s)
 		// Another copy may have delivered its data. Then nothing more is
 		// sent, and no ack would ever stop the timeout.
@@ -82,15 +86,6 @@ func (p *path) detectLoss() {
 
 // blackHoleLosses is far more than chance loses in a row.
 const blackHoleLosses = 256
-
-// countLoss keeps us from flooding a path that answers pings and drops all data.
-// It builds no queue, so nothing else would slow us down.
-func (p *path) countLoss() {
-	p.lostInARow = min(p.lostInARow+1, blackHoleLosses)
-	if ch := p.conn.ch; p.isBlackHole() {
-		p.cc.OnBlackHole(p.conditions(), ch.now.Add(ch.maxBackoff()/8))
-	}
-}
 
 func (p *path) isBlackHole() bool {
 	return p.lostInARow == blackHoleLosses && p.mtu.size == wire.MinMTU

@@ -241,33 +241,31 @@ func (p *path) commit(t udpx.Train, packets int) {
 
 // sendUntracked sends one packet that loss recovery does not follow.
 func (p *path) sendUntracked(route *udpx.Route, frames []byte) {
-	c := p.conn
-	size := wire.HeaderLen + len(frames) + c.keys.tagLen()
-	if buf := c.ch.Link.Reserve(route, size); buf != nil {
-		copy(buf[wire.HeaderLen:], frames)
-		h := p.nextHeader(size)
-		p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.Untracked)
-		p.commit(udpx.Train{Len: size, Token: c.id}, 1)
+	size := wire.HeaderLen + len(frames) + p.conn.keys.tagLen()
+	p.sendAlone(route, frames, recovery.Untracked, udpx.Train{Len: size, Token: p.conn.id})
+}
+
+// sendAlone sends a train of one packet, whose frames it pads. It reports false if the link is full.
+func (p *path) sendAlone(route *udpx.Route, frames []byte, kind recovery.Kind, t udpx.Train) bool {
+	buf := p.conn.ch.Link.Reserve(route, t.Len)
+	if buf != nil {
+		h := p.nextHeader(t.Len)
+		p.finishPacket(&h, wire.Pad(append(buf[:wire.HeaderLen], frames...), t.Len), p.sent.Begin(), kind)
+		p.commit(t, 1)
 	}
+	return buf != nil
 }
 
 func (p *path) sendMTUProbe() {
 	ch := p.conn.ch
-	size := p.mtu.nextProbe(ch.now, func() int {
-		return min(ch.Link.MaxPayload(p.route), ch.info.MaxDatagram, p.conn.paths.peerMTU)
-	})
-	if size == 0 {
-		return
+	if p.mtu.ceiling == 0 {
+		p.mtu.ceiling = min(ch.Link.MaxPayload(p.route), ch.info.MaxDatagram, p.conn.paths.peerMTU)
+		p.mtu.tooBig = p.mtu.ceiling + 1
 	}
-	buf := ch.Link.Reserve(&p.route, size)
-	if buf == nil {
-		return
+	probe := udpx.Train{Len: p.mtu.nextProbe(ch.now), ECN: p.ecn()} // It has no token, because its failure is no news.
+	if probe.Len > 0 && p.sendAlone(&p.route, wire.AppendPing(ch.scratch), recovery.MTUProbe, probe) {
+		p.mtu.probing = probe.Len
 	}
-	wire.Pad(wire.AppendPing(buf[:wire.HeaderLen]), size)
-	p.mtu.probing = size
-	h := p.nextHeader(size)
-	p.finishPacket(&h, buf[:size], p.sent.Begin(), recovery.MTUProbe)
-	p.commit(udpx.Train{Len: size, ECN: p.ecn()}, 1) // It has no token, because its failure is no news.
 }
 
 // A train is the packets that are being built side by side in the link's

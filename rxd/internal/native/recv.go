@@ -112,7 +112,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	}
 	if h.Sealed {
 		var authentic bool
-		body, authentic = c.keys.open(ch.plaintextBuffer(), h, b)
+		body, authentic = c.keys.open(ch.plaintext, h, b)
 		if !authentic {
 			return dropForged
 		}
@@ -227,12 +227,4 @@ func (c *conn) receiveNotOpen(pkt *udpx.Packet, h *wire.Header) (why drop, done 
 		c.becomeOpen()
 	}
 	return "", false
-}
-
-// plaintextBuffer returns room for a decrypted packet, which only a sealed endpoint pays for.
-func (ch *Channel) plaintextBuffer() []byte {
-	if ch.plaintext == nil {
-		ch.plaintext = make([]byte, 0, 1<<16)
-	}
-	return ch.plaintext
 }

@@ -223,7 +223,7 @@ func (c *conn) runData(template *wire.HeaderTemplate, packet []byte) []byte {
 	if c.keys == nil {
 		return template.MatchFrames(packet[wire.HeaderLen:])
 	}
-	frames, authentic := c.keys.open(c.ch.plaintextBuffer(), &template.Header, packet)
+	frames, authentic := c.keys.open(c.ch.plaintext, &template.Header, packet)
 	if !authentic {
 		return nil
 	}

@@ -192,17 +192,14 @@ func (t *target) handleAbort(id unit.Offset) {
 // failAnnounced ends the announced messages. Those that no receive has taken go
 // first, or a receive that is set free could match one of them.
 func (t *target) failAnnounced() {
-	var waiting, matched []channel.Sink
-	for _, id := range slices.Sorted(maps.Keys(t.announced)) {
-		if b := t.announced[id]; b.isExpected() {
-			matched = append(matched, b.sink)
-		} else {
-			waiting = append(waiting, b.sink)
-		}
-	}
+	announced := t.announced
 	t.announced = nil
-	for _, sink := range append(waiting, matched...) {
-		sink.Finish(false)
+	for _, matched := range [...]bool{false, true} {
+		for _, id := range slices.Sorted(maps.Keys(announced)) {
+			if b := announced[id]; b.isExpected() == matched {
+				b.sink.Finish(false)
+			}
+		}
 	}
 }
 

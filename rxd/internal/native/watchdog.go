@@ -65,27 +65,20 @@ func (c *conn) findStall() error {
 	// What the peer owes may be waiting for its turn behind anything else.
 	moved := c.in.lanes[wire.Requests].next + c.in.lanes[wire.Control].next + w.bodyBytesTaken + w.bodyBytesAcked
 	receiving := isStuck(&w.stalls.inbound, c.isOwedBytes(), moved)
-	switch {
-	case sending:
-		return c.stallError(fmt.Sprintf("it answers pings, but has taken none of the data resent to it in %v", timeout))
-	case receiving:
-		return c.stallError(fmt.Sprintf("it answers pings, but none of the data that it owes has arrived in %v; "+
-			"the path from it may drop large packets", timeout))
+	if !sending && !receiving {
+		return nil
 	}
-	return nil
-}
-
-func (c *conn) stallError(reason string) error {
-	p := c.paths.best()
-	if p.tooBig != nil {
-		err := c.peerError(channel.ErrUnreachable, reason+"; "+p.tooBig.Error())
-		err.Cause = p.tooBig
-		return err
+	err := c.peerError(channel.ErrUnreachable, fmt.Sprintf("it answers pings, but has taken none of the data resent to it in %v", timeout))
+	if !sending {
+		err.Reason = fmt.Sprintf("it answers pings, but none of the data that it owes has arrived in %v; "+
+			"the path from it may drop large packets", timeout)
 	}
-	if p.mtu.size == wire.MinMTU {
-		reason += fmt.Sprintf("; even packets of %d bytes do not arrive, so the path's MTU may be below 576", wire.MinMTU)
+	if p := c.paths.best(); p.tooBig != nil {
+		err.Reason, err.Cause = err.Reason+"; "+p.tooBig.Error(), p.tooBig
+	} else if p.mtu.size == wire.MinMTU {
+		err.Reason += fmt.Sprintf("; even packets of %d bytes do not arrive, so the path's MTU may be below 576", wire.MinMTU)
 	}
-	return c.peerError(channel.ErrUnreachable, reason)
+	return err
 }
 
 func (c *conn) hasUnackedBody() bool {

@@ -18,6 +18,10 @@ func (ch *Channel) refuse(route udpx.Route, to *wire.Header, r wire.Refusal) {
 	ch.sendBack(route, to, wire.Header{Type: wire.TypeRefuse, Session: to.Number, Number: uint64(r)}, nil)
 }
 
+func (ch *Channel) sendRetry(route udpx.Route, to *wire.Header, kind wire.RetryKind, cookie [wire.CookieLen]byte) {
+	ch.sendBack(route, to, wire.Header{Type: wire.TypeRetry, Session: to.Number, Number: uint64(kind)}, cookie[:])
+}
+
 // handleHello is the responder's side of the handshake. Until the cookie comes
 // back it keeps nothing, and until the secret is shown it does no Diffie-Hellman.
 func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) drop {
@@ -27,10 +31,6 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 	from := channel.Address{AddrPort: route.Peer, Context: h.From}
 	route.Context = h.From
-	refuse := func(r wire.Refusal, why drop) drop {
-		ch.refuse(route, h, r)
-		return why
-	}
 	if c := ch.sessions.byID.Get(h.Number); c != nil && c.state == opening && ch.isOwn(c.addr, route) {
 		c.close(channel.ErrOwnAddress)
 		return ""
@@ -38,7 +38,8 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		return dropForged // It is our own, reflected, and an answer would pass for the peer's.
 	}
 	if r, why := ch.checkHelloHeader(h); r != wire.NotRefused {
-		return refuse(r, why)
+		ch.refuse(route, h, r)
+		return why
 	}
 	if !ch.cookies.IsValid(ch.now, hello.Cookie, from, h.Number) {
 		ch.sendRetry(route, h, wire.RetryForSource, ch.cookies.Make(ch.now, from, h.Number))
@@ -70,7 +71,8 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		var ok bool
 		message, ok = noise.Read(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), message, ch.Rand)
 		if !ok {
-			return refuse(wire.RefusedWrongSecret, dropWrongSecret)
+			ch.refuse(route, h, wire.RefusedWrongSecret)
+			return dropWrongSecret
 		}
 	}
 	var theirs wire.Params
@@ -79,7 +81,8 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 	if theirs.Query == 0 {
 		if r := ch.admit(from); r != wire.NotRefused {
-			return refuse(r, channel.DropRefused)
+			ch.refuse(route, h, r)
+			return channel.DropRefused
 		}
 	}
 
@@ -92,15 +95,12 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 		}
 	}
 	welcome := wire.Header{Type: wire.TypeWelcome, Sealed: h.Sealed, To: h.From, From: h.To, Session: h.Number}
-	if theirs.Query != 0 {
-		ch.sendStateless(&route, welcome.Append(nil, message), 0)
-		return ""
+	if theirs.Query == 0 {
+		c := ch.newTentative(from, route, ch.newID(), h.Number, &theirs, agreed)
+		welcome.Number = c.id
+		c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
 	}
-
-	c := ch.newTentative(from, route, ch.newID(), h.Number, &theirs, agreed)
-	welcome.Number = c.id
-	c.welcome = &sentWelcome{sha256.Sum256(hello.Message), welcome.Append(nil, message)}
-	ch.sendStateless(&route, c.welcome.packet, 0)
+	ch.sendStateless(&route, welcome.Append(nil, message), 0)
 	return ""
 }
 
