@@ -82,17 +82,11 @@ var errInsecure = errors.New("the credentials need Config.TLS or Config.Secret")
 // newStandIn returns a grpc.ClientConn that never connects. It adds the default options to
 // each call, and hands it through the interceptors to c.
 func (c *Client) newStandIn(target string) (*grpc.ClientConn, error) {
-	invoke, newStream := c.callUnary, c.callStreaming
-	for _, intercept := range slices.Backward(c.unary) {
+	invoke := c.callUnary
+	for _, intercept := range slices.Backward(c.unary) { // grpc-go's chain would allocate at each call.
 		next := invoke
 		invoke = func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, options ...grpc.CallOption) error {
 			return intercept(ctx, method, request, reply, cc, next, options...)
-		}
-	}
-	for _, intercept := range slices.Backward(c.streaming) {
-		next := newStream
-		newStream = func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
-			return intercept(ctx, desc, cc, method, next, options...)
 		}
 	}
 	return grpc.NewClient(target,
@@ -102,9 +96,7 @@ func (c *Client) newStandIn(target string) (*grpc.ClientConn, error) {
 		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, _ grpc.UnaryInvoker, options ...grpc.CallOption) error {
 			return invoke(ctx, method, request, reply, cc, options...)
 		}),
-		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
-			return newStream(ctx, desc, cc, method, options...)
-		}))
+		grpc.WithChainStreamInterceptor(append(c.streaming, c.callStreaming)...))
 }
 
 // Invoke implements grpc.ClientConnInterface. Generated code calls it.

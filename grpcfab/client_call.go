@@ -29,7 +29,7 @@ type clientCall struct {
 	desc   *grpc.StreamDesc
 
 	// The call's options set these, and change the exchange.
-	subtype      string
+	contentType  string // empty for the default
 	authority    string
 	waitForReady bool
 	credentials  credentials.PerRPCCredentials
@@ -142,7 +142,7 @@ func (c *clientCall) metadata() (rpc.Metadata, error) {
 	if c.credentials != nil {
 		creds = append(slices.Clip(creds), c.credentials)
 	}
-	if len(outgoing)+len(creds) == 0 && c.subtype == "" && c.authority == "" && c.compressor == nil {
+	if len(outgoing)+len(creds) == 0 && c.contentType == "" && c.authority == "" && c.compressor == nil {
 		return c.client.own, nil
 	}
 	authority := cmp.Or(c.authority, c.client.own[keyAuthority][0])
@@ -164,8 +164,8 @@ func (c *clientCall) metadata() (rpc.Metadata, error) {
 			return nil, status.Errorf(codes.Unavailable, "grpcfab: the server is not %q: %v", authority, err)
 		}
 	}
-	if c.subtype != "" {
-		md[keyContentType] = []string{contentTypeOf(c.subtype)}
+	if c.contentType != "" {
+		md[keyContentType] = []string{c.contentType}
 	}
 	if c.compressor != nil {
 		md[keyEncoding] = []string{c.compressor.Name()}
@@ -189,7 +189,7 @@ func (c *clientCall) ask(cred credentials.PerRPCCredentials, authority string) (
 
 // takeHeader returns the server's header as programs see it, and reports it.
 func (c *clientCall) takeHeader(md rpc.Metadata) metadata.MD {
-	header := received(md, keyContentType, contentTypeOf(c.subtype))
+	header := received(md, keyContentType, cmp.Or(c.contentType, contentType))
 	if c.stats != nil {
 		c.tell(&stats.InHeader{Client: true, Header: header.Copy()})
 	}

@@ -30,7 +30,8 @@ type clientStream struct {
 	err    error // the call's status, once ending is done
 }
 
-func (c *Client) callStreaming(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
+// callStreaming is the stand-in's innermost interceptor.
+func (c *Client) callStreaming(ctx context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, _ grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 	s := &clientStream{clientCall: clientCall{exchange: c.base, client: c, method: method, desc: desc}}
 	ctx, s.cancel = context.WithCancel(ctx)
 	err := s.place(ctx, options, func(options rpc.CallOptions) (err error) {

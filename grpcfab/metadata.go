@@ -22,13 +22,6 @@ const (
 	userAgent   = "grpcfab"
 )
 
-func contentTypeOf(subtype string) string {
-	if subtype == "" {
-		return contentType
-	}
-	return contentType + "+" + subtype
-}
-
 // isReserved reports whether gRPC keeps a key for itself, and drops a program's value for it.
 func isReserved(key string) bool {
 	switch key {
@@ -42,12 +35,11 @@ func isReserved(key string) bool {
 // that a service works the same on both.
 func sendable(md metadata.MD) (rpc.Metadata, error) {
 	out := make(rpc.Metadata, len(md))
-	maps.Copy(out, md)
 	for key, values := range md {
 		if isReserved(key) {
-			delete(out, key)
 			continue
 		}
+		out[key] = values
 		if key == "" || strings.Trim(key, "0123456789abcdefghijklmnopqrstuvwxyz-_.") != "" {
 			return nil, status.Errorf(codes.Internal, "grpcfab: the metadata key %q is not of [0-9a-z-_.]", key)
 		}

@@ -1,6 +1,7 @@
 package grpcfab
 
 import (
+	"cmp"
 	"reflect"
 	"slices"
 	"strings"
@@ -113,6 +114,7 @@ func WithUserAgent(agent string) ClientOption {
 // apply returns an error for an option that would have no effect here, and has one in grpc-go.
 func (c *clientCall) apply(options []grpc.CallOption) error {
 	var forced encoding.CodecV2
+	var subtype string
 	for _, option := range options {
 		switch o := option.(type) {
 		case grpc.StaticMethodCallOption, grpc.EmptyCallOption:
@@ -130,7 +132,7 @@ func (c *clientCall) apply(options []grpc.CallOption) error {
 		case grpc.AuthorityOverrideCallOption:
 			c.authority = o.Authority
 		case grpc.ContentSubtypeCallOption:
-			c.subtype = o.ContentSubtype
+			subtype = o.ContentSubtype
 		case grpc.ForceCodecCallOption:
 			forced = firstCodec{o.Codec}
 		case grpc.ForceCodecV2CallOption:
@@ -148,11 +150,12 @@ func (c *clientCall) apply(options []grpc.CallOption) error {
 	switch {
 	case forced != nil:
 		c.codec = forced
-		if c.subtype == "" {
-			c.subtype = strings.ToLower(forced.Name())
-		}
-	case c.subtype != "" && !c.setCodec(c.subtype):
-		return status.Errorf(codes.Internal, "grpcfab: no codec is registered as %q", c.subtype)
+		subtype = cmp.Or(subtype, strings.ToLower(forced.Name()))
+	case subtype != "" && !c.setCodec(subtype):
+		return status.Errorf(codes.Internal, "grpcfab: no codec is registered as %q", subtype)
+	}
+	if subtype != "" {
+		c.contentType = contentType + "+" + subtype
 	}
 	return nil
 }

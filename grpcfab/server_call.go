@@ -71,7 +71,10 @@ func (s *Server) serve(ctx context.Context, r *rpc.Request, desc *grpc.StreamDes
 	if err == nil {
 		err = handle(c)
 	}
-	outcome = statusOf(err)
+	outcome, isStatus := status.FromError(err)
+	if !isStatus {
+		outcome = status.FromContextError(err)
+	}
 	return asHandlerError(outcome)
 }
 

@@ -14,14 +14,6 @@ import (
 	"github.com/udpfab/udpfab/rpc"
 )
 
-// statusOf returns the status for a handler's error.
-func statusOf(err error) *status.Status {
-	if s, ok := status.FromError(err); ok {
-		return s
-	}
-	return status.FromContextError(err)
-}
-
 // asHandlerError returns a status in the form in which it travels. If its code and
 // text are not all of it, the details are the whole status.
 func asHandlerError(s *status.Status) error {

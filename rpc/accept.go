@@ -123,6 +123,7 @@ func (s *served) route(name []byte) error {
 		if err := s.start(); err != nil {
 			return err
 		}
+		s.streaming = &ServerStream{Request: &s.request}
 	}
 	if s.awaitsAccept {
 		s.write(callwire.AppendHead(s.frames(), callwire.KindAccept, 0))
@@ -195,11 +196,9 @@ func (s *served) start() error {
 		return errRunningBytes
 	}
 	s.phase = running
-	if s.method.streaming != nil {
-		s.streaming = &ServerStream{Request: &s.request}
-	}
 	s.unreserve()
-	s.session.crew.run(s)
+	*s.session.crew.ready.Push() = s
+	s.session.crew.summon()
 	return nil
 }
 
@@ -231,7 +230,7 @@ func (s *served) refuse(err error) {
 func (s *served) abandon(code wire.CloseCode) {
 	outcome, cause := observe.Canceled, context.Canceled
 	switch {
-	case s.stream.PeerLabel() == callwire.LabelExpired:
+	case s.stream.PeerLabel == callwire.LabelExpired:
 		outcome, cause = observe.Expired, context.DeadlineExceeded
 	case s.stream.Err() != nil:
 		outcome = observe.Lost

@@ -214,7 +214,8 @@ func (c *call) finish(err error) {
 	c.err = err
 	c.session.unanswered--
 	if c.accepted {
-		c.streaming.onEnded()
+		c.streaming.wakeAll()
+		c.streaming.stopWatching()
 	}
 	c.waiter.Finish()
 }

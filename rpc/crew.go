@@ -34,12 +34,6 @@ type worker struct {
 // sweepInterval is how often the idle workers are let go.
 const sweepInterval = time.Second
 
-// run has a worker serve a call.
-func (c *crew) run(s *served) {
-	*c.ready.Push() = s
-	c.summon()
-}
-
 // summon sees to it that a worker is on its way to the calls that are ready. Each that takes
 // a call summons the next, so none waits for another's handler to return.
 func (c *crew) summon() {
@@ -71,23 +65,18 @@ func (c *crew) work() {
 
 // next returns the call that a worker serves next, or nil if it is to wait.
 func (c *crew) next(w *worker) *served {
-	if c.ready.Len() == 0 {
-		c.rest(w)
-		return nil
+	if c.ready.Len() > 0 {
+		s := *c.ready.At(0)
+		c.ready.Pop()
+		c.summon()
+		return s
 	}
-	s := *c.ready.At(0)
-	c.ready.Pop()
-	c.summon()
-	return s
-}
-
-// rest takes back a worker that is about to wait.
-func (c *crew) rest(w *worker) {
 	c.idle = append(c.idle, w)
 	if !c.sweepDue {
 		c.sweepDue = true
 		go c.sweep()
 	}
+	return nil
 }
 
 // sweep dismisses the workers that are idle after sweepInterval, or when the node has closed.

@@ -1,9 +1,9 @@
 package rpc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"math"
 )
 
 // An Option changes one of a node's limits.
@@ -50,22 +50,17 @@ func newLimits(options []Option) (limits, error) {
 		}
 		apply(&l)
 	}
-	for _, f := range []struct {
-		name               string
-		value, least, most int
-	}{
-		{"MaxHandlers", l.handlers, 1, math.MaxInt},
-		{"MaxCallsPerPeer", l.callsPerPeer, 1, mostCallsPerPeer},
-		{"MaxRequest", l.request, 0, math.MaxInt},
-		{"MaxRunningBytes", l.runningBytes, 0, math.MaxInt},
-		{"MaxReply", l.reply, 0, math.MaxInt},
-	} {
-		if f.value < f.least {
-			return l, fmt.Errorf("%s is %d, and must be at least %d", f.name, f.value, f.least)
-		}
-		if f.value > f.most {
-			return l, fmt.Errorf("%s is %d, and must be at most %d", f.name, f.value, f.most)
-		}
+	if l.callsPerPeer > mostCallsPerPeer {
+		return l, fmt.Errorf("MaxCallsPerPeer is %d, and must be at most %d", l.callsPerPeer, mostCallsPerPeer)
 	}
-	return l, nil
+	return l, cmp.Or(
+		atLeast(1, "MaxHandlers", l.handlers), atLeast(1, "MaxCallsPerPeer", l.callsPerPeer),
+		atLeast(0, "MaxRequest", l.request), atLeast(0, "MaxRunningBytes", l.runningBytes), atLeast(0, "MaxReply", l.reply))
+}
+
+func atLeast(least int, name string, value int) error {
+	if value < least {
+		return fmt.Errorf("%s is %d, and must be at least %d", name, value, least)
+	}
+	return nil
 }

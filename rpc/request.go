@@ -55,14 +55,10 @@ func (r *Request) addToHeader(md Metadata, send bool) error {
 		if s.headerSent {
 			return errors.New("it has been sent")
 		}
-		if x.header, err = callwire.AppendMetadata(x.header, md); err != nil {
-			return err
+		if x.header, err = callwire.AppendMetadata(x.header, md); err == nil && send {
+			s.write(s.appendHeader(s.frames(), true))
 		}
-		x.hasHeader = x.hasHeader || send || len(x.header) > 0
-		if send {
-			s.write(s.appendHeader(s.frames()))
-		}
-		return nil
+		return err
 	})
 }
 
@@ -80,10 +76,7 @@ func (r *Request) SetTrailer(md Metadata) error {
 func (r *Request) AfterReply(free func()) { r.served.afterReply = free }
 
 // extras are what few calls have.
-type extras struct {
-	header, trailer []byte // encoded
-	hasHeader       bool
-}
+type extras struct{ header, trailer []byte } // encoded
 
 // amend makes a change to the call's extras under the lock, unless the call is over.
 func (s *served) amend(what string, change func(*extras) error) error {
@@ -101,9 +94,9 @@ func (s *served) amend(what string, change func(*extras) error) error {
 	return nil
 }
 
-// appendHeader appends the header's frame, if there is one that has not been sent.
-func (s *served) appendHeader(b []byte) []byte {
-	if x := s.extras; x != nil && x.hasHeader && !s.headerSent {
+// appendHeader appends the header's frame, unless its time has passed.
+func (s *served) appendHeader(b []byte, evenIfEmpty bool) []byte {
+	if x := s.extras; x != nil && !s.headerSent && (evenIfEmpty || len(x.header) > 0) {
 		b = append(callwire.AppendHead(b, callwire.KindHeader, len(x.header)), x.header...)
 	}
 	s.headerSent = true

@@ -85,7 +85,7 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 }
 
 func (s *served) writeAnswer(status *callwire.Status, reply []byte) {
-	frames := s.appendHeader(s.frames())
+	frames := s.appendHeader(s.frames(), false)
 	if status.Outcome == callwire.OK && s.streaming == nil {
 		s.lent = len(reply) > maxCopied
 		frames = s.appendMessage(frames, reply, s.lent)

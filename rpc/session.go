@@ -88,7 +88,7 @@ func (s *Session) endOverdue() {
 	defer s.engine.Unlock()
 	calls := slices.Collect(s.waiting.All)
 	for stream := range s.inner.Streams().All {
-		if c, ok := stream.Owner().(*call); ok {
+		if c, ok := stream.Owner.(*call); ok {
 			calls = append(calls, c)
 		}
 	}

@@ -25,7 +25,7 @@ type ClientStream struct {
 // Stream starts a streaming call, and returns once the server has accepted it. Its errors are
 // those of Call, so a call that was refused is safe to repeat before any message has been sent.
 func (n *Node) Stream(ctx context.Context, to av.Addr, method string, options CallOptions) (*ClientStream, error) {
-	s := new(ClientStream)
+	s := &ClientStream{stopWatching: func() bool { return false }}
 	if _, err := n.place(ctx, to, &order{method: method, streaming: s}, &options); err != nil {
 		return nil, callError(method, err)
 	}
@@ -36,13 +36,6 @@ func (n *Node) Stream(ctx context.Context, to av.Addr, method string, options Ca
 		stop()
 	}
 	return s, nil
-}
-
-func (s *ClientStream) onEnded() {
-	s.wakeAll()
-	if s.stopWatching != nil {
-		s.stopWatching()
-	}
 }
 
 // Send queues a copy of a message, and first waits while many bytes are queued. If the
@@ -133,7 +126,7 @@ func (s *ServerStream) Send(message []byte) error {
 	defer c.leave(c.enter(&s.sender))
 	for c.ctx.Err() == nil {
 		if !c.isBacklogged() {
-			c.write(c.appendMessage(c.appendHeader(c.frames()), message, false))
+			c.write(c.appendMessage(c.appendHeader(c.frames(), false), message, false))
 			return nil
 		}
 		s.sender.Wait(&c.ctx, c.session.engine)

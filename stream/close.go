@@ -127,8 +127,12 @@ func (c *Conn) drop(code wire.CloseCode) {
 
 func (c *Conn) endCalls() {
 	c.closed.Store(true)
-	c.reader.end()
-	c.writer.end()
+	for _, d := range []*direction{&c.reader, &c.writer} {
+		d.wake()
+		if d.timer != nil {
+			d.timer.Stop()
+		}
+	}
 }
 
 // findLoss returns an error if the peer is not known to hold all that was written.

@@ -39,7 +39,6 @@ type Conn struct {
 	// The engine's lock guards the rest.
 	stream      *mux.Stream // nil once it is done
 	stopWaiting func()      // takes a dial out of those that wait for the listener; may be nil
-	deferred    bool        // a connEvents.Run is due
 	got         int         // by the Read that has just been woken
 	readClosed  bool
 	writeClosed bool
@@ -202,14 +201,17 @@ func (c *Conn) unlockAfterWrite() {
 	}
 }
 
-// connEvents is a Conn as its stream and its engine see it.
+// connEvents is a Conn as its stream sees it.
 type connEvents Conn
 
-// Changed implements mux.Owner.
+// Changed implements mux.Owner. It wakes the calls that can go on.
 func (ev *connEvents) Changed() {
 	c := (*Conn)(ev)
 	if c.stream.Done() || c.stream.Err() != nil {
 		c.recordLoss()
+	}
+	if c.stream.Posted() > 0 || c.stream.ReadErr() != nil {
+		c.reader.wake()
 	}
 	switch {
 	case c.stream.Done():
@@ -219,23 +221,6 @@ func (ev *connEvents) Changed() {
 		c.transport.release()
 	case c.stopWaiting != nil && c.stream.Abandoned():
 		c.drop(wire.CloseReset)
-	case !c.deferred && (c.reader.IsTaken() || c.writer.IsTaken()):
-		c.deferred = true
-		c.engine.Defer(ev)
-	}
-}
-
-// Run implements session.Task. It wakes the calls that can go on.
-func (ev *connEvents) Run() {
-	c := (*Conn)(ev)
-	c.deferred = false
-	if c.stream == nil {
-		return
-	}
-	if c.stream.Posted() > 0 || c.stream.ReadErr() != nil {
-		c.reader.wake()
-	}
-	switch {
 	case !c.writer.IsTaken():
 	case c.stream.Room() > 0 || c.stream.Abandoned():
 		c.writer.wake()

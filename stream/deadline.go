@@ -69,14 +69,6 @@ func (d *direction) onTimer() {
 	d.watchDeadline()
 }
 
-// end wakes a blocked call for the last time.
-func (d *direction) end() {
-	d.wake()
-	if d.timer != nil {
-		d.timer.Stop()
-	}
-}
-
 // farAway is as good as never, and keeps deadlines from overflowing.
 const farAway = 100 * 365 * 24 * time.Hour
 

@@ -186,7 +186,7 @@ func (t *Transport) dialOnce(ctx context.Context, to netip.AddrPort, name string
 		return nil, s.Stale(), err
 	}
 	local, _ := s.Addrs()
-	c.onAnswered(observe.Client, labelledAddr(local.Addr(), c.stream.PeerLabel()), net.TCPAddrFromAddrPort(to))
+	c.onAnswered(observe.Client, labelledAddr(local.Addr(), c.stream.PeerLabel), net.TCPAddrFromAddrPort(to))
 	return c, false, nil
 }
 
@@ -207,7 +207,7 @@ func (c *Conn) awaitAnswer(ctx context.Context) error {
 	for !c.closed.Load() {
 		code, refused := c.stream.PeerClosed()
 		switch {
-		case c.stream.PeerLabel() != 0:
+		case c.stream.PeerLabel != 0:
 			return nil
 		case refused:
 			if code == wire.CloseRetired || code == wire.CloseDraining {

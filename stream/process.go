@@ -3,10 +3,8 @@ package stream
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -15,13 +13,12 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-// process has the transports that Listen and Dial have opened, and the network namespace of each.
-var process = struct {
-	mu      sync.Mutex
-	all     map[*Transport]hostnet.ID
+// process has the transports that Listen and Dial have opened.
+var process struct {
+	all     sync.Map // for each *Transport, the hostnet.ID of its network namespace
 	losses  lossLog
 	dialing sync.Mutex // It keeps two dials from each opening a transport.
-}{all: make(map[*Transport]hostnet.ID)}
+}
 
 const (
 	// dialerIdle is how long a socket and its sessions are kept for the next Dial.
@@ -34,11 +31,9 @@ const (
 // leasedHere returns the transports of the process in the calling thread's namespace.
 func leasedHere() (found []*Transport) {
 	here := hostnet.CurrentID()
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	for t, namespace := range process.all {
+	for t, namespace := range process.all.Range {
 		if namespace == here {
-			found = append(found, t)
+			found = append(found, t.(*Transport))
 		}
 	}
 	return found
@@ -52,14 +47,8 @@ func (t *Transport) openLeased(cfg rxd.Config) error {
 	if err := t.open(cfg); err != nil {
 		return err
 	}
-	process.mu.Lock()
-	defer process.mu.Unlock()
-	process.all[t] = hostnet.CurrentID()
-	context.AfterFunc(t.life, func() {
-		process.mu.Lock()
-		defer process.mu.Unlock()
-		delete(process.all, t)
-	})
+	process.all.Store(t, hostnet.CurrentID())
+	context.AfterFunc(t.life, func() { process.all.Delete(t) })
 	return nil
 }
 
@@ -139,19 +128,15 @@ func acquireDialer() (*Transport, error) {
 // Shutdown does [Transport.Shutdown] for all that [Listen] and [Dial] have opened. A
 // program that closes its connections does not need it. Listen and Dial still work afterwards.
 func Shutdown(ctx context.Context) error {
-	process.mu.Lock()
-	all := slices.Collect(maps.Keys(process.all))
-	process.mu.Unlock()
-
-	errs := make([]error, len(all))
+	var failures lossLog
 	var wg sync.WaitGroup
-	for i, t := range all {
+	for t := range process.all.Range {
 		wg.Go(func() {
-			if err := t.shutdown(ctx); !errors.Is(err, net.ErrClosed) { // Otherwise another call was first.
-				errs[i] = err
+			if err := t.(*Transport).shutdown(ctx); err != nil && !errors.Is(err, net.ErrClosed) { // With that, another call was first.
+				failures.add(err)
 			}
 		})
 	}
 	wg.Wait()
-	return shutdownError(append(errs, process.losses.take())...)
+	return shutdownError(failures.take(), process.losses.take())
 }

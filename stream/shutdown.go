@@ -59,7 +59,7 @@ func (t *Transport) shutdown(ctx context.Context) error {
 	t.refuseNew()
 	for s := range t.host.Sessions {
 		for stream := range s.Streams().All {
-			if c, ok := stream.Owner().(*connEvents); ok {
+			if c, ok := stream.Owner.(*connEvents); ok {
 				(*Conn)(c).close()
 			}
 		}

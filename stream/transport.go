@@ -61,7 +61,7 @@ func (t *Transport) open(cfg rxd.Config) (err error) {
 	}
 	// Both windows start shut, so a dial holds no bytes until it has been answered.
 	layer := &session.Layer{
-		Driver: cfg.Driver, Service: wire.Connections, Rules: mux.Rules{AwaitsEnds: true}, Stopped: t.end,
+		Driver: cfg.Driver, Service: wire.Connections, Rules: mux.Rules{AwaitsEnds: true, NotifiesLate: true}, Stopped: t.end,
 		Attach: func(s session.Session) mux.Acceptor { return &acceptor{transport: t, session: s} },
 	}
 	cfg.Driver = layer

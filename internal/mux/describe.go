@@ -5,7 +5,7 @@ import "github.com/udpfab/udpfab/internal/observe"
 // Describe fills in d, and reports whether the stream has an owner that shows it.
 // Bytes that could leave are held back by whatever limits the session.
 func (s *Stream) Describe(d *observe.Stream, sessionLimit string) bool {
-	owner, ok := s.owner.(observe.Describer)
+	owner, ok := s.Owner.(observe.Describer)
 	if !ok {
 		return false
 	}
@@ -15,7 +15,7 @@ func (s *Stream) Describe(d *observe.Stream, sessionLimit string) bool {
 	}
 	sent := min(out.Next, out.end)
 	*d = observe.Stream{
-		Side: observe.Sides[side], Unread: uint64(s.in.readable()),
+		Side: observe.Sides[side], Unread: uint64(s.Readable()),
 		Flow: observe.Flow{Sent: sent, Received: s.in.got.Base, Window: out.limit - min(sent, out.limit), Resends: out.resends},
 	}
 	switch {

@@ -34,6 +34,9 @@ type Rules struct {
 	OpenerWindow, AcceptorWindow uint64
 	// AwaitsEnds says that an owner which closes a stream waits until that is done.
 	AwaitsEnds bool
+	// NotifiesLate leaves it to the end of the poll to tell owners of what has arrived. That is
+	// the time to wake a goroutine, since the rest of the poll may have more for it.
+	NotifiesLate bool
 }
 
 // An Owner is the layer's side of a stream.
@@ -65,13 +68,11 @@ type Budget struct{ used atomic.Int64 }
 
 func (b *Budget) take(n uint64) bool {
 	if b.used.Add(int64(n)) > windowBudget {
-		b.giveBack(n)
+		b.used.Add(-int64(n))
 		return false
 	}
 	return true
 }
-
-func (b *Budget) giveBack(n uint64) { b.used.Add(-int64(n)) }
 
 // An Engine holds what the sets under one lock have in common.
 type Engine struct {
@@ -81,7 +82,7 @@ type Engine struct {
 	changed container.List[Stream]
 	blocks  container.Bytes
 	streams container.Pool[Stream]
-	notes   container.Pool[note]
+	notes   container.Pool[Sent]
 }
 
 // Notify tells the owners of the streams that have changed.
@@ -89,8 +90,8 @@ func (e *Engine) Notify() {
 	for s := e.changed.First(); s != nil; s = e.changed.First() {
 		e.changed.Remove(&s.inChanged)
 		done := s.done
-		if s.owner != nil {
-			s.owner.Changed()
+		if s.Owner != nil {
+			s.Owner.Changed()
 		}
 		if done {
 			s.recycle()
@@ -129,7 +130,7 @@ func (m *Set) Init(e *Engine, c Carrier, a Acceptor) {
 // first window. The session must not have ended.
 func (m *Set) Open(owner Owner) *Stream {
 	s := m.newStream(m.engine.Rules.OpenerWindow, m.engine.Rules.AcceptorWindow)
-	s.owner = owner
+	s.Owner = owner
 	return s
 }
 
@@ -141,6 +142,7 @@ func (m *Set) newStream(ourWindow, theirWindow uint64) *Stream {
 	s.inChanged.Owner = s
 	s.in.window = ourWindow
 	s.in.limit = ourWindow
+	s.in.end = unknownEnd
 	s.out.limit = theirWindow
 	m.all.Insert(&s.inSet, 0)
 	m.count.Add(1)
@@ -152,18 +154,6 @@ func (m *Set) name(s *Stream, id wire.StreamID) {
 	s.id = id
 	s.named = true
 	m.byID.Set(id, s)
-}
-
-// forget takes out a stream that is done.
-func (m *Set) forget(s *Stream) {
-	m.all.Remove(&s.inSet)
-	m.count.Add(-1)
-	if s.named {
-		m.byID.Delete(s.id)
-	}
-	if s.isTheirs() {
-		m.theirs--
-	}
 }
 
 // Len returns the number of streams that are not done. It needs no lock, and m may be nil.

@@ -112,7 +112,7 @@ func runRandomProgram(t *testing.T, r *rand.Rand) {
 			if opener == nil { // A late copy of a packet cannot be the first of its stream.
 				t.Fatal("a stream was accepted after its opener had forgotten it")
 			}
-			p := &party{t: t, stream: s, other: opener.Owner().(*party)}
+			p := &party{t: t, stream: s, other: opener.Owner.(*party)}
 			p.other.other = p
 			parties = append(parties, p)
 			return p

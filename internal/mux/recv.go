@@ -19,8 +19,8 @@ var (
 	errTooManyGaps  = errors.New("too many gaps in a stream")
 )
 
-// Receive takes a packet's frames, and tells the streams' owners. An error says how the
-// peer has broken the protocol.
+// Receive takes a packet's frames, and tells the streams' owners as the Rules say. An
+// error says how the peer has broken the protocol.
 func (m *Set) Receive(f *wire.Frames) (err error) {
 	if m.err != nil {
 		return nil
@@ -31,7 +31,9 @@ func (m *Set) Receive(f *wire.Frames) (err error) {
 	for i := 0; i < len(f.Segments) && err == nil; i++ {
 		err = m.receiveSegment(&f.Segments[i])
 	}
-	m.engine.Notify()
+	if !m.engine.Rules.NotifiesLate {
+		m.engine.Notify()
+	}
 	return err
 }
 
@@ -59,7 +61,7 @@ func (m *Set) find(theirID wire.StreamID) (*Stream, error) {
 	if m.theirs > MaxStreams {
 		s.Abort(wire.CloseFull)
 	} else {
-		s.owner = m.acceptor.Accept(s)
+		s.Owner = m.acceptor.Accept(s)
 	}
 	return s, nil
 }
@@ -70,7 +72,7 @@ func (m *Set) receiveStatus(f *wire.StreamStatus) (err error) {
 		return err
 	}
 	s.in.peerBlocked = s.in.peerBlocked || f.Blocked
-	s.peerLabel = max(s.peerLabel, f.Label)
+	s.PeerLabel = max(s.PeerLabel, f.Label)
 	if f.Closed {
 		err = s.onPeerClosed(f)
 	} else {
@@ -96,27 +98,25 @@ func (s *Stream) onPeerClosed(f *wire.StreamStatus) error {
 }
 
 func (s *Stream) setEnd(end uint64) error {
-	if s.in.hasEnd && s.in.end != end || s.in.highest() > end {
+	got := &s.in.got
+	hasMore := got.Base > end || len(got.Above) > 0 && got.Above[len(got.Above)-1].Hi > end
+	if hasMore || s.in.end != unknownEnd && s.in.end != end {
 		return errBeyondEnd
 	}
 	s.in.end = end
-	s.in.hasEnd = true
 	return nil
 }
 
-// takesBytes reports whether the reader may still get any.
-func (s *Stream) takesBytes() bool { return !s.closure.closed && !s.isCut() }
-
 func (m *Set) receiveSegment(f *wire.Segment) error {
 	s, err := m.find(f.ID)
-	if s == nil || !s.takesBytes() {
+	if s == nil || s.closure.closed || s.isCut() {
 		return err
 	}
 	hi := f.Offset + uint64(f.Len)
 	switch {
 	case hi > s.in.limit:
 		return errBeyondWindow
-	case s.in.hasEnd && hi > s.in.end:
+	case hi > s.in.end:
 		return errBeyondEnd
 	case len(s.in.got.Above) >= maxGaps:
 		return errTooManyGaps
@@ -134,10 +134,7 @@ func (m *Set) RunAfter(f *wire.Segment) (s *Stream, limit uint64) {
 	if s == nil || m.err != nil || s.closure.closed || s.peerClosure.code != wire.CloseClean {
 		return nil, 0
 	}
-	if s.in.hasEnd {
-		return s, min(s.in.end, s.in.limit)
-	}
-	return s, s.in.limit
+	return s, min(s.in.end, s.in.limit)
 }
 
 // Put takes bytes that have been checked.

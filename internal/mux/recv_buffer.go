@@ -1,6 +1,7 @@
 package mux
 
 import (
+	"math"
 	"sync"
 
 	"github.com/udpfab/udpfab/internal/container"
@@ -9,10 +10,9 @@ import (
 // A recvBuffer holds a stream's bytes from their arrival until they are read. They
 // lie in pages by their offset, so those that come early need no second copy.
 type recvBuffer struct {
-	got    container.Coverage[uint64]
-	read   uint64
-	end    uint64
-	hasEnd bool
+	got  container.Coverage[uint64]
+	read uint64
+	end  uint64 // or unknownEnd
 
 	limit       uint64 // the peer may send up to here
 	window      uint64
@@ -26,6 +26,8 @@ type recvBuffer struct {
 	posted int    // how many bytes that has got
 }
 
+const unknownEnd = math.MaxUint64
+
 const pageSize = 8 << 10
 
 type page [pageSize]byte
@@ -37,15 +39,7 @@ func (b *recvBuffer) readable() int { return int(b.got.Base - b.read) }
 
 func (b *recvBuffer) hasUnread() bool { return b.got.Base > b.read || len(b.got.Above) > 0 }
 
-func (b *recvBuffer) isComplete() bool { return b.hasEnd && b.got.Base == b.end }
-
-// highest returns the end of the furthest bytes that have arrived.
-func (b *recvBuffer) highest() uint64 {
-	if n := len(b.got.Above); n > 0 {
-		return b.got.Above[n-1].Hi
-	}
-	return b.got.Base
-}
+func (b *recvBuffer) isComplete() bool { return b.got.Base == b.end }
 
 // put takes bytes within the limit, and reports whether some went to the posted buffer.
 func (b *recvBuffer) put(data []byte, at uint64) (wasRead bool) {
@@ -129,7 +123,7 @@ func (b *recvBuffer) release(budget *Budget) {
 	b.read = b.got.Base
 	b.room = nil
 	if b.grown > 0 {
-		budget.giveBack(b.grown)
+		budget.used.Add(-int64(b.grown))
 		b.grown = 0
 	}
 }

@@ -97,10 +97,8 @@ func (m *Set) HasFrames() bool {
 func (m *Set) HasBulk() bool { return !m.schedule.bulk.Empty() }
 
 // Backlog estimates how many bytes wait to be sent.
-func (m *Set) Backlog() uint64 {
-	q := &m.schedule
-	var n uint64
-	for _, queue := range [...]container.List[Stream]{q.urgent, q.bulk} {
+func (m *Set) Backlog() (n uint64) {
+	for _, queue := range [...]container.List[Stream]{m.schedule.urgent, m.schedule.bulk} {
 		if first, last := queue.First(), queue.Last(); first != nil {
 			n += first.out.ready()
 			if last != first {

@@ -2,34 +2,30 @@ package mux
 
 import "github.com/udpfab/udpfab/internal/wire"
 
-// Sent is the session's note of the frames that a packet had. The further packets
-// of a run each have as many bytes again, which follow on. The zero value has none.
-type Sent struct{ first note }
-
-// A note stands for one frame.
-type note struct {
+// Sent is the session's note of a frame that a packet had, and leads to the packet's others. The
+// further packets of a run each have as many bytes again, which follow on. The zero value has none.
+type Sent struct {
 	id       wire.StreamID
 	at       uint64 // a segment's offset, or a status's serial
 	len      uint32 // the offsets that a segment takes up
 	isStatus bool
-	next     *note
+	next     *Sent
 }
 
 // IsEmpty reports whether the packet had no frame of a stream.
-func (s *Sent) IsEmpty() bool { return s.first.len == 0 && !s.first.isStatus }
+func (n *Sent) IsEmpty() bool { return n.len == 0 && !n.isStatus }
 
-func (s *Sent) add(e *Engine, n note) {
-	if s.IsEmpty() {
-		s.first = n
-		return
+func (n *Sent) add(e *Engine, frame Sent) {
+	if !n.IsEmpty() {
+		frame.next = n.next
+		n.next = e.notes.Get()
+		n = n.next
 	}
-	n.next = s.first.next
-	s.first.next = e.notes.Get()
-	*s.first.next = n
+	*n = frame
 }
 
 // extent returns the offsets that were in count packets of a run, from one on.
-func (n *note) extent(from, count int) (lo, hi uint64) {
+func (n *Sent) extent(from, count int) (lo, hi uint64) {
 	lo = n.at + uint64(from)*uint64(n.len)
 	return lo, lo + uint64(count)*uint64(n.len)
 }
@@ -79,7 +75,7 @@ func (s *Stream) appendStatus(b []byte, sent *Sent) []byte {
 		frame.Limit = s.in.got.Base
 	}
 	s.status = statusState{unacked: true, serial: s.status.serial + 1}
-	sent.add(s.set.engine, note{id: s.id, at: s.status.serial, isStatus: true})
+	sent.add(s.set.engine, Sent{id: s.id, at: s.status.serial, isStatus: true})
 	return frame.Append(b)
 }
 
@@ -99,11 +95,10 @@ func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
 	frame.Finish(b[start:])
 	if resend {
 		out.resends++
-	}
-	if !resend && out.isBlocked() {
+	} else if out.isBlocked() {
 		s.sendBlocked()
 	}
-	sent.add(s.set.engine, note{id: s.id, at: lo, len: uint32(hi - lo)})
+	sent.add(s.set.engine, Sent{id: s.id, at: lo, len: uint32(hi - lo)})
 	return b[:len(b)+frame.Len]
 }
 
@@ -135,24 +130,23 @@ func (r *Stretch) OnSent(each, count int) Sent {
 	s.out.MarkSent(r.Lo, r.Lo+uint64(each*count))
 	s.set.schedule.charge(s, each*count)
 	s.update()
-	return Sent{note{id: s.id, at: r.Lo, len: uint32(each)}}
+	return Sent{id: s.id, at: r.Lo, len: uint32(each)}
 }
 
 // OnAcked takes the ack of count packets of sent's run, from one on.
 func (m *Set) OnAcked(sent *Sent, from, count int) {
-	for n := &sent.first; n != nil; n = n.next {
+	for n := sent; n != nil; n = n.next {
 		s := m.byID.Get(n.id)
-		if s == nil {
-			continue
-		}
-		before := s.out.Acked.Base
 		switch {
+		case s == nil:
+			continue
 		case n.isStatus && n.at == s.status.serial:
 			s.status.unacked = false
 			m.progress++
 		case !n.isStatus && !s.out.dropped:
-			lo, hi := n.extent(from, count)
-			s.out.onAcked(&m.engine.blocks, lo, hi)
+			before := s.out.Acked.Base
+			s.out.MarkAcked(n.extent(from, count))
+			s.freeUpTo(s.out.Acked.Base)
 			m.progress += s.out.Acked.Base - before
 		}
 		if s.watched {
@@ -166,12 +160,11 @@ func (m *Set) OnAcked(sent *Sent, from, count int) {
 
 // Resend has the frames of packets that were lost, or are probed for, sent again.
 func (m *Set) Resend(sent *Sent, from, count int) {
-	for n := &sent.first; n != nil; n = n.next {
+	for n := sent; n != nil; n = n.next {
 		s := m.byID.Get(n.id)
-		if s == nil {
-			continue
-		}
 		switch {
+		case s == nil:
+			continue
 		case n.isStatus && s.out.isBlocked(): // It may have been the one that said so.
 			s.sendBlocked()
 		case n.isStatus && n.at == s.status.serial:
@@ -185,8 +178,8 @@ func (m *Set) Resend(sent *Sent, from, count int) {
 
 // Release follows the loss of packets, once nothing more can become of them.
 func (m *Set) Release(sent *Sent) {
-	for n := sent.first.next; n != nil; n = sent.first.next {
-		sent.first.next = n.next
+	for n := sent.next; n != nil; n = sent.next {
+		sent.next = n.next
 		m.engine.notes.Put(n)
 	}
 }

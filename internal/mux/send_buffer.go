@@ -32,15 +32,19 @@ func (p *piece) end() uint64 { return p.offset + uint64(len(p.data)) }
 // maxBlock is the largest block that a write is copied to.
 const maxBlock = 64 << 10
 
-// write copies p. A new block is as large as what is already waiting, so that small
-// writes come to share blocks, and yet bytes take at most a few times their size.
-func (b *sendBuffer) write(blocks *container.Bytes, p []byte) {
+// Write queues a copy of p, even beyond Room. Bytes that can no longer be
+// delivered are only counted. The stream must be open for writing.
+//
+// A new block is as large as what is already waiting, so that small writes
+// come to share blocks, and yet bytes take at most a few times their size.
+func (s *Stream) Write(p []byte) {
+	b := &s.out
 	for len(p) > 0 && !b.dropped {
 		tail := b.tailWithRoom()
 		if tail == nil {
 			size := min(max(uint64(len(p)), b.end-b.Acked.Base), maxBlock)
 			tail = b.pieces.Push()
-			*tail = piece{offset: b.end, data: blocks.Get(int(size))[:0]}
+			*tail = piece{offset: b.end, data: s.set.engine.blocks.Get(int(size))[:0]}
 		}
 		n := min(len(p), cap(tail.data)-len(tail.data))
 		tail.data = append(tail.data, p[:n]...)
@@ -48,6 +52,7 @@ func (b *sendBuffer) write(blocks *container.Bytes, p []byte) {
 		p = p[n:]
 	}
 	b.end += uint64(len(p))
+	s.update()
 }
 
 func (b *sendBuffer) tailWithRoom() *piece {
@@ -59,11 +64,13 @@ func (b *sendBuffer) tailWithRoom() *piece {
 	return nil
 }
 
-func (b *sendBuffer) lend(p []byte) {
-	if len(p) > 0 && !b.dropped {
-		*b.pieces.Push() = piece{offset: b.end, data: p, lent: true}
+// Lend is Write with no copy. The stream reads p until Unacked is zero.
+func (s *Stream) Lend(p []byte) {
+	if len(p) > 0 && !s.out.dropped {
+		*s.out.pieces.Push() = piece{offset: s.out.end, data: p, lent: true}
 	}
-	b.end += uint64(len(p))
+	s.out.end += uint64(len(p))
+	s.update()
 }
 
 // last returns the offset after all that is to be sent.
@@ -116,27 +123,19 @@ func (b *sendBuffer) read(dst []byte, at uint64) {
 	}
 }
 
-// onAcked frees the pieces that the peer now has in full.
-func (b *sendBuffer) onAcked(blocks *container.Bytes, lo, hi uint64) {
-	b.MarkAcked(lo, hi)
-	for b.pieces.Len() > 0 && b.pieces.At(0).end() <= b.Acked.Base {
-		b.pop(blocks)
+// freeUpTo frees the pieces that lie wholly before an offset.
+func (s *Stream) freeUpTo(offset uint64) {
+	for b := &s.out; b.pieces.Len() > 0 && b.pieces.At(0).end() <= offset; b.pieces.Pop() {
+		if p := b.pieces.At(0); !p.lent {
+			s.set.engine.blocks.Put(p.data)
+		}
+		b.cursor = max(b.cursor-1, 0)
 	}
 }
 
-func (b *sendBuffer) pop(blocks *container.Bytes) {
-	if p := b.pieces.At(0); !p.lent {
-		blocks.Put(p.data)
-	}
-	b.pieces.Pop()
-	b.cursor = max(b.cursor-1, 0)
-}
-
-// drop gives up what the peer has not acked.
-func (b *sendBuffer) drop(blocks *container.Bytes) {
-	b.dropped = true
-	b.Lost = nil
-	for b.pieces.Len() > 0 {
-		b.pop(blocks)
-	}
+// dropOutput gives up what the peer has not acked.
+func (s *Stream) dropOutput() {
+	s.out.dropped = true
+	s.out.Lost = nil
+	s.freeUpTo(s.out.end)
 }

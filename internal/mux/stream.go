@@ -10,8 +10,9 @@ import (
 // A Stream is one side of a stream. It lasts until its owner has closed it and
 // nothing is left to deliver, and is then done.
 type Stream struct {
-	set   *Set
-	owner Owner
+	Owner     Owner  // It may be nil.
+	PeerLabel uint64 // what the peer has given to SetLabel, or zero
+	set       *Set
 
 	id       wire.StreamID
 	named    bool // it has an id, so the peer may know of it
@@ -25,10 +26,10 @@ type Stream struct {
 	out    sendBuffer
 	status statusState
 
-	label, peerLabel uint64
-	closure          closure // ours
-	peerClosure      closure
-	peerHeld         uint64 // how many of our bytes the peer had when it closed
+	label       uint64
+	closure     closure // ours
+	peerClosure closure
+	peerHeld    uint64 // how many of our bytes the peer had when it closed
 
 	queue                     *container.List[Stream] // the one that inQueue is in, or nil
 	inSet, inQueue, inChanged container.Node[Stream]
@@ -66,9 +67,6 @@ func (r Reset) Error() string {
 	}
 	return "the peer gave up, or closed with bytes unread"
 }
-
-// Owner returns the stream's owner, which may be nil.
-func (s *Stream) Owner() Owner { return s.owner }
 
 func (s *Stream) isTheirs() bool { return s.named && !s.id.OpenedBySender() }
 
@@ -138,7 +136,7 @@ func (s *Stream) SetWindow(n uint64) {
 
 // Grant lets the peer send at least the next n bytes that have not been read.
 func (s *Stream) Grant(n uint64) {
-	allFits := s.in.hasEnd && s.in.end <= s.in.limit
+	allFits := s.in.end <= s.in.limit
 	if limit := s.in.read + n; limit > s.in.limit && !allFits && !s.closure.closed {
 		s.in.limit = limit
 		s.sendStatus()
@@ -186,24 +184,8 @@ func (s *Stream) Ping() {
 	s.sendStatus()
 }
 
-// PeerLabel returns what the peer has given to SetLabel, or zero.
-func (s *Stream) PeerLabel() uint64 { return s.peerLabel }
-
 // Room returns how many more bytes the peer's window takes.
 func (s *Stream) Room() int { return int(min(s.out.limit-min(s.out.end, s.out.limit), MaxWindow)) }
-
-// Write queues a copy of p, even beyond Room. Bytes that can no longer be
-// delivered are only counted. The stream must be open for writing.
-func (s *Stream) Write(p []byte) {
-	s.out.write(&s.set.engine.blocks, p)
-	s.update()
-}
-
-// Lend is Write with no copy. The stream reads p until Unacked is zero.
-func (s *Stream) Lend(p []byte) {
-	s.out.lend(p)
-	s.update()
-}
 
 // CloseWrite ends our bytes. The peer reads to io.EOF.
 func (s *Stream) CloseWrite() {
@@ -264,8 +246,7 @@ func (s *Stream) Close() {
 	code := wire.CloseClean
 	if s.in.hasUnread() {
 		code = wire.CloseReset
-	}
-	if code == wire.CloseClean && s.in.isComplete() {
+	} else if s.in.isComplete() {
 		s.out.fin = true // The peer has nothing more to send, and need not be told to stop.
 	}
 	s.close(code, s.out.end)
@@ -300,8 +281,6 @@ func (s *Stream) close(code wire.CloseCode, size uint64) {
 // Done reports whether the stream has been closed and has nothing left to deliver.
 func (s *Stream) Done() bool { return s.done }
 
-func (s *Stream) dropOutput() { s.out.drop(&s.set.engine.blocks) }
-
 // sendBlocked has the next status tell the peer that its window holds us back.
 func (s *Stream) sendBlocked() {
 	s.status.blocked = true
@@ -327,11 +306,19 @@ func (s *Stream) update() {
 	if m.schedule.place(s) {
 		m.carrier.Activate()
 	}
-	if s.closure.closed && !owing && !s.done {
-		s.done = true
-		m.forget(s)
-		s.Notify()
+	if !s.closure.closed || owing || s.done {
+		return
 	}
+	s.done = true
+	m.all.Remove(&s.inSet)
+	m.count.Add(-1)
+	if s.named {
+		m.byID.Delete(s.id)
+	}
+	if s.isTheirs() {
+		m.theirs--
+	}
+	s.Notify()
 }
 
 // Notify has the next Engine.Notify tell the owner of a change.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"time"
 )
 
@@ -235,10 +236,7 @@ func FirstValue(encoded, key string) string {
 	return ""
 }
 
-func uvarintLen(v uint64) int {
-	var room [binary.MaxVarintLen64]byte
-	return binary.PutUvarint(room[:], v)
-}
+func uvarintLen(v uint64) int { return (bits.Len64(v|1) + 6) / 7 }
 
 func fieldLen(size int) int { return uvarintLen(uint64(size)) + size }
 
@@ -252,24 +250,20 @@ type reader[T string | []byte] struct {
 	failed bool
 }
 
-func (r *reader[T]) take(n uint64) T {
-	if n > uint64(len(r.rest)) {
-		r.failed = true
-		n = uint64(len(r.rest))
-	}
-	taken := r.rest[:n]
-	r.rest = r.rest[n:]
-	return taken
-}
-
 func (r *reader[T]) uvarint() uint64 {
 	v, n := binary.Uvarint([]byte(r.rest[:min(len(r.rest), binary.MaxVarintLen64)]))
 	if n <= 0 {
-		r.take(math.MaxUint64)
-	} else {
-		r.take(uint64(n))
+		r.failed = true
+		n = len(r.rest)
 	}
+	r.rest = r.rest[n:]
 	return v
 }
 
-func (r *reader[T]) field() T { return r.take(r.uvarint()) }
+func (r *reader[T]) field() T {
+	size := r.uvarint()
+	field := r.rest[:min(size, uint64(len(r.rest)))]
+	r.failed = r.failed || uint64(len(field)) < size
+	r.rest = r.rest[len(field):]
+	return field
+}
