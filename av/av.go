@@ -75,42 +75,34 @@ func (v *Vector) insert(addr netip.AddrPort, name string) (Addr, error) {
 // reaches. A handle keeps its name for life, so once such an endpoint uses the
 // vector, each name of an address has a handle of its own, and so has the bare address.
 func (v *Vector) Resolve(ctx context.Context, hostport string) (Addr, error) {
-	addr, err := resolve(ctx, hostport)
+	addr, name, err := resolve(ctx, hostport)
 	if err != nil {
 		return Any, fmt.Errorf("av: resolve %q: %w", hostport, err)
 	}
-	return v.insert(addr, hostName(hostport))
+	return v.insert(addr, name)
 }
 
-// hostName returns the host of "host:port", or "" if that is an address.
-func hostName(hostport string) string {
-	host, _, _ := net.SplitHostPort(hostport)
-	if _, err := netip.ParseAddr(host); err == nil {
-		return ""
-	}
-	return host
-}
-
-func resolve(ctx context.Context, hostport string) (netip.AddrPort, error) {
-	if addr, err := netip.ParseAddrPort(hostport); err == nil {
-		return addr, nil
-	}
+// resolve also returns the host of "host:port", or "" if that is an address.
+func resolve(ctx context.Context, hostport string) (addr netip.AddrPort, name string, err error) {
 	host, service, err := net.SplitHostPort(hostport)
 	if err != nil {
-		return netip.AddrPort{}, err
+		return addr, "", err
 	}
 	if host == "" {
-		return netip.AddrPort{}, errors.New("missing host")
+		return addr, "", errors.New("missing host")
 	}
 	port, err := net.DefaultResolver.LookupPort(ctx, "udp", service)
 	if err != nil {
-		return netip.AddrPort{}, err
+		return addr, "", err
+	}
+	if ip, err := netip.ParseAddr(host); err == nil {
+		return netip.AddrPortFrom(ip, uint16(port)), "", nil
 	}
 	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
 	if err != nil {
-		return netip.AddrPort{}, err
+		return addr, "", err
 	}
-	return netip.AddrPortFrom(addrtab.Choose(ips), uint16(port)), nil
+	return netip.AddrPortFrom(addrtab.Choose(ips), uint16(port)), host, nil
 }
 
 // Lookup returns the address that a stands for.

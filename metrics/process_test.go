@@ -122,7 +122,7 @@ func TestLimitedSecondsMoveDuringAStall(t *testing.T) {
 
 func TestEveryDropHasASeriesFromZero(t *testing.T) {
 	got, reasons := scrape(t, metrics.NewProcessCollector()), 0
-	for _, path := range []string{"rxd/internal/channel/drops.go", "rxd/internal/native/recv.go", "rxd/internal/native/hello_tls.go",
+	for _, path := range []string{"rxd/internal/channel/stats.go", "rxd/internal/native/recv.go", "rxd/internal/native/hello_tls.go",
 		"rxd/internal/libfabric/channel.go", "internal/tlsauth/failure.go"} {
 		source, err := os.ReadFile("../" + path)
 		rxdtest.Must(t, err)

@@ -2,17 +2,17 @@ package rxd
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/rxd/internal/atomics"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
 // remoteMemory is an endpoint's way into the regions that it serves.
 type remoteMemory struct {
-	regions  *regionTable
-	last     *Region // the latest found, which saves taking the table's lock
+	regions  *sync.Map // see group
+	last     *Region   // the latest found, which saves a search
 	locked   *Region
 	refused  uint64 // operations
 	accesses container.Pool[access]
@@ -20,7 +20,8 @@ type remoteMemory struct {
 
 func (m *remoteMemory) findRegion(key uint64) *Region {
 	if r := m.last; r == nil || r.key != key || r.closed.Load() {
-		m.last = m.regions.find(key)
+		found, _ := m.regions.Load(key)
+		m.last, _ = found.(*Region)
 	}
 	return m.last
 }
@@ -67,41 +68,39 @@ func (s *session) newAccess(op *wire.Op, rights Access) (*access, wire.Status) {
 	*a = access{session: s, spans: a.spans, rights: rights, size: op.Len}
 	for _, w := range op.Spans {
 		r := s.e.memory.findRegion(w.Key)
-		status := wire.OK
 		switch {
 		case r == nil || !r.owner.admits(s):
-			status = wire.BadKey
+			a.status = wire.BadKey
 		case rights&^r.access != 0:
-			status = wire.BadRights
+			a.status = wire.BadRights
 		case w.Offset > r.size || w.Len > r.size-w.Offset:
-			status = wire.BadRange
+			a.status = wire.BadRange
 		}
-		if status != wire.OK {
-			a.status = status
-			a.end(false)
-			return nil, status
+		if a.status != wire.OK {
+			return nil, a.end(false)
 		}
 		a.spans = append(a.spans, span{r, w.Offset, w.Len})
 	}
 	return a, wire.OK
 }
 
-// end counts the access, if it was done or refused, and frees it.
-func (a *access) end(done bool) {
+// end counts the access, if it was done or refused, frees it, and returns its outcome.
+func (a *access) end(whole bool) wire.Status {
+	e, status := a.session.e, a.status
 	for i, s := range a.spans {
 		c := s.region.count.Load()
-		if done && c != nil && c.access&a.rights != 0 &&
+		if whole && status == wire.OK && c != nil && c.access&a.rights != 0 &&
 			!slices.ContainsFunc(a.spans[:i], func(earlier span) bool { return earlier.region == s.region }) {
 			c.counter.Add(1)
 		}
 	}
-	e := a.session.e
-	if a.status != wire.OK {
+	if status != wire.OK {
 		e.memory.refused++
 	}
 	clear(a.spans)
 	a.session, a.spans = nil, a.spans[:0]
 	e.memory.accesses.Put(a)
+	return status
 }
 
 // transfer copies b to or from its place in the spans.
@@ -129,7 +128,7 @@ func (a *access) transfer(b []byte, offset uint64) wire.Status {
 	return a.status
 }
 
-// Write implements channel.MemoryHandler.
+// Write implements channel.Handler.
 func (s *session) Write(op *wire.Op, t channel.Ticket) (channel.Sink, wire.Status) {
 	s.refs++
 	a, status := s.newAccess(op, RemoteWrite)
@@ -146,22 +145,19 @@ func (a *access) Put(b []byte, offset uint64) { a.transfer(b, offset) }
 func (a *access) Get(b []byte, offset uint64) wire.Status { return a.transfer(b, offset) }
 
 func (a *access) Finish(whole bool) wire.Status {
-	s, status := a.session, a.status
-	done := whole && status == wire.OK
-	switch {
+	switch s := a.session; {
 	case a.rights == RemoteRead: // It has no ticket.
-	case done && a.hasData:
+	case whole && a.status == wire.OK && a.hasData:
 		entry := s.e.completions.addRemote(s, a.ticket, wire.OK)
 		s.checkHandle()
 		s.describeInbound(entry, &envelope{size: a.size, data: a.data, flags: Remote | Write | HasData})
 	default:
-		s.settle(a.ticket, status)
+		s.settle(a.ticket, a.status)
 	}
-	a.end(done)
-	return status
+	return a.end(whole)
 }
 
-// Read implements channel.MemoryHandler.
+// Read implements channel.Handler.
 func (s *session) Read(op *wire.Op) (channel.Source, wire.Status) {
 	a, status := s.newAccess(op, RemoteRead)
 	if status != wire.OK {
@@ -170,17 +166,17 @@ func (s *session) Read(op *wire.Op) (channel.Source, wire.Status) {
 	return a, wire.OK
 }
 
-// Atomic implements channel.MemoryHandler.
+// Atomic implements channel.Handler.
 func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
-	t, fn := atomics.Type(op.Datatype), atomics.Op(op.AtomicOp)
-	if !t.Supports(fn) || !fn.Fits(op.Kind) || uint64(len(operands)) != fn.OperandLen(op.Len) {
+	t, fn := Datatype(op.Datatype+1), AtomicOp(op.AtomicOp+1)
+	if !t.supports(fn) || !fn.fits(op.Kind) || uint64(len(operands)) != fn.operandLen(op.Len) {
 		s.e.memory.refused++
 		return wire.Unsupported
 	}
 	rights := RemoteRead | RemoteWrite
 	if op.Kind == wire.Atomic {
 		rights, result = RemoteWrite, nil
-	} else if fn == atomics.Read {
+	} else if fn == AtomicRead {
 		rights = RemoteRead
 	}
 	a, status := s.newAccess(op, rights)
@@ -191,31 +187,28 @@ func (s *session) Atomic(op *wire.Op, operands, result []byte) wire.Status {
 	if op.Kind == wire.Compare {
 		operands, compares = operands[:op.Len], operands[op.Len:]
 	}
-	status = a.eachSpan(func(mem []byte) bool { return t.Aligned(mem) })
-	if status == wire.OK {
-		status = a.eachSpan(func(mem []byte) bool {
-			atomics.Apply(t, fn, mem, operands, compares, result)
-			skip := func(b []byte) []byte { return b[min(len(b), len(mem)):] }
-			operands, compares, result = skip(operands), skip(compares), skip(result)
-			return true
-		})
+	for mem := range a.spanMemory {
+		if !t.aligned(mem) {
+			a.status = wire.Misaligned
+		}
 	}
-	a.status = status
-	a.end(status == wire.OK)
-	return status
+	for mem := range a.spanMemory {
+		t.apply(fn, mem, operands, compares, result)
+		skip := func(b []byte) []byte { return b[min(len(b), len(mem)):] }
+		operands, compares, result = skip(operands), skip(compares), skip(result)
+	}
+	return a.end(true)
 }
 
-// eachSpan calls f on each span's memory, under its region's lock, for as long
-// as f finds it aligned.
-func (a *access) eachSpan(f func(mem []byte) (aligned bool)) wire.Status {
+// spanMemory yields each span's memory, under its region's lock, until the access has failed.
+func (a *access) spanMemory(yield func([]byte) bool) {
 	for _, s := range a.spans {
 		a.session.e.memory.lockRegion(s.region)
 		if s.region.closed.Load() {
-			return wire.BadKey
+			a.status = wire.BadKey
 		}
-		if !f(s.region.mem[s.offset:][:s.n]) {
-			return wire.Misaligned
+		if a.status != wire.OK || !yield(s.region.mem[s.offset:][:s.n]) {
+			return
 		}
 	}
-	return wire.OK
 }

@@ -60,10 +60,7 @@ func (m *message) reserve() {
 	m.state = awaitingRoom
 	a.unasked++
 	s.reserver.waiting.Insert(&m.inWaiting, m.seq)
-	if node := &s.reserver.inShort; !node.Listed() {
-		node.Owner = s
-		a.short.Insert(node, 0)
-	}
+	a.short.Add(&s.reserver.inShort, s)
 }
 
 func (m *message) stopAwaitingRoom() {

@@ -50,25 +50,25 @@ func (a *attached) publish() {
 }
 
 // layerEngine is the Endpoint as a layer's sessions see it.
-type layerEngine Endpoint
+type layerEngine struct{ *Endpoint }
 
-func (l *layerEngine) Lock()        { l.engine.Lock() }
-func (l *layerEngine) Unlock()      { (*Endpoint)(l).unlockBatched() }
-func (l *layerEngine) UnlockNow()   { (*Endpoint)(l).unlock() }
-func (l *layerEngine) UnlockLater() { (*Endpoint)(l).unlockLater() }
+func (l layerEngine) Lock()        { l.engine.Lock() }
+func (l layerEngine) Unlock()      { l.unlockBatched() }
+func (l layerEngine) UnlockNow()   { l.unlock() }
+func (l layerEngine) UnlockLater() { l.unlockLater() }
 
-func (l *layerEngine) Wait(ctx context.Context, w *progress.Waiter) error {
+func (l layerEngine) Wait(ctx context.Context, w *progress.Waiter) error {
 	return w.Wait(ctx, &l.engine)
 }
 
-func (l *layerEngine) Now() clock.Instant      { return l.engine.Now() }
-func (l *layerEngine) CallTime() clock.Instant { return (*Endpoint)(l).callTime() }
-func (l *layerEngine) Counts() *observe.Counts { return &l.stats.Counts }
+func (l layerEngine) Now() clock.Instant      { return l.engine.Now() }
+func (l layerEngine) CallTime() clock.Instant { return l.callTime() }
+func (l layerEngine) Counts() *observe.Counts { return &l.stats.Counts }
 
-func (l *layerEngine) Defer(t layer.Task) { l.attached.tasks = append(l.attached.tasks, t) }
+func (l layerEngine) Defer(t layer.Task) { l.attached.tasks = append(l.attached.tasks, t) }
 
-func (l *layerEngine) Offload(job, done func()) {
-	(*Endpoint)(l).offload(job, func(clock.Instant) { done() })
+func (l layerEngine) Offload(job, done func()) {
+	l.offload(job, func(clock.Instant) { done() })
 }
 
 // An attachment is a session as the layer sees it.
@@ -161,7 +161,14 @@ func (a *attachment) onClosed(cause, err error) {
 	left := ok && (peerError.Orderly || peerError.Heard && peerError.Cause != nil)
 	a.stale = errors.Is(cause, channel.ErrSuperseded) || errors.Is(cause, ErrPeerRestarted) || left
 	if !a.opened && a.settled != nil {
-		a.onFailedToOpen(err)
+		if a.hasMoved() && !a.isMember() {
+			e.set.moves.goHome(a.key.AddrPort)
+			a.stale = true
+		}
+		if !a.stale {
+			a.failedToOpen = err
+		}
+		close(a.settled)
 	}
 	a.retired = true
 	a.streams.Fail(err)
@@ -180,17 +187,6 @@ func (a *attachment) onClosed(cause, err error) {
 	a.releaseFlows()
 }
 
-func (a *attachment) onFailedToOpen(err error) {
-	if a.hasMoved() && !a.isMember() {
-		a.e.set.moves.goHome(a.key.AddrPort)
-		a.stale = true
-	}
-	if !a.stale {
-		a.failedToOpen = err
-	}
-	close(a.settled)
-}
-
 // Activate implements mux.Carrier.
 func (a *attachment) Activate() {
 	a.e.dirty = true
@@ -199,7 +195,7 @@ func (a *attachment) Activate() {
 	}
 }
 
-func (a *attachment) Engine() layer.Engine      { return (*layerEngine)(a.e) }
+func (a *attachment) Engine() layer.Engine      { return layerEngine{a.e} }
 func (a *attachment) Streams() *mux.Set         { return &a.streams }
 func (a *attachment) Acceptor() mux.Acceptor    { return a.acceptor }
 func (a *attachment) TLS() *tls.ConnectionState { return a.cert.state }

@@ -136,7 +136,7 @@ func (s *session) wasDialledFor(d *destination) bool {
 }
 
 // Engine implements session.Host.
-func (set *engineSet) Engine() layer.Engine { return (*layerEngine)(set.front) }
+func (set *engineSet) Engine() layer.Engine { return layerEngine{set.front} }
 
 // Sessions implements session.Host.
 func (set *engineSet) Sessions(yield func(layer.Session) bool) {

@@ -6,7 +6,6 @@ import (
 	"math/bits"
 
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/rxd/internal/atomics"
 )
 
 // maxInject bounds what a full depth of injected operations can hold.
@@ -160,32 +159,32 @@ var wireKinds = [...]wire.Kind{
 
 // checkAtomic returns how many bytes of the peer's memory op covers.
 func (e *Endpoint) checkAtomic(op *Op, set fields, size int) (int, error) {
-	t, fn := atomics.Type(op.Datatype-1), atomics.Op(op.AtomicOp-1)
+	t, fn := op.Datatype, op.AtomicOp
 	switch {
-	case t > atomics.Complex128:
+	case t < Int8 || t > Complex128:
 		return 0, errors.New("its Datatype is not valid")
-	case !fn.Fits(wireKinds[op.Kind]):
+	case !fn.fits(wireKinds[op.Kind]):
 		return 0, fmt.Errorf("it does not take the AtomicOp %v", op.AtomicOp)
-	case !t.Supports(fn):
+	case !t.supports(fn):
 		return 0, fmt.Errorf("%w: %v on %v", errors.ErrUnsupported, op.AtomicOp, op.Datatype)
-	case fn == atomics.Read && set&(bufferFields|fieldOperand) != 0:
+	case fn == AtomicRead && set&(bufferFields|fieldOperand) != 0:
 		return 0, fmt.Errorf("with AtomicRead it does not use the field %s", (set & (bufferFields | fieldOperand)).first())
-	case op.scalar() && t.Size() > 8:
+	case op.scalar() && t.size() > 8:
 		return 0, errors.New("a Complex128 does not fit in Operand: use Buf")
 	case op.scalar() && op.Kind != OpAtomic && op.Flags&Silent != 0:
 		return 0, errors.New("the flag Silent would lose the result: use Result")
 	case op.scalar():
-		return t.Size(), nil
+		return t.size(), nil
 	case set&(fieldOperand|fieldCompare) != 0:
 		return 0, errors.New("both a scalar (Operand, Compare) and an array (Buf, CompareBuf, Result) are set")
-	case fn == atomics.Read:
+	case fn == AtomicRead:
 		size = len(op.Result)
 	}
 	switch {
-	case size%t.Size() != 0:
+	case size%t.size() != 0:
 		return 0, fmt.Errorf("%d bytes are not a whole number of %v", size, op.Datatype)
-	case size > e.channels.limits.Atomic:
-		return 0, fmt.Errorf("%w: an atomic takes %d bytes, not %d", ErrTooLarge, e.channels.limits.Atomic, size)
+	case size > wireLimits[e.cfg.Wire].atomic:
+		return 0, fmt.Errorf("%w: an atomic takes %d bytes, not %d", ErrTooLarge, wireLimits[e.cfg.Wire].atomic, size)
 	case op.Kind != OpAtomic && len(op.Result) != size:
 		return 0, fmt.Errorf("the field Result has %d bytes, and the operands %d", len(op.Result), size)
 	case op.Kind == OpCompare && len(op.CompareBuf) != size:
@@ -200,8 +199,8 @@ func (e *Endpoint) checkSpans(op *Op, set fields, size int) error {
 		return nil
 	case set&(fieldKey|fieldOffset) != 0:
 		return fmt.Errorf("both Spans and %s are set", (set & (fieldKey | fieldOffset)).first())
-	case len(op.Spans) > e.channels.limits.Spans:
-		return fmt.Errorf("%w: an operation takes %d Spans, not %d", ErrTooLarge, e.channels.limits.Spans, len(op.Spans))
+	case len(op.Spans) > wireLimits[e.cfg.Wire].spans:
+		return fmt.Errorf("%w: an operation takes %d Spans, not %d", ErrTooLarge, wireLimits[e.cfg.Wire].spans, len(op.Spans))
 	}
 	left := size
 	for _, s := range op.Spans {

@@ -1,6 +1,7 @@
 package rxd
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -41,8 +42,6 @@ func (d *entryStream) add(n int) []cq.Entry {
 	return entries
 }
 
-
-
 func (e *Endpoint) rxRoom() int {
 	return e.cfg.RxDepth - e.completions.receives - e.completions.rx.unread()
 }
@@ -53,20 +52,12 @@ func (e *Endpoint) txRoom(a *address) int {
 
 func (e *Endpoint) initQueues() {
 	cfg, c := &e.cfg, &e.completions
-	if cfg.TxCQ == nil && cfg.RxCQ == nil {
-		cfg.TxCQ = cq.New(0)
-		cfg.RxCQ = cfg.TxCQ
-	}
-	batch := func(q **cq.Queue) *progress.Batch[cq.Entry] {
-		if *q == nil {
-			*q = cq.New(0)
-		}
-		return &progress.Batch[cq.Entry]{Queue: (*progress.Queue[cq.Entry])(*q), Source: &e.engine}
-	}
-	c.tx.batch = batch(&cfg.TxCQ)
+	own := cq.New(0)
+	cfg.TxCQ, cfg.RxCQ = cmp.Or(cfg.TxCQ, own), cmp.Or(cfg.RxCQ, own)
+	c.tx.batch = &progress.Batch[cq.Entry]{Queue: (*progress.Queue[cq.Entry])(cfg.TxCQ), Source: &e.engine}
 	c.rx.batch = c.tx.batch
 	if cfg.RxCQ != cfg.TxCQ {
-		c.rx.batch = batch(&cfg.RxCQ)
+		c.rx.batch = &progress.Batch[cq.Entry]{Queue: (*progress.Queue[cq.Entry])(cfg.RxCQ), Source: &e.engine}
 	}
 	madeRoom := func() {
 		if e.awaited.Load() > 0 {
@@ -86,8 +77,8 @@ func (e *Endpoint) publish() {
 	}
 	if e.awaited.Load() > 0 {
 		e.changes.Add(1)
-		e.changed.Broadcast()
 	}
+	e.calledAt = 0
 }
 
 // makesEntry reports whether a posted operation that ends with err has an entry.
@@ -169,8 +160,9 @@ func (o *operation) depth() int {
 	return 1
 }
 
-// count tells o's counter, if it has one, of an outcome.
-func (o *operation) count(err error) {
+// count adds an outcome to the endpoint's totals, and to o's counter if it has one.
+func (o *operation) count(kind Kind, err error) {
+	o.e.completions.ended.add(kind, 1, err)
 	switch {
 	case o.counter == nil:
 	case err != nil:
@@ -197,7 +189,6 @@ func (o *outbound) complete(err error) {
 	if o.state != unstarted {
 		c.submitted--
 	}
-	c.ended.add(o.kind, 1, err)
 	err = sendError(err, o.op.Started)
 	if entry := o.lastEntry(&c.tx, err); entry != nil {
 		describeOutbound(entry, o.kind, o.flags, o.handle, int(o.op.Len), o.op.Tag)
@@ -209,7 +200,7 @@ func (o *outbound) complete(err error) {
 			entry.Buf = o.op.Dst.One
 		}
 	}
-	o.count(err)
+	o.count(o.kind, err)
 	// Do and Cancel hand the failure over as they return.
 	if err != nil && o.op.IsFence() && o.waiter == nil && !errors.Is(err, ErrCanceled) {
 		o.noteFailedFence()
@@ -270,8 +261,7 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 		}
 	}
 	m.recycle()
-	c.ended.add(OpRecv, 1, err)
-	r.count(err)
+	r.count(OpRecv, err)
 	if last {
 		r.finishReceive()
 	}
@@ -280,7 +270,8 @@ func (r *receive) completeMessage(m *message, n int, status wire.Status, err err
 // describeMessage fills in m. A peer may have several handles, and a receive that
 // names it shows the one that it was given.
 func (r *receive) describeMessage(entry *cq.Entry, m *message) {
-	m.describe(entry)
+	m.session.checkHandle()
+	m.session.describeInbound(entry, &m.envelope)
 	if r.address != nil {
 		entry.Peer = r.handle
 	}
@@ -292,8 +283,7 @@ func (r *receive) completePeek(m *message) {
 	if entry := r.lastEntry(&r.e.completions.rx, nil); entry != nil {
 		r.describeMessage(entry, m)
 	}
-	r.e.completions.ended.add(OpRecv, 1, nil)
-	r.count(nil)
+	r.count(OpRecv, nil)
 	r.finishReceive()
 }
 
@@ -306,8 +296,7 @@ func (r *receive) completeEmpty(err error) {
 		}
 	}
 	if err != nil { // A success is a message.
-		r.e.completions.ended.add(OpRecv, 1, err)
-		r.count(err)
+		r.count(OpRecv, err)
 	}
 	r.finishReceive()
 }

@@ -32,15 +32,7 @@ const (
 )
 
 // String returns "native" or "libfabric".
-func (w Wire) String() string {
-	switch w {
-	case Native:
-		return "native"
-	case Libfabric:
-		return "libfabric"
-	}
-	return fmt.Sprintf("Wire(%d)", uint8(w))
-}
+func (w Wire) String() string { return enumName([]string{"native", "libfabric"}, "Wire", w) }
 
 // SecretLen is the size of a secret.
 const SecretLen = wire.KeyLen
@@ -135,29 +127,6 @@ type PeerEvent struct {
 
 // complete checks c and fills in the defaults. It moves the secrets to the options that it returns.
 func (c *Config) complete() (opts native.Options, err error) {
-	if err := c.check(); err != nil {
-		return opts, err
-	}
-	opts = native.Options{KeyLog: c.KeyLog, Paths: c.Paths}
-	if c.Secret != nil {
-		if opts.Secrets, err = copySecrets(c.Secret, c.OtherSecrets); err != nil {
-			return opts, fmt.Errorf("Config.%w", err)
-		}
-	}
-	if c.TLS != nil {
-		if opts.TLS, err = tlsauth.NewPolicy(c.TLS); err != nil {
-			return opts, fmt.Errorf("Config.TLS: %w", err)
-		}
-	}
-	c.Secret, c.OtherSecrets = nil, nil
-	c.PeerTimeout = min(c.PeerTimeout, maxPeerTimeout)
-	c.AV = cmp.Or(c.AV, av.New())
-	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
-	return opts, nil
-}
-
-// check gives the limits their defaults, and refuses what is out of range or does not go together.
-func (c *Config) check() error {
 	for _, f := range []struct {
 		name     string
 		value    *int
@@ -171,36 +140,50 @@ func (c *Config) check() error {
 		{"EagerLimit", &c.EagerLimit, wire.MaxEager},
 	} {
 		if *f.value < 0 {
-			return fmt.Errorf("the field Config.%s is negative (%d)", f.name, *f.value)
+			return opts, fmt.Errorf("the field Config.%s is negative (%d)", f.name, *f.value)
 		}
 		*f.value = cmp.Or(*f.value, f.fallback)
 	}
-	c.PeerTimeout = cmp.Or(c.PeerTimeout, 10*time.Second)
+	c.PeerTimeout = min(cmp.Or(c.PeerTimeout, 10*time.Second), maxPeerTimeout)
 	switch {
 	case c.EagerLimit > wire.MaxEager:
-		return fmt.Errorf("Config.EagerLimit is %d, and at most %d is possible", c.EagerLimit, wire.MaxEager)
+		return opts, fmt.Errorf("Config.EagerLimit is %d, and at most %d is possible", c.EagerLimit, wire.MaxEager)
 	case c.PeerTimeout < time.Millisecond:
-		return fmt.Errorf("Config.PeerTimeout is %v, and must be at least 1ms", c.PeerTimeout)
+		return opts, fmt.Errorf("Config.PeerTimeout is %v, and must be at least 1ms", c.PeerTimeout)
 	case c.KeepAlive != 0 && c.KeepAlive < time.Millisecond:
-		return fmt.Errorf("Config.KeepAlive is %v, and must be zero or at least 1ms", c.KeepAlive)
+		return opts, fmt.Errorf("Config.KeepAlive is %v, and must be zero or at least 1ms", c.KeepAlive)
 	case c.Paths < 0 || c.Paths > wire.MaxPaths:
-		return fmt.Errorf("Config.Paths is %d, and must be from 0 to %d", c.Paths, wire.MaxPaths)
+		return opts, fmt.Errorf("Config.Paths is %d, and must be from 0 to %d", c.Paths, wire.MaxPaths)
 	case c.Paths > 1 && c.Wire == Libfabric:
-		return errors.New("Config.Paths is set, and the Libfabric wire has only one path")
+		return opts, errors.New("Config.Paths is set, and the Libfabric wire has only one path")
 	case c.Wire > Libfabric:
-		return fmt.Errorf("Config.Wire is %v, neither Native nor Libfabric", c.Wire)
+		return opts, fmt.Errorf("Config.Wire is %v, neither Native nor Libfabric", c.Wire)
 	case c.Secret != nil && c.Wire != Native:
-		return errors.New("Config.Secret is set, and the Libfabric wire cannot be encrypted")
+		return opts, errors.New("Config.Secret is set, and the Libfabric wire cannot be encrypted")
 	case c.TLS != nil && c.Wire != Native:
-		return errors.New("Config.TLS is set, and the Libfabric wire cannot be encrypted")
+		return opts, errors.New("Config.TLS is set, and the Libfabric wire cannot be encrypted")
 	case c.TLS != nil && c.Secret != nil:
-		return errors.New("Config has both Secret and TLS, and can have only one")
+		return opts, errors.New("Config has both Secret and TLS, and can have only one")
 	case c.Secret != nil && fips140.Enforced():
-		return errors.New("Config.Secret is set, and GODEBUG=fips140=only forbids its handshake and the way in which packets are encrypted")
+		return opts, errors.New("Config.Secret is set, and GODEBUG=fips140=only forbids its handshake and the way in which packets are encrypted")
 	case c.Secret == nil && len(c.OtherSecrets) > 0:
-		return errors.New("Config.OtherSecrets is set without Config.Secret")
+		return opts, errors.New("Config.OtherSecrets is set without Config.Secret")
 	}
-	return nil
+	opts = native.Options{KeyLog: c.KeyLog, Paths: c.Paths}
+	if c.Secret != nil {
+		if opts.Secrets, err = copySecrets(c.Secret, c.OtherSecrets); err != nil {
+			return opts, fmt.Errorf("Config.%w", err)
+		}
+	}
+	if c.TLS != nil {
+		if opts.TLS, err = tlsauth.NewPolicy(c.TLS); err != nil {
+			return opts, fmt.Errorf("Config.TLS: %w", err)
+		}
+	}
+	c.Secret, c.OtherSecrets = nil, nil
+	c.AV = cmp.Or(c.AV, av.New())
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	return opts, nil
 }
 
 // maxPeerTimeout is as good as for ever, and keeps deadlines from overflowing.

@@ -111,8 +111,8 @@ func (e *Endpoint) WaitRoom(ctx context.Context, to av.Addr) error {
 	var refused error
 	err := e.await(ctx, func() bool {
 		switch {
-		case e.life.phase != running:
-			refused = e.life.cause
+		case e.phase != running:
+			refused = e.cause
 			return true
 		case to == av.Any:
 			return e.rxRoom() > 0
@@ -134,22 +134,18 @@ func (e *Endpoint) await(ctx context.Context, cond func() bool) error {
 	defer e.awaited.Add(-1)
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	for spin := true; ; {
-		seen := e.changes.Load()
+	for {
 		switch {
-		case e.life.phase == closed:
-			return e.life.cause
+		case e.phase == closed:
+			return e.cause
 		case cond():
 			return nil
 		case ctx.Err() != nil:
 			return ctx.Err()
-		case spin:
-			e.engine.Unlock()
-			spin = progress.Spin(ctx, e.engines[:], func() bool { return e.changes.Load() != seen })
-			e.engine.Lock()
-		default:
-			_ = e.changed.Sleep(ctx, e.engines[:], &e.engine) // the next turn looks at ctx
-			spin = true
 		}
+		next := e.changes.Value() + 1
+		e.engine.Unlock()
+		_ = e.changes.Wait(ctx, next) // The next turn looks at ctx.
+		e.engine.Lock()
 	}
 }

@@ -18,11 +18,10 @@ import (
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
-	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
-	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/loop"
 	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -39,7 +38,6 @@ type Endpoint struct {
 	hasSecret  bool
 	simulated  bool
 	expressOff bool // see expressSwitch
-	engines    [1]*progress.Engine
 	inbox      inbox
 	events     eventQueue
 	closeOnce  sync.Once
@@ -47,9 +45,11 @@ type Endpoint struct {
 
 	// The engine's lock guards everything below.
 	engine   progress.Engine
-	life     lifecycle
+	phase    phase
+	cause    error // what operations fail with once the endpoint is no longer running
 	link     link
-	channels channelSet
+	wire     channel.Channel // takes the link's packets, and reaches every address
+	loop     *loop.Loop
 	stats    channel.Stats
 	random   io.Reader     // never fails
 	dirty    bool          // a call has given a channel something to send
@@ -68,8 +68,7 @@ type Endpoint struct {
 	expressing    container.List[session] // those that have express sends
 	expressHeader wire.Op                 // kept here so that passing it allocates nothing
 
-	changes atomic.Uint64 // moves whenever something that await looks at may have changed
-	changed progress.Signal
+	changes progress.Counter // moves whenever something that await looks at may have changed
 	awaited atomic.Int32
 }
 
@@ -99,8 +98,6 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 		err = errors.New("each context has its own queues, so Config.TxCQ and RxCQ must be nil")
 	case n > 1 && cfg.Wire != Native:
 		err = errors.New("the Libfabric wire has no contexts")
-	case inSynctestBubble() && !isSimulation(cfg.Driver):
-		err = errors.New("it cannot run in a testing/synctest bubble, whose clock stands still while it waits for the network")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("rxd: open: %w", err)
@@ -129,15 +126,6 @@ func OpenContexts(cfg Config, n int) ([]*Endpoint, error) {
 	return eps, nil
 }
 
-// isSimulation reports whether a driver, or the one that a layer wraps, brings its own clock.
-func isSimulation(d udpx.Driver) bool {
-	if l, ok := d.(*layer.Layer); ok {
-		d = l.Driver
-	}
-	_, ok := d.(progress.Simulation)
-	return ok
-}
-
 // inSynctestBubble relies on a bubble's clock being the only one without monotonic readings.
 func inSynctestBubble() bool {
 	now := time.Now()
@@ -145,7 +133,13 @@ func inSynctestBubble() bool {
 }
 
 func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) {
-	opts.Contexts, opts.Forward = len(g.contexts), g.forward
+	sim, _ := cfg.Driver.(progress.Simulation)
+	if sim == nil && inSynctestBubble() {
+		return nil, errors.New("it cannot run in a testing/synctest bubble, whose clock stands still while it waits for the network")
+	}
+	opts.Contexts = len(g.contexts)
+	// A NIC may join a datagram to another context's train.
+	opts.Forward = func(to uint8, p udpx.Packet) { g.contexts[to].Load().takeForwarded(p) }
 	burst := udpx.BurstConfig{DontFragment: cfg.Wire == Native, Contexts: len(g.contexts), Context: int(opts.Context), ContextOffset: wire.ContextOffset}
 	if r.shards > 0 {
 		burst.Contexts, burst.Context, burst.ContextOffset = r.shards, r.shard, wire.ShardOffset
@@ -156,16 +150,16 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 		return nil, err
 	}
 
-	e := &Endpoint{cfg: cfg, group: g, context: opts.Context, local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
-	e.engines[0], e.expressHeader.Kind = &e.engine, wire.Message
+	e := &Endpoint{cfg: cfg, group: g, cause: net.ErrClosed, context: opts.Context, local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
+	e.expressHeader.Kind = wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	service := e.join(r, &opts)
-	e.link.init(udp, driver.opened)
+	e.link.Endpoint, e.link.opened = udp, driver.opened
+	e.link.onFail = func(f udpx.Failure) { e.link.failures = append(e.link.failures, f) }
 	udp.WatchICMP(e.onICMP)
 	e.initQueues()
-	sim, _ := cfg.Driver.(progress.Simulation)
 	e.peers.policy = opts.TLS
-	opts.Offload, opts.ExpectedNames, opts.Logger = e.offload, e.peers.expectedNames, e.cfg.Logger
+	opts.Offload, opts.ExpectedNames, opts.Logger = e.offload, e.peers.namesAt, e.cfg.Logger
 	if opts.TLS != nil && !opts.TLS.HasOneName() {
 		e.peers.vector.SeparateNames()
 	}
@@ -176,24 +170,22 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 	if s, ok := cfg.Driver.(expressSwitch); ok {
 		e.expressOff = s.ExpressOff()
 	}
-	err = e.channels.open(cfg.Wire, channel.Config{
-		Host: (*host)(e), Link: &e.link, Rand: e.random, Stats: &e.stats,
+	err = e.openChannels(channel.Config{
+		Host: host{e}, Link: &e.link, Rand: e.random, Stats: &e.stats,
 		PeerTimeout: cfg.PeerTimeout, KeepAlive: cfg.KeepAlive, FailFast: cfg.FailFast,
 		MaxUnexpected: cfg.MaxUnexpected, EagerLimit: cfg.EagerLimit, Service: service,
-	}, opts, sim != nil)
-	if host := e.channels.host; host != nil {
-		e.peers.zones = &hostnet.Zones{Network: host}
-	}
+	}, opts)
 	if err == nil {
-		err = e.engine.Start((*poller)(e), progress.Options{Spin: cfg.Spin, Manual: cfg.ManualProgress, Simulation: sim})
+		err = e.engine.Start(poller{e}, progress.Options{Spin: cfg.Spin, Manual: cfg.ManualProgress, Simulation: sim})
 	}
 	if err != nil {
-		e.channels.close(0, err)
+		e.closeChannels(0, err)
 		_ = udp.Close()
 		return nil, err
 	}
 	e.completions.tx.batch.Queue.Bind(&e.engine)
 	e.completions.rx.batch.Queue.Bind(&e.engine)
+	e.changes.Bind(&e.engine)
 	g.add(e)
 	if why := e.Info().Link.Fallback; why != "" {
 		cfg.Logger.Info("rxd: link fell back", "local", e.local, "reason", why)
@@ -234,9 +226,46 @@ func (e *Endpoint) SetSecrets(secret []byte, others ...[]byte) error {
 	}
 	for _, e := range e.allEngines() {
 		e.engine.Lock()
-		e.channels.wire.(*native.Channel).SetSecrets(e.callTime(), all)
+		e.wire.(*native.Channel).SetSecrets(e.callTime(), all)
 		e.dirty = true
 		e.unlock()
 	}
 	return nil
+}
+
+// A group is what the contexts of a scalable endpoint share.
+type group struct {
+	regions  sync.Map // each *Region, by its key
+	contexts []atomic.Pointer[Endpoint]
+
+	mu      sync.Mutex
+	open    int
+	retired []*udpx.Endpoint
+}
+
+func (g *group) add(e *Endpoint) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.open++
+	g.contexts[e.context].Store(e)
+	e.front.ledger.engines.Store(e, nil)
+	if !e.simulated {
+		process.engines.Store(e, nil)
+	}
+}
+
+// retireLink takes the link of a context that has closed, and closes them all with
+// the last. The kernel steers by a socket's place among those on the port, so
+// closing one sooner would send another context's packets astray.
+func (g *group) retireLink(l *udpx.Endpoint) (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.retired = append(g.retired, l)
+	if len(g.retired) < g.open {
+		return nil
+	}
+	for _, l := range g.retired {
+		err = errors.Join(err, l.Close())
+	}
+	return err
 }

@@ -74,7 +74,7 @@ func newEngineSet(cfg *Config, opts *native.Options) role {
 		return role{}
 	}
 	cfg.Driver = l.Driver
-	set := &engineSet{layer: l, limit: 1, shards: 1}
+	set := &engineSet{layer: l, limit: 1, shards: 1, moves: moveTable{byAddr: make(map[netip.AddrPort]move)}}
 	sockets, onSockets := cfg.Driver.(udpx.Sockets)
 	if cfg.Driver != nil && !onSockets || cfg.ManualProgress {
 		return role{set: set}
@@ -251,7 +251,12 @@ func (e *Endpoint) engineOf(h av.Addr) *Endpoint {
 	if other, ok := e.set.byHandle.Load(h); ok {
 		return other.(*Endpoint)
 	}
-	return e.set.homeOfHandle(h)
+	if e.set.moves.any.Load() {
+		if entry, ok := e.peers.vector.Lookup(uint64(h.WithContext(0))); ok && !entry.Stranger {
+			return e.set.restartDialer(e.set.moves.dialerFor(entry.Addr))
+		}
+	}
+	return e.front
 }
 
 // sessionsElsewhere returns how many sessions the other engines count against MaxPeers.

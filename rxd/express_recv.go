@@ -86,7 +86,7 @@ func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
 	return n
 }
 
-// DeliverRun implements channel.MessageHandler.
+// DeliverRun implements channel.Handler.
 func (s *session) DeliverRun(run *channel.Run) int {
 	v := envelope{size: uint64(run.Size), flags: Recv}
 	if run.Tagged {

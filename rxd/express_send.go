@@ -30,18 +30,8 @@ type expressSend struct {
 type expressSender struct {
 	conn     channel.Express // nil if the session takes none
 	sends    container.Ring[expressSend]
-	promoted container.Ring[promotedSend] // these are older than all of sends
-	inActive container.Node[session]      // in Endpoint.expressing while sends has any
-}
-
-type promotedSend struct {
-	pos     uint64
-	request *outbound
-}
-
-func (x *expressSender) trim() {
-	x.sends.Trim()
-	x.promoted.Trim()
+	promoted channel.List            // These are older than all of sends, and each has its pos in Pos.
+	inActive container.Node[session] // in Endpoint.expressing while sends has any
 }
 
 // The express path takes only what it is known to carry, so a new flag or field
@@ -69,7 +59,7 @@ func (e *Endpoint) isExpressSend(op *Op) bool {
 // postExpress accepts as many of the first operations as need no request.
 func (e *Endpoint) postExpress(ops []Op) (n int) {
 	switch op := &ops[0]; {
-	case e.life.phase != running || e.expressOff:
+	case e.phase != running || e.expressOff:
 	case op.Kind == OpRecv:
 		return e.postExpressReceives(ops)
 	case op.Kind == OpSend && len(op.Buf) <= channel.MaxExpress:
@@ -158,7 +148,7 @@ func (s *session) countAlike(ops []Op) (n int) {
 
 // injectExpress is postExpress for Inject, whose bytes must not escape.
 func (e *Endpoint) injectExpress(to av.Addr, b []byte) bool {
-	if len(b) > channel.MaxExpress || e.life.phase != running || e.expressOff {
+	if len(b) > channel.MaxExpress || e.phase != running || e.expressOff {
 		return false
 	}
 	s, _ := e.expressSession(to)
@@ -183,22 +173,19 @@ func (s *session) expressSendsAccepted(n int) {
 		return
 	}
 	e := s.e
-	if node := &s.express.inActive; !node.Listed() {
-		node.Owner = s
-		e.expressing.Insert(node, 0)
-	}
+	e.expressing.Add(&s.express.inActive, s)
 	s.address.pending += n
 	e.completions.submitted += n
 	e.dirty = true
 }
 
-// ExpressDone implements channel.SessionHandler.
+// ExpressDone implements channel.Handler.
 func (s *session) ExpressDone(pos uint64, err error, started bool) {
 	x := &s.express
-	for x.promoted.Len() > 0 && x.promoted.At(0).pos <= pos {
-		o := x.promoted.At(0).request
-		x.promoted.Pop()
-		o.session, o.op.Started = nil, started
+	for op := x.promoted.Front(); op != nil && op.Pos <= pos; op = x.promoted.Front() {
+		x.promoted.Remove(op)
+		o := op.Owner.(*outbound)
+		o.session, op.Started = nil, started
 		if o.pending {
 			o.complete(err)
 		}
@@ -233,7 +220,8 @@ func (e *Endpoint) promoteSends() {
 			o.flags, o.handle, o.context, o.destination = send.flags, send.handle, send.context, s.holdDestination(false)
 			o.kind, o.state, o.session = OpSend, appended, s
 			o.op.Kind, o.op.Len, o.op.Tag, o.op.Started = wire.Message, uint64(send.size), send.tag, true
-			*x.promoted.Push() = promotedSend{send.pos, o}
+			o.op.Pos = send.pos
+			x.promoted.Push(&o.op)
 		}
 		e.expressing.Remove(&x.inActive)
 	}

@@ -150,9 +150,7 @@ func (f *family) onClosed(a *attachment) {
 		a.e.set.familyByParentID.Delete(f.idHere)
 		a.e.set.familyByHandle.CompareAndDelete(av.Addr(f.handle.Load()), f)
 	case a.opened:
-		f.changeMembers(func(all []*attachment) []*attachment {
-			return slices.DeleteFunc(all, func(member *attachment) bool { return member == a })
-		})
+		f.changeMembers(func(all []*attachment) []*attachment { return without(all, a) })
 	default:
 		f.endOpening(false)
 	}

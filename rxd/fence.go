@@ -17,7 +17,7 @@ import (
 // A fenceTable has the failed fences whose entries may be unread.
 type fenceTable struct {
 	byPeer container.Map[dialKey, []failedFence] // A key outlasts the sessions with that peer.
-	unread container.Ring[fenceEntry]            // in the order of the queue
+	unread container.Ring[failedFence]           // in the order of the queue
 
 	// While a fence is being cancelled, the operations that fail behind it wait
 	// in withheld. They end after it, and after any other that Cancel is for.
@@ -25,13 +25,9 @@ type fenceTable struct {
 	withheld    []*outbound
 }
 
-type fenceEntry struct {
-	peer dialKey
-	nth  uint64 // counts the entries of TxCQ from 1
-}
-
 type failedFence struct {
-	nthEntry uint64
+	peer     dialKey
+	nthEntry uint64            // counts the entries of TxCQ from 1
 	counter  *progress.Counter // may be nil
 	nthError uint64            // of the counter
 }
@@ -41,12 +37,12 @@ func (o *outbound) noteFailedFence() {
 	e, peer := o.e, o.key()
 	t := &e.fences
 	e.forgetReadFences()
-	f := failedFence{nthEntry: e.completions.tx.made, counter: (*progress.Counter)(o.counter)}
+	f := failedFence{peer: peer, nthEntry: e.completions.tx.made, counter: (*progress.Counter)(o.counter)}
 	if f.counter != nil {
 		f.nthError = f.counter.Errors()
 	}
 	t.byPeer.Set(peer, append(t.byPeer.Get(peer), f))
-	*t.unread.Push() = fenceEntry{peer, f.nthEntry}
+	*t.unread.Push() = f
 }
 
 // fenceError returns the error for an ordered operation that starts now, to an
@@ -66,7 +62,7 @@ var errUnreadFailure = fmt.Errorf("%w, and its entry has not been read", channel
 
 func (e *Endpoint) forgetReadFences() {
 	unread := &e.fences.unread
-	for read := e.completions.tx.tally.Read(); unread.Len() > 0 && unread.At(0).nth <= read; unread.Pop() {
+	for read := e.completions.tx.tally.Read(); unread.Len() > 0 && unread.At(0).nthEntry <= read; unread.Pop() {
 		e.unreportedFences(unread.At(0).peer)
 	}
 }

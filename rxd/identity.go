@@ -79,8 +79,9 @@ func (a *address) addSession(s *session) {
 	a.sessions = append(a.sessions, s)
 }
 
-func (a *address) removeSession(s *session) {
-	a.sessions = slices.DeleteFunc(a.sessions, func(other *session) bool { return other == s })
+// without removes x from a list, in place.
+func without[T comparable](list []T, x T) []T {
+	return slices.DeleteFunc(list, func(other T) bool { return other == x })
 }
 
 // addresses returns all that s holds.
@@ -99,7 +100,7 @@ func (s *session) location() channel.Address {
 	return channel.Address{AddrPort: s.from, Context: s.address.Context}
 }
 
-// Moved implements channel.SessionHandler.
+// Moved implements channel.Handler.
 func (s *session) Moved(to netip.AddrPort) {
 	t := &s.e.peers
 	s.checkHandle()
@@ -121,8 +122,8 @@ func (s *session) Moved(to netip.AddrPort) {
 // occupy gives s the address that it has moved to.
 func (t *peerTable) occupy(s *session) {
 	a := t.byAddr.Get(s.location())
-	switch {
-	case !s.isExpectedAt(s.location()):
+	switch names := t.namesAt(s.location()); {
+	case len(names) > 0 && !slices.ContainsFunc(names, s.hasProved):
 		return // The application expects another certificate there.
 	case a == nil:
 	case slices.Contains(a.sessions, s):
@@ -146,7 +147,7 @@ func (t *peerTable) dropUnnamedAddresses(s *session) {
 		if a.AddrPort == s.from || t.isInserted(a) {
 			return false
 		}
-		a.removeSession(s)
+		a.sessions = without(a.sessions, s)
 		t.releaseAddress(a)
 		return true
 	})
@@ -177,11 +178,8 @@ func (t *peerTable) retire(a *address) {
 			h = uint64(s.currentHandle().WithContext(0))
 		}
 		left := t.spelledByVector(a.AddrPort)
-		t.vector.Follow(h, left, s.from)
-		for other, name := range t.namesAt(a.Address) {
-			if s.hasProved(name) {
-				t.vector.Follow(uint64(other.WithContext(0)), left, s.from)
-			}
+		for _, h := range append([]uint64{h}, s.provedHandles(a.Address)...) {
+			t.vector.Follow(h, left, s.from)
 		}
 	}
 	a.retired = true
@@ -209,7 +207,7 @@ func (e *Endpoint) disownStrangers(a *address) {
 	})
 }
 
-// Joined implements channel.SessionHandler.
+// Joined implements channel.Handler.
 func (s *session) Joined(other channel.Handler) {
 	if p := other.(*session).peer; p != s.peer {
 		s.e.regroup(p, s.peer, slices.Clone(p.addresses), func(*session) bool { return true })

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -13,23 +14,15 @@ import (
 // queues, other contexts and offloaded jobs.
 type inbox struct {
 	pending atomic.Bool
-	// draining says that the poll is taking the packets. The endpoint's lock guards it.
+	// draining says that the poll is taking a forwarded packet. The endpoint's lock guards it.
 	draining bool
 
-	mu      sync.Mutex
-	packets []udpx.Packet
-	calls   []func(now clock.Instant)
+	mu    sync.Mutex
+	calls []func(now clock.Instant)
 }
 
-// maxForwarded bounds the packets in an inbox. More are dropped, like any loss.
-const maxForwarded = 1024
-
-// backlog returns how many calls wait for a poll.
-func (in *inbox) backlog() int {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	return len(in.calls)
-}
+// maxFromNetwork bounds the packets and ICMP errors in an inbox. More are dropped, as the network may drop any.
+const maxFromNetwork = 1024
 
 // poke has the endpoint look at its inbox and its tallies.
 func (e *Endpoint) poke() {
@@ -37,19 +30,24 @@ func (e *Endpoint) poke() {
 	e.engine.Notify()
 }
 
-// forward passes on a datagram that a NIC joined to another context's train.
-func (g *group) forward(to uint8, p udpx.Packet) {
-	if e := g.contexts[to].Load(); e != nil {
-		e.takeForwarded(p)
-	}
+// takeForwarded takes a datagram that has come to another context or shard. e may be nil.
+func (e *Endpoint) takeForwarded(p udpx.Packet) {
+	p.Data = bytes.Clone(p.Data)
+	e.callIfRoom(func(now clock.Instant) {
+		e.inbox.draining = true
+		e.wire.Receive(now, &p)
+		e.inbox.draining = false
+	})
 }
 
-// takeForwarded takes a datagram that has come to another context or shard.
-func (e *Endpoint) takeForwarded(p udpx.Packet) {
+// callIfRoom is callInPoll for what the network causes. e may be nil.
+func (e *Endpoint) callIfRoom(f func(now clock.Instant)) {
+	if e == nil {
+		return
+	}
 	e.inbox.mu.Lock()
-	if len(e.inbox.packets) < maxForwarded {
-		p.Data = bytes.Clone(p.Data)
-		e.inbox.packets = append(e.inbox.packets, p)
+	if len(e.inbox.calls) < maxFromNetwork {
+		e.inbox.calls = append(e.inbox.calls, f)
 	}
 	e.inbox.mu.Unlock()
 	e.poke()
@@ -80,16 +78,67 @@ func (e *Endpoint) drainInbox(now clock.Instant) {
 	in := &e.inbox
 	in.pending.Store(false)
 	in.mu.Lock()
-	packets, calls := in.packets, in.calls
-	in.packets, in.calls = nil, nil
+	calls := in.calls
+	in.calls = nil
 	in.mu.Unlock()
-	in.draining = true
-	for i := range packets {
-		e.channels.wire.Receive(now, &packets[i])
-	}
-	in.draining = false
 	for _, f := range calls {
 		f(now)
 	}
 	e.completions.remote.settleRead()
+}
+
+// onICMP takes an error from inside the link. Contexts share a port, so the kernel
+// may have told another than the one that sent the packet.
+func (e *Endpoint) onICMP(said udpx.ICMPError, quote []byte) {
+	sender := e
+	var h wire.Header
+	if h.Parse(quote) == nil && int(h.From) < len(e.group.contexts) {
+		sender = e.group.contexts[h.From].Load()
+	}
+	quote = bytes.Clone(quote)
+	tell := func(to *Endpoint) {
+		to.callIfRoom(func(now clock.Instant) { to.wire.Complained(now, &said, quote) })
+	}
+	tell(sender)
+	e.eachOtherShard(tell) // A packet does not say which shard has sent it.
+}
+
+// An eventQueue calls Config.OnPeer outside the endpoint's lock.
+type eventQueue struct {
+	onPeer func(PeerEvent) // may be nil
+
+	mu     sync.Mutex
+	events []PeerEvent // The first is being told, if there is any.
+}
+
+func (q *eventQueue) emit(event PeerEvent) {
+	if q.onPeer == nil {
+		return
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.events = append(q.events, event)
+	if len(q.events) == 1 {
+		go q.run()
+	}
+}
+
+func (q *eventQueue) run() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for ; len(q.events) > 0; q.events = q.events[1:] {
+		event := q.events[0]
+		q.mu.Unlock()
+		q.onPeer(event)
+		q.mu.Lock()
+	}
+	q.events = nil
+}
+
+// backlog returns the events beyond a few. They count against MaxPeers so that
+// peers cannot grow it without bound while OnPeer is slow.
+func (q *eventQueue) backlog() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return max(0, len(q.events)-1024)
 }

@@ -6,6 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
+
+	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
 // A phase is how far an endpoint has got toward closing. It only ever grows.
@@ -17,19 +21,6 @@ const (
 	goodbye        // Shutdown is ending the sessions, so nothing may start
 	closed
 )
-
-// A lifecycle is an endpoint's phase, and the reason for it.
-type lifecycle struct {
-	phase phase
-	cause error // what operations fail with; nil while running
-}
-
-// advance moves on to p, unless the endpoint is already that far.
-func (l *lifecycle) advance(p phase, cause error) {
-	if p > l.phase {
-		l.phase, l.cause = p, cause
-	}
-}
 
 // Shutdown refuses new operations, waits for those accepted to end, says
 // goodbye to each peer and closes the endpoint. Receives that have not matched
@@ -49,8 +40,10 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 
 func (e *Endpoint) shutdown(ctx context.Context) error {
 	e.engine.Lock()
-	e.life.advance(draining, net.ErrClosed)
-	e.refuseStranded()
+	e.phase = max(e.phase, draining)
+	for _, m := range e.inbound.unreceived() {
+		m.refuseIfStranded()
+	}
 	e.dirty = true
 	e.unlock()
 	err := e.await(ctx, func() bool {
@@ -58,24 +51,23 @@ func (e *Endpoint) shutdown(ctx context.Context) error {
 	})
 	if err == nil {
 		e.engine.Lock()
-		if e.life.phase != closed {
-			e.life.advance(goodbye, net.ErrClosed)
-			e.channels.loop.Close(net.ErrClosed) // It has nobody to say goodbye to.
-			e.channels.wire.Shutdown()
+		if e.phase != closed {
+			e.phase = goodbye
+			e.loop.Close(net.ErrClosed) // It has nobody to say goodbye to.
+			e.wire.Shutdown()
 			e.dirty = true
 		}
 		e.unlock()
 		err = e.await(ctx, func() bool { return e.peers.live == 0 })
 	}
-	if closeErr := e.closeKeepingMessages(); err == nil {
-		err = closeErr
-	}
+	closeErr := e.closeKeepingMessages()
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	if n := e.inbound.countWhole(); n > 0 {
-		return errors.Join(err, fmt.Errorf("rxd: shutdown: %w: it holds %d, whose sends have succeeded", ErrUnreceived, n))
+	whole := slices.DeleteFunc(e.inbound.unreceived(), func(m *message) bool { return m.state != buffered })
+	if len(whole) > 0 {
+		return errors.Join(cmp.Or(err, closeErr), fmt.Errorf("rxd: shutdown: %w: it holds %d, whose sends have succeeded", ErrUnreceived, len(whole)))
 	}
-	return err
+	return cmp.Or(err, closeErr)
 }
 
 // Close closes the endpoint at once. Pending operations fail with
@@ -105,17 +97,17 @@ func (e *Endpoint) closeKeepingMessages() error {
 
 // stop ends all work for good.
 func (e *Endpoint) stop(err error) {
-	if e.life.phase == closed {
+	if e.phase == closed {
 		return
 	}
-	e.life.advance(closed, err)
+	e.phase, e.cause = closed, err
 	e.group.contexts[e.context].Store(nil)
-	e.channels.close(e.engine.Now(), err)
+	e.closeChannels(e.engine.Now(), err)
 	e.link.flush()
 	e.promoteAllReceives()
 	for _, o := range e.operations.all {
 		if o.pending {
-			o.request.cancel(err)
+			o.cancel(err)
 		}
 	}
 	e.publish()
@@ -126,4 +118,58 @@ func (e *Endpoint) stop(err error) {
 	e.completions.tx.batch.Queue.Unbind(&e.engine)
 	e.completions.rx.batch.Queue.Unbind(&e.engine)
 	e.completions.rx.batch.Source = nil // A receive may yet make an entry, but there is nothing to poll.
+}
+
+// Once Shutdown has begun, a receive is accepted only for a message that is here
+// whole. A sender that waits for a receive might wait for ever, so its message is
+// refused. A message whose sender has seen success stays until Close.
+
+// holdsMessageFor reports whether op is a receive whose message is here whole.
+func (e *Endpoint) holdsMessageFor(op *Op) bool {
+	if op.Kind != OpRecv {
+		return false
+	}
+	if op.Flags&(Peek|Claim) == Claim {
+		m := e.inbound.claimed.Get(op.ID)
+		return m != nil && m.state == buffered
+	}
+	var source *match.Source[receive, message]
+	if op.Peer != av.Any {
+		d, err := e.resolve(op.Peer)
+		if err != nil {
+			return false
+		}
+		defer e.peers.releaseAddress(d.address)
+		if e.phase == closed && d.address.unproved(d.name) != nil {
+			return false // No poll is left to end the check of its name.
+		}
+		source = &d.address.peer.source
+	}
+	m := e.inbound.matcher.MessageFor(source, patternOf(op))
+	return m != nil && m.state == buffered
+}
+
+// unreceived returns the messages that wait or that a Peek has reserved, oldest first.
+func (in *inbound) unreceived() []*message {
+	all := slices.AppendSeq(in.matcher.Messages(), in.claimed.Values())
+	slices.SortFunc(all, func(a, b *message) int { return cmp.Compare(a.seq, b.seq) })
+	return all
+}
+
+// refuseIfStranded takes a message that has no receive, and reports whether it has ended.
+// An eager message must first arrive whole, and libfabric's wire has no refusal.
+func (m *message) refuseIfStranded() (refused bool) {
+	e := m.session.e
+	arriving := m.eager && m.state != buffered
+	if e.phase == running || e.cfg.Wire != Native || !m.ticket.Reply || m.state == lost || arriving {
+		return false
+	}
+	if m.claimed {
+		e.inbound.claimed.Delete(m.claimID)
+	} else if m.match.Queued() {
+		m.dequeue()
+	}
+	m.state, m.claimed = lost, false
+	m.Finish(false)
+	return true
 }

@@ -1,7 +1,6 @@
 package rxd
 
 import (
-	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -100,11 +99,6 @@ func (m *message) drop() {
 	m.recycle()
 }
 
-func (m *message) describe(entry *cq.Entry) {
-	m.session.checkHandle()
-	m.session.describeInbound(entry, &m.envelope)
-}
-
 // enqueue has m wait. It may be matched or refused, and so have ended, before that returns.
 func (m *message) enqueue() {
 	refused := m.refuseIfStranded()
@@ -149,7 +143,7 @@ func (m *message) matchOrQueue() {
 	}
 }
 
-// DeliverWhole implements channel.MessageHandler.
+// DeliverWhole implements channel.Handler.
 func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 	v := envelopeOf(op)
 	if tagged := v.flags&Tagged != 0; s.e.inbound.expressRing(tagged).Len() > 0 {
@@ -170,7 +164,7 @@ func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 	m.enqueue()
 }
 
-// BeginEager implements channel.MessageHandler.
+// BeginEager implements channel.Handler.
 func (s *session) BeginEager(op *wire.Op, t channel.Ticket) channel.Sink {
 	m := s.newMessage(envelopeOf(op), t, buffering)
 	r := m.findReceive()
@@ -189,7 +183,7 @@ func (s *session) BeginEager(op *wire.Op, t channel.Ticket) channel.Sink {
 	return m
 }
 
-// Announce implements channel.MessageHandler.
+// Announce implements channel.Handler.
 func (s *session) Announce(op *wire.Op, t channel.Ticket) channel.Sink {
 	m := s.newMessage(envelopeOf(op), t, announced)
 	m.matchOrQueue()

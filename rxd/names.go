@@ -4,13 +4,14 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"iter"
 	"slices"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/addrtab"
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
@@ -58,39 +59,28 @@ func (t *peerTable) expectedName(entry addrtab.Entry) string {
 	return t.policy.Name(entry.Name, entry.Addr.Addr())
 }
 
-// namesAt yields the handles that were inserted for an address, with their expected names.
-func (t *peerTable) namesAt(addr channel.Address) iter.Seq2[av.Addr, string] {
-	return func(yield func(av.Addr, string) bool) {
-		if t.policy == nil {
-			return
-		}
-		for _, h := range t.vector.AllInserted(t.spelledByVector(addr.AddrPort)) {
-			entry, ok := t.vector.Lookup(h)
-			if ok && !yield(av.Addr(h).WithContext(addr.Context), t.expectedName(entry)) {
-				return
-			}
+// namesAt returns the expected names of the handles that were inserted for an address. Without TLS there are none.
+func (t *peerTable) namesAt(addr channel.Address) (names []string) {
+	if t.policy == nil {
+		return nil
+	}
+	for _, h := range t.vector.AllInserted(t.spelledByVector(addr.AddrPort)) {
+		if entry, ok := t.vector.Lookup(h); ok {
+			names = append(names, t.expectedName(entry))
 		}
 	}
+	return names
 }
 
-// isExpectedAt reports whether s's peer may have an address: it has proved a name
-// under which that was inserted, or there is none.
-func (s *session) isExpectedAt(addr channel.Address) bool {
-	expected := true
-	for _, name := range s.e.peers.namesAt(addr) {
-		if s.hasProved(name) {
-			return true
+// provedHandles returns the handles of an address whose names s's peer has proved with a certificate.
+func (s *session) provedHandles(addr channel.Address) (proved []uint64) {
+	t := &s.e.peers
+	for _, h := range t.vector.AllInserted(t.spelledByVector(addr.AddrPort)) {
+		if entry, ok := t.vector.Lookup(h); ok && t.policy != nil && s.hasProved(t.expectedName(entry)) {
+			proved = append(proved, h)
 		}
-		expected = false
 	}
-	return expected
-}
-
-// certifyDialled has a session that we dial open only if its peer has a name.
-func (s *session) certifyDialled(name string) {
-	if s.cert.conn != nil {
-		s.pass(name)
-	}
+	return proved
 }
 
 // certifyOpened takes the result of the handshake, and checks the other names.
@@ -141,7 +131,7 @@ func release(waiting []waitingOp, err error) {
 		switch {
 		case !w.isPending():
 		case err != nil:
-			w.request.cancel(err)
+			w.cancel(err)
 		default:
 			w.resume()
 		}
@@ -231,7 +221,7 @@ func (s *session) reject() (outOfTheWay bool) {
 		s.e.peers.refreshHandle(s)
 	case s.stranger || len(s.address.sessions) > 0:
 		s.e.moveMessages(s.peer, new(peer), func(other *session) bool { return other == s })
-		s.address.removeEnded(s)
+		s.address.ended = without(s.address.ended, s)
 		return true
 	}
 	return false
@@ -272,10 +262,6 @@ func (a *address) unproved(name string) *session {
 	return nil
 }
 
-func (a *address) removeEnded(s *session) {
-	a.ended = slices.DeleteFunc(a.ended, func(other *session) bool { return other == s })
-}
-
 // recheckReceives keeps the receives that are posted for s's address from its
 // messages until it has proved their names.
 func (s *session) recheckReceives() {
@@ -289,6 +275,104 @@ func (s *session) recheckReceives() {
 		if r.state == posted && r.address == s.address && !s.hasProved(r.name) {
 			r.unpost()
 			r.matchOrPost()
+		}
+	}
+}
+
+// PeerTLS describes the handshake in which a peer proved its certificate. With
+// the Session of an entry, it says who sent that message. With any other handle it
+// describes the latest session. The result is shared, and must not be changed.
+//
+// It still answers for a session that has ended: while any of its messages waits,
+// and, unless Disconnect ended it, until 1024 more have ended. It reports false without
+// Config.TLS, before a session has opened, and for the endpoint's own address.
+func (e *Endpoint) PeerTLS(peer av.Addr) (tls.ConnectionState, bool) {
+	if e.peers.policy == nil {
+		return tls.ConnectionState{}, false
+	}
+	for _, e := range append([]*Endpoint{e.engineOf(peer)}, e.allEngines()...) {
+		e.engine.Lock()
+		state := e.findTLS(peer)
+		e.engine.Unlock()
+		if state != nil {
+			return *state, true
+		}
+	}
+	return tls.ConnectionState{}, false
+}
+
+func (e *Endpoint) findTLS(h av.Addr) *tls.ConnectionState {
+	if s := e.peers.sessionNamed(h); s != nil && s.cert.state != nil {
+		return s.cert.state
+	}
+	if d, err := e.resolve(h); err == nil {
+		defer e.peers.releaseAddress(d.address)
+		for _, s := range d.address.sessions {
+			if s.cert.state != nil && s.hasProved(d.name) {
+				return s.cert.state
+			}
+		}
+	}
+	return e.peers.certificates.byHandle.Get(h)
+}
+
+// disownEntry gives the entry of a message from s the session's own handle as its
+// Peer, if s has ended and the handle in the entry now stands for somebody else.
+func (s *session) disownEntry(entry *cq.Entry) {
+	if s.err == nil || s.cert.state == nil {
+		return
+	}
+	if latest := s.e.findTLS(entry.Peer); latest != nil && !tlsauth.SameHolder(latest, s.cert.state) {
+		entry.Peer = s.id
+	}
+}
+
+// A certificateTable finds certificates by the handles of sessions. It keeps those of
+// ended ones, because a client often closes before the server has looked at its last message.
+type certificateTable struct {
+	byHandle container.Map[av.Addr, *tls.ConnectionState]
+	drained  container.Ring[*departure] // ended sessions with no message left, oldest first
+}
+
+// A departure lists the handles that stood for a session when it ended.
+type departure struct {
+	handles []av.Addr
+	state   *tls.ConnectionState
+}
+
+const maxDrained = 1024
+
+// onEnded has all of s's handles answer with its certificate.
+func (t *certificateTable) onEnded(s *session) {
+	if s.cert.state == nil {
+		return
+	}
+	handles := []av.Addr{s.id, s.handle}
+	for _, h := range s.provedHandles(s.name()) {
+		handles = append(handles, av.Addr(h).WithContext(s.address.Context))
+	}
+	s.cert.ended = &departure{handles, s.cert.state}
+	for _, h := range handles {
+		t.byHandle.Set(h, s.cert.state)
+	}
+}
+
+// onDrained follows the receipt of an ended session's last message.
+func (t *certificateTable) onDrained(s *session) {
+	if s.cert.state == nil {
+		return
+	}
+	*t.drained.Push() = s.cert.ended
+	if t.drained.Len() > maxDrained {
+		t.remove(*t.drained.At(0))
+		t.drained.Pop()
+	}
+}
+
+func (t *certificateTable) remove(gone *departure) {
+	for _, h := range gone.handles {
+		if t.byHandle.Get(h) == gone.state {
+			t.byHandle.Delete(h)
 		}
 	}
 }

@@ -27,7 +27,7 @@ var kindNames = [...]string{"", "OpSend", "OpRecv", "OpWrite", "OpRead", "OpAtom
 func (k Kind) String() string { return enumName(kindNames[:], "Kind", k) }
 
 func enumName[T ~uint8](names []string, typ string, v T) string {
-	if v > 0 && int(v) < len(names) {
+	if int(v) < len(names) && names[v] != "" {
 		return names[v]
 	}
 	return fmt.Sprintf("%s(%d)", typ, uint8(v))
@@ -125,71 +125,3 @@ type Span struct {
 	Key, Offset uint64
 	Len         int
 }
-
-// An AtomicOp is what an atomic does to each element. Zero is invalid.
-type AtomicOp uint8
-
-// These are for OpAtomic and OpFetch. The logical ones store 0 or 1, the
-// bitwise ones take integers, and complex numbers have no order.
-const (
-	AtomicMin AtomicOp = 1 + iota
-	AtomicMax
-	AtomicSum
-	AtomicProd
-	AtomicLogicalOr
-	AtomicLogicalAnd
-	AtomicOr
-	AtomicAnd
-	AtomicLogicalXor
-	AtomicXor
-	AtomicRead // OpFetch only; takes no operands
-	AtomicWrite
-)
-
-// These are for OpCompare. All but the last store the operand if the value to
-// compare stands in that relation to the element.
-const (
-	AtomicSwapEq AtomicOp = AtomicWrite + 1 + iota
-	AtomicSwapNe
-	AtomicSwapLe
-	AtomicSwapLt
-	AtomicSwapGe
-	AtomicSwapGt
-	AtomicSwapMask // stores the operand's bits where the value to compare has ones
-)
-
-var atomicOpNames = [...]string{
-	"", "AtomicMin", "AtomicMax", "AtomicSum", "AtomicProd", "AtomicLogicalOr", "AtomicLogicalAnd",
-	"AtomicOr", "AtomicAnd", "AtomicLogicalXor", "AtomicXor", "AtomicRead", "AtomicWrite",
-	"AtomicSwapEq", "AtomicSwapNe", "AtomicSwapLe", "AtomicSwapLt", "AtomicSwapGe", "AtomicSwapGt", "AtomicSwapMask",
-}
-
-// String returns the constant's name.
-func (op AtomicOp) String() string { return enumName(atomicOpNames[:], "AtomicOp", op) }
-
-// A Datatype is the type of an atomic's elements. Zero is invalid.
-type Datatype uint8
-
-// The datatypes.
-const (
-	Int8 Datatype = 1 + iota
-	Uint8
-	Int16
-	Uint16
-	Int32
-	Uint32
-	Int64
-	Uint64
-	Float32
-	Float64
-	Complex64
-	Complex128
-)
-
-var datatypeNames = [...]string{
-	"", "Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64",
-	"Float32", "Float64", "Complex64", "Complex128",
-}
-
-// String returns the constant's name.
-func (t Datatype) String() string { return enumName(datatypeNames[:], "Datatype", t) }

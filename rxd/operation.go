@@ -12,7 +12,6 @@ import (
 // A request is an accepted operation that does not take the express path. It is
 // an *outbound or a *receive.
 type request interface {
-	common() *operation
 	// start sets it going.
 	start()
 	// cancel ends it with err while it is pending, and frees its buffers.
@@ -36,10 +35,8 @@ type operation struct {
 	destination
 
 	inByID  container.Entry[operation]
-	request request // the one that embeds it
+	request // the one that embeds it
 }
-
-func (o *operation) common() *operation { return o }
 
 // An operationTable owns every request ever made, which is at most as many as
 // were pending at once.
@@ -63,7 +60,7 @@ func (t *operationTable) newOutbound(e *Endpoint, id uint64) (o *outbound) {
 	} else {
 		o = new(outbound)
 		o.op.Owner = o
-		t.adopt(e, o)
+		t.adopt(e, &o.operation, o)
 	}
 	t.begin(&o.operation, id)
 	return o
@@ -76,14 +73,13 @@ func (t *operationTable) newReceive(e *Endpoint, id uint64) (r *receive) {
 		r = new(receive)
 		r.match.Init(r)
 		r.inNamed.Owner = r
-		t.adopt(e, r)
+		t.adopt(e, &r.operation, r)
 	}
 	t.begin(&r.operation, id)
 	return r
 }
 
-func (t *operationTable) adopt(e *Endpoint, r request) {
-	o := r.common()
+func (t *operationTable) adopt(e *Endpoint, o *operation, r request) {
 	o.e, o.request = e, r
 	o.inByID.Init(o)
 	t.all = append(t.all, o)

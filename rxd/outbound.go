@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/rxd/internal/atomics"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 )
 
@@ -94,7 +93,7 @@ func (o *outbound) copyBuffers(op *Op, size int) {
 func (o *outbound) describeAtomic(op *Op, size int) {
 	c := &o.op
 	c.Datatype, c.AtomicOp = uint8(op.Datatype-1), uint8(op.AtomicOp-1)
-	operands := int(atomics.Op(c.AtomicOp).OperandLen(c.Len))
+	operands := int(op.AtomicOp.operandLen(c.Len))
 	o.scalar = op.scalar()
 	if !o.scalar {
 		o.copyBuffers(op, operands)
@@ -156,7 +155,7 @@ func (o *outbound) cancel(err error) {
 	}
 }
 
-// OpDone implements channel.SessionHandler.
+// OpDone implements channel.Handler.
 func (s *session) OpDone(op *channel.Op, err error) {
 	o := op.Owner.(*outbound)
 	o.session = nil

@@ -20,7 +20,7 @@ func (e *Endpoint) Post(ops ...Op) (n int, err error) {
 		if n == len(ops) {
 			break
 		}
-		var r request
+		var r *operation
 		r, err = e.accept(&ops[n], nil)
 		if err != nil {
 			break
@@ -62,18 +62,18 @@ func (e *Endpoint) PostAfter(c *cq.Counter, threshold uint64, ops ...Op) (n int,
 	e.engine.Lock()
 	defer e.unlock()
 	for ; n < len(ops); n++ {
-		if e.life.phase != running { // A receive might be accepted, and its trigger would never fire.
-			return n, fmt.Errorf("rxd: %v: %w", ops[n].Kind, e.life.cause)
+		if e.phase != running { // A receive might be accepted, and its trigger would never fire.
+			return n, fmt.Errorf("rxd: %v: %w", ops[n].Kind, e.cause)
 		}
-		r, err := e.accept(&ops[n], nil)
+		o, err := e.accept(&ops[n], nil)
 		if err != nil {
 			return n, err
 		}
-		o, t := r.common(), &trigger{counter: (*progress.Counter)(c)}
+		t := &trigger{counter: (*progress.Counter)(c)}
 		start := func(clock.Instant) {
 			if o.trigger == t { // otherwise it has been cancelled since
 				o.trigger = nil
-				r.start()
+				o.start()
 			}
 		}
 		t.Threshold, t.Fire = threshold, func() { e.callInPoll(start) }
@@ -92,12 +92,7 @@ func (e *Endpoint) Inject(to av.Addr, b []byte) error {
 		return fmt.Errorf("rxd: inject: %w: it takes %d bytes, not %d", ErrTooLarge, maxInject, len(b))
 	}
 	e.engine.Lock()
-	err := e.inject(to, b)
-	e.unlock()
-	return err
-}
-
-func (e *Endpoint) inject(to av.Addr, b []byte) error {
+	defer e.unlock()
 	if e.injectExpress(to, b) {
 		return nil
 	}
@@ -106,7 +101,7 @@ func (e *Endpoint) inject(to av.Addr, b []byte) error {
 	if err != nil {
 		return err
 	}
-	o := r.(*outbound)
+	o := r.request.(*outbound)
 	o.copied = e.bytes.Get(len(b))
 	copy(o.copied, b)
 	o.op.Src.One, o.op.Len = o.copied, uint64(len(b))
@@ -126,7 +121,7 @@ func (e *Endpoint) Cancel(id uint64) (n int) {
 	e.promoteSends()
 	e.promoteAllReceives()
 	for o := e.operations.oldestWithID(id); o != nil; o = e.operations.oldestWithID(id) {
-		o.request.cancel(ErrCanceled)
+		o.cancel(ErrCanceled)
 		n++
 	}
 	e.failWithheld()
@@ -135,7 +130,7 @@ func (e *Endpoint) Cancel(id uint64) (n int) {
 
 // accept turns op into a request that has not started, or says why not. If w is
 // not nil it takes the entry, and the request needs no room.
-func (e *Endpoint) accept(op *Op, w *waiter) (request, error) {
+func (e *Endpoint) accept(op *Op, w *waiter) (*operation, error) {
 	r, err := e.newRequest(op, w)
 	if err != nil && err != ErrAgain { //nolint:errorlint // never wrapped, so that callers can compare it cheaply
 		err = fmt.Errorf("rxd: %v: %w", op.Kind, err)
@@ -143,9 +138,9 @@ func (e *Endpoint) accept(op *Op, w *waiter) (request, error) {
 	return r, err
 }
 
-func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
-	if e.life.phase != running && !e.holdsMessageFor(op) {
-		return nil, e.life.cause
+func (e *Endpoint) newRequest(op *Op, w *waiter) (*operation, error) {
+	if e.phase != running && !e.holdsMessageFor(op) {
+		return nil, e.cause
 	}
 	size, err := e.check(op)
 	if err != nil {
@@ -170,11 +165,11 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
 		r.describe(op)
 		r.bind(op, to, w)
 		e.completions.receives += r.depth()
-		return r, nil
+		return &r.operation, nil
 	}
 	o := e.operations.newOutbound(e, op.ID)
 	o.describe(op, size)
-	if err := e.channels.wire.Check(to.address.Address, &o.op.Op); err != nil {
+	if err := e.wire.Check(to.address.Address, &o.op.Op); err != nil {
 		e.peers.releaseAddress(to.address)
 		e.operations.end(&o.operation)
 		o.recycle()
@@ -182,7 +177,7 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (request, error) {
 	}
 	o.bind(op, to, w)
 	o.address.pending += o.depth()
-	return o, nil
+	return &o.operation, nil
 }
 
 // bind notes whom o is for, and who hears of its end.

@@ -102,7 +102,7 @@ func (r *receive) matchOrPost() {
 		r.state = filling
 		r.assign(m)
 	}
-	if r.e.life.phase == closed && r.state == filling {
+	if r.e.phase == closed && r.state == filling {
 		r.retire() // It has taken what Shutdown left, and nothing more will come.
 		return
 	}

@@ -11,7 +11,6 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
-	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/progress"
 )
 
@@ -47,11 +46,6 @@ type Region struct {
 type regionCounter struct {
 	counter *cq.Counter
 	access  Access
-}
-
-type regionTable struct {
-	mu    sync.RWMutex
-	byKey container.Map[uint64, *Region]
 }
 
 // Register opens mem to peers under a random key. Every context of a scalable
@@ -140,21 +134,11 @@ func (e *Endpoint) register(mem []byte, access Access, key uint64, o owner) (*Re
 	if e.engine.Stopped() {
 		return nil, fmt.Errorf("rxd: register: %w", net.ErrClosed)
 	}
-	t := &e.group.regions
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.byKey.Get(key) != nil {
+	r := &Region{group: e.group, key: key, access: access, owner: o, size: uint64(len(mem)), mem: mem}
+	if _, taken := e.group.regions.LoadOrStore(key, r); taken {
 		return nil, fmt.Errorf("rxd: register key %#x: another region has that key", key)
 	}
-	r := &Region{group: e.group, key: key, access: access, owner: o, size: uint64(len(mem)), mem: mem}
-	t.byKey.Set(key, r)
 	return r, nil
-}
-
-func (t *regionTable) find(key uint64) *Region {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.byKey.Get(key)
 }
 
 // Key returns what a peer puts in Op.Key.
@@ -190,15 +174,11 @@ func (r *Region) SetCounter(c *cq.Counter, access Access) {
 // operations that were under way fail.
 func (r *Region) Close() error {
 	r.mu.Lock()
-	was := r.closed.Swap(true)
-	r.mem = nil
-	r.mu.Unlock()
-	if was {
+	defer r.mu.Unlock()
+	if r.closed.Swap(true) {
 		return fmt.Errorf("rxd: close region: %w", net.ErrClosed)
 	}
-	t := &r.group.regions
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.byKey.Delete(r.key)
+	r.mem = nil
+	r.group.regions.Delete(r.key)
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -47,7 +46,11 @@ func (set *engineSet) Vacate() error {
 func (set *engineSet) Occupy() (err error) {
 	for _, former := range set.front.allEngines()[1:] {
 		if !former.dialsOnly && former.shards == 0 && former.hasDrained() {
-			set.remove(former)
+			set.mu.Lock()
+			set.all.Store(new(without(slices.Clone(*set.all.Load()), former)))
+			set.mu.Unlock()
+			_ = former.Close() // It can get no session any more, and has nothing to lose.
+			set.front.ledger.retire(former)
 		}
 	}
 	set.mu.Lock()
@@ -64,15 +67,6 @@ func (e *Endpoint) hasDrained() bool {
 	return e.attached.kept != nil && e.peers.live == 0
 }
 
-// remove closes an engine that can get no session any more.
-func (set *engineSet) remove(e *Endpoint) {
-	set.mu.Lock()
-	set.all.Store(new(slices.DeleteFunc(slices.Clone(*set.all.Load()), func(other *Endpoint) bool { return other == e })))
-	set.mu.Unlock()
-	_ = e.Close() // It has nothing to lose.
-	set.front.ledger.retire(e)
-}
-
 // A vacater is a link that can leave its port to a successor, as that of udpx.Sockets can.
 type vacater interface {
 	Vacate(flows []udpx.Route) (release func(udpx.Route), err error)
@@ -82,8 +76,8 @@ type vacater interface {
 func (e *Endpoint) vacate() error {
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	if e.life.phase == closed {
-		return e.life.cause
+	if e.phase == closed {
+		return e.cause
 	}
 	var flows []udpx.Route
 	kept := make(map[udpx.Route]int)
@@ -167,9 +161,6 @@ func (t *moveTable) advance(addr netip.AddrPort) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	now := time.Now()
-	if t.byAddr == nil {
-		t.byAddr = make(map[netip.AddrPort]move)
-	}
 	maps.DeleteFunc(t.byAddr, func(_ netip.AddrPort, m move) bool { return now.After(m.until) })
 	t.byAddr[addr] = move{(t.byAddr[addr].dialer + 1) % restartPorts, now.Add(moveMemory)}
 	t.any.Store(true)
@@ -196,18 +187,6 @@ func (t *moveTable) dialerFor(addr netip.AddrPort) int {
 		return 0
 	}
 	return m.dialer
-}
-
-// homeOfHandle returns the engine that dials an inserted handle.
-func (set *engineSet) homeOfHandle(h av.Addr) *Endpoint {
-	if !set.moves.any.Load() {
-		return set.front
-	}
-	entry, ok := set.front.peers.vector.Lookup(uint64(h.WithContext(0)))
-	if !ok || entry.Stranger {
-		return set.front
-	}
-	return set.restartDialer(set.moves.dialerFor(entry.Addr))
 }
 
 // hasMoved reports whether the session leaves from another port than ours, which it could have used.

@@ -3,6 +3,7 @@ package rxd
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -50,9 +51,8 @@ type session struct {
 // newSession returns a session with no conn and no handle yet.
 func (e *Endpoint) newSession(a *address) *session {
 	s := &session{e: e, peer: a.peer, address: a, from: a.AddrPort, refs: 1}
-	s.inTable.Owner = s
 	a.addSession(s)
-	e.peers.sessions.Insert(&s.inTable, 0)
+	e.peers.sessions.Add(&s.inTable, s)
 	e.peers.live++
 	e.peers.counted++
 	return s
@@ -71,8 +71,8 @@ func (s *session) setConn(c channel.Conn, f *family) {
 // sessionFor returns the session that leads to d, and opens it if need be.
 func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 	switch {
-	case e.life.phase >= goodbye:
-		return nil, e.life.cause
+	case e.phase >= goodbye:
+		return nil, e.cause
 	case d.bound != nil:
 		return d.bound, d.bound.err
 	case len(d.address.sessions) > 0:
@@ -85,10 +85,10 @@ func (e *Endpoint) sessionFor(d *destination) (*session, error) {
 
 // dial opens a session whose peer must have a name. It is a member of f, unless that is nil.
 func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
-	own := e.channels.loop.Reaches(to.Address)
+	own := e.loop.Reaches(to.Address)
 	switch {
-	case e.life.phase >= goodbye:
-		return nil, e.life.cause
+	case e.phase >= goodbye:
+		return nil, e.cause
 	case !own && e.peers.counted+e.sessionsElsewhere() >= e.cfg.MaxPeers:
 		return nil, &channel.PeerError{
 			Err: ErrUnreachable, Peer: to.Address, Reason: fmt.Sprintf("this endpoint has reached its MaxPeers of %d", e.cfg.MaxPeers),
@@ -97,14 +97,16 @@ func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
 	s := e.newSession(to)
 	switch {
 	case own:
-		s.setConn(e.channels.loop.Dial(to.Address, s), f)
+		s.setConn(e.loop.Dial(to.Address, s), f)
 	case to.private:
-		s.setConn(e.channels.wire.(*native.Channel).DialPrivate(to.Address, s, f.nextMembership()), f)
+		s.setConn(e.wire.(*native.Channel).DialPrivate(to.Address, s, f.nextMembership()), f)
 	default:
-		s.setConn(e.channels.wire.Dial(to.Address, s), f)
+		s.setConn(e.wire.Dial(to.Address, s), f)
 	}
 	s.attachment.onDialled(dialKey{to.Address, name})
-	s.certifyDialled(name)
+	if s.cert.conn != nil {
+		s.pass(name) // The session opens only if its peer has that name.
+	}
 	e.peers.refreshHandle(s)
 	e.dirty = true
 	e.separate(s.address)
@@ -112,35 +114,34 @@ func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
 }
 
 // host is the Endpoint as its channels see it.
-type host Endpoint
+type host struct{ *Endpoint }
 
-func (h *host) full(from channel.Address) bool {
-	over := h.peers.counted + (*Endpoint)(h).sessionsElsewhere() + h.front.events.backlog() - h.cfg.MaxPeers
-	if a := h.peers.byAddr.Get(from); a != nil && a.occupied() {
+func (e host) full(from channel.Address) bool {
+	over := e.peers.counted + e.sessionsElsewhere() + e.front.events.backlog() - e.cfg.MaxPeers
+	if a := e.peers.byAddr.Get(from); a != nil && a.occupied() {
 		// A peer that restarts must get back in, although its old session still
 		// counts. So a replacement is refused only at twice the limit.
-		return over >= h.cfg.MaxPeers
+		return over >= e.cfg.MaxPeers
 	}
 	return over >= 0
 }
 
 // Admit implements channel.Host.
-func (h *host) Admit(from channel.Address) wire.Refusal {
+func (e host) Admit(from channel.Address) wire.Refusal {
 	switch {
-	case h.full(from):
+	case e.full(from):
 		return wire.RefusedFull
-	case h.cfg.Accept != nil && !h.cfg.Accept(from.AddrPort):
+	case e.cfg.Accept != nil && !e.cfg.Accept(from.AddrPort):
 		return wire.RefusedByPolicy
 	}
 	return wire.NotRefused
 }
 
 // Accept implements channel.Host.
-func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
-	if h.full(from) {
+func (e host) Accept(from channel.Address, c channel.Conn) channel.Handler {
+	if e.full(from) {
 		return nil
 	}
-	e := (*Endpoint)(h)
 	flows, reachable := e.keepFlows(c)
 	if !reachable {
 		return nil
@@ -167,7 +168,7 @@ func (h *host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 	return s
 }
 
-// Opened implements channel.SessionHandler.
+// Opened implements channel.Handler.
 func (s *session) Opened() {
 	s.certifyOpened()
 	s.checkInsertedNames()
@@ -182,17 +183,17 @@ func (s *session) open() {
 	s.emitPeerEvent(nil)
 }
 
-// Idle implements channel.SessionHandler.
+// Idle implements channel.Handler.
 func (s *session) Idle() {
-	s.express.trim()
+	s.express.sends.Trim()
 	s.peer.source.Trim()
 }
 
-// Closed implements channel.SessionHandler.
+// Closed implements channel.Handler.
 func (s *session) Closed(err error) {
 	e := s.e
 	if errors.Is(err, channel.ErrOwnAddress) {
-		e.channels.loop.Adopt(s.address.Address)
+		e.loop.Adopt(s.address.Address)
 	}
 	cause, superseded := err, errors.Is(err, channel.ErrSuperseded)
 	if superseded {
@@ -262,7 +263,7 @@ func (t *peerTable) remove(s *session) {
 	t.unlistHandle(s)
 	t.vector.Forget(uint64(s.handle.WithContext(0)))
 	for _, a := range s.addresses() {
-		a.removeSession(s)
+		a.sessions = without(a.sessions, s)
 		for _, other := range a.sessions {
 			t.refreshHandle(other)
 		}
@@ -301,9 +302,68 @@ func (s *session) unref() {
 	if s.refs == 0 {
 		s.e.peers.counted--
 		s.e.peers.certificates.onDrained(s)
-		s.address.removeEnded(s)
+		s.address.ended = without(s.address.ended, s)
 		for _, a := range s.addresses() {
 			s.e.peers.releaseAddress(a)
 		}
+	}
+}
+
+// Disconnect ends the session with a peer now, and any other that is known to lead
+// to the same endpoint. Once it returns, nothing more that the peer sends takes
+// effect, and what was pending on either side fails with ErrUnreachable. Messages
+// that have already arrived can still be received.
+//
+// The peer may open a new session, which must pass Config.Accept and Config.TLS
+// like any other. To keep it out, make one of those refuse it first. An inserted
+// handle stays valid, and it is no error if that has no session.
+func (e *Endpoint) Disconnect(peer av.Addr) error {
+	var err error
+	home := e.engineOf(peer)
+	for _, e := range e.allEngines() {
+		if failure := e.disconnect(peer); failure != nil && e == home { // Most others do not know the handle.
+			err = fmt.Errorf("rxd: disconnect: %w", failure)
+		}
+	}
+	return err
+}
+
+func (e *Endpoint) disconnect(peer av.Addr) error {
+	e.engine.Lock()
+	defer e.unlock()
+	if e.phase == closed {
+		return net.ErrClosed
+	}
+	d, err := e.resolve(peer)
+	defer e.peers.releaseAddress(d.address)
+	var sessions []*session
+	if err == nil {
+		for _, a := range d.address.peer.addresses {
+			sessions = append(sessions, a.sessions...)
+		}
+	}
+	for s := range e.peers.sessions.All {
+		if s.attachment.isMember() && s.Peer() == peer || err == nil && s.wasDialledFor(&d) {
+			sessions = append(sessions, s)
+		}
+	}
+	for _, s := range sessions {
+		s.Abort()
+	}
+	return err
+}
+
+// Abort ends s at once, unless it has ended.
+func (s *session) Abort() {
+	if s.err != nil {
+		return
+	}
+	e := s.e
+	s.conn.Abort(e.callTime(), &channel.PeerError{
+		Err: ErrUnreachable, Peer: s.location(), Reason: "this endpoint has disconnected it", Heard: s.opened, Orderly: true,
+	})
+	e.dirty = true
+	if s.refs == 0 && s.cert.ended != nil {
+		e.peers.certificates.remove(s.cert.ended)
 	}
 }

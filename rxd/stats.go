@@ -2,7 +2,9 @@ package rxd
 
 import (
 	"cmp"
+	"errors"
 	"maps"
+	"net"
 	"net/netip"
 	"time"
 
@@ -35,7 +37,7 @@ func (e *Endpoint) Info() Info {
 	return Info{
 		Wire: c.Wire, Encrypted: e.hasSecret || c.TLS != nil, Context: int(e.context), Link: e.link.Info(),
 		TxDepth: c.TxDepth, RxDepth: c.RxDepth, EagerLimit: c.EagerLimit, MaxMessage: c.MaxMessage,
-		MaxInject: maxInject, MaxAtomic: e.channels.limits.Atomic, MaxSpans: e.channels.limits.Spans,
+		MaxInject: maxInject, MaxAtomic: wireLimits[e.cfg.Wire].atomic, MaxSpans: wireLimits[e.cfg.Wire].spans,
 	}
 }
 
@@ -99,10 +101,11 @@ func (e *Endpoint) ownStats() Stats {
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	s := &e.stats
+	operations, errs := e.completions.ended.read()
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited(e.engine.Now())), Drops: maps.Clone(s.Drops),
 		Peers: e.peers.live - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
-		Operations: e.completions.ended.operations, Errors: e.completions.ended.errors, PeersLost: e.peers.lost,
+		Operations: operations, Errors: errs, PeersLost: e.peers.lost,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}
 }
@@ -178,4 +181,50 @@ func (s *session) stats() PeerStats {
 		stats.Paths = append(stats.Paths, PathStats(path))
 	}
 	return stats
+}
+
+// Operations counts the operations that have ended, with or without an error. A
+// MultiRecv receive counts once for each message.
+type Operations struct {
+	Sends, Receives, Writes, Reads uint64
+	Atomics                        uint64 // OpAtomic, OpFetch and OpCompare
+}
+
+// Errors counts the operations that have failed, by the error that they match.
+// A Peek that finds nothing is not counted. Nor is a cancelled receive, since
+// every server has spare ones to withdraw.
+type Errors struct {
+	Unreachable, PeerRestarted, Access uint64
+	Canceled, Closed                   uint64 // Closed is net.ErrClosed
+	Truncated, TooLarge                uint64
+	Other                              uint64
+}
+
+// countedErrors are in the order of the fields of Errors. The first that matches counts.
+var countedErrors = [...]error{ErrUnreachable, ErrPeerRestarted, ErrAccess, ErrCanceled, net.ErrClosed, ErrTruncated, ErrTooLarge}
+
+// A tally keeps both counts.
+type tally struct {
+	byKind  [OpCompare + 1]uint64
+	byError [len(countedErrors) + 1]uint64
+}
+
+// add counts n operations that have ended alike.
+func (t *tally) add(kind Kind, n int, err error) {
+	t.byKind[kind] += uint64(n)
+	//nolint:errorlint // Wrapped, ErrNoMessage reports a claim that has failed.
+	if err == nil || err == ErrNoMessage || kind == OpRecv && errors.Is(err, ErrCanceled) {
+		return
+	}
+	i := 0
+	for i < len(countedErrors) && !errors.Is(err, countedErrors[i]) {
+		i++
+	}
+	t.byError[i] += uint64(n)
+}
+
+func (t *tally) read() (Operations, Errors) {
+	k, e := t.byKind, t.byError
+	return Operations{k[OpSend], k[OpRecv], k[OpWrite], k[OpRead], k[OpAtomic] + k[OpFetch] + k[OpCompare]},
+		Errors{e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7]}
 }

@@ -51,7 +51,7 @@ func (e *Endpoint) steer(h wire.Header, p udpx.Packet) (passed bool) {
 	case purpose == wire.ForMember || purpose == wire.ForPrivate && e.spreadsOpenings():
 		to = set.shardForHint(hint)
 	}
-	if to != nil && to != e {
+	if to != e {
 		to.takeForwarded(p)
 	}
 	return to != e

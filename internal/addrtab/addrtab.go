@@ -16,9 +16,9 @@ import (
 type Table struct {
 	version  atomic.Uint64
 	sessions atomic.Uint64 // how many handles NewSessionHandle has made
+	byName   atomic.Bool   // see SeparateNames
 
 	mu        sync.RWMutex
-	byName    bool // see SeparateNames
 	last      uint64
 	entries   container.Map[uint64, Entry]
 	lasting   container.Map[netip.AddrPort, []uint64] // oldest first; a list is replaced, and never changed
@@ -54,11 +54,7 @@ func (t *Table) Version() uint64 { return t.version.Load() }
 // SeparateNames has each name of an address get a handle of its own from now on.
 // An endpoint that checks names calls it. Without one, names make no difference,
 // and an address has one handle.
-func (t *Table) SeparateNames() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.byName = true
-}
+func (t *Table) SeparateNames() { t.byName.Store(true) }
 
 // InsertNamed returns the lasting handle of addr. A stranger's handle for the same
 // address becomes that handle. The name is the one that was looked up, or empty.
@@ -70,7 +66,7 @@ func (t *Table) InsertNamed(addr netip.AddrPort, name string) uint64 {
 		switch e := t.entries.Get(h); {
 		case e.Name == name:
 			return h
-		case !t.byName:
+		case !t.byName.Load():
 			t.entries.Set(h, Entry{Addr: addr, Name: Ambiguous})
 			return h
 		}

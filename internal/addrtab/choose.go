@@ -10,15 +10,11 @@ import (
 // the first that this host has a route to, and IPv4 before IPv6, so that hosts
 // with both families agree on what a name stands for.
 func Choose(ips []netip.Addr) netip.Addr {
-	var v4, v6 []netip.Addr
+	var ranked []netip.Addr
 	for _, ip := range ips {
-		if ip.Unmap().Is4() {
-			v4 = append(v4, ip.Unmap())
-		} else {
-			v6 = append(v6, ip)
-		}
+		ranked = append(ranked, ip.Unmap())
 	}
-	ranked := append(v4, v6...)
+	slices.SortStableFunc(ranked, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
 	if len(ranked) == 1 {
 		return ranked[0]
 	}

@@ -39,16 +39,17 @@ func (h *Heap[K, V]) Min() (K, V) { return h.entries[0].key, h.entries[0].value 
 func (h *Heap[K, V]) Key(place *HeapPlace) K { return h.entries[place.position-1].key }
 
 // Push adds an entry that only Pop can remove.
-func (h *Heap[K, V]) Push(key K, value V) { h.add(heapEntry[K, V]{key: key, value: value}) }
+func (h *Heap[K, V]) Push(key K, value V) { h.Set(nil, key, value) }
 
 // Set adds an entry that place follows, or replaces the one that it follows already.
 func (h *Heap[K, V]) Set(place *HeapPlace, key K, value V) {
 	e := heapEntry[K, V]{key, value, place}
-	if place.Queued() {
+	if place != nil && place.Queued() {
 		h.sift(place.position-1, e)
-	} else {
-		h.add(e)
+		return
 	}
+	h.entries = append(h.entries, e)
+	h.sift(len(h.entries)-1, e)
 }
 
 // Pop removes and returns the entry with the least key. The heap must not be empty.
@@ -89,11 +90,6 @@ func (h *Heap[K, V]) visitFrom(i int, limit K, f func(V)) {
 		h.visitFrom(2*i+1, limit, f)
 		h.visitFrom(2*i+2, limit, f)
 	}
-}
-
-func (h *Heap[K, V]) add(e heapEntry[K, V]) {
-	h.entries = append(h.entries, e)
-	h.sift(len(h.entries)-1, e)
 }
 
 func (h *Heap[K, V]) removeAt(i int) {

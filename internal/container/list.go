@@ -79,6 +79,14 @@ func (l *List[T]) Insert(n *Node[T], seq uint64) {
 	n.prev.next, next.prev = n, n
 }
 
+// Add puts an element at the end of a list that needs no sequence numbers, unless n is in it already.
+func (l *List[T]) Add(n *Node[T], owner *T) {
+	if !n.Listed() {
+		n.Owner = owner
+		l.Insert(n, 0)
+	}
+}
+
 // Merge moves the nodes of another list to their places in l. It passes only over
 // those of l that are newer than the other's oldest.
 func (l *List[T]) Merge(other *List[T]) {

@@ -1,5 +1,7 @@
 package container
 
+import "math/bits"
+
 // A Pool is a free list for one owner. Unlike sync.Pool it takes no locks and
 // survives garbage collection, so the steady state never allocates.
 type Pool[T any] struct{ free []*T }
@@ -24,4 +26,46 @@ func (p *Pool[T]) Put(v *T) {
 	if len(p.free) < poolLimit {
 		p.free = append(p.free, v)
 	}
+}
+
+// Bytes is a free list of byte slices for one owner, in power-of-two sizes.
+type Bytes struct {
+	free [maxClass + 1][][]byte
+	kept int
+}
+
+const (
+	minClass  = 6
+	maxClass  = 20
+	keptLimit = 8 << 20
+)
+
+// Get returns n bytes with arbitrary contents.
+func (p *Bytes) Get(n int) []byte {
+	if n == 0 {
+		return nil
+	}
+	class := max(bits.Len(uint(n-1)), minClass)
+	if class > maxClass {
+		return make([]byte, n)
+	}
+	free := p.free[class]
+	if len(free) == 0 {
+		return make([]byte, n, 1<<class)
+	}
+	b := free[len(free)-1]
+	free[len(free)-1] = nil
+	p.free[class] = free[:len(free)-1]
+	p.kept -= cap(b)
+	return b[:n]
+}
+
+// Put takes back a slice that Get returned.
+func (p *Bytes) Put(b []byte) {
+	if cap(b) == 0 || cap(b) > 1<<maxClass || p.kept >= keptLimit {
+		return
+	}
+	class := bits.Len(uint(cap(b) - 1))
+	p.free[class] = append(p.free[class], b)
+	p.kept += cap(b)
 }

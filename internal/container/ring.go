@@ -72,17 +72,13 @@ func (r *Ring[T]) PopFront(n int) {
 
 // Append adds all of src at the back.
 func (r *Ring[T]) Append(src []T) {
-	switch len(src) {
-	case 0:
-		return
-	case 1:
+	if len(src) == 1 {
 		*r.Push() = src[0]
 		return
 	}
-	r.Grow(len(src))
-	k := copy(r.slots[(r.head+r.n)&(len(r.slots)-1):], src)
-	copy(r.slots, src[k:])
-	r.n += len(src)
+	for len(src) > 0 {
+		src = src[copy(r.PushSome(len(src)), src):]
+	}
 }
 
 // Drain moves all of src to the back. If r is empty and there is much to move,

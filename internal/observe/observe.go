@@ -10,7 +10,6 @@ import (
 	"net/netip"
 	"reflect"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 	"unicode/utf8"
@@ -146,34 +145,28 @@ const (
 )
 
 // methods has a table for each side. A change replaces the table, so that calls only read.
-var methods struct {
-	mu     sync.Mutex
-	tables [len(Sides)]atomic.Pointer[map[string]Method]
-}
+var methods [len(Sides)]atomic.Pointer[map[string]Method]
 
 func init() {
-	for side := range methods.tables {
-		methods.tables[side].Store(&map[string]Method{"(other)": OtherMethod})
+	for side := range methods {
+		methods[side].Store(&map[string]Method{"(other)": OtherMethod})
 	}
 }
 
 // Methods returns the names that have numbers. The caller must not change the map.
-func Methods(side Side) map[string]Method { return *methods.tables[side].Load() }
+func Methods(side Side) map[string]Method { return *methods[side].Load() }
 
 // MethodOf returns the number of a name, and gives it one if there is room.
 func MethodOf(side Side, name string) Method {
-	known := Methods(side)
-	if m, ok := known[name]; ok || len(known) > MaxMethods || !utf8.ValidString(name) {
-		return m
-	}
-	methods.mu.Lock()
-	defer methods.mu.Unlock()
-	table := maps.Clone(Methods(side))
-	if _, ok := table[name]; !ok && len(table) <= MaxMethods {
+	for {
+		known := methods[side].Load()
+		if m, ok := (*known)[name]; ok || len(*known) > MaxMethods || !utf8.ValidString(name) {
+			return m
+		}
+		table := maps.Clone(*known)
 		table[strings.Clone(name)] = Method(len(table))
-		methods.tables[side].Store(&table)
+		methods[side].CompareAndSwap(known, &table)
 	}
-	return table[name]
 }
 
 // A Session is one session at a moment. docs/operating.md explains the fields.

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -70,9 +71,7 @@ type Channel interface {
 	// Close ends every session at once with err. It may commit last packets.
 	Close(now clock.Instant, err error)
 
-	// Limits says what the wire can carry.
-	Limits() Limits
-	// Check refuses, by name, an operation within Limits that the wire cannot carry.
+	// Check refuses, by name, an operation within the wire's limits that the wire cannot carry.
 	Check(to Address, op *wire.Op) error
 
 	// Receive takes a datagram or a train. It keeps nothing that p lends.
@@ -85,12 +84,6 @@ type Channel interface {
 	Failed(udpx.Failure)
 	// Complained reports an ICMP error, with as much of our packet as it quoted.
 	Complained(now clock.Instant, e *udpx.ICMPError, quote []byte)
-}
-
-// Limits are the sizes that a wire can carry.
-type Limits struct {
-	Spans  int // in one operation
-	Atomic int // operand bytes in one atomic
 }
 
 // A Conn is a session with one peer. After Handler.Closed only Settle may be called.
@@ -168,13 +161,6 @@ type Host interface {
 // reach it in the order posted, and each write is finished before the next
 // operation. It keeps no pointer to op, nor to a payload.
 type Handler interface {
-	SessionHandler
-	MessageHandler
-	MemoryHandler
-}
-
-// A SessionHandler follows the life of a session, and of the operations given to it.
-type SessionHandler interface {
 	// Opened says that a session made by Dial is up.
 	Opened()
 	// Moved says that the peer has proved a new address, in place of the last.
@@ -191,10 +177,7 @@ type SessionHandler interface {
 	// Closed is the last upcall. Every Op has had its OpDone, and every Sink
 	// and Source its Finish, before it.
 	Closed(err error)
-}
 
-// A MessageHandler takes a peer's messages.
-type MessageHandler interface {
 	// DeliverRun is a shortcut for messages with at most a tag. It returns how many of
 	// them went to receives, and so need no ticket. Of the Conn it calls
 	// only Watch.
@@ -205,10 +188,7 @@ type MessageHandler interface {
 	BeginEager(op *wire.Op, t Ticket) Sink
 	// Announce offers a message whose bytes wait for Conn.RequestBody.
 	Announce(op *wire.Op, t Ticket) Sink
-}
 
-// A MemoryHandler serves a peer's operations on our regions.
-type MemoryHandler interface {
 	// Write starts a write. The Sink is nil unless the status is OK.
 	Write(op *wire.Op, t Ticket) (Sink, wire.Status)
 	// Read starts a read. The Source is nil unless the status is OK.
@@ -234,3 +214,16 @@ type Source interface {
 	// Finish is the last call, and says whether the read was served. It returns the outcome.
 	Finish(whole bool) wire.Status
 }
+
+// A Certified is a Conn whose peer proves a certificate, if the endpoint has TLS.
+type Certified interface {
+	// Expect sets the name that the peer must prove in the handshakes that we begin.
+	// If it cannot, a session that Dial has just returned does not open.
+	Expect(name string)
+	// TLS describes the handshake, and lists the names that the peer has passed
+	// under in it. Both are nil until it has passed, and without TLS.
+	TLS() (proof *tlsauth.Proof, names []string)
+}
+
+// Limits are the sizes that a wire can carry.
+type Limits struct{ Spans, Atomic int }

@@ -71,7 +71,7 @@ func (l *List) Remove(op *Op) {
 
 // FailOrdered takes out the ordered operations from the given one on, which may be
 // nil, and ends them with ErrBehindFailure.
-func (l *List) FailOrdered(from *Op, h SessionHandler) {
+func (l *List) FailOrdered(from *Op, h Handler) {
 	for op := from; op != nil; {
 		next := op.next
 		if !op.IsUnordered() {

@@ -23,7 +23,6 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/internal/wire/fiwire"
-	"github.com/udpfab/udpfab/rxd/internal/atomics"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -89,9 +88,8 @@ func New(cfg channel.Config) (channel.Channel, error) {
 	}, nil
 }
 
-func (e *endpoint) Limits() channel.Limits {
-	return channel.Limits{Spans: fiwire.MaxTargets, Atomic: fiwire.MaxAtomic}
-}
+// complex128Datatype is libfabric's FI_DOUBLE_COMPLEX.
+const complex128Datatype = 11
 
 func (e *endpoint) Check(to channel.Address, op *wire.Op) error {
 	switch {
@@ -99,7 +97,7 @@ func (e *endpoint) Check(to channel.Address, op *wire.Op) error {
 		return fmt.Errorf("the Libfabric wire cannot address a peer's Context: %w", errors.ErrUnsupported)
 	case op.Flags&wire.Confirm != 0:
 		return fmt.Errorf("the Libfabric wire cannot carry DeliveryComplete: %w", errors.ErrUnsupported)
-	case op.Kind >= wire.Atomic && atomics.Type(op.Datatype) == atomics.Complex128:
+	case op.Kind >= wire.Atomic && op.Datatype == complex128Datatype:
 		// The usual builds of libfabric lack it, and call a null handler if they get one.
 		return fmt.Errorf("the Libfabric wire cannot carry atomics on Complex128: %w", errors.ErrUnsupported)
 	case op.Kind == wire.Compare && op.Len > fiwire.MaxAtomic/2:

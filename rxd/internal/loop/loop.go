@@ -42,7 +42,7 @@ func (l *Loop) Adopt(own channel.Address) {
 // Dial returns a session that is open. There is no peer to announce, so the
 // handler gets no Opened.
 func (l *Loop) Dial(to channel.Address, h channel.Handler) channel.Conn {
-	c := &conn{loop: l, addr: to, cfg: &l.cfg, handler: h, waiting: make(map[uint64]*message)}
+	c := &conn{loop: l, addr: to, handler: h, waiting: make(map[uint64]*message)}
 	l.conns = append(l.conns, c)
 	return c
 }
@@ -74,7 +74,6 @@ func (l *Loop) Close(err error) {
 
 type conn struct {
 	loop    *Loop
-	cfg     *channel.Config
 	handler channel.Handler
 	addr    channel.Address
 	streams *mux.Set // nil unless the endpoint has a Service
@@ -151,11 +150,11 @@ func (c *conn) Settle(t channel.Ticket, s wire.Status) {
 
 func (c *conn) charge(n int) {
 	c.charged += n
-	c.cfg.Stats.Unexpected += n
+	c.loop.cfg.Stats.Unexpected += n
 }
 
 func (c *conn) hasRoom(n uint64) bool {
-	return uint64(c.charged)+n+channel.Overhead <= uint64(channel.Share+c.cfg.MaxUnexpected)
+	return uint64(c.charged)+n+channel.Overhead <= uint64(channel.Share+c.loop.cfg.MaxUnexpected)
 }
 
 func (c *conn) pending() bool {
@@ -178,21 +177,16 @@ func (c *conn) run() (busy bool) {
 		op.Started, op.Pos = true, c.lastID
 		if op.Kind == wire.Message {
 			c.send(op)
-		} else {
-			c.perform(op)
+			continue
+		}
+		status := c.access(op)
+		failedFence := status != wire.OK && op.IsFence()
+		c.handler.OpDone(op, channel.StatusError(status))
+		if failedFence {
+			c.queue.FailOrdered(c.queue.Front(), c.handler)
 		}
 	}
 	return busy
-}
-
-// perform carries out a write, read or atomic.
-func (c *conn) perform(op *channel.Op) {
-	status := c.access(op)
-	failedFence := status != wire.OK && op.IsFence()
-	c.handler.OpDone(op, channel.StatusError(status))
-	if failedFence {
-		c.queue.FailOrdered(c.queue.Front(), c.handler)
-	}
 }
 
 func (c *conn) step(id uint64) {
@@ -220,7 +214,7 @@ func pour(sink channel.Sink, src *channel.Buffers, n uint64) wire.Status {
 }
 
 func (c *conn) send(op *channel.Op) {
-	eager := op.Len <= uint64(c.cfg.EagerLimit) && c.hasRoom(op.Len)
+	eager := op.Len <= uint64(c.loop.cfg.EagerLimit) && c.hasRoom(op.Len)
 	t := channel.Ticket{ID: op.Pos, Charge: channel.Overhead, Reply: !eager || op.Flags&wire.Confirm != 0}
 	if eager {
 		t.Charge += uint32(op.Len)
@@ -245,6 +239,7 @@ func (c *conn) send(op *channel.Op) {
 	}
 }
 
+// access carries out a write, read or atomic.
 func (c *conn) access(op *channel.Op) wire.Status {
 	switch op.Kind {
 	case wire.Write:
@@ -283,4 +278,31 @@ func (c *conn) close(err error) {
 		c.handler.OpDone(op, err)
 	}
 	c.handler.Closed(err)
+}
+
+// A stream's id says who opened it, as seen by the sender of the frame. So a set
+// that is given its own frames holds both ends of each stream.
+
+// Carry implements channel.StreamCarrier.
+func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
+
+func (c *conn) hasFrames() bool { return c.streams.HasFrames() || c.streams.HasHeld() }
+
+// passFrames delivers one packet's worth.
+func (c *conn) passFrames() {
+	l := c.loop
+	if l.packet == nil {
+		l.packet = make([]byte, 0, wire.MaxMTU)
+	}
+	var sent mux.Sent
+	c.streams.Admit()
+	packet, _ := c.streams.Append(l.packet, &sent)
+	c.streams.OnAcked(&sent, 0, 1)
+	err := l.frames.Parse(packet)
+	if err == nil {
+		err = c.streams.Receive(&l.frames)
+	}
+	if err != nil {
+		panic("rxd: the endpoint's own streams broke the protocol with " + err.Error())
+	}
 }

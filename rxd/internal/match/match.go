@@ -44,8 +44,13 @@ type Source[R, M any] struct {
 
 // Trim gives up the memory of whatever is empty.
 func (s *Source[R, M]) Trim() {
-	s.receives.trim()
-	s.messages.trim()
+	s.receives.exact.Trim()
+	if masked := s.receives.masked; masked != nil && masked.byAge.Empty() {
+		s.receives.masked = nil
+	}
+	if s.messages.tagged.Empty() {
+		s.messages.views = nil
+	}
 }
 
 // A Matcher holds what waits at one endpoint. The zero value is ready.

@@ -36,13 +36,6 @@ type maskClass[R any] struct {
 	inByAge  container.Node[maskClass[R]] // no receive of the class is older than its Seq
 }
 
-func (s *receiveSet[R]) trim() {
-	s.exact.Trim()
-	if s.masked != nil && s.masked.byAge.Empty() {
-		s.masked = nil
-	}
-}
-
 // HasReceives reports whether any receive is posted. It is cheaper than a
 // ReceiveFor that finds nothing.
 func (x *Matcher[R, M]) HasReceives() bool { return x.posted > 0 }

@@ -1,4 +1,4 @@
-package atomics
+package rxd
 
 import (
 	"bytes"
@@ -23,7 +23,7 @@ type (
 )
 
 // A model says in Go's own operators what each operation leaves in an element.
-type model[T number] map[Op]func(old, arg, cmp T) T
+type model[T number] map[AtomicOp]func(old, arg, cmp T) T
 
 func pick[T any](cond bool, yes, no T) T {
 	if cond {
@@ -34,45 +34,45 @@ func pick[T any](cond bool, yes, no T) T {
 
 func numberModel[T number]() model[T] {
 	return model[T]{
-		Sum:        func(old, arg, _ T) T { return old + arg },
-		Prod:       func(old, arg, _ T) T { return old * arg },
-		LogicalOr:  func(old, arg, _ T) T { return pick[T](old != 0 || arg != 0, 1, 0) },
-		LogicalAnd: func(old, arg, _ T) T { return pick[T](old != 0 && arg != 0, 1, 0) },
-		LogicalXor: func(old, arg, _ T) T { return pick[T]((old != 0) != (arg != 0), 1, 0) },
-		Read:       func(old, _, _ T) T { return old },
-		Write:      func(_, arg, _ T) T { return arg },
-		SwapEq:     func(old, arg, cmp T) T { return pick(cmp == old, arg, old) },
-		SwapNe:     func(old, arg, cmp T) T { return pick(cmp != old, arg, old) },
+		AtomicSum:        func(old, arg, _ T) T { return old + arg },
+		AtomicProd:       func(old, arg, _ T) T { return old * arg },
+		AtomicLogicalOr:  func(old, arg, _ T) T { return pick[T](old != 0 || arg != 0, 1, 0) },
+		AtomicLogicalAnd: func(old, arg, _ T) T { return pick[T](old != 0 && arg != 0, 1, 0) },
+		AtomicLogicalXor: func(old, arg, _ T) T { return pick[T]((old != 0) != (arg != 0), 1, 0) },
+		AtomicRead:       func(old, _, _ T) T { return old },
+		AtomicWrite:      func(_, arg, _ T) T { return arg },
+		AtomicSwapEq:     func(old, arg, cmp T) T { return pick(cmp == old, arg, old) },
+		AtomicSwapNe:     func(old, arg, cmp T) T { return pick(cmp != old, arg, old) },
 	}
 }
 
 func orderedModel[T ordered]() model[T] {
 	m := numberModel[T]()
-	m[Min] = func(old, arg, _ T) T { return pick(arg < old, arg, old) }
-	m[Max] = func(old, arg, _ T) T { return pick(arg > old, arg, old) }
-	m[SwapLe] = func(old, arg, cmp T) T { return pick(cmp <= old, arg, old) }
-	m[SwapLt] = func(old, arg, cmp T) T { return pick(cmp < old, arg, old) }
-	m[SwapGe] = func(old, arg, cmp T) T { return pick(cmp >= old, arg, old) }
-	m[SwapGt] = func(old, arg, cmp T) T { return pick(cmp > old, arg, old) }
+	m[AtomicMin] = func(old, arg, _ T) T { return pick(arg < old, arg, old) }
+	m[AtomicMax] = func(old, arg, _ T) T { return pick(arg > old, arg, old) }
+	m[AtomicSwapLe] = func(old, arg, cmp T) T { return pick(cmp <= old, arg, old) }
+	m[AtomicSwapLt] = func(old, arg, cmp T) T { return pick(cmp < old, arg, old) }
+	m[AtomicSwapGe] = func(old, arg, cmp T) T { return pick(cmp >= old, arg, old) }
+	m[AtomicSwapGt] = func(old, arg, cmp T) T { return pick(cmp > old, arg, old) }
 	return m
 }
 
-func checkInteger[T integer](t *testing.T, typ Type) {
+func checkInteger[T integer](t *testing.T, typ Datatype) {
 	m := orderedModel[T]()
-	m[Or] = func(old, arg, _ T) T { return old | arg }
-	m[And] = func(old, arg, _ T) T { return old & arg }
-	m[Xor] = func(old, arg, _ T) T { return old ^ arg }
-	m[SwapMask] = func(old, arg, cmp T) T { return arg&cmp | old&^cmp }
-	top := T(1) << (8*typ.Size() - 1)
+	m[AtomicOr] = func(old, arg, _ T) T { return old | arg }
+	m[AtomicAnd] = func(old, arg, _ T) T { return old & arg }
+	m[AtomicXor] = func(old, arg, _ T) T { return old ^ arg }
+	m[AtomicSwapMask] = func(old, arg, cmp T) T { return arg&cmp | old&^cmp }
+	top := T(1) << (8*typ.size() - 1)
 	check(t, typ, m, []T{0, 1, 2, 0x5a, top - 1, top, top + 3, ^T(0)})
 }
 
-func checkFloat[T float32 | float64](t *testing.T, typ Type) {
+func checkFloat[T float32 | float64](t *testing.T, typ Datatype) {
 	negativeZero := T(math.Copysign(0, -1))
 	check(t, typ, orderedModel[T](), []T{0, negativeZero, 1, -2.5, 0.1, 1e-40, 3e38, T(math.Inf(-1)), T(math.NaN())})
 }
 
-func checkComplex[T complex64 | complex128](t *testing.T, typ Type) {
+func checkComplex[T complex64 | complex128](t *testing.T, typ Datatype) {
 	// Their products are exact, so no fused multiply-add can change the model's.
 	check(t, typ, numberModel[T](), []T{0, 1, 1i, 1 + 1i, -2.5 + 3i, 0.25 - 8i})
 }
@@ -83,7 +83,7 @@ func encode[T number](values ...T) []byte {
 }
 
 // check applies every operation to one array with every triple of the values.
-func check[T number](t *testing.T, typ Type, m model[T], values []T) {
+func check[T number](t *testing.T, typ Datatype, m model[T], values []T) {
 	var olds, args, cmps []T
 	for _, old := range values {
 		for _, arg := range values {
@@ -92,19 +92,19 @@ func check[T number](t *testing.T, typ Type, m model[T], values []T) {
 			}
 		}
 	}
-	for op := range SwapMask + 2 {
-		if typ.Supports(op) != (m[op] != nil) {
-			t.Errorf("type %d: Supports(%d) = %v", typ, op, typ.Supports(op))
+	for op := range AtomicSwapMask + 2 {
+		if typ.supports(op) != (m[op] != nil) {
+			t.Errorf("type %d: supports(%d) = %v", typ, op, typ.supports(op))
 		}
 		if m[op] == nil {
 			continue
 		}
 		got := append([]T(nil), olds...)
-		mem := unsafe.Slice((*byte)(unsafe.Pointer(&got[0])), len(got)*typ.Size())
+		mem := unsafe.Slice((*byte)(unsafe.Pointer(&got[0])), len(got)*typ.size())
 		payload := append(encode(args...), encode(cmps...)...)
-		payload = payload[:op.OperandLen(uint64(len(mem)))]
+		payload = payload[:op.operandLen(uint64(len(mem)))]
 		split, result := min(len(mem), len(payload)), make([]byte, len(mem))
-		Apply(typ, op, mem, payload[:split], payload[split:], result)
+		typ.apply(op, mem, payload[:split], payload[split:], result)
 
 		if !bytes.Equal(result, encode(olds...)) {
 			t.Errorf("type %d, op %d: the result is not the old values", typ, op)
@@ -138,15 +138,15 @@ func TestEveryOperationOnEveryType(t *testing.T) {
 // A peer chooses these numbers, so every one must get an answer.
 func TestUnknownNumbersAreRefused(t *testing.T) {
 	for op := range 256 {
-		for typ := int(Complex128) + 1; typ < 256; typ++ {
-			if Type(typ).Supports(Op(op)) {
+		for typ := int(Complex128); typ < 256; typ++ {
+			if Datatype(typ + 1).supports(AtomicOp(op + 1)) {
 				t.Fatalf("type %d supports op %d", typ, op)
 			}
 		}
 		for kind, want := range map[wire.Kind]bool{
 			wire.Atomic: op <= 11 && op != 10, wire.Fetch: op <= 11, wire.Compare: op >= 12 && op <= 18,
 		} {
-			if Op(op).Fits(kind) != want {
+			if AtomicOp(op+1).fits(kind) != want {
 				t.Errorf("op %d fits kind %v: %v", op, kind, !want)
 			}
 		}
@@ -156,11 +156,11 @@ func TestUnknownNumbersAreRefused(t *testing.T) {
 func TestAligned(t *testing.T) {
 	var words [5]atomic.Uint64
 	mem := unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), 40)
-	for typ, align := range map[Type]int{Uint8: 1, Int16: 2, Float32: 4, Uint64: 8, Complex64: 4, Complex128: 8} {
+	for typ, align := range map[Datatype]int{Uint8: 1, Int16: 2, Float32: 4, Uint64: 8, Complex64: 4, Complex128: 8} {
 		for at := range 8 {
 			for n := range 33 {
-				if want := n == 0 || at%align == 0 && n%typ.Size() == 0; typ.Aligned(mem[at:at+n]) != want {
-					t.Errorf("type %d: %d bytes at %d: Aligned = %v", typ, n, at, !want)
+				if want := n == 0 || at%align == 0 && n%typ.size() == 0; typ.aligned(mem[at:at+n]) != want {
+					t.Errorf("type %d: %d bytes at %d: aligned = %v", typ, n, at, !want)
 				}
 			}
 		}
@@ -180,8 +180,8 @@ func TestAtomicAgainstSyncAtomic(t *testing.T) {
 	})
 	one := encode[uint64](1)
 	for range adds {
-		Apply(Uint64, Sum, unsafe.Slice((*byte)(unsafe.Pointer(&wide)), 8), one, nil, nil)
-		Apply(Uint32, Sum, unsafe.Slice((*byte)(unsafe.Pointer(&narrow)), 4), one[:4], nil, nil)
+		Uint64.apply(AtomicSum, unsafe.Slice((*byte)(unsafe.Pointer(&wide)), 8), one, nil, nil)
+		Uint32.apply(AtomicSum, unsafe.Slice((*byte)(unsafe.Pointer(&narrow)), 4), one[:4], nil, nil)
 	}
 	wg.Wait()
 	if wide.Load() != 2*adds || narrow.Load() != 2*adds {
