@@ -264,3 +264,47 @@ func TestConnectionOutlastsAMinuteOfSilence(t *testing.T) {
 		})
 	}
 }
+
+// A pause of either process says nothing of how long the next answer will take.
+func TestAPauseDelaysNothingThatFollows(t *testing.T) {
+	exchange := func(c, s net.Conn) error {
+		must(c.Write(noise[:1000]))
+		_, err := io.ReadFull(s, make([]byte, 1000))
+		return err
+	}
+	for name, then := range map[string]func(r *rig, c, s net.Conn){
+		"loss": func(r *rig, c, s net.Conn) {
+			time.AfterFunc(2*delay, r.partition(r.clientHost, r.serverHost))
+			r.takes("a write that is lost once", 0, 200*time.Millisecond, nil, func() error { return exchange(c, s) })
+		},
+		"death": func(r *rig, c, _ net.Conn) {
+			r.locked(func() { r.serverHost.sim.ICMP = true })
+			r.serverHost.kill(r.server.Close)
+			must(c.Write(noise[:1000]))
+			r.takes("a read from a dead peer", 0, time.Second, syscall.ECONNRESET, func() error {
+				_, err := c.Read(make([]byte, 1))
+				return err
+			})
+		},
+		"silence": func(r *rig, c, _ net.Conn) {
+			defer r.partition(r.clientHost, r.serverHost)()
+			must(c.Write(noise[:1000]))
+			r.takes("Close", 2*time.Second, 2200*time.Millisecond, syscall.ETIMEDOUT, c.Close)
+		},
+	} {
+		for _, paused := range []string{"client", "server"} {
+			t.Run(name+"/"+paused, func(t *testing.T) {
+				withRig(t, func(r *rig) {
+					c, s := r.connect()
+					h := map[string]*host{"client": r.clientHost, "server": r.serverHost}[paused]
+					time.AfterFunc(delay/2, func() { h.pause(time.Minute) })
+					r.want("a write before the pause", exchange(c, s), nil)
+					time.Sleep(time.Minute - r.elapsed() + 200*delay)
+					r.want("a write after the pause", exchange(c, s), nil)
+					time.Sleep(10 * delay)
+					then(r, c, s)
+				})
+			})
+		}
+	}
+}

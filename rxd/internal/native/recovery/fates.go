@@ -56,6 +56,10 @@ type sample struct {
 	sentAt, arrived clock.Instant
 }
 
+// maxHostWait is the most that the timers count of a packet's waits in the two hosts. A longer
+// one was a pause of a process, which says nothing of how long the next answer will take.
+const maxHostWait = 25 * time.Millisecond
+
 // sampleRTT times packet n, if this is its first ack. The peer held that ack for
 // a while, and it then arrived at the given time.
 func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n unit.PacketNumber) time.Duration {
@@ -75,7 +79,7 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n
 	}
 	// The timers count the hold, which may be a wait for a core, unless the peer's own timer ended it.
 	if !rec.Patient || held < TurnTime {
-		t.RTT.AddTotal(t.latestRTT)
+		t.RTT.AddTotal(min(t.latestRTT, max(arrived.Sub(rec.SentAt), 0)+maxHostWait))
 	}
 	flush := time.Duration(rec.flushTime)
 	t.RTT.AddNetwork(arrived.Sub(rec.SentAt)+flush, flush)
