@@ -12,7 +12,7 @@ import (
 
 // arrived returns when the bytes that are being acted on came. That mostly takes no look at the clock.
 func (s *Session) arrived() clock.Instant {
-	if at := s.inner.Streams().Arrived(); at != 0 {
+	if at := s.inner.Streams().Arrived; at != 0 {
 		return at
 	}
 	return s.engine.Now()

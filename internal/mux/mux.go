@@ -101,6 +101,13 @@ func (e *Engine) Notify() {
 
 // A Set is the streams of one session.
 type Set struct {
+	// Progress grows whenever the peer acks something new.
+	Progress uint64
+	// The session sets these: when the packet that Receive takes reached this host, or zero if
+	// it cannot say; and what Unseen returned at a peer that is ending the session.
+	Arrived    clock.Instant
+	PeerUnseen uint64
+
 	engine   *Engine
 	carrier  Carrier
 	acceptor Acceptor
@@ -111,19 +118,16 @@ type Set struct {
 	owing int // streams with something that the peer has yet to ack
 	byID  container.Map[wire.StreamID, *Stream]
 
-	opened     uint64                     // how many of our streams have an id
-	unseenFrom uint64                     // the peer has said that it lacks ours from this number on
-	seen       container.Coverage[uint64] // the numbers of the peer's streams
-	theirs     int                        // how many of those are live
+	opened uint64                     // how many of our streams have an id
+	seen   container.Coverage[uint64] // the numbers of the peer's streams
+	theirs int                        // how many of those are live
 
 	schedule schedule
-	progress uint64
-	arrived  clock.Instant
 }
 
 // Init prepares a set, which must not be copied afterwards.
 func (m *Set) Init(e *Engine, c Carrier, a Acceptor) {
-	*m = Set{engine: e, carrier: c, acceptor: a, unseenFrom: math.MaxUint64}
+	*m = Set{engine: e, carrier: c, acceptor: a, PeerUnseen: math.MaxUint64}
 }
 
 // Open returns a new stream. The peer hears of it with its first bytes, or its
@@ -175,10 +179,7 @@ func (m *Set) All(yield func(*Stream) bool) {
 	}
 }
 
-// Busy reports whether a stream has something that the peer has yet to ack. m may be nil.
-func (m *Set) Busy() bool { return m != nil && m.owing > 0 }
-
-// BusyStreams returns how many streams make the set Busy. m may be nil.
+// BusyStreams returns how many streams have something that the peer has yet to ack. m may be nil.
 func (m *Set) BusyStreams() int {
 	if m == nil {
 		return 0
@@ -202,15 +203,6 @@ func (m *Set) AwaitsAck() bool {
 	return false
 }
 
-// Progress returns a count that grows whenever the peer acks something new.
-func (m *Set) Progress() uint64 { return m.progress }
-
-// OnArrival notes when the packet that Receive is about to take reached this host.
-func (m *Set) OnArrival(at clock.Instant) { m.arrived = at }
-
-// Arrived returns what OnArrival was last given, or zero if the session does not say.
-func (m *Set) Arrived() clock.Instant { return m.arrived }
-
 // Err returns why the session ended, or nil.
 func (m *Set) Err() error { return m.err }
 
@@ -224,9 +216,6 @@ func (m *Set) Unseen() (number uint64) {
 	}
 	return number
 }
-
-// OnUnseen takes what Unseen returned at a peer that is ending the session.
-func (m *Set) OnUnseen(number uint64) { m.unseenFrom = number }
 
 // Fail ends the streams, because the session has ended. What has arrived can still be read.
 func (m *Set) Fail(err error) {

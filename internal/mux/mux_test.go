@@ -143,7 +143,7 @@ func TestUnseen(t *testing.T) {
 	if arrived.Unseen() || lost.Unseen() || !unsent.Unseen() {
 		t.Error("before a goodbye, exactly what has not left must be unseen")
 	}
-	a.OnUnseen(b.Unseen())
+	a.PeerUnseen = b.Unseen()
 	a.Fail(io.ErrClosedPipe)
 	if arrived.Unseen() || !lost.Unseen() || !unsent.Unseen() {
 		t.Error("after a goodbye, exactly what has not arrived must be unseen")

@@ -51,7 +51,7 @@ func (e *end) send(size int) *packet {
 		return nil
 	}
 	p := &packet{from: e}
-	b, _ := e.Append(make([]byte, 0, size), &p.sent)
+	b, _, _ := e.Append(make([]byte, 0, size), &p.sent)
 	if err := p.frames.Parse(b); err != nil || len(b) == 0 {
 		e.t.Fatalf("it built the packet %x: %v", b, err)
 	}

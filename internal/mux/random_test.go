@@ -202,7 +202,7 @@ func finish(t *testing.T, a *end, parties *[]*party) {
 		}
 	}
 	for _, e := range []*end{a, a.peer} {
-		if e.Len() != 0 || e.Busy() || e.byID.Len() != 0 || e.theirs != 0 || len(e.seen.Above) != 0 || e.engine.Budget.used.Load() != 0 {
+		if e.Len() != 0 || e.BusyStreams() != 0 || e.byID.Len() != 0 || e.theirs != 0 || len(e.seen.Above) != 0 || e.engine.Budget.used.Load() != 0 {
 			t.Errorf("something is left: %+v", &e.Set)
 		}
 	}

@@ -33,29 +33,24 @@ func (n *Sent) extent(from, count int) (lo, hi uint64) {
 // minFrameRoom fits a status, or a segment that is worth its header.
 const minFrameRoom = wire.MaxStreamStatus
 
-// Contents describe what Append has put into a packet.
-type Contents struct {
-	Resent  bool // bytes that were sent before
-	Awaited bool // a frame whose owner waits for the ack
-}
-
-// Append fills b to its capacity with frames, and notes them in sent.
-func (m *Set) Append(b []byte, sent *Sent) (out []byte, has Contents) {
+// Append fills b to its capacity with frames, and notes them in sent. It reports whether
+// they have bytes that were sent before, and whether an owner waits for their ack.
+func (m *Set) Append(b []byte, sent *Sent) (out []byte, resent, awaited bool) {
 	for s := m.schedule.next(); s != nil && cap(b)-len(b) >= minFrameRoom; s = m.schedule.next() {
 		before := len(b)
 		s.nameIfNew()
 		if s.status.due {
-			has.Awaited = has.Awaited || s.status.pinging
+			awaited = awaited || s.status.pinging
 			b = s.appendStatus(b, sent)
 		} else {
-			has.Resent = has.Resent || s.out.HasLost()
+			resent = resent || s.out.HasLost()
 			b = s.appendSegment(b, sent)
 		}
-		has.Awaited = has.Awaited || m.engine.Rules.AwaitsEnds && s.closure.closed && s.out.ready() == 0
+		awaited = awaited || m.engine.Rules.AwaitsEnds && s.closure.closed && s.out.ready() == 0
 		m.schedule.charge(s, len(b)-before)
 		s.update()
 	}
-	return b, has
+	return b, resent, awaited
 }
 
 // nameIfNew numbers a stream only as it first sends, so that the peer sees every number.
@@ -90,7 +85,7 @@ func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
 	if !frame.Fin {
 		hi = lo + uint64(frame.Len)
 	}
-	out.read(b[len(b):][:frame.Len], lo)
+	s.CopyOut(b[len(b):][:frame.Len], lo)
 	out.MarkSent(lo, hi)
 	frame.Finish(b[start:])
 	if resend {
@@ -102,35 +97,25 @@ func (s *Stream) appendSegment(b []byte, sent *Sent) []byte {
 	return b[:len(b)+frame.Len]
 }
 
-// A Stretch is new bytes of one stream that can go as a run of packets, each with
-// one segment that has no flag.
-type Stretch struct {
-	ID     wire.StreamID
-	Lo, Hi uint64
-	stream *Stream
-}
-
-// NextStretch returns what is to be sent next, if that is a stretch. The caller
-// must leave its last byte to Append, since that may end the stream or reach the limit.
-func (m *Set) NextStretch() (Stretch, bool) {
-	s := m.schedule.next()
+// NextStretch returns what is to be sent next, if that is new bytes of one stream that can go
+// as a run of packets, each with one segment that has no flag. Otherwise s is nil. The caller
+// must leave the last byte to Append, since that may end the stream or reach the limit.
+func (m *Set) NextStretch() (s *Stream, id wire.StreamID, lo, hi uint64) {
+	s = m.schedule.next()
 	if s == nil || s.status.due || s.out.HasLost() || s.out.ready() < wire.MinMTU {
-		return Stretch{}, false
+		return nil, 0, 0, 0
 	}
 	s.nameIfNew()
-	return Stretch{ID: s.id, Lo: s.out.Next, Hi: min(s.out.end, s.out.limit), stream: s}, true
+	return s, s.id, s.out.Next, min(s.out.end, s.out.limit)
 }
 
-// Read fills data from an offset of the stream.
-func (r *Stretch) Read(data []byte, at uint64) { r.stream.out.read(data, at) }
-
-// OnSent notes that the start of the stretch has gone into count packets of each bytes.
-func (r *Stretch) OnSent(each, count int) Sent {
-	s := r.stream
-	s.out.MarkSent(r.Lo, r.Lo+uint64(each*count))
+// OnRunSent notes that the start of the stream's stretch has gone into count packets of each bytes.
+func (s *Stream) OnRunSent(each, count int) Sent {
+	lo := s.out.Next
+	s.out.MarkSent(lo, lo+uint64(each*count))
 	s.set.schedule.charge(s, each*count)
 	s.update()
-	return Sent{id: s.id, at: r.Lo, len: uint32(each)}
+	return Sent{id: s.id, at: lo, len: uint32(each)}
 }
 
 // OnAcked takes the ack of count packets of sent's run, from one on.
@@ -142,12 +127,12 @@ func (m *Set) OnAcked(sent *Sent, from, count int) {
 			continue
 		case n.isStatus && n.at == s.status.serial:
 			s.status.unacked = false
-			m.progress++
+			m.Progress++
 		case !n.isStatus && !s.out.dropped:
 			before := s.out.Acked.Base
 			s.out.MarkAcked(n.extent(from, count))
 			s.freeUpTo(s.out.Acked.Base)
-			m.progress += s.out.Acked.Base - before
+			m.Progress += s.out.Acked.Base - before
 		}
 		if s.watched {
 			s.watched = false

@@ -104,8 +104,9 @@ func (b *sendBuffer) isBlocked() bool {
 
 func (b *sendBuffer) isOwed() bool { return !b.dropped && b.Acked.Base < b.last() }
 
-// read fills dst from an offset.
-func (b *sendBuffer) read(dst []byte, at uint64) {
+// CopyOut fills dst from an offset of the bytes that were written.
+func (s *Stream) CopyOut(dst []byte, at uint64) {
+	b := &s.out
 	if len(dst) == 0 {
 		return
 	}

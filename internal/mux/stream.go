@@ -237,7 +237,7 @@ func (s *Stream) Err() error { return s.set.err }
 // Unseen reports whether the peer is sure not to have acted on a stream that we
 // opened: nothing has left, or the peer has refused it or has left without it.
 func (s *Stream) Unseen() bool {
-	return !s.named || s.peerClosure.code >= wire.CloseRetired || !s.heard && s.id.Number() >= s.set.unseenFrom
+	return !s.named || s.peerClosure.code >= wire.CloseRetired || !s.heard && s.id.Number() >= s.set.PeerUnseen
 }
 
 // Close ends the stream in both directions, and still delivers what was written.

@@ -56,8 +56,8 @@ var layerBugs = []bug{
 	{"false-loss", "internal/mux/stream.go", "held = s.peerHeld", "held = min(held, s.peerHeld)"},
 	{"shutdown-forgets", "stream/close.go", `c.transport.losses.add(c.opError("close", c.loss))`, "_ = c"},
 	{"dial-after-restart", "stream/dial.go", "s.Stale(), err", "false, err"},
-	{"call-runs-twice", "internal/mux/stream.go", "&& s.id.Number() >= s.set.unseenFrom", ""},
-	{"goodbye-leaves-doubt", native + "close.go", "c.streams.OnUnseen(f.Unseen)", "_ = f"},
+	{"call-runs-twice", "internal/mux/stream.go", "&& s.id.Number() >= s.set.PeerUnseen", ""},
+	{"goodbye-leaves-doubt", native + "close.go", "c.streams.PeerUnseen = f.Unseen", "_ = f"},
 	{"handler-stays", "rpc/accept.go", "case s.stream.Abandoned():", "case s.stream.Abandoned() && s.stream.Err() == nil:"},
 	{"call-left-open", "rpc/call_frames.go", "c.stream.Close()", "_ = c"},
 }

@@ -296,7 +296,7 @@ func (c *conn) passFrames() {
 	}
 	var sent mux.Sent
 	c.streams.Admit()
-	packet, _ := c.streams.Append(l.packet, &sent)
+	packet, _, _ := c.streams.Append(l.packet, &sent)
 	c.streams.OnAcked(&sent, 0, 1)
 	err := l.frames.Parse(packet)
 	if err == nil {

@@ -84,7 +84,7 @@ func (c *conn) handleGoodbye(f *wire.Frames) {
 		return
 	}
 	if f.Has&wire.HasUnseen != 0 && c.streams != nil {
-		c.streams.OnUnseen(f.Unseen)
+		c.streams.PeerUnseen = f.Unseen
 	}
 	c.initiator.handleGoodbye(unit.Offset(f.Goodbye))
 	c.endInOrder("it has closed its endpoint, or disconnected this one")

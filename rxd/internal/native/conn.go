@@ -100,7 +100,7 @@ func (c *conn) Activate() {
 
 // busy reports whether a transfer is under way in either direction.
 func (c *conn) busy() bool {
-	return c.initiator.hasOps() || c.out.hasUnacked() || c.in.bodies.any() || c.target.servesReads() || c.streams.Busy()
+	return c.initiator.hasOps() || c.out.hasUnacked() || c.in.bodies.any() || c.target.servesReads() || c.streams.BusyStreams() > 0
 }
 
 // needsPeer reports whether the peer's death would matter now.

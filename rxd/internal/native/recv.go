@@ -187,7 +187,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		p.waits.onAnswer(ch.now)
 	}
 	if c.streams != nil {
-		c.streams.OnArrival(arrived)
+		c.streams.Arrived = arrived
 	}
 	if err := c.in.receive(f); err != nil {
 		c.fail(channel.ErrUnreachable, "it broke the protocol with "+err.Error())

@@ -20,7 +20,7 @@ type stretch struct {
 	lo, hi unit.Offset
 	body   *outBody
 	piece  *piece
-	ofMux  mux.Stretch
+	ofMux  *mux.Stream
 }
 
 // stretch returns what the plan takes next, or nothing if that is not a stretch.
@@ -28,8 +28,8 @@ func (w *chunkWriter) stretch(p *packetPlan) stretch {
 	switch {
 	case p.resend || p.lanes[wire.Control]:
 	case p.streams:
-		if s, ok := w.conn.streams.NextStretch(); ok {
-			return stretch{stream: wire.StreamBytes, id: unit.Offset(s.ID), lo: unit.Offset(s.Lo), hi: unit.Offset(s.Hi), ofMux: s}
+		if s, id, lo, hi := w.conn.streams.NextStretch(); s != nil {
+			return stretch{stream: wire.StreamBytes, id: unit.Offset(id), lo: unit.Offset(lo), hi: unit.Offset(hi), ofMux: s}
 		}
 	case p.body != nil && !p.lanes[wire.Requests]:
 		b := p.body
@@ -52,7 +52,7 @@ func (s *stretch) read(data []byte, at unit.Offset) wire.Status {
 	case s.piece != nil:
 		s.piece.read(data, uint64(at-s.piece.offset))
 	default:
-		s.ofMux.Read(data, uint64(at))
+		s.ofMux.CopyOut(data, uint64(at))
 	}
 	return wire.OK
 }
@@ -61,7 +61,7 @@ func (s *stretch) read(data []byte, at unit.Offset) wire.Status {
 // each bytes, and returns the ranges of the first.
 func (w *chunkWriter) onRunSent(s *stretch, each, count int) (k sentRanges) {
 	if s.stream == wire.StreamBytes {
-		k.streams = s.ofMux.OnSent(each, count)
+		k.streams = s.ofMux.OnRunSent(each, count)
 		w.streamLead.add(each * count)
 		return k
 	}

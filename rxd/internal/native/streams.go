@@ -108,9 +108,9 @@ func (c *conn) admitStreams(best *path) {
 // appendStreams fills a packet with frames of the streams, and notes in the plan whether it resends any.
 func (p *path) appendStreams(b []byte, plan *packetPlan, k *sentRanges) []byte {
 	c := p.conn
-	out, has := c.streams.Append(b, &k.streams)
-	plan.resend = has.Resent
-	p.ping = p.ping || has.Resent || has.Awaited
+	out, resent, awaited := c.streams.Append(b, &k.streams)
+	plan.resend = resent
+	p.ping = p.ping || resent || awaited
 	c.out.streamLead.add(len(out) - len(b))
 	c.liveness.usedAt = c.ch.now
 	return out

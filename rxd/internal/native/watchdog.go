@@ -60,7 +60,7 @@ func (c *conn) findStall() error {
 		sending = isStuck(&w.stalls.lanes[i], l.AwaitsAck(), l.Acked.Base) || sending
 	}
 	if c.streams != nil {
-		sending = isStuck(&w.stalls.streams, c.streams.AwaitsAck(), unit.Offset(c.streams.Progress())) || sending
+		sending = isStuck(&w.stalls.streams, c.streams.AwaitsAck(), unit.Offset(c.streams.Progress)) || sending
 	}
 	// What the peer owes may be waiting for its turn behind anything else.
 	moved := c.in.lanes[wire.Requests].next + c.in.lanes[wire.Control].next + w.bodyBytesTaken + w.bodyBytesAcked
