@@ -11,11 +11,11 @@ import (
 )
 
 // An inbox takes work from those who may not take the endpoint's lock: counters,
-// queues, other contexts and offloaded jobs.
+// queues, other contexts, the link's ICMP errors and offloaded jobs.
 type inbox struct {
 	pending atomic.Bool
-	// draining says that the poll is taking a forwarded packet. The endpoint's lock guards it.
-	draining bool
+	// forwarding says that the poll is taking a forwarded packet. The endpoint's lock guards it.
+	forwarding bool
 
 	mu    sync.Mutex
 	calls []func(now clock.Instant)
@@ -34,9 +34,9 @@ func (e *Endpoint) poke() {
 func (e *Endpoint) takeForwarded(p udpx.Packet) {
 	p.Data = bytes.Clone(p.Data)
 	e.callIfRoom(func(now clock.Instant) {
-		e.inbox.draining = true
+		e.inbox.forwarding = true
 		e.wire.Receive(now, &p)
-		e.inbox.draining = false
+		e.inbox.forwarding = false
 	})
 }
 

@@ -152,7 +152,7 @@ func (e *Endpoint) keyFor(entry addrtab.Entry, context uint8) (dialKey, error) {
 	switch ip := entry.Addr.Addr(); {
 	case ip.IsMulticast():
 		return dialKey{}, fmt.Errorf("peer %v is a multicast group, which only udpx can send to", entry.Addr)
-	case lacksZone(ip):
+	case ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "": // Links report the zone, so it would never match its peer's packets.
 		return dialKey{}, fmt.Errorf("peer %v is link-local, and needs its interface as a zone, as in %v%%eth0", entry.Addr, ip)
 	case !e.link.hasFamilyOf(ip):
 		return dialKey{}, fmt.Errorf("peer %v is of another address family than this endpoint, %v", entry.Addr, e.local)
@@ -258,10 +258,6 @@ func (t *peerTable) unlistHandle(s *session) {
 // A link-local address has two spellings, since its zone may be an interface's
 // name or its index. Links report the name, so addresses are kept by that, and
 // the vector holds whichever the application inserted.
-
-// lacksZone reports whether ip is link-local and names no interface. Links report
-// the zone, so such an address would never match the packets of its peer.
-func lacksZone(ip netip.Addr) bool { return ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" }
 
 // spelledByLink returns addr as the link reports it.
 func (t *peerTable) spelledByLink(addr netip.AddrPort) netip.AddrPort {

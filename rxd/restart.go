@@ -79,13 +79,11 @@ func (e *Endpoint) vacate() error {
 	if e.phase == closed {
 		return e.cause
 	}
-	var flows []udpx.Route
 	kept := make(map[udpx.Route]int)
 	for s := range e.peers.sessions.All {
 		if s.attachment.carrier != nil {
 			s.attachment.flows = s.attachment.carrier.Flows()
 		}
-		flows = append(flows, s.attachment.flows...)
 		for _, flow := range s.attachment.flows {
 			kept[flow]++
 		}
@@ -94,7 +92,7 @@ func (e *Endpoint) vacate() error {
 	if !ok {
 		return errors.ErrUnsupported
 	}
-	release, err := v.Vacate(flows)
+	release, err := v.Vacate(slices.Collect(maps.Keys(kept)))
 	if err != nil {
 		return err
 	}

@@ -34,7 +34,7 @@ const (
 
 // steer passes a packet on if it is another shard's, and reports whether it has dealt with it.
 func (e *Endpoint) steer(h wire.Header, p udpx.Packet) (passed bool) {
-	if e.inbox.draining {
+	if e.inbox.forwarding {
 		return false // It has been passed on already.
 	}
 	set := e.set

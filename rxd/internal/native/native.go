@@ -125,11 +125,6 @@ func New(cfg channel.Config, opts Options) *Channel {
 
 func (ch *Channel) sealed() bool { return len(ch.opts.Secrets) > 0 || ch.opts.TLS != nil }
 
-// Limits implements channel.Channel.
-func (ch *Channel) Limits() channel.Limits {
-	return channel.Limits{Spans: wire.MaxSpans, Atomic: wire.MaxSmall}
-}
-
 // Check implements channel.Channel. This wire carries every operation.
 func (ch *Channel) Check(channel.Address, *wire.Op) error { return nil }
 
