@@ -94,19 +94,25 @@ func (c *conn) retryWait() time.Duration {
 func (c *conn) schedule() {
 	e := c.e
 	at := clock.Never
-	switch {
-	case !c.waits():
+	if c.waits() {
+		if c.silentAt == 0 {
+			c.silentAt = e.now
+		}
+		at = c.silentAt.Add(e.greetAfter())
+		if !c.retries() {
+			c.retryAt = 0
+		} else {
+			if c.retryAt == 0 {
+				c.retryAt = e.now.Add(c.retryWait())
+			}
+			at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout))
+		}
+		at = min(at, c.goneAt())
+	} else {
 		c.silentAt, c.retryAt = 0, 0
 		if c.idle() {
 			at = c.lapseAt()
 		}
-	case c.retries():
-		c.silentAt = cmp.Or(c.silentAt, e.now)
-		c.retryAt = cmp.Or(c.retryAt, e.now.Add(c.retryWait()))
-		at = min(c.retryAt, c.silentAt.Add(e.PeerTimeout), c.goneAt())
-	default:
-		c.silentAt, c.retryAt = cmp.Or(c.silentAt, e.now), 0
-		at = min(c.silentAt.Add(e.greetAfter()), c.goneAt())
 	}
 	if e.closing && !c.busy() {
 		c.closeAt = cmp.Or(c.closeAt, c.rx.lastAt.Add(linger))

@@ -50,20 +50,22 @@ func (t *target) takesNewWork() bool {
 
 // admitMessage charges a Message or an Announce to the peer's credit, and reports
 // whether the handler is to have it. One that is skipped has been settled.
-func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (ticket channel.Ticket, taken bool, err error) {
+func (t *target) admitMessage(rec *wire.Record, id unit.Offset) (_ channel.Ticket, taken bool, err error) {
+	ticket := channel.Ticket{
+		ID:     uint64(id),
+		Charge: uint32(rec.Payload) + channel.Overhead,
+		Reply:  rec.Kind == wire.Announce || rec.Flags&wire.Confirm != 0,
+	}
 	if t.write.inProgress() && !rec.IsUnordered() {
 		return ticket, false, errInsideWrite
 	}
-	ticket = channel.Ticket{ID: uint64(id), Charge: uint32(rec.Payload) + channel.Overhead, Reply: rec.Kind == wire.Announce}
-	if err := t.conn.charge(unit.Bytes(ticket.Charge), overdraftFor(&rec.Op)); err != nil {
-		return ticket, false, err
+	err = t.conn.charge(unit.Bytes(ticket.Charge), overdraftFor(&rec.Op))
+	if err != nil || !t.skips(&rec.Op) {
+		return ticket, err == nil, err
 	}
-	if t.skips(&rec.Op) {
-		t.conn.Settle(ticket, wire.Skipped)
-		return ticket, false, nil
-	}
-	ticket.Reply = ticket.Reply || rec.Flags&wire.Confirm != 0
-	return ticket, true, nil
+	ticket.Reply = rec.Kind == wire.Announce
+	t.conn.Settle(ticket, wire.Skipped)
+	return channel.Ticket{}, false, nil
 }
 
 func (t *target) handleMessage(rec *wire.Record, id unit.Offset, payload []byte) error {
