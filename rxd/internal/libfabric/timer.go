@@ -66,7 +66,10 @@ func (c *conn) waits() bool {
 
 // greetAfter returns the silence after which a peer that matters is asked for a sign of life.
 func (e *endpoint) greetAfter() time.Duration {
-	return min(cmp.Or(e.KeepAlive, e.PeerTimeout), e.PeerTimeout/4)
+	if e.KeepAlive > 0 {
+		return min(e.KeepAlive, e.PeerTimeout/4)
+	}
+	return e.PeerTimeout / 4
 }
 
 // idle reports whether ending the session would lose nothing.
