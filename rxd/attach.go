@@ -29,7 +29,6 @@ import (
 // attached is what an endpoint keeps for its layer.
 type attached struct {
 	streams mux.Engine
-	tasks   []layer.Task
 	dialled container.Map[dialKey, *attachment] // the private sessions that take new streams
 
 	kept        map[udpx.Route]int // once the port is vacated, how many sessions have each flow
@@ -37,18 +36,6 @@ type attached struct {
 
 	sessions atomic.Int32 // the live ones
 	members  int          // those of them that the program does not see
-}
-
-// publish tells the layer of all that has happened under the lock.
-func (a *attached) publish() {
-	a.streams.Notify()
-	for i := 0; i < len(a.tasks); i++ {
-		task := a.tasks[i]
-		a.tasks[i] = nil
-		task.Run()
-		a.streams.Notify()
-	}
-	a.tasks = a.tasks[:0]
 }
 
 // layerEngine is the Endpoint as a layer's sessions see it.
@@ -66,8 +53,6 @@ func (l layerEngine) Wait(ctx context.Context, w *progress.Waiter) error {
 func (l layerEngine) Now() clock.Instant      { return l.engine.Now() }
 func (l layerEngine) CallTime() clock.Instant { return l.callTime() }
 func (l layerEngine) Counts() *observe.Counts { return &l.stats.Counts }
-
-func (l layerEngine) Defer(t layer.Task) { l.attached.tasks = append(l.attached.tasks, t) }
 
 func (l layerEngine) Offload(job, done func()) {
 	l.offload(job, func(clock.Instant) { done() })

@@ -73,7 +73,7 @@ func (e *Endpoint) publish() {
 	e.completions.tx.batch.Publish()
 	e.completions.rx.batch.Publish()
 	if e.set != nil {
-		e.attached.publish()
+		e.attached.streams.Notify()
 	}
 	if e.awaited.Load() > 0 {
 		e.changes.Add(1)

@@ -87,9 +87,6 @@ type Engine interface {
 	Offload(job, done func())
 }
 
-// A Task is work for Engine.Defer.
-type Task interface{ Run() }
-
 // A Session is one session of an endpoint. Its methods need the lock of its engine,
 // but for Engine and Reverify.
 type Session interface {
