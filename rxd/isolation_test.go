@@ -181,3 +181,23 @@ func TestSimGivingWayIgnoresEarlierReceives(t *testing.T) {
 		t.Errorf("after %v, a message of %d bytes came first", waited, got.Len)
 	}
 }
+
+// The receive that fetches a claimed message has no tag, and yet takes no untagged message.
+func TestSimClaimDoesNotKeepAMessageFromGivingWay(t *testing.T) {
+	n := newSimNet(t)
+	server, good := n.pair()
+	bad := n.uploader(server, 50e6, 1, 1<<20)
+	bad.post(rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Tag: 7, Peer: bad.handle(server)})
+	server.post(receiveKinds["buffer"](1 << 20))
+	n.Run(20 * time.Millisecond)
+	bad.crash()
+	server.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged | rxd.Peek | rxd.Claim, Tag: 7, ID: 1})
+	server.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Claim, ID: 1})
+	server.succeeds(2)
+
+	sentAt := n.Now()
+	good.send(server, []byte("hi"))
+	if got, waited := server.succeeds(1), n.Now().Sub(sentAt); got.Len != 2 || waited > promptly {
+		t.Errorf("after %v the server received %+v", waited, got)
+	}
+}

@@ -46,7 +46,6 @@ func (r *receive) start() {
 		r.seq = r.e.inbound.nextSeq()
 		r.peek()
 	case r.flags&Claim != 0:
-		r.seq = 0 // Its Peek did the matching.
 		r.takeClaimed()
 	default:
 		r.e.promoteReceives(r.match.Tagged) // they are older
@@ -223,8 +222,11 @@ func (r *receive) attach(m *message) {
 	}
 }
 
-// noteTaken notes that r has m for good.
+// noteTaken notes that r has m for good. For a claimed message the Peek did the matching.
 func (r *receive) noteTaken(m *message) {
+	if r.flags&(Peek|Claim) == Claim {
+		return
+	}
 	m.session.noteTaker(taker{pattern: r.match.Pattern, receive: r.seq, message: m.seq})
 }
 
