@@ -17,12 +17,21 @@ type inbox struct {
 	// forwarding says that the poll is taking a forwarded packet. The endpoint's lock guards it.
 	forwarding bool
 
-	mu    sync.Mutex
-	calls []func(now clock.Instant)
+	mu       sync.Mutex
+	calls    []func(now clock.Instant)
+	arrivals [icmpError + 1]int // how many of the calls are for each
 }
 
-// maxFromNetwork bounds the packets and ICMP errors in an inbox. More are dropped, as the network may drop any.
-const maxFromNetwork = 1024
+// An arrival is a kind of call that the network causes. Each has a bound of its own, so that a
+// flood of one costs nothing of another. Those beyond it are dropped, as the network may drop any.
+type arrival uint8
+
+const (
+	forwardedPacket arrival = iota
+	icmpError
+
+	maxArrivals = 1024
+)
 
 // poke has the endpoint look at its inbox and its tallies.
 func (e *Endpoint) poke() {
@@ -33,7 +42,7 @@ func (e *Endpoint) poke() {
 // takeForwarded takes a datagram that has come to another context or shard. e may be nil.
 func (e *Endpoint) takeForwarded(p udpx.Packet) {
 	p.Data = bytes.Clone(p.Data)
-	e.callIfRoom(func(now clock.Instant) {
+	e.callIfRoom(forwardedPacket, func(now clock.Instant) {
 		e.inbox.forwarding = true
 		e.wire.Receive(now, &p)
 		e.inbox.forwarding = false
@@ -41,12 +50,13 @@ func (e *Endpoint) takeForwarded(p udpx.Packet) {
 }
 
 // callIfRoom is callInPoll for what the network causes. e may be nil.
-func (e *Endpoint) callIfRoom(f func(now clock.Instant)) {
+func (e *Endpoint) callIfRoom(kind arrival, f func(now clock.Instant)) {
 	if e == nil {
 		return
 	}
 	e.inbox.mu.Lock()
-	if len(e.inbox.calls) < maxFromNetwork {
+	if e.inbox.arrivals[kind] < maxArrivals {
+		e.inbox.arrivals[kind]++
 		e.inbox.calls = append(e.inbox.calls, f)
 	}
 	e.inbox.mu.Unlock()
@@ -80,6 +90,7 @@ func (e *Endpoint) drainInbox(now clock.Instant) {
 	in.mu.Lock()
 	calls := in.calls
 	in.calls = nil
+	clear(in.arrivals[:])
 	in.mu.Unlock()
 	for _, f := range calls {
 		f(now)
@@ -97,7 +108,7 @@ func (e *Endpoint) onICMP(said udpx.ICMPError, quote []byte) {
 	}
 	quote = bytes.Clone(quote)
 	tell := func(to *Endpoint) {
-		to.callIfRoom(func(now clock.Instant) { to.wire.Complained(now, &said, quote) })
+		to.callIfRoom(icmpError, func(now clock.Instant) { to.wire.Complained(now, &said, quote) })
 	}
 	tell(sender)
 	e.eachOtherShard(tell) // A packet does not say which shard has sent it.

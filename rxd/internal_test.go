@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 )
 
@@ -72,6 +73,26 @@ func TestNoFlagIsIgnoredByExpress(t *testing.T) {
 		}
 		if got, want := isExpressReceive(&Op{Kind: OpRecv, Flags: flag}), flag&(More|Tagged) != 0; got != want {
 			t.Errorf("a receive with %v goes by express: got %v, want %v", flag, got, want)
+		}
+	}
+}
+
+func TestNoFloodOfTheInboxCrowdsOutOtherCalls(t *testing.T) {
+	e := openSimulated(t, Config{})
+	for range 2 {
+		var ran [3]int
+		for range 2 * maxArrivals {
+			e.callInPoll(func(clock.Instant) { ran[2]++ })
+		}
+		for _, kind := range []arrival{forwardedPacket, icmpError} {
+			for range 2 * maxArrivals {
+				e.callIfRoom(kind, func(clock.Instant) { ran[kind]++ })
+			}
+		}
+		e.callInPoll(func(clock.Instant) { ran[2]++ })
+		e.drainInbox(e.engine.Now())
+		if want := [3]int{maxArrivals, maxArrivals, 2*maxArrivals + 1}; ran != want {
+			t.Fatalf("packets, ICMP errors and other calls that ran: got %v, want %v", ran, want)
 		}
 	}
 }
