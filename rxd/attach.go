@@ -20,6 +20,7 @@ import (
 	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -34,8 +35,7 @@ type attached struct {
 	kept        map[udpx.Route]int // once the port is vacated, how many sessions have each flow
 	releaseFlow func(udpx.Route)
 
-	sessions atomic.Int32 // the live ones
-	members  int          // those of them that the program does not see
+	members int // live sessions that the program does not see
 }
 
 // layerEngine is the Endpoint as a layer's sessions see it.
@@ -61,7 +61,7 @@ func (l layerEngine) Offload(job, done func()) {
 // An attachment is a session as the layer sees it.
 type attachment struct {
 	*session
-	carrier  channel.Multiplexer // nil for a session with the endpoint itself
+	carrier  *native.Conn // nil for a session with the endpoint itself
 	streams  mux.Set
 	acceptor mux.Acceptor
 	local    netip.Addr // once it has opened
@@ -88,13 +88,12 @@ func (s *session) attach(f *family) {
 	}
 	a := &attachment{session: s, family: f, local: s.from.Addr()}
 	s.attachment = a
-	if carrier, ok := s.conn.(channel.Multiplexer); ok {
+	if carrier, ok := s.conn.(*native.Conn); ok {
 		a.carrier, a.local = carrier, carrier.LocalAddr()
 	}
 	a.acceptor = e.set.layer.Attach(a)
 	a.streams.Init(&e.attached.streams, a, a.acceptor)
 	s.conn.(channel.StreamCarrier).Carry(&a.streams)
-	e.attached.sessions.Add(1)
 	if f != nil {
 		e.attached.members++
 	}
@@ -170,7 +169,6 @@ func (a *attachment) onClosed(cause, err error) {
 		e.attached.members--
 	}
 	e.set.byHandle.Delete(a.handle)
-	e.attached.sessions.Add(-1)
 	a.releaseFlows()
 }
 

@@ -25,19 +25,14 @@ var waiters = sync.Pool{New: func() any { return new(waiter) }}
 // If ctx ends first, Do cancels the operation as Cancel does, and the error
 // matches both ErrCanceled and ctx's error.
 func (e *Endpoint) Do(ctx context.Context, op Op) (entry cq.Entry, err error) {
-	err = e.do(ctx, &op, &entry)
-	return entry, err
-}
-
-func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 	if bad := op.Flags & (MultiRecv | Silent); bad != 0 {
-		return fmt.Errorf("rxd: %v: Do returns one entry, so it does not take the flag %v", op.Kind, bad)
+		return entry, fmt.Errorf("rxd: %v: Do returns one entry, so it does not take the flag %v", op.Kind, bad)
 	}
 	if ctx.Err() != nil {
 		if op.Kind == OpRecv {
-			return canceled(ctx)
+			return entry, canceled(ctx)
 		}
-		return sendError(canceled(ctx), false)
+		return entry, sendError(canceled(ctx), false)
 	}
 	e = e.engineOf(op.Peer)
 	if op.Flags&Peek != 0 {
@@ -47,10 +42,10 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 	defer waiters.Put(w)
 
 	e.engine.Lock()
-	r, err := e.accept(op, w)
+	r, err := e.accept(&op, w)
 	if err != nil {
 		e.unlock()
-		return err
+		return entry, err
 	}
 	r.start()
 	e.unlockBatched()
@@ -62,9 +57,9 @@ func (e *Endpoint) do(ctx context.Context, op *Op, entry *cq.Entry) error {
 		}
 		e.unlock()
 	}
-	*entry, w.entry = w.entry, cq.Entry{}
+	entry, w.entry = w.entry, cq.Entry{}
 	w.Reset()
-	return entry.Err
+	return entry, entry.Err
 }
 
 func canceled(ctx context.Context) error { return fmt.Errorf("%w: %w", ErrCanceled, ctx.Err()) }
@@ -72,35 +67,32 @@ func canceled(ctx context.Context) error { return fmt.Errorf("%w: %w", ErrCancel
 // Send sends b as one message, and returns once the peer's endpoint holds it.
 // A message longer than EagerLimit waits for its receive.
 func (e *Endpoint) Send(ctx context.Context, to av.Addr, b []byte) error {
-	var entry cq.Entry
-	return e.do(ctx, &Op{Kind: OpSend, Peer: to, Buf: b}, &entry)
+	_, err := e.Do(ctx, Op{Kind: OpSend, Peer: to, Buf: b})
+	return err
 }
 
 // Recv receives the next untagged message from any peer into b, and returns how
 // many bytes b has. If the message was longer, the error is ErrTruncated.
 func (e *Endpoint) Recv(ctx context.Context, b []byte) (n int, from av.Addr, err error) {
-	var entry cq.Entry
-	err = e.do(ctx, &Op{Kind: OpRecv, Buf: b}, &entry)
+	entry, err := e.Do(ctx, Op{Kind: OpRecv, Buf: b})
 	return len(entry.Buf), entry.Peer, err
 }
 
 // FetchAdd adds delta to a uint64 in a peer's region and returns its old value.
 func (e *Endpoint) FetchAdd(ctx context.Context, to av.Addr, key, offset, delta uint64) (old uint64, err error) {
-	var entry cq.Entry
-	err = e.do(ctx, &Op{
+	entry, err := e.Do(ctx, Op{
 		Kind: OpFetch, AtomicOp: AtomicSum, Datatype: Uint64, Peer: to, Key: key, Offset: offset, Operand: delta,
-	}, &entry)
+	})
 	return entry.Data, err
 }
 
 // CompareSwap stores v in a uint64 in a peer's region if that equals want, and
 // returns the value that it found.
 func (e *Endpoint) CompareSwap(ctx context.Context, to av.Addr, key, offset, want, v uint64) (old uint64, err error) {
-	var entry cq.Entry
-	err = e.do(ctx, &Op{
+	entry, err := e.Do(ctx, Op{
 		Kind: OpCompare, AtomicOp: AtomicSwapEq, Datatype: Uint64, Peer: to, Key: key, Offset: offset,
 		Operand: v, Compare: want,
-	}, &entry)
+	})
 	return entry.Data, err
 }
 

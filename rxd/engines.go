@@ -3,7 +3,6 @@ package rxd
 import (
 	"cmp"
 	"errors"
-	"io"
 	"net"
 	"net/netip"
 	"runtime"
@@ -82,38 +81,19 @@ func newEngineSet(cfg *Config, opts *native.Options) role {
 	set.network = hostnet.Current()
 	// One processor is left to the program, which has its own work for each message.
 	set.limit = min(max(runtime.GOMAXPROCS(0)-1, 1), wire.MaxShards)
-	serialize(cfg, opts)
-	set.opts = *opts
-	if set.limit == 1 || runtime.GOOS != "linux" || sockets.Interface != "" || sockets.ReuseAddr {
-		return role{set: set}
-	}
-	return role{set: set, shards: set.limit}
-}
-
-// serialize keeps several engines from calling what a Config has at the same time.
-func serialize(cfg *Config, opts *native.Options) {
 	if accept := cfg.Accept; accept != nil {
-		var mu sync.Mutex
+		var mu sync.Mutex // It keeps several engines from calling accept at the same time.
 		cfg.Accept = func(from netip.AddrPort) bool {
 			mu.Lock()
 			defer mu.Unlock()
 			return accept(from)
 		}
 	}
-	if opts.KeyLog != nil {
-		opts.KeyLog = &serialWriter{w: opts.KeyLog}
+	set.opts = *opts
+	if set.limit == 1 || runtime.GOOS != "linux" || sockets.Interface != "" || sockets.ReuseAddr {
+		return role{set: set}
 	}
-}
-
-type serialWriter struct {
-	mu sync.Mutex
-	w  io.Writer
-}
-
-func (s *serialWriter) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.w.Write(p)
+	return role{set: set, shards: set.limit}
 }
 
 // join gives e its role before it first polls, and returns what its streams are for.
@@ -263,7 +243,7 @@ func (e *Endpoint) engineOf(h av.Addr) *Endpoint {
 func (e *Endpoint) sessionsElsewhere() (n int) {
 	for _, other := range e.front.allEngines() {
 		if other != e {
-			n += int(other.attached.sessions.Load())
+			n += int(other.peers.live.Load())
 		}
 	}
 	return n

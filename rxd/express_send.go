@@ -5,6 +5,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // Most of what a small message costs is its request. So the commonest sends and
@@ -18,7 +19,7 @@ type expressSwitch interface{ ExpressOff() bool }
 
 // An expressSend is a message that the channel has copied.
 type expressSend struct {
-	pos     uint64 // see channel.Express
+	pos     uint64 // see native.Conn.Append
 	id, tag uint64
 	handle  av.Addr
 	context any
@@ -28,7 +29,7 @@ type expressSend struct {
 
 // An expressSender holds a session's pending express sends.
 type expressSender struct {
-	conn     channel.Express // nil if the session takes none
+	conn     *native.Conn // nil if the session takes none
 	sends    container.Ring[expressSend]
 	promoted channel.List            // These are older than all of sends, and each has its pos in Pos.
 	inActive container.Node[session] // in Endpoint.expressing while sends has any

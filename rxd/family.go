@@ -13,6 +13,7 @@ import (
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // A session runs on one engine at each end. So a client that is busy with one server opens
@@ -95,7 +96,7 @@ func (set *engineSet) familyOf(c channel.Conn, parentID uint64) *family {
 		return nil
 	}
 	if theirs := f.parent.cert.state; theirs != nil {
-		if proof, _ := c.(channel.Certified).TLS(); !tlsauth.SameHolder(&proof.State, theirs) {
+		if proof, _ := c.(*native.Conn).TLS(); !tlsauth.SameHolder(&proof.State, theirs) {
 			return nil
 		}
 	}
@@ -184,12 +185,12 @@ func (f *family) openMember(i int) {
 }
 
 // nextMembership is for the one opening that is under way. f may be nil.
-func (f *family) nextMembership() channel.Membership {
+func (f *family) nextMembership() (parent uint64, hint uint8) {
 	if f == nil {
-		return channel.Membership{}
+		return 0, 0
 	}
 	f.opened++
-	return channel.Membership{Parent: f.idAtPeer, Hint: f.opened}
+	return f.idAtPeer, f.opened
 }
 
 func (f *family) endOpening(opened bool) {

@@ -58,7 +58,7 @@ func (e *Endpoint) shutdown(ctx context.Context) error {
 			e.dirty = true
 		}
 		e.unlock()
-		err = e.await(ctx, func() bool { return e.peers.live == 0 })
+		err = e.await(ctx, func() bool { return e.peers.live.Load() == 0 })
 	}
 	closeErr := e.closeKeepingMessages()
 	e.engine.Lock()

@@ -14,6 +14,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // With TLS, each inserted handle stands for a name, and the handles of an address
@@ -23,7 +24,7 @@ import (
 // A certification is what a session's peer has proved. It is empty for a session
 // without certificates, which passes under every name.
 type certification struct {
-	conn    channel.Certified
+	conn    *native.Conn
 	state   *tls.ConnectionState  // nil until the session has opened
 	proof   *tlsauth.Proof        // likewise; state is a part of it
 	first   string                // the name that passed first, which conn expects

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/addrtab"
@@ -33,7 +34,7 @@ type peerTable struct {
 	byHandle container.Map[av.Addr, *session]
 	last     *session                // the latest found in byHandle
 	sessions container.List[session] // the live ones
-	live     int                     // how many they are
+	live     atomic.Int32            // how many they are, which other engines read
 	lost     uint64                  // sessions that have ended without a goodbye
 	counted  int                     // live sessions, and ended ones whose messages still wait
 }

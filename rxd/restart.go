@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/rxd/internal/channel"
+	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -64,7 +65,7 @@ func (set *engineSet) Occupy() (err error) {
 func (e *Endpoint) hasDrained() bool {
 	e.engine.Lock()
 	defer e.engine.Unlock()
-	return e.attached.kept != nil && e.peers.live == 0
+	return e.attached.kept != nil && e.peers.live.Load() == 0
 }
 
 // A vacater is a link that can leave its port to a successor, as that of udpx.Sockets can.
@@ -107,7 +108,7 @@ func (e *Endpoint) keepFlows(c channel.Conn) (flows []udpx.Route, reachable bool
 	if e.attached.kept == nil {
 		return nil, true
 	}
-	flows = c.(channel.Multiplexer).Flows()[:1]
+	flows = c.(*native.Conn).Flows()[:1]
 	return flows, e.attached.kept[flows[0]] > 0
 }
 

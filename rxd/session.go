@@ -53,7 +53,7 @@ func (e *Endpoint) newSession(a *address) *session {
 	s := &session{e: e, peer: a.peer, address: a, from: a.AddrPort, refs: 1}
 	a.addSession(s)
 	e.peers.sessions.Add(&s.inTable, s)
-	e.peers.live++
+	e.peers.live.Add(1)
 	e.peers.counted++
 	return s
 }
@@ -62,7 +62,7 @@ func (e *Endpoint) newSession(a *address) *session {
 func (s *session) setConn(c channel.Conn, f *family) {
 	s.conn = c
 	if s.e.peers.policy != nil {
-		s.cert.conn, _ = c.(channel.Certified)
+		s.cert.conn, _ = c.(*native.Conn)
 		s.cert.checks = make(map[string]checkState)
 	}
 	s.attach(f)
@@ -99,7 +99,8 @@ func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
 	case own:
 		s.setConn(e.loop.Dial(to.Address, s), f)
 	case to.private:
-		s.setConn(e.wire.(*native.Channel).DialPrivate(to.Address, s, f.nextMembership()), f)
+		parent, hint := f.nextMembership()
+		s.setConn(e.wire.(*native.Channel).DialPrivate(to.Address, s, parent, hint), f)
 	default:
 		s.setConn(e.wire.Dial(to.Address, s), f)
 	}
@@ -148,7 +149,7 @@ func (e host) Accept(from channel.Address, c channel.Conn) channel.Handler {
 	}
 	var s *session
 	var f *family
-	if m, ok := c.(channel.Multiplexer); ok && m.IsPrivate() {
+	if m, ok := c.(*native.Conn); ok && m.IsPrivate() {
 		if parent := m.Peer().Parent; parent != 0 {
 			if f = e.set.familyOf(c, parent); f == nil || flows != nil {
 				return nil
@@ -178,7 +179,7 @@ func (s *session) Opened() {
 func (s *session) open() {
 	s.opened = true
 	s.attachment.onOpened()
-	s.express.conn, _ = s.conn.(channel.Express)
+	s.express.conn, _ = s.conn.(*native.Conn)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)
 	s.emitPeerEvent(nil)
 }
@@ -273,7 +274,7 @@ func (t *peerTable) remove(s *session) {
 	if s.cert.state != nil && s.refs > 1 {
 		s.address.ended = append(s.address.ended, s)
 	}
-	t.live--
+	t.live.Add(-1)
 }
 
 func (s *session) emitPeerEvent(err error) {

@@ -104,7 +104,7 @@ func (e *Endpoint) ownStats() Stats {
 	operations, errs := e.completions.ended.read()
 	return Stats{
 		Traffic: Traffic(s.Traffic), Limited: limited(s.Limited(e.engine.Now())), Drops: maps.Clone(s.Drops),
-		Peers: e.peers.live - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
+		Peers: int(e.peers.live.Load()) - e.attached.members, Unexpected: s.Unexpected, Link: e.link.Stats().Link, AccessRefused: e.memory.refused,
 		Operations: operations, Errors: errs, PeersLost: e.peers.lost,
 		Allocated: e.inbound.allocator.reserved + e.inbound.allocator.spilled,
 	}

@@ -85,7 +85,7 @@ func (e *Endpoint) spreadsOpenings() bool {
 			s.hellosFrom = now
 		}
 		s.hellos++
-		s.spreading.Store(max(e.peers.live, s.hellos/hellosPerOpening-1) >= frontSessions)
+		s.spreading.Store(max(int(e.peers.live.Load()), s.hellos/hellosPerOpening-1) >= frontSessions)
 	}
 	return s.spreading.Load()
 }
@@ -122,7 +122,7 @@ func (set *engineSet) shardForDial(key dialKey) *Endpoint {
 	if set.front.shards == 0 {
 		return set.front
 	}
-	if set.front.attached.sessions.Load() >= frontSessions {
+	if set.front.peers.live.Load() >= frontSessions {
 		s.spreading.Store(true)
 	}
 	if s.spreading.Load() {

@@ -17,7 +17,6 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/mux"
-	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -118,20 +117,6 @@ type Conn interface {
 	Stats() PeerStats
 }
 
-// An Express is a Conn that can take a small message without an Op.
-type Express interface {
-	// LeaseFresh reports whether the session is open and sure to be remembered
-	// by the peer. It must hold for an Append while no other is pending.
-	LeaseFresh(now clock.Instant) bool
-	// Append queues up to n messages with the same header, of up to MaxExpress
-	// bytes, which the caller then copies into run. If it takes none, they
-	// would have to wait, and must be submitted instead.
-	//
-	// Handler.ExpressDone names messages by a position that grows from one to the
-	// next. The first one's is pos, and the others follow at run.Stride.
-	Append(op *wire.Op, n int) (run Run, pos uint64)
-}
-
 // MaxExpress is about where a copy starts to cost more than an Op.
 const MaxExpress = 1024
 
@@ -171,7 +156,7 @@ type Handler interface {
 	// OpDone ends a submitted operation. Operations that fail together end in
 	// the order submitted.
 	OpDone(op *Op, err error)
-	// ExpressDone is OpDone for the messages given to Append, up to a position.
+	// ExpressDone is OpDone for the messages given to native.Conn.Append, up to a position.
 	ExpressDone(pos uint64, err error, started bool)
 	// Idle says that the session has been unused for a while.
 	Idle()
@@ -216,56 +201,8 @@ type Source interface {
 	Finish(whole bool) wire.Status
 }
 
-// A Certified is a Conn whose peer proves a certificate, if the endpoint has TLS.
-type Certified interface {
-	// Expect sets the name that the peer must prove in the handshakes that we begin.
-	// If it cannot, a session that Dial has just returned does not open.
-	Expect(name string)
-	// TLS describes the handshake, and lists the names that the peer has passed
-	// under in it. Both are nil until it has passed, and without TLS.
-	TLS() (proof *tlsauth.Proof, names []string)
-}
-
 // A StreamCarrier is a Conn that can carry streams.
 type StreamCarrier interface {
 	// Carry gives the session its streams, before any packet of data.
 	Carry(*mux.Set)
-}
-
-// A Multiplexer is a StreamCarrier whose peer is another endpoint.
-type Multiplexer interface {
-	mux.Carrier
-	// IsPrivate reports whether the session stands beside any others with its
-	// address, and ends when it has had no streams for a while.
-	IsPrivate() bool
-
-	// KeepOpen says whether the session must last as if it had streams.
-	KeepOpen(bool)
-	// Flows returns the routes on which the session's packets come to the link's own port.
-	Flows() []udpx.Route
-
-	// The methods below are for a session that has opened.
-
-	// Peer returns what the handshake has told.
-	Peer() PeerInfo
-	// LocalAddr returns our address as the peer uses it. It is unset if the link cannot tell.
-	LocalAddr() netip.Addr
-	// IsQuiet reports whether the peer has been silent, and unasked, for so long that it may have restarted.
-	IsQuiet(now clock.Instant) bool
-	// Unanswered returns how long the peer has owed an ack, beyond what the path takes.
-	Unanswered(now clock.Instant) time.Duration
-}
-
-// PeerInfo is what a handshake tells of the peer's streams.
-type PeerInfo struct {
-	Service        wire.Service
-	Engines        int    // over how many it can spread sessions
-	Parent         uint64 // as in a Membership
-	OurID, TheirID uint64
-}
-
-// A Membership asks for a session that shares the streams of another. The zero value does not.
-type Membership struct {
-	Parent uint64 // that session's id at the peer
-	Hint   uint8  // by which the peer chooses a shard
 }

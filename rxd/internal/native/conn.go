@@ -25,6 +25,9 @@ const (
 	closed
 )
 
+// A Conn is the channel.Conn of this wire, for the methods that no other wire has.
+type Conn = conn
+
 // A conn is one session. It holds the life cycle, and its parts do the rest.
 type conn struct {
 	ch      *Channel
@@ -129,7 +132,8 @@ func (c *conn) Watch(on bool) {
 	}
 }
 
-// LeaseFresh implements channel.Express.
+// LeaseFresh reports whether the session is open and sure to be remembered
+// by the peer. It must hold for an Append while no other is pending.
 func (c *conn) LeaseFresh(now clock.Instant) bool {
 	return c.state == open && c.liveness.leaseFresh(now)
 }

@@ -12,8 +12,10 @@ import (
 // shortHeader bounds the header of a message that has at most a tag.
 const shortHeader = 16
 
-// Append implements channel.Express. It takes nothing that would overtake
-// an operation which has to wait, nor anything that a fence could yet fail.
+// Append queues up to n messages with the same header, of up to channel.MaxExpress bytes,
+// which the caller then copies into run. It takes none that would overtake an operation
+// which has to wait, or that a fence could yet fail: those must be submitted instead.
+// Handler.ExpressDone names messages by position. The first has pos, and the others follow at run.Stride.
 func (c *conn) Append(op *wire.Op, n int) (run channel.Run, pos uint64) {
 	in, l := &c.initiator, c.out.requests()
 	cost, credit := unit.Bytes(op.Len)+channel.Overhead, c.sendCredit.forMessages()

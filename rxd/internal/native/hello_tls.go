@@ -31,10 +31,12 @@ type identity struct {
 	proved   []string       // the names that it has passed under
 }
 
-// Expect implements channel.Certified.
+// Expect sets the name that the peer must prove in the handshakes that we begin.
+// If it cannot, a session that Dial has just returned does not open.
 func (c *conn) Expect(name string) { c.identity.expected = name }
 
-// TLS implements channel.Certified.
+// TLS describes the handshake, and lists the names that the peer has passed
+// under in it. Both are nil until it has passed, and without TLS.
 func (c *conn) TLS() (*tlsauth.Proof, []string) {
 	if c.identity == nil {
 		return nil, nil

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -40,9 +41,14 @@ type keys struct {
 // a very late ack could not be told from one for the key after the next.
 type keyEpoch uint8
 
+// keyLogMu takes turns for all endpoints, since contexts and engines share a key log.
+var keyLogMu sync.Mutex
+
 // newKeys returns the keys of the session with these ids, and logs them if that was asked for.
 func (ch *Channel) newKeys(k *handshake.Keys, id, peerID uint64) *keys {
 	if w := ch.opts.KeyLog; w != nil {
+		keyLogMu.Lock()
+		defer keyLogMu.Unlock()
 		// The log is only a debugging aid, so its failure must not stop the session.
 		_, _ = fmt.Fprintf(w, "RXD_TRAFFIC_KEY %016x %x\nRXD_TRAFFIC_KEY %016x %x\n", peerID, k.Send, id, k.Recv)
 	}

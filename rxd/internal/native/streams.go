@@ -16,10 +16,11 @@ import (
 
 // This file is a session's side of package mux, which has the streams themselves.
 
-// DialPrivate is Dial for a private session. The caller may have others with that address.
-func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler, m channel.Membership) channel.Conn {
+// DialPrivate is Dial for a private session. The caller may have others with that address. Unless parent is zero,
+// it shares the streams of the session with that id at the peer, who chooses a shard for it by hint.
+func (ch *Channel) DialPrivate(to channel.Address, h channel.Handler, parent uint64, hint uint8) channel.Conn {
 	c := ch.dial(sessionKey{to, ch.newID()}, h)
-	c.parent, c.hint = m.Parent, m.Hint
+	c.parent, c.hint = parent, hint
 	return c
 }
 
@@ -42,16 +43,17 @@ func (c *conn) newHelloID(query uint64) uint64 {
 // Carry implements channel.StreamCarrier.
 func (c *conn) Carry(streams *mux.Set) { c.streams = streams }
 
-// IsPrivate implements channel.Multiplexer.
+// IsPrivate reports whether the session stands beside any others with its
+// address, and ends when it has had no streams for a while.
 func (c *conn) IsPrivate() bool { return c.private != 0 }
 
-// KeepOpen implements channel.Multiplexer.
+// KeepOpen says whether the session must last as if it had streams.
 func (c *conn) KeepOpen(on bool) {
 	c.keptOpen = on
 	c.Activate()
 }
 
-// Flows implements channel.Multiplexer.
+// Flows returns the routes on which the session's packets come to the link's own port.
 func (c *conn) Flows() (flows []udpx.Route) {
 	for _, p := range c.paths.all {
 		if p.route.Peer.IsValid() { // A path that the peer has added has none before its proof.
@@ -61,15 +63,23 @@ func (c *conn) Flows() (flows []udpx.Route) {
 	return append(flows, udpx.Route{Peer: c.addr.AddrPort, Local: c.local})
 }
 
-// Peer implements channel.Multiplexer.
-func (c *conn) Peer() channel.PeerInfo {
-	return channel.PeerInfo{Service: c.peerService, Engines: int(c.peerEngines), Parent: c.parent, OurID: c.id, TheirID: c.peerID}
+// PeerInfo is what a handshake tells of the peer's streams.
+type PeerInfo struct {
+	Service        wire.Service
+	Engines        int    // over how many it can spread sessions
+	Parent         uint64 // as given to DialPrivate
+	OurID, TheirID uint64
 }
 
-// LocalAddr implements channel.Multiplexer.
+// Peer is for a session that has opened.
+func (c *conn) Peer() PeerInfo {
+	return PeerInfo{Service: c.peerService, Engines: int(c.peerEngines), Parent: c.parent, OurID: c.id, TheirID: c.peerID}
+}
+
+// LocalAddr returns our address as the peer uses it, once the session is open. It is unset if the link cannot tell.
 func (c *conn) LocalAddr() netip.Addr { return c.local }
 
-// Unanswered implements channel.Multiplexer.
+// Unanswered returns how long the peer has owed an ack, beyond what the path takes.
 func (c *conn) Unanswered(now clock.Instant) time.Duration {
 	if c.state == closed {
 		return 0
@@ -85,7 +95,7 @@ const (
 	staleRoundTrips = 100
 )
 
-// IsQuiet implements channel.Multiplexer.
+// IsQuiet reports whether the peer has been silent, and unasked, for so long that it may have restarted.
 func (c *conn) IsQuiet(now clock.Instant) bool {
 	return c.state == open && !c.liveness.awaitsAck() && c.isStale(now)
 }
