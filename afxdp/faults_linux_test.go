@@ -14,7 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 	"github.com/udpfab/udpfab/udpx"

@@ -9,9 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
 

@@ -5,8 +5,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
 

@@ -10,8 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/google/gopacket"
-
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -152,7 +150,7 @@ func (t *Tap) record(tr train, data []byte) {
 
 // run writes batches until the tap is closed. If writing one fails at any point, all of it counts as dropped.
 func (t *Tap) run(w io.Writer) {
-	file := &fileWriter{out: bufio.NewWriterSize(w, 256<<10), ifaces: make(map[*source]int), buf: gopacket.NewSerializeBuffer()}
+	file := &fileWriter{out: bufio.NewWriterSize(w, 256<<10), ifaces: make(map[*source]int)}
 	var b batch
 	for closed := false; !closed; {
 		t.mu.Lock()

@@ -3,12 +3,13 @@ package capture
 import (
 	"bufio"
 	"cmp"
-	"encoding/binary"
 	"time"
 
 	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
 	"github.com/google/gopacket/pcapgo"
+
+	"github.com/udpfab/udpfab/internal/frame"
 )
 
 // A fileWriter turns batches into pcapng. It keeps its first error, after which
@@ -19,15 +20,7 @@ type fileWriter struct {
 	ifaces  map[*source]int
 	dropped uint64 // as the file last gave it
 	err     error
-
-	buf      gopacket.SerializeBuffer
-	src, dst [16]byte
-	mac      [6]byte // zero, as on Linux's loopback
-	ether    layers.Ethernet
-	ip4      layers.IPv4
-	ip6      layers.IPv6
-	udp      layers.UDP
-	payload  gopacket.Payload
+	packet  []byte
 }
 
 func (f *fileWriter) check(err error) { f.err = cmp.Or(f.err, err) }
@@ -38,11 +31,14 @@ func (f *fileWriter) write(b *batch, dropped uint64) error {
 	for i := range b.trains {
 		t := &b.trains[i]
 		id, rest := f.iface(t.link), data[:t.len]
+		// A mark would change a frame's hop limit, which looks like another capture point.
+		template := frame.NewTemplate(frame.Flow{Src: t.src, Dst: t.dst, Unmarked: true})
 		for range t.datagrams() {
 			n := min(len(rest), cmp.Or(t.segment, t.len))
-			packet := f.wrap(t, rest[:n])
-			info := gopacket.CaptureInfo{Timestamp: t.time, CaptureLength: len(packet), Length: len(packet), InterfaceIndex: id}
-			f.check(f.ng.WritePacket(info, packet))
+			f.packet = append(f.packet[:0], template.Headers(rest[:n], uint8(t.ecn), 0)...)
+			f.packet = append(f.packet, rest[:n]...)
+			info := gopacket.CaptureInfo{Timestamp: t.time, CaptureLength: len(f.packet), Length: len(f.packet), InterfaceIndex: id}
+			f.check(f.ng.WritePacket(info, f.packet))
 			rest = rest[n:]
 		}
 		data = data[t.len:]
@@ -75,34 +71,4 @@ func (f *fileWriter) iface(s *source) int {
 	}
 	f.check(err)
 	return f.ifaces[s]
-}
-
-// wrap puts UDP, IP and Ethernet headers before a payload.
-func (f *fileWriter) wrap(t *train, payload []byte) []byte {
-	const hops = 64
-	f.src, f.dst = t.src.Addr().As16(), t.dst.Addr().As16()
-	f.udp.SrcPort, f.udp.DstPort, f.udp.Checksum = layers.UDPPort(t.src.Port()), layers.UDPPort(t.dst.Port()), 0
-	var ip gopacket.SerializableLayer = &f.ip4
-	f.ether = layers.Ethernet{SrcMAC: f.mac[:], DstMAC: f.mac[:], EthernetType: layers.EthernetTypeIPv4}
-	// The UDP checksum is most of the cost of writing, and only IPv6 requires one.
-	options := gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: !t.dst.Addr().Is4()}
-	if options.ComputeChecksums {
-		f.ip6 = layers.IPv6{Version: 6, TrafficClass: uint8(t.ecn), HopLimit: hops, NextHeader: layers.IPProtocolUDP, SrcIP: f.src[:], DstIP: f.dst[:]}
-		f.check(f.udp.SetNetworkLayerForChecksum(&f.ip6))
-		ip, f.ether.EthernetType = &f.ip6, layers.EthernetTypeIPv6
-	} else {
-		f.ip4 = layers.IPv4{Version: 4, TOS: uint8(t.ecn), TTL: hops, Protocol: layers.IPProtocolUDP, SrcIP: f.src[12:], DstIP: f.dst[12:]}
-	}
-	f.payload = payload
-	f.check(gopacket.SerializeLayers(f.buf, options, &f.udp, &f.payload))
-	// In UDP a checksum of 0 means "none", so a sum that comes to 0 is sent as
-	// all ones (RFC 768). gopacket does not do that.
-	if options.ComputeChecksums && f.udp.Checksum == 0 {
-		const checksumOffset = 6
-		binary.BigEndian.PutUint16(f.buf.Bytes()[checksumOffset:], 0xffff)
-	}
-	options.ComputeChecksums = true
-	f.check(ip.SerializeTo(f.buf, options))
-	f.check(f.ether.SerializeTo(f.buf, options))
-	return f.buf.Bytes()
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
+	"github.com/udpfab/udpfab/internal/frame"
 )
 
 // An Interface is a network interface as a user names it: the one with the

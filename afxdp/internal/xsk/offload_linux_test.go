@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/internal/test/linktest"
 	"github.com/udpfab/udpfab/internal/testnet"
 )

@@ -6,7 +6,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 
-	"github.com/udpfab/udpfab/afxdp/internal/frame"
+	"github.com/udpfab/udpfab/internal/frame"
 )
 
 const (

@@ -67,6 +67,7 @@ type Flow struct {
 	Tag          Tag
 	DSCP         uint8 // up to 63
 	DontFragment bool
+	Unmarked     bool // the frames never have the mark of [Finished]
 }
 
 // A Template makes the headers of one flow's frames.
@@ -75,6 +76,7 @@ type Template struct {
 	ipAt    int
 	size    int
 	ipv6    bool
+	marks   bool
 	dscp    uint8
 	ipSum   uint32 // of the IPv4 header's constant fields
 	pseudo  uint32 // of the pseudo-header, less its length
@@ -83,7 +85,7 @@ type Template struct {
 
 // NewTemplate returns a template that has no Ethernet addresses until SetMACs.
 func NewTemplate(f Flow) Template {
-	t := Template{ipAt: EthernetLen, ipv6: f.Dst.Addr().Is6(), dscp: f.DSCP}
+	t := Template{ipAt: EthernetLen, ipv6: f.Dst.Addr().Is6(), marks: !f.Unmarked, dscp: f.DSCP}
 	if f.Tag != (Tag{}) {
 		be.PutUint16(t.headers[12:], f.Tag.Type)
 		be.PutUint16(t.headers[14:], f.Tag.ID)
@@ -135,7 +137,7 @@ func (t *Template) Headers(payload []byte, ecn uint8, id uint16) []byte {
 	if check == 0 {
 		check = 0xffff // zero would mean that there is no checksum
 	}
-	return t.fill(udpLen, check, ecn, id, check == fold(pseudo))
+	return t.fill(udpLen, check, ecn, id, check == fold(pseudo) && t.marks)
 }
 
 // UnfinishedHeaders is like Headers, for a device that finishes the checksum of
