@@ -23,6 +23,22 @@ func (s RangeSet[T]) Contains(v T) bool {
 	return i < len(s) && s[i].Lo <= v
 }
 
+// Gaps calls f for each part of [lo, hi) that is not in the set, lowest first.
+func (s RangeSet[T]) Gaps(lo, hi T, f func(lo, hi T)) {
+	for _, r := range s[s.Search(lo):] {
+		if r.Lo >= hi {
+			break
+		}
+		if r.Lo > lo {
+			f(lo, r.Lo)
+		}
+		lo = r.Hi
+	}
+	if lo < hi {
+		f(lo, hi)
+	}
+}
+
 // Add puts [lo, hi), which must not be empty, into the set.
 func (s *RangeSet[T]) Add(lo, hi T) {
 	r := *s
@@ -110,19 +126,7 @@ func (f *Flow[T]) MarkAcked(lo, hi T) {
 }
 
 // MarkLost queues for resending the part of a range that no other packet delivered.
-func (f *Flow[T]) MarkLost(lo, hi T) {
-	lo = max(lo, f.Acked.Base)
-	if lo >= hi {
-		return
-	}
-	f.Lost.Add(lo, hi)
-	for _, r := range f.Acked.Above[f.Acked.Above.Search(lo):] {
-		if r.Lo >= hi {
-			break
-		}
-		f.Lost.Remove(r.Lo, r.Hi)
-	}
-}
+func (f *Flow[T]) MarkLost(lo, hi T) { f.Acked.Above.Gaps(max(lo, f.Acked.Base), hi, f.Lost.Add) }
 
 // Pending returns what to send next of bytes that stop at end.
 func (f *Flow[T]) Pending(end T) (lo, hi T, resend bool) {

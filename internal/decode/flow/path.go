@@ -116,7 +116,7 @@ func (h *path) ack(ack *wire.Ack, now time.Duration) (news bool) {
 	h.marks, h.marksKnown = max(h.marks, ack.Marked), true
 	clean := true // So far no packet was repeated, or else we could not tell which try the ack answers.
 	for _, r := range ack.Ranges {
-		h.acked.gaps(r.Lo, r.Hi, func(lo, hi uint64) {
+		h.acked.Gaps(r.Lo, r.Hi, func(lo, hi uint64) {
 			news = true
 			h.missed += h.seen.lacks(max(lo, h.first), hi)
 			for rest := h.flight.from(lo); len(rest) > 0 && rest[0].number < hi; rest = rest[1:] {
@@ -179,25 +179,9 @@ func (h *path) finish() {
 // A rangeSet is a set of numbers that keeps to a limited number of ranges.
 type rangeSet struct{ container.RangeSet[uint64] }
 
-// gaps calls f for each part of [lo, hi) that is not in the set, lowest first.
-func (s rangeSet) gaps(lo, hi uint64, f func(lo, hi uint64)) {
-	for _, r := range s.RangeSet[s.Search(lo):] {
-		if r.Lo >= hi {
-			break
-		}
-		if r.Lo > lo {
-			f(lo, r.Lo)
-		}
-		lo = r.Hi
-	}
-	if lo < hi {
-		f(lo, hi)
-	}
-}
-
 // lacks returns how many numbers of [lo, hi) are not in the set.
 func (s rangeSet) lacks(lo, hi uint64) (n uint64) {
-	s.gaps(lo, hi, func(lo, hi uint64) { n += hi - lo })
+	s.Gaps(lo, hi, func(lo, hi uint64) { n += hi - lo })
 	return n
 }
 
