@@ -166,15 +166,15 @@ func forms() map[string][]byte {
 		trainsAndPackets = append(trainsAndPackets, fr)
 	}
 	files := map[string][]byte{
-		"big-endian":        dt.Format{BigEndian: true}.Pcap(1, eth),
+		"big-endian":        dt.Format{Order: binary.BigEndian}.Pcap(1, eth),
 		"nanoseconds":       dt.Format{Nanos: true}.Pcap(1, eth),
 		"gzip":              gzipped(plain.Pcap(1, eth)),
-		"joined by cat":     append(plain.Pcap(1, eth[:9]), dt.Format{BigEndian: true}.Pcap(1, eth[9:])...),
+		"joined by cat":     append(plain.Pcap(1, eth[:9]), dt.Format{Order: binary.BigEndian}.Pcap(1, eth[9:])...),
 		"pcapng":            plain.Section(one, eth),
-		"pcapng big-endian": dt.Format{BigEndian: true, Nanos: true}.Section(one, eth),
+		"pcapng big-endian": dt.Format{Order: binary.BigEndian, Nanos: true}.Section(one, eth),
 		"pcapng gzip":       gzipped(plain.Section(one, eth)),
 		"two sections": slices.Concat(plain.Section(one, eth[:9]), plain.Block(0xbad, make([]byte, 2<<20)),
-			dt.Format{BigEndian: true, Nanos: true}.Section([]uint16{101}, dt.Frames(ds[9:], raw))),
+			dt.Format{Order: binary.BigEndian, Nanos: true}.Section([]uint16{101}, dt.Frames(ds[9:], raw))),
 		"two link types": plain.Section([]uint16{101, 276}, mixed),
 		"cooked v1":      linked(113, cooked(0)),
 		"cooked v2":      linked(276, cooked2(1)),

@@ -74,17 +74,10 @@ func Recognize(b []byte, length int) (w Wire, size int) {
 		return Native, h.Len
 	}
 	size = LibfabricSize(b, length)
-	if fiwire.Recognize(b[:min(size, len(b))], size) && !wideCTS(b) {
+	if fiwire.Recognize(b[:min(size, len(b))], size) {
 		return Libfabric, size
 	}
 	return "", 0
-}
-
-// wideCTS reports whether b is a CTS with ids that no packet could carry. The
-// other fields of a CTS are uninitialised, so only its ids tell it from noise.
-func wideCTS(b []byte) bool {
-	var p fiwire.Packet
-	return fiwire.Type(b[1]) == fiwire.TypeCTS && p.Parse(b) == nil && (p.RTSAddr|p.CTSAddr)>>32 != 0
 }
 
 // startsNative reports whether b, however little there is of it, agrees with the magic number.

@@ -92,12 +92,8 @@ var tunnels = map[string]func(ip []byte) []byte{
 
 // nflog returns a capture as "tcpdump -i nflog" writes it, which hands over all the packets at the end.
 func nflog(f dt.Format, ds []dt.Datagram, stamped bool) []byte {
-	var order binary.AppendByteOrder = binary.LittleEndian
-	if f.BigEndian {
-		order = binary.BigEndian
-	}
 	attribute := func(kind uint16, value []byte) []byte {
-		return slices.Concat(order.AppendUint16(order.AppendUint16(nil, uint16(4+len(value))), kind), value, make([]byte, -len(value)&3))
+		return f.Append(nil, uint16(4+len(value)), kind, value, make([]byte, -len(value)&3))
 	}
 	var frames []dt.Frame
 	for _, d := range ds {
@@ -122,7 +118,7 @@ func wrappedForms() map[string][]byte {
 	}
 	files := map[string][]byte{
 		"NFLOG":                 nflog(plain, ds, true),
-		"NFLOG, big-endian":     nflog(dt.Format{BigEndian: true}, ds, true),
+		"NFLOG, big-endian":     nflog(dt.Format{Order: binary.BigEndian}, ds, true),
 		"a mirror in fragments": plain.Pcap(101, fragments),
 		"trains in VXLAN":       plain.Pcap(101, dt.Frames(dt.Trains(ds), vxlan(4789))),
 		"both sides of VXLAN":   plain.Pcap(101, twice(dt.Frames(ds, raw), dt.Frames(ds, vxlan(4789)))),

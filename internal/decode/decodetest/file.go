@@ -13,7 +13,7 @@ import (
 	"github.com/google/gopacket/layers"
 )
 
-var be, le = binary.BigEndian, binary.LittleEndian
+var be = binary.BigEndian
 
 // Epoch is when every capture starts.
 var Epoch = time.Date(2025, 3, 1, 12, 0, 0, 0, time.UTC)
@@ -89,26 +89,17 @@ func Frames(ds []Datagram, link func(ip []byte) []byte) []Frame {
 // A Format says how to write a file. The zero value is little-endian with
 // microseconds and whole packets.
 type Format struct {
-	BigEndian, Nanos bool
-	Snap             int
+	Order binary.ByteOrder
+	Nanos bool
+	Snap  int
 }
 
-func (f Format) order() binary.AppendByteOrder {
-	if f.BigEndian {
-		return be
-	}
-	return le
-}
-
-func (f Format) words(b []byte, vs ...uint32) []byte {
-	for _, v := range vs {
-		b = f.order().AppendUint32(b, v)
+// Append appends numbers or slices of them, in the format's byte order.
+func (f Format) Append(b []byte, values ...any) []byte {
+	for _, v := range values {
+		b, _ = binary.Append(b, cmp.Or[binary.ByteOrder](f.Order, binary.LittleEndian), v) // only an unsized type can fail
 	}
 	return b
-}
-
-func (f Format) halves(b []byte, x, y uint16) []byte {
-	return f.order().AppendUint16(f.order().AppendUint16(b, x), y)
 }
 
 func (f Format) kept(data []byte) []byte { return data[:min(cmp.Or(f.Snap, len(data)), len(data))] }
@@ -119,29 +110,29 @@ func (f Format) Pcap(linkType uint16, frames []Frame) []byte {
 	if f.Nanos {
 		magic, tick = 0xa1b23c4d, 1
 	}
-	b := f.words(f.halves(f.words(nil, magic), 2, 4), 0, 0, 262144, uint32(linkType))
+	b := f.Append(nil, magic, []uint16{2, 4}, []uint32{0, 0, 262144, uint32(linkType)})
 	for _, fr := range frames {
 		t, data := Epoch.Add(fr.At), f.kept(fr.Data)
-		b = append(f.words(b, uint32(t.Unix()), uint32(t.Nanosecond()/tick), uint32(len(data)), uint32(len(fr.Data))), data...)
+		b = f.Append(b, uint32(t.Unix()), uint32(t.Nanosecond()/tick), uint32(len(data)), uint32(len(fr.Data)), data)
 	}
 	return b
 }
 
 // Block returns a pcapng block of some 32-bit words and then some bytes.
 func (f Format) Block(kind uint32, data []byte, words ...uint32) []byte {
-	body := slices.Concat(f.words(nil, words...), data, make([]byte, -len(data)&3))
+	body := f.Append(nil, words, data, make([]byte, -len(data)&3))
 	length := uint32(12 + len(body))
-	return f.words(append(f.words(nil, kind, length), body...), length)
+	return f.Append(nil, kind, length, body, length)
 }
 
 // Section returns a pcapng section with an interface of each link type.
 func (f Format) Section(linkTypes []uint16, frames []Frame) []byte {
-	b := f.Block(0x0a0d0d0a, f.words(f.halves(nil, 1, 0), 1<<32-1, 1<<32-1), 0x1a2b3c4d)
+	b := f.Block(0x0a0d0d0a, f.Append(nil, []uint16{1, 0}, int64(-1)), 0x1a2b3c4d)
 	tick := int64(1000)
 	for _, t := range linkTypes {
-		body := f.words(f.halves(nil, t, 0), uint32(f.Snap))
+		body := f.Append(nil, t, uint16(0), uint32(f.Snap))
 		if f.Nanos {
-			body, tick = append(f.halves(body, 9, 1), 9, 0, 0, 0), 1
+			body, tick = f.Append(body, []uint16{9, 1}, byte(9)), 1
 		}
 		b = append(b, f.Block(1, body)...)
 	}

@@ -190,6 +190,8 @@ func plausible(p *Packet, b []byte) bool {
 		return flags < 0x80 && p.Seq < maxSeq && p.SegNo <= p.Seq
 	case p.Type == TypeAck:
 		return p.Seq < maxSeq && !errors.Is(new(Report).Parse(p.Payload), ErrMalformed)
+	case p.Type == TypeCTS && (p.RTSAddr|p.CTSAddr)>>32 != 0:
+		return false // No packet could carry such ids. The other fields are uninitialised, so only these tell it from noise.
 	}
 	// A trailer is an offer, or as much of one as was kept.
 	n := min(len(p.Payload), len(offerMagic))
