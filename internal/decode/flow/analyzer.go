@@ -43,6 +43,11 @@ func (e End) MarshalText() ([]byte, error) { return []byte(e.String()), nil }
 
 func (e End) isWildcard() bool { return e.Addr.Addr().IsUnspecified() }
 
+// learnsFrom reports whether e is a wildcard whose port p has, so that p may give its address.
+func (e End) learnsFrom(p *decode.Packet) bool {
+	return e.isWildcard() && (e.Addr.Port() == p.Src.Port() || e.Addr.Port() == p.Dst.Port())
+}
+
 // wildcard returns e as a tap writes it before it has learned its own address.
 func (e End) wildcard() End {
 	ip := netip.IPv6Unspecified()

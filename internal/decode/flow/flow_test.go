@@ -403,3 +403,16 @@ func TestRailsAndWildcardsStayInOneFlow(t *testing.T) {
 		t.Errorf("got\n%v", r)
 	}
 }
+
+// A client that gets no answer tries other ports, and its tap has yet to learn its address.
+func TestHellosFromSeveralPortsOfAWildcardStayInOneFlow(t *testing.T) {
+	s := newTalk()
+	s.A.Open(false)
+	s.Datagrams[0].Src = netip.MustParseAddrPort("0.0.0.0:1")
+	other := s.Datagrams[0]
+	other.Src, other.At = netip.MustParseAddrPort("0.0.0.0:9"), us
+	r, _ := analyze(t, slices.Insert(s.Datagrams, 1, other))
+	if d := r.Directions[0]; d.From.String() != "10.0.0.1:1" || d.Packets != 4 {
+		t.Errorf("got\n%v", r)
+	}
+}

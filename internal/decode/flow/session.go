@@ -68,8 +68,8 @@ func (a *Analyzer) sideBySession(p *decode.Packet) *side {
 	var s *side
 	if st := a.streams[id]; st != nil {
 		s = st.side
-	} else if o, ok := a.origins.Get(id); ok && !o.side.From.isWildcard() && !o.side.To.isWildcard() {
-		s = o.side // a side with a wildcard is left to learn its address from this packet
+	} else if o, ok := a.origins.Get(id); ok && !o.side.From.learnsFrom(p) && !o.side.To.learnsFrom(p) {
+		s = o.side
 	}
 	if s != nil && fromPeer {
 		return s.peer
