@@ -12,6 +12,7 @@ import (
 	"encoding/asn1"
 	"errors"
 	"net/netip"
+	"slices"
 )
 
 // A Policy says which certificates an endpoint shows and accepts.
@@ -136,12 +137,8 @@ func preferGetCertificate(c *tls.Config) {
 
 // choose returns the first certificate that the peer supports, or else the first of all.
 func choose(certs []tls.Certificate, supports func(*tls.Certificate) error) *tls.Certificate {
-	for i := range certs {
-		if supports(&certs[i]) == nil {
-			return &certs[i]
-		}
-	}
-	return &certs[0]
+	i := slices.IndexFunc(certs, func(cert tls.Certificate) bool { return supports(&cert) == nil })
+	return &certs[max(i, 0)]
 }
 
 // refuseSystemAuthorities is for a Config whose RootCAs stand in for ClientCAs.

@@ -183,11 +183,7 @@ const MaxChunkHeader = 1 + 2*maxIntLen + 2
 // AppendChunk appends the start of a chunk. The caller appends the data and
 // calls FinishChunk.
 func AppendChunk(b []byte, s Stream, resend bool, id, offset uint64) []byte {
-	t := frameChunk | byte(s)
-	if resend {
-		t |= resendBit
-	}
-	b = appendInt(append(b, t), offset)
+	b = appendInt(append(b, frameChunk|byte(s)|bit(resend, resendBit)), offset)
 	if s >= MessageBody {
 		return append(appendInt(b, id), 0, 0)
 	}

@@ -107,13 +107,7 @@ const (
 // Put writes h to the start of b. A Version of zero stands for the current one.
 func (h *Header) Put(b []byte) {
 	_ = b[HeaderLen-1]
-	bits := uint8(h.Type) | h.Path<<pathShift
-	if h.Sealed {
-		bits |= sealedBit
-	}
-	if h.KeyPhase {
-		bits |= keyPhaseBit
-	}
+	bits := uint8(h.Type) | h.Path<<pathShift | bit(h.Sealed, sealedBit) | bit(h.KeyPhase, keyPhaseBit)
 	b[0], b[1], b[2], b[3] = Magic0, Magic1, cmp.Or(h.Version, Version), bits
 	le.PutUint16(b[4:], uint16(h.Len))
 	b[6], b[7] = h.To, h.From

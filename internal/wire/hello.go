@@ -170,10 +170,7 @@ func (f *Fragment) Overhead() int {
 // AppendPacket appends a whole packet with header h. It ends in a checksum,
 // because TLS cannot go on after a damaged byte as it can after a lost one.
 func (f *Fragment) AppendPacket(b []byte, h Header) []byte {
-	body := []byte{0}
-	if f.Again {
-		body[0] = 1
-	}
+	body := []byte{bit(f.Again, 1)}
 	body = append(appendInt(appendInt(body, f.Ack), f.Offset), f.Data...)
 	h.Type, h.Sealed, h.Len = TypeTLS, true, HeaderLen+len(body)+crc32.Size
 	return h.Append(b, le.AppendUint32(body, checksum(&h, body)))

@@ -31,7 +31,7 @@ var bugs = []bug{
 	{"newest-receive-wins", "rxd/internal/match/receives.go", "b.Seq() < a.Seq()", "b.Seq() > a.Seq()"},
 	{"cancel-loses-bytes", "rxd/allocate.go", "m.receive.buffers.Get(buf[:m.reached], uint64(m.at))", "_ = m"},
 	{"all-unordered", native + "initiator_start.go", "!op.IsUnordered() {\n\t\treturn ord", "op.Kind == wire.Write && !op.IsUnordered() {\n\t\treturn ord"},
-	{"no-watchdog", native + "watchdog.go", "return s.Length() >= timeout", "return false"},
+	{"no-watchdog", native + "watchdog.go", "return s.LengthAt(uint64(position)) >= timeout", "return false"},
 	{"shutdown-ignores-abort", native + "target.go", "t.takesNewWork() || c.in.bodies.any() || t.servesReads()", "t.takesNewWork()"},
 	{"never-gives-way", "rxd/hold.go", "h.busyRounds >= patientRounds || h.gaveWay > 0", "false"},
 	{"gives-way-out-of-order", "rxd/hold.go", "waiting.session.peer.takers.followed(r)", "false"},

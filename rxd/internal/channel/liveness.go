@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -27,10 +28,7 @@ func (s *Stall) OnSetback(now clock.Instant, position uint64, limit time.Duratio
 	s.latest = now
 }
 
-// Length returns how long the setbacks at the latest position have gone on.
-func (s *Stall) Length() time.Duration { return s.length }
-
-// LengthAt is Length, or zero if the work has since moved on to another position.
+// LengthAt returns how long the setbacks at a position have gone on, or zero if the latest was at another.
 func (s *Stall) LengthAt(position uint64) time.Duration {
 	if position != s.position {
 		return 0
@@ -38,21 +36,33 @@ func (s *Stall) LengthAt(position uint64) time.Duration {
 	return s.length
 }
 
-// A PauseDetector notices that the endpoint has not been running: its process was
-// stopped, its machine was starved, or its application did not poll it. That time
-// says nothing about a peer, which was not asked, and may have been stopped too.
-type PauseDetector struct {
+// Timers holds a channel's sessions, each under a time that is no later than its deadline.
+// Deadlines move later with nearly every packet. Those moves are skipped, and cost one
+// early look instead.
+type Timers[S any] struct {
+	container.Heap[clock.Instant, *S]
 	ranAt clock.Instant
 }
 
-// OnRun is called whenever the channel runs, with a way to ask when its first
-// timer is due. It returns how much of the time since the last call must not count
-// against any peer. Some of each pause does count, so that an endpoint which
-// only ever runs for moments still gives up on a dead peer.
-func (d *PauseDetector) OnRun(now clock.Instant, peerTimeout time.Duration, firstTimer func() clock.Instant) time.Duration {
-	excused := now.Sub(d.ranAt) - peerTimeout/8
-	d.ranAt = now
-	if excused <= 0 || now.Sub(firstTimer()) <= peerTimeout/32 {
+// First returns the earliest of the times, or clock.Never.
+func (t *Timers[S]) First() clock.Instant {
+	if t.Len() == 0 {
+		return clock.Never
+	}
+	at, _ := t.Min()
+	return at
+}
+
+// OnRun is called whenever the channel runs, and notices if it has not been running: its
+// process was stopped, its machine was starved, or its application did not poll it. That time
+// says nothing about a peer, which was not asked, and may have been stopped too.
+//
+// It returns how much of the time since the last call must not count against any peer. Some of each
+// pause does count, so that an endpoint which only ever runs for moments still gives up on a dead peer.
+func (t *Timers[S]) OnRun(now clock.Instant, peerTimeout time.Duration) time.Duration {
+	excused := now.Sub(t.ranAt) - peerTimeout/8
+	t.ranAt = now
+	if excused <= 0 || now.Sub(t.First()) <= peerTimeout/32 {
 		return 0
 	}
 	return excused

@@ -69,10 +69,14 @@ func (l *List) Remove(op *Op) {
 	l.n--
 }
 
-// FailOrdered takes out the ordered operations from the given one on, which may be
-// nil, and ends them with ErrBehindFailure.
-func (l *List) FailOrdered(from *Op, h Handler) {
-	for op := from; op != nil; {
+// FailOrdered takes out the ordered operations behind a fence, and ends them with
+// ErrBehindFailure. That is all of them if the fence is nil or has started.
+func (l *List) FailOrdered(fence *Op, h Handler) {
+	op := l.head
+	if fence != nil && !fence.Started {
+		op = fence.next
+	}
+	for op != nil {
 		next := op.next
 		if !op.IsUnordered() {
 			l.Remove(op)

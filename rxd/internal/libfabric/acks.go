@@ -268,7 +268,7 @@ func (c *conn) replace(err error) {
 		op.Started = false
 		c.done(op, channel.ErrBehindFailure)
 	}
-	t.queue.FailOrdered(t.queue.Front(), c.h)
+	t.queue.FailOrdered(nil, c.h)
 }
 
 // receiveReply takes a packet of the reply to a read, fetch or compare.

@@ -44,13 +44,12 @@ type endpoint struct {
 	conns  container.Map[netip.AddrPort, *conn]
 	latest *conn // the last one that a packet was for
 	past   container.Recent[netip.AddrPort, endedSession]
-	timers container.Heap[clock.Instant, *conn]
+	timers channel.Timers[conn]
 
 	active  container.Ring[*conn] // those for the next Transmit to visit
 	due     clock.Instant         // when the first of them has work
 	now     clock.Instant
 	evictAt clock.Instant // when idle sessions may next be looked for
-	pauses  channel.PauseDetector
 	closing bool
 
 	borrowed  int // bytes charged beyond their session's Share
@@ -200,7 +199,7 @@ func (e *endpoint) Failed(f udpx.Failure) {
 }
 
 func (e *endpoint) Deadline() clock.Instant {
-	return min(e.due, e.nextTimer())
+	return min(e.due, e.timers.First())
 }
 
 func (e *endpoint) Shutdown() {

@@ -99,11 +99,7 @@ func (c *conn) Submit(op *channel.Op) {
 // packets are numbered, and the wire has no way to take them back.
 func (c *conn) Cancel(op *channel.Op) {
 	if op.IsFence() {
-		behind := c.tx.queue.Front()
-		if !op.Started {
-			behind = op.Next()
-		}
-		c.tx.queue.FailOrdered(behind, c.h)
+		c.tx.queue.FailOrdered(op, c.h)
 	}
 	switch {
 	case !op.Started:

@@ -92,8 +92,7 @@ func (c *conn) retryWait() time.Duration {
 	return min(wait<<c.backoff, max(wait, maxRetryWait), c.e.PeerTimeout/8)
 }
 
-// schedule sets the timer after a visit. It only ever moves it forward: most
-// deadlines recede with each ack, and a timer that fires early does no harm.
+// schedule sets the timer after a visit.
 func (c *conn) schedule() {
 	e := c.e
 	at := clock.Never
@@ -133,19 +132,10 @@ func (c *conn) schedule() {
 	}
 }
 
-// nextTimer returns when the first timer is due, or clock.Never.
-func (e *endpoint) nextTimer() clock.Instant {
-	if e.timers.Len() == 0 {
-		return clock.Never
-	}
-	at, _ := e.timers.Min()
-	return at
-}
-
 // beginRun takes the time, and keeps a pause of ours from counting as any peer's silence.
 func (e *endpoint) beginRun(now clock.Instant) {
 	e.now = now
-	pause := e.pauses.OnRun(now, e.PeerTimeout, e.nextTimer)
+	pause := e.timers.OnRun(now, e.PeerTimeout)
 	if pause == 0 {
 		return
 	}
@@ -158,7 +148,7 @@ func (e *endpoint) beginRun(now clock.Instant) {
 
 func (e *endpoint) Expire(now clock.Instant) (fired bool) {
 	e.beginRun(now)
-	for ; e.nextTimer() <= now; fired = true {
+	for ; e.timers.First() <= now; fired = true {
 		_, c := e.timers.Pop()
 		c.expire()
 	}

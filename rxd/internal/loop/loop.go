@@ -116,7 +116,7 @@ func (c *conn) Cancel(op *channel.Op) {
 		return
 	}
 	if op.IsFence() {
-		c.queue.FailOrdered(op.Next(), c.handler)
+		c.queue.FailOrdered(op, c.handler)
 	}
 	c.queue.Remove(op)
 	c.handler.OpDone(op, channel.ErrCanceled)
@@ -183,7 +183,7 @@ func (c *conn) run() (busy bool) {
 		failedFence := status != wire.OK && op.IsFence()
 		c.handler.OpDone(op, channel.StatusError(status))
 		if failedFence {
-			c.queue.FailOrdered(c.queue.Front(), c.handler)
+			c.queue.FailOrdered(nil, c.handler)
 		}
 	}
 	return busy

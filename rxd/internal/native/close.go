@@ -4,7 +4,6 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
 )
 
@@ -91,8 +90,8 @@ func (c *conn) handleGoodbye(f *wire.Frames) {
 }
 
 func (c *conn) timeOut() {
-	if c.hello != nil && c.hello.refusals.Latest != wire.NotRefused {
-		c.fail(channel.ErrUnreachable, handshake.RefusedBecause(c.hello.refusals.Latest))
+	if c.hello != nil && c.hello.refusal != wire.NotRefused {
+		c.fail(channel.ErrUnreachable, refusedBecause(c.hello.refusal))
 		return
 	}
 	if c.state == opening && c.hello != nil && c.hello.tls.IsUnderWay() {

@@ -52,7 +52,7 @@ func (in *initiator) failBehindFence() {
 		op = next
 	}
 	in.fences.Reset()
-	in.queue.ordered.FailOrdered(in.queue.ordered.Front(), in.conn.handler)
+	in.queue.ordered.FailOrdered(nil, in.conn.handler)
 	in.conn.out.pushRecord(&wire.Op{Kind: wire.Abort}, id)
 }
 

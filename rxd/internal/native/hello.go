@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"encoding/binary"
 	"time"
 
@@ -30,8 +31,11 @@ type hello struct {
 
 	due      bool
 	retries  handshake.Retries
-	refusals handshake.Refusals
 	giveUpAt clock.Instant // of a query
+
+	refusal   wire.Refusal // the latest, unless the handshake has advanced since
+	refusals  int
+	refusedAt clock.Instant // first
 }
 
 // minPeerLease keeps a peer from making us ping it without pause.
@@ -170,7 +174,7 @@ func (h *hello) route() udpx.Route {
 // longestWait bounds the backoff.
 func (h *hello) longestWait() time.Duration {
 	c, ch := h.conn, h.conn.ch
-	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals.Since != 0 || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
+	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals > 0 || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
 		return ch.maxBackoff()
 	}
 	return max(ch.maxBackoff(), h.retries.LongestInSilence(ch.now, ch.PeerTimeout))
@@ -263,15 +267,25 @@ func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	h.body.Cookie = cookie
 }
 
+// A refusal may be forged, or answer a damaged Hello. So a sealed handshake
+// believes it only after this long, and this many for each secret.
+const (
+	refusalWait    = time.Second
+	refusalRepeats = 4
+)
+
+func refusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }
+
 func (h *hello) handleRefuse(r wire.Refusal) {
 	c, ch := h.conn, h.conn.ch
-	h.refusals.Add(ch.now, r)
+	h.refusal, h.refusedAt = r, cmp.Or(h.refusedAt, ch.now)
+	h.refusals++
 	h.onRouteWorks()
 	switch {
 	case ch.sealed():
 		h.wrongSecret = r == wire.RefusedWrongSecret
 		switch {
-		case !h.refusals.AreConvincing(ch.now, len(ch.opts.Secrets)):
+		case h.refusals <= refusalRepeats*max(len(ch.opts.Secrets), 1) || ch.now.Sub(h.refusedAt) < refusalWait:
 		case c.keys.isSuspended():
 			c.failSuspended()
 		case h.query == 0:
@@ -280,7 +294,7 @@ func (h *hello) handleRefuse(r wire.Refusal) {
 	case h.query != 0:
 		c.closeForgotten()
 	default:
-		c.fail(channel.ErrUnreachable, handshake.RefusedBecause(r))
+		c.fail(channel.ErrUnreachable, refusedBecause(r))
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
+	"github.com/udpfab/udpfab/rxd/internal/native/routes"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -73,14 +74,14 @@ func (h *hello) onClaimCookie(cookie [wire.CookieLen]byte) {
 }
 
 // onClaimUnproved takes the responder's word that it has sent a cookie to our own port.
+// Counting those, and not the time, keeps a slow responder from costing us our name.
 func (h *hello) onClaimUnproved() {
 	claim := &h.body.Claim
 	if claim.Port == 0 {
 		return
 	}
-	enough := h.search.OnClaimUnproved()
 	claim.Draw++
-	if enough && claim.Cookie == [wire.CookieLen]byte{} {
+	if claim.Draw >= routes.MaxClaims && claim.Cookie == [wire.CookieLen]byte{} {
 		*claim = wire.Claim{}
 	}
 	h.resetBackoff()
@@ -91,7 +92,7 @@ func (ch *Channel) challengeClaim(route udpx.Route, h *wire.Header, hello *wire.
 	toClaimed := route
 	toClaimed.Peer = claimed.AddrPort
 	if hello.Claim.Draw > 0 && ch.mayGetIn(h, hello, claimed) { // The route from our own port may be the dead one.
-		toClaimed.Port = ch.ports.DrawForClaim(ch.now)
+		toClaimed.Port = ch.ports.DrawAmong(ch.now, routes.MaxClaims) // A peer without a session gets few.
 	}
 	ch.sendRetry(toClaimed, h, wire.RetryForClaim, ch.cookies.Make(ch.now, claimed, h.Number))
 	ch.sendRetry(route, h, wire.RetryClaimUnproved, hello.Cookie)
@@ -99,11 +100,6 @@ func (ch *Channel) challengeClaim(route udpx.Route, h *wire.Header, hello *wire.
 
 // mayGetIn reports whether a Hello has the secret, if we have any, and passes the application's policy.
 func (ch *Channel) mayGetIn(h *wire.Header, hello *wire.Hello, from channel.Address) bool {
-	if len(ch.opts.Secrets) > 0 {
-		var noise handshake.NoiseResponder
-		if _, ok := noise.Read(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), hello.Message, ch.Rand); !ok {
-			return false
-		}
-	}
-	return ch.admit(from) == wire.NotRefused
+	_, answer := handshake.ReadHello(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), hello.Message, ch.Rand)
+	return (answer != nil || len(ch.opts.Secrets) == 0) && ch.admit(from) == wire.NotRefused
 }

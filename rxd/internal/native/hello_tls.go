@@ -56,10 +56,6 @@ func (ch *Channel) offload(job func(), done func(now clock.Instant)) {
 	})
 }
 
-func (ch *Channel) sendTLS(route *udpx.Route, train []byte) {
-	ch.sendTrain(route, train, wire.MinMTU, 0)
-}
-
 // startTLS begins the handshake. That waits for a cookie, so that an address
 // where nothing answers costs no key pair and no goroutine.
 func (h *hello) startTLS() {
@@ -91,7 +87,7 @@ func (h *hello) onTLSStep(p *tlsauth.Progress) {
 	case p.Failure != nil:
 		h.failTLS(p.Failure)
 	case len(answer) > 0 && wire.Refusal(answer[0]) != wire.NotRefused:
-		h.failTLS(&tlsauth.Failure{Kind: channel.DropRefused, Text: handshake.RefusedBecause(wire.Refusal(answer[0]))})
+		h.failTLS(&tlsauth.Failure{Kind: channel.DropRefused, Text: refusedBecause(wire.Refusal(answer[0]))})
 	case len(answer) == 0 || params.Parse(answer[1:]) != nil:
 		h.failTLS(tlsauth.Fail(tlsauth.Other, "it sent malformed parameters"))
 	default:
@@ -229,7 +225,7 @@ func (ch *Channel) receiveTLS(route udpx.Route, h *wire.Header, body []byte) dro
 	if ours := ch.helloWithID(h.Session); ours != nil && ours.tls != nil {
 		advanced, why := ours.tls.Receive(ch.now, h.Number, &f)
 		if advanced {
-			ours.tlsRoute, ours.refusals.Latest = route, wire.NotRefused
+			ours.tlsRoute, ours.refusal = route, wire.NotRefused
 			ours.resetBackoff()
 			ours.onRouteWorks()
 		}

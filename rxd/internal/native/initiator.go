@@ -128,11 +128,7 @@ func (c *conn) Cancel(op *channel.Op) {
 	in := &c.initiator
 	c.Activate()
 	if op.IsFence() {
-		behind := in.queue.ordered.Front()
-		if !op.Started {
-			behind = op.Next()
-		}
-		in.queue.ordered.FailOrdered(behind, c.handler)
+		in.queue.ordered.FailOrdered(op, c.handler)
 		if in.writing == op {
 			in.fences.PopBack() // Nothing ordered is behind it, and its Abort ends any skipping.
 		}

@@ -73,18 +73,14 @@ type Channel struct {
 	opts     Options
 	info     udpx.LinkInfo
 	now      clock.Instant // as last told
-	pauses   channel.PauseDetector
-	draining bool // Shutdown or Close has been called
+	draining bool          // Shutdown or Close has been called
 
 	sessions   sessionTable
 	tentatives container.Ring[uint64] // ids of the latest sessions that peers began, oldest first
 	cookies    handshake.Cookies
 	tls        handshake.TLS
 
-	// timers holds every conn, under a time that is no later than its deadline.
-	// Deadlines move later with nearly every packet. Those moves are skipped,
-	// and cost one early look instead.
-	timers    container.Heap[clock.Instant, *conn]
+	timers    channel.Timers[conn]  // it holds every conn
 	active    container.Ring[*conn] // those that may have something to send
 	budget    unit.Bytes            // left to the current Transmit
 	committed bool                  // since Transmit last returned
@@ -119,7 +115,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
 	ch.ports.Link, _ = cfg.Link.(udpx.PortOpener)
 	ch.random(ch.cookies[:])
-	ch.tls = handshake.TLS{Timeout: cfg.PeerTimeout, Offload: ch.offload, Send: ch.sendTLS}
+	ch.tls = handshake.TLS{Timeout: cfg.PeerTimeout, Offload: ch.offload, Send: ch.sendStateless}
 	return ch
 }
 
@@ -171,19 +167,11 @@ func (ch *Channel) maxBackoff() time.Duration { return min(ch.PeerTimeout/32, ti
 // beginRun takes the time, and excuses the peers if we have been paused.
 func (ch *Channel) beginRun(now clock.Instant) {
 	ch.now = now
-	if pause := ch.pauses.OnRun(now, ch.PeerTimeout, ch.firstTimer); pause > 0 {
+	if pause := ch.timers.OnRun(now, ch.PeerTimeout); pause > 0 {
 		for _, c := range ch.timers.Values() {
 			c.liveness.excuse(now, pause)
 		}
 	}
-}
-
-func (ch *Channel) firstTimer() clock.Instant {
-	if ch.timers.Len() == 0 {
-		return clock.Never
-	}
-	at, _ := ch.timers.Min()
-	return at
 }
 
 // Expire implements channel.Channel.
@@ -191,11 +179,8 @@ func (ch *Channel) Expire(now clock.Instant) bool {
 	ch.beginRun(now)
 	ch.ports.Expire(now)
 	fired := ch.tls.Expire(now)
-	for n := ch.timers.Len(); n > 0 && ch.timers.Len() > 0; n-- {
-		at, c := ch.timers.Min()
-		if at > now {
-			break
-		}
+	for n := ch.timers.Len(); n > 0 && ch.timers.First() <= now; n-- {
+		_, c := ch.timers.Min()
 		if c.deadline() <= now {
 			fired = true
 			c.expire()
@@ -289,15 +274,10 @@ func (ch *Channel) Close(now clock.Instant, err error) {
 	}
 }
 
-// sendStateless sends a packet that belongs to no open session.
-func (ch *Channel) sendStateless(route *udpx.Route, packet []byte, token uint64) {
-	ch.sendTrain(route, packet, len(packet), token)
-}
-
-// sendTrain is sendStateless for packets of one size, the last of which may be shorter.
-func (ch *Channel) sendTrain(route *udpx.Route, packets []byte, size int, token uint64) {
-	for len(packets) > 0 {
-		buf := ch.Link.Reserve(route, min(size, len(packets)))
+// sendStateless sends packets that belong to no open session. They have one size, but the last may be shorter.
+func (ch *Channel) sendStateless(route *udpx.Route, packets []byte, token uint64) {
+	for h := new(wire.Header); h.Parse(packets) == nil; {
+		buf := ch.Link.Reserve(route, h.Len)
 		if buf == nil {
 			return
 		}
@@ -305,7 +285,7 @@ func (ch *Channel) sendTrain(route *udpx.Route, packets []byte, size int, token 
 		ch.Link.Commit(udpx.Train{Len: n, Token: token})
 		packets = packets[n:]
 		ch.committed = true
-		ch.Stats.PacketsSent += uint64((n + size - 1) / size)
+		ch.Stats.PacketsSent += uint64((n + h.Len - 1) / h.Len)
 		ch.Stats.BytesSent += uint64(n)
 	}
 }

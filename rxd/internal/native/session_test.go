@@ -10,7 +10,6 @@ import (
 
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native/handshake"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -40,7 +39,7 @@ func TestRefusalEndsAnOpening(t *testing.T) {
 	s.dial()
 	s.want("it dials", "hello")
 	s.packet(wire.Header{Type: wire.TypeRefuse, Session: s.header.Number, Number: uint64(wire.RefusedFull)}, nil)
-	s.want("it gives up", "-> closed: "+handshake.RefusedBecause(wire.RefusedFull))
+	s.want("it gives up", "-> closed: "+refusedBecause(wire.RefusedFull))
 }
 
 func TestSealedHandshakeTriesEachSecret(t *testing.T) {

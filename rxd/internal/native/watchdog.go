@@ -52,7 +52,7 @@ func (c *conn) findStall() error {
 			return false
 		}
 		s.OnSetback(now, uint64(position), timeout/gapDivisor)
-		return s.Length() >= timeout
+		return s.LengthAt(uint64(position)) >= timeout
 	}
 	sending := isStuck(&w.stalls.bodies, c.hasUnackedBody(), w.bodyBytesAcked)
 	for i := range c.out.lanes {

@@ -66,11 +66,10 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	}
 
 	message := hello.Message
-	var noise handshake.NoiseResponder
+	var seal func([]byte) ([]byte, *handshake.Keys)
 	if h.Sealed {
-		var ok bool
-		message, ok = noise.Read(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), message, ch.Rand)
-		if !ok {
+		message, seal = handshake.ReadHello(ch.opts.Secrets, handshake.Prologue(h.Number, h.From, h.To), message, ch.Rand)
+		if seal == nil {
 			ch.refuse(route, h, wire.RefusedWrongSecret)
 			return dropWrongSecret
 		}
@@ -89,7 +88,7 @@ func (ch *Channel) handleHello(route udpx.Route, h *wire.Header, body []byte) dr
 	message = ch.answerParams(&theirs).Append(nil)
 	var agreed *handshake.Keys
 	if h.Sealed {
-		message, agreed = noise.Write(message)
+		message, agreed = seal(message)
 		if agreed == nil {
 			return channel.DropMalformed
 		}

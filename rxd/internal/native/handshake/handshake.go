@@ -1,8 +1,8 @@
 // Package handshake has the steps by which two endpoints open a session.
 //
 //   - Cookies prove an initiator's address, and cost the responder no state.
-//   - Retries and Refusals tell an initiator when to repeat its Hello, and when to give up.
-//   - NoiseInitiator and NoiseResponder agree on keys under a shared secret.
+//   - Retries tell an initiator when to repeat its Hello.
+//   - NoiseInitiator and ReadHello agree on keys under a shared secret.
 //   - An Exchange does so with certificates, and TLS holds those of an endpoint.
 //
 // It knows no session, and has no clock or socket. It is told the time, and gives
@@ -91,28 +91,20 @@ func (n *NoiseInitiator) Finish(message []byte) (payload []byte, k *Keys) {
 	return payload, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey(), Secret: n.secret}
 }
 
-// A NoiseResponder answers one first message.
-type NoiseResponder struct {
-	hs     *noise.HandshakeState
-	secret []byte
-}
-
-// Read tries the first message under each secret. That takes no Diffie-Hellman.
-func (n *NoiseResponder) Read(secrets [][]byte, prologue, message []byte, random io.Reader) (payload []byte, ok bool) {
+// ReadHello tries the first message under each secret, which takes no Diffie-Hellman. If one
+// fits, answer is not nil. That returns the second message, or no keys if the peer's public key is bad.
+func ReadHello(secrets [][]byte, prologue, message []byte, random io.Reader) (payload []byte, answer func([]byte) ([]byte, *Keys)) {
 	for _, secret := range secrets {
-		n.hs, n.secret = newHandshake(false, secret, prologue, random), secret
-		if payload, _, _, err := n.hs.ReadMessage(nil, message); err == nil {
-			return payload, true
+		hs := newHandshake(false, secret, prologue, random)
+		if payload, _, _, err := hs.ReadMessage(nil, message); err == nil {
+			return payload, func(ours []byte) ([]byte, *Keys) {
+				second, a, b, err := hs.WriteMessage(nil, ours)
+				if err != nil {
+					return nil, nil
+				}
+				return second, &Keys{Send: b.UnsafeKey(), Recv: a.UnsafeKey(), Secret: secret}
+			}
 		}
 	}
-	return nil, false
-}
-
-// Write returns the second message, or no keys if the peer's public key is bad.
-func (n *NoiseResponder) Write(payload []byte) ([]byte, *Keys) {
-	message, a, b, err := n.hs.WriteMessage(nil, payload)
-	if err != nil {
-		return nil, nil
-	}
-	return message, &Keys{Send: b.UnsafeKey(), Recv: a.UnsafeKey(), Secret: n.secret}
+	return nil, nil
 }

@@ -17,13 +17,12 @@ func TestGoldenHandshake(t *testing.T) {
 	prologue := Prologue(0x0807060504030201, 2, 3)
 
 	var initiator NoiseInitiator
-	var responder NoiseResponder
 	hello := initiator.Start(secret, prologue, want["params"], random)
-	payload, ok := responder.Read([][]byte{secret}, prologue, hello, random)
-	if !ok {
+	payload, answer := ReadHello([][]byte{secret}, prologue, hello, random)
+	if answer == nil {
 		t.Fatal("the responder refused the Hello")
 	}
-	welcome, theirs := responder.Write(payload)
+	welcome, theirs := answer(payload)
 	for _, forged := range [][]byte{nil, make([]byte, len(welcome)), welcome[:len(welcome)-1]} {
 		if _, keys := initiator.Finish(forged); keys != nil {
 			t.Fatalf("the forged Welcome %x gave keys", forged)

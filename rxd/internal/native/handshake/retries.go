@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/wire"
 )
 
 // Retries times the repeats of a Hello. The zero value has sent none.
@@ -62,33 +61,3 @@ func (r *Retries) OnSpoken(now clock.Instant) {
 	r.sentAt = now
 	r.OnProgress(now)
 }
-
-// Refusals are what a responder has said against a Hello. The zero value has none.
-type Refusals struct {
-	// Latest is NotRefused if there is none, or the handshake has advanced since.
-	Latest wire.Refusal
-	Since  clock.Instant // the first; zero without any
-
-	count int
-}
-
-// A refusal may be forged, or answer a damaged Hello. So a sealed handshake
-// believes it only after this long, and this many for each secret.
-const (
-	refusalWait    = time.Second
-	refusalRepeats = 4
-)
-
-// Add takes a refusal.
-func (r *Refusals) Add(now clock.Instant, refusal wire.Refusal) {
-	r.Latest, r.Since = refusal, cmp.Or(r.Since, now)
-	r.count++
-}
-
-// AreConvincing reports whether a sealed handshake, with so many secrets to try, should give up.
-func (r *Refusals) AreConvincing(now clock.Instant, secrets int) bool {
-	return r.count > refusalRepeats*max(secrets, 1) && now.Sub(r.Since) >= refusalWait
-}
-
-// RefusedBecause returns the reason for the error of a session that was refused.
-func RefusedBecause(r wire.Refusal) string { return "it refused the session: " + r.String() }

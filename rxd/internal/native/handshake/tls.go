@@ -17,7 +17,7 @@ type TLS struct {
 	// Offload runs job on another goroutine, and afterwards done in the poll.
 	Offload func(job func(), done func(now clock.Instant))
 	// Send sends any number of packets, of which all but the last have wire.MinMTU bytes.
-	Send func(route *udpx.Route, train []byte)
+	Send func(route *udpx.Route, train []byte, token uint64)
 
 	// accepted has the oldest first. One that has closed stays while a callback still
 	// runs, which bounds the goroutines too.
@@ -90,27 +90,21 @@ func (t *TLS) forgetClosed() {
 	t.accepted = slices.DeleteFunc(t.accepted, func(x *Exchange) bool { return x.closed && !x.working })
 }
 
-// oldest returns the open handshake that times out first, and when. It returns clock.Never if there is none.
-func (t *TLS) oldest() (*Exchange, clock.Instant) {
+// Deadline returns when the oldest handshake that is open times out.
+func (t *TLS) Deadline() clock.Instant {
 	for _, x := range t.accepted {
 		if !x.closed {
-			return x, x.startedAt.Add(t.Timeout)
+			return x.startedAt.Add(t.Timeout)
 		}
 	}
-	return nil, clock.Never
-}
-
-// Deadline returns when Expire has work.
-func (t *TLS) Deadline() clock.Instant {
-	_, at := t.oldest()
-	return at
+	return clock.Never
 }
 
 // Expire ends the handshakes that have timed out, and reports whether there were any.
 func (t *TLS) Expire(now clock.Instant) (fired bool) {
-	for x, at := t.oldest(); at <= now; x, at = t.oldest() {
-		x.TimeOut(now)
-		fired = true
+	for ; t.Deadline() <= now; fired = true {
+		oldest := slices.IndexFunc(t.accepted, func(x *Exchange) bool { return !x.closed })
+		t.accepted[oldest].TimeOut(now)
 	}
 	return fired
 }

@@ -80,10 +80,11 @@ func (x *Exchange) Receive(now clock.Instant, peerID uint64, f *wire.Fragment) (
 // visit gives TLS the bytes that have arrived, if it is waiting for them. Their
 // ack then leaves with what TLS has to say, and otherwise now.
 func (x *Exchange) visit() {
-	switch {
+	switch s := &x.buffer; {
 	case x.working || x.closed:
-	case !x.done && x.buffer.arrived.Base > x.buffer.taken:
-		x.step(x.buffer.take())
+	case !x.done && s.arrived.Base > s.taken:
+		x.step(slices.Clone(s.in[s.taken:s.arrived.Base]))
+		s.taken = s.arrived.Base
 	default:
 		x.Send()
 	}
@@ -181,30 +182,26 @@ func (x *Exchange) Send() {
 	for f, ok := x.buffer.next(); ok && !x.closed; f, ok = x.buffer.next() {
 		train = f.AppendPacket(train, x.Header)
 		if x.buffer.rewinds > 0 {
-			x.all.Send(&x.Route, train)
+			x.all.Send(&x.Route, train, 0)
 			train = train[:0]
 		}
 	}
-	x.all.Send(&x.Route, train)
+	x.all.Send(&x.Route, train, 0)
 }
 
 // Keys returns the keys of the session, given the handshake's proof. They are bound
 // to both ids, and through the handshake to both sides' parameters.
 func (x *Exchange) Keys(proof *tlsauth.Proof) *Keys {
-	k := new(Keys)
-	initiator, responder := x.Header.Number, x.Header.Session
-	fromInitiator, fromResponder := &k.Send, &k.Recv
+	initiator, responder, sendAt, recvAt := x.Header.Number, x.Header.Session, 0, wire.KeyLen
 	if !x.dialled {
-		initiator, responder = responder, initiator
-		fromInitiator, fromResponder = fromResponder, fromInitiator
+		initiator, responder, sendAt, recvAt = responder, initiator, recvAt, sendAt
 	}
 	context := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, initiator), responder)
 	b, err := proof.State.ExportKeyingMaterial("EXPORTER-udpfab-rxd", context, 2*wire.KeyLen)
 	if err != nil {
 		panic(err) // TLS 1.3 without renegotiation can always export.
 	}
-	*fromInitiator, *fromResponder = [wire.KeyLen]byte(b), [wire.KeyLen]byte(b[wire.KeyLen:])
-	return k
+	return &Keys{Send: [wire.KeyLen]byte(b[sendAt:]), Recv: [wire.KeyLen]byte(b[recvAt:])}
 }
 
 // A tlsBuffer carries the bytes of a TLS handshake both ways, in order. It has no
@@ -231,13 +228,6 @@ const (
 	// maxTLSGaps keeps fragments of a byte each from costing more than they carry.
 	maxTLSGaps = 64
 )
-
-// take returns the bytes that are newly in order.
-func (s *tlsBuffer) take() []byte {
-	b := slices.Clone(s.in[s.taken:s.arrived.Base])
-	s.taken = s.arrived.Base
-	return b
-}
 
 // receive takes a fragment, and reports whether either direction has advanced.
 func (s *tlsBuffer) receive(f *wire.Fragment) (advanced bool, drop string) {

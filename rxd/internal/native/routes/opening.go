@@ -20,7 +20,6 @@ type OpeningSearch struct {
 	port         uint16 // the first to be answered since the last draw, or zero
 	spareAnswers int    // at such ports, since the last at the port in use
 	answers      int    // at the port in use
-	claims       int    // that the responder has answered, while its cookie did not arrive
 }
 
 const (
@@ -36,16 +35,16 @@ const (
 	silentDraws       = 11
 	// answersToMove is too many for chance to explain the silence of the port in use.
 	answersToMove = 4
-	// maxClaims is how many ports of the responder get to try our own. Behind a
+	// MaxClaims is how many ports of the responder get to try our own. Behind a
 	// NAT none succeeds, and the session is known by what the NAT has chosen.
-	maxClaims = 8
+	MaxClaims = 8
 )
 
 // Start begins the search along with the first Hello.
 func (s *OpeningSearch) Start(now clock.Instant) { s.restart(now, firstDrawAfter) }
 
 func (s *OpeningSearch) restart(now clock.Instant, wait time.Duration) {
-	*s = OpeningSearch{since: now, At: now.Add(wait), answers: s.answers, claims: s.claims}
+	*s = OpeningSearch{since: now, At: now.Add(wait), answers: s.answers}
 }
 
 // OnAnswer takes any answer at the port in use, and puts the search off. The next
@@ -82,14 +81,6 @@ func (s *OpeningSearch) OnSpareAnswer(now clock.Instant, port uint16, longest ti
 	// The next draw waits for the comparison. A round trip takes no longer than the search has so far.
 	s.At = now.Add(min(now.Sub(s.since), longest))
 	return true, s.spareAnswers == answersToMove
-}
-
-// OnClaimUnproved takes the responder's word that it has sent a cookie to our own
-// port, and reports whether enough have been tried. Counting those, and not the
-// time, keeps a slow responder from costing us our name.
-func (s *OpeningSearch) OnClaimUnproved() (enough bool) {
-	s.claims++
-	return s.claims >= maxClaims
 }
 
 // The draws of all of an endpoint's openings have a budget. Those to a host that is

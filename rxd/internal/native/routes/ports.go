@@ -37,12 +37,10 @@ type sparePort struct {
 
 // Draw returns a new port, or at the bound each open one in turn, for
 // portLinger. It returns zero if there is none.
-func (s *Ports) Draw(now clock.Instant) uint16 { return s.draw(now, maxSparePorts) }
+func (s *Ports) Draw(now clock.Instant) uint16 { return s.DrawAmong(now, maxSparePorts) }
 
-// DrawForClaim is Draw with a lower bound, for a peer that has no session yet.
-func (s *Ports) DrawForClaim(now clock.Instant) uint16 { return s.draw(now, maxClaims) }
-
-func (s *Ports) draw(now clock.Instant, bound int) uint16 {
+// DrawAmong is Draw with another bound.
+func (s *Ports) DrawAmong(now clock.Instant, bound int) uint16 {
 	if s.Link != nil && len(s.open) < bound {
 		number, err := s.Link.OpenPort()
 		if err == nil {

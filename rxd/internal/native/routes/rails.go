@@ -1,7 +1,6 @@
 package routes
 
 import (
-	"math/bits"
 	"net/netip"
 	"slices"
 
@@ -33,14 +32,11 @@ func PairRails(first udpx.Route, ours, theirs []netip.AddrPort) (further []udpx.
 	return further
 }
 
-// sharedBits returns the length of two addresses' common prefix.
-func sharedBits(a, b netip.Addr) (n int) {
-	x, y := a.As16(), b.As16()
-	for i := range x {
-		n += bits.LeadingZeros8(x[i] ^ y[i])
-		if x[i] != y[i] {
-			break
-		}
+// sharedBits returns the length of two addresses' common prefix, or -1 if their families differ.
+func sharedBits(a, b netip.Addr) int {
+	n := a.BitLen()
+	for n >= 0 && !netip.PrefixFrom(a, n).Contains(b) {
+		n--
 	}
 	return n
 }
