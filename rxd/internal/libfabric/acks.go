@@ -28,21 +28,6 @@ var (
 	errNotKept = fmt.Errorf("%w: the peer cancelled its receive, and had no room to keep the message", udpx.ErrTruncated)
 )
 
-// recovery is what a sender knows of losses and refusals.
-type recovery struct {
-	delivered uint64 // extended: the highest order known to have arrived
-
-	// The rest is for plain peers.
-	carriedFull bool        // a packet of full size has arrived
-	duplicates  int         // acks that repeated acked
-	probed      bool        // a retry has asked since the last progress
-	rewound     bool        // the peer was sent everything again since the last progress
-	rewoundTo   uint64      // the number after the last packet that was sent again
-	refusals    int         // of the first flight
-	refused     bool        // its latest transmission among them
-	failed      wire.Status // a read that we serve has failed
-}
-
 func (t *sender) setState(f *flight, s flightState) {
 	t.inState[f.state]--
 	f.state = s

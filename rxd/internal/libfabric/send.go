@@ -73,7 +73,18 @@ type sender struct {
 	paused bool // an extended peer is Busy
 	cc     congestion
 	rtt    rtt
-	recovery
+
+	delivered uint64 // extended: the highest order known to have arrived
+
+	// The rest is for plain peers.
+	carriedFull bool        // a packet of full size has arrived
+	duplicates  int         // acks that repeated acked
+	probed      bool        // a retry has asked since the last progress
+	rewound     bool        // the peer was sent everything again since the last progress
+	rewoundTo   uint64      // the number after the last packet that was sent again
+	refusals    int         // of the first flight
+	refused     bool        // its latest transmission among them
+	failed      wire.Status // a read that we serve has failed
 }
 
 func (t *sender) next() uint64 { return t.acked + uint64(t.flights.Len()) }

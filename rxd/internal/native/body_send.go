@@ -98,8 +98,7 @@ func (s *bodySchedule) add(b *outBody) {
 	if b.unordered && s.unordered == nil {
 		s.unordered = new(unorderedBodies)
 	}
-	b.inQueue.Owner, b.inResends.Owner = b, b
-	s.queueOf(b).Insert(&b.inQueue, 0)
+	s.queueOf(b).Add(&b.inQueue, b)
 }
 
 // remove forgets b, wherever it stands.
@@ -183,13 +182,6 @@ func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 	case b.Next == b.end:
 		queue.Remove(&b.inQueue)
 		s.lastRead = b
-	}
-}
-
-func (s *bodySchedule) markLost(b *outBody, lo, hi unit.Offset) {
-	b.MarkLost(lo, hi)
-	if b.HasLost() && !b.inResends.Listed() {
-		s.resends.Insert(&b.inResends, 0)
 	}
 }
 

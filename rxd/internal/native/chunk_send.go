@@ -91,9 +91,6 @@ func (w *chunkWriter) pushRecord(header *wire.Op, id unit.Offset) {
 func (p *packetPlan) hasLane() bool { return p.lanes != [laneCount]bool{} }
 func (p *packetPlan) isEmpty() bool { return !p.hasLane() && p.body == nil && !p.streams }
 
-// hasOnlyControl reports whether no operation of ours waits for the ack of p's packet.
-func (p *packetPlan) hasOnlyControl() bool { return !p.lanes[wire.Requests] && p.body == nil }
-
 // backlog estimates how many bytes wait to be sent, and is at least one.
 func (w *chunkWriter) backlog(p *packetPlan) unit.Bytes {
 	n := max(1, w.requests().unsent())
@@ -280,8 +277,8 @@ func (w *chunkWriter) resend(s sentPackets) {
 		}
 	}
 	if b := k.liveBody(); b != nil {
-		lo, hi := extent(s, k.bodyAt, k.bodyLen)
-		w.bodies.markLost(b, lo, hi)
+		b.MarkLost(extent(s, k.bodyAt, k.bodyLen))
+		w.bodies.resends.Add(&b.inResends, b)
 	}
 }
 

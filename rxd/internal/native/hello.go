@@ -29,17 +29,23 @@ type hello struct {
 	tls         *handshake.Exchange // once it has begun
 	tlsRoute    udpx.Route          // along which that has last advanced
 
-	due      bool
-	retries  handshake.Retries
-	giveUpAt clock.Instant // of a query
+	due       bool
+	repeatAt  clock.Instant // zero: no repeat is planned
+	sentAt    clock.Instant // when we first said what we now await an answer to
+	wait      time.Duration // after the next Hello
+	roundTrip time.Duration // of the first cookie, doubled; at least firstHelloWait
+	giveUpAt  clock.Instant // of a query
 
 	refusal   wire.Refusal // the latest, unless the handshake has advanced since
 	refusals  int
 	refusedAt clock.Instant // first
 }
 
-// minPeerLease keeps a peer from making us ping it without pause.
-const minPeerLease = 10 * time.Millisecond
+const (
+	firstHelloWait = 2 * time.Millisecond
+	// minPeerLease keeps a peer from making us ping it without pause.
+	minPeerLease = 10 * time.Millisecond
+)
 
 func (ch *Channel) params() *wire.Params {
 	var features uint64
@@ -88,7 +94,7 @@ func (c *conn) adoptHandshake(peerID uint64, p *wire.Params, k *handshake.Keys) 
 func (c *conn) startHello(query uint64) {
 	ch := c.ch
 	c.endHello()
-	c.hello = &hello{conn: c, id: c.newHelloID(query), query: query}
+	c.hello = &hello{conn: c, id: c.newHelloID(query), query: query, wait: firstHelloWait, roundTrip: firstHelloWait}
 	ch.sessions.byID.Set(c.hello.id, c)
 	if query == 0 {
 		ch.sessions.byID.Delete(c.id)
@@ -160,7 +166,10 @@ func (h *hello) send() {
 	}
 	ch.budget -= wire.BaseMTU
 	h.due = false
-	h.retries.OnSent(ch.now, ch.random64(), h.longestWait())
+	// The jitter keeps a crowd that started together from retrying together.
+	jitter := time.Duration(ch.random64() % uint64(h.wait/4+1))
+	h.repeatAt, h.sentAt = ch.now.Add(h.wait-jitter), cmp.Or(h.sentAt, ch.now)
+	h.wait = min(2*h.wait, h.longestWait())
 }
 
 // route returns the way for the Hello. After a Reset only the peer's own port may be left.
@@ -177,13 +186,15 @@ func (h *hello) longestWait() time.Duration {
 	if h.query != 0 || h.body.Cookie != [wire.CookieLen]byte{} || h.refusals > 0 || c.icmp != nil || c.opensForStreams() { // A dial may have joined just now.
 		return ch.maxBackoff()
 	}
-	return max(ch.maxBackoff(), h.retries.LongestInSilence(ch.now, ch.PeerTimeout))
+	// An address that has said nothing may not be a peer's, so it gets few Hellos, though some just before the timeout.
+	waited := ch.now.Sub(h.sentAt)
+	return max(ch.maxBackoff(), min(waited/2, (ch.PeerTimeout-waited-h.wait)/2))
 }
 
 // resetBackoff follows progress in a handshake of many packets.
 func (h *hello) resetBackoff() {
-	h.retries.OnProgress(h.conn.ch.now)
-	h.conn.wakeBy(h.retries.At)
+	h.wait, h.repeatAt = h.roundTrip, h.conn.ch.now.Add(h.roundTrip)
+	h.conn.wakeBy(h.repeatAt)
 }
 
 func (h *hello) expire() {
@@ -195,8 +206,8 @@ func (h *hello) expire() {
 		h.conn.failSuspended()
 	case due(h.giveUpAt, ch.now):
 		h.conn.endHello()
-	case due(h.retries.At, ch.now):
-		h.retries.At = 0
+	case due(h.repeatAt, ch.now):
+		h.repeatAt = 0
 		h.due = true
 		if n := len(ch.opts.Secrets); h.wrongSecret && n > 1 {
 			h.compose((h.secret + 1) % n)
@@ -257,7 +268,8 @@ func (h *hello) handleRetry(route udpx.Route, kind wire.RetryKind, body []byte) 
 // Hellos, or from a peer that cannot recognise its own.
 func (h *hello) takeCookie(cookie [wire.CookieLen]byte) {
 	if ch := h.conn.ch; h.body.Cookie == [wire.CookieLen]byte{} {
-		h.retries.OnFirstCookie(ch.now, ch.maxBackoff())
+		h.roundTrip = max(firstHelloWait, min(2*ch.now.Sub(h.sentAt), ch.maxBackoff()))
+		h.wait, h.sentAt = h.roundTrip, 0
 		h.due = true
 		h.conn.Activate()
 		if ch.opts.TLS != nil {
@@ -326,7 +338,8 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 		if params.Query != c.queryAnswer(h.query) {
 			c.closeForgotten()
 		} else if c.keys.isSuspended() {
-			c.resume(agreed.Secret)
+			c.keys.secret, c.keys.suspended = agreed.Secret, false // It has shown a secret, and that it has the session.
+			c.Activate()
 		}
 		return
 	}
@@ -334,7 +347,7 @@ func (h *hello) finish(route udpx.Route, peerID uint64, params *wire.Params, agr
 	c.adoptHandshake(peerID, params, agreed)
 	c.state, c.local, c.liveness.heardAt, c.icmp = confirming, route.Local, ch.now, nil
 	first := c.paths.first
-	first.sent.RTT.Guess(min(h.retries.Waited(ch.now), ch.maxBackoff()))
+	first.sent.RTT.Guess(min(ch.now.Sub(h.sentAt), ch.maxBackoff()))
 	if len(ch.info.Rails) > 1 {
 		first.route.Rail, first.route.Local = route.Rail, route.Local
 		for _, further := range routes.PairRails(first.route, ch.info.Rails, params.Rails) {

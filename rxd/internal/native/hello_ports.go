@@ -16,7 +16,7 @@ import (
 func (h *hello) onRouteWorks() {
 	c := h.conn
 	c.icmp = nil
-	h.search.OnAnswer(c.ch.now, 2*h.retries.AnswerTime(), c.ch.PeerTimeout)
+	h.search.OnAnswer(c.ch.now, 2*h.roundTrip, c.ch.PeerTimeout)
 }
 
 // tryNewPort takes the step of the search that is due.

@@ -75,8 +75,8 @@ func (h *hello) startTLS() {
 
 func (h *hello) onTLSStep(p *tlsauth.Progress) {
 	c, x := h.conn, h.tls
-	h.retries.OnSpoken(c.ch.now)
-	c.wakeBy(h.retries.At)
+	h.sentAt = c.ch.now // We have only now had more to say.
+	h.resetBackoff()
 	if !p.Done {
 		return
 	}
@@ -104,7 +104,7 @@ func (h *hello) failTLS(f *tlsauth.Failure) {
 	if h.query != 0 {
 		// Whoever is there has proved nothing about the session. The hello stays, so
 		// that further Resets start no further handshakes.
-		h.retries.At = 0
+		h.repeatAt = 0
 		h.due = false
 		return
 	}

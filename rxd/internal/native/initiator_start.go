@@ -90,15 +90,11 @@ func (b *backlog) remove(op *channel.Op) {
 
 // front returns the first ordered operation, or else any other, or nil.
 func (b *backlog) front() *channel.Op {
-	if b.ordered.Len() > 0 || b.isEmpty() {
-		return b.ordered.Front()
+	op := b.ordered.Front()
+	for queue := 0; op == nil && !b.isEmpty(); queue++ {
+		op = b.list(queue).Front()
 	}
-	for i := range b.unordered.lists {
-		if op := b.unordered.lists[i].Front(); op != nil {
-			return op
-		}
-	}
-	return nil
+	return op
 }
 
 const (

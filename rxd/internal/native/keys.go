@@ -129,8 +129,6 @@ func (k *keys) deadline() clock.Instant {
 	return k.forgetAt
 }
 
-func (k *keys) forgetPrevious() { k.previous, k.forgetAt = nil, 0 }
-
 // SetSecrets changes the secrets. A session whose own is no longer among them carries
 // nothing until its peer has shown one that is, in a query. If it cannot, the session ends.
 func (ch *Channel) SetSecrets(now clock.Instant, secrets [][]byte) {
@@ -165,12 +163,6 @@ func (c *conn) suspend() {
 
 // isSuspended reports whether the session must neither send nor take data. k may be nil.
 func (k *keys) isSuspended() bool { return k != nil && k.suspended }
-
-// resume takes the answer to a query, in which the peer has shown a secret and that it has the session.
-func (c *conn) resume(secret []byte) {
-	c.keys.secret, c.keys.suspended = secret, false
-	c.Activate()
-}
 
 // failSuspended ends a session whose peer has shown no current secret.
 func (c *conn) failSuspended() {

@@ -158,8 +158,6 @@ const (
 	receiveIdlePackets = 16
 )
 
-func (s *pathSet) noteData() { s.dataPackets = min(s.dataPackets+1, receiveIdlePackets) }
-
 // receiveIdleAt returns when the initiator pings a peer that has stopped sending, or zero.
 func (c *conn) receiveIdleAt() clock.Instant {
 	s := &c.paths

@@ -109,7 +109,7 @@ type Channel struct {
 
 // New returns a channel.
 func New(cfg channel.Config, opts Options) *Channel {
-	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info(), sessions: newSessionTable()}
+	ch := &Channel{Config: cfg, opts: opts, info: cfg.Link.Info(), sessions: sessionTable{byEndpoint: chains[uint64]{link: 1}}}
 	ch.credit = creditPool{size: unit.Bytes(cfg.MaxUnexpected), free: unit.Bytes(cfg.MaxUnexpected)}
 	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)

@@ -221,10 +221,6 @@ func (p *path) hasLeft(came udpx.Route) bool {
 	return p.conn.paths.initiator && came.Port != p.route.Port
 }
 
-// isAway reports whether the peer's packets come from a spare port, and no longer
-// from the address that it is known by.
-func (c *conn) isAway() bool { return c.paths.first.route.Peer != c.addr.AddrPort }
-
 // routeToName returns the best way to the peer's own port. That is not a stripe,
 // which a balancer or a restart may lead to another endpoint than path 0.
 func (c *conn) routeToName() udpx.Route {

@@ -138,7 +138,7 @@ func (p *path) appendPacket(t *train, plan *packetPlan, best bool) (more bool) {
 	c := p.conn
 	tag := c.keys.tagLen()
 	end, packet, s := t.mtu-tag, t.buf[t.used:], p.sent.Begin()
-	awaited, padding := !plan.hasOnlyControl(), maxPadding
+	awaited, padding := plan.lanes[wire.Requests] || plan.body != nil, maxPadding
 	if plan.body != nil && !plan.resend {
 		padding = max(padding, int(min(plan.body.end/bodyPaddingDivisor, wire.MaxMTU)))
 	}

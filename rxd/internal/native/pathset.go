@@ -94,12 +94,7 @@ func (p *path) delay() time.Duration {
 func (s *pathSet) hasWork(now clock.Instant) bool { return len(s.all) > 1 || s.first.hasWork(now) }
 
 func (s *pathSet) anyInFlight() bool {
-	for _, p := range s.all {
-		if p.sent.InFlight > 0 {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(s.all, func(p *path) bool { return p.sent.InFlight > 0 })
 }
 
 // window returns the congestion windows of the paths in use, together.

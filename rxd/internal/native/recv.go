@@ -180,7 +180,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 
 	if f.Has.Chunks() {
 		ch.focus.onData(ch.now, c)
-		c.paths.noteData()
+		c.paths.dataPackets = min(c.paths.dataPackets+1, receiveIdlePackets)
 		c.onLinkBytes(unit.Bytes(len(b)), h.Demand)
 	}
 	if (f.Has &^ wire.HasControl).Chunks() {

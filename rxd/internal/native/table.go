@@ -22,8 +22,6 @@ type chains[K comparable] struct {
 	link  int // which of conn.next they use
 }
 
-func newSessionTable() sessionTable { return sessionTable{byEndpoint: chains[uint64]{link: 1}} }
-
 func (t *chains[K]) get(key K) (all []*conn) {
 	for c := t.first.Get(key); c != nil; c = c.next[t.link] {
 		all = append(all, c)

@@ -25,7 +25,7 @@ var sessionTimers = [...]timer[conn]{
 	{(*conn).alarmAt, (*conn).soundAlarm},
 	{(*conn).helloAt, func(c *conn) { c.hello.expire() }},
 	{(*conn).icmpEndsAt, (*conn).expireICMPErrors},
-	{func(c *conn) clock.Instant { return c.keys.deadline() }, func(c *conn) { c.keys.forgetPrevious() }},
+	{func(c *conn) clock.Instant { return c.keys.deadline() }, func(c *conn) { c.keys.previous, c.keys.forgetAt = nil, 0 }},
 	{(*conn).receiveIdleAt, (*conn).pingIdleSender},
 	{(*conn).remindOfTurnAt, (*conn).remindOfTurn},
 }
@@ -84,7 +84,7 @@ func (c *conn) helloAt() clock.Instant {
 	if c.hello == nil {
 		return 0
 	}
-	return earliest(earliest(earliest(clock.Never, c.hello.retries.At), c.hello.giveUpAt), c.hello.search.At)
+	return earliest(earliest(earliest(clock.Never, c.hello.repeatAt), c.hello.giveUpAt), c.hello.search.At)
 }
 
 // trim frees what only a working session needs.

@@ -181,7 +181,7 @@ func (c *conn) confirm() drop {
 	c.ch.tls.Find(c.paths.first.route.Peer, c.addr.Context, c.peerID).Close()
 	for _, s := range c.siblings() {
 		// A NAT has given the port of a peer on a detour to another of its hosts' endpoints.
-		if s.state == open && s.isAway() && s.paths.peerPort != c.paths.peerPort {
+		if s.state == open && s.paths.first.route.Peer != s.addr.AddrPort && s.paths.peerPort != c.paths.peerPort {
 			s.moveTo(s.paths.first.route.Peer)
 		}
 	}

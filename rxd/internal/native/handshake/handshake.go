@@ -1,7 +1,6 @@
 // Package handshake has the steps by which two endpoints open a session.
 //
 //   - Cookies prove an initiator's address, and cost the responder no state.
-//   - Retries tell an initiator when to repeat its Hello.
 //   - NoiseInitiator and ReadHello agree on keys under a shared secret.
 //   - An Exchange does so with certificates, and TLS holds those of an endpoint.
 //
