@@ -66,12 +66,7 @@ type train struct {
 	ecn          udpx.ECN
 }
 
-func (t *train) datagrams() uint64 {
-	if t.segment == 0 || t.len == 0 {
-		return 1
-	}
-	return uint64((t.len + t.segment - 1) / t.segment)
-}
+func (t *train) datagrams() uint64 { return uint64(max(t.len-1, 0)/t.segment + 1) }
 
 // A source is a link, as an interface in the file. Two links may have the same
 // name, so sources are compared by pointer.
@@ -134,7 +129,7 @@ func (t *Tap) Close() error {
 
 // record queues a copy of a train.
 func (t *Tap) record(tr train, data []byte) {
-	tr.len = len(data)
+	tr.len, tr.segment = len(data), cmp.Or(tr.segment, len(data), 1)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch q := &t.queue; {

@@ -225,29 +225,24 @@ func (f *decodeFlags) printJSON(out io.Writer, res decodeResult, failure error) 
 
 // decodeRest describes what a capture holds besides its rxd packets.
 func decodeRest(t decode.Totals) string {
-	s := ", among " + decode.Count(uint64(t.Frames), "frame")
-	add := func(n uint64, noun, format string) {
-		if n > 0 {
-			s += fmt.Sprintf(format, decode.Count(n, noun))
-		}
-	}
-	add(t.Copies, "packet", "; %s seen again at another point")
-	add(t.ICMP, "ICMP error", "; %s")
-	add(t.Filtered, "datagram", "; %s left out by --host or --port")
+	s := decode.Remarks{", among " + decode.Count(uint64(t.Frames), "frame")}
+	s.Add(t.Copies, "packet", "; %s seen again at another point")
+	s.Add(t.ICMP, "ICMP error", "; %s")
+	s.Add(t.Filtered, "datagram", "; %s left out by --host or --port")
 	const shown = 6 // of the kinds of other traffic; JSON has them all
 	var rest uint64
 	for i, c := range t.Skipped {
 		switch {
 		case i == 0:
-			s += "; skipped " + decode.Count(c.Frames, "frame") + " of " + c.What
+			s = append(s, "; skipped "+decode.Count(c.Frames, "frame")+" of "+c.What)
 		case i < shown:
-			s += ", " + decode.Count(c.Frames, "frame") + " of " + c.What
+			s = append(s, ", "+decode.Count(c.Frames, "frame")+" of "+c.What)
 		default:
 			rest += c.Frames
 		}
 	}
-	add(rest, "frame", ", %s of other kinds, which --json lists")
-	return s
+	s.Add(rest, "frame", ", %s of other kinds, which --json lists")
+	return strings.Join(s, "")
 }
 
 func (f *decodeFlags) writePlot(flows []*flow.Report) error {

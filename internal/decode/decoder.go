@@ -193,31 +193,26 @@ func (d *Decoder) Totals() Totals {
 
 // Warnings says what keeps the results so far from being the whole story.
 func (d *Decoder) Warnings() []string {
-	var w []string
-	warn := func(n uint64, noun, format string) {
-		if n > 0 {
-			w = append(w, fmt.Sprintf(format, Count(n, noun)))
-		}
-	}
+	var w Remarks
 	s := &d.file.Stats
 	for _, err := range s.CutShort {
 		w = append(w, err.Error())
 	}
-	warn(s.Dropped, "packet", "the capture's writer fell behind and missed %s")
-	warn(s.Untimed, "frame", "the capture has no time for %s, so round trips are left out, and rates and stalls are not reliable")
+	w.Add(s.Dropped, "packet", "the capture's writer fell behind and missed %s")
+	w.Add(s.Untimed, "frame", "the capture has no time for %s, so round trips are left out, and rates and stalls are not reliable")
 	for _, link := range s.Unreadable.Sorted() {
 		w = append(w, fmt.Sprintf("skipped %s: cannot read %s; %s", Count(link.Frames, "frame"), link.What, pcap.LinkAdvice))
 	}
-	warn(s.Incomplete, "datagram", "skipped %s with IP fragments missing: they were lost, or a filter on ports left them out")
-	warn(s.Headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 256 or more")
-	warn(d.cut, "packet", "the capture's snap length cut the payload of %s; any further messages in a cut part are not counted")
-	warn(d.inferred, "packet", "the snap length hid %s inside GSO or GRO trains; their numbers are inferred and their contents are not counted")
-	warn(d.malformed, "packet", "could not parse %s")
+	w.Add(s.Incomplete, "datagram", "skipped %s with IP fragments missing: they were lost, or a filter on ports left them out")
+	w.Add(s.Headless, "frame", "skipped %s that the snap length cut before the end of the headers; capture with -s 256 or more")
+	w.Add(d.cut, "packet", "the capture's snap length cut the payload of %s; any further messages in a cut part are not counted")
+	w.Add(d.inferred, "packet", "the snap length hid %s inside GSO or GRO trains; their numbers are inferred and their contents are not counted")
+	w.Add(d.malformed, "packet", "could not parse %s")
 	if d.opts.Keys == nil {
-		warn(d.noKey, "encrypted packet", "only the headers of %s can be read; give --key-log to see messages, acks and resends")
+		w.Add(d.noKey, "encrypted packet", "only the headers of %s can be read; give --key-log to see messages, acks and resends")
 	} else {
-		warn(d.noKey, "encrypted packet", "the key log has no key for %s")
+		w.Add(d.noKey, "encrypted packet", "the key log has no key for %s")
 	}
-	warn(d.wrongKey, "encrypted packet", "the logged key does not open %s: the key is wrong, or the bytes were altered")
+	w.Add(d.wrongKey, "encrypted packet", "the logged key does not open %s: the key is wrong, or the bytes were altered")
 	return w
 }

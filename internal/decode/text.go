@@ -17,6 +17,16 @@ func Count(n uint64, noun string) string {
 	return fmt.Sprintf("%d %s", n, noun)
 }
 
+// Remarks are sentences, or parts of one, about what was counted.
+type Remarks []string
+
+// Add adds one unless n is zero. The format has a %s for n and the noun.
+func (r *Remarks) Add(n uint64, noun, format string) {
+	if n > 0 {
+		*r = append(*r, fmt.Sprintf(format, Count(n, noun)))
+	}
+}
+
 // Duration returns d to three figures, with its unit.
 func Duration(d time.Duration) string {
 	if d.Abs() >= time.Second {

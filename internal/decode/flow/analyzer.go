@@ -202,18 +202,12 @@ func (a *Analyzer) Finish(end time.Duration) []*Report {
 
 // Warnings says what limits the reports. Call it after Finish.
 func (a *Analyzer) Warnings() []string {
-	var w []string
-	if a.skipped > 0 {
-		w = append(w, fmt.Sprintf("only the first %d flows are summarised, which leaves out %s; choose with --host or --port",
-			MaxFlows, decode.Count(a.skipped, "packet")))
-	}
+	var w decode.Remarks
+	w.Add(a.skipped, "packet", fmt.Sprint("only the first ", MaxFlows, " flows are summarised, which leaves out %s; choose with --host or --port"))
 	var missed uint64
 	for _, f := range a.flows {
 		missed += f.sides[0].Missed + f.sides[1].Missed
 	}
-	if missed > 0 {
-		w = append(w, fmt.Sprintf("the capture lacks %s that the receiver acknowledged, so counts are low; give tcpdump a larger -B or a smaller -s",
-			decode.Count(missed, "packet")))
-	}
+	w.Add(missed, "packet", "the capture lacks %s that the receiver acknowledged, so counts are low; give tcpdump a larger -B or a smaller -s")
 	return w
 }
