@@ -56,10 +56,8 @@ func (s *served) reserve() bool {
 	case peer.uploads.Empty() && peer.hasRoomFor(s):
 		s.charge(int(s.size))
 		return true
-	case !s.inUploads.Listed():
-		s.inUploads.Owner = s
-		peer.uploads.Insert(&s.inUploads, 0)
 	}
+	peer.uploads.Add(&s.inUploads, s)
 	return false
 }
 

@@ -178,8 +178,7 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 		s.joinBatch()
 		c.start()
 	} else {
-		c.inWaiting.Owner = c
-		s.waiting.Insert(&c.inWaiting, 0)
+		s.waiting.Add(&c.inWaiting, c)
 	}
 	c.began = s.engine.CallTime()
 	s.unlockBatch()

@@ -59,7 +59,7 @@ func (m *message) reserve() {
 	}
 	m.state = awaitingRoom
 	a.unasked++
-	s.reserver.waiting.Insert(&m.inWaiting, m.seq)
+	s.reserver.waiting.Insert(&m.inWaiting, m, m.seq)
 	a.short.Add(&s.reserver.inShort, s)
 }
 

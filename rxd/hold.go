@@ -48,7 +48,7 @@ func (s *session) hold(m *message) {
 	if m.heldSince == 0 {
 		m.heldSince = t.round + 1
 	}
-	h.held.Insert(&m.inHeld, m.seq)
+	h.held.Insert(&m.inHeld, m, m.seq)
 	t.sessions.Add(&h.inTable, s)
 	s.noteTaker(taker{pattern: m.receive.match.Pattern, receive: m.receive.seq})
 	if t.reviewAt == 0 {

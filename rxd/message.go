@@ -71,10 +71,6 @@ func (v *envelope) label() match.Label { return match.Label{Tag: v.tag, Tagged: 
 func (s *session) newMessage(v envelope, t channel.Ticket, state messageState) *message {
 	in := &s.e.inbound
 	m := in.messages.Get()
-	if m.inParts.Owner == nil {
-		m.inParts.Owner, m.inHeld.Owner, m.inWaiting.Owner = m, m, m
-		m.match.Init(m)
-	}
 	s.refs++
 	m.envelope, m.match.Label, m.session, m.ticket, m.seq = v, v.label(), s, t, in.nextSeq()
 	m.state, m.eager, m.claimed, m.at, m.reached, m.heldSince = state, state != announced, false, 0, 0, 0
@@ -106,7 +102,7 @@ func (m *message) enqueue() {
 		return
 	}
 	in := &m.session.e.inbound
-	in.matcher.Enqueue(&m.match, &m.session.peer.source, m.seq)
+	in.matcher.Enqueue(&m.match, m, &m.session.peer.source, m.seq)
 	in.holds.makeWayFor(m)
 }
 

@@ -71,8 +71,6 @@ func (t *operationTable) newReceive(e *Endpoint, id uint64) (r *receive) {
 		r, t.freeReceives = t.freeReceives[n], t.freeReceives[:n]
 	} else {
 		r = new(receive)
-		r.match.Init(r)
-		r.inNamed.Owner = r
 		t.adopt(e, &r.operation, r)
 	}
 	t.begin(&r.operation, id)
@@ -81,7 +79,6 @@ func (t *operationTable) newReceive(e *Endpoint, id uint64) (r *receive) {
 
 func (t *operationTable) adopt(e *Endpoint, o *operation, r request) {
 	o.e, o.request = e, r
-	o.inByID.Init(o)
 	t.all = append(t.all, o)
 }
 
@@ -108,7 +105,7 @@ func (t *operationTable) oldestWithID(id uint64) *operation {
 	for _, o := range t.recent {
 		o.listed = false
 		if o.pending && o.waiter == nil {
-			t.byID.Insert(o.id, &o.inByID, o.serial)
+			t.byID.Insert(o.id, &o.inByID, o, o.serial)
 		}
 	}
 	t.steps += len(t.recent) + 1

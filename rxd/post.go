@@ -102,9 +102,8 @@ func (e *Endpoint) Inject(to av.Addr, b []byte) error {
 		return err
 	}
 	o := r.request.(*outbound)
-	o.copied = e.bytes.Get(len(b))
-	copy(o.copied, b)
-	o.op.Src.One, o.op.Len = o.copied, uint64(len(b))
+	o.copyBuffers(&Op{Buf: b}, len(b))
+	o.op.Len = uint64(len(b))
 	o.start()
 	return nil
 }

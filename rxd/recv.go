@@ -113,9 +113,9 @@ func (r *receive) matchOrPost() {
 
 func (r *receive) post() {
 	r.state = posted
-	r.e.inbound.matcher.Post(&r.match, r.source(), r.seq)
+	r.e.inbound.matcher.Post(&r.match, r, r.source(), r.seq)
 	if r.address != nil {
-		r.address.peer.named.Insert(&r.inNamed, r.seq)
+		r.address.peer.named.Insert(&r.inNamed, r, r.seq)
 	}
 }
 
@@ -214,7 +214,7 @@ func (r *receive) discard(m *message) {
 
 func (r *receive) attach(m *message) {
 	m.receive = r
-	r.parts.Insert(&m.inParts, m.seq)
+	r.parts.Insert(&m.inParts, m, m.seq)
 	if r.address == nil && r.flags&(Peek|Claim) == 0 {
 		m.session.hold(m)
 	} else {

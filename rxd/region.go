@@ -3,7 +3,6 @@ package rxd
 import (
 	"encoding/binary"
 	"fmt"
-	"io"
 	"net"
 	"slices"
 	"sync"
@@ -112,11 +111,11 @@ func (s *session) isKnown() bool {
 }
 
 func (e *Endpoint) registerAtRandom(mem []byte, access Access, o owner) (*Region, error) {
-	var b [8]byte
+	var key uint64
 	e.engine.Lock()
-	_, _ = io.ReadFull(e.random, b[:])
+	_ = binary.Read(e.random, binary.LittleEndian, &key)
 	e.engine.Unlock()
-	return e.register(mem, access, binary.LittleEndian.Uint64(b[:]), o)
+	return e.register(mem, access, key, o)
 }
 
 // RegisterKey is Register with a key of your choice, as libfabric programs

@@ -13,9 +13,6 @@ type Entry[T any] struct {
 	Element        *T
 }
 
-// Init ties e to the element that embeds it.
-func (e *Entry[T]) Init(element *T) { e.Owner, e.Element = e, element }
-
 // An Index keeps a List for each 64-bit key. The zero value is empty.
 //
 // It is a hash table whose chains run through the entries. For keys that come and
@@ -55,8 +52,8 @@ func (x *Index[T]) First(key uint64) *Entry[T] {
 	return *x.find(key)
 }
 
-// Insert adds e to the list of a key.
-func (x *Index[T]) Insert(key uint64, e *Entry[T], seq uint64) {
+// Insert adds an element, by its entry e, to the list of a key.
+func (x *Index[T]) Insert(key uint64, e *Entry[T], element *T, seq uint64) {
 	if 2*x.keys >= len(x.buckets) {
 		x.resize(max(minBuckets, 2*len(x.buckets)))
 	}
@@ -67,8 +64,8 @@ func (x *Index[T]) Insert(key uint64, e *Entry[T], seq uint64) {
 	} else {
 		x.keys++
 	}
-	e.key = key
-	list.Insert(&e.Node, seq)
+	e.key, e.Element = key, element
+	list.Insert(&e.Node, e, seq)
 	*link = list.First()
 }
 

@@ -16,10 +16,9 @@ func TestIndexAgreesWithMap(t *testing.T) {
 			tag := random.Uint64N(tags) << 40
 			if queue := want[tag]; random.Float64() < inserts && len(queue) < 3 {
 				e := new(element)
-				e.Init(e)
 				want[tag] = append(queue, e)
 				seq++
-				x.Insert(tag, &e.Entry, seq)
+				x.Insert(tag, &e.Entry, e, seq)
 			} else if len(queue) > 0 {
 				if x.First(tag).Element != queue[0] {
 					t.Fatalf("tag %#x does not give its oldest element", tag)

@@ -56,10 +56,10 @@ func (l List[T]) Before(n *Node[T]) *Node[T] {
 	return n.prev
 }
 
-// Insert adds n in its place. It searches from both ends, because an element is
+// Insert adds owner, by its node n, in its place. It searches from both ends, because an element is
 // nearly always either new or an old one that has come back.
-func (l *List[T]) Insert(n *Node[T], seq uint64) {
-	n.seq = seq
+func (l *List[T]) Insert(n *Node[T], owner *T, seq uint64) {
+	n.Owner, n.seq = owner, seq
 	next := l.head
 	switch {
 	case next == nil:
@@ -82,8 +82,7 @@ func (l *List[T]) Insert(n *Node[T], seq uint64) {
 // Add puts an element at the end of a list that needs no sequence numbers, unless n is in it already.
 func (l *List[T]) Add(n *Node[T], owner *T) {
 	if !n.Listed() {
-		n.Owner = owner
-		l.Insert(n, 0)
+		l.Insert(n, owner, 0)
 	}
 }
 
@@ -98,11 +97,11 @@ func (l *List[T]) Merge(other *List[T]) {
 		}
 		n := from.head.prev
 		from.Remove(n)
-		newer.Insert(n, n.seq)
+		newer.Insert(n, n.Owner, n.seq)
 	}
 	for n := newer.head; n != nil; n = newer.head {
 		newer.Remove(n)
-		l.Insert(n, n.seq)
+		l.Insert(n, n.Owner, n.seq)
 	}
 }
 

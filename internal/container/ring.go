@@ -26,12 +26,7 @@ func (r *Ring[T]) Push() *T {
 }
 
 // Pop removes the front element.
-func (r *Ring[T]) Pop() {
-	var zero T
-	r.slots[r.head] = zero
-	r.head = (r.head + 1) & (len(r.slots) - 1)
-	r.n--
-}
+func (r *Ring[T]) Pop() { r.PopFront(1) }
 
 // PopBack removes the element that was added last.
 func (r *Ring[T]) PopBack() {

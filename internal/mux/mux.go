@@ -141,14 +141,11 @@ func (m *Set) Open(owner Owner) *Stream {
 func (m *Set) newStream(ourWindow, theirWindow uint64) *Stream {
 	s := m.engine.streams.Get()
 	s.set = m
-	s.inSet.Owner = s
-	s.inQueue.Owner = s
-	s.inChanged.Owner = s
 	s.in.window = ourWindow
 	s.in.limit = ourWindow
 	s.in.end = unknownEnd
 	s.out.limit = theirWindow
-	m.all.Insert(&s.inSet, 0)
+	m.all.Add(&s.inSet, s)
 	m.count.Add(1)
 	return s
 }

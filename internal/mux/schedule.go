@@ -31,7 +31,7 @@ func (q *schedule) place(s *Stream) bool {
 	}
 	s.queue = queue
 	if queue != nil {
-		queue.Insert(&s.inQueue, 0)
+		queue.Add(&s.inQueue, s)
 	}
 	return queue != nil
 }
@@ -70,7 +70,7 @@ func (q *schedule) charge(s *Stream, n int) {
 		if q.sentInTurn >= turn {
 			q.sentInTurn = 0
 			q.bulk.Remove(&s.inQueue)
-			q.bulk.Insert(&s.inQueue, 0)
+			q.bulk.Add(&s.inQueue, s)
 		}
 	}
 }

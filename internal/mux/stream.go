@@ -323,11 +323,7 @@ func (s *Stream) update() {
 }
 
 // Notify has the next Engine.Notify tell the owner of a change.
-func (s *Stream) Notify() {
-	if !s.inChanged.Listed() {
-		s.set.engine.changed.Insert(&s.inChanged, 0)
-	}
-}
+func (s *Stream) Notify() { s.set.engine.changed.Add(&s.inChanged, s) }
 
 // recycle keeps the stream for another use, with the memory that a short one needs.
 func (s *Stream) recycle() {

@@ -69,7 +69,7 @@ type sleeper struct {
 var sleepers = sync.Pool{New: func() any {
 	w := new(sleeper)
 	w.rung = make(chan struct{}, 1)
-	w.inSignal.Owner, w.trigger.Fire = w, w.rouse
+	w.trigger.Fire = w.rouse
 	return w
 }}
 
@@ -84,7 +84,7 @@ func (s *Signal) Sleep(ctx context.Context, engines []*Engine, mu sync.Locker) e
 // await is Sleep for a sleeper that the caller has prepared.
 func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w *sleeper) error {
 	w.signal, w.engines = s, append(w.engines, engines...)
-	s.sleepers.Insert(&w.inSignal, 0)
+	s.sleepers.Add(&w.inSignal, w)
 	s.asleep++
 	mu.Unlock()
 	rely(engines, 1)

@@ -24,14 +24,12 @@ type (
 
 func newReceive(from *source, p Pattern, seq uint64) *receive {
 	r := &receive{from: from, seq: seq}
-	r.Init(r)
 	r.Pattern = p
 	return r
 }
 
 func newMessage(from *source, l Label, seq uint64) *message {
 	m := &message{from: from, seq: seq}
-	m.Init(m)
 	m.Label = l
 	return m
 }
@@ -85,7 +83,7 @@ func TestAgreesWithALinearSearch(t *testing.T) {
 				if got := x.ReceiveFor(m.from, m.Label); got != want {
 					t.Fatalf("seed %d, step %d: got receive %+v, want %+v", seed, seq, got, want)
 				}
-				x.Enqueue(&m.Message, m.from, m.seq)
+				x.Enqueue(&m.Message, m, m.from, m.seq)
 				queued = append(queued, m)
 			case 3, 4:
 				r := newReceive([]*source{nil, from}[random.IntN(2)], Pattern{Label: label()}, seq)
@@ -104,7 +102,7 @@ func TestAgreesWithALinearSearch(t *testing.T) {
 				if got := x.MessageFor(r.from, r.Pattern); got != want {
 					t.Fatalf("seed %d, step %d: got message %+v, want %+v", seed, seq, got, want)
 				}
-				x.Post(&r.Receive, r.from, r.seq)
+				x.Post(&r.Receive, r, r.from, r.seq)
 				posted = append(posted, r)
 			case 5:
 				for k := random.IntN(5); k > 0 && len(posted) > 0; k-- {
@@ -143,7 +141,8 @@ func TestMaskedReceivesMatchedInReverseCostLinearWork(t *testing.T) {
 	var x matcher
 	var from source
 	for i := range uint64(many) {
-		x.Post(&newReceive(nil, Pattern{tag(i << 8), 0xff}, i).Receive, nil, i)
+		v := newReceive(nil, Pattern{tag(i << 8), 0xff}, i)
+		x.Post(&v.Receive, v, nil, i)
 	}
 	for i := uint64(many); i > 0; i-- {
 		r := x.ReceiveFor(&from, tag((i-1)<<8|7))
@@ -159,7 +158,8 @@ func TestReceivesWithAMaskEachMatchedInOrderCostLinearWork(t *testing.T) {
 	var x matcher
 	var from source
 	for i := range uint64(many) {
-		x.Post(&newReceive(nil, Pattern{tag(0), i + 1}, i).Receive, nil, i)
+		v := newReceive(nil, Pattern{tag(0), i + 1}, i)
+		x.Post(&v.Receive, v, nil, i)
 	}
 	for range many {
 		x.Unpost(&x.ReceiveFor(&from, tag(0)).Receive)
@@ -171,7 +171,8 @@ func TestABacklogIsPassedOverOnce(t *testing.T) {
 	var x matcher
 	var slow, quick source
 	for i := range uint64(many) {
-		x.Enqueue(&newMessage(&slow, tag(7), i).Message, &slow, i)
+		v := newMessage(&slow, tag(7), i)
+		x.Enqueue(&v.Message, v, &slow, i)
 	}
 	// Masks that have gone out of use must not keep their views from the one in use.
 	for ignore := range uint64(maxMaskedViews) {
@@ -180,7 +181,7 @@ func TestABacklogIsPassedOverOnce(t *testing.T) {
 	x.steps = 0
 	for i := range uint64(many) {
 		m := newMessage(&quick, tag(1<<32|i), many+i)
-		x.Enqueue(&m.Message, &quick, m.seq)
+		x.Enqueue(&m.Message, m, &quick, m.seq)
 		if got := x.MessageFor(nil, Pattern{tag(1 << 32), 1<<32 - 1}); got != m {
 			t.Fatalf("got %+v, want message %d", got, i)
 		}
@@ -195,10 +196,10 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	r := newReceive(&from, Pattern{tag(0x100), 0xff}, 1)
 	passed, taken := newMessage(&from, tag(1), 1), newMessage(&from, tag(0x101), 2)
 	allocs := testing.AllocsPerRun(100, func() {
-		x.Post(&r.Receive, r.from, r.seq)
+		x.Post(&r.Receive, r, r.from, r.seq)
 		x.Unpost(&x.ReceiveFor(&from, taken.Label).Receive)
-		x.Enqueue(&passed.Message, &from, passed.seq)
-		x.Enqueue(&taken.Message, &from, taken.seq)
+		x.Enqueue(&passed.Message, passed, &from, passed.seq)
+		x.Enqueue(&taken.Message, taken, &from, taken.seq)
 		x.Dequeue(&x.MessageFor(r.from, r.Pattern).Message)
 		x.Dequeue(&passed.Message)
 	})

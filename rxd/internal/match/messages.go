@@ -18,9 +18,6 @@ type Message[M any] struct {
 	filings         *filing[M]
 }
 
-// Init ties m to the value that embeds it.
-func (m *Message[M]) Init(owner *M) { m.owner, m.inAll.Owner, m.inSource.Owner = owner, m, m }
-
 // Queued reports whether m waits in a matcher.
 func (m *Message[M]) Queued() bool { return m.source != nil }
 
@@ -85,16 +82,15 @@ func (x *Matcher[R, M]) Messages() (all []*M) {
 	return all
 }
 
-// Enqueue has m wait for a receive. Messages with a lower seq go first.
-func (x *Matcher[R, M]) Enqueue(m *Message[M], from *Source[R, M], seq uint64) {
-	m.source, m.all = &from.messages, x.setFor(from)
-	x.insert(m.all, &m.inAll, seq)
-	x.insert(m.source, &m.inSource, seq)
+// Enqueue has m, which owner embeds, wait for a receive. Messages with a lower seq go first.
+func (x *Matcher[R, M]) Enqueue(m *Message[M], owner *M, from *Source[R, M], seq uint64) {
+	m.owner, m.source, m.all = owner, &from.messages, x.setFor(from)
+	x.insert(m.all, &m.inAll, m, seq)
+	x.insert(m.source, &m.inSource, m, seq)
 }
 
-func (x *Matcher[R, M]) insert(s *messageSet[M], n *container.Node[Message[M]], seq uint64) {
-	m := n.Owner
-	s.list(m.Tagged).Insert(n, seq)
+func (x *Matcher[R, M]) insert(s *messageSet[M], n *container.Node[Message[M]], m *Message[M], seq uint64) {
+	s.list(m.Tagged).Insert(n, m, seq)
 	if !m.Tagged || s.tagged.After(n) == nil {
 		return
 	}
@@ -206,10 +202,9 @@ func (x *Matcher[R, M]) file(v *view[M], n *container.Node[Message[M]]) {
 	if f.view != nil {
 		f = x.filings.Get()
 	}
-	f.entry.Init(m)
 	f.view, f.next = v, m.filings
 	m.filings = f
-	v.index.Insert(m.Tag&^v.ignore, &f.entry, n.Seq())
+	v.index.Insert(m.Tag&^v.ignore, &f.entry, m, n.Seq())
 }
 
 // unfile removes the filing that link points to from its view and its message.
@@ -288,7 +283,7 @@ func (x *Matcher[R, M]) transfer(s *Source[R, M], from, to *messageSet[M], leave
 		for _, m := range slices.Collect(s.messages.list(tagged).All) {
 			if n := leave(m); n != nil {
 				from.list(tagged).Remove(n)
-				moving.Insert(n, n.Seq())
+				moving.Insert(n, m, n.Seq())
 			}
 		}
 		to.list(tagged).Merge(&moving)

@@ -11,9 +11,6 @@ type Receive[R any] struct {
 	class *maskClass[R] // nil without a mask
 }
 
-// Init ties r to the value that embeds it.
-func (r *Receive[R]) Init(owner *R) { r.entry.Init(owner) }
-
 // A receiveSet holds the posted receives that name one source, or none.
 type receiveSet[R any] struct {
 	untagged container.List[container.Entry[R]]
@@ -40,19 +37,20 @@ type maskClass[R any] struct {
 // ReceiveFor that finds nothing.
 func (x *Matcher[R, M]) HasReceives() bool { return x.posted > 0 }
 
-// Post has r wait for a message from a source, or from any if that is nil.
+// Post has r, which owner embeds, wait for a message from a source, or from any if that is nil.
 // Receives with a lower seq go first.
-func (x *Matcher[R, M]) Post(r *Receive[R], from *Source[R, M], seq uint64) {
+func (x *Matcher[R, M]) Post(r *Receive[R], owner *R, from *Source[R, M], seq uint64) {
 	x.posted++
 	r.set = &x.scope(from).receives
 	switch {
 	case !r.Tagged:
-		r.set.untagged.Insert(&r.entry.Node, seq)
+		r.entry.Element = owner
+		r.set.untagged.Insert(&r.entry.Node, &r.entry, seq)
 	case r.Ignore == 0:
-		r.set.exact.Insert(r.Tag, &r.entry, seq)
+		r.set.exact.Insert(r.Tag, &r.entry, owner, seq)
 	default:
 		r.class = x.classFor(r.set, r.Ignore, seq)
-		r.class.receives.Insert(r.key(), &r.entry, seq)
+		r.class.receives.Insert(r.key(), &r.entry, owner, seq)
 	}
 }
 
@@ -64,16 +62,15 @@ func (x *Matcher[R, M]) classFor(s *receiveSet[R], ignore, seq uint64) *maskClas
 	known := s.masked.byMask.First(ignore)
 	if known == nil {
 		c := x.classes.Get()
-		c.ignore, c.inByAge.Owner = ignore, c
-		c.inByMask.Init(c)
-		s.masked.byMask.Insert(ignore, &c.inByMask, seq)
-		s.masked.byAge.Insert(&c.inByAge, seq)
+		c.ignore = ignore
+		s.masked.byMask.Insert(ignore, &c.inByMask, c, seq)
+		s.masked.byAge.Insert(&c.inByAge, c, seq)
 		return c
 	}
 	c := known.Element
 	if seq < c.inByAge.Seq() {
 		s.masked.byAge.Remove(&c.inByAge)
-		s.masked.byAge.Insert(&c.inByAge, seq)
+		s.masked.byAge.Insert(&c.inByAge, c, seq)
 	}
 	return c
 }

@@ -177,7 +177,7 @@ func (s *bodySchedule) advance(b *outBody, n unit.Bytes) {
 	case !b.isOrderedRead():
 		queue.Remove(&b.inQueue)
 		if b.Next < b.end {
-			queue.Insert(&b.inQueue, 0)
+			queue.Add(&b.inQueue, b)
 		}
 	case b.Next == b.end:
 		queue.Remove(&b.inQueue)

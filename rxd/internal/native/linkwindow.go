@@ -122,8 +122,8 @@ func (c *conn) onLinkBytes(size unit.Bytes, demand wire.Demand) {
 	if hasTurn {
 		b.useTurn(c.ch.now, t, size)
 	}
-	if t.window == 0 && !t.inWaiting.Listed() {
-		b.waiting.Insert(&t.inWaiting, 0)
+	if t.window == 0 {
+		b.waiting.Add(&t.inWaiting, c)
 	}
 	b.startTurns()
 }
@@ -138,7 +138,6 @@ func (c *conn) startContending() *contender {
 	}
 	b.contenders++
 	*s = linkShare{contender: b.pool.Get()}
-	s.contender.inWaiting.Owner = c
 	return s.contender
 }
 
