@@ -115,7 +115,7 @@ func hostsInLine(text string, onlyLine bool) (hosts []string, err error) {
 			return nil, fmt.Errorf(`%s may count slots, or be a port: leave it out, write slots=%[1]s, or put it in a column headed "port"`, port)
 		}
 	}
-	if len(hosts) < 2 || !slices.ContainsFunc(hosts, isName) {
+	if len(hosts) < 2 || !slices.ContainsFunc(hosts, func(host string) bool { return !isAddress(host) }) {
 		return hosts, nil
 	}
 	// As in /etc/hosts, blanks alone divide an address from its names, and these have no port.
@@ -141,8 +141,6 @@ func isAddress(word string) bool {
 	a, _ := parseHost(word)
 	return a.ip.IsValid()
 }
-
-func isName(word string) bool { return !isAddress(word) }
 
 func withoutUser(word string) string { return word[strings.LastIndex(word, "@")+1:] }
 

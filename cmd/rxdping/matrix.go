@@ -71,11 +71,10 @@ type meshRow struct {
 }
 
 type meshCell struct {
-	To                string    `json:"to"`
-	State             linkState `json:"state"`
-	*diag.LinkFigures           // nil unless it was tested
-	from, to          int
-	unfinished        bool
+	To             string    `json:"to"`
+	State          linkState `json:"state"`
+	*diag.MeshLink           // nil unless it was tested
+	from, to       int
 }
 
 func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
@@ -88,11 +87,11 @@ func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
 	for from, h := range hosts {
 		row := meshRow{hostRow: hostRow{names[from], h.Addr, h.Version, diag.ErrorText(h.Err), h.Silent}}
 		for to, l := range h.Links {
-			cell := meshCell{To: names[to], State: linkUntested, from: from, to: to}
+			cell := meshCell{To: names[to], State: linkUntested, MeshLink: l, from: from, to: to}
 			if from == to {
 				cell.State = linkToSelf
 			} else if l != nil {
-				cell.State, cell.LinkFigures, cell.unfinished = m.grade(l), &l.LinkFigures, l.Unfinished
+				cell.State = m.grade(l)
 			}
 			m.count[cell.State]++
 			row.Links = append(row.Links, cell)
@@ -286,7 +285,7 @@ func (m *matrix) describeLink(l meshCell) string {
 		return text + "down: " + l.Error
 	case l.State == linkSmallMTU:
 		return text + fmt.Sprintf("small MTU: its packets came to only %d bytes", l.MaxPayload)
-	case l.State == linkSlow && l.unfinished:
+	case l.State == linkSlow && l.Unfinished:
 		return text + fmt.Sprint("slow: 1 MiB had not arrived after ", l.Write)
 	}
 	return text + fmt.Sprintf("%v: round trip %v, 1 MiB in %v, loss %s%%", l.State, l.Median, l.Write, figure(100*l.Loss))
@@ -295,7 +294,7 @@ func (m *matrix) describeLink(l meshCell) string {
 func (m *matrix) describeHost(host int) string {
 	var in []meshCell
 	for _, row := range m.rows {
-		if l := row.Links[host]; row.Error == "" && l.LinkFigures != nil {
+		if l := row.Links[host]; row.Error == "" && l.MeshLink != nil {
 			in = append(in, l)
 		}
 	}

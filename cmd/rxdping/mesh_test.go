@@ -52,7 +52,7 @@ func fakeMatrix(n int, change func(from, to int, l *diag.MeshLink)) *matrix {
 		rows[from].Links = make([]*diag.MeshLink, n)
 		for to := range n {
 			if to != from {
-				l := &diag.MeshLink{LinkFigures: diag.LinkFigures{Sent: 100, Received: 100, Median: diag.Micros(100 + from + to)}}
+				l := &diag.MeshLink{Sent: 100, Received: 100, Median: diag.Micros(100 + from + to)}
 				l.Write, l.MaxPayload = millisecond, 8972-20*(to%2)
 				change(from, to, l)
 				rows[from].Links[to] = l
@@ -92,12 +92,12 @@ func TestMeshFindings(t *testing.T) {
 		}, []int{4}, 0},
 		"a closed port and a bad link": {10, func(from, to int, l *diag.MeshLink) {
 			if to == 3 || from == 5 && to == 6 {
-				*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer"}}
+				*l = diag.MeshLink{Error: "no answer"}
 			}
 		}, []int{3}, 1},
 		"two halves": {6, func(from, to int, l *diag.MeshLink) {
 			if from/3 != to/3 {
-				*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer"}}
+				*l = diag.MeshLink{Error: "no answer"}
 			}
 		}, nil, 18},
 		"loss everywhere": {5, func(_, _ int, l *diag.MeshLink) { l.Loss = 5.0 / (100 + 5) }, nil, 20},
@@ -110,7 +110,7 @@ func TestMeshFindings(t *testing.T) {
 
 func TestAOneWayBlockIsDescribed(t *testing.T) {
 	m := fakeMatrix(2, func(from, _ int, l *diag.MeshLink) {
-		*l = diag.MeshLink{LinkFigures: diag.LinkFigures{Error: "no answer", Arrived: from == 0}}
+		*l = diag.MeshLink{Error: "no answer", Arrived: from == 0}
 	})
 	if got := m.describeLink(m.rows[0].Links[1]); !strings.Contains(got, "the block is from "+m.describeName(1)+" to "+m.describeName(0)) {
 		t.Error(got)

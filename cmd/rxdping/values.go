@@ -104,12 +104,14 @@ var timeUnits = map[string]float64{
 	"": 1e9, "ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9, "sec": 1e9, "m": 60e9, "min": 60e9, "h": 3600e9,
 }
 
-// parseDuration takes a bare number as seconds.
-func parseDuration(s string, least, most time.Duration) (time.Duration, error) {
-	if d, err := time.ParseDuration(s); err == nil { // 1m30s
-		s = fmt.Sprintf("%dns", d)
-	}
-	return whole(s, "a time, such as 2, 0.2 or 200ms", timeUnits, least, most)
+// durationValue takes a bare number as seconds.
+func durationValue(to *time.Duration, least, most time.Duration) value[time.Duration] {
+	return value[time.Duration]{to, "TIME", func(s string) (time.Duration, error) {
+		if d, err := time.ParseDuration(s); err == nil { // 1m30s
+			s = fmt.Sprintf("%dns", d)
+		}
+		return whole(s, "a time, such as 2, 0.2 or 200ms", timeUnits, least, most)
+	}}
 }
 
 // parseShare reads a percentage or a fraction. It refuses a bare 1 or 5, which
@@ -131,10 +133,6 @@ func countValue[T int | uint64](to *T, least, most int64) value[T] {
 
 // maxCount is where a float64 stops holding every integer.
 const maxCount = 1 << 53
-
-func durationValue(to *time.Duration, least, most time.Duration) value[time.Duration] {
-	return value[time.Duration]{to, "TIME", func(s string) (time.Duration, error) { return parseDuration(s, least, most) }}
-}
 
 func choiceValue[T ~string](to *T, choices ...T) value[T] {
 	return value[T]{to, "NAME", func(s string) (T, error) {

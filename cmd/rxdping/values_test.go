@@ -37,7 +37,10 @@ func splitAddress(s string) (host string, port uint16, err error) {
 	return a.name, a.port, err
 }
 
-var parseCount = countValue(new(uint64), 1, maxCount).parse
+var (
+	parseCount    = countValue(new(uint64), 1, maxCount).parse
+	parseDuration = durationValue(nil, 1, maxDuration).parse
+)
 
 func TestValues(t *testing.T) {
 	checkParser(t, func(s string) (int64, error) { return parseSize(s, 0, diag.MaxSize) }, map[string]int64{
@@ -46,7 +49,7 @@ func TestValues(t *testing.T) {
 	checkParser(t, parseCount, map[string]uint64{
 		"5": 5, "+5": 5, "1e6": 1e6, "10k": 1e4, "1.1M": 1.1e6,
 	}, "0", "0.5", "1e30", "5%")
-	checkParser(t, func(s string) (time.Duration, error) { return parseDuration(s, 1, maxDuration) }, map[string]time.Duration{
+	checkParser(t, parseDuration, map[string]time.Duration{
 		"2": 2e9, "0.2": 2e8, ".2": 2e8, "200ms": 2e8, "200 ms": 2e8, "1e-3": 1e6, "50us": 5e4, "50µs": 5e4, "1m": 6e10, "1m30s": 9e10,
 	}, "", "0", "-1s", "1e30", "fast", "0,2")
 	checkParser(t, parseShare, map[string]float64{"5%": 0.05, "5 %": 0.05, "0.05": 0.05, "0": 0, "100%": 1}, "", "1", "5", "101%", "%")
@@ -79,7 +82,7 @@ func FuzzValues(f *testing.F) {
 		if n, err := parseCount(s); err == nil && (n < 1 || n > maxCount) {
 			t.Errorf("count %d", n)
 		}
-		if d, err := parseDuration(s, 1, maxDuration); err == nil && (d < 1 || d > maxDuration) {
+		if d, err := parseDuration(s); err == nil && (d < 1 || d > maxDuration) {
 			t.Errorf("time %v", d)
 		}
 		if p, err := parseShare(s); err == nil && !(p >= 0 && p <= 1) {

@@ -81,9 +81,9 @@ type Counters struct {
 	Trouble
 }
 
-func countersOf(link string, s rxd.Stats) Counters {
+func (l *loop) countersOf(s rxd.Stats) Counters {
 	return Counters{
-		Link: link, Packets: s.PacketsSent + s.PacketsReceived, Sent: s.PacketsSent, Limited: s.Limited,
+		Link: l.ep.Info().Link.Name, Packets: s.PacketsSent + s.PacketsReceived, Sent: s.PacketsSent, Limited: s.Limited,
 		Trouble: Trouble{s.Retransmits, s.NeedlessRetransmits, s.Link.RxDropped, s.Drops, s.ECNMarks},
 	}
 }
@@ -106,10 +106,8 @@ func (c Counters) plus(sign int, d *Counters) Counters {
 	maps.Copy(drops, c.Drops)
 	for reason, n := range d.Drops {
 		drops[reason] += k * n
-		if drops[reason] == 0 {
-			delete(drops, reason)
-		}
 	}
+	maps.DeleteFunc(drops, func(_ string, n uint64) bool { return n == 0 })
 	c.Drops = drops
 	return c
 }

@@ -22,7 +22,6 @@ const depth = 1 << 24
 // posts in batches, which is how rxd is fastest.
 type loop struct {
 	ep      *rxd.Endpoint
-	link    string
 	lastID  uint64
 	entries [256]cq.Entry
 	// touched has the parties that may have something to post at the end of this
@@ -36,10 +35,7 @@ type handler func(*cq.Entry)
 func openLoop(cfg rxd.Config) (*loop, error) {
 	cfg.TxDepth, cfg.RxDepth = depth, depth
 	ep, err := rxd.Open(cfg)
-	if err != nil {
-		return nil, err
-	}
-	return &loop{ep: ep, link: ep.Info().Link.Name}, nil
+	return &loop{ep: ep}, err
 }
 
 // turn waits for a batch of entries and acts on them.
@@ -102,7 +98,7 @@ func (l *loop) pulseOf(peer av.Addr) pulse {
 // Report returns the endpoint's own totals, as the Client of the result.
 func (l *loop) Report() Report {
 	stats := l.ep.Stats()
-	return Report{Client: countersOf(l.link, stats), Link: l.ep.Info().Link, Extra: stats.Link.Extra}
+	return Report{Client: l.countersOf(stats), Link: l.ep.Info().Link, Extra: stats.Link.Extra}
 }
 
 func (l *loop) touch(p *party) {

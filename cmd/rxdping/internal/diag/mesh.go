@@ -88,7 +88,7 @@ func (l *loop) askWhatArrived(ctx context.Context, hosts []MeshHost, to int, o M
 
 // askAbout reports the link to each peer of the request, or to those before an error.
 func (l *loop) askAbout(ctx context.Context, h *MeshHost, req meshRequest, report func(peer int, link MeshLink)) error {
-	server, done := l.insert(h.Target), 0
+	server, done := h.insert(l.ep.AV()), 0
 	for req.Peers = range slices.Chunk(req.Peers, meshBatch) {
 		started, err := l.ask(ctx, h.Target, server, request{Mesh: &req}, req.Timeout)
 		if err != nil {
@@ -216,25 +216,19 @@ func (r *meshRequest) check(client netip.AddrPort) error {
 
 // A MeshLink is what one server found when it pinged another.
 type MeshLink struct {
-	LinkFigures
-	Unfinished bool `json:"unfinished,omitempty"` // the wait for the first write ended before it did
-	// UnansweredPort is where the pings were sent from, if no packet came back.
-	UnansweredPort uint16 `json:"unanswered_port,omitempty"`
-}
-
-// LinkFigures are the part of a MeshLink that a user sees.
-type LinkFigures struct {
 	Sent     uint64 `json:"sent"`
 	Received uint64 `json:"received"`
 	// Loss is the share of the packets that did not get through on the way out.
 	// Loss on the way back shows in the link of the other direction.
-	Loss       float64 `json:"loss"`
-	Median     Micros  `json:"rtt_p50_us,omitempty"`
-	Max        Micros  `json:"rtt_max_us,omitempty"`
-	Write      Micros  `json:"write_us,omitempty"`     // the least time that 1 MiB took
-	MaxPayload int     `json:"max_payload,omitempty"`  // the size of packet that the writes came to use
-	Arrived    bool    `json:"blocked_back,omitempty"` // the other server received the unanswered pings
-	Error      string  `json:"error,omitempty"`
+	Loss           float64 `json:"loss"`
+	Median         Micros  `json:"rtt_p50_us,omitempty"`
+	Max            Micros  `json:"rtt_max_us,omitempty"`
+	Write          Micros  `json:"write_us,omitempty"`        // the least time that 1 MiB took
+	Unfinished     bool    `json:"unfinished,omitempty"`      // the wait for the first write ended before it did
+	MaxPayload     int     `json:"max_payload,omitempty"`     // the size of packet that the writes came to use
+	UnansweredPort uint16  `json:"unanswered_port,omitempty"` // the pings' own, if no packet came back
+	Arrived        bool    `json:"blocked_back,omitempty"`    // the other server received the unanswered pings
+	Error          string  `json:"error,omitempty"`
 }
 
 // MeshServed says that other servers have been tested for a client.

@@ -51,7 +51,7 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzReply(f *testing.F) {
 	f.Add(encode(reply{Error: "\x1b]0;x\a"}))
-	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{LinkFigures: LinkFigures{Error: "\a"}}}}))
+	f.Add(encode(reply{Version: "\x1b", Links: []MeshLink{{Error: "\a"}}}))
 	f.Add(encode(reply{Counters: Counters{Link: "\u009b2J", Trouble: Trouble{Drops: map[string]uint64{"\r": 1}}}}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		r, err := parseReply(b)

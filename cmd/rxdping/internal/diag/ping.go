@@ -251,9 +251,8 @@ var errNoReply = errors.New("no reply in time")
 
 // giveUp settles the oldest probe as lost.
 func (p *pinger) giveUp(why error) {
-	lost := Reply{Seq: p.pending[0].seq, Err: why}
+	p.tell(Reply{Seq: p.pending[0].seq, Err: why})
 	p.pending = p.pending[1:]
-	p.tell(lost)
 }
 
 func (p *pinger) tell(r Reply) {

@@ -26,8 +26,8 @@ func stalled(server Target, patience time.Duration) error {
 }
 
 // insert returns the handle of a server, whose address has been checked.
-func (l *loop) insert(server Target) av.Addr {
-	return av.Addr((*addrtab.Table)(l.ep.AV()).InsertNamed(addrtab.Canonical(server.Addr), server.Name))
+func (t Target) insert(peers *av.Vector) av.Addr {
+	return av.Addr((*addrtab.Table)(peers).InsertNamed(addrtab.Canonical(t.Addr), t.Name))
 }
 
 // ask sends a start to a server, and waits for its started.
@@ -61,11 +61,8 @@ type reliable struct {
 	server  av.Addr
 	version string // the server's
 	paths   []rxd.PathStats
-	run
-}
 
-// A run is the client's side of a test over rxd.
-type run struct {
+	// These belong to the latest test.
 	*party
 	accessed *cq.Counter // the server's operations on our region
 	stopping bool        // the end is to be sent once nothing is in flight
@@ -80,7 +77,7 @@ func dialReliable(cfg ClientConfig) (transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &reliable{cfg: cfg, loop: l, server: l.insert(cfg.Server)}, nil
+	return &reliable{cfg: cfg, loop: l, server: cfg.Server.insert(l.ep.AV())}, nil
 }
 
 func (r *reliable) report() Report {
@@ -98,7 +95,6 @@ func (r *reliable) abandon() {
 	if r.party != nil {
 		r.party.close()
 	}
-	r.run = run{}
 }
 
 func (r *reliable) close() {
@@ -109,6 +105,7 @@ func (r *reliable) close() {
 
 func (r *reliable) begin(ctx context.Context, t Test, onReply replyFunc) (err error) {
 	r.abandon()
+	r.stopping, r.result = false, nil
 	r.party, err = r.loop.newParty(t, r.server, false)
 	if err != nil {
 		return err
@@ -143,39 +140,39 @@ func (r *reliable) turn(ctx context.Context) error {
 	return cmp.Or(r.err, err)
 }
 
-func (r *run) stop() {
+func (r *reliable) stop() {
 	r.stopIssuing()
 	r.stopping = true
 	r.sendEnd()
 }
 
-func (r *run) sendEnd() {
+func (r *reliable) sendEnd() {
 	if r.stopping && r.inFlight() == 0 {
 		r.stopping = false
 		r.control(rxd.OpSend, tagEnd, encodeRequest(request{Sent: r.Issued}), nil)
 	}
 }
 
-func (r *run) ended() *Counters {
+func (r *reliable) ended() *Counters {
 	if r.result == nil || !r.settled(r.result.Tally.Issued) {
 		return nil
 	}
 	return &r.result.Counters
 }
 
-func (r *run) ready() bool { return len(r.idle) > 0 }
+func (r *reliable) ready() bool { return len(r.idle) > 0 }
 
-func (r *run) send(now time.Time) (uint64, error) {
+func (r *reliable) send(now time.Time) (uint64, error) {
 	r.issue(now)
 	r.flush(now)
 	return r.Issued - 1, r.err
 }
 
-func (r *run) finished() bool {
+func (r *reliable) finished() bool {
 	return r.Count > 0 && (r.Mode == Reverse || r.Completed >= r.Count) && (r.Mode == Forward || r.progress().in.Received >= r.Count)
 }
 
-func (r *run) progress() progress {
+func (r *reliable) progress() progress {
 	p := progress{
 		out: Counts{r.Issued, r.Completed, r.Corrupt}, outAt: r.lastCompleted,
 		in: Counts{Sent: r.Received, Received: r.Received}, inAt: r.lastReceived,

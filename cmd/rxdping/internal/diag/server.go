@@ -218,7 +218,7 @@ func (s *Server) counters(peer av.Addr) Counters {
 	stats := s.ep.Stats()
 	session, _ := s.ep.PeerStats(peer)
 	stats.Traffic, stats.Limited = session.Traffic, session.Limited
-	return countersOf(s.link, stats)
+	return s.countersOf(stats)
 }
 
 // reply sends r, unless the client has gone or takes no replies.
@@ -250,13 +250,10 @@ func (s *Server) sweep(ctx context.Context, tagged rxd.Flags) {
 	discard := op
 	discard.Flags |= rxd.Discard
 	for range most {
-		e, err := s.ep.Do(ctx, op)
-		if err != nil || s.wants(&e) {
+		if e, err := s.ep.Do(ctx, op); err != nil || s.wants(&e) {
 			return
 		}
-		if _, err := s.ep.Do(ctx, discard); err != nil {
-			return
-		}
+		_, _ = s.ep.Do(ctx, discard) // The next look shows whether it has gone.
 	}
 }
 

@@ -31,7 +31,6 @@ type unreliable struct {
 	test          uint16
 	rtt, leastRTT time.Duration // the last and the shortest round trip outside the server
 	entries       [4 * datagramBatch]cq.Entry
-	inboxes       [datagramBatch][]byte
 	repost, batch []udpx.Msg
 	// complaint is the latest ICMP error since the server last answered.
 	complaint atomic.Pointer[udpx.ICMPError]
@@ -63,15 +62,11 @@ type datagramRun struct {
 
 func dialDatagram(cfg ClientConfig) (_ transport, err error) {
 	r := &unreliable{cfg: cfg, test: uint16(rand.Uint32())}
+	for range datagramBatch {
+		r.repost = append(r.repost, udpx.Msg{Buf: make([]byte, MaxDatagram)})
+	}
 	peers := av.New()
-	r.peer, err = peers.Insert(cfg.Server.Addr)
-	if err != nil {
-		return nil, err
-	}
-	for i := range r.inboxes {
-		r.inboxes[i] = make([]byte, MaxDatagram)
-		r.repost = append(r.repost, udpx.Msg{Buf: r.inboxes[i], ID: uint64(i)})
-	}
+	r.peer = cfg.Server.insert(peers)
 	r.ep, err = udpx.Open(udpx.Config{Addr: cfg.Endpoint.Addr, AV: peers, Driver: Wrapper{cfg.Endpoint.Driver, r.watchICMP}})
 	return r, err
 }
@@ -144,17 +139,16 @@ func (r *unreliable) query() {
 	r.inject(query.datagram(new([statusLen]byte), header{kind: kindQuery, test: r.test, seq: r.sent}))
 }
 
-func (r *unreliable) silenceError() error {
-	why := ""
+func (r *unreliable) whySilent() string {
 	switch complaint := r.complaint.Load(); {
 	case complaint != nil:
-		why = " (" + complaint.Error() + ")"
+		return " (" + complaint.Error() + ")"
 	case r.sendErr != nil:
-		why = " (sending failed: " + r.sendErr.Error() + ")"
+		return " (sending failed: " + r.sendErr.Error() + ")"
 	case r.startedAt.IsZero():
-		why = " (a server that has a secret or a certificate ignores datagrams)"
+		return " (a server that has a secret or a certificate ignores datagrams)"
 	}
-	return PeerErrorf("no answer from %v in %v%s", r.cfg.Server.Addr, r.cfg.Timeout, why)
+	return ""
 }
 
 // inject sends a datagram. One that the link refuses counts as lost.
@@ -173,7 +167,7 @@ func (r *unreliable) receive(ctx context.Context) error {
 			r.sendErr = cmp.Or(e.Err, r.sendErr)
 			continue
 		}
-		r.repost = append(r.repost, udpx.Msg{Buf: r.inboxes[e.ID], ID: e.ID})
+		r.repost = append(r.repost, udpx.Msg{Buf: e.Buf[:cap(e.Buf)]})
 		switch h, ok := parseHeader(e.Buf); {
 		case !ok || e.Peer != r.peer || h.test != r.test || h.seq > r.sent:
 		case h.kind == kindPong && r.Mode == RoundTrip:
@@ -234,9 +228,15 @@ func (r *unreliable) turn(ctx context.Context) error {
 	perQuery := max(1, window/4)
 	room, due := window-(r.sent-r.passed), r.allowed(now.Sub(r.startedAt))-r.sent
 	if !r.stopped {
-		if err := r.sendData(int(min(datagramBatch, perQuery, room, due))); err != nil {
+		r.batch = r.batch[:0]
+		for i := range int(min(datagramBatch, perQuery, room, due)) {
+			r.batch = append(r.batch, udpx.Msg{Peer: r.peer, Buf: r.compose(kindData, i)})
+		}
+		n, err := r.ep.PostSend(r.batch...)
+		if err != nil && !errors.Is(err, udpx.ErrAgain) {
 			return err
 		}
+		r.sent += uint64(n)
 		if r.BitRate > 0 {
 			pause = max(minPause, r.TimeFor(r.sent+1)-time.Since(r.startedAt))
 		}
@@ -245,24 +245,11 @@ func (r *unreliable) turn(ctx context.Context) error {
 		r.query()
 	}
 	if r.silence > r.cfg.Timeout {
-		return r.silenceError()
+		return PeerErrorf("no answer from %v in %v%s", r.cfg.Server.Addr, r.cfg.Timeout, r.whySilent())
 	}
 	err := waitAtMost(ctx, pause, r.receive)
 	if r.stopped || room == 0 && due > 0 { // The sender has waited for answers.
 		r.windowFull += time.Since(now)
-	}
-	return err
-}
-
-func (r *unreliable) sendData(count int) error {
-	r.batch = r.batch[:0]
-	for i := range count {
-		r.batch = append(r.batch, udpx.Msg{Peer: r.peer, Buf: r.compose(kindData, i)})
-	}
-	n, err := r.ep.PostSend(r.batch...)
-	r.sent += uint64(n)
-	if errors.Is(err, udpx.ErrAgain) {
-		return nil
 	}
 	return err
 }
