@@ -96,11 +96,7 @@ func (e *Endpoint) Peers() iter.Seq[av.Addr] {
 			}
 		}, e.allEngines()...)
 		slices.Sort(handles)
-		for _, h := range slices.Compact(handles) {
-			if !yield(h) {
-				return
-			}
-		}
+		slices.Values(slices.Compact(handles))(yield)
 	}
 }
 
