@@ -261,3 +261,14 @@ func TestOutputThatCannotBeWritten(t *testing.T) {
 		t.Errorf("exit code %d, %q", code, &stderr)
 	}
 }
+
+func TestARefusedTestIsLoggedWithoutFigures(t *testing.T) {
+	test := diag.Served{Mode: diag.Forward, Op: diag.Send, Size: 1 << 30}
+	if got := describeTest(test); got != "forward, send of 1 GiB" {
+		t.Errorf("refused: %q", got)
+	}
+	test.Seconds = 2
+	if got := describeTest(test); got != "forward, send of 1 GiB, 2 s, 0 resends" {
+		t.Errorf("run: %q", got)
+	}
+}

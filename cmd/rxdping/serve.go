@@ -173,8 +173,11 @@ func describeTest(t diag.Served) string {
 	if t.Mode == "" {
 		return "bad request"
 	}
-	mode := strings.ReplaceAll(string(t.Mode), "_", " ")
-	return fmt.Sprintf("%s, %s of %s, %v, %s", mode, t.Op, sizeText(t.Size), t.Seconds, decode.Count(t.Retransmits, "resend"))
+	text := fmt.Sprintf("%s, %s of %s", strings.ReplaceAll(string(t.Mode), "_", " "), t.Op, sizeText(t.Size))
+	if t.Seconds == 0 { // It was refused.
+		return text
+	}
+	return fmt.Sprintf("%s, %v, %s", text, t.Seconds, decode.Count(t.Retransmits, "resend"))
 }
 
 // serveMetrics answers Prometheus at /metrics until l is closed.
