@@ -24,7 +24,7 @@ type follower struct {
 	news    *hostnet.News
 	family  *family
 	next    atomic.Pointer[successor]
-	waker   lastWaker
+	waker   atomic.Pointer[Waker] // of the last Arm, until it is woken
 	vacated atomic.Bool
 
 	former socket                  // the last one, until Recv has emptied it
@@ -111,7 +111,7 @@ func (fam *family) renew(l *portLink, index uint32) {
 		}
 		if member != nil && !errors.Is(err, syscall.ENODEV) { // Otherwise the interface has gone again.
 			member.follower.next.Swap(next).discard()
-			member.follower.waker.wake()
+			member.follower.waker.Swap(nil).Wake()
 		}
 	}
 }

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/hostnet"
 )
@@ -27,8 +26,7 @@ type neighbourGate struct {
 	held          int // by the socket, at the last look
 	bytes, trains int // admitted since then
 
-	resolved map[netip.Addr]struct{}
-	expires  clock.Instant
+	resolved hostSet
 	asked    container.Ring[netip.Addr] // those that we have had the kernel resolve, oldest first
 }
 
@@ -70,19 +68,11 @@ func (g *neighbourGate) needsLook() bool { return g.bytes >= g.buffer/4 }
 // admit reports whether size bytes may go to the kernel now.
 func (g *neighbourGate) admit(peer netip.Addr, size int) bool {
 	g.trains++
-	if g.held > min(watchedBytes, g.buffer/16) && !g.isResolved(peer) && !g.admitUnknown(peer) {
+	if g.held > min(watchedBytes, g.buffer/16) && !g.resolved.has(peer) && !g.admitUnknown(peer) {
 		return false
 	}
 	g.bytes += size + packetOverhead
 	return true
-}
-
-func (g *neighbourGate) isResolved(peer netip.Addr) bool {
-	if now := clock.Now(); now >= g.expires {
-		g.resolved, g.expires = make(map[netip.Addr]struct{}), now.Add(resolvedTime)
-	}
-	_, ok := g.resolved[peer]
-	return ok
 }
 
 func (g *neighbourGate) admitUnknown(peer netip.Addr) bool {
@@ -99,7 +89,7 @@ func (g *neighbourGate) admitUnknown(peer netip.Addr) bool {
 		}
 	}
 	if state == hostnet.Resolved {
-		g.resolved[peer] = struct{}{}
+		g.resolved.add(peer, resolvedTime)
 		return true
 	}
 	return mayWait

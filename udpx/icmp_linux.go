@@ -1,6 +1,10 @@
 package udpx
 
-import "golang.org/x/sys/unix"
+import (
+	"cmp"
+
+	"golang.org/x/sys/unix"
+)
 
 // An errorQueue reads the ICMP errors that the kernel keeps for a socket with
 // IP_RECVERR.
@@ -12,7 +16,6 @@ type errorQueue struct {
 	report  func(ICMPError, []byte)
 	armedAt uint64 // the socket's RxCalls at the last Arm
 
-	msg     unix.Msghdr
 	iovec   unix.Iovec
 	name    sockaddr
 	control control
@@ -87,11 +90,10 @@ func (l *socketLink) readErrors(fd int) (found bool) {
 		return false
 	}
 	setIovec(&q.iovec, q.quote[:])
-	m := &q.msg
 	for range errorBudget {
-		*m = unix.Msghdr{Name: &q.name[0], Namelen: uint32(len(q.name)), Iov: &q.iovec, Iovlen: 1, Control: &q.control.bytes[0]}
+		m := unix.Msghdr{Name: &q.name[0], Namelen: uint32(len(q.name)), Iov: &q.iovec, Iovlen: 1, Control: &q.control.bytes[0]}
 		m.SetControllen(len(q.control.bytes))
-		size, errno := recvError(fd, m)
+		size, errno := recvError(fd, &m)
 		if errno != 0 {
 			break
 		}
@@ -102,6 +104,26 @@ func (l *socketLink) readErrors(fd int) (found bool) {
 		}
 	}
 	return found
+}
+
+const otherCodes = -1
+
+// icmpKinds goes by family, type and code, as in RFC 792, RFC 1812 and RFC 4443.
+var icmpKinds = map[uint8]map[uint8]map[int]ICMPKind{
+	unix.SO_EE_ORIGIN_ICMP: {
+		3: {
+			0: NetUnreachable, 6: NetUnreachable, 11: NetUnreachable,
+			2: PortClosed, 3: PortClosed, // A host without UDP has no open port either.
+			9: Prohibited, 10: Prohibited, 13: Prohibited, 14: Prohibited, 15: Prohibited,
+			4: TooBig, otherCodes: HostUnreachable,
+		},
+		11: {0: HopsExceeded},
+	},
+	unix.SO_EE_ORIGIN_ICMP6: {
+		1: {0: NetUnreachable, 1: Prohibited, 5: Prohibited, 6: Prohibited, 4: PortClosed, otherCodes: HostUnreachable},
+		2: {otherCodes: TooBig},
+		3: {0: HopsExceeded},
+	},
 }
 
 // parse reads the struct sock_extended_err, and the address after it, in the
@@ -115,14 +137,12 @@ func (q *errorQueue) parse(size int, z *zones) (e ICMPError, fromNetwork bool) {
 		if !isError || len(data) < offenderAt+unix.SizeofSockaddrInet4 {
 			continue
 		}
-		switch data[originAt] {
-		case unix.SO_EE_ORIGIN_ICMP:
-			e.Kind = icmp4Kind(data[typeAt], data[codeAt])
-		case unix.SO_EE_ORIGIN_ICMP6:
-			e.Kind = icmp6Kind(data[typeAt], data[codeAt])
-		default:
+		kinds, isICMP := icmpKinds[data[originAt]]
+		if !isICMP {
 			return e, false // It repeats why this host refused a send.
 		}
+		byCode := kinds[data[typeAt]]
+		e.Kind = cmp.Or(byCode[int(data[codeAt])], byCode[otherCodes])
 		var offender sockaddr
 		copy(offender[:], data[offenderAt:])
 		e.From, e.To = offender.get(z).Addr(), q.name.get(z)

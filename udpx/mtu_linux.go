@@ -29,7 +29,6 @@ func (l *socketLink) openProbe() (err error) {
 	if err != nil {
 		return err
 	}
-	_ = unix.SetsockoptInt(l.mtu.fd, unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1) // see ages
 	if l.wildcard {
 		return nil
 	}

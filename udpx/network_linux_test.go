@@ -282,7 +282,7 @@ func TestAge(t *testing.T) {
 	})
 	for _, backlog := range []int{10, 1} {
 		var pkts [8]udpx.Packet
-		for range 300 { // prompt polling, for which the link saves itself the timestamps
+		for range 300 { // prompt polling must not cost later datagrams their ages
 			_, _ = l.Recv(pkts[:])
 			linktest.Send(t, l, linktest.To(l), []byte("x"))
 			linktest.Recv(t, l, 1)

@@ -98,10 +98,10 @@ func (l *socketLink) enableOffloads() {
 func (l *socketLink) dropRefusedBatches() (found bool) {
 	drop := func(single *bool, name string, trap uintptr) {
 		// A receive also reports an ICMP error that is waiting, but only once.
-		if *single || emptyBatch(trap, l.fd) == 0 {
+		if _, err := transfer(0, trap, l.fd, nil); *single || err == 0 {
 			return
 		}
-		if err := emptyBatch(trap, l.fd); isRefusal(err) {
+		if _, err := transfer(0, trap, l.fd, nil); isRefusal(err) {
 			*single, found = true, true
 			l.info.fallBack(fmt.Sprintf("no %s, so each call moves one train: %v", name, err))
 		}

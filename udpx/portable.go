@@ -40,7 +40,7 @@ type portableLink struct {
 
 	free, filled chan *Packet
 	lent         []*Packet
-	waker        lastWaker
+	waker        atomic.Pointer[Waker] // of the last Arm, until it is woken
 	readErr      atomic.Pointer[error]
 	reading      sync.WaitGroup
 
@@ -110,7 +110,6 @@ func largestTaken(set func(int) error, size int) int {
 func (l *portableLink) wildcard() bool { return l.info.LocalAddr.Addr().IsUnspecified() }
 
 func (l *portableLink) read() {
-	defer l.waker.wake()
 	buf, control := make([]byte, 1<<16), make([]byte, 128)
 	var lastControl []byte
 	var local netip.Addr
@@ -121,6 +120,7 @@ func (l *portableLink) read() {
 		n, controlSize, _, from, err := l.conn.ReadMsgUDPAddrPort(buf, control)
 		if err != nil {
 			l.readErr.Store(new(err))
+			l.waker.Swap(nil).Wake()
 			return
 		}
 		if c := control[:controlSize]; !bytes.Equal(c, lastControl) { // parsing allocates
@@ -128,7 +128,7 @@ func (l *portableLink) read() {
 		}
 		p.Route, p.Data = Route{Peer: addrtab.Canonical(from), Local: local}, append(p.Data[:0], buf[:n]...)
 		l.filled <- p
-		l.waker.wake()
+		l.waker.Swap(nil).Wake()
 	}
 }
 

@@ -25,7 +25,11 @@ type Msg struct {
 	Context any    // echoed in the entry
 }
 
-var errBothBufs = errors.New("Msg.Buf and Msg.Bufs are both set")
+var (
+	errBothBufs = errors.New("Msg.Buf and Msg.Bufs are both set")
+	errRecvPeer = errors.New("Msg.Peer is set, but a receive takes a datagram from anyone")
+	errNoPeer   = errors.New("Msg.Peer is av.Any, which names no peer")
+)
 
 func (m *Msg) size() int {
 	n := len(m.Buf)
@@ -43,8 +47,6 @@ type direction struct {
 	read     progress.Tally
 	entries  progress.Batch[cq.Entry]
 }
-
-func (d *direction) full() bool { return d.accepted-d.read.Read() >= d.depth }
 
 func (d *direction) complete(id uint64, context any, flags cq.Flags) *cq.Entry {
 	entry := d.entries.Add(&d.read)
@@ -82,6 +84,30 @@ func (e *Endpoint) startPosts(cfg Config) error {
 	p.rx.entries.Queue.Bind(&p.engine)
 	e.posts, e.mu = p, &p.engine
 	return nil
+}
+
+// admits says why m cannot be posted in a direction, if it cannot.
+func (p *posts) admits(d *direction, m *Msg) error {
+	switch {
+	case p.err != nil:
+		return p.err
+	case len(m.Buf) > 0 && len(m.Bufs) > 0:
+		return errBothBufs
+	case d == &p.rx.direction && m.Peer != av.Any:
+		return errRecvPeer
+	case d.accepted-d.read.Read() >= d.depth:
+		return ErrAgain
+	}
+	return nil
+}
+
+// unlock disturbs a parked poller only if a call has left it work.
+func (p *posts) unlock(leftWork bool) {
+	if leftWork {
+		p.engine.UnlockChanged()
+	} else {
+		p.engine.Unlock()
+	}
 }
 
 // Poll implements progress.Poller.

@@ -1,7 +1,7 @@
 package udpx
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"net/netip"
 
@@ -28,16 +28,9 @@ type receives struct {
 	// The link is left alone meanwhile, so later datagrams wait in it.
 	burst     [32]Packet
 	next, end int
-
-	// The last sender looked up.
-	from    netip.AddrPort
-	peer    av.Addr
-	version uint64
 }
 
 func (rx *receives) holding() bool { return rx.next < rx.end }
-
-var errRecvPeer = errors.New("Msg.Peer is set, but a receive takes a datagram from anyone")
 
 // PostRecv adds buffers to the circular queue of receives, which datagrams fill
 // in order. It returns how many it accepted, and an error about the next:
@@ -55,27 +48,15 @@ func (e *Endpoint) PostRecv(msgs ...Msg) (n int, err error) {
 	wasEmpty := p.rx.posted.Len() == 0
 	for n < len(msgs) && err == nil {
 		m := &msgs[n]
-		switch {
-		case p.err != nil:
-			err = p.err
-		case len(m.Buf) > 0 && len(m.Bufs) > 0:
-			err = errBothBufs
-		case m.Peer != av.Any:
-			err = errRecvPeer
-		case p.rx.full():
-			err = ErrAgain
-		default:
+		err = p.admits(&p.rx.direction, m)
+		if err == nil {
 			*p.rx.posted.Push() = receive{id: m.ID, context: m.Context, buf: m.Buf, pieces: len(m.Bufs)}
 			p.rx.pieces.Append(m.Bufs)
 			p.rx.accepted++
 			n++
 		}
 	}
-	if wasEmpty { // a poller that parked then did not arm the link
-		p.engine.UnlockChanged()
-	} else {
-		p.engine.Unlock()
-	}
+	p.unlock(wasEmpty) // A poller that parked then did not arm the link.
 	return n, postError("receive", err)
 }
 
@@ -98,14 +79,15 @@ func (p *posts) receive() bool {
 	}
 	for rx.holding() && rx.posted.Len() > 0 {
 		pkt := &rx.burst[rx.next]
-		size := len(pkt.Data)
-		if pkt.Segment > 0 {
-			size = min(size, pkt.Segment)
-		}
-		p.deliver(pkt.Data[:size], pkt.Route.Peer)
-		pkt.Data = pkt.Data[size:]
-		if len(pkt.Data) == 0 {
-			rx.next++
+		peer := av.Addr(p.table.Inserted(pkt.Route.Peer))
+		for rx.posted.Len() > 0 {
+			size := min(len(pkt.Data), cmp.Or(pkt.Segment, len(pkt.Data)))
+			p.deliver(pkt.Data[:size], pkt.Route.Peer, peer)
+			pkt.Data = pkt.Data[size:]
+			if len(pkt.Data) == 0 {
+				rx.next++
+				break
+			}
 		}
 	}
 	rx.entries.Publish()
@@ -113,14 +95,11 @@ func (p *posts) receive() bool {
 }
 
 // deliver completes the oldest receive.
-func (p *posts) deliver(data []byte, from netip.AddrPort) {
+func (p *posts) deliver(data []byte, from netip.AddrPort, peer av.Addr) {
 	rx := &p.rx
-	if version := p.table.Version(); from != rx.from || version != rx.version {
-		rx.from, rx.peer, rx.version = from, av.Addr(p.table.Inserted(from)), version
-	}
 	r := rx.posted.At(0)
 	entry := rx.complete(r.id, r.context, cq.Recv)
-	entry.Len, entry.From, entry.Peer = len(data), from, rx.peer
+	entry.Len, entry.From, entry.Peer = len(data), from, peer
 	n := copy(r.buf, data)
 	if r.pieces == 0 {
 		entry.Buf = r.buf[:n]

@@ -66,11 +66,7 @@ func (l *socketLink) Recv(pkts []Packet) (int, error) {
 	if n == 0 {
 		return 0, l.recvFailure(errno)
 	}
-	l.judgeAges(r.batch == 1, pkts[0].Age)
 	r.batch = recvSlots
-	if l.ages.off {
-		r.batch = 2 // enough to see a backlog, whose rest will then have ages
-	}
 	if r.largest > recvBudget/recvSlots {
 		r.batch = min(r.batch, recvBudget/r.largest)
 	}
@@ -105,10 +101,7 @@ func (l *socketLink) receive(fd int, pkts []Packet, first int) (int, unix.Errno)
 		}
 		return 0, errno
 	}
-	var now int64
-	if !l.ages.off {
-		now = time.Now().UnixNano()
-	}
+	now := time.Now().UnixNano()
 	r.largest -= r.largest / 8
 	for i := first; i < first+n; i++ {
 		p, size := &pkts[i], int(r.msgs[i].len)
@@ -153,41 +146,4 @@ func (l *socketLink) parse(p *Packet, c *control, size int, now int64) {
 	if p.Route.Local.IsMulticast() {
 		p.Route.Local = netip.Addr{}
 	}
-}
-
-// An ages decides whether the socket reports timestamps. They tell a caller
-// that polls without pause, and gets one datagram at a time, only that its
-// datagrams are fresh, and add a few percent to its round trip. So after
-// freshRun such datagrams they are off, until the caller falls behind or sleeps.
-//
-// The kernel goes on stamping meanwhile, for the link's probe socket. Only the
-// first few datagrams of a backlog lack an age.
-type ages struct {
-	off   bool
-	fresh int // in a row
-}
-
-const (
-	freshRun = 64
-	freshAge = 20 * time.Microsecond
-)
-
-// judgeAges takes note of a Recv that found something. It was lone if the Recv
-// before it had found nothing.
-func (l *socketLink) judgeAges(lone bool, age time.Duration) {
-	if !lone || age > freshAge {
-		l.needAges()
-	} else if !l.ages.off {
-		l.ages.fresh++
-		if l.ages.fresh == freshRun {
-			l.ages.off = l.set(unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 0) == nil
-		}
-	}
-}
-
-func (l *socketLink) needAges() {
-	if l.ages.off {
-		_ = l.set(unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1) // it worked when the link opened
-	}
-	l.ages = ages{}
 }

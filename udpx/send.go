@@ -1,9 +1,7 @@
 package udpx
 
 import (
-	"errors"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"github.com/udpfab/udpfab/av"
@@ -37,16 +35,12 @@ type sends struct {
 	first   uint64 // the number of waiting.At(0)
 
 	// The train being built.
+	peer  av.Addr
 	route Route
 	room  []byte
 	used  int
 	size  int
 	count int
-
-	// The last peer looked up.
-	peer    av.Addr
-	addr    netip.AddrPort
-	version uint64
 }
 
 const tokenShift = 16
@@ -66,30 +60,24 @@ func (e *Endpoint) PostSend(msgs ...Msg) (n int, err error) {
 	p.engine.Lock()
 	for n < len(msgs) && err == nil {
 		m := &msgs[n]
-		switch {
-		case p.err != nil:
-			err = p.err
-		case len(m.Buf) > 0 && len(m.Bufs) > 0:
-			err = errBothBufs
-		case p.tx.full():
-			err = ErrAgain
-		default:
-			var room []byte
+		var room []byte
+		err = p.admits(&p.tx.direction, m)
+		if err == nil {
 			room, err = p.place(send{id: m.ID, context: m.Context, peer: m.Peer, size: m.size()})
-			if err == nil {
-				room = room[copy(room, m.Buf):]
-				for _, b := range m.Bufs {
-					room = room[copy(room, b):]
-				}
-				p.tx.accepted++
-				n++
+		}
+		if err == nil {
+			room = room[copy(room, m.Buf):]
+			for _, b := range m.Bufs {
+				room = room[copy(room, b):]
 			}
+			p.tx.accepted++
+			n++
 		}
 	}
 	if p.tx.waiting.Len() > 0 {
 		p.flush()
 	}
-	p.unlockAfterSend()
+	p.unlock(p.tx.waiting.Len() > 0)
 	return n, postError("send", err)
 }
 
@@ -103,10 +91,6 @@ func (e *Endpoint) Inject(to av.Addr, b []byte) error {
 		return postError("inject", errBurst)
 	}
 	p.engine.Lock()
-	if p.err != nil {
-		defer p.engine.Unlock()
-		return postError("inject", p.err)
-	}
 	room, err := p.place(send{peer: to, size: len(b), injected: true})
 	if err == nil {
 		copy(room, b)
@@ -117,33 +101,30 @@ func (e *Endpoint) Inject(to av.Addr, b []byte) error {
 			p.finishSends(nil)
 		}
 	}
-	p.unlockAfterSend()
+	p.unlock(p.tx.waiting.Len() > 0)
 	return postError("inject", err)
-}
-
-// unlockAfterSend disturbs a parked poller only if the link left it work.
-func (p *posts) unlockAfterSend() {
-	if p.tx.waiting.Len() > 0 {
-		p.engine.UnlockChanged()
-	} else {
-		p.engine.Unlock()
-	}
 }
 
 // place accepts s and returns the room for its bytes.
 func (p *posts) place(s send) ([]byte, error) {
 	tx := &p.tx
+	if p.err != nil {
+		return nil, p.err
+	}
 	if s.size > tx.maxDatagram {
 		return nil, fmt.Errorf("%w: %d bytes, and a datagram holds %d", ErrTooLarge, s.size, tx.maxDatagram)
 	}
-	to, err := p.resolve(s.peer)
-	if err != nil {
-		return nil, err
-	}
-	joins := tx.count > 0 && tx.count < 1<<tokenShift-1 && to == tx.route.Peer && s.size == tx.size && s.size > 0
+	joins := tx.count > 0 && tx.count < 1<<tokenShift-1 && s.peer == tx.peer && s.size == tx.size && s.size > 0
 	if !joins || len(tx.room)-tx.used < s.size {
+		to, known := p.table.Lookup(uint64(s.peer))
+		switch {
+		case s.peer == av.Any:
+			return nil, errNoPeer
+		case !known:
+			return nil, fmt.Errorf("Msg.Peer %d: %w", s.peer, av.ErrUnknown)
+		}
 		p.commit()
-		tx.route, tx.size = Route{Peer: to}, s.size
+		tx.peer, tx.route, tx.size = s.peer, Route{Peer: to.Addr}, s.size
 		tx.room = p.link.Reserve(&tx.route, max(s.size, 1))
 		if tx.room == nil {
 			p.flush()
@@ -157,26 +138,6 @@ func (p *posts) place(s send) ([]byte, error) {
 	tx.count++
 	tx.used += s.size
 	return tx.room[tx.used-s.size : tx.used], nil
-}
-
-var errNoPeer = errors.New("Msg.Peer is av.Any, which names no peer")
-
-func (p *posts) resolve(peer av.Addr) (netip.AddrPort, error) {
-	tx := &p.tx
-	if peer == av.Any {
-		return netip.AddrPort{}, errNoPeer
-	}
-	if version := p.table.Version(); peer != tx.peer || version != tx.version {
-		entry, ok := p.table.Lookup(uint64(peer))
-		if !ok {
-			return netip.AddrPort{}, fmt.Errorf("Msg.Peer %d: %w", peer, av.ErrUnknown)
-		}
-		if entry.Stranger { // it can expire without a change of version
-			return entry.Addr, nil
-		}
-		tx.peer, tx.addr, tx.version = peer, entry.Addr, version
-	}
-	return tx.addr, nil
 }
 
 // commit queues the train being built, if there is one.

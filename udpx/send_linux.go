@@ -15,15 +15,21 @@ const (
 	// stickyAfter is how many trains in a row must have other ECN bits than
 	// the socket before it takes them on, which saves a control message each.
 	stickyAfter = 16
+	// gsoRetryTime is how long a route that has changed may go without GSO.
+	gsoRetryTime = 10 * time.Second
 )
 
 // A sender has the arguments of sendmmsg.
 type sender struct {
 	single   bool // a sandbox refuses sendmmsg
 	retries  int  // of the send that is failing
-	noGSO    gsoRefusals
-	ecn      ECN // the socket's own
-	otherECN int // messages in a row that differed from it
+	ecn      ECN  // the socket's own
+	otherECN int  // messages in a row that differed from it
+
+	// noGSO has the hosts whose route takes datagrams and refuses trains, as one
+	// through IPsec does. Trains to them are split, and all others stay whole.
+	noGSO    hostSet
+	whyNoGSO string // describes the earliest
 
 	msgs     [sendSlots]mmsghdr
 	iovecs   [sendSlots]unix.Iovec
@@ -193,50 +199,33 @@ func (l *socketLink) refuse(errno unix.Errno, failed func(Failure)) {
 // blameGSO is called when part of a refused train has left on its own. Unless
 // it left in fragments, its route cannot do GSO.
 func (l *socketLink) blameGSO(t *queuedTrain) {
-	if t.size <= l.routePayload(t.route.Peer) {
-		l.tx.noGSO.add(t.route.Peer.Addr(), t.refused)
+	host := t.route.Peer.Addr()
+	if t.size <= l.routePayload(t.route.Peer) && l.tx.noGSO.add(host, gsoRetryTime) {
+		l.tx.whyNoGSO = fmt.Sprintf("no GSO to %v, whose route refused a train but took its datagrams: %v", host, t.refused)
 	}
 	t.refused = nil
 }
 
-// gsoRefusals are the hosts whose route takes datagrams and refuses trains, as
-// one through IPsec does. Trains to them are split, and all others stay whole.
-//
-// To forget one costs only a refused system call, so all are forgotten together.
-type gsoRefusals struct {
+// A hostSet has what the kernel has said of some hosts. To forget one costs only
+// a system call, so all are forgotten together, when the first has grown old.
+type hostSet struct {
 	hosts   map[netip.Addr]struct{}
 	expires clock.Instant
-	first   string // describes the earliest
 }
 
-const (
-	// gsoRetryTime is how long a route that has changed may go without GSO.
-	gsoRetryTime   = 10 * time.Second
-	maxGSORefusals = 4096
-)
+const maxHosts = 1 << 16
 
-func (r *gsoRefusals) add(host netip.Addr, why error) {
-	if r.isEmpty() || len(r.hosts) == maxGSORefusals {
-		r.hosts, r.expires = make(map[netip.Addr]struct{}), clock.Now().Add(gsoRetryTime)
-		r.first = fmt.Sprintf("no GSO to %v, whose route refused a train but took its datagrams: %v", host, why)
+func (s *hostSet) add(host netip.Addr, life time.Duration) (first bool) {
+	if s.isEmpty() || len(s.hosts) == maxHosts {
+		s.hosts, s.expires, first = make(map[netip.Addr]struct{}), clock.Now().Add(life), true
 	}
-	r.hosts[host] = struct{}{}
+	s.hosts[host] = struct{}{}
+	return first
 }
 
-func (r *gsoRefusals) isEmpty() bool { return r.hosts == nil || clock.Now() >= r.expires }
+func (s *hostSet) isEmpty() bool { return s.hosts == nil || clock.Now() >= s.expires }
 
-func (r *gsoRefusals) has(host netip.Addr) bool {
-	_, refused := r.hosts[host]
-	return refused && !r.isEmpty()
-}
-
-// describe returns a note for LinkInfo.Fallback, or nothing.
-func (r *gsoRefusals) describe() string {
-	switch {
-	case r.isEmpty():
-		return ""
-	case len(r.hosts) == 1:
-		return r.first
-	}
-	return fmt.Sprintf("%s (%d hosts in all)", r.first, len(r.hosts))
+func (s *hostSet) has(host netip.Addr) bool {
+	_, found := s.hosts[host]
+	return found && !s.isEmpty()
 }

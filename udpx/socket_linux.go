@@ -24,7 +24,6 @@ type socketLink struct {
 	zones      zones
 	mtu        mtuProbe
 	drops      uint32 // the kernel's count, as far as stats has it
-	ages       ages
 	rx         receiver
 	tx         sender
 	gate       neighbourGate
@@ -105,7 +104,6 @@ func (l *socketLink) Arm(w *Waker) bool {
 	if l.fd < 0 || l.readErrorsIfIdle() {
 		return true
 	}
-	l.needAges()
 	parker := (*progress.Parker)(w)
 	return l.kept != nil && l.kept.sockets.Arm(parker.Follow) || parker.Follow(l.fd, l.pending()) != nil
 }
@@ -127,8 +125,12 @@ func (l *socketLink) setMembership(group netip.Addr, iface string, join bool) er
 
 func (l *socketLink) Info() LinkInfo {
 	info := l.info
-	if note := l.tx.noGSO.describe(); note != "" {
-		info.fallBack(note)
+	switch r := &l.tx.noGSO; {
+	case r.isEmpty():
+	case len(r.hosts) == 1:
+		info.fallBack(l.tx.whyNoGSO)
+	default:
+		info.fallBack(fmt.Sprintf("%s (%d hosts in all)", l.tx.whyNoGSO, len(r.hosts)))
 	}
 	return info
 }
@@ -156,9 +158,7 @@ func (l *socketLink) Close() error {
 	if l.mtu.fd >= 0 {
 		_ = unix.Close(l.mtu.fd)
 	}
-	if l.memory != nil {
-		_ = unix.Munmap(l.memory)
-	}
+	_ = unix.Munmap(l.memory) // It refuses nil.
 	l.release()
 	l.fd, l.mtu.fd, l.zones.fd, l.memory = -1, -1, -1, nil
 	return os.NewSyscallError("close", err)

@@ -133,14 +133,8 @@ func transfer(single, batch uintptr, fd int, msgs []mmsghdr) (int, unix.Errno) {
 		msgs[0].len = uint32(n)
 		return 1, errno
 	}
-	n, _, errno := syscall.RawSyscall6(batch, uintptr(fd), uintptr(unsafe.Pointer(&msgs[0])), uintptr(len(msgs)), 0, 0, 0)
+	n, _, errno := syscall.RawSyscall6(batch, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(msgs))), uintptr(len(msgs)), 0, 0, 0)
 	return int(n), errno
-}
-
-// emptyBatch makes a batch call that moves nothing.
-func emptyBatch(trap uintptr, fd int) unix.Errno {
-	_, _, errno := syscall.RawSyscall6(trap, uintptr(fd), 0, 0, 0, 0, 0)
-	return errno
 }
 
 func sendto(fd int, m *unix.Msghdr) unix.Errno {

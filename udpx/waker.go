@@ -1,7 +1,6 @@
 package udpx
 
 import (
-	"sync/atomic"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -22,8 +21,12 @@ func NewWaker() (*Waker, error) {
 	return (*Waker)(p), err
 }
 
-// Wake ends the current sleep, or else the next one.
-func (w *Waker) Wake() { (*progress.Parker)(w).Wake() }
+// Wake ends the current sleep, or else the next one. A nil waker has nobody to wake.
+func (w *Waker) Wake() {
+	if w != nil {
+		(*progress.Parker)(w).Wake()
+	}
+}
 
 // Watch asks for one wake-up when fd is readable, or writable too if write is
 // set. It works on Linux; elsewhere a link calls Wake from a goroutine.
@@ -34,15 +37,6 @@ func (w *Waker) Watch(fd int, write bool) error { return (*progress.Parker)(w).W
 func (w *Waker) Sleep(d time.Duration) {
 	now := clock.Now()
 	(*progress.Parker)(w).Park(now.Add(min(max(d, 0), clock.Never.Sub(now))))
-}
-
-// A lastWaker is the waker of a link's last Arm, for another goroutine to wake once.
-type lastWaker struct{ atomic.Pointer[Waker] }
-
-func (l *lastWaker) wake() {
-	if w := l.Swap(nil); w != nil {
-		w.Wake()
-	}
 }
 
 // Close frees the waker. Closing again does nothing.

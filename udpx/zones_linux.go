@@ -36,10 +36,6 @@ func (z *zones) index(name string) (uint32, error) {
 	if name == "" {
 		return 0, nil
 	}
-	return z.findIndex(name)
-}
-
-func (z *zones) findIndex(name string) (uint32, error) {
 	for _, k := range z.fresh() {
 		if k.name == name {
 			return k.index, nil
