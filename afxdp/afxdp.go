@@ -25,6 +25,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -106,7 +107,7 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	case err == nil:
 		return l, nil
 	case d.Mode == Auto:
-		return &fallback{socket{sock.(kernelLink)}, d.noZeroCopy(err)}, nil
+		return fallback{links.Fallback{Link: sock, Reason: d.noZeroCopy(err)}, sock.(socket)}, nil
 	}
 	_ = sock.Close()
 	return nil, d.wrap(err)
@@ -179,33 +180,14 @@ func unsupported(format string, args ...any) error {
 func (e unsupportedError) Error() string { return string(e) }
 func (e unsupportedError) Unwrap() error { return errors.ErrUnsupported }
 
-// A kernelLink is what udpx.Sockets opens.
-type kernelLink interface {
+// A socket is what udpx.Sockets opens.
+type socket interface {
 	udpx.Link
 	udpx.Multicaster
 }
 
-// A socket is the kernel's link, as part of one of ours.
-type socket struct{ kernelLink }
-
-// Unwrap implements udpx.Wrapper. Spare ports and ICMP errors go through the kernel.
-func (s socket) Unwrap() udpx.Link { return s.kernelLink }
-
 // A fallback is a socket that says why it is not an AF_XDP link.
 type fallback struct {
-	socket
-	reason string
-}
-
-func (f *fallback) Info() udpx.LinkInfo {
-	info := f.socket.Info()
-	info.Fallback = joinReasons(f.reason, info.Fallback)
-	return info
-}
-
-func joinReasons(a, b string) string {
-	if a == "" || b == "" {
-		return a + b
-	}
-	return a + "; " + b
+	links.Fallback
+	udpx.Multicaster
 }

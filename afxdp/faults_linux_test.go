@@ -155,7 +155,7 @@ func TestLearnedIPv6PathMTU(t *testing.T) {
 	settle(t, a, b, linktest.To(b))
 
 	headers := frame.NewTemplate(frame.Flow{Src: a.Info().LocalAddr, Dst: b.Info().LocalAddr})
-	quoted := headers.Headers(make([]byte, 1400), 0, 0)[frame.EthernetLen:]
+	quoted := headers.Headers(make([]byte, 1400), 0, 0, false)[frame.EthernetLen:]
 	tooBig := slices.Concat([]byte{2, 0, 0, 0, 0, 0, 1280 >> 8, 0}, quoted, make([]byte, 40))
 	var icmp net.PacketConn
 	var err error

@@ -57,7 +57,7 @@ func TestPoliciesThatAreNotOurs(t *testing.T) {
 	} {
 		changePolicy(t, p.A, netlink.XfrmPolicyAdd, policy)
 		p.A.Do(func() {
-			if iface, err := netdev.Lookup("eth0"); err != nil || iface.UnderIPsec() {
+			if iface, err := netdev.Lookup("eth0"); err != nil || iface.UnderIPsec {
 				t.Fatalf("%v counts (error %v)", policy, err)
 			}
 		})

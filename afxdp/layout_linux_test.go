@@ -65,7 +65,7 @@ func TestDefaultLayoutFits(t *testing.T) {
 func TestShortRingIsDeclared(t *testing.T) {
 	info := zeroCopyNIC("ice", 64, 2048, 1500)
 	n := nic{info: info, layout: new(request).layOut(info, true, defaultMemory)}
-	if got := n.shortfall(); !strings.Contains(got, "filled to 984 of 2048 entries") {
+	if got := strings.Join(n.shortfalls(), "; "); !strings.Contains(got, "filled to 984 of 2048 entries") {
 		t.Errorf("shortfall = %q", got)
 	}
 }

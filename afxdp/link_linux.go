@@ -6,6 +6,8 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -51,14 +53,15 @@ type leg struct {
 }
 
 func newLink(dev *device, sock udpx.Link, bound binding, common frame.Flow) *link {
-	l := &link{socket: socket{sock.(kernelLink)}, dev: dev, bound: bound}
+	l := &link{socket: sock.(socket), dev: dev, bound: bound}
 	l.paths = pathCache{
 		watcher: dev.watcher, bound: bound, common: common,
-		maxFrame: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
+		maxPacket: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
 	}
 	l.tx = sendState{train: make([]byte, maxTrain), round: 1, id: uint16(rand.Uint32()), socketTrains: sock.Info().GSO}
 	for _, n := range dev.nics {
-		l.paths.maxFrame = min(l.paths.maxFrame, n.layout.MaxFrame)
+		// Like the XDP program, this leaves room for a VLAN tag in any case.
+		l.paths.maxPacket = min(l.paths.maxPacket, n.layout.MaxFrame-frame.EthernetLen-frame.TagLen)
 		// In copy mode each frame costs the kernel as much as a whole train through the
 		// socket does. Zero-copy is beaten only by a device that splits trains.
 		l.tx.socketTrains = l.tx.socketTrains && (!n.layout.ZeroCopy || n.info.UDPSegmentation)
@@ -98,11 +101,10 @@ func (l *link) Arm(w *udpx.Waker) (ready bool) {
 }
 
 // wake may be called from any goroutine.
-func (l *link) wake() {
-	if w := l.waker.Swap(nil); w != nil {
-		w.Wake()
-	}
-}
+func (l *link) wake() { l.waker.Swap(nil).Wake() }
+
+// Unwrap implements udpx.Wrapper. Spare ports and ICMP errors go through the kernel.
+func (l *link) Unwrap() udpx.Link { return l.socket }
 
 // Vacate hides the socket's, which must not vacate alone.
 func (l *link) Vacate([]udpx.Route) (func(udpx.Route), error) {
@@ -112,11 +114,16 @@ func (l *link) Vacate([]udpx.Route) (func(udpx.Route), error) {
 func (l *link) Info() udpx.LinkInfo {
 	info := l.socket.Info()
 	info.Name = linkName(l.dev.nics[0].layout.ZeroCopy)
-	info.Fallback = joinReasons(joinReasons(l.fallback, l.shortfall()), info.Fallback)
+	reasons := []string{l.fallback, l.whyIdle()}
+	for _, n := range l.dev.nics {
+		reasons = append(reasons, n.shortfalls()...)
+	}
+	reasons = slices.DeleteFunc(append(reasons, info.Fallback), func(r string) bool { return r == "" })
+	info.Fallback = strings.Join(reasons, "; ")
 	info.GSO, info.GRO = info.GSO && l.tx.socketTrains, false
 	info.SlowSparePorts = true
 	// A peer's datagrams all wait in one ring, or else in the socket.
-	length := min(frame.EthernetLen+l.dev.nics[0].info.MTU, l.paths.maxFrame)
+	length := frame.EthernetLen + min(l.dev.nics[0].info.MTU, l.paths.maxPacket)
 	for i := range l.legs {
 		if ring := l.legs[i].port.Capacity(length) * (length - frame.MaxHeaders); ring < info.RecvBuffer {
 			info.RecvBuffer, info.RecvBufferAsked = ring, ring
@@ -125,21 +132,18 @@ func (l *link) Info() udpx.LinkInfo {
 	return info
 }
 
-// shortfall says why XDP carries less than the link's name suggests, if it does.
-func (l *link) shortfall() (reasons string) {
+// whyIdle says why XDP carries nothing, if that is so.
+func (l *link) whyIdle() string {
 	switch state := l.dev.watcher.State(); {
 	case state.Err != nil:
 	case !l.bound.hasAddress(state.Addrs):
-		reasons = fmt.Sprintf("XDP is idle on %s: %v", state.Name, errNoAddress)
+		return fmt.Sprintf("XDP is idle on %s: %v", state.Name, errNoAddress)
 	case l.dev.watcher.UnderIPsec():
-		reasons = fmt.Sprintf("XDP is idle on %s: %v", state.Name, errIPsec)
+		return fmt.Sprintf("XDP is idle on %s: %v", state.Name, errIPsec)
 	case state.Up && len(state.Active) == 0:
-		reasons = fmt.Sprintf("XDP is idle on %s: it no longer uses %s", state.Name, nicNames(l.dev.iface.NICs))
+		return fmt.Sprintf("XDP is idle on %s: it no longer uses %s", state.Name, nicNames(l.dev.iface.NICs))
 	}
-	for _, n := range l.dev.nics {
-		reasons = joinReasons(reasons, n.shortfall())
-	}
-	return reasons
+	return ""
 }
 
 func (l *link) Stats() udpx.LinkStats {

@@ -444,7 +444,7 @@ func TestDamagedFramesAreCounted(t *testing.T) {
 	a, b := open(t, p.A, small, p.A.IPv4).(*link), open(t, p.B, small, p.B.IPv4)
 	r := linktest.To(b)
 	for _, at := range []int{42, 39} { // the payload, then the UDP length
-		damaged := slices.Concat(a.paths.find(&r).headers.Headers([]byte("data"), 0, 0), []byte("data"))
+		damaged := slices.Concat(a.paths.find(&r).headers.Headers([]byte("data"), 0, 0, false), []byte("data"))
 		damaged[at] ^= 0x40
 		a.legs[0].port.Queue(damaged[:42], damaged[42:], false)
 	}

@@ -56,17 +56,17 @@ func openNIC(info netdev.NIC, layout xsk.Config) (*nic, error) {
 	return n, nil
 }
 
-// shortfall says what the NIC does less well than it could, if anything. It
+// shortfalls says what the NIC does less well than it could, if anything. It
 // needs no lock.
-func (n *nic) shortfall() (reasons string) {
+func (n *nic) shortfalls() (reasons []string) {
 	// These are not bound after the fact. virtio_net takes them away again with
 	// the program, and cannot release a socket on a queue that it no longer has.
 	if n.info.RxQueues > n.layout.Queues {
-		reasons = fmt.Sprintf("%s added queues for the XDP program, and their traffic comes by the socket; "+
-			"put all queues to use beforehand with ethtool -L", n.info.Name)
+		reasons = append(reasons, fmt.Sprintf("%s added queues for the XDP program, and their traffic comes by the socket; "+
+			"put all queues to use beforehand with ethtool -L", n.info.Name))
 	}
 	if chunks := n.layout.RxChunks(); n.layout.ZeroCopy && chunks < n.info.RxRing {
-		reasons = joinReasons(reasons, fmt.Sprintf("to save memory, the receive rings of %s are filled to %d of %d entries; "+
+		reasons = append(reasons, fmt.Sprintf("to save memory, the receive rings of %s are filled to %d of %d entries; "+
 			"set Driver.Frames to fill them, or use fewer queues", n.info.Name, chunks, n.info.RxRing))
 	}
 	return reasons

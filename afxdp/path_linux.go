@@ -54,34 +54,24 @@ type path struct {
 
 // A pathCache holds a link's paths and keeps them in step with the kernel.
 type pathCache struct {
-	watcher  *netdev.Watcher
-	bound    binding
-	common   frame.Flow // what all paths share, which is all but the addresses
-	maxFrame int
-	seed     maphash.Seed // spreads paths over a bond's NICs
+	watcher   *netdev.Watcher
+	bound     binding
+	common    frame.Flow   // what all paths share, which is all but the addresses
+	maxPacket int          // the longest IP packet that the frame memory takes
+	seed      maphash.Seed // spreads paths over a bond's NICs
 
 	now   clock.Instant // when the link last read the clock
 	spent clock.Instant // lookups have used their allowance up to here
 	all   map[pathKey]*path
-	last  *path
 }
 
 // find returns the current path for r, or nil if it cannot be had just now.
 func (c *pathCache) find(r *udpx.Route) *path {
-	key, p := pathKey{r.Peer, r.Local}, c.last
-	if p == nil || p.key != key {
-		p = c.all[key]
+	key := pathKey{r.Peer, r.Local}
+	p, version := c.all[key], c.watcher.Version()
+	if p != nil && p.version == version && c.now < p.expires {
+		return p
 	}
-	version := c.watcher.Version()
-	if p == nil || p.version != version || c.now >= p.expires {
-		p = c.refresh(key, p, version)
-	}
-	c.last = p
-	return p
-}
-
-// refresh brings p, which is nil for a new route, up to version.
-func (c *pathCache) refresh(key pathKey, p *path, version netdev.Version) *path {
 	valid := p != nil && p.version.SameRoutes(version)
 	switch {
 	case valid && c.now < p.expires:
@@ -114,13 +104,7 @@ func (c *pathCache) address(p *path) {
 	}
 	p.headers.SetMACs(state.MAC, mac)
 	p.leg = state.Active[maphash.Comparable(c.seed, p.key.peer)%uint64(len(state.Active))]
-	p.maxPayload = min(p.headers.LinkLen()+p.route.MTU-p.headers.Len(), c.frameRoom(p))
-}
-
-// frameRoom returns the longest payload that the frame memory takes on a routed
-// path. Like the XDP program, it leaves room for a VLAN tag in any case.
-func (c *pathCache) frameRoom(p *path) int {
-	return c.maxFrame - frame.EthernetLen - frame.TagLen - (p.headers.Len() - p.headers.LinkLen())
+	p.maxPayload = min(p.route.MTU, c.maxPacket) - p.headers.PacketLen()
 }
 
 // mayLookUp takes one route lookup from the allowance, if any is left.

@@ -48,7 +48,7 @@ func (r *request) plan(zeroCopy bool) ([]xsk.Config, error) {
 	if err := r.checkInterface(); err != nil {
 		return nil, err
 	}
-	if r.Mode == Auto && r.iface.UnderIPsec() {
+	if r.Mode == Auto && r.iface.UnderIPsec {
 		return nil, errIPsec
 	}
 	have := currentPrivileges()
@@ -181,7 +181,7 @@ func (d Driver) probe() (Report, error) {
 	if !r.bound.hasAddress(r.iface.Addrs) {
 		report.Reason += "; XDP would be idle: " + errNoAddress.Error()
 	}
-	if r.iface.UnderIPsec() {
+	if r.iface.UnderIPsec {
 		report.Reason += "; XDP would be idle: " + errIPsec.Error()
 	}
 	return report, nil

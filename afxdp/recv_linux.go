@@ -97,7 +97,8 @@ func (l *link) recvFrames(pkts []udpx.Packet, now clock.Instant) int {
 		}
 		n := g.port.Recv(frames)
 		if n == 0 && now.Sub(g.lastFrame) < recently {
-			n = g.port.Expect(frames)
+			g.port.BusyPoll()
+			n = g.port.Recv(frames)
 		}
 		if n > 0 {
 			rx.lender, rx.lastFrame, g.lastFrame = g, now, now

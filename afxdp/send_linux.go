@@ -17,10 +17,9 @@ const (
 	maxTrain    = 64 << 10
 	maxSegments = 64
 
-	// A path is in bulk once bulkRounds rounds have each had a train of at least
+	// A path is in bulk once two rounds have each had a train of at least
 	// longTrain bytes, and stays so until it has had none for bulkMemory.
 	longTrain  = 8 << 10
-	bulkRounds = 2
 	bulkMemory = time.Millisecond
 
 	// resumeInterval spaces the kicks for frames that an earlier one left.
@@ -86,27 +85,24 @@ func (l *link) Reserve(r *udpx.Route, size int) []byte {
 // inBulk reports whether p's traffic should go by the socket for speed. That
 // includes its short datagrams, which would otherwise overtake its trains.
 func (l *link) inBulk(p *path) bool {
-	return p.bulk.rounds >= bulkRounds && p.bulk.from <= l.tx.round && l.paths.now < p.bulk.until
+	return p.bulk.from != 0 && p.bulk.from <= l.tx.round && l.paths.now < p.bulk.until
 }
 
 // A bulkMeter follows the long trains of a path.
 type bulkMeter struct {
-	rounds int           // that had one, since the last pause
-	last   uint64        // the last of those rounds
-	from   uint64        // the first round that may go by the socket
-	until  clock.Instant // when a pause begins, unless there is another train
+	first uint64        // the first round that had one, since the last pause
+	from  uint64        // the first round that may go by the socket, or zero
+	until clock.Instant // when a pause begins, unless there is another train
 }
 
 // note records a long train.
 func (b *bulkMeter) note(round uint64, now clock.Instant) {
 	if now >= b.until {
-		b.rounds = 0
-	}
-	if b.last != round && b.rounds < bulkRounds {
-		b.rounds++
+		b.first, b.from = round, 0
+	} else if b.from == 0 && round != b.first {
 		b.from = round + 1
 	}
-	b.last, b.until = round, now.Add(bulkMemory)
+	b.until = now.Add(bulkMemory)
 }
 
 func (l *link) Commit(t udpx.Train) {
@@ -133,11 +129,7 @@ func (l *link) queueFrames(p *path, train []byte, ecn uint8) {
 		payload := train[:min(l.tx.size, len(train))]
 		train = train[len(payload):]
 		l.tx.id++
-		if offload {
-			g.port.Queue(p.headers.UnfinishedHeaders(len(payload), ecn, l.tx.id), payload, true)
-		} else {
-			g.port.Queue(p.headers.Headers(payload, ecn, l.tx.id), payload, false)
-		}
+		g.port.Queue(p.headers.Headers(payload, ecn, l.tx.id, offload), payload, offload)
 		l.stats.TxPackets++
 	}
 	g.queued = true
@@ -231,7 +223,7 @@ func (l *link) MaxPayload(r udpx.Route) int {
 		return n
 	}
 	if p := l.paths.find(&r); p != nil && p.routed {
-		n = min(n, l.paths.frameRoom(p))
+		n = min(n, l.paths.maxPacket-p.headers.PacketLen())
 	}
 	return n
 }

@@ -35,7 +35,7 @@ func (f *fileWriter) write(b *batch, dropped uint64) error {
 		template := frame.NewTemplate(frame.Flow{Src: t.src, Dst: t.dst, Unmarked: true})
 		for range t.datagrams() {
 			n := min(len(rest), t.segment)
-			f.packet = append(f.packet[:0], template.Headers(rest[:n], uint8(t.ecn), 0)...)
+			f.packet = append(f.packet[:0], template.Headers(rest[:n], uint8(t.ecn), 0, false)...)
 			f.packet = append(f.packet, rest[:n]...)
 			info := gopacket.CaptureInfo{Timestamp: t.time, CaptureLength: len(f.packet), Length: len(f.packet), InterfaceIndex: id}
 			f.check(f.ng.WritePacket(info, f.packet))

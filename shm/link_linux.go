@@ -41,7 +41,6 @@ type link struct {
 	rx receiving
 	tx sending
 
-	bulk        bulkMeter
 	stats       udpx.LinkStats // of shared memory alone
 	wakeups     uint64
 	probesTaken uint64

@@ -51,7 +51,7 @@ type word uint64
 const jumpBit word = 1 << 63
 
 func trainWord(length, segment int, ecn udpx.ECN) word {
-	return word(length) | word(segment)<<16 | word(ecn&udpx.CE)<<32
+	return word(length) | word(segment)<<16 | word(ecn&udpx.CE)<<32 | word(hostStamp())<<34
 }
 
 // memory is a queue's mapping, of queueSize bytes.
@@ -76,7 +76,6 @@ type writer struct {
 	released uint64
 	behind   container.Ring[uint8] // chunks that we have left and the reader has not
 	free     []uint8
-	stamping bool
 }
 
 func newWriter(mem memory) writer {
@@ -119,11 +118,7 @@ func (w *writer) reclaim() error {
 
 // commit publishes the train in the room last reserved.
 func (w *writer) commit(length, segment int, ecn udpx.ECN) {
-	first := trainWord(length, segment, ecn)
-	if w.stamping {
-		first |= word(hostStamp()) << 34
-	}
-	*w.mem.word(chunkStart(w.chunk) + w.offset) = uint64(first)
+	*w.mem.word(chunkStart(w.chunk) + w.offset) = uint64(trainWord(length, segment, ecn))
 	w.offset += recordSize(length)
 	w.written++
 	w.mem.header().written.Store(w.written)
@@ -137,12 +132,11 @@ func (w *writer) mustRing() bool {
 
 // A reader is the receiving side of a queue.
 type reader struct {
-	mem      memory
-	chunk    int
-	offset   int
-	read     uint64
-	left     uint64 // chunks
-	released uint64
+	mem    memory
+	chunk  int
+	offset int
+	read   uint64
+	left   uint64 // chunks
 }
 
 // backlog returns how many records wait.
@@ -180,9 +174,8 @@ func (r *reader) word() word {
 
 // release gives back what next has lent.
 func (r *reader) release() {
-	if r.released != r.left {
-		r.released = r.left
-		r.mem.header().released.Store(r.left)
+	if released := &r.mem.header().released; released.Load() != r.left {
+		released.Store(r.left)
 	}
 }
 
@@ -228,25 +221,8 @@ func hostStamp() stamp {
 
 // age returns how long ago s was, or zero if it cannot tell.
 func (s stamp) age() time.Duration {
-	if s == 0 {
-		return 0
-	}
-	if age := time.Duration((hostStamp()-s)&stampMask) * stampUnit; age <= maxAge {
+	if age := time.Duration((hostStamp()-s)&stampMask) * stampUnit; s != 0 && age <= maxAge {
 		return age
 	}
 	return 0
-}
-
-// A bulkMeter says whether records are worth stamping. Reading the clock twice
-// adds a tenth to a small round trip, which no window limits anyway.
-type bulkMeter struct{ left int }
-
-// note takes a record that was sent or received, and reports whether one of
-// the latest was large.
-func (m *bulkMeter) note(size int) bool {
-	if size > 1024 {
-		m.left = 64
-	}
-	m.left = max(0, m.left-1)
-	return m.left > 0
 }

@@ -122,7 +122,6 @@ func (l *link) scan(pkts []udpx.Packet) (n int) {
 				break
 			}
 			p.Route = in.route
-			l.bulk.note(len(p.Data))
 			l.stats.RxPackets += links.Datagrams(len(p.Data), p.Segment)
 			l.stats.RxBytes += uint64(len(p.Data))
 			budget -= len(p.Data)
@@ -176,10 +175,8 @@ func (l *link) hear(in *inbound, gone bool) {
 // wakeSleeper is for news that a sleeper may have missed, since it is consumed
 // here, and a queue does not ring again until it is told to.
 func (rx *receiving) wakeSleeper() {
-	if w := rx.waker; w != nil {
-		rx.waker = nil
-		w.Wake()
-	}
+	rx.waker.Wake()
+	rx.waker = nil
 }
 
 func (rx *receiving) activate(in *inbound) {
@@ -222,7 +219,5 @@ func (l *link) attach(in *inbound) {
 func (l *link) remove(in *inbound) {
 	delete(l.rx.byFD, in.fd)
 	l.hangUp(in.fd)
-	if in.mem != nil {
-		_ = unix.Munmap(in.mem)
-	}
+	_ = unix.Munmap(in.mem) // It refuses nil.
 }

@@ -112,7 +112,6 @@ func (l *link) Commit(t udpx.Train) {
 	case out == nil:
 		l.Link.Commit(t)
 	default:
-		out.stamping = l.bulk.note(t.Len)
 		out.commit(t.Len, tx.size, t.ECN)
 		l.stats.TxPackets += links.Datagrams(t.Len, tx.size)
 		l.stats.TxBytes += uint64(t.Len)

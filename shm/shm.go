@@ -20,8 +20,8 @@ package shm
 import (
 	"errors"
 	"fmt"
-	"strings"
 
+	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -57,20 +57,5 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 		_ = network.Close()
 		return nil, fmt.Errorf("shm: %w", err)
 	}
-	return fallback{network, "no shared memory: " + err.Error()}, nil
-}
-
-// A fallback is the network link alone, and the reason why.
-type fallback struct {
-	udpx.Link
-	reason string
-}
-
-// Unwrap implements udpx.Wrapper.
-func (f fallback) Unwrap() udpx.Link { return f.Link }
-
-func (f fallback) Info() udpx.LinkInfo {
-	info := f.Link.Info()
-	info.Fallback = strings.TrimSuffix(f.reason+"; "+info.Fallback, "; ")
-	return info
+	return links.Fallback{Link: network, Reason: "no shared memory: " + err.Error()}, nil
 }

@@ -122,36 +122,23 @@ func (t *Template) SetMACs(src, dst [6]byte) {
 	copy(t.headers[6:], src[:])
 }
 
-// Len returns the length of the headers.
-func (t *Template) Len() int { return t.size }
-
-// LinkLen returns the length of the Ethernet header, with its tag if it has one.
-func (t *Template) LinkLen() int { return t.ipAt }
+// PacketLen returns the length of the IP and UDP headers alone.
+func (t *Template) PacketLen() int { return t.size - t.ipAt }
 
 // Headers returns the headers for a payload, which are valid until the next
-// call. Only IPv4 uses id.
-func (t *Template) Headers(payload []byte, ecn uint8, id uint16) []byte {
+// call. Only IPv4 uses id. With offload, the device is to finish the checksum.
+func (t *Template) Headers(payload []byte, ecn uint8, id uint16, offload bool) []byte {
 	udpLen := uint32(UDPLen + len(payload))
 	pseudo := t.pseudo + udpLen
-	check := ^fold(pseudo + t.portSum + udpLen + sum(payload))
-	if check == 0 {
-		check = 0xffff // zero would mean that there is no checksum
-	}
-	return t.fill(udpLen, check, ecn, id, check == fold(pseudo) && t.marks)
-}
-
-// UnfinishedHeaders is like Headers, for a device that finishes the checksum of
-// a payload of n bytes.
-func (t *Template) UnfinishedHeaders(n int, ecn uint8, id uint16) []byte {
-	udpLen := uint32(UDPLen + n)
-	return t.fill(udpLen, fold(t.pseudo+udpLen), ecn, id, false)
-}
-
-// fill writes the fields that differ from frame to frame.
-func (t *Template) fill(udpLen uint32, check uint16, ecn uint8, id uint16, marked bool) []byte {
-	label, hops := uint16(0), uint8(hopLimit)
-	if marked {
-		id, label, hops = Finished, Finished, maxHopLimit
+	check, label, hops := fold(pseudo), uint16(0), uint8(hopLimit)
+	if !offload {
+		check = ^fold(pseudo + t.portSum + udpLen + sum(payload))
+		if check == 0 {
+			check = 0xffff // zero would mean that there is no checksum
+		}
+		if check == fold(pseudo) && t.marks {
+			id, label, hops = Finished, Finished, maxHopLimit
+		}
 	}
 	ip, udp := t.headers[t.ipAt:], t.headers[t.size-UDPLen:]
 	be.PutUint16(udp[4:], uint16(udpLen))

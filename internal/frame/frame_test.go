@@ -28,8 +28,8 @@ func build(src, dst netip.AddrPort, payload []byte, ecn uint8, id uint16) []byte
 func buildTagged(tag Tag, src, dst netip.AddrPort, payload []byte, ecn uint8, id uint16) []byte {
 	t := NewTemplate(Flow{Src: src, Dst: dst, Tag: tag, DontFragment: true})
 	t.SetMACs(srcMAC, dstMAC)
-	t.Headers([]byte("the template's last use"), 3, 99)
-	return slices.Concat(t.Headers(payload, ecn, id), payload)
+	t.Headers([]byte("the template's last use"), 3, 99, false)
+	return slices.Concat(t.Headers(payload, ecn, id, false), payload)
 }
 
 // reference builds the same frame with gopacket.
@@ -93,7 +93,7 @@ func TestEveryChecksum(t *testing.T) {
 		}
 		for v := range 0xffff {
 			b := build(f[0], f[1], []byte{byte(v >> 8), byte(v)}, 0, 1)
-			check := be.Uint16(b[tmpl.Len()-2:])
+			check := be.Uint16(b[tmpl.size-2:])
 			if err := new(Datagram).Parse(b, false); err != nil || check == 0 {
 				t.Fatalf("payload %#x has checksum %#x: %v", v, check, err)
 			}
@@ -160,12 +160,12 @@ func TestParseRefuses(t *testing.T) {
 func TestUnfinishedChecksum(t *testing.T) {
 	for _, f := range flows {
 		tmpl, payload := NewTemplate(Flow{Src: f[0], Dst: f[1]}), []byte("hello")
-		b := slices.Concat(tmpl.UnfinishedHeaders(len(payload), 0, 1), payload)
+		b := slices.Concat(tmpl.Headers(payload, 0, 1, true), payload)
 		if strict, lenient := new(Datagram).Parse(b, false), new(Datagram).Parse(b, true); !errors.Is(strict, ErrChecksum) || lenient != nil {
 			t.Errorf("to %v: Parse gives %v, and %v if it is allowed", f[1], strict, lenient)
 		}
 		// The kernel may give any packet or flow the number of the mark.
-		b = slices.Concat(tmpl.UnfinishedHeaders(len(payload), 0, Finished), payload)
+		b = slices.Concat(tmpl.Headers(payload, 0, Finished, true), payload)
 		if f[0].Addr().Is6() {
 			be.PutUint16(b[EthernetLen+2:], Finished)
 		}

@@ -3,6 +3,7 @@ package links
 
 import (
 	"fmt"
+	"strings"
 
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -13,6 +14,22 @@ func Datagrams(length, segment int) uint64 {
 		return 1
 	}
 	return uint64((length + segment - 1) / segment)
+}
+
+// A Fallback is the link that a driver opens in place of its own, and the reason why.
+type Fallback struct {
+	udpx.Link
+	Reason string
+}
+
+// Unwrap implements udpx.Wrapper.
+func (f Fallback) Unwrap() udpx.Link { return f.Link }
+
+// Info adds the reason to the link's own.
+func (f Fallback) Info() udpx.LinkInfo {
+	info := f.Link.Info()
+	info.Fallback = strings.TrimSuffix(f.Reason+"; "+info.Fallback, "; ")
+	return info
 }
 
 const (

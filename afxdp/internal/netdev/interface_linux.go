@@ -19,6 +19,8 @@ type Interface struct {
 	Index    int
 	Ethernet bool
 	Addrs    []netip.Addr
+	// UnderIPsec says that a policy applies to one of Addrs. Without CAP_NET_ADMIN none is found.
+	UnderIPsec bool
 
 	// NICs are the devices at the bottom, where XDP has to run. For a plain
 	// interface that is the interface itself.
@@ -46,6 +48,8 @@ func Lookup(name string) (Interface, error) {
 	if err != nil {
 		return Interface{}, err
 	}
+	found, _ := listPolicies(new(netlink.Handle))
+	iface.UnderIPsec = found.cover(iface.Addrs)
 	// A VRF is a master too, but it leaves its members their addresses.
 	if master := byIndex(all, attrs.MasterIndex); master != nil && master.Type() != "vrf" {
 		iface.Master = master.Attrs().Name

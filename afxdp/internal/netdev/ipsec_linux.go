@@ -44,13 +44,6 @@ func listPolicies(h *netlink.Handle) (found policies, err error) {
 	return found, err
 }
 
-// UnderIPsec reports whether an IPsec policy applies to an address of the
-// interface, in the thread's namespace. Without CAP_NET_ADMIN it finds none.
-func (iface *Interface) UnderIPsec() bool {
-	found, _ := listPolicies(new(netlink.Handle))
-	return found.cover(iface.Addrs)
-}
-
 // UnderIPsec reports whether an IPsec policy applies to an address of the interface.
 func (w *Watcher) UnderIPsec() bool {
 	p := w.policies.Load()

@@ -24,9 +24,7 @@ type filter struct {
 	sockets *ebpf.Map // port*Queues + queue -> socket
 	prog    *ebpf.Program
 	link    link.Link
-
-	mu       sync.Mutex
-	claimers map[Destination]map[int]Context // by the port's index
+	mu      sync.Mutex // guards ruleMap, and what is steered to each port
 }
 
 // A Destination is where a datagram is addressed to.
@@ -66,7 +64,6 @@ var ErrLoad = errors.New("load the XDP program")
 
 // load makes a filter that passes everything until Steer.
 func (f *filter) load(cfg Config) (err error) {
-	f.claimers = make(map[Destination]map[int]Context)
 	f.ruleMap, err = ebpf.NewMap(&ebpf.MapSpec{
 		Name: "udpfab_rules", Type: ebpf.Hash, Flags: unix.BPF_F_NO_PREALLOC,
 		KeySize: uint32(binary.Size(key{})), ValueSize: uint32(binary.Size(rule{})), MaxEntries: maxDestinations,
@@ -105,71 +102,59 @@ func (p *Pool) Attach() (err error) {
 // Steer makes wanted the destinations for which a context's datagrams come to the port.
 // Those that the program has looked up already still arrive. It is safe for concurrent use.
 func (p *Port) Steer(wanted []Destination, c Context) (failure error) {
-	f := &p.pool.filter
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for d, ports := range f.claimers {
-		if _, has := ports[p.index]; has && !slices.Contains(wanted, d) {
-			f.release(d, p.index)
+	p.pool.filter.mu.Lock()
+	defer p.pool.filter.mu.Unlock()
+	p.context = c
+	for d := range p.steered {
+		if !slices.Contains(wanted, d) {
+			p.withdraw(d)
 		}
 	}
 	for _, d := range wanted {
-		if err := f.claim(d, p.index, c); err != nil {
+		p.steered[d] = true
+		if err := p.pool.writeRule(d); err != nil {
+			p.withdraw(d)
 			failure = fmt.Errorf("steer %v to the link: %w", d.Addr, err)
 		}
 	}
 	return failure
 }
 
-func (f *filter) claim(d Destination, port int, c Context) error {
-	ports := f.claimers[d]
-	for claimer, other := range ports {
-		if claimer != port && (other.Number == c.Number || other.Count != c.Count || other.Offset != c.Offset) {
-			return errors.New("another endpoint on the NIC has that address and port")
-		}
-	}
-	if ports == nil {
-		ports = make(map[int]Context)
-		f.claimers[d] = ports
-	}
-	ports[port] = c
-	err := f.ruleMap.Put(keyOf(d), ruleOf(ports))
-	if err != nil {
-		f.release(d, port)
-	}
-	return err
-}
-
-func (f *filter) release(d Destination, port int) {
-	ports := f.claimers[d]
-	delete(ports, port)
-	if len(ports) == 0 {
-		delete(f.claimers, d)
-	}
+func (p *Port) withdraw(d Destination) {
+	delete(p.steered, d)
 	// If the rule cannot be rewritten, the kernel's sockets serve all contexts.
-	if len(ports) == 0 || f.ruleMap.Put(keyOf(d), ruleOf(ports)) != nil {
-		_ = f.ruleMap.Delete(keyOf(d)) // fails only if it is absent
+	if p.pool.writeRule(d) != nil {
+		_ = p.pool.filter.ruleMap.Delete(keyOf(d)) // fails only if it is absent
 	}
 }
 
-func ruleOf(ports map[int]Context) *rule {
+// writeRule gives the program the rule for d, from the ports to which d is steered.
+func (p *Pool) writeRule(d Destination) error {
 	r := new(rule)
 	for i := range r.Ports {
 		r.Ports[i] = noPort
 	}
-	for port, c := range ports {
-		r.Ports[c.Number] = uint16(port)
-		if c.Count <= 1 {
+	var last *Context
+	for _, port := range p.ports {
+		c := &port.context
+		if !port.steered[d] {
 			continue
 		}
-		r.ContextAt = uint16(udpLen + c.Offset)
-		if c.Number == 0 {
-			for unnamed := c.Count; unnamed < len(r.Ports); unnamed++ {
-				r.Ports[unnamed] = uint16(port)
-			}
+		if last != nil && (last.Count != c.Count || last.Offset != c.Offset || r.Ports[c.Number] != noPort) {
+			return errors.New("another endpoint on the NIC has that address and port")
+		}
+		last, r.Ports[c.Number] = c, uint16(port.index)
+	}
+	if last == nil {
+		return p.filter.ruleMap.Delete(keyOf(d))
+	}
+	if last.Count > 1 {
+		r.ContextAt = uint16(udpLen + last.Offset)
+		for unnamed := last.Count; unnamed < len(r.Ports); unnamed++ {
+			r.Ports[unnamed] = r.Ports[0]
 		}
 	}
-	return r
+	return p.filter.ruleMap.Put(keyOf(d), r)
 }
 
 // close detaches and unloads the filter.

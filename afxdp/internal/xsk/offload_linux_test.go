@@ -52,8 +52,8 @@ func TestChecksumOffload(t *testing.T) {
 		headers.SetMACs([6]byte(p.A.MAC), [6]byte(p.B.MAC))
 		for _, size := range []int{1, 100, 1401, 8900} {
 			payload := linktest.Pattern(size, size)
-			port.Queue(headers.UnfinishedHeaders(7, 0, 0), []byte("ignored"), false)
-			port.Queue(headers.UnfinishedHeaders(size, 0, 0), payload, true)
+			port.Queue(headers.Headers([]byte("ignored"), 0, 0, true), []byte("ignored"), false)
+			port.Queue(headers.Headers(payload, 0, 0, true), payload, true)
 			if errno := port.Send(); errno != 0 {
 				t.Fatal(errno)
 			}

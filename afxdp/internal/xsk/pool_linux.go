@@ -36,7 +36,6 @@ type queue struct {
 
 	fillMu sync.Mutex
 	fill   ring[uint64]
-	fed    int // receive chunks that have been put into circulation
 
 	doneMu    sync.Mutex
 	done      ring[uint64]
@@ -54,7 +53,7 @@ func Open(cfg Config) (*Pool, error) {
 
 	p := &Pool{cfg: cfg, mem: mem, queues: make([]queue, cfg.Queues), ports: make([]*Port, len(cfg.Rings))}
 	for i := range p.ports {
-		p.ports[i] = &Port{pool: p, index: i, tx: newSender(&cfg, i)}
+		p.ports[i] = &Port{pool: p, index: i, steered: make(map[Destination]bool), tx: newSender(&cfg, i)}
 	}
 	for id := range p.queues {
 		q, senders := &p.queues[id], cfg.senders(id)
@@ -120,19 +119,17 @@ func (p *Pool) bindFirst(s *socket, addr unix.SockaddrXDP) error {
 		return err
 	}
 
-	// A zero-copy driver wants all the chunks that it can get, and spins if it
-	// finds none at the bind. In copy mode they are added as ports are opened,
-	// because fewer chunks in circulation stay warmer in the cache.
-	//
+	// A zero-copy driver spins if it finds no chunks at the bind.
+	for i := range p.cfg.RxChunks() {
+		q.fill.put(uint64(i * p.cfg.Chunk))
+	}
+	q.fill.publish()
+
 	// The mode is always named. Left to choose, the kernel would fall back to
 	// copying without saying why.
-	addr.Flags = unix.XDP_USE_NEED_WAKEUP
+	addr.Flags = unix.XDP_USE_NEED_WAKEUP | unix.XDP_COPY
 	if p.cfg.ZeroCopy {
-		addr.Flags |= unix.XDP_ZEROCOPY
-		p.feed(q, p.cfg.RxChunks())
-	} else {
-		addr.Flags |= unix.XDP_COPY
-		p.feed(q, p.cfg.Spare)
+		addr.Flags = unix.XDP_USE_NEED_WAKEUP | unix.XDP_ZEROCOPY
 	}
 	if p.cfg.MultiBuffer {
 		addr.Flags |= unix.XDP_USE_SG
@@ -146,16 +143,6 @@ func (p *Pool) bindFirst(s *socket, addr unix.SockaddrXDP) error {
 		err = fmt.Errorf("XDP_OPTIONS reports zero-copy %t on queue %d", zeroCopy, addr.QueueID)
 	}
 	return err
-}
-
-// feed puts up to n more of a queue's receive chunks into circulation.
-func (p *Pool) feed(q *queue, n int) {
-	q.fillMu.Lock()
-	defer q.fillMu.Unlock()
-	for end := min(q.fed+n, p.cfg.RxChunks()); q.fed < end; q.fed++ {
-		q.fill.put(uint64(q.fed * p.cfg.Chunk))
-	}
-	q.fill.publish()
 }
 
 // Free returns how many ports are unused.

@@ -18,6 +18,9 @@ type Port struct {
 	poll    hostnet.PollSet
 	polled  int // how many of the sockets are in it
 
+	steered map[Destination]bool
+	context Context
+
 	rx receiver
 	tx sender
 
@@ -61,7 +64,6 @@ func (p *Port) openSockets() (err error) {
 		// that has a separate interrupt for it, as virtio_net and igb do.
 		s.mayBusyPoll = !cfg.Generic && unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_BUSY_POLL, 1) == nil
 		p.sockets = append(p.sockets, s)
-		p.pool.feed(s.queue, cfg.Rings[p.index])
 	}
 	if p.tx.socket != nil {
 		return nil

@@ -156,7 +156,7 @@ func (b *builder) readIPv4() {
 	b.emit(asm.JSet.Imm(tmp, wire16(frame.FragmentMask), "pass"))
 	b.emit(asm.Mov.Imm(acc, 0))
 	b.emit(asm.StoreMem(asm.RFP, keyAt, acc, asm.DWord))
-	b.emit(asm.Mov.Imm32(acc, wire32(0xffff))) // the prefix of an IPv4-mapped address
+	b.emit(asm.Mov.Imm32(acc, int32(binary.NativeEndian.Uint32([]byte{0, 0, 0xff, 0xff})))) // the prefix of an IPv4-mapped address
 	b.storePair(keyAt+8, ipAt+16)
 	b.readUDP("ipv4 finished", ipAt+12, ipAt+frame.IPv4Len, ipAt+4, ipAt+8)
 }
@@ -291,8 +291,4 @@ func (b *builder) need(n int32) {
 // wire16 returns what a load yields where v is stored in network byte order.
 func wire16(v uint16) int32 {
 	return int32(binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, v)))
-}
-
-func wire32(v uint32) int32 {
-	return int32(binary.NativeEndian.Uint32(binary.BigEndian.AppendUint32(nil, v)))
 }

@@ -10,12 +10,6 @@ const (
 	// before a system call tells it so. It cannot stall meanwhile: it has
 	// Config.Spare chunks to receive into, and looks for more after each frame.
 	wakeAfter = 64
-
-	// watchLooks is how often Expect looks at a ring. Together the looks take
-	// about as long as one system call on an empty socket.
-	watchLooks = 128
-
-	cacheLine = 64
 )
 
 // A receiver is the receiving side of a port.
@@ -24,7 +18,6 @@ type receiver struct {
 	lenders []*socket // those whose frames the caller has
 	latest  *socket   // the last that had a frame
 	joined  []byte    // copies of the lent frames that came in several chunks
-	touched byte      // keeps the compiler from removing the early reads of watch
 }
 
 // Capacity returns how many frames of the given length can wait on one queue.
@@ -141,38 +134,12 @@ func (p *Port) refill(s *socket) {
 	}
 }
 
-// Expect is like Recv, but first spends a moment on the queue that last had a
-// frame, to find the next one sooner.
-//
-// If the driver allows, Expect runs it on this thread. That saves the wait for an
-// interrupt, which a NIC may hold back for tens of microseconds.
-func (p *Port) Expect(dst [][]byte) int {
-	s := p.rx.latest
-	switch {
-	case s == nil:
-	case s.canBusyPoll():
+// BusyPoll runs the driver on this thread, if it allows, for the queue that last had a frame.
+// That saves the wait for an interrupt, which a NIC may hold back for tens of microseconds.
+func (p *Port) BusyPoll() {
+	if s := p.rx.latest; s != nil && s.canBusyPoll() {
 		p.stats.busyPolls++
 		s.runReceiver()
-	default:
-		p.watch(s)
-	}
-	return p.Recv(dst)
-}
-
-// watch looks at a receive ring until it has a frame, for watchLooks times at most.
-//
-// The kernel writes a frame and its entry some time before it publishes them.
-// Reading both early brings them to this processor's cache meanwhile. Until then
-// the entry is an old one, so nothing may depend on what is read.
-func (p *Port) watch(s *socket) {
-	mem := s.queue.mem
-	for range watchLooks {
-		if s.ring.ready() > 0 {
-			return
-		}
-		if addr := s.ring.peek(0).Addr; addr < uint64(len(mem)-cacheLine) {
-			p.rx.touched += mem[addr] + mem[addr+cacheLine]
-		}
 	}
 }
 

@@ -17,9 +17,6 @@ const (
 
 	// minFrame is Ethernet's shortest frame. Not every driver pads to it.
 	minFrame = 60
-
-	// reclaimAfter is how many chunks are used before Send takes any back.
-	reclaimAfter = 32
 )
 
 // A sender is the sending side of a port. It uses one queue, which keeps its
@@ -139,15 +136,6 @@ func (p *Port) Unsent() bool { return p.tx.socket.ring.unread() > 0 }
 // ENXIO that it is gone.
 func (p *Port) Send() unix.Errno {
 	p.tx.socket.ring.publish()
-	errno := p.transmit()
-	// Reclaiming early keeps few chunks in use, and those in the cache.
-	if len(p.tx.free) <= txChunks-reclaimAfter {
-		p.reclaim()
-	}
-	return errno
-}
-
-func (p *Port) transmit() unix.Errno {
 	s, zeroCopy := p.tx.socket, p.pool.cfg.ZeroCopy
 	if zeroCopy && !s.ring.needsWakeup() {
 		return 0

@@ -145,9 +145,7 @@ func (r *ring[T]) open(fd, kind, size int) (err error) {
 
 // unmap must precede reuse of the queue: a mapping keeps its socket bound.
 func (r *ring[T]) unmap() {
-	if r.mapping != nil {
-		_ = unix.Munmap(r.mapping)
-	}
+	_ = unix.Munmap(r.mapping) // It refuses nil.
 	*r = ring[T]{}
 }
 
