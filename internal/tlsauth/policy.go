@@ -13,6 +13,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 )
 
 // A Policy says which certificates an endpoint shows and accepts.
@@ -60,6 +61,9 @@ func commonConfig(cfg *tls.Config) *tls.Config {
 	// A resumed session shows no certificate, and so would outlive a revoked one.
 	c.SessionTicketsDisabled, c.ClientSessionCache = true, nil
 	c.RootCAs, c.ClientCAs = cmp.Or(cfg.RootCAs, cfg.ClientCAs), cmp.Or(cfg.ClientCAs, cfg.RootCAs)
+	if c.Time == nil {
+		c.Time = time.Now
+	}
 	if verify := cfg.VerifyPeerCertificate; verify != nil {
 		c.VerifyPeerCertificate = func(raw [][]byte, chains [][]*x509.Certificate) error { return asVerdict(verify(raw, chains)) }
 	}
@@ -160,10 +164,7 @@ func refuseSystemAuthorities(c *tls.Config) {
 
 // verifyOptions returns those that check a peer's chain against the system's authorities.
 func verifyOptions(c *tls.Config, chain []*x509.Certificate) x509.VerifyOptions {
-	opts := x509.VerifyOptions{Intermediates: x509.NewCertPool()}
-	if c.Time != nil {
-		opts.CurrentTime = c.Time()
-	}
+	opts := x509.VerifyOptions{Intermediates: x509.NewCertPool(), CurrentTime: c.Time()}
 	for _, cert := range chain[1:] {
 		opts.Intermediates.AddCert(cert)
 	}

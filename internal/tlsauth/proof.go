@@ -7,7 +7,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"slices"
-	"time"
 )
 
 // A Proof is a handshake that has passed, with what it takes to tell whether it still would.
@@ -78,10 +77,7 @@ func (proof *Proof) isStillShown(c *tls.Config) bool {
 }
 
 func isUnexpired(c *tls.Config, state *tls.ConnectionState) bool {
-	now := time.Now()
-	if c.Time != nil {
-		now = c.Time()
-	}
+	now := c.Time()
 	isValid := func(chain []*x509.Certificate) bool {
 		return !slices.ContainsFunc(chain, func(cert *x509.Certificate) bool { return now.After(cert.NotAfter) })
 	}

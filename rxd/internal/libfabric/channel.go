@@ -17,7 +17,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/container"
@@ -44,7 +43,7 @@ type endpoint struct {
 	conns  container.Map[netip.AddrPort, *conn]
 	latest *conn // the last one that a packet was for
 	past   container.Recent[netip.AddrPort, endedSession]
-	timers channel.Timers[conn]
+	timers channel.Timers[conn] // it holds every session, in an order that a simulation's seed decides
 
 	active  container.Ring[*conn] // those for the next Transmit to visit
 	due     clock.Instant         // when the first of them has work
@@ -204,22 +203,15 @@ func (e *endpoint) Deadline() clock.Instant {
 
 func (e *endpoint) Shutdown() {
 	e.closing = true
-	for _, c := range e.sessions() {
+	for _, c := range e.timers.Values() {
 		c.activate()
 	}
 }
 
 func (e *endpoint) Close(now clock.Instant, err error) {
 	e.now, e.closing = now, true
-	for e.conns.Len() > 0 {
-		for _, c := range e.sessions() {
-			c.leave(fiwire.Closed, err)
-		}
+	for e.timers.Len() > 0 {
+		_, c := e.timers.Min()
+		c.leave(fiwire.Closed, err)
 	}
-}
-
-// sessions lists them all, for a caller that may end them. They are in order of
-// address, so that a simulation's seed decides the whole run.
-func (e *endpoint) sessions() []*conn {
-	return slices.SortedFunc(e.conns.Values(), func(a, b *conn) int { return a.route.Peer.Compare(b.route.Peer) })
 }

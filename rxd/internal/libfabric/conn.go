@@ -71,6 +71,7 @@ func (e *endpoint) newConn(peer netip.AddrPort) *conn {
 		c.id = binary.LittleEndian.Uint32(b[:])
 	}
 	e.conns.Set(peer, c)
+	e.timers.Set(&c.timer, clock.Never, c)
 	e.latest = c
 	return c
 }

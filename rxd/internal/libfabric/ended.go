@@ -90,7 +90,7 @@ func (e *endpoint) evictIdle() (evicted bool) {
 		return false
 	}
 	e.evictAt = e.now.Add(e.PeerTimeout / 8)
-	for _, c := range e.sessions() {
+	for _, c := range e.timers.Values() {
 		if c.idle() && e.now.Sub(c.heardAt) >= e.PeerTimeout {
 			c.leave(fiwire.Unknown, channel.ErrSuperseded)
 			evicted = true

@@ -124,10 +124,7 @@ func (c *conn) schedule() {
 		}
 		at = min(at, c.closeAt)
 	}
-	switch {
-	case at == clock.Never:
-		e.timers.Remove(&c.timer)
-	case !c.timer.Queued() || at < e.timers.Key(&c.timer):
+	if c.timer.Queued() && at < e.timers.Key(&c.timer) {
 		e.timers.Set(&c.timer, at, c)
 	}
 }
@@ -149,7 +146,8 @@ func (e *endpoint) beginRun(now clock.Instant) {
 func (e *endpoint) Expire(now clock.Instant) (fired bool) {
 	e.beginRun(now)
 	for ; e.timers.First() <= now; fired = true {
-		_, c := e.timers.Pop()
+		_, c := e.timers.Min()
+		e.timers.Set(&c.timer, clock.Never, c)
 		c.expire()
 	}
 	return fired

@@ -221,10 +221,3 @@ func (c *conn) remindOfTurn() {
 		c.stopContending()
 	}
 }
-
-// waitsForTurn reports whether the peer's window of zero holds bulk data back, and
-// until when. Other packets go one at a time, as under any window that is too small.
-func (p *path) waitsForTurn() (until clock.Instant, waits bool) {
-	until = p.sent.QuietSince.Add(persistTime)
-	return until, p.peerWindow == 0 && p.conn.ch.now < until
-}

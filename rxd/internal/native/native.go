@@ -114,7 +114,7 @@ func New(cfg channel.Config, opts Options) *Channel {
 	ch.linkBuffer.size = max(unit.Bytes(ch.info.RecvBuffer)*3/4, wire.WindowUnit)
 	ch.scratch = make([]byte, 0, wire.MaxRecordHeader)
 	ch.ports.Link, _ = cfg.Link.(udpx.PortOpener)
-	ch.random(ch.cookies[:])
+	_, _ = io.ReadFull(ch.Rand, ch.cookies[:]) // It never fails.
 	ch.tls = handshake.TLS{Timeout: cfg.PeerTimeout, Offload: ch.offload, Send: ch.sendStateless}
 	return ch
 }
@@ -136,11 +136,9 @@ func (ch *Channel) dial(to sessionKey, h channel.Handler) *conn {
 	return c
 }
 
-func (ch *Channel) random(b []byte) { _, _ = io.ReadFull(ch.Rand, b) }
-
 func (ch *Channel) random64() uint64 {
 	b := ch.scratch[:8]
-	ch.random(b)
+	_, _ = io.ReadFull(ch.Rand, b)
 	return binary.LittleEndian.Uint64(b)
 }
 

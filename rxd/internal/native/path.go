@@ -23,11 +23,12 @@ type path struct {
 	lostSource  *netip.Addr // the route's own address, while the link refuses that
 	up          bool        // proved, and not found dead since
 	ping        bool        // the next packet must draw an ack
+	ownTries    uint8       // see returnAt
 	lostInARow  uint16      // packets, since one with data was acked
 	proof       *proof
 	silentSince clock.Instant // the first probe timeout in a row
 	search      routes.Search
-	wayBack     routes.Return
+	triedOwnAt  clock.Instant   // when it last challenged the link's own port, or left it
 	tooBig      *udpx.ICMPError // the latest such
 
 	sent  recovery.Tracker[sentRanges]

@@ -116,16 +116,25 @@ func (p *path) wantsOwnPort() bool {
 	return p.route.Port != 0 && c.ch.info.SlowSparePorts && c.paths.initiator && !c.paths.isStriped() && c.state == open
 }
 
-// returnAt returns when the path next tries that port, or zero.
+// Random loss can make a route look dead, and a dead one may be mended. So the own port is
+// challenged at intervals that double up to returnEvery, and the path moves back at an answer.
+// They start again only after a long stay, so a route that carries challenges and loses data costs little.
+const (
+	returnEvery    = 10 * time.Second
+	maxReturnTries = 10
+)
+
+// returnAt returns when the path next tries that port. That is zero unless the peer has
+// been heard since the last try, so that an idle session stays quiet.
 func (p *path) returnAt() clock.Instant {
-	if !p.wantsOwnPort() {
+	if !p.wantsOwnPort() || p.conn.liveness.heardAt <= p.triedOwnAt {
 		return 0
 	}
-	return p.wayBack.At(p.conn.liveness.heardAt, p.roundTrip())
+	return p.triedOwnAt.Add(routes.BackOff(routes.SearchAfter+2*p.roundTrip(), int(p.ownTries), returnEvery))
 }
 
 func (p *path) challengeOwnPort() {
-	p.wayBack.OnTried(p.conn.ch.now)
+	p.triedOwnAt, p.ownTries = p.conn.ch.now, min(p.ownTries+1, maxReturnTries)
 	p.challengeFrom(0)
 }
 
@@ -209,7 +218,10 @@ func (p *path) setRoute(route udpx.Route) {
 	route.Port = ch.ports.Hold(route.Port)
 	ch.ports.Release(ch.now, p.route.Port)
 	if p.route.Port == 0 && route.Port != 0 {
-		p.wayBack.OnLeft(ch.now)
+		if ch.now.Sub(p.triedOwnAt) > returnEvery {
+			p.ownTries = 0
+		}
+		p.triedOwnAt = ch.now
 	}
 	p.route = route
 }

@@ -57,12 +57,13 @@ func (p *path) allowance(bulk bool) (congestion.Allowance, channel.Limit) {
 	if a.ByReceiver {
 		limit = channel.LimitReceiver
 	}
-	switch until, waits := p.waitsForTurn(); {
+	switch until := p.sent.QuietSince.Add(persistTime); {
 	case p.sent.ProbeDue && p.sent.ProbeCarriesData(now):
 		a.Bytes = 1 // That allows one packet, whatever the window.
 	case p.sent.ProbeDue:
 		a.Bytes = 0
-	case waits && bulk:
+	case p.peerWindow == 0 && bulk && now < until:
+		// It waits for its turn. Other packets go one at a time, as under any window that is too small.
 		a.Bytes, p.resumeAt, limit = 0, until, channel.LimitReceiver
 	}
 	return a, limit

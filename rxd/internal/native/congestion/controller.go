@@ -119,7 +119,8 @@ func (c *Controller) OnAck(now clock.Instant, path Conditions, bytes unit.Bytes,
 	if c.blocked || c.wasBlocked || float64(path.InFlight+bytes) >= c.window/2 {
 		c.decayAt = now.Add(idlePeriod(path)) // The window has just been needed.
 	}
-	c.delivery.onAck(bytes, path.MTU)
+	c.delivery.delivered += bytes
+	c.delivery.arrivals += (int64(bytes) + int64(path.MTU) - 1) / int64(path.MTU)
 	if path.InFlight == 0 && !c.blocked {
 		c.delivery.spoiled = true // The sender has run dry, so the rate is its own and not the path's.
 	}

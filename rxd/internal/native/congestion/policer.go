@@ -101,11 +101,6 @@ type deliveryMeter struct {
 
 const typicalEpochs = 16
 
-func (m *deliveryMeter) onAck(bytes unit.Bytes, mtu int) {
-	m.delivered += bytes
-	m.arrivals += (int64(bytes) + int64(mtu) - 1) / int64(mtu)
-}
-
 // lossExceeds reports whether the epoch so far has lost more than the given
 // part, even if all that it still lacks were to arrive.
 func (m *deliveryMeter) lossExceeds(part float64) bool {

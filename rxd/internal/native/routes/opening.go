@@ -41,18 +41,14 @@ const (
 )
 
 // Start begins the search along with the first Hello.
-func (s *OpeningSearch) Start(now clock.Instant) { s.restart(now, firstDrawAfter) }
-
-func (s *OpeningSearch) restart(now clock.Instant, wait time.Duration) {
-	*s = OpeningSearch{since: now, At: now.Add(wait), answers: s.answers}
-}
+func (s *OpeningSearch) Start(now clock.Instant) { s.since, s.At = now, now.Add(firstDrawAfter) }
 
 // OnAnswer takes any answer at the port in use, and puts the search off. The next
 // should come within answerTime, and the opening lasts for at most timeout.
 func (s *OpeningSearch) OnAnswer(now clock.Instant, answerTime, timeout time.Duration) {
 	if s.At != 0 {
-		s.restart(now, min(drawAfterAnswer<<min(s.answers, 8), timeout)+answerTime)
-		s.answers++
+		wait := min(drawAfterAnswer<<min(s.answers, 8), timeout) + answerTime
+		*s = OpeningSearch{since: now, At: now.Add(wait), answers: s.answers + 1}
 	}
 }
 

@@ -4,7 +4,6 @@
 //   - Ports bounds the spare ports of an endpoint.
 //   - An OpeningSearch finds a port from which a handshake gets through.
 //   - A Search finds one for a path whose route is silent or congested.
-//   - A Return brings that path back, if the link's own port is faster.
 //   - A Balancer keeps the stripes of a session on different routes.
 //   - PairRails gives a session its paths between hosts with several NICs.
 //
@@ -19,10 +18,10 @@ import "time"
 func drawWait(draws int, longest time.Duration) time.Duration {
 	const first, perDoubling, quick = 4 * time.Millisecond, 4, 12
 	doublings := min(draws, quick)/perDoubling + max(draws-quick, 0)
-	return backOff(first, min(doublings, 16), longest)
+	return BackOff(first, min(doublings, 16), longest)
 }
 
-// backOff doubles a wait so many times. It stops at longest, and never shortens the wait.
-func backOff(wait time.Duration, doublings int, longest time.Duration) time.Duration {
+// BackOff doubles a wait so many times. It stops at longest, and never shortens the wait.
+func BackOff(wait time.Duration, doublings int, longest time.Duration) time.Duration {
 	return max(wait, min(wait<<doublings, longest))
 }

@@ -23,6 +23,16 @@ func TestLoopbackRailsOfARemotePeerAreSkipped(t *testing.T) {
 	}
 }
 
+func TestRailIsPairedWithTheNearestAddressOfItsFamily(t *testing.T) {
+	addr := netip.MustParseAddrPort
+	ours := []netip.AddrPort{addr("192.0.2.2:1"), addr("[::2]:1"), addr("10.1.0.2:1"), addr("[2001:db8::2]:1")}
+	theirs := []netip.AddrPort{addr("10.2.0.1:7"), addr("10.1.0.1:7"), addr("[2001:db8::1]:7")}
+	got := PairRails(udpx.Route{Peer: addr("192.0.2.1:7")}, ours, theirs)
+	if len(got) != 2 || got[0].Peer != theirs[2] || got[1].Peer != theirs[1] {
+		t.Errorf("the further routes are %v", got)
+	}
+}
+
 func TestSilentAddressGetsFewDraws(t *testing.T) {
 	var s OpeningSearch
 	var at []int64
