@@ -60,7 +60,7 @@ func (t *Timers[S]) First() clock.Instant {
 // It returns how much of the time since the last call must not count against any peer. Some of each
 // pause does count, so that an endpoint which only ever runs for moments still gives up on a dead peer.
 func (t *Timers[S]) OnRun(now clock.Instant, peerTimeout time.Duration) time.Duration {
-	excused := now.Sub(t.ranAt) - peerTimeout/8
+	excused := time.Duration(now-t.ranAt) - peerTimeout/8 // With Sub, this would not be inlined.
 	t.ranAt = now
 	if excused <= 0 || now.Sub(t.First()) <= peerTimeout/32 {
 		return 0
