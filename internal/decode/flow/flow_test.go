@@ -416,3 +416,13 @@ func TestHellosFromSeveralPortsOfAWildcardStayInOneFlow(t *testing.T) {
 		t.Errorf("got\n%v", r)
 	}
 }
+
+func TestCaptureBegunAtRetriesToSeveralPortsHasOneFlow(t *testing.T) {
+	s := newTalk()
+	s.A.Open(false)
+	other := s.Datagrams[1]
+	other.Dst = netip.MustParseAddrPort("10.0.0.1:9")
+	if r, _ := analyze(t, slices.Insert(s.Datagrams[1:], 1, other)); r.Directions[0].Packets != 4 {
+		t.Errorf("got\n%v", r)
+	}
+}

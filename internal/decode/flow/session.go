@@ -99,6 +99,7 @@ func (a *Analyzer) native(s *side, p *decode.Packet) {
 			st.queried = st.queried || st.reset && now-st.resetAt < queryWithin
 		}
 	case wire.TypeRetry:
+		a.expect(s, n.Session) // The capture may have begun after the Hello.
 		s.peer.greeted(now)
 		if s.peer.opening.cookie { // the cookie was not accepted, so the same Hello is not answered yet
 			s.peer.opening.answered = false
