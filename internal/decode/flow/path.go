@@ -181,6 +181,9 @@ type rangeSet struct{ container.RangeSet[uint64] }
 
 // lacks returns how many numbers of [lo, hi) are not in the set.
 func (s rangeSet) lacks(lo, hi uint64) (n uint64) {
+	if lo >= s.end() { // Most numbers come in order, and need no search.
+		return max(hi, lo) - lo
+	}
 	s.Gaps(lo, hi, func(lo, hi uint64) { n += hi - lo })
 	return n
 }
