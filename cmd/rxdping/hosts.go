@@ -151,7 +151,7 @@ func (c *client) pingHosts(ctx context.Context, hosts []string, o diag.PingOptio
 		row := <-result
 		c.out.printHost(row, labels[1+i])
 		sum.Add(row.Counts)
-		sum.hostsJSON.add(row.hostRow, &c.endpointFlags)
+		sum.add(row.hostRow, &c.endpointFlags)
 	}
 	if failed := sum.hostsJSON.Failed; failed > 0 {
 		return diag.PeerErrorf("%d of %s failed%s", failed, decode.Count(uint64(len(hosts)), "host"), sum.advice)

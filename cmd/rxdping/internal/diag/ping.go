@@ -272,7 +272,7 @@ func (p *pinger) answered(id uint64, intact bool) {
 		reply.Corrupt = 1
 	}
 	p.pending = slices.Delete(p.pending, i, i+1)
-	p.Times.add(rtt)
+	p.add(rtt)
 	p.Add(Counts{Received: 1, Corrupt: reply.Corrupt})
 	p.slowest = max(p.slowest, rtt)
 	p.tell(reply)

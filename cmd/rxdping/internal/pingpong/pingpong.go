@@ -115,6 +115,14 @@ const (
 	alphabet = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 )
 
+// An endpoint is one of udpx or of rxd.
+type endpoint interface {
+	LocalAddr() netip.AddrPort
+	AV() *av.Vector
+	RxCQ() *cq.Queue
+	Close() error
+}
+
 // A session is a run whose two ends have met.
 type session struct {
 	Options
@@ -122,12 +130,7 @@ type session struct {
 	// stalled cancels the run. A context with a deadline for each wait would cost a good part of a round trip.
 	stalled *time.Timer
 
-	ep interface { // of udpx or of rxd
-		LocalAddr() netip.AddrPort
-		AV() *av.Vector
-		RxCQ() *cq.Queue
-		Close() error
-	}
+	ep   endpoint
 	peer av.Addr
 
 	// Each message is a window on alphabets, which never changes. So no send has to
@@ -206,7 +209,8 @@ func (s *session) exchangeNames() error {
 
 // introduce opens the endpoint, and tells the other end its name.
 func (s *session) introduce(local netip.Addr) (err error) {
-	ep, addr := s.ep, netip.AddrPortFrom(local, 0).String()
+	var ep endpoint
+	addr := netip.AddrPortFrom(local, 0).String()
 	if s.Mode == Datagram {
 		ep, err = udpx.Open(udpx.Config{Addr: addr, Driver: s.Driver})
 	} else {
