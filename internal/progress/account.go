@@ -18,8 +18,8 @@ const (
 
 // ways has how long each way is tried, and about what it saves if work comes in that time.
 var ways = [parking]struct{ limit, saving time.Duration }{
-	spinning: {30 * time.Microsecond, 40 * time.Microsecond},  // covers a peer that polls
-	yielding: {150 * time.Microsecond, 60 * time.Microsecond}, // covers one that has to wake
+	spinning: {30 * time.Microsecond, 40 * time.Microsecond},   // covers a peer that polls
+	yielding: {150 * time.Microsecond, 100 * time.Microsecond}, // covers one that has to wake, or the resend of a lost packet
 }
 
 // firstWay returns the first way from w on that is allowed now.
