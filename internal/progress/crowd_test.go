@@ -222,3 +222,20 @@ func TestPollerLetsTheRuntimeSeeTheNetwork(t *testing.T) {
 		t.Errorf("%d of %d datagrams were read within %d turns", prompt, tries, fewTurns)
 	}
 }
+
+// The background goroutine may have been polling for a transfer, which must not wait for the watchdog.
+func TestALeaderThatComesSeldomHandsBack(t *testing.T) {
+	a := startAlarms(t, Options{Spin: time.Hour})
+	const tries = 20
+	left := 0 // A background goroutine that is just standing down can leave it so too.
+	for range tries {
+		time.Sleep(2 * shortStint)
+		Spin(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
+		if a.watchdog.alone.Load() && a.parker.seat.shut.Load() && !a.parker.seat.rung.Load() {
+			left++
+		}
+	}
+	if left > tries/4 {
+		t.Errorf("the engine was left to the watchdog in %d tries of %d", left, tries)
+	}
+}

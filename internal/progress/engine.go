@@ -63,6 +63,7 @@ type Engine struct {
 	woken    atomic.Int32  // waiters that have been woken and have yet to run
 	sleptAt  instant       // when a waiter last went to sleep
 	polledAt instant       // when the last poll began
+	ledAt    instant       // when the last one of a leader that has left did
 	looks    atomic.Uint32 // polls by an application that does not wait
 
 	accounts [parking]account

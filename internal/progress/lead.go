@@ -50,6 +50,7 @@ func (e *Engine) takeLead(now clock.Instant, ticket int64) bool {
 // soon spares itself the system calls of that, unless others depend on it.
 func (e *Engine) giveUpLead(ticket int64, backSoon bool) {
 	e.leader.CompareAndSwap(ticket, 0)
+	e.ledAt.store(e.polledAt.load())
 	switch {
 	case e.simulated() || e.led() || !e.needsPolling():
 	case backSoon && !e.opts.Manual && (e.sleepers.Load() == 0 || e.activeSleepers(e.polledAt.load()) == 0):

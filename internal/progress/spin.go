@@ -143,7 +143,8 @@ func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
 	if len(mine) == 0 {
 		return done()
 	}
-	cameSoon := s.e.resumePolling(now)
+	cameSoon := now.Sub(s.e.ledAt.load()) < shortStint
+	s.e.resumePolling(now)
 	rely(others, 1) // Their leaders may leave first.
 	var ok bool
 	if s.e.simulated() {
@@ -158,14 +159,12 @@ func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
 	return ok
 }
 
-// resumePolling reports whether the last poll was only just now. If it was not,
-// the processor has been free meanwhile.
-func (e *Engine) resumePolling(now clock.Instant) (soon bool) {
-	soon = now.Sub(e.polledAt.load()) < shortStint
-	if !soon {
+// resumePolling starts a stint unless the last poll was only just now, since the
+// processor has otherwise been free meanwhile.
+func (e *Engine) resumePolling(now clock.Instant) {
+	if now.Sub(e.polledAt.load()) >= shortStint {
 		e.stint.resume(now)
 	}
-	return soon
 }
 
 // drain is a spin for simulated engines, whose time stands still meanwhile.
