@@ -1,10 +1,9 @@
 package addrtab
 
 import (
+	"net"
 	"net/netip"
 	"slices"
-
-	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // Choose picks one of a name's addresses, of which there must be some. It takes
@@ -22,11 +21,15 @@ func Choose(ips []netip.Addr) netip.Addr {
 	return ranked[max(0, slices.IndexFunc(ranked, hasRoute))]
 }
 
-// hasRoute also needs a source. With a route and no address, IPv4 would send from the loopback address or none.
+// hasRoute connects a datagram socket, which sends nothing. With a route and no
+// address to send from, IPv4 connects all the same, from the loopback address or none.
 func hasRoute(ip netip.Addr) bool {
 	const anyPort = 9
-	network := hostnet.Current()
-	defer network.Close()
-	source := network.Source(netip.AddrPortFrom(ip, anyPort))
-	return source.IsValid() && !source.IsUnspecified() && (!source.IsLoopback() || ip.IsLoopback() || ip.IsUnspecified())
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, anyPort)))
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	source := conn.LocalAddr().(*net.UDPAddr).IP
+	return !source.IsUnspecified() && (!source.IsLoopback() || ip.IsLoopback() || ip.IsUnspecified())
 }
