@@ -207,11 +207,12 @@ func flat(history []report) error {
 		name  string
 		of    func(report) int
 		slack int
+		least int // reports; a pool may grow at a fault that the first quarter has not had
 	}{
-		{"bytes of heap", func(r report) int { return r.Heap }, 4 << 20},
-		{"goroutines", func(r report) int { return r.Goroutines }, 8},
-		{"descriptors", func(r report) int { return r.Descriptors }, 0},
-		{"sessions and handles", func(r report) int { return r.Peers }, workers},
+		{"bytes of heap", func(r report) int { return r.Heap }, 4 << 20, 4 * len(faults)},
+		{"goroutines", func(r report) int { return r.Goroutines }, 8, 0},
+		{"descriptors", func(r report) int { return r.Descriptors }, 0, 0},
+		{"sessions and handles", func(r report) int { return r.Peers }, workers, 0},
 	} {
 		median := func(reports []report) int {
 			var values []int
@@ -221,7 +222,7 @@ func flat(history []report) error {
 			slices.Sort(values)
 			return values[len(values)/2]
 		}
-		if early, late := median(history[n/4:n/2]), median(history[n*3/4:]); late > early+m.slack {
+		if early, late := median(history[n/4:n/2]), median(history[n*3/4:]); n >= m.least && late > early+m.slack {
 			return fmt.Errorf("%s grew from %d to %d", m.name, early, late)
 		}
 	}
