@@ -30,7 +30,7 @@ type Counter struct {
 	mu       sync.Mutex
 	err      error // the first failure that no Wait has returned
 	last     error // the failure that Wait returned last
-	changed  Signal
+	changed  wakeList
 	triggers container.Heap[uint64, *Trigger]
 	due      []*Trigger // scratch space for Add
 	serial   uint64     // of the trigger set last
@@ -40,7 +40,7 @@ type Counter struct {
 func (c *Counter) Bind(e *Engine) {
 	if c.group.include(e) {
 		c.mu.Lock()
-		c.changed.Broadcast()
+		c.changed.wakeAll()
 		c.mu.Unlock()
 	}
 }
@@ -73,6 +73,9 @@ func (c *Counter) Add(n uint64) {
 	defer c.mu.Unlock()
 	v := c.ok.Add(n)
 	c.triggers.Visit(v, func(t *Trigger) { c.due = append(c.due, t) })
+	if len(c.due) == 0 {
+		return
+	}
 	slices.SortFunc(c.due, func(a, b *Trigger) int {
 		return cmp.Or(cmp.Compare(a.Threshold, b.Threshold), cmp.Compare(a.serial, b.serial))
 	})
@@ -91,7 +94,7 @@ func (c *Counter) Fail(err error) {
 	if c.err == nil {
 		c.err = err
 	}
-	c.changed.Broadcast()
+	c.changed.wakeAll()
 }
 
 // Set fires t when the counter reaches its threshold, which may be now.
@@ -136,7 +139,7 @@ func (c *Counter) Wait(ctx context.Context, threshold uint64) error {
 			return c.last // another waiter took it
 		case !spun:
 			c.mu.Unlock()
-			Spin(ctx, c.group.engines(), done)
+			spinUntil(ctx, c.group.engines(), done)
 			c.mu.Lock()
 		default:
 			if err := c.sleep(ctx, threshold); err != nil {

@@ -169,7 +169,7 @@ func TestABurstIsBatchedUntilAWait(t *testing.T) {
 	first := a.Batches(now)
 	a.Sent(now)
 	second, late := a.Batches(now), a.Batches(now.Add(burstTime))
-	Spin(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
+	spinUntil(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
 	if answer := a.Batches(now); first || !second || late || answer {
 		t.Errorf("batched: the first send %v, the second %v, a late one %v, one after a wait %v; want only the second", first, second, late, answer)
 	}
@@ -230,7 +230,7 @@ func TestALeaderThatComesSeldomHandsBack(t *testing.T) {
 	left := 0 // A background goroutine that is just standing down can leave it so too.
 	for range tries {
 		time.Sleep(2 * shortStint)
-		Spin(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
+		spinUntil(t.Context(), []*Engine{&a.Engine}, func() bool { return true })
 		if a.watchdog.alone.Load() && a.parker.seat.shut.Load() && !a.parker.seat.rung.Load() {
 			left++
 		}

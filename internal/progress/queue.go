@@ -35,7 +35,7 @@ type Queue[T any] struct {
 	mu      sync.Mutex
 	entries container.Ring[T]
 	runs    container.Ring[run]
-	filled  Signal
+	filled  wakeList
 	ready   chan struct{} // holds a token while there are entries; nil until asked for
 	bound   map[*Engine]bool
 	closed  bool // the last endpoint has gone
@@ -54,7 +54,7 @@ func (q *Queue[T]) Bind(e *Engine) {
 	q.bound[e] = true
 	q.closed = false
 	if q.group.include(e) {
-		q.filled.Broadcast()
+		q.filled.wakeAll()
 	}
 }
 
@@ -66,7 +66,7 @@ func (q *Queue[T]) Unbind(e *Engine) {
 	delete(q.bound, e)
 	q.closed = len(q.bound) == 0
 	if q.closed {
-		q.filled.Broadcast()
+		q.filled.wakeAll()
 	}
 }
 
@@ -125,7 +125,7 @@ func (q *Queue[T]) Wait(ctx context.Context, dst []T) (int, error) {
 		if n := q.take(dst); n > 0 || len(dst) == 0 {
 			return n, nil
 		}
-		if Spin(ctx, q.group.engines(), func() bool { return q.size.Load() > 0 }) {
+		if spinUntil(ctx, q.group.engines(), func() bool { return q.size.Load() > 0 }) {
 			continue
 		}
 		if err := q.sleep(ctx); err != nil {
@@ -160,7 +160,7 @@ func (q *Queue[T]) sleep(ctx context.Context) error {
 	case q.closed:
 		return net.ErrClosed
 	}
-	return q.filled.Sleep(ctx, q.group.engines(), &q.mu)
+	return q.filled.sleep(ctx, q.group.engines(), &q.mu)
 }
 
 // Ready returns a channel that holds a token while there are entries.

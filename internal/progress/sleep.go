@@ -50,20 +50,20 @@ func awaitRing(ctx context.Context, rung chan struct{}) error {
 	}
 }
 
-// A Signal wakes the goroutines that sleep on it. Its owner's lock guards it.
+// A wakeList wakes the goroutines that sleep on it. Its owner's lock guards it.
 // The zero value is ready.
-type Signal struct {
+type wakeList struct {
 	sleepers container.List[sleeper]
 	asleep   int
 }
 
-// A sleeper is a goroutine in a Signal's list.
+// A sleeper is a goroutine in a wakeList's list.
 type sleeper struct {
-	inSignal container.Node[sleeper] // until it is woken
-	signal   *Signal
-	rung     chan struct{}
-	engines  []*Engine // that it relies on
-	trigger  Trigger   // for one that waits for a counter
+	inList  container.Node[sleeper] // until it is woken
+	list    *wakeList
+	rung    chan struct{}
+	engines []*Engine // that it relies on
+	trigger Trigger   // for one that waits for a counter
 }
 
 var sleepers = sync.Pool{New: func() any {
@@ -73,25 +73,25 @@ var sleepers = sync.Pool{New: func() any {
 	return w
 }}
 
-// Sleep releases mu, sleeps until it is woken or ctx ends, and takes mu again.
+// sleep releases mu, sleeps until it is woken or ctx ends, and takes mu again.
 // It returns nil if it was woken, even as ctx ended.
-func (s *Signal) Sleep(ctx context.Context, engines []*Engine, mu sync.Locker) error {
+func (s *wakeList) sleep(ctx context.Context, engines []*Engine, mu sync.Locker) error {
 	w := sleepers.Get().(*sleeper)
 	defer sleepers.Put(w)
 	return s.await(ctx, engines, mu, w)
 }
 
-// await is Sleep for a sleeper that the caller has prepared.
-func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w *sleeper) error {
-	w.signal, w.engines = s, append(w.engines, engines...)
-	s.sleepers.Add(&w.inSignal, w)
+// await is sleep for a sleeper that the caller has prepared.
+func (s *wakeList) await(ctx context.Context, engines []*Engine, mu sync.Locker, w *sleeper) error {
+	w.list, w.engines = s, append(w.engines, engines...)
+	s.sleepers.Add(&w.inList, w)
 	s.asleep++
 	mu.Unlock()
 	rely(engines, 1)
 	err := awaitRing(ctx, w.rung)
 	mu.Lock()
 	switch {
-	case w.inSignal.Listed():
+	case w.inList.Listed():
 		w.leave()
 		rely(engines, -1)
 		return err
@@ -103,29 +103,29 @@ func (s *Signal) await(ctx context.Context, engines []*Engine, mu sync.Locker, w
 }
 
 func (w *sleeper) leave() {
-	w.signal.sleepers.Remove(&w.inSignal)
-	w.signal.asleep--
+	w.list.sleepers.Remove(&w.inList)
+	w.list.asleep--
 	clear(w.engines)
-	w.signal, w.engines = nil, w.engines[:0]
+	w.list, w.engines = nil, w.engines[:0]
 }
 
 // rouse wakes w, unless that has been done.
 func (w *sleeper) rouse() {
-	if w.inSignal.Listed() {
+	if w.inList.Listed() {
 		ring(w.engines, w.rung)
 		w.leave()
 	}
 }
 
 // wakeOne wakes the newest sleeper, whose stack is the likeliest to be in the cache.
-func (s *Signal) wakeOne() {
+func (s *wakeList) wakeOne() {
 	if w := s.sleepers.Last(); w != nil {
 		w.rouse()
 	}
 }
 
-// Broadcast wakes all sleepers.
-func (s *Signal) Broadcast() {
+// wakeAll wakes all sleepers.
+func (s *wakeList) wakeAll() {
 	for s.asleep > 0 {
 		s.wakeOne()
 	}

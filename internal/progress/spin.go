@@ -118,10 +118,10 @@ func (s *spin) giveWay(now clock.Instant, toAll bool) (after clock.Instant, othe
 // polls reports whether e is still this spin's to poll.
 func (s *spin) polls(e *Engine) bool { return !e.Stopped() && e.leader.Load() == s.ticket }
 
-// Spin polls the engines until done reports true, and reports whether it did.
+// spinUntil polls the engines until done reports true, and reports whether it did.
 // It gives up when ctx ends, when they have stopped or had no work for a while,
 // and at once if each has another poller or is better off without this one.
-func Spin(ctx context.Context, engines []*Engine, done func() bool) bool {
+func spinUntil(ctx context.Context, engines []*Engine, done func() bool) bool {
 	if !slices.ContainsFunc(engines, lacksLeader) {
 		return done()
 	}

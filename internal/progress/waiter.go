@@ -41,7 +41,7 @@ func (w *Waiter) Wait(ctx context.Context, e *Engine) error {
 	if w.engines[0] != e {
 		w.engines[0] = e
 	}
-	if Spin(ctx, w.engines[:], w.Done) {
+	if spinUntil(ctx, w.engines[:], w.Done) {
 		return nil
 	}
 	return w.sleep(ctx)
