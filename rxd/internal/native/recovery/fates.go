@@ -29,14 +29,18 @@ func (t *Tracker[C]) HasSent(ack *wire.Ack) bool {
 // each that had been given up as lost. Those must not use t. Call NextLost afterwards.
 func (t *Tracker[C]) OnAck(now, arrived clock.Instant, ack *wire.Ack, acked func(Packets[C]), late func(unit.PacketNumber, Kind)) (r Report) {
 	ackedTo := unit.PacketNumber(ack.Ranges[0].Hi)
+	// A late packet draws an ack of its own, which shows how late it was. An ack that names
+	// a newer packet may stand in for a lost one, so only the wait until the last ack is certain.
+	missingUntil := now
 	if ackedTo > t.AckedTo {
+		missingUntil = t.lastSample.arrived
 		r.RoundTrip = t.sampleRTT(now, arrived, ack.Hold, ackedTo-1)
 	}
 	for i := len(ack.Ranges) - 1; i >= 0; i-- {
 		lo, hi := unit.PacketNumber(ack.Ranges[i].Lo), unit.PacketNumber(ack.Ranges[i].Hi)
-		r.Bytes += t.ackRange(now, lo, hi, acked)
+		r.Bytes += t.ackRange(missingUntil, lo, hi, acked)
 		if t.reorder.recent.Len() > 0 {
-			t.reorder.findLate(now, lo, hi, late)
+			t.reorder.findLate(missingUntil, lo, hi, late)
 		}
 	}
 	t.InFlight -= r.Bytes
@@ -90,7 +94,7 @@ func (t *Tracker[C]) sampleRTT(now, arrived clock.Instant, held time.Duration, n
 	return total
 }
 
-func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, acked func(Packets[C])) (bytes unit.Bytes) {
+func (t *Tracker[C]) ackRange(missingUntil clock.Instant, lo, hi unit.PacketNumber, acked func(Packets[C])) (bytes unit.Bytes) {
 	for i := t.find(lo); i < t.records.Len() && t.records.At(i).first < hi; i++ {
 		rec := t.records.At(i)
 		for named := rec.within(lo, hi); named&rec.outstanding != 0; {
@@ -103,7 +107,7 @@ func (t *Tracker[C]) ackRange(now clock.Instant, lo, hi unit.PacketNumber, acked
 			}
 			bytes += unit.Bytes(rec.Size() * p.Count)
 			if p.Number() < t.AckedTo {
-				t.reorder.widen(now.Sub(rec.SentAt) - t.latestRTT)
+				t.reorder.widen(missingUntil.Sub(rec.SentAt) - t.latestRTT)
 			}
 		}
 	}
@@ -172,7 +176,7 @@ func (t *Tracker[C]) giveUp(p Packets[C]) {
 // A reorderState learns how late a packet can be on a path and still arrive.
 type reorderState struct {
 	window time.Duration // zero until packets have been seen out of order
-	losses int           // since they last were
+	losses int           // since a packet last needed over half of the window
 	recent container.Ring[lostPacket]
 }
 
@@ -188,14 +192,17 @@ const (
 	maxRecentLosses = 1024
 	// maxReorder bounds the window, since every real loss waits for it.
 	maxReorder = 50 * time.Millisecond
-	// The window halves after this many losses with no sign of reordering.
+	// The window halves after this many losses in which half of it would have done.
 	calmLosses = 64
 )
 
 // widen makes room, with a margin, for a packet that came late by the given time.
 func (s *reorderState) widen(late time.Duration) {
-	s.window = min(maxReorder, max(s.window, late+late/4+AckDelay))
-	s.losses = 0
+	needed := max(late+late/4, 0) + AckDelay
+	if needed > s.window/2 {
+		s.losses = 0
+	}
+	s.window = min(maxReorder, max(s.window, needed))
 }
 
 func (s *reorderState) remember(p lostPacket) {
@@ -210,12 +217,12 @@ func (s *reorderState) remember(p lostPacket) {
 }
 
 // findLate calls late with the lost packets that an acked range shows for the first time to have arrived.
-func (s *reorderState) findLate(now clock.Instant, lo, hi unit.PacketNumber, late func(unit.PacketNumber, Kind)) {
+func (s *reorderState) findLate(missingUntil clock.Instant, lo, hi unit.PacketNumber, late func(unit.PacketNumber, Kind)) {
 	i := sort.Search(s.recent.Len(), func(i int) bool { return s.recent.At(i).number >= lo })
 	for ; i < s.recent.Len() && s.recent.At(i).number < hi; i++ {
 		if p := s.recent.At(i); !p.found {
 			p.found = true
-			s.widen(now.Sub(p.dueAt))
+			s.widen(missingUntil.Sub(p.dueAt))
 			late(p.number, p.kind)
 		}
 	}

@@ -115,6 +115,36 @@ func TestLatePacketWidensTheReorderWindow(t *testing.T) {
 	s.wantLost("none has been this late", 5)
 }
 
+// A probe waits for the reorder window. If its ack could widen the window, each lost ack would put off the next probe.
+func TestLostAckDoesNotWidenTheReorderWindow(t *testing.T) {
+	for _, givenUp := range []bool{false, true} {
+		s := newSender(t, 5)
+		s.ack(1, 5)
+		if givenUp {
+			s.wantLost("it was overtaken", 0)
+		}
+		s.now = s.now.Add(20 * time.Millisecond) // Packet 0 arrives, and its ack is lost.
+		s.send(Ping)
+		s.now = s.now.Add(trip)
+		s.ack(0, 6)
+		if got := s.reorder.window; got != AckDelay {
+			t.Errorf("given up %v: the window is %v, want %v", givenUp, got, AckDelay)
+		}
+	}
+}
+
+func TestSlightReorderingLetsAWideWindowShrink(t *testing.T) {
+	var s reorderState
+	s.widen(maxReorder)
+	for range 10 * calmLosses {
+		s.remember(lostPacket{})
+		s.widen(time.Millisecond)
+	}
+	if s.window < time.Millisecond || s.window > 3*time.Millisecond {
+		t.Errorf("the window is %v where packets come 1ms late", s.window)
+	}
+}
+
 func TestProbesBackOffAndCarryDataOnlyAfterALoss(t *testing.T) {
 	s := newSender(t, 7)
 	if _, ok := s.StartProbe(s.now); ok || s.ProbeAt(time.Second, false) != 0 {
