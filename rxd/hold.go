@@ -62,8 +62,9 @@ func (t *holdTable) deadline() clock.Instant { return cmp.Or(t.reviewAt, clock.N
 func (e *Endpoint) reviewHolds(now clock.Instant) {
 	t, matcher := &e.inbound.holds, &e.inbound.matcher
 	t.round++
-	for _, s := range slices.Collect(t.sessions.All) {
-		h := &s.holder
+	for n := t.sessions.Front(); n != nil; {
+		s, h := n.Owner, &n.Owner.holder
+		n = t.sessions.After(n) // The session may leave the list below.
 		h.review()
 		matcher.SetLagging(&s.peer.source, h.busyRounds >= patientRounds || h.gaveWay > 0)
 		if h.held.Empty() && h.gaveWay == 0 {
