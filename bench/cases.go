@@ -15,8 +15,8 @@ const (
 
 // The usual jobs, for any transport.
 var (
-	blockingPing = job{native: pingBlocking, overConns: pingOverConns, size: small}
-	polledPing   = job{native: pingPolled, overConns: pingOverSpinningConns, size: small, poll: true}
+	blockingPing = job{native: pingBlocking, overConns: echoOverConns, size: small}
+	polledPing   = job{native: pingPolled, overConns: echoOverConns, size: small, poll: true}
 	smallStream  = messages(small, 2048)
 	largeStream  = messages(large, 4)
 )
@@ -213,7 +213,7 @@ func sweepCases() []benchCase {
 		echoed = append(echoed, benchCase{
 			name: fmt.Sprint("sweep-echo-", size), title: fmt.Sprintf("One caller has %d B echoed", size),
 			metric: opsPerSecond, deployment: unpinned,
-			contenders: job{native: echoBytes, overConns: echoPieces, size: size}.by(onStream, onRPC, onTCP),
+			contenders: job{native: echoBytes, overConns: echoOverConns, size: size}.by(onStream, onRPC, onTCP),
 		})
 	}
 	return group("sweep", slices.Concat(fetched, sent, echoed)...)

@@ -60,14 +60,14 @@ func connCases() []benchCase {
 			contenders: j.by(onStream, onTCP), targets: []target{goal.times("tcp")},
 		}
 	}
-	echoes, calls := job{overConns: echoPieces, size: small}, job{overConns: callGRPC, size: small}
+	echoes, calls := job{overConns: echoOverConns, size: small}, job{overConns: echoGRPC, size: small}
 	loss := versusTCP("grpc-loss1", "gRPC, one caller, 1% loss each way", p99, calls, atMost("stream", 0.02))
 	loss.network, loss.stretch = lossy(1), 4
 	return group("stream",
 		versusTCP("echo", "A 64 B echo, one caller", opsPerSecond, echoes, atLeast("stream", 1.3)),
 		versusTCP("echo-64", "A 64 B echo, 64 connections", opsPerSecond, echoes.withFlows(64), atLeast("stream", 2.5)),
 		versusTCP("buffers", "A net.Buffers of 256 pieces of 512 B, then a reply", opsPerSecond,
-			job{overConns: echoPieces, size: 256 * 512, pieces: 256, reply: small}, atLeast("stream", 0.5)),
+			job{overConns: echoOverConns, size: 256 * 512, pieces: 256, reply: small}, atLeast("stream", 0.5)),
 		versusTCP("grpc", "gRPC, one caller", p50, calls, atMost("stream", 0.9)),
 		versusTCP("grpc-64", "gRPC, 64 callers", opsPerSecond, calls.withFlows(64), atLeast("stream", 1.1)),
 		versusTCP("http-64", "net/http, 64 connections", opsPerSecond, job{overConns: getOverHTTP, size: small, flows: 64}, atLeast("stream", 1.3)),

@@ -141,7 +141,7 @@ func unorderedCases() []benchCase {
 	both := []rxd.Kind{rxd.OpWrite, rxd.OpRead}
 	return group("unordered", benchCase{
 		name: "heartbeat", title: "A 64 B send beside 256 MiB writes or reads", metric: p99, stretch: 2,
-		contenders: job{native: besideMemory(sendHeartbeats), size: 256 << 20, window: 1, gap: time.Millisecond}.by(
+		contenders: job{native: onMemory(sendHeartbeats), size: 256 << 20, window: 1, gap: time.Millisecond}.by(
 			transport{name: "rxd-write", accesses: writes, flags: rxd.Unordered},
 			transport{name: "rxd-read", accesses: reads, flags: rxd.Unordered},
 			transport{name: "rxd-write-ordered", accesses: writes}),
@@ -149,7 +149,7 @@ func unorderedCases() []benchCase {
 	}, benchCase{
 		name: "mix", title: "64 reads and writes of 8 KiB at a time, 10 ms round trip", metric: opsPerSecond,
 		network: bottleneck(1e9, 1_250_000, 10*time.Millisecond),
-		contenders: job{native: besideMemory(mixAccesses), size: 8 << 10, window: 64}.by(
+		contenders: job{native: onMemory(mixAccesses), size: 8 << 10, window: 64}.by(
 			transport{name: "rxd-mix", accesses: both, flags: rxd.Unordered},
 			transport{name: "rxd-writes", accesses: writes},
 			transport{name: "rxd-mix-ordered", accesses: both}),

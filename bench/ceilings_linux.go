@@ -101,7 +101,7 @@ func runRawUDP(connected bool) program {
 		if p.oneWay {
 			go p.flood(s)
 		} else {
-			p.pingOver(s)
+			p.echoOver(s)
 		}
 	}
 }

@@ -15,23 +15,6 @@ func exchange(conn io.ReadWriter, request, reply []byte) {
 	must(io.ReadFull(conn, reply))
 }
 
-func answerAll(conn io.ReadWriter, request, reply []byte) {
-	for {
-		must(io.ReadFull(conn, request))
-		must(conn.Write(reply))
-	}
-}
-
-// pingOver makes the client's round trips, or answers them.
-func (p *process) pingOver(conn io.ReadWriter) {
-	buf := payload(p.size)
-	if p.Server {
-		go answerAll(conn, buf, buf)
-	} else {
-		p.timeTrips(func() { exchange(conn, buf, buf) })
-	}
-}
-
 // eachConn has each of the client's flows connect, and runs f at both ends.
 func (p *process) eachConn(f func(net.Conn)) {
 	if p.Server {
@@ -42,10 +25,37 @@ func (p *process) eachConn(f func(net.Conn)) {
 	}
 }
 
-func pingOverConns(p *process) { p.eachConn(func(conn net.Conn) { p.pingOver(conn) }) }
+// echoOverConns has a connection for each caller.
+func echoOverConns(p *process) {
+	p.eachConn(func(conn net.Conn) {
+		if p.poll {
+			p.echoOver(spinning(conn))
+		} else {
+			p.echoOver(conn)
+		}
+	})
+}
 
-func pingOverSpinningConns(p *process) {
-	p.eachConn(func(conn net.Conn) { p.pingOver(spinning(conn)) })
+// echoOver makes the client's round trips, or answers them.
+func (p *process) echoOver(conn io.ReadWriter) {
+	request, reply := payload(p.size), payload(p.replySize())
+	switch {
+	case p.Server:
+		repeat(func() {
+			must(io.ReadFull(conn, request))
+			must(conn.Write(reply))
+		})
+	case p.pieces == 0:
+		p.timeTrips(func() { exchange(conn, request, reply) })
+	default:
+		pieces := slices.Collect(slices.Chunk(request, p.size/p.pieces))
+		room := make(net.Buffers, 0, len(pieces))
+		p.timeTrips(func() {
+			unsent := append(room, pieces...) // Writing uses them up.
+			must(unsent.WriteTo(conn))
+			must(io.ReadFull(conn, reply))
+		})
+	}
 }
 
 const streamBuffer = 64 << 10
@@ -90,39 +100,5 @@ func upload(p *process) {
 		for {
 			must(conn.Write(buf))
 		}
-	})
-}
-
-// timeFlows has each of the client's flows make the call.
-func (p *process) timeFlows(call func()) {
-	for range p.flows {
-		p.timeTrips(call)
-	}
-}
-
-// echoPieces has a connection for each caller, and writes a request as a net.Buffers.
-func echoPieces(p *process) {
-	if p.Server {
-		reply := payload(p.replySize())
-		p.serveEach(func(conn net.Conn) { answerAll(conn, payload(p.size), reply) })
-		return
-	}
-	type caller struct {
-		conn   net.Conn
-		pieces net.Buffers
-		reply  []byte
-	}
-	pieces := slices.Collect(slices.Chunk(payload(p.size), p.size/max(p.pieces, 1)))
-	idle := make(chan *caller, p.flows)
-	for range p.flows {
-		idle <- &caller{p.dial(), slices.Clone(pieces), payload(p.replySize())}
-	}
-	p.timeFlows(func() {
-		c := <-idle
-		request := c.pieces
-		copy(request, pieces) // Writing uses them up.
-		must(request.WriteTo(c.conn))
-		must(io.ReadFull(c.conn, c.reply))
-		idle <- c
 	})
 }

@@ -27,7 +27,7 @@ type job struct {
 	window    int           // operations in flight, where the transport has such a thing
 	flows     int           // senders, callers or contexts; zero means one
 	poll      bool          // spin instead of blocking
-	pieces    int           // in which a request is written; zero means one
+	pieces    int           // of the net.Buffers that is a request; zero means a plain Write
 	gap       time.Duration // between a caller's calls
 	deadline  time.Duration // of each call, unless zero
 	crowd     int           // idle peers, or operations that wait to be matched
@@ -99,9 +99,9 @@ var (
 	onRails   = transport{name: "rxd-rails", config: rxd.Config{Driver: twoRails}, watched: true}
 	twoRails  = mrail.Driver{Rails: []mrail.Rail{{Interface: "eth0"}, {Interface: "eth1"}}}
 
-	byWrites    = transport{name: "rxd-write", program: accessMemory, accesses: writes}
-	byReads     = transport{name: "rxd-read", program: accessMemory, accesses: reads}
-	byFetchAdds = transport{name: "rxd-fetch-add", program: accessMemory, accesses: []rxd.Kind{rxd.OpFetch}}
+	byWrites    = transport{name: "rxd-write", program: onMemory(repeatAccesses), accesses: writes}
+	byReads     = transport{name: "rxd-read", program: onMemory(repeatAccesses), accesses: reads}
+	byFetchAdds = transport{name: "rxd-fetch-add", program: onMemory(repeatAccesses), accesses: []rxd.Kind{rxd.OpFetch}}
 
 	writes = []rxd.Kind{rxd.OpWrite}
 	reads  = []rxd.Kind{rxd.OpRead}

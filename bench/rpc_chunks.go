@@ -33,23 +33,18 @@ type chunkRequest struct {
 
 func (r chunkRequest) encode() []byte { return must(binary.Append(nil, binary.LittleEndian, r)) }
 
-// A chunkStore gives both kinds of server the same memory to work on.
-type chunkStore struct {
-	stored []byte
-	spare  sync.Pool
-}
+var spareChunks = sync.Pool{New: func() any { return new([largestChunk]byte) }}
 
-func newChunkStore() *chunkStore {
-	return &chunkStore{stored: payload(largestChunk), spare: sync.Pool{New: func() any { return new([largestChunk]byte) }}}
-}
+// A chunkStore gives both kinds of server the same memory to work on.
+type chunkStore []byte
 
 // serve calls move with the bytes to send for a get, or the room for a put.
-func (s *chunkStore) serve(r chunkRequest, move func([]byte) error) error {
+func (s chunkStore) serve(r chunkRequest, move func([]byte) error) error {
 	if !r.Put {
-		return move(s.stored[:r.Size])
+		return move(s[:r.Size])
 	}
-	room := s.spare.Get().(*[largestChunk]byte)
-	defer s.spare.Put(room)
+	room := spareChunks.Get().(*[largestChunk]byte)
+	defer spareChunks.Put(room)
 	return move(room[:r.Size])
 }
 
@@ -123,7 +118,7 @@ const freeChunk = 64 << 10
 // chunkHandler moves at most atOnce large chunks at a time, unless that is zero.
 // Each then ends sooner, and the bytes of those that start are seldom wasted.
 func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
-	store, turns := newChunkStore(), make(chan struct{}, atOnce)
+	store, turns := chunkStore(payload(largestChunk)), make(chan struct{}, atOnce)
 	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
 		var r chunkRequest
 		must(binary.Decode(call.Body, binary.LittleEndian, &r))
@@ -159,7 +154,7 @@ func moveChunksByTCP(p *process) {
 		p.startChunkCallers(p.newTCPChunkCaller)
 		return
 	}
-	store := newChunkStore()
+	store := chunkStore(payload(largestChunk))
 	p.serveEach(func(conn net.Conn) {
 		defer conn.Close()
 		for store.serveOne(conn) == nil { // the caller reports a failure that it did not cause
@@ -195,7 +190,7 @@ func (p *process) newTCPChunkCaller() chunkCaller {
 	}
 }
 
-func (s *chunkStore) serveOne(conn net.Conn) error {
+func (s chunkStore) serveOne(conn net.Conn) error {
 	var r chunkRequest
 	if err := binary.Read(conn, binary.LittleEndian, &r); err != nil {
 		return err

@@ -36,11 +36,13 @@ func (p *process) echoService() *grpc.ServiceDesc {
 func (p *process) callEchoService(conn grpc.ClientConnInterface) {
 	request, size := wrapperspb.Bytes(payload(p.size)), p.replySize()
 	if !p.oneWay {
-		p.timeFlows(func() {
-			reply := new(wrapperspb.BytesValue)
-			check(conn.Invoke(background, "/bench.Echo/Echo", request, reply, grpc.StaticMethod()))
-			checkLen(len(reply.Value), size)
-		})
+		for range p.flows {
+			p.timeTrips(func() {
+				reply := new(wrapperspb.BytesValue)
+				check(conn.Invoke(background, "/bench.Echo/Echo", request, reply, grpc.StaticMethod()))
+				checkLen(len(reply.Value), size)
+			})
+		}
 		return
 	}
 	s := must(conn.NewStream(background, &grpc.StreamDesc{ServerStreams: true}, "/bench.Echo/Feed"))

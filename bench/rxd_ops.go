@@ -8,35 +8,46 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
-func (e *endpoint) lendMemory() {
-	e.greeting.Key = must(e.Register(payload(e.window*e.size), rxd.RemoteRead|rxd.RemoteWrite)).Key()
+// onMemory returns a program whose server offers a region and drops any message.
+// The client gets a window of accesses, each to its own part of that region.
+func onMemory(client func(e *endpoint, accesses []rxd.Op)) program {
+	return func(p *process) {
+		e := p.open()
+		if p.Server {
+			p.greeting.Key = must(e.Register(payload(p.window*p.size), rxd.RemoteRead|rxd.RemoteWrite)).Key()
+			repeat(func() {
+				e.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Discard})
+				e.completions() // Even if no message comes, waiting is what polls.
+			})
+			return
+		}
+		ops := receives(p.window, p.size)
+		for i := range ops {
+			op := &ops[i]
+			op.Kind, op.Peer, op.Key, op.Offset = p.accesses[i%len(p.accesses)], e.peer, p.Peer.Key, uint64(i*p.size)
+		}
+		client(e, ops)
+	}
 }
 
-// accessMemory touches as much memory as a stream of messages does: one source,
+// repeatAccesses touches as much memory as a stream of messages does: one source,
 // and a destination for each operation in flight.
-func accessMemory(p *process) {
-	e := p.open()
-	if p.Server {
-		e.lendMemory()
-		go e.completions() // No entry comes, but waiting is what polls.
-		return
-	}
-	ops, source := receives(p.window, p.size), payload(p.size)
+func repeatAccesses(e *endpoint, ops []rxd.Op) {
 	for i := range ops {
-		op := &ops[i]
-		op.Kind, op.Peer, op.Key = p.accesses[0], e.peer, p.Peer.Key
-		switch op.Kind {
+		switch op := &ops[i]; op.Kind {
 		case rxd.OpWrite:
-			op.Buf, op.Offset = source, uint64(i*p.size)
+			op.Buf = ops[0].Buf
+		case rxd.OpRead:
+			op.Offset = 0
 		case rxd.OpFetch:
 			op.Buf, op.AtomicOp, op.Datatype, op.Operand = nil, rxd.AtomicSum, rxd.Uint64, 1
 		}
 	}
-	if p.window > 1 {
+	if e.window > 1 {
 		e.keepInFlight(ops)
 		return
 	}
-	p.timeTrips(func() {
+	e.timeTrips(func() {
 		e.post(ops...)
 		e.completions()
 	})
@@ -54,25 +65,6 @@ func (e *endpoint) keepInFlight(ops []rxd.Op) {
 		}
 		e.count(len(entries), len(entries)*e.size)
 	})
-}
-
-// besideMemory returns a program whose server offers a region and drops any message.
-// The client gets a window of accesses to that region.
-func besideMemory(client func(e *endpoint, accesses []rxd.Op)) program {
-	return func(p *process) {
-		e := p.open()
-		if p.Server {
-			e.lendMemory()
-			repeat(func() { must(e.Do(background, rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Discard})) })
-			return
-		}
-		ops := receives(p.window, p.size)
-		for i := range ops {
-			op := &ops[i]
-			op.Kind, op.Peer, op.Key, op.Offset = p.accesses[i%len(p.accesses)], e.peer, p.Peer.Key, uint64(i*p.size)
-		}
-		client(e, ops)
-	}
 }
 
 // sendHeartbeats times small sends, each until a receive has taken it, while
