@@ -25,7 +25,7 @@ func (t *trial) collAllReduce() metrics {
 	for rank := 1; rank < ranks; rank++ {
 		t.start(t.client, anyCore, placement{Role: rankRole, Rank: rank})
 	}
-	return t.meanOfRanks(first.Process)
+	return t.meanOfRanks(first)
 }
 
 //go:embed testdata/allreduce.c
@@ -47,12 +47,12 @@ func (t *trial) mpiAllReduce() metrics {
 		"--mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -n " + strconv.Itoa(ranks))
 	cmd := exec.Command(mpirun, append(args, program, strconv.Itoa(t.contender.size), fmt.Sprint(t.duration.Seconds()))...)
 	cmd.Env = append(cmd.Environ(), "TMPDIR="+dir)
-	return t.meanOfRanks(t.client.Start(cmd))
+	return t.meanOfRanks(side{t.client.Start(cmd), rankRole})
 }
 
-func (t *trial) meanOfRanks(first *testnet.Process) metrics {
+func (t *trial) meanOfRanks(first side) metrics {
 	line := t.nextLine(first, 4*patience+2*t.duration)
-	awaitExit(first)
+	awaitExit(first.Process)
 	return metrics{mean: t.microseconds(line).Seconds() * 1e6}
 }
 

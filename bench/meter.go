@@ -43,9 +43,7 @@ func (m *meter) progress() {
 	now := time.Now()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.lastDone.IsZero() {
-		m.stall = max(m.stall, now.Sub(m.lastDone))
-	}
+	m.stall = max(m.stall, now.Sub(m.lastDone))
 	m.lastDone = now
 }
 

@@ -70,22 +70,16 @@ func (t *trial) ucxPerftestOnce(controlPort, count int) (typical, each time.Dura
 func (t *trial) runPair(serverCmd, clientCmd *exec.Cmd, controlPort int) []string {
 	server := t.server.StartPinned(serverCore, serverCmd)
 	t.awaitListener(controlPort)
-	client := t.client.StartPinned(clientCore, clientCmd)
+	client := side{t.client.StartPinned(clientCore, clientCmd), clientRole}
 	t.nextLine(client, patience+t.duration)
 	line := t.nextLine(client, patience+t.duration)
 	fields := strings.Fields(strings.ReplaceAll(line, ",", " "))
 	if len(fields) != 8 {
 		t.Fatalf("%s printed %q", t.contender.name, line)
 	}
-	awaitExit(client)
+	awaitExit(client.Process)
 	awaitExit(server)
 	return fields
-}
-
-func (t *trial) nextLine(p *testnet.Process, limit time.Duration) string {
-	line, err := p.ReadLineWithin(limit)
-	t.check("no result from "+t.contender.name, err)
-	return line
 }
 
 func (t *trial) microseconds(field string) time.Duration {

@@ -80,9 +80,8 @@ func overloadConn(p *process) {
 	conn := p.dial()
 	var waiting sync.Map
 	go eachID(conn, func(id uint64) {
-		if ran, ok := waiting.LoadAndDelete(id &^ refusedBit); ok {
-			ran.(chan bool) <- id&refusedBit == 0
-		}
+		ran, _ := waiting.LoadAndDelete(id &^ refusedBit)
+		ran.(chan bool) <- id&refusedBit == 0
 	})
 	var ids atomic.Uint64
 	go p.overload(func(ctx context.Context) error {
