@@ -11,6 +11,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/udpfab/udpfab/cq"
@@ -78,35 +79,27 @@ func send(ctx context.Context, ep *rxd.Endpoint, target string, f *os.File, bar 
 		return err
 	}
 
+	// Each completion gives a buffer back, which a later chunk then uses.
+	free := slices.Collect(slices.Chunk(make([]byte, window*chunkSize), chunkSize))
 	var posted, done int64
-	post := func(buf []byte) error {
-		buf = buf[:min(chunkSize, size-posted)]
-		if len(buf) == 0 {
-			return nil
-		}
-		if _, err := io.ReadFull(f, buf); err != nil {
-			return err
-		}
-		posted += int64(len(buf))
-		_, err := ep.Post(rxd.Op{Kind: rxd.OpSend, Peer: to, Buf: buf, Context: buf})
-		return err
-	}
-	for range window {
-		if err := post(make([]byte, chunkSize)); err != nil {
-			return err
-		}
-	}
-	// Each completion gives a buffer back, which the next chunk then uses.
 	for entry := make([]cq.Entry, 1); done < size; {
+		for ; len(free) > 0 && posted < size; free = free[1:] {
+			buf := free[0][:min(chunkSize, size-posted)]
+			if _, err := io.ReadFull(f, buf); err != nil {
+				return err
+			}
+			if _, err := ep.Post(rxd.Op{Kind: rxd.OpSend, Peer: to, Buf: buf, Context: buf}); err != nil {
+				return err
+			}
+			posted += int64(len(buf))
+		}
 		if _, err := ep.TxCQ().Wait(ctx, entry); err != nil {
 			return err
 		}
 		if err := entry[0].Err; err != nil {
 			return err
 		}
-		if err := post(entry[0].Context.([]byte)); err != nil {
-			return err
-		}
+		free = append(free, entry[0].Context.([]byte))
 		done += int64(entry[0].Len)
 		fmt.Fprintf(bar, "\r[%-40s] %3d%%", strings.Repeat("#", int(40*done/size)), 100*done/size)
 	}

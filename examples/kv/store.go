@@ -27,11 +27,7 @@ const (
 	lenBits = 24
 )
 
-var (
-	errNotFound = errors.New("no such key")
-	errTooLarge = errors.New("key and value are too large")
-	errDamaged  = errors.New("damaged record")
-)
+var errNotFound = errors.New("no such key")
 
 // A store is a client's view of the server's region. It is safe for concurrent use.
 type store struct {
@@ -56,7 +52,7 @@ func (s *store) put(ctx context.Context, key, value string) error {
 	record = append(record, key+value...)
 	size := uint64(len(record))
 	if size >= 1<<lenBits {
-		return errTooLarge
+		return errors.New("key and value are too large")
 	}
 	used, err := s.ep.FetchAdd(ctx, s.server, s.key, usedAt, size)
 	if err != nil {
@@ -92,7 +88,7 @@ func (s *store) get(ctx context.Context, key string) (string, error) {
 		}
 		n, rest := binary.LittleEndian.Uint32(record[8:]), record[headerLen:]
 		if n > uint32(len(rest)) {
-			return "", errDamaged
+			return "", errors.New("damaged record")
 		}
 		if string(rest[:n]) == key {
 			return string(rest[n:]), nil
