@@ -13,6 +13,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet/sim"
@@ -273,7 +274,7 @@ func TestNoStripesUnlessTheNetworkIsTheLimit(t *testing.T) {
 func TestShareOfOneBottleneck(t *testing.T) {
 	skipBulkUnderRace(t)
 	const others = 2
-	const spread = 1.2 // Even equal flows differ by almost so much.
+	const spread = 1.2
 	for _, delay := range []time.Duration{0, 5 * time.Millisecond} {
 		for _, conns := range []int{2, 4, 16} {
 			withFabric(t, fmt.Sprint(delay, "/", conns), 1, 1, func(f fabric) {
@@ -285,6 +286,7 @@ func TestShareOfOneBottleneck(t *testing.T) {
 				ours := f.newCrowd(conns, true, rxd.Config{}, rxd.Config{})
 				defer ours.load(conns)()
 				for _, c := range theirs {
+					synctest.Wait() // The shares depend on who reaches the queue first, which Go's scheduler must not decide.
 					defer c.load(1)()
 				}
 				time.Sleep(time.Second + 400*delay)
