@@ -51,6 +51,8 @@ var dropReasons = strings.Fields(`
 	unknown_authority expired_certificate wrong_name no_certificate bad_certificate certificate_refused handshake_timeout tls_failed
 	unexpected_certificate too_many_handshakes`)
 
+var limited = newDesc("limited_seconds_total", "Time for which a limit held data back, summed over sessions, or for reader over connections and calls.", "limit")
+
 // A collector reads the figures. Every metric exists from the start, so a reading also describes them.
 type collector func(scrape)
 
@@ -79,7 +81,7 @@ func (out scrape) addStats(s rxd.Stats) {
 	maps.Copy(drops, s.Drops)
 	out.counters("drops", "reason", "Packets that the endpoint dropped.", drops)
 
-	l, limited := s.Limited, newDesc("limited_seconds_total", "Time for which a limit held data back, summed over sessions.", "limit")
+	l := s.Limited
 	for limit, spent := range map[string]time.Duration{"window": l.Window, "credit": l.Credit, "receiver": l.Receiver, "socket": l.Socket} {
 		out.count(limited, spent.Seconds(), limit)
 	}
@@ -103,6 +105,7 @@ func (out scrape) addCounts(c observe.Counts) {
 	out.gauge("open_connections", "Connections now.", float64(c.OpenConnections))
 	out.gauge("running_calls", "Calls in progress now, on either side.", float64(c.RunningCalls))
 	out.gauge("waiting_for_reader", "Connections and calls that have filled the peer's window now.", float64(c.WaitingForReader))
+	out.count(limited, c.ReaderWait.Seconds(), observe.LimitReader)
 
 	out.count(newDesc("failed_dials_total", "Dials that were refused, found no route or timed out."), float64(c.FailedDials))
 	connections := newDesc("connections_total", "Connections that have opened.", "side")

@@ -58,10 +58,16 @@ func TestProcessHasTheConnectionsOfListenAndDial(t *testing.T) {
 		got := scrape(t, process)
 		return got["waiting_for_reader"] == 1 && got["open_connections"] == 2
 	})
+	waited := func() float64 { return scrape(t, process)["limited_seconds_total reader"] }
+	early := waited()
+	rxdtest.Eventually(t, "the wait is counted while it lasts", func() bool { return waited() > early+0.01 })
 	_, err = io.Copy(io.Discard, server)
 	rxdtest.Must(t, errors.Join(err, server.Close(), stream.Shutdown(ctx)))
 
 	got := scrape(t, process)
+	if final := got["limited_seconds_total reader"]; final < early+0.01 || waited() != final {
+		t.Errorf("the wait for the reader was %v s at its end, and is %v s now", final, waited())
+	}
 	grew := func(name string) float64 { return got[name] - before[name] }
 	if grew("connections_total client") != 1 || grew("connections_total server") != 1 || grew("bytes_total received") < 1<<20 ||
 		grew("round_trip_seconds") == 0 || got["open_connections"]+got["waiting_for_reader"]+got["sessions"] != 0 {

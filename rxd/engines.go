@@ -111,7 +111,7 @@ func (e *Endpoint) join(r role, opts *native.Options) wire.Service {
 	}
 	e.front = set.front
 	e.memory.regions = &e.front.group.regions
-	e.attached.streams = mux.Engine{Rules: set.layer.Rules, Budget: &set.windows}
+	e.attached.streams = mux.Engine{Rules: set.layer.Rules, Budget: &set.windows, Now: e.engine.Now}
 	opts.Engines = max(e.front.shards, 1)
 	if r.shards > 0 {
 		opts.Shard, opts.Steer = uint8(r.shard), e.steer

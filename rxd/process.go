@@ -62,6 +62,7 @@ func (e *Endpoint) ownCounts() (c observe.Counts) {
 	e.engine.Lock()
 	defer e.engine.Unlock()
 	observe.Add(&c, e.stats.Counts)
+	c.ReaderWait = e.attached.streams.ReaderWait.Read(e.engine.Now())
 	for s := range e.peers.sessions.All {
 		for d := range s.describeStreams("") {
 			switch {

@@ -2,7 +2,7 @@
 // each direction, with its own offsets and window. It is a connection of package
 // stream, or a call of package rpc.
 //
-// The package has no sockets, no clock and no goroutines, and every call runs
+// The package has no sockets, no timers and no goroutines, and every call runs
 // under the endpoint's lock. The layer above uses a [Stream], and no method of
 // that blocks or calls back: [Engine.Notify] later tells the stream's owner of
 // what has changed. The session below uses a [Set] to fill its packets, and
@@ -78,6 +78,9 @@ func (b *Budget) take(n uint64) bool {
 type Engine struct {
 	Rules  Rules
 	Budget *Budget
+	// ReaderWait is the time for which streams have waited for their peers' programs to read. Only it uses Now.
+	ReaderWait clock.Stopwatch
+	Now        func() clock.Instant
 
 	changed container.List[Stream]
 	blocks  container.Bytes

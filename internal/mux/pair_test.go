@@ -3,6 +3,7 @@ package mux
 import (
 	"testing"
 
+	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
@@ -32,7 +33,7 @@ func newPair(t testing.TB) (a, b *end) {
 	a, b = &end{t: t}, &end{t: t}
 	a.peer, b.peer = b, a
 	for _, e := range []*end{a, b} {
-		e.engine = Engine{Rules: Rules{OpenerWindow: testWindow, AcceptorWindow: testWindow}, Budget: new(Budget)}
+		e.engine = Engine{Rules: Rules{OpenerWindow: testWindow, AcceptorWindow: testWindow}, Budget: new(Budget), Now: clock.Now}
 		e.Init(&e.engine, e, e)
 	}
 	return a, b

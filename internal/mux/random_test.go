@@ -202,6 +202,9 @@ func finish(t *testing.T, a *end, parties *[]*party) {
 		}
 	}
 	for _, e := range []*end{a, a.peer} {
+		if wait := &e.engine.ReaderWait; wait.Read(1) != wait.Read(2) {
+			t.Error("the wait for a reader goes on after the last stream")
+		}
 		if e.Len() != 0 || e.BusyStreams() != 0 || e.byID.Len() != 0 || e.theirs != 0 || len(e.seen.Above) != 0 || e.engine.Budget.used.Load() != 0 {
 			t.Errorf("something is left: %+v", &e.Set)
 		}

@@ -20,6 +20,7 @@ type Stream struct {
 	admitted bool // the session lets it send
 	heard    bool // the peer has sent a frame of it
 	owing    bool // it counts in set.owing
+	stalled  bool // it counts in Engine.ReaderWait
 	watched  bool // the next ack is a change
 	done     bool
 
@@ -304,6 +305,7 @@ func (s *Stream) update() {
 		m.owing--
 	}
 	s.owing = owing
+	s.setStalled(s.out.Acked.Base == s.out.limit && s.out.isBlocked() && (owing || !s.closure.closed))
 	if m.schedule.place(s) {
 		m.carrier.Activate()
 	}
@@ -320,6 +322,17 @@ func (s *Stream) update() {
 		m.theirs--
 	}
 	s.Notify()
+}
+
+// setStalled says whether the peer holds a whole window that its program has yet to read.
+func (s *Stream) setStalled(stalled bool) {
+	switch e := s.set.engine; {
+	case stalled && !s.stalled:
+		e.ReaderWait.Start(e.Now())
+	case s.stalled && !stalled:
+		e.ReaderWait.Stop(e.Now())
+	}
+	s.stalled = stalled
 }
 
 // Notify has the next Engine.Notify tell the owner of a change.
@@ -360,7 +373,7 @@ func (s *Stream) Describe(d *observe.Stream, sessionLimit string) bool {
 	case out.dropped:
 	case out.ready() > 0 || out.HasLost() || d.Window == 0 && out.AwaitsAck():
 		d.Limit = sessionLimit
-	case d.Window == 0 && sent > 0 && (sent < out.end || !out.fin):
+	case s.stalled:
 		d.Limit = observe.LimitReader
 	}
 	owner.Describe(d)

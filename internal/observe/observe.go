@@ -91,6 +91,7 @@ type Counts struct {
 	RoundTrips  Histogram
 	Connections [len(Sides)]uint64
 	FailedDials uint64
+	ReaderWait  time.Duration       // summed over connections and calls
 	Calls       [len(Sides)][]Calls // by Method
 
 	// These are how many there are now. Only a reader fills them in.

@@ -24,7 +24,7 @@ type Traffic struct {
 type Stats struct {
 	Traffic
 	Counts     observe.Counts
-	limits     [LimitSocket + 1]limitTotal
+	limits     [LimitSocket + 1]clock.Stopwatch
 	Unexpected int               // bytes charged to tickets that are not yet settled
 	Drops      map[string]uint64 // packets, by a snake_case reason
 }
@@ -102,12 +102,10 @@ type LimitMeter struct {
 func (m *LimitMeter) Set(now clock.Instant, l Limit, total *Stats) {
 	if m.limit != NoLimit {
 		m.spent[m.limit] += now.Sub(m.since)
-		total.limits[m.limit].sessions--
-		total.limits[m.limit].offset += time.Duration(now)
+		total.limits[m.limit].Stop(now)
 	}
 	if l != NoLimit {
-		total.limits[l].sessions++
-		total.limits[l].offset -= time.Duration(now)
+		total.limits[l].Start(now)
 	}
 	m.limit, m.since = l, now
 }
@@ -121,14 +119,10 @@ func (m *LimitMeter) Read(now clock.Instant, total *Stats) (Limit, Limited) {
 	return m.limit, m.spent
 }
 
-// A limitTotal is the time that all sessions have spent under one Limit. It is a
-// line in the clock's reading, whose slope is how many are under it now.
-type limitTotal struct{ sessions, offset time.Duration }
-
 // Limited returns the time under each Limit until now, summed over sessions.
 func (s *Stats) Limited(now clock.Instant) (sum Limited) {
 	for l, t := range s.limits {
-		sum[l] = t.offset + t.sessions*time.Duration(now)
+		sum[l] = t.Read(now)
 	}
 	return sum
 }
