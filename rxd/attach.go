@@ -203,6 +203,9 @@ func (a *attachment) Addrs() (local, remote netip.AddrPort) {
 
 func (a *attachment) Siblings() int { return max(len(a.members()), 1) }
 
+// isAccepted reports whether the peer dialled the session. a may be nil.
+func (a *attachment) isAccepted() bool { return a != nil && !a.dialled }
+
 func (a *attachment) isRetired() bool { return a.retired || a.family != nil && a.family.retired.Load() }
 
 func (a *attachment) Retire(code wire.CloseCode) {

@@ -234,8 +234,10 @@ func (s *session) Closed(err error) {
 	s.unref()
 }
 
+// logEnd reports a lost peer. A client of package stream or rpc may exit without a goodbye, as
+// on TCP, so that is no loss as long as its host says that it has gone.
 func (s *session) logEnd(err error) {
-	if cause, ok := errors.AsType[*channel.PeerError](err); ok && s.opened && !cause.Orderly {
+	if cause, ok := errors.AsType[*channel.PeerError](err); ok && s.opened && !cause.Orderly && (cause.TimedOut || !s.attachment.isAccepted()) {
 		s.e.peers.lost++
 		s.e.cfg.Logger.Warn("rxd: peer lost", "peer", s.address.Address, "reason", err)
 	} else {

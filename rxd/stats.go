@@ -91,6 +91,7 @@ type Stats struct {
 	// AccessRefused counts the peers' writes, reads and atomics that failed with ErrAccess.
 	AccessRefused uint64
 	// PeersLost counts the open sessions that ended without a goodbye: the peer died, restarted or fell silent.
+	// A server of package stream or rpc counts only the clients that fell silent, since the others may just have exited.
 	PeersLost uint64
 }
 

@@ -161,6 +161,32 @@ func TestKilledPeer(t *testing.T) {
 	wantOpError(t, readError(old), "read", false, syscall.ECONNRESET)
 }
 
+var leaver = testnet.Register("leave", func(args []string) error {
+	_, err := Dial(context.Background(), args[0])
+	return err
+})
+
+func TestClientThatExitsIsNoLostPeer(t *testing.T) {
+	p := testnet.NewPair(t, testnet.Config{})
+	server := openIn(t, p.B, rxd.Config{PeerTimeout: 2 * time.Second})
+	ln := must(server.Listen())
+	lostAfter := func(c net.Conn) uint64 {
+		if readError(c) == nil {
+			t.Fatal("read a byte that nobody wrote")
+		}
+		return server.Endpoint().Stats().PeersLost
+	}
+	check(t, p.A.Start(leaver.Command(ln.Addr().String())).Wait())
+	if lost := lostAfter(must(ln.Accept())); lost != 0 {
+		t.Errorf("%d peers are lost after a client's exit, want 0", lost)
+	}
+	_, c := (&rig{client: openIn(t, p.A, rxd.Config{}), ln: ln}).connect(t)
+	p.Partition()
+	if lost := lostAfter(c); lost != 1 {
+		t.Errorf("%d peers are lost after a client fell silent, want 1", lost)
+	}
+}
+
 func TestListenAgain(t *testing.T) {
 	client := open(t, rxd.Config{})
 	ln := must(Listen("127.0.0.1:0"))
