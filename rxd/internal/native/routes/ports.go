@@ -48,7 +48,7 @@ func (s *Ports) DrawAmong(now clock.Instant, bound int) uint16 {
 			s.linger(now, &s.open[len(s.open)-1])
 			return number
 		}
-		if errors.Is(err, errors.ErrUnsupported) {
+		if errors.Is(err, errors.ErrUnsupported) && len(s.open) == 0 { // Those that are open need the link to close them.
 			s.Link = nil
 		}
 	}

@@ -1,6 +1,7 @@
 package routes
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
@@ -58,5 +59,30 @@ func TestFutileMovesSlowTheSearchUntilAnAck(t *testing.T) {
 	s.OnAck()
 	if got := wait(); got != SearchAfter {
 		t.Errorf("after an ack it waits %v", got)
+	}
+}
+
+// A sandboxedLink gives one spare port, and then acts as if its process had entered a sandbox.
+type sandboxedLink struct{ opened, closed []uint16 }
+
+func (l *sandboxedLink) OpenPort() (uint16, error) {
+	if len(l.opened) > 0 {
+		return 0, errors.ErrUnsupported
+	}
+	l.opened = append(l.opened, 7)
+	return 7, nil
+}
+
+func (l *sandboxedLink) ClosePort(port uint16) { l.closed = append(l.closed, port) }
+
+func TestPortsCloseAfterTheLinkRefusesMore(t *testing.T) {
+	link := new(sandboxedLink)
+	ports := Ports{Link: link}
+	if first, second := ports.Draw(start), ports.Draw(start); first != 7 || second != 7 {
+		t.Errorf("it drew ports %d and %d", first, second)
+	}
+	ports.Expire(start.Add(portLinger))
+	if !slices.Equal(link.closed, link.opened) {
+		t.Errorf("it opened %v and closed %v", link.opened, link.closed)
 	}
 }
