@@ -67,22 +67,19 @@ func explain(err error) *Failure {
 }
 
 func classify(err error) (Kind, string) {
-	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+	invalid, _ := errors.AsType[x509.CertificateInvalidError](err)
+	switch {
+	case errors.As(err, new(x509.UnknownAuthorityError)):
 		return UnknownAuthority, "its certificate is from an authority that this endpoint does not trust"
-	}
-	if errors.Is(err, errSystemAuthority) {
+	case errors.Is(err, errSystemAuthority):
 		return UnknownAuthority, "its certificate is from an authority that this endpoint does not trust for clients"
-	}
-	if _, ok := errors.AsType[x509.HostnameError](err); ok {
+	case errors.As(err, new(x509.HostnameError)):
 		return WrongName, "its certificate is for another name"
-	}
-	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
+	case invalid.Reason == x509.Expired:
 		return Expired, "its certificate has expired or is not yet valid"
-	}
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+	case errors.As(err, new(*tls.CertificateVerificationError)):
 		return BadCertificate, "its certificate is not valid"
-	}
-	if _, ok := errors.AsType[verdict](err); ok {
+	case errors.As(err, new(verdict)):
 		return BadCertificate, "a callback of Config.TLS turned down its certificate"
 	}
 	// crypto/tls exports no value for the errors below, so their text is all there is.

@@ -5,6 +5,7 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/native/unit"
+	"github.com/udpfab/udpfab/udpx"
 )
 
 // The Goodbye of a closing session carries the last ack. So it is repeated, up to
@@ -77,7 +78,8 @@ func (c *conn) Abort(now clock.Instant, err error) {
 }
 
 // handleGoodbye ends a session whose peer has said what it has taken.
-func (c *conn) handleGoodbye(f *wire.Frames) {
+func (c *conn) handleGoodbye(from udpx.Route, h *wire.Header, f *wire.Frames) {
+	c.ch.sendReset(from, h)
 	if c.state == rechecking {
 		c.close(channel.ErrSuperseded)
 		return

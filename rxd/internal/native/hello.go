@@ -23,7 +23,7 @@ type hello struct {
 	body   wire.Hello
 	search routes.OpeningSearch
 
-	noise       handshake.NoiseInitiator
+	unseal      func(welcome []byte) ([]byte, *handshake.Keys)
 	secret      int                 // the index of the one that it tries
 	wrongSecret bool                // the responder has refused that one
 	tls         *handshake.Exchange // once it has begun
@@ -139,7 +139,7 @@ func (h *hello) compose(secret int) {
 	case ch.sealed():
 		h.secret, h.wrongSecret = secret, false
 		prologue := handshake.Prologue(h.id, ch.opts.Context, c.addr.Context)
-		h.body.Message = h.noise.Start(ch.opts.Secrets[secret], prologue, params.Append(nil), ch.Rand)
+		h.body.Message, h.unseal = handshake.WriteHello(ch.opts.Secrets[secret], prologue, params.Append(nil), ch.Rand)
 	default:
 		h.body.Message = params.Append(nil)
 	}
@@ -317,7 +317,7 @@ func (h *hello) handleWelcome(route udpx.Route, header *wire.Header, body []byte
 	}
 	var agreed *handshake.Keys
 	if header.Sealed {
-		body, agreed = h.noise.Finish(body)
+		body, agreed = h.unseal(body)
 		if agreed == nil {
 			return dropForged
 		}

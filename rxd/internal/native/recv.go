@@ -131,8 +131,17 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 	if f.Has&wire.HasAck != 0 && (p == nil || !p.sent.HasSent(&f.Ack)) {
 		return dropBadAck // Honouring it would complete sends that never left.
 	}
-	if c.state != open {
-		if why, done := c.receiveNotOpen(pkt, h); done {
+	switch {
+	case c.state == open:
+	case c.state == confirming:
+		c.becomeOpen()
+	case f.Has&wire.HasGoodbye != 0:
+		c.handleGoodbye(pkt.Route, h, f)
+		return ""
+	case c.state == closing:
+		return ""
+	case c.state == tentative:
+		if why := c.confirm(); why != "" {
 			return why
 		}
 	}
@@ -163,8 +172,7 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		}
 	}
 	if f.Has&wire.HasGoodbye != 0 {
-		ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(f)
+		c.handleGoodbye(pkt.Route, h, f)
 		return ""
 	}
 	if ch.now >= c.watchdog.lookAt {
@@ -208,23 +216,4 @@ func (c *conn) receive(pkt *udpx.Packet, h *wire.Header, b []byte) drop {
 		c.Activate()
 	}
 	return ""
-}
-
-// receiveNotOpen opens the session if this packet does that. It reports
-// whether the packet has been dealt with.
-func (c *conn) receiveNotOpen(pkt *udpx.Packet, h *wire.Header) (why drop, done bool) {
-	switch f := &c.ch.frames; {
-	case f.Has&wire.HasGoodbye != 0 && c.state != confirming:
-		c.ch.sendReset(pkt.Route, h)
-		c.handleGoodbye(f)
-		return "", true
-	case c.state == closing:
-		return "", true
-	case c.state == tentative:
-		why = c.confirm()
-		return why, why != ""
-	case c.state == confirming:
-		c.becomeOpen()
-	}
-	return "", false
 }

@@ -63,7 +63,7 @@ func (r *responder) try(t *testing.T, a attempt) (answer wire.Header, body []byt
 	t.Helper()
 	params, ephemeral := wire.Params{MaxMTU: wire.BaseMTU}, bytes.NewReader(bytes.Repeat([]byte{1}, 32))
 	hello := wire.Hello{Cookie: a.cookie}
-	hello.Message = new(handshake.NoiseInitiator).Start(a.secret, handshake.Prologue(a.id, 0, 0), params.Append(nil), ephemeral)
+	hello.Message, _ = handshake.WriteHello(a.secret, handshake.Prologue(a.id, 0, 0), params.Append(nil), ephemeral)
 	header := wire.Header{Type: wire.TypeHello, Sealed: true, Number: a.id}
 	r.sent = nil
 	r.Receive(a.at, &udpx.Packet{Route: udpx.Route{Peer: a.from}, Data: header.Append(nil, hello.Append(nil))})

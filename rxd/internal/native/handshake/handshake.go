@@ -1,7 +1,7 @@
 // Package handshake has the steps by which two endpoints open a session.
 //
 //   - Cookies prove an initiator's address, and cost the responder no state.
-//   - NoiseInitiator and ReadHello agree on keys under a shared secret.
+//   - WriteHello and ReadHello agree on keys under a shared secret.
 //   - An Exchange does so with certificates, and TLS holds those of an endpoint.
 //
 // It knows no session, and has no clock or socket. It is told the time, and gives
@@ -56,38 +56,27 @@ func newHandshake(initiator bool, secret, prologue []byte, random io.Reader) *no
 	return hs
 }
 
-// A NoiseInitiator keeps the inputs of its handshake beside the state, so that
-// a forged Welcome cannot spoil it for the real one.
-type NoiseInitiator struct {
-	secret, prologue, payload []byte
-	ephemeral                 [32]byte
-	hs                        *noise.HandshakeState
-}
-
-// Start returns the first message.
-func (n *NoiseInitiator) Start(secret, prologue, payload []byte, random io.Reader) []byte {
-	*n = NoiseInitiator{secret: secret, prologue: prologue, payload: payload}
-	_, _ = io.ReadFull(random, n.ephemeral[:]) // An endpoint's source never fails.
-	return n.restart()
-}
-
-func (n *NoiseInitiator) restart() []byte {
-	n.hs = newHandshake(true, n.secret, n.prologue, bytes.NewReader(n.ephemeral[:]))
-	message, _, _, err := n.hs.WriteMessage(nil, n.payload)
-	if err != nil {
-		panic(err) // The payload is short, and the reader has enough.
+// WriteHello returns the first message. finish reads the second, and returns no keys if that is not authentic.
+func WriteHello(secret, prologue, payload []byte, random io.Reader) (first []byte, finish func([]byte) ([]byte, *Keys)) {
+	var ephemeral [32]byte
+	_, _ = io.ReadFull(random, ephemeral[:]) // An endpoint's source never fails.
+	start := func() (*noise.HandshakeState, []byte) {
+		hs := newHandshake(true, secret, prologue, bytes.NewReader(ephemeral[:]))
+		message, _, _, err := hs.WriteMessage(nil, payload)
+		if err != nil {
+			panic(err) // The payload is short, and the reader has enough.
+		}
+		return hs, message
 	}
-	return message
-}
-
-// Finish reads the second message, and returns no keys if it is not authentic.
-func (n *NoiseInitiator) Finish(message []byte) (payload []byte, k *Keys) {
-	payload, a, b, err := n.hs.ReadMessage(nil, message)
-	if err != nil {
-		n.restart()
-		return nil, nil
+	hs, first := start()
+	return first, func(second []byte) ([]byte, *Keys) {
+		theirs, a, b, err := hs.ReadMessage(nil, second)
+		if err != nil {
+			hs, _ = start() // A forged Welcome must not spoil the state for the real one.
+			return nil, nil
+		}
+		return theirs, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey(), Secret: secret}
 	}
-	return payload, &Keys{Send: a.UnsafeKey(), Recv: b.UnsafeKey(), Secret: n.secret}
 }
 
 // ReadHello tries the first message under each secret, which takes no Diffie-Hellman. If one

@@ -16,19 +16,18 @@ func TestGoldenHandshake(t *testing.T) {
 	secret, random := counting[:32], bytes.NewReader(counting[32:])
 	prologue := Prologue(0x0807060504030201, 2, 3)
 
-	var initiator NoiseInitiator
-	hello := initiator.Start(secret, prologue, want["params"], random)
+	hello, finish := WriteHello(secret, prologue, want["params"], random)
 	payload, answer := ReadHello([][]byte{secret}, prologue, hello, random)
 	if answer == nil {
 		t.Fatal("the responder refused the Hello")
 	}
 	welcome, theirs := answer(payload)
 	for _, forged := range [][]byte{nil, make([]byte, len(welcome)), welcome[:len(welcome)-1]} {
-		if _, keys := initiator.Finish(forged); keys != nil {
+		if _, keys := finish(forged); keys != nil {
 			t.Fatalf("the forged Welcome %x gave keys", forged)
 		}
 	}
-	_, ours := initiator.Finish(welcome)
+	_, ours := finish(welcome)
 	if ours == nil || ours.Send != theirs.Recv || ours.Recv != theirs.Send {
 		t.Fatal("the two sides have different keys")
 	}

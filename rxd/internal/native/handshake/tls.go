@@ -22,7 +22,7 @@ type TLS struct {
 	// accepted has the oldest first. One that has closed stays while a callback still
 	// runs, which bounds the goroutines too.
 	accepted []*Exchange
-	active   []*Exchange // those for the next Transmit to visit
+	active   []*Exchange // those for the next Transmit to visit; a second visit finds nothing to do
 }
 
 const (
@@ -112,7 +112,6 @@ func (t *TLS) Expire(now clock.Instant) (fired bool) {
 // Transmit has the handshakes act on what has arrived, and send what they have to say.
 func (t *TLS) Transmit() {
 	for _, x := range t.active {
-		x.queued = false
 		x.visit()
 	}
 	t.active = nil

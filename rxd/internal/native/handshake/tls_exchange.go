@@ -36,7 +36,6 @@ type Exchange struct {
 	done    bool // TLS takes no more bytes
 	settled bool // it has failed or answered, and lasts only until the peer has its last byte
 	closed  bool
-	queued  bool // it is in all.active
 }
 
 // Answered reports whether the responder has taken the Hello. x may be nil.
@@ -169,12 +168,7 @@ func (x *Exchange) Close() {
 }
 
 // visitSoon leaves the rest to the next Transmit, so that one step and one ack cover a burst.
-func (x *Exchange) visitSoon() {
-	if !x.queued {
-		x.queued = true
-		x.all.active = append(x.all.active, x)
-	}
-}
+func (x *Exchange) visitSoon() { x.all.active = append(x.all.active, x) }
 
 // Send sends what the exchange has to say. That is one train, unless one may have vanished before.
 func (x *Exchange) Send() {
