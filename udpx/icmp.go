@@ -19,7 +19,8 @@ const (
 )
 
 // An ICMPError is what the network said of a datagram that it did not deliver.
-// Nothing proves it, so take it as a hint.
+// Nothing proves it, so take it as a hint. It is about one flow, which To and Port
+// name: a firewall may reject a spare port while the link's own gets through.
 type ICMPError struct {
 	Kind ICMPKind
 	From netip.Addr     // who said it

@@ -137,7 +137,8 @@ type LinkInfo struct {
 	GSO, GRO    bool             // whether trains leave and arrive in one piece
 	ECN         bool             // whether Packet.ECN has the bits that arrived
 
-	// SlowSparePorts says that the ports of a PortOpener are slower than the link's own.
+	// SlowSparePorts is for a link to set if its spare ports are slower than its own port, as
+	// when only that bypasses the kernel. A session of rxd that has moved to one then comes back.
 	SlowSparePorts bool
 
 	// RecvBuffer is about how many bytes of full-sized datagrams can wait
@@ -201,5 +202,6 @@ type ICMPWatcher interface {
 	// WatchICMP has report called for each ICMP error from now on, from inside
 	// the link's other methods. quote is as much of the datagram's payload as the
 	// error had, and is lent for the call. report must not use the link.
+	// A link that is also a PortOpener must set ICMPError.Port.
 	WatchICMP(report func(e ICMPError, quote []byte))
 }
