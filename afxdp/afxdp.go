@@ -107,7 +107,7 @@ func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	case err == nil:
 		return l, nil
 	case d.Mode == Auto:
-		return fallback{links.Fallback{Link: sock, Reason: d.noZeroCopy(err)}, sock.(socket)}, nil
+		return links.Fallback{Link: sock, Reason: d.noZeroCopy(err)}, nil
 	}
 	_ = sock.Close()
 	return nil, d.wrap(err)
@@ -179,15 +179,3 @@ func unsupported(format string, args ...any) error {
 
 func (e unsupportedError) Error() string { return string(e) }
 func (e unsupportedError) Unwrap() error { return errors.ErrUnsupported }
-
-// A socket is what udpx.Sockets opens.
-type socket interface {
-	udpx.Link
-	udpx.Multicaster
-}
-
-// A fallback is a socket that says why it is not an AF_XDP link.
-type fallback struct {
-	links.Fallback
-	udpx.Multicaster
-}

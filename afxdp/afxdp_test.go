@@ -58,7 +58,7 @@ func TestFallsBackOnLoopback(t *testing.T) {
 	if info := a.Info(); info.Name != "sockets" || !strings.Contains(info.Fallback, r.Reason) {
 		t.Errorf("Info = %+v, want sockets because %s", info, r.Reason)
 	}
-	if _, ok := a.(udpx.Multicaster); !ok {
+	if _, ok := udpx.As[udpx.Multicaster](a); !ok {
 		t.Error("the fallback has lost multicast")
 	}
 	linktest.Send(t, a, linktest.To(b), []byte("hello"))

@@ -24,7 +24,7 @@ const retryInterval = 200 * time.Microsecond
 // A link is an endpoint's ports on the NICs of a device, and the kernel socket
 // beside them.
 type link struct {
-	socket
+	socket   udpx.Link
 	dev      *device
 	legs     []leg // in the order of dev.nics
 	bound    binding
@@ -53,7 +53,7 @@ type leg struct {
 }
 
 func newLink(dev *device, sock udpx.Link, bound binding, common frame.Flow) *link {
-	l := &link{socket: sock.(socket), dev: dev, bound: bound}
+	l := &link{socket: sock, dev: dev, bound: bound}
 	l.paths = pathCache{
 		watcher: dev.watcher, bound: bound, common: common,
 		maxPacket: longestFrame, seed: maphash.MakeSeed(), all: make(map[pathKey]*path),
@@ -103,7 +103,7 @@ func (l *link) Arm(w *udpx.Waker) (ready bool) {
 // wake may be called from any goroutine.
 func (l *link) wake() { l.waker.Swap(nil).Wake() }
 
-// Unwrap implements udpx.Wrapper. Spare ports and ICMP errors go through the kernel.
+// Unwrap implements udpx.Wrapper. Multicast, spare ports and ICMP errors go through the kernel.
 func (l *link) Unwrap() udpx.Link { return l.socket }
 
 // Vacate hides the socket's, which must not vacate alone.

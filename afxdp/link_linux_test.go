@@ -225,7 +225,8 @@ func TestSocketCarriesTheRest(t *testing.T) {
 	})
 	t.Run("multicast", func(t *testing.T) {
 		group := netip.MustParseAddr("ff02::fab").WithZone("eth0")
-		must(t, x.(udpx.Multicaster).JoinGroup(group, "eth0"))
+		multicaster, _ := udpx.As[udpx.Multicaster](x)
+		must(t, multicaster.JoinGroup(group, "eth0"))
 		deliver(t, far, x, to(group, x), 10)
 	})
 	t.Run("refusals", func(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/links"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -50,8 +50,7 @@ type sendState struct {
 	socketTrains bool
 	trainPackets uint64
 
-	fullLeg  *leg // where Reserve last found no room, for a datagram of fullSize
-	fullSize int
+	fullLeg  *leg          // where Reserve last found no room, if it did
 	resumeAt clock.Instant // when to kick again for frames that have not left
 }
 
@@ -76,7 +75,7 @@ func (l *link) Reserve(r *udpx.Route, size int) []byte {
 	g := &l.legs[p.leg]
 	room := size * g.port.Room(size, min(maxSegments, maxTrain/size))
 	if room == 0 {
-		tx.fullLeg, tx.fullSize = g, size
+		tx.fullLeg = g
 		return nil
 	}
 	return tx.train[:room:room]
@@ -110,7 +109,7 @@ func (l *link) Commit(t udpx.Train) {
 	if tx.bySocket {
 		l.socket.Commit(t)
 		if p != nil && l.inBulk(p) {
-			tx.trainPackets += links.Datagrams(t.Len, tx.size)
+			tx.trainPackets += frame.Datagrams(t.Len, tx.size)
 		}
 	} else {
 		l.queueFrames(p, tx.train[:t.Len], uint8(t.ECN))
@@ -190,7 +189,7 @@ func (l *link) armSend() (ready bool) {
 		g := &l.legs[i]
 		full := l.tx.fullLeg == g
 		// Without that NIC, the next Reserve will find room elsewhere.
-		if full && (!l.carries(i) || g.port.Room(l.tx.fullSize, 1) > 0) {
+		if full && (!l.carries(i) || g.port.Room(l.tx.size, 1) > 0) {
 			l.tx.fullLeg = nil
 			return true
 		}

@@ -37,7 +37,7 @@ type link struct {
 	turn    int // the rail that Recv asks first
 	closed  bool
 
-	openings map[netip.Addr]opening
+	openings hostnet.Cache[netip.Addr, int]  // the rail for the routes to a host that name none
 	route    udpx.Route                      // of the last reservation, as the rail's link sees it
 	reserved interface{ Commit(udpx.Train) } // a rail, or refusals
 	refusals links.Refusals
@@ -149,19 +149,12 @@ const (
 	stuckAfter = 20 * time.Millisecond
 	// openingLife is how long the choice of a rail for a host is kept.
 	openingLife = time.Second
-	maxOpenings = 1 << 14
 )
 
 var (
 	errFull   = fmt.Errorf("the rail is full: %w", syscall.ENOBUFS)
 	errNoRail = errors.New("the link has no such rail")
 )
-
-// An opening is the rail for routes to one host that name none.
-type opening struct {
-	rail  int
-	until clock.Instant
-}
 
 // pick returns the index of the rail that route means. Rail 0 is also what a
 // route has that names no rail, so there the local address decides.
@@ -172,16 +165,12 @@ func (l *link) pick(route *udpx.Route) int {
 	if route.Local.IsValid() {
 		return max(l.railAt(route.Local), 0)
 	}
-	now := clock.Now()
-	o := l.openings[route.Peer.Addr()]
-	if now >= o.until {
-		if len(l.openings) >= maxOpenings {
-			clear(l.openings)
-		}
-		o = opening{l.reaching(route.Peer), now.Add(openingLife)}
-		l.openings[route.Peer.Addr()] = o
+	rail, known := l.openings.Get(route.Peer.Addr())
+	if !known {
+		rail = l.reaching(route.Peer)
+		l.openings.Put(route.Peer.Addr(), rail, openingLife)
 	}
-	return o.rail
+	return rail
 }
 
 // reaching returns the rail that the system routes peer by. Failing that, it
@@ -260,5 +249,5 @@ func (r *rail) flush() bool {
 func (l *link) railFailed(rail int, f udpx.Failure) {
 	f.Route.Rail = uint8(rail)
 	l.refusals.Failures = append(l.refusals.Failures, f)
-	delete(l.openings, f.Route.Peer.Addr())
+	l.openings.Forget(f.Route.Peer.Addr())
 }

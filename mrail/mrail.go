@@ -53,7 +53,7 @@ const portTries = 16
 
 // Open implements udpx.Driver.
 func (d Driver) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
-	l := &link{host: hostnet.Current(), openings: make(map[netip.Addr]opening)}
+	l := &link{host: hostnet.Current()}
 	err := l.plan(d.Rails, cfg.Addr.Addr().Unmap())
 	if err == nil {
 		err = l.open(cfg)

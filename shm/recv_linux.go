@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
-	"github.com/udpfab/udpfab/internal/links"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -122,7 +122,7 @@ func (l *link) scan(pkts []udpx.Packet) (n int) {
 				break
 			}
 			p.Route = in.route
-			l.stats.RxPackets += links.Datagrams(len(p.Data), p.Segment)
+			l.stats.RxPackets += frame.Datagrams(len(p.Data), p.Segment)
 			l.stats.RxBytes += uint64(len(p.Data))
 			budget -= len(p.Data)
 			n++

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/internal/links"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -113,7 +114,7 @@ func (l *link) Commit(t udpx.Train) {
 		l.Link.Commit(t)
 	default:
 		out.commit(t.Len, tx.size, t.ECN)
-		l.stats.TxPackets += links.Datagrams(t.Len, tx.size)
+		l.stats.TxPackets += frame.Datagrams(t.Len, tx.size)
 		l.stats.TxBytes += uint64(t.Len)
 		if !out.dirty {
 			out.dirty, tx.dirty = true, append(tx.dirty, out)

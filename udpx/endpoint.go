@@ -24,14 +24,9 @@ type Endpoint struct {
 	txCQ   *cq.Queue
 	rxCQ   *cq.Queue
 	posts  *posts      // nil on a burst endpoint
-	mu     sync.Locker // the engine of posts, or else noLock
+	mu     sync.Locker // the engine of posts, if any; the burst calls do not take it
 	closed bool
 }
-
-type noLock struct{}
-
-func (noLock) Lock()   {}
-func (noLock) Unlock() {}
 
 // Stats counts an endpoint's work since it opened. On a burst endpoint only
 // Link is kept.
@@ -45,30 +40,15 @@ type Stats struct {
 
 // Open binds an endpoint.
 func Open(cfg Config) (*Endpoint, error) {
-	e, err := open(cfg)
+	link, err := cfg.openLink()
 	if err != nil {
 		return nil, fmt.Errorf("udpx: open: %w", err)
 	}
-	return e, nil
-}
-
-func open(cfg Config) (*Endpoint, error) {
-	lc, err := cfg.linkConfig()
-	if err != nil {
-		return nil, err
-	}
-	if cfg.Driver == nil {
-		cfg.Driver = Sockets{}
-	}
-	link, err := cfg.Driver.Open(lc)
-	if err != nil {
-		return nil, err
-	}
-	e := &Endpoint{link: link, av: cmp.Or(cfg.AV, av.New()), local: link.Info().LocalAddr, mu: noLock{}}
+	e := &Endpoint{link: link, av: cmp.Or(cfg.AV, av.New()), local: link.Info().LocalAddr, mu: new(sync.Mutex)}
 	if cfg.Burst == nil {
 		if err := e.startPosts(cfg); err != nil {
 			_ = link.Close()
-			return nil, err
+			return nil, fmt.Errorf("udpx: open: %w", err)
 		}
 	}
 	return e, nil
@@ -205,23 +185,29 @@ type BurstConfig struct {
 	Contexts, Context, ContextOffset int
 }
 
-// linkConfig checks c and returns what it asks of the link.
-func (c *Config) linkConfig() (lc LinkConfig, err error) {
+// openLink checks c and opens the link that it asks for.
+func (c *Config) openLink() (Link, error) {
 	switch {
 	case c.TxDepth < 0 || c.TxDepth > maxDepth:
-		return lc, fmt.Errorf("Config.TxDepth is %d, outside 0 to %d", c.TxDepth, maxDepth)
+		return nil, fmt.Errorf("Config.TxDepth is %d, outside 0 to %d", c.TxDepth, maxDepth)
 	case c.RxDepth < 0 || c.RxDepth > maxDepth:
-		return lc, fmt.Errorf("Config.RxDepth is %d, outside 0 to %d", c.RxDepth, maxDepth)
+		return nil, fmt.Errorf("Config.RxDepth is %d, outside 0 to %d", c.RxDepth, maxDepth)
 	case c.Burst != nil && (c.TxCQ != nil || c.RxCQ != nil || c.TxDepth != 0 || c.RxDepth != 0 || c.Spin != 0):
-		return lc, errors.New("Config.Burst excludes TxCQ, RxCQ, TxDepth, RxDepth and Spin")
+		return nil, errors.New("Config.Burst excludes TxCQ, RxCQ, TxDepth, RxDepth and Spin")
 	}
 	addr, err := net.ResolveUDPAddr("udp", c.Addr)
 	if err != nil {
-		return lc, fmt.Errorf("Config.Addr %q: %w", c.Addr, err)
+		return nil, fmt.Errorf("Config.Addr %q: %w", c.Addr, err)
 	}
-	lc.Addr = addrtab.Canonical(addr.AddrPort())
+	lc := LinkConfig{Addr: addrtab.Canonical(addr.AddrPort())}
 	if b := c.Burst; b != nil {
 		lc.DontFragment, lc.Contexts, lc.Context, lc.ContextOffset = b.DontFragment, b.Contexts, b.Context, b.ContextOffset
 	}
-	return lc, checkContexts(lc)
+	if err := checkContexts(lc); err != nil {
+		return nil, err
+	}
+	if c.Driver == nil {
+		return Sockets{}.Open(lc)
+	}
+	return c.Driver.Open(lc)
 }

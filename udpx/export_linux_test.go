@@ -1,9 +1,12 @@
 package udpx
 
 import (
+	"net/netip"
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // RefuseReopening keeps links from following their interfaces until the test ends.
@@ -19,7 +22,7 @@ func BreakGSO(l Link) error { return ownSocket(l).set(unix.SOL_SOCKET, unix.SO_N
 func MendGSO(l Link) error { return ownSocket(l).set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 0) }
 
 // AgeGSORefusals makes it time for l to try GSO again.
-func AgeGSORefusals(l Link) { ownSocket(l).tx.noGSO.expires = 0 }
+func AgeGSORefusals(l Link) { ownSocket(l).tx.noGSO = hostnet.Cache[netip.Addr, struct{}]{} }
 
 func ownSocket(l Link) *socketLink {
 	return l.(*portLink).socket.(*socketLink)

@@ -21,7 +21,7 @@ import (
 // To bind the old socket again would need CAP_NET_RAW, and would take a context
 // out of the group that the kernel steers among.
 type follower struct {
-	news    *hostnet.News
+	stop    func()
 	family  *family
 	next    atomic.Pointer[successor]
 	waker   atomic.Pointer[Waker] // of the last Arm, until it is woken
@@ -70,7 +70,7 @@ func (l *portLink) follow() {
 		f.family = found.(*family)
 	}
 	f.family.set(l.cfg.Context, l)
-	f.news = hostnet.FollowInterface(key.iface, func(index uint32) { f.family.renew(l, index) })
+	f.stop = hostnet.FollowInterface(key.iface, func(index uint32) { f.family.renew(l, index) })
 }
 
 func (fam *family) set(context int, l *portLink) {
@@ -171,7 +171,7 @@ func (f *follower) isChanging() bool { return f.next.Load() != nil || f.former !
 
 func (l *portLink) unfollow() {
 	f := &l.follower
-	f.news.Close()
+	f.stop()
 	f.family.set(l.cfg.Context, nil)
 	latestFamilies.CompareAndDelete(f.family.key, f.family)
 	f.next.Swap(nil).discard()

@@ -26,7 +26,7 @@ type neighbourGate struct {
 	held          int // by the socket, at the last look
 	bytes, trains int // admitted since then
 
-	resolved hostSet
+	resolved hostnet.Cache[netip.Addr, struct{}]
 	asked    container.Ring[netip.Addr] // those that we have had the kernel resolve, oldest first
 }
 
@@ -68,14 +68,17 @@ func (g *neighbourGate) needsLook() bool { return g.bytes >= g.buffer/4 }
 // admit reports whether size bytes may go to the kernel now.
 func (g *neighbourGate) admit(peer netip.Addr, size int) bool {
 	g.trains++
-	if g.held > min(watchedBytes, g.buffer/16) && !g.resolved.has(peer) && !g.admitUnknown(peer) {
+	if g.held > min(watchedBytes, g.buffer/16) && !g.admitWatched(peer) {
 		return false
 	}
 	g.bytes += size + packetOverhead
 	return true
 }
 
-func (g *neighbourGate) admitUnknown(peer netip.Addr) bool {
+func (g *neighbourGate) admitWatched(peer netip.Addr) bool {
+	if _, resolved := g.resolved.Get(peer); resolved {
+		return true
+	}
 	mayWait := g.held+g.bytes < g.buffer/4
 	state := g.kernel.lookup(peer)
 	if state == hostnet.Unresolved {
@@ -89,7 +92,7 @@ func (g *neighbourGate) admitUnknown(peer netip.Addr) bool {
 		}
 	}
 	if state == hostnet.Resolved {
-		g.resolved.add(peer, resolvedTime)
+		g.resolved.Put(peer, struct{}{}, resolvedTime)
 		return true
 	}
 	return mayWait

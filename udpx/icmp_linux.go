@@ -35,14 +35,9 @@ const (
 // WatchICMP implements [ICMPWatcher].
 func (l *socketLink) WatchICMP(report func(ICMPError, []byte)) {
 	l.icmp = &errorQueue{report: report}
-	enable := func(level, name int, lacking string) {
-		if l.want(level, name, lacking) {
-			l.kept.each(func(fd int) { _ = unix.SetsockoptInt(fd, level, name, 1) })
-		}
-	}
-	enable(unix.SOL_IP, unix.IP_RECVERR, "no ICMP errors, for want of IP_RECVERR")
+	l.want(unix.SOL_IP, unix.IP_RECVERR, "no ICMP errors, for want of IP_RECVERR")
 	if l.v6 {
-		enable(unix.SOL_IPV6, unix.IPV6_RECVERR, "no ICMP errors, for want of IPV6_RECVERR")
+		l.want(unix.SOL_IPV6, unix.IPV6_RECVERR, "no ICMP errors, for want of IPV6_RECVERR")
 	}
 }
 

@@ -22,6 +22,7 @@ func (l *socketLink) setForRecv(level, name, value int) error {
 	err := l.set(level, name, value)
 	if err == nil {
 		l.recvOptions = append(l.recvOptions, option{level, name, value})
+		l.kept.each(func(fd int) { _ = unix.SetsockoptInt(fd, level, name, value) })
 	}
 	return err
 }
@@ -42,7 +43,7 @@ func (l *socketLink) configure() error {
 		return err
 	}
 	if l.cfg.DontFragment {
-		l.fragments = forbidFragments(uintptr(l.fd), l.v6, &l.info)
+		l.mayFragment = forbidFragments(uintptr(l.fd), l.v6, &l.info)
 	}
 	l.want(unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, "no SO_TIMESTAMPNS")
 	l.want(unix.SOL_SOCKET, unix.SO_BROADCAST, "no SO_BROADCAST")

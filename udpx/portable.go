@@ -33,10 +33,10 @@ const (
 // and leaves datagrams in the kernel while none is free.
 type portableLink struct {
 	sendQueue
-	conn       *net.UDPConn
-	info       LinkInfo
-	interfaces interfaces
-	fragments  fragmentRisk
+	conn        *net.UDPConn
+	info        LinkInfo
+	interfaces  interfaces
+	mayFragment error // from forbidFragments
 
 	free, filled chan *Packet
 	lent         []*Packet
@@ -68,12 +68,12 @@ func openPortable(cfg socketConfig) (socket, error) {
 			v6 := network == "udp6"
 			err = cmp.Or(cfg.setOptions(fd, v6), confine(fd, v6, cfg.Interface))
 			if cfg.DontFragment {
-				l.fragments = forbidFragments(fd, v6, &l.info)
+				l.mayFragment = forbidFragments(fd, v6, &l.info)
 			}
 		})
 		return errors.Join(controlErr, err)
 	}}
-	conn, err := lc.ListenPacket(context.Background(), network, bindName(cfg.Addr))
+	conn, err := lc.ListenPacket(context.Background(), network, net.UDPAddrFromAddrPort(cfg.Addr).String())
 	if err != nil {
 		return nil, translateWinsock(err)
 	}
@@ -225,7 +225,7 @@ func (l *portableLink) Arm(w *Waker) bool {
 }
 
 func (l *portableLink) MaxPayload(r Route) int {
-	return l.fragments.limit(r.Peer.Addr(), l.interfaces.maxPayload(r.Peer.Addr()))
+	return limitPayload(l.mayFragment, r.Peer.Addr(), l.interfaces.maxPayload(r.Peer.Addr()))
 }
 
 func (l *portableLink) setMembership(group netip.Addr, iface string, join bool) (err error) {

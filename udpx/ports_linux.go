@@ -3,6 +3,7 @@ package udpx
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
 )
@@ -11,7 +12,7 @@ import (
 // path has no need of it.
 type spareWatch struct {
 	hostnet.PollSet
-	byFD  map[int32]*port
+	byFD  container.Map[int32, *port]
 	found []*port
 }
 
@@ -20,31 +21,28 @@ func (v *spareWatch) add(s *port) error {
 	if !ok {
 		return nil
 	}
-	if v.byFD == nil {
-		v.byFD = make(map[int32]*port)
-	}
-	v.byFD[int32(l.fd)] = s
+	v.byFD.Set(int32(l.fd), s)
 	return v.Add(l.fd, 0)
 }
 
 func (v *spareWatch) remove(s *port) {
 	if l, ok := s.socket.(*socketLink); ok {
 		v.Remove(l.fd)
-		delete(v.byFD, int32(l.fd))
+		v.byFD.Delete(int32(l.fd))
 	}
-	if len(v.byFD) == 0 {
+	if v.byFD.Len() == 0 {
 		v.Close()
 	}
 }
 
 // ready returns the spares that Recv should ask.
 func (v *spareWatch) ready(all []*port) []*port {
-	if v.byFD == nil {
+	if v.byFD.Len() == 0 {
 		return all
 	}
 	v.found = v.found[:0]
 	for _, event := range v.Ready(len(all)) {
-		s := v.byFD[event.Fd]
+		s := v.byFD.Get(event.Fd)
 		if event.Events&unix.EPOLLERR != 0 {
 			s.socket.(*socketLink).readErrors(int(event.Fd))
 		}
@@ -56,7 +54,7 @@ func (v *spareWatch) ready(all []*port) []*port {
 // arm reports true if the spares have work, or cannot be waited for.
 func (v *spareWatch) arm(all []*port, w *Waker) (ready bool) {
 	for _, s := range all {
-		if (v.byFD == nil || s.unsent) && s.Arm(w) {
+		if (v.byFD.Len() == 0 || s.unsent) && s.Arm(w) {
 			return true
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/frame"
 )
 
 const (
@@ -112,7 +114,7 @@ func (l *socketLink) receive(fd int, pkts []Packet, first int) (int, unix.Errno)
 		l.parse(p, &r.controls[i], int(r.msgs[i].hdr.Controllen), now)
 		r.reset(i)
 		r.largest = max(r.largest, size)
-		l.stats.RxPackets += segments(size, p.Segment)
+		l.stats.RxPackets += frame.Datagrams(size, p.Segment)
 		l.stats.RxBytes += uint64(size)
 	}
 	l.stats.RxCalls++

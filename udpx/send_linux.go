@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 const (
@@ -28,8 +28,8 @@ type sender struct {
 
 	// noGSO has the hosts whose route takes datagrams and refuses trains, as one
 	// through IPsec does. Trains to them are split, and all others stay whole.
-	noGSO    hostSet
-	whyNoGSO string // describes the earliest
+	noGSO    hostnet.Cache[netip.Addr, struct{}]
+	whyNoGSO string // describes the latest
 
 	msgs     [sendSlots]mmsghdr
 	iovecs   [sendSlots]unix.Iovec
@@ -95,7 +95,8 @@ func (l *socketLink) gather() (n int, err error) {
 		if !t.admitted {
 			return n, errUnresolved
 		}
-		t.split = t.split || l.tx.noGSO.has(t.route.Peer.Addr())
+		_, noGSO := l.tx.noGSO.Get(t.route.Peer.Addr())
+		t.split = t.split || noGSO
 		step := t.size
 		if l.whole(t) {
 			step = len(t.data)
@@ -191,7 +192,7 @@ func (l *socketLink) refuse(errno unix.Errno, failed func(Failure)) {
 		return
 	}
 	if errno == unix.EMSGSIZE {
-		l.mtu.expires = 0
+		l.payloads.Forget(t.route.Peer.Addr())
 	}
 	l.fail(errno, failed)
 }
@@ -200,32 +201,9 @@ func (l *socketLink) refuse(errno unix.Errno, failed func(Failure)) {
 // it left in fragments, its route cannot do GSO.
 func (l *socketLink) blameGSO(t *queuedTrain) {
 	host := t.route.Peer.Addr()
-	if t.size <= l.routePayload(t.route.Peer) && l.tx.noGSO.add(host, gsoRetryTime) {
+	if t.size <= l.routePayload(t.route.Peer) {
+		l.tx.noGSO.Put(host, struct{}{}, gsoRetryTime)
 		l.tx.whyNoGSO = fmt.Sprintf("no GSO to %v, whose route refused a train but took its datagrams: %v", host, t.refused)
 	}
 	t.refused = nil
-}
-
-// A hostSet has what the kernel has said of some hosts. To forget one costs only
-// a system call, so all are forgotten together, when the first has grown old.
-type hostSet struct {
-	hosts   map[netip.Addr]struct{}
-	expires clock.Instant
-}
-
-const maxHosts = 1 << 16
-
-func (s *hostSet) add(host netip.Addr, life time.Duration) (first bool) {
-	if s.isEmpty() || len(s.hosts) == maxHosts {
-		s.hosts, s.expires, first = make(map[netip.Addr]struct{}), clock.Now().Add(life), true
-	}
-	s.hosts[host] = struct{}{}
-	return first
-}
-
-func (s *hostSet) isEmpty() bool { return s.hosts == nil || clock.Now() >= s.expires }
-
-func (s *hostSet) has(host netip.Addr) bool {
-	_, found := s.hosts[host]
-	return found && !s.isEmpty()
 }

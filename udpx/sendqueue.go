@@ -1,6 +1,10 @@
 package udpx
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/udpfab/udpfab/internal/frame"
+)
 
 const (
 	// sendArena holds a large burst and still fits a core's cache.
@@ -60,7 +64,7 @@ func (q *sendQueue) pending() bool { return q.head < len(q.trains) }
 // sent records that the first n bytes of the oldest train have left.
 func (q *sendQueue) sent(n int) {
 	t := &q.trains[q.head]
-	q.stats.TxPackets += segments(n, t.size)
+	q.stats.TxPackets += frame.Datagrams(n, t.size)
 	q.stats.TxBytes += uint64(n)
 	t.data = t.data[n:]
 	if len(t.data) == 0 {
@@ -71,7 +75,7 @@ func (q *sendQueue) sent(n int) {
 // fail gives up what is left of the oldest train.
 func (q *sendQueue) fail(err error, failed func(Failure)) {
 	t := q.trains[q.head]
-	q.stats.TxErrors += segments(len(t.data), t.size)
+	q.stats.TxErrors += frame.Datagrams(len(t.data), t.size)
 	q.pop()
 	if failed != nil {
 		failed(Failure{Route: t.route, Token: t.token, Err: fmt.Errorf("send to %v: %w", t.route.Peer, err)})

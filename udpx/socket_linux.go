@@ -3,6 +3,7 @@ package udpx
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 
@@ -22,8 +23,9 @@ type socketLink struct {
 	info       LinkInfo
 	memory     []byte // mapped, so that only the pages in use are resident
 	zones      zones
-	mtu        mtuProbe
-	drops      uint32 // the kernel's count, as far as stats has it
+	probe      int                            // see openProbe
+	payloads   hostnet.Cache[netip.Addr, int] // by host
+	drops      uint32                         // the kernel's count, as far as stats has it
 	rx         receiver
 	tx         sender
 	gate       neighbourGate
@@ -33,7 +35,7 @@ type socketLink struct {
 	cfg         socketConfig
 	emulated    bool // the kernel is not Linux itself
 	recvOptions []option
-	fragments   fragmentRisk
+	mayFragment error      // from forbidFragments
 	kept        *keptFlows // nil until Vacate
 }
 
@@ -42,7 +44,7 @@ func (cfg socketConfig) open() (_ socket, err error) {
 		return openPortable(cfg)
 	}
 	l := &socketLink{cfg: cfg, info: LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer}}
-	l.stats, l.neighbours.Network, l.mtu.fd = cfg.stats, cfg.host, -1
+	l.stats, l.neighbours.Network, l.probe = cfg.stats, cfg.host, -1
 	ip := cfg.Addr.Addr()
 	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
 	l.fd, err = newSocket(l.v6, cfg.Interface)
@@ -64,7 +66,7 @@ func (cfg socketConfig) open() (_ socket, err error) {
 		return nil, err
 	}
 	if err := l.bind(); err != nil {
-		return nil, fmt.Errorf("bind %s: %w", bindName(cfg.Addr), err)
+		return nil, fmt.Errorf("bind %s: %w", net.UDPAddrFromAddrPort(cfg.Addr), err)
 	}
 	if err := l.openProbe(); err != nil {
 		return nil, err
@@ -125,12 +127,10 @@ func (l *socketLink) setMembership(group netip.Addr, iface string, join bool) er
 
 func (l *socketLink) Info() LinkInfo {
 	info := l.info
-	switch r := &l.tx.noGSO; {
-	case r.isEmpty():
-	case len(r.hosts) == 1:
+	if hosts := l.tx.noGSO.Len(); hosts == 1 {
 		info.fallBack(l.tx.whyNoGSO)
-	default:
-		info.fallBack(fmt.Sprintf("%s (%d hosts in all)", l.tx.whyNoGSO, len(r.hosts)))
+	} else if hosts > 1 {
+		info.fallBack(fmt.Sprintf("%s (%d hosts in all)", l.tx.whyNoGSO, hosts))
 	}
 	return info
 }
@@ -155,11 +155,9 @@ func (l *socketLink) Close() error {
 	}
 	l.neighbours.Close()
 	err := unix.Close(l.fd)
-	if l.mtu.fd >= 0 {
-		_ = unix.Close(l.mtu.fd)
-	}
+	_ = unix.Close(l.probe)   // It refuses -1.
 	_ = unix.Munmap(l.memory) // It refuses nil.
 	l.release()
-	l.fd, l.mtu.fd, l.zones.fd, l.memory = -1, -1, -1, nil
+	l.fd, l.probe, l.zones.fd, l.memory = -1, -1, -1, nil
 	return os.NewSyscallError("close", err)
 }

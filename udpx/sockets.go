@@ -158,47 +158,24 @@ func payloadFor(peer netip.Addr, mtu int) int {
 	return min(mtu-40-8, maxDatagram)
 }
 
-// bindName spells an address to bind as a user would have.
-func bindName(addr netip.AddrPort) string {
-	if !addr.Addr().IsValid() {
-		return fmt.Sprintf(":%d", addr.Port())
-	}
-	return addr.String()
-}
-
-// segments returns how many datagrams of the given size n bytes make.
-func segments(n, size int) uint64 {
-	if n <= size || size == 0 {
-		return 1
-	}
-	return uint64((n + size - 1) / size)
-}
-
-// A fragmentRisk says in which families a link could not forbid fragmentation.
-// A large datagram arrives there even if a router has cut it up, so a search for
-// the MTU would settle on a size that is too large.
-type fragmentRisk struct{ ipv4, ipv6 bool }
-
 // errIPv4Fragments is the error of a dontFragment that has covered only IPv6.
 var errIPv4Fragments = errors.New("before macOS 15, a socket of both families cannot do that in IPv4")
 
-func forbidFragments(fd uintptr, v6 bool, info *LinkInfo) fragmentRisk {
+// forbidFragments returns why it could not, which it also notes in info.
+func forbidFragments(fd uintptr, v6 bool, info *LinkInfo) error {
 	err := dontFragment(fd, v6)
-	if err == nil {
-		return fragmentRisk{}
+	if err != nil {
+		info.fallBack("datagrams are kept small, because they may be fragmented: forbid fragmentation: " + err.Error())
 	}
-	info.fallBack("datagrams are kept small, because they may be fragmented: forbid fragmentation: " + err.Error())
-	return fragmentRisk{ipv4: true, ipv6: !errors.Is(err, errIPv4Fragments)}
+	return err
 }
 
-// limit reduces a route's largest payload to one that no router needs to cut.
-func (r fragmentRisk) limit(peer netip.Addr, payload int) int {
-	atRisk := r.ipv6
-	if peer.Is4() {
-		atRisk = r.ipv4
+// limitPayload reduces a route's largest payload to one that no router needs to cut, if
+// forbidFragments has failed for peer's family. A large datagram then arrives even if it
+// has been cut up, so a search for the MTU would settle on a size that is too large.
+func limitPayload(mayFragment error, peer netip.Addr, payload int) int {
+	if mayFragment == nil || peer.IsLoopback() || peer.Is6() && errors.Is(mayFragment, errIPv4Fragments) {
+		return payload
 	}
-	if atRisk && !peer.IsLoopback() {
-		return min(payload, safePayload)
-	}
-	return payload
+	return min(payload, safePayload)
 }

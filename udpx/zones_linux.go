@@ -7,7 +7,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
@@ -15,35 +14,24 @@ import (
 // through the link's socket, which knows its own network namespace.
 type zones struct {
 	fd      int
-	known   []zone
-	expires clock.Instant // interfaces come and go
+	indexes hostnet.Cache[string, uint32]
+	names   hostnet.Cache[uint32, string]
 }
 
-type zone struct {
-	name  string
-	index uint32
-}
-
-func (z *zones) fresh() []zone {
-	if now := clock.Now(); now >= z.expires {
-		z.known, z.expires = z.known[:0], now.Add(time.Second)
-	}
-	return z.known
-}
+// zoneLife is short, because interfaces come and go.
+const zoneLife = time.Second
 
 // index returns 0 for an empty name.
 func (z *zones) index(name string) (uint32, error) {
 	if name == "" {
 		return 0, nil
 	}
-	for _, k := range z.fresh() {
-		if k.name == name {
-			return k.index, nil
-		}
+	if index, ok := z.indexes.Get(name); ok {
+		return index, nil
 	}
 	index, err := hostnet.InterfaceIndex(z.fd, name)
 	if err == nil {
-		z.known = append(z.known, zone{name, index})
+		z.indexes.Put(name, index, zoneLife)
 		return index, nil
 	}
 	if n, err := strconv.ParseUint(name, 10, 32); err == nil {
@@ -53,16 +41,14 @@ func (z *zones) index(name string) (uint32, error) {
 }
 
 func (z *zones) name(index uint32) string {
-	for _, k := range z.fresh() {
-		if k.index == index {
-			return k.name
-		}
+	if name, ok := z.names.Get(index); ok {
+		return name
 	}
 	var req unix.Ifreq
 	req.SetUint32(index)
 	if unix.IoctlIfreq(z.fd, unix.SIOCGIFNAME, &req) != nil {
 		return strconv.FormatUint(uint64(index), 10)
 	}
-	z.known = append(z.known, zone{req.Name(), index})
+	z.names.Put(index, req.Name(), zoneLife)
 	return req.Name()
 }

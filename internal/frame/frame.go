@@ -55,6 +55,14 @@ const (
 
 var be = binary.BigEndian
 
+// Datagrams returns how many a train of length bytes has, each of which takes a frame.
+func Datagrams(length, segment int) uint64 {
+	if length <= segment || segment == 0 {
+		return 1
+	}
+	return uint64((length + segment - 1) / segment)
+}
+
 // A Tag is a VLAN tag. The zero Tag stands for none.
 type Tag struct {
 	Type uint16 // TypeVLAN or TypeQinQ

@@ -114,11 +114,11 @@ func (n *News) Close() {
 }
 
 // FollowInterface calls renewed with the index of each new interface that gets the
-// name, in the thread's namespace. It returns nil if it cannot hear of interfaces.
-func FollowInterface(name string, renewed func(index uint32)) *News {
+// name, in the thread's namespace, if it can hear of them. stop waits for such a call to return.
+func FollowInterface(name string, renewed func(index uint32)) (stop func()) {
 	n, err := Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK)
 	if err != nil {
-		return nil
+		return func() {}
 	}
 	last, _ := InterfaceIndex(n.fd, name)
 	n.Follow(func([]syscall.NetlinkMessage) {
@@ -127,7 +127,7 @@ func FollowInterface(name string, renewed func(index uint32)) *News {
 			renewed(index)
 		}
 	})
-	return n
+	return n.Close
 }
 
 // InterfaceIndex looks a name up in the namespace of the socket fd.

@@ -17,11 +17,5 @@ func (n *Network) Close() {}
 // CurrentID identifies the one network that there is.
 func CurrentID() ID { return 0 }
 
-// News of interfaces comes only on Linux.
-type News struct{}
-
-// FollowInterface returns nil.
-func FollowInterface(string, func(uint32)) *News { return nil }
-
-// Close does nothing.
-func (*News) Close() {}
+// FollowInterface does nothing, since news of interfaces comes only on Linux.
+func FollowInterface(string, func(uint32)) (stop func()) { return func() {} }

@@ -5,16 +5,9 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
-
-// Datagrams returns how many a train has.
-func Datagrams(length, segment int) uint64 {
-	if length <= segment || segment == 0 {
-		return 1
-	}
-	return uint64((length + segment - 1) / segment)
-}
 
 // A Fallback is the link that a driver opens in place of its own, and the reason why.
 type Fallback struct {
@@ -62,7 +55,7 @@ func (r *Refusals) Reserve(route udpx.Route, size int, why error) []byte {
 
 // Commit fails the train in the room last reserved.
 func (r *Refusals) Commit(t udpx.Train) {
-	r.Datagrams += Datagrams(t.Len, r.size)
+	r.Datagrams += frame.Datagrams(t.Len, r.size)
 	r.next.Token = t.Token
 	r.Failures = append(r.Failures, r.next)
 }
