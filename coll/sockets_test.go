@@ -42,7 +42,7 @@ func onLoopback(t *testing.T, cfg Config, main func(ctx context.Context, g *Grou
 func TestGroupsWorkSideBySide(t *testing.T) {
 	testnet.CheckDescriptors(t)
 	for _, mode := range rxdtest.Modes {
-		onLoopback(t, Config{Size: 4, Root: freeRoot(t), Endpoint: mode.Config()}, func(ctx context.Context, g *Group) error {
+		onLoopback(t, Config{Size: 4, Root: freeRoot(t), Endpoint: mode.Config}, func(ctx context.Context, g *Group) error {
 			groups := []*Group{g}
 			for _, color := range []int{g.Rank() / 2, g.Rank() % 2, 0} {
 				sub, err := g.Split(ctx, color, 0)

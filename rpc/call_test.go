@@ -26,7 +26,7 @@ import (
 func TestEverySizeIsEchoed(t *testing.T) {
 	for _, mode := range rxdtest.Modes {
 		t.Run(mode.Name, func(t *testing.T) {
-			cfg := mode.Config()
+			cfg := mode.Config
 			server := openNode(t, cfg)
 			server.Handle("echo", echo)
 			c := clientOf(t, openNode(t, cfg), server.ep)

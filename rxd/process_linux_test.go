@@ -95,7 +95,7 @@ var addOne = rxd.Op{Kind: rxd.OpFetch, AtomicOp: rxd.AtomicSum, Datatype: rxd.Ui
 func TestPeerKilledAndRestartedMidStream(t *testing.T) {
 	for _, mode := range rxdtest.Modes {
 		t.Run(mode.Name, func(t *testing.T) {
-			c := newTallyClient(t, mode.Config())
+			c := newTallyClient(t, mode.Config)
 			c.startServer(mode.Name)
 			c.Start(
 				rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, ID: 2, Buf: make([]byte, 1<<20)},

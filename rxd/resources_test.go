@@ -108,7 +108,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	skipUnlessPoolsKeep(t)
 	for _, mode := range rxdtest.Modes {
 		t.Run(mode.Name, func(t *testing.T) {
-			p := rxdtest.Loopback(t, mode.Config())
+			p := rxdtest.Loopback(t, mode.Config)
 			a, b, ctx, to := p.A.Endpoint, p.B.Endpoint, p.A.Ctx, p.A.Peer
 			out, in := make([]byte, 200_000), make([]byte, 200_000)
 			key := p.B.Expose(make([]byte, len(out)), rxd.RemoteRead|rxd.RemoteWrite).Key()

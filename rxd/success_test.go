@@ -158,7 +158,7 @@ func TestShutdownKeepsAcceptedMessages(t *testing.T) {
 func TestChosenKeyServesOnlyKnownPeers(t *testing.T) {
 	configs := map[string]rxd.Config{"libfabric": {Wire: rxd.Libfabric}}
 	for _, mode := range rxdtest.Modes {
-		configs[mode.Name] = mode.Config()
+		configs[mode.Name] = mode.Config
 	}
 	for name, cfg := range configs {
 		t.Run(name, func(t *testing.T) {

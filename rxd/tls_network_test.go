@@ -88,7 +88,7 @@ func TestTLSRotatesUnderLoad(t *testing.T) {
 	var certs []tls.Certificate
 	for i := range generations {
 		issuer := testca.New(fmt.Sprint("authority ", i/2))
-		roots.AddCert(issuer.Root())
+		roots.AddCert(issuer.Root)
 		certs = append(certs, issuer.Issue(testca.Template(fmt.Sprint("generation-", i), "127.0.0.1")))
 	}
 	var current atomic.Int32

@@ -45,8 +45,9 @@ type Host struct {
 	*NIC
 	NICs []*NIC // by rail
 
-	t  TB
-	ns netns.NsHandle
+	t     TB
+	ns    netns.NsHandle
+	relay *relay // in a router, what forwards in place of the kernel; or nil
 }
 
 // A NIC is one end of a veth.
@@ -61,14 +62,8 @@ type NIC struct {
 	cfg    Config
 	rail   int
 	subnet int
-	added  int     // extra addresses so far
-	router *router // the rail's middle, or nil
-}
-
-// A router is the middle of one rail. Its NICs face A and B, in that order.
-type router struct {
-	*Host
-	relay *relay // nil while the kernel forwards
+	added  int   // extra addresses so far
+	router *Host // the rail's middle, whose NICs face A and B in that order; or nil
 }
 
 // The last byte of each address. Extra addresses count up from firstExtra.
@@ -88,7 +83,7 @@ func NewPair(t TB, cfg Config) *Pair {
 		var a, b *NIC
 		if cfg.Middle {
 			r := newRouter(t)
-			a, b = r.connect(p.A, cfg, rail, hostA), r.connect(p.B, cfg, rail, hostB)
+			a, b = p.A.connect(r, cfg, rail, hostA), p.B.connect(r, cfg, rail, hostB)
 		} else {
 			a, b = p.A.newNIC(cfg, rail, 0, hostA), p.B.newNIC(cfg, rail, 0, hostB)
 			join(a, b)
@@ -99,7 +94,7 @@ func NewPair(t TB, cfg Config) *Pair {
 }
 
 // Router returns the middle of the first rail. It needs Config.Middle.
-func (p *Pair) Router() *Host { return p.A.router.Host }
+func (p *Pair) Router() *Host { return p.A.router }
 
 // NewHost makes a host with only a loopback interface, and so a nil NIC, or
 // skips the test if it cannot have namespaces.
@@ -143,27 +138,23 @@ func (h *Host) Sysctl(name, value string) {
 	})
 }
 
-func newRouter(t TB) *router {
-	r := &router{Host: NewHost(t)}
-	r.setForwarding(true)
+func newRouter(t TB) *Host {
+	r := NewHost(t)
+	r.setForwarding("1")
 	return r
 }
 
-// connect gives h an interface to the router, in a subnet that has h's number.
-func (r *router) connect(h *Host, cfg Config, rail, number int) *NIC {
+// connect gives h an interface to a router, in a subnet that has h's number.
+func (h *Host) connect(router *Host, cfg Config, rail, number int) *NIC {
 	n := h.newNIC(cfg, rail, number, number)
-	n.router = r
-	join(n, r.newNIC(cfg, rail, number, gateway))
+	n.router = router
+	join(n, router.newNIC(cfg, rail, number, gateway))
 	return n
 }
 
-func (r *router) setForwarding(on bool) {
-	value := "0"
-	if on {
-		value = "1"
-	}
-	r.Sysctl("net.ipv4.ip_forward", value)
-	r.Sysctl("net.ipv6.conf.all.forwarding", value)
+func (h *Host) setForwarding(value string) {
+	h.Sysctl("net.ipv4.ip_forward", value)
+	h.Sysctl("net.ipv6.conf.all.forwarding", value)
 }
 
 func (h *Host) newNIC(cfg Config, rail, subnet, number int) *NIC {
@@ -222,8 +213,8 @@ func newLeaf(h *Host, cfg Config, number int) *Host {
 		r.Sysctl("net."+family+".fib_multipath_hash_policy", "3")
 		r.Sysctl("net."+family+".fib_multipath_hash_fields", "0x37")
 	}
-	r.connect(h, cfg, 0, number)
-	return r.Host
+	h.connect(r, cfg, 0, number)
+	return r
 }
 
 // LimitEach gives each direction of each spine a rate in bits a second, behind

@@ -74,8 +74,8 @@ func (p Path) Shape(s Shape) {
 		side := slices.Index(r.NICs, n.peer)
 		r.NICs[1-side].limitRate(s.Rate, s.Queue)
 		if r.relay == nil && (s.Delay > 0 || s.Reorder > 0 || s.Duplicate > 0) {
-			r.setForwarding(false)
-			r.relay = startRelay(r.Host)
+			r.setForwarding("0")
+			r.relay = startRelay(r)
 		}
 		if r.relay != nil {
 			r.relay.setShape(side, s)

@@ -78,7 +78,7 @@ func TestOlderVersionsAreRefused(t *testing.T) {
 
 func TestSystemAuthoritiesAdmitClientsOnlyAsClientCAs(t *testing.T) {
 	both := public.Pool()
-	both.AddCert(private.Root())
+	both.AddCert(private.Root)
 	for name, c := range map[string]struct {
 		roots, clientCAs *x509.CertPool
 		auth             tls.ClientAuthType

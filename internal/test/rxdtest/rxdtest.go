@@ -3,7 +3,6 @@
 package rxdtest
 
 import (
-	"crypto/tls"
 	"reflect"
 	"slices"
 	"testing"
@@ -47,18 +46,14 @@ type suite struct {
 	t *testing.T
 }
 
-// A Mode is a way to protect packets.
+// A Mode is the default settings, with one way to protect packets.
 type Mode struct {
-	Name   string
-	Secret []byte
-	TLS    *tls.Config
+	Name string
+	rxd.Config
 }
 
-// Config returns the default settings, with m's protection.
-func (m Mode) Config() rxd.Config { return rxd.Config{Secret: m.Secret, TLS: m.TLS} }
-
 // Modes are nothing, a secret and certificates.
-var Modes = []Mode{{Name: "plain"}, {Name: "sealed", Secret: Pattern(1, rxd.SecretLen)}, {Name: "tls", TLS: testca.Group()}}
+var Modes = []Mode{{Name: "plain"}, {"sealed", rxd.Config{Secret: Pattern(1, rxd.SecretLen)}}, {"tls", rxd.Config{TLS: testca.Group()}}}
 
 const (
 	eager      = 64 << 10 // the default EagerLimit

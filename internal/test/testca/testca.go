@@ -17,34 +17,28 @@ import (
 
 // An Authority signs certificates.
 type Authority struct {
-	cert  *x509.Certificate
-	key   ed25519.PrivateKey
-	chain [][]byte // from cert up to the root, which is left out
-	root  *x509.Certificate
+	Root *x509.Certificate // what its peers must trust
+	own  tls.Certificate   // The chain leaves Root out.
 }
 
 // New returns the root authority with this name.
 func New(name string) *Authority {
-	a := &Authority{cert: authorityTemplate(name), key: keyFor(name)}
-	a.cert = a.sign(a.cert, a.key)
-	a.root = a.cert
+	t := authorityTemplate(name)
+	a := &Authority{own: tls.Certificate{Leaf: t, PrivateKey: keyFor(name)}}
+	a.Root = a.Issue(t).Leaf
+	a.own.Leaf = a.Root
 	return a
 }
 
 // Intermediate returns an authority that a vouches for.
 func (a *Authority) Intermediate(name string) *Authority {
-	key := keyFor(name)
-	cert := a.sign(authorityTemplate(name), key)
-	return &Authority{cert: cert, key: key, chain: append([][]byte{cert.Raw}, a.chain...), root: a.root}
+	return &Authority{Root: a.Root, own: a.Issue(authorityTemplate(name))}
 }
-
-// Root returns the certificate that a's peers must trust.
-func (a *Authority) Root() *x509.Certificate { return a.root }
 
 // Pool returns a pool with only the Root.
 func (a *Authority) Pool() *x509.CertPool {
 	pool := x509.NewCertPool()
-	pool.AddCert(a.root)
+	pool.AddCert(a.Root)
 	return pool
 }
 
@@ -67,8 +61,15 @@ func Template(hosts ...string) *x509.Certificate {
 // Issue signs a template, and returns it with its key and its chain.
 func (a *Authority) Issue(t *x509.Certificate) tls.Certificate {
 	key := keyFor(t.Subject.CommonName)
-	leaf := a.sign(t, key)
-	return tls.Certificate{Certificate: append([][]byte{leaf.Raw}, a.chain...), PrivateKey: key, Leaf: leaf}
+	der, err := x509.CreateCertificate(nil, t, a.own.Leaf, key.Public(), a.own.PrivateKey) // Ed25519 needs no randomness.
+	if err != nil {
+		panic(err)
+	}
+	leaf, err := x509.ParseCertificate(der)
+	if err != nil {
+		panic(err)
+	}
+	return tls.Certificate{Certificate: append([][]byte{der}, a.own.Certificate...), PrivateKey: key, Leaf: leaf}
 }
 
 // Config returns settings that show a certificate for the hosts, and trust the Root.
@@ -99,16 +100,4 @@ func authorityTemplate(name string) *x509.Certificate {
 	t := template(name)
 	t.IsCA, t.BasicConstraintsValid, t.KeyUsage = true, true, x509.KeyUsageCertSign
 	return t
-}
-
-func (a *Authority) sign(t *x509.Certificate, key ed25519.PrivateKey) *x509.Certificate {
-	der, err := x509.CreateCertificate(nil, t, a.cert, key.Public(), a.key) // Ed25519 needs no randomness.
-	if err != nil {
-		panic(err)
-	}
-	cert, err := x509.ParseCertificate(der)
-	if err != nil {
-		panic(err)
-	}
-	return cert
 }

@@ -112,11 +112,11 @@ func (j *journey) isOver() bool { return j[0] == nil }
 func (n *Network) crossCable(p *packet) {
 	c := p.ahead[0]
 	p.ahead = journey{p.ahead[1], p.ahead[2], p.ahead[3]}
-	if n.chance(c.Loss) {
-		n.Stats.Lost++
-	} else if left, ok := n.admit(&c.Bottleneck, &p.Datagram); ok {
-		n.schedule(&p.event, left.Add(c.Delay))
-		return
+	if !n.chance(c.Loss) {
+		if left, ok := n.admit(&c.Bottleneck, &p.Datagram); ok {
+			n.schedule(&p.event, left.Add(c.Delay))
+			return
+		}
 	}
 	p.free()
 }

@@ -44,13 +44,13 @@ func TestFabricQueuesAtTheReceiversPortAndNotAtTheSender(t *testing.T) {
 	n, _, nodes := newFabric(t, shallow, 0, 0, 0)
 	nodes[0].send(nodes[2].addr, 1, 100)
 	n.Run(time.Second)
-	if n.Stats.Delivered != 100 || n.Stats.Marked != 0 {
-		t.Errorf("one sender: %+v", n.Stats)
+	if len(nodes[2].got) != 100 || n.Stats.Marked != 0 {
+		t.Errorf("one sender: %d arrivals, %+v", len(nodes[2].got), n.Stats)
 	}
 	nodes[0].send(nodes[2].addr, 1, 100)
 	nodes[1].send(nodes[2].addr, 1, 100)
 	n.Run(time.Second)
-	if s := n.Stats; s.Congested < 85 || s.Congested > 95 || s.Marked == 0 || s.Delivered+s.Congested != s.Sent {
+	if s := n.Stats; s.Congested < 85 || s.Congested > 95 || s.Marked == 0 || len(nodes[2].got)+s.Congested != s.Sent {
 		t.Errorf("two senders: %+v, want about 90 dropped and some marked", s)
 	}
 }

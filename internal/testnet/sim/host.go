@@ -150,11 +150,8 @@ func (h *Host) freePort() uint16 {
 // Open implements udpx.Driver. A port is free again as soon as its link closes,
 // and datagrams still in flight then reach its next owner.
 func (h *Host) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
-	l := &link{host: h, port: cfg.Addr.Port(), dontFragment: cfg.DontFragment}
+	l := &link{host: h, cfg: cfg, port: cfg.Addr.Port()}
 	l.action = l
-	if cfg.Contexts > 1 {
-		l.shared, l.context, l.contextOffset = true, cfg.Context, cfg.ContextOffset
-	}
 	if ip := cfg.Addr.Addr().Unmap(); ip.IsValid() && !ip.IsUnspecified() {
 		if !slices.Contains(h.addrs, ip) {
 			return nil, fmt.Errorf("sim: bind %v: %w", cfg.Addr, syscall.EADDRNOTAVAIL)
@@ -173,7 +170,7 @@ func (h *Host) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 
 func (l *link) conflictsWith(o *link) bool {
 	overlap := l.port == o.port && (!l.bound.IsValid() || o.listensOn(l.bound))
-	return overlap && (!l.shared || !o.shared || l.context == o.context)
+	return overlap && (min(l.cfg.Contexts, o.cfg.Contexts) <= 1 || l.cfg.Context == o.cfg.Context)
 }
 
 // receiver returns the link that an arriving packet belongs to, or nil.
@@ -194,9 +191,9 @@ func (n *Network) receiver(p *packet) *link {
 	for _, l := range h.links {
 		switch {
 		case l.port != port || !l.listensOn(p.To.Addr()):
-		case l.context == 0:
+		case l.cfg.Context == 0:
 			rest = l
-		case l.context == int(p.train.head[l.contextOffset]):
+		case l.cfg.Context == int(p.train.head[l.cfg.ContextOffset]):
 			return l
 		}
 	}

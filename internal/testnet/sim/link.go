@@ -27,14 +27,13 @@ const (
 type link struct {
 	event
 	host  *Host
+	cfg   udpx.LinkConfig
 	bound netip.Addr // unset: every address
 	port  uint16
 
-	dontFragment, shared   bool
-	context, contextOffset int
-	closed                 bool
-	overdue                bool          // its poll fell due while the host was paused
-	polled                 clock.Instant // when step last ran
+	closed  bool
+	overdue bool          // its poll fell due while the host was paused
+	polled  clock.Instant // when step last ran
 
 	step func() clock.Instant // nil without an attached endpoint
 
@@ -241,7 +240,7 @@ func (l *link) transmit(p *packet, count int) error {
 	if err != nil {
 		return err
 	}
-	if l.dontFragment && min(p.segment, len(p.Data)) > l.MaxPayload(r) {
+	if l.cfg.DontFragment && min(p.segment, len(p.Data)) > l.MaxPayload(r) {
 		return syscall.EMSGSIZE
 	}
 	if h.SendError != nil {

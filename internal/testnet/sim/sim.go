@@ -67,15 +67,12 @@ type Network struct {
 	seen       Datagram // Hook's argument, here so that it is not allocated
 }
 
-// Stats counts datagrams. Once none is in flight, Sent and Duplicated add up to
-// Delivered and the three kinds of drop.
+// Stats counts datagrams.
 type Stats struct {
-	Sent, Delivered               int // Sent includes those injected
-	Duplicated, Reordered, Marked int
-
-	Lost       int // to a fault of the path, to the hook, or for want of a receiver
-	Congested  int // at a full queue or a policer
-	Overflowed int // at a full receive buffer
+	Sent       int // with those injected
+	Marked     int // with CE
+	Congested  int // dropped at a full queue or a policer
+	Overflowed int // dropped at a full receive buffer
 }
 
 // New returns an empty network without faults.

@@ -124,18 +124,19 @@ func TestSeedDecidesTheRun(t *testing.T) {
 		w := newWorld(t, seed, sim.Faults{Loss: 0.3, Duplicate: 0.1, Reorder: 0.2, Jitter: 5 * µs})
 		w.a.send(w.b.addr, 1, 2000)
 		w.Run(time.Second)
-		s := w.Stats
+		distinct := len(slices.Compact(slices.Sorted(slices.Values(w.b.numbers()))))
+		punctual := slices.IndexFunc(w.b.got, func(a arrival) bool { return a.at > sim.DefaultDelay+5*µs })
 		for name, ratio := range map[string]float64{
-			"lost":       float64(s.Lost) / 600,
-			"duplicated": float64(s.Duplicated) / 140,
-			"reordered":  float64(s.Reordered) / 308,
+			"lost":       float64(2000-distinct) / 600,
+			"duplicated": float64(len(w.b.got)-distinct) / 140,
+			"reordered":  float64(len(w.b.got)-punctual) / 308,
 		} {
 			if ratio < 0.75 || ratio > 1.25 {
 				t.Errorf("%s %.2f times the expected number", name, ratio)
 			}
 		}
-		if len(w.b.got) != s.Sent+s.Duplicated-s.Lost || slices.IsSorted(w.b.numbers()) {
-			t.Errorf("%d arrivals, which should be out of order, do not fit %+v", len(w.b.got), s)
+		if slices.IsSorted(w.b.numbers()) {
+			t.Error("the arrivals are in order")
 		}
 		return w.b.got
 	}
