@@ -76,8 +76,6 @@ type Native struct {
 	Ping, Goodbye bool
 	Chunks        []Chunk
 	Records       []Record // those that start in Chunks
-	Segments      []Segment
-	Statuses      []StreamStatus
 
 	parsed decode.NativePacket
 }
@@ -89,24 +87,6 @@ type Chunk struct {
 	ID     uint64 // of a body: the Offset of its operation's record
 	Offset uint64 // in the stream or body
 	Data   []byte // as far as it was captured
-}
-
-// A Segment is some bytes of a connection or a call.
-type Segment struct {
-	Stream      uint64 // twice its number, plus one if the packet's receiver opened it
-	Offset      uint64
-	Resend, Fin bool
-	Data        []byte // as far as it was captured
-	Method      string // of the call that it starts
-	Outcome     string // of the call whose whole answer it is: "ok", "failed", "expired" and so on
-}
-
-// A StreamStatus is what a packet's sender says of a connection or a call.
-type StreamStatus struct {
-	Stream  uint64 // as in a Segment
-	Limit   uint64 // the offset up to which it takes bytes
-	Blocked bool   // it has sent all that the receiver's limit allows
-	Closed  string // empty, or how: "clean", "reset", "draining" and so on
 }
 
 // A Record is the header of an operation, or of what answers one.
@@ -155,23 +135,6 @@ func (n *Native) DecodeFromBytes(data []byte, df gopacket.DecodeFeedback) error 
 	}
 	for c := range p.Chunks {
 		n.Chunks = append(n.Chunks, Chunk{c.Stream.String(), c.Resend, c.ID, c.Offset, c.Data})
-	}
-	n.Segments, n.Statuses = n.Segments[:0], n.Statuses[:0]
-	for _, s := range p.Frames.Segments {
-		segment := Segment{Stream: uint64(s.ID), Offset: s.Offset, Resend: s.Resend, Fin: s.Fin, Data: s.Data}
-		if open, status := decode.CallIn(&s); open != nil {
-			segment.Method = string(open.Method)
-		} else if status != nil {
-			segment.Outcome = status.Outcome.String()
-		}
-		n.Segments = append(n.Segments, segment)
-	}
-	for _, s := range p.Frames.Statuses {
-		status := StreamStatus{Stream: uint64(s.ID), Limit: s.Limit, Blocked: s.Blocked}
-		if s.Closed {
-			status.Closed = s.Code.String()
-		}
-		n.Statuses = append(n.Statuses, status)
 	}
 	for _, r := range p.Records {
 		n.Records = append(n.Records, Record{r.Kind.String(), r.Offset, r.ID, r.Len, r.Tag, r.Data, appendSpans(nil, r.Spans)})

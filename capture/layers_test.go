@@ -44,15 +44,6 @@ func TestLayersSplitTrains(t *testing.T) {
 	if acked := got[16].(*capture.Native).Acked; !slices.Equal(acked, [][2]uint64{{7, 7}, {5, 5}, {0, 3}}) {
 		t.Errorf("acked %v", acked)
 	}
-	var calls []string
-	for _, l := range got {
-		if n, ok := l.(*capture.Native); ok && len(n.Segments) > 0 {
-			calls = append(calls, n.Segments[0].Method+n.Segments[0].Outcome, n.Statuses[0].Closed)
-		}
-	}
-	if !slices.Equal(calls, []string{"Get\x1b", "", "failed", "reset"}) {
-		t.Errorf("the streams have %q", calls)
-	}
 	if read := got[len(got)-4].(*capture.Libfabric); read.Type != "read_req" || read.Len != 8 || read.Spans[0].Offset != 4096 {
 		t.Errorf("got %+v", read)
 	}
