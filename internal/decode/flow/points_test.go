@@ -85,6 +85,29 @@ func TestBothEndsReadLikeTheSendersCapture(t *testing.T) {
 	}
 }
 
+// AF_XDP sends one frame in 65,536 with the largest hop limit.
+func TestARaisedHopLimitIsNoOtherPoint(t *testing.T) {
+	const hopsAt, raise = 8, 255 - 64
+	sender, receiver := bothEnds(2*ms, true)
+	want := analyzeFiles(t, sender, receiver).String()
+	wantMerged := analyzeFiles(t, dt.InOrder(sender, receiver)).String()
+	for _, i := range []int{0, 1, 2, 40, 41} {
+		sender, receiver := bothEnds(2*ms, true)
+		packet := slices.Clone(sender[i].Data[20:])
+		for _, fr := range slices.Concat(sender, receiver) {
+			if bytes.Equal(fr.Data[20:], packet) {
+				fr.Data[hopsAt] += raise
+			}
+		}
+		if got := analyzeFiles(t, sender, receiver).String(); got != want {
+			t.Errorf("packet %d, two files: got\n%swant\n%s", i, got, want)
+		}
+		if got := analyzeFiles(t, dt.InOrder(sender, receiver)).String(); got != wantMerged {
+			t.Errorf("packet %d, merged: got\n%swant\n%s", i, got, wantMerged)
+		}
+	}
+}
+
 func TestCapturesThatCannotBeMatchedSaySo(t *testing.T) {
 	sender, receiver := bothEnds(time.Hour, true)
 	sameLinkSender, sameLinkReceiver := bothEnds(-2*ms, false)

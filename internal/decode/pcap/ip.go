@@ -14,6 +14,8 @@ const (
 	ip6HeaderLen = 40
 	udpHeaderLen = 8
 
+	usualHops, mostHops = 64, 255
+
 	// ECNMarked is ECN's "congestion experienced".
 	ECNMarked = 3
 )
@@ -50,6 +52,10 @@ func (w *walk) ip() step {
 			return nil
 		}
 		return next
+	}
+	// AF_XDP starts one frame in 65,536 with 255 hops in place of 64, which must not pass for another point.
+	if h.hops > mostHops-usualHops {
+		h.hops -= mostHops - usualHops
 	}
 	w.note(uint32(h.hops))
 	d.Place.Hops += uint16(h.hops)
