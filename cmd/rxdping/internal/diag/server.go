@@ -111,8 +111,7 @@ func (s *Server) Serve(ctx context.Context) error {
 			s.err = cmp.Or(s.err, err)
 		}
 		s.endOverdue()
-		s.sweep(ctx, 0)
-		s.sweep(ctx, rxd.Tagged)
+		s.sweep(ctx, av.Any)
 	}
 	for _, t := range s.tests {
 		s.finish(t, errors.New("the server was stopped"))
@@ -137,6 +136,7 @@ func (s *Server) start(ctx context.Context, e *cq.Entry) {
 	if old := s.tests[e.Peer]; old != nil {
 		s.release(old, errors.New("the client began another test"))
 	}
+	s.sweep(ctx, e.Peer) // The new test would take the last one's messages for its own.
 	req, err := parseRequest(tagStart, e.Buf)
 	if e.Err != nil {
 		err = fmt.Errorf("a request of %d bytes is over the limit of %d", e.Len, maxRequest)
@@ -241,19 +241,20 @@ func (s *Server) reply(to av.Addr, tag uint64, r reply) {
 // sweep discards waiting messages, tagged or not, that no test will receive.
 // They would hold their share of the endpoint for good, even after their sender
 // had gone. It stops at one that is wanted, which will soon be out of the way.
-func (s *Server) sweep(ctx context.Context, tagged rxd.Flags) {
+func (s *Server) sweep(ctx context.Context, from av.Addr) {
 	const most = 1 << 14 // so that a flood of them cannot keep the loop from turning
-	op := rxd.Op{Kind: rxd.OpRecv, Flags: tagged | rxd.Peek}
-	if tagged != 0 {
-		op.Ignore = ^uint64(0)
-	}
-	discard := op
-	discard.Flags |= rxd.Discard
-	for range most {
-		if e, err := s.ep.Do(ctx, op); err != nil || s.wants(&e) {
-			return
+	for _, peek := range []rxd.Op{
+		{Kind: rxd.OpRecv, Peer: from, Flags: rxd.Peek},
+		{Kind: rxd.OpRecv, Peer: from, Flags: rxd.Peek | rxd.Tagged, Ignore: ^uint64(0)},
+	} {
+		discard := peek
+		discard.Flags |= rxd.Discard
+		for range most {
+			if e, err := s.ep.Do(ctx, peek); err != nil || s.wants(&e) {
+				break
+			}
+			_, _ = s.ep.Do(ctx, discard) // The next look shows whether it has gone.
 		}
-		_, _ = s.ep.Do(ctx, discard) // The next look shows whether it has gone.
 	}
 }
 

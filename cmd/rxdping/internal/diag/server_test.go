@@ -70,6 +70,24 @@ func (s *testServer) stillServes(t *testing.T) {
 	}
 }
 
+// A ping that was on its way when its test ended, or its server restarted, arrives before the next start.
+func TestAStaleMessageIsNotEchoed(t *testing.T) {
+	for _, wire := range []rxd.Wire{rxd.Native, rxd.Libfabric} {
+		ep := rxd.Config{Wire: wire}
+		c := startServer(t, ServerConfig{Endpoint: ep}).dial(t, ClientConfig{Endpoint: ep})
+		r := c.flows[0].transport.(*reliable)
+		for op, stale := range map[Op]rxd.Op{Send: {}, Tagged: {Flags: rxd.Tagged, Tag: tagData}} {
+			stale.Kind, stale.Peer, stale.Buf = rxd.OpSend, r.server, make([]byte, 64)
+			if _, err := r.loop.ep.Do(t.Context(), stale); err != nil {
+				t.Fatal(err)
+			}
+			if p, err := flood(t, c, op, 64, 3); err != nil {
+				t.Errorf("%s on the %v wire: %+v, %v", op, wire, p.Counts, err)
+			}
+		}
+	}
+}
+
 func TestAbsurdRequestsAreRefused(t *testing.T) {
 	s := startServer(t, ServerConfig{Memory: 8 << 20})
 	c := s.raw(t, rxd.Config{})
