@@ -84,8 +84,8 @@ rxdping pings them.`
 
 	root.AddCommand(
 		demoCommand(out), serveCommand(out), pingCommand(out), latCommand(out),
-		streamCommand(out, "bw", "Measure how fast data arrives", largeSize),
-		streamCommand(out, "rate", "Measure small messages per second", smallSize),
+		streamCommand(out, "bw", "Measure how fast data arrives", largeSize, "-t 30 --bidir --verify --op write"),
+		streamCommand(out, "rate", "Measure small messages per second", smallSize, "--op atomic"),
 		meshCommand(out), infoCommand(out), decodeCommand(out), pingpongCommand(out), keygenCommand(out),
 	)
 	for _, cmd := range append([]*cobra.Command{root}, root.Commands()...) {

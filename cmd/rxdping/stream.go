@@ -38,14 +38,15 @@ type streamer struct {
 	reverse, bidir bool
 }
 
-func streamCommand(out *printer, name, short string, size int) *cobra.Command {
+// streamCommand returns bw or rate, whose examples show the given flags among others.
+func streamCommand(out *printer, name, short string, size int, example string) *cobra.Command {
 	c := &streamer{client: newClient(out), size: size, interval: time.Second}
 	c.test.Duration = 5 * time.Second
 	cmd := c.command(fmt.Sprintf("bytes in each operation; a list runs each in turn (default %s)", sizeText(size)), c.streams)
 	cmd.Use, cmd.Short, cmd.PreRunE = name+" HOST[:PORT]", short, c.checkStream
 	cmd.Example = fmt.Sprintf(`  rxdping %s 192.0.2.1
-  rxdping %[1]s -t 30 --bidir --verify --op write 192.0.2.1
-  rxdping %[1]s -P 4 -b 100M -n 1G 192.0.2.1`, name)
+  rxdping %[1]s %[2]s 192.0.2.1
+  rxdping %[1]s -P 4 -b 100M -n 1G 192.0.2.1`, name, example)
 	flags := cmd.Flags()
 	flags.VarP(durationValue(&c.test.Duration, time.Millisecond, maxDuration), "time", "t", "how long to send")
 	flags.VarP(sizeValue(&c.bytes, 1, maxCount), "bytes", "n", "send this much in all, in place of -t")

@@ -40,6 +40,21 @@ func TestAFixedAmount(t *testing.T) {
 	}
 }
 
+func TestOneOperationShowsNoLimit(t *testing.T) {
+	t.Parallel()
+	addr := serveLoopback(t)
+	for _, how := range []string{"--dgram", "--op send", "--op read", "-R", "--bidir"} {
+		o := invoke(t, "rate -n 64 --json", how, addr).want(0)
+		if s := o.summary("received"); s["limited_by"] != nil && s["outage_s"] == 0.0 {
+			o.fail("it names a cause")
+		}
+	}
+}
+
+func TestRateHasAnExampleOfAtomics(t *testing.T) {
+	invoke(t, "rate --help").want(0, "rxdping rate --op atomic")
+}
+
 func TestABitRateIsNotExceeded(t *testing.T) {
 	t.Parallel()
 	addr := serveLoopback(t)

@@ -8,29 +8,36 @@ import (
 	"github.com/udpfab/udpfab/rxd"
 )
 
+const ms = time.Millisecond
+
 func TestLimit(t *testing.T) {
 	for name, c := range map[string]struct {
 		evidence
 		want  rxd.Limit
 		share float64
 	}{
-		"nothing":                 {evidence{}, LimitSender, 0},
-		"too brief":               {evidence{Counters: Counters{Limited: rxd.Limited{Socket: 5}}}, LimitSender, 0},
-		"the longest":             {evidence{Counters: Counters{Limited: rxd.Limited{Window: 30, Receiver: 50}}}, rxd.LimitReceiver, 0.5},
-		"two senders":             {evidence{senders: 1, Counters: Counters{Limited: rxd.Limited{Credit: 100}}}, rxd.LimitCredit, 0.5},
-		"the sender is not known": {evidence{senders: -1}, "", 0},
-		"an outage":               {evidence{outage: 30, Counters: Counters{Limited: rxd.Limited{Window: 100}}}, LimitOutage, 0.3},
-		"a brief outage":          {evidence{outage: 15, Counters: Counters{Limited: rxd.Limited{Window: 25}}}, LimitSender, 0},
-		"bursts at a bit rate":    {evidence{atBitRate: true, Counters: Counters{Limited: rxd.Limited{Window: 50}}}, LimitBitRate, 0},
-		"a policer":               {evidence{datagrams: datagramTotals{passed: 10, received: 5}}, LimitNetwork, 0},
-		"a full socket":           {evidence{datagrams: datagramTotals{passed: 10, received: 5, socketDrops: 1}}, rxd.LimitReceiver, 0},
-		"light loss":              {evidence{datagrams: datagramTotals{passed: 100, received: 98}}, LimitSender, 0},
-		"a queue":                 {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 10, inQueues: 8}}, LimitNetwork, 0.9},
-		"a slow reader":           {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 10, inServer: 8}}, rxd.LimitReceiver, 0.9},
-		"a long path":             {evidence{datagrams: datagramTotals{windowFull: 90, roundTrips: 100, inQueues: 1}}, LimitRoundTrip, 0.9},
-		"an old server":           {evidence{datagrams: datagramTotals{windowFull: 90}}, LimitRoundTrip, 0.9},
+		"nothing":                     {evidence{}, LimitSender, 0},
+		"too brief":                   {evidence{Counters: Counters{Limited: rxd.Limited{Socket: 5 * ms}}}, LimitSender, 0},
+		"the longest":                 {evidence{Counters: Counters{Limited: rxd.Limited{Window: 30 * ms, Receiver: 50 * ms}}}, rxd.LimitReceiver, 0.5},
+		"two senders":                 {evidence{senders: 1, Counters: Counters{Limited: rxd.Limited{Credit: 100 * ms}}}, rxd.LimitCredit, 0.5},
+		"the sender is not known":     {evidence{senders: -1}, "", 0},
+		"an outage":                   {evidence{outage: 30 * ms, Counters: Counters{Limited: rxd.Limited{Window: 100 * ms}}}, LimitOutage, 0.3},
+		"a brief outage":              {evidence{outage: 15 * ms, Counters: Counters{Limited: rxd.Limited{Window: 25 * ms}}}, LimitSender, 0},
+		"bursts at a bit rate":        {evidence{atBitRate: true, Counters: Counters{Limited: rxd.Limited{Window: 50 * ms}}}, LimitBitRate, 0},
+		"a policer":                   {evidence{datagrams: datagramTotals{passed: 100, received: 50}}, LimitNetwork, 0},
+		"a full socket":               {evidence{datagrams: datagramTotals{passed: 100, received: 50, socketDrops: 1}}, rxd.LimitReceiver, 0},
+		"light loss":                  {evidence{datagrams: datagramTotals{passed: 100, received: 98}}, LimitSender, 0},
+		"a queue":                     {evidence{datagrams: datagramTotals{windowFull: 90 * ms, roundTrips: 10, inQueues: 8}}, LimitNetwork, 0.9},
+		"a slow reader":               {evidence{datagrams: datagramTotals{windowFull: 90 * ms, roundTrips: 10, inServer: 8}}, rxd.LimitReceiver, 0.9},
+		"a long path":                 {evidence{datagrams: datagramTotals{windowFull: 90 * ms, roundTrips: 100, inQueues: 1}}, LimitRoundTrip, 0.9},
+		"one datagram":                {evidence{datagrams: datagramTotals{passed: 1, received: 1, windowFull: 90 * ms, roundTrips: 10, inServer: 8}}, "", 0},
+		"one of two lost":             {evidence{datagrams: datagramTotals{passed: 2, received: 1}}, "", 0},
+		"a few packets":               {evidence{Counters: Counters{Sent: 3}}, "", 0},
+		"a moment":                    {evidence{elapsed: ms, Counters: Counters{Limited: rxd.Limited{Receiver: ms}}}, "", 0},
+		"a few packets and an outage": {evidence{outage: 30 * ms, Counters: Counters{Sent: 3}}, LimitOutage, 0.3},
+		"an old server":               {evidence{datagrams: datagramTotals{windowFull: 90 * ms}}, LimitRoundTrip, 0.9},
 	} {
-		c.elapsed, c.heard = 100, true
+		c.elapsed, c.Sent, c.heard = cmp.Or(c.elapsed, 100*ms), cmp.Or(c.Sent, 100), true
 		c.senders++ // the table gives those beyond the usual one
 		if got := cmp.Or(c.limit(), new(Limit)); got.By != c.want || got.Share != c.share {
 			t.Errorf("%s: got %q %v, want %q %v", name, got.By, got.Share, c.want, c.share)
@@ -39,7 +46,6 @@ func TestLimit(t *testing.T) {
 }
 
 func TestOutageClock(t *testing.T) {
-	const ms = time.Millisecond
 	for name, c := range map[string]struct {
 		pause, rtt, tick time.Duration
 		silentTicks      int

@@ -231,6 +231,9 @@ const (
 	// minLimitShare is the part of the time, or of the datagrams, below which a
 	// limit explains nothing.
 	minLimitShare = 0.2
+	// A span needs both of these to show a rate's cause. Fewer packets never fill
+	// a path, and in less time one turn of a scheduler outweighs the rest.
+	minLimitPackets, minLimitTime = 32, 10 * time.Millisecond
 	// bitRateReached is the part of a BitRate that counts as reaching it.
 	bitRateReached = 0.9
 )
@@ -260,12 +263,13 @@ type evidence struct {
 // limit returns what set the rate. A wrong cause is worse than none, so it
 // returns nil if the evidence shows none.
 func (e evidence) limit() *Limit {
+	packets := cmp.Or(e.datagrams.passed, e.Sent) // Among datagrams, Sent counts the queries too.
 	switch outage := shareOf(e.outage, e.elapsed); {
 	case outage >= minLimitShare:
 		return limitOf(LimitOutage, outage)
 	case e.atBitRate:
 		return limitOf(LimitBitRate, 0)
-	case e.senders == 0 || !e.heard:
+	case e.senders == 0 || !e.heard || packets < minLimitPackets || e.elapsed < minLimitTime:
 		return nil
 	case e.datagrams.lostShare() >= minLimitShare:
 		return limitOf(e.datagrams.lostTo(), 0)
