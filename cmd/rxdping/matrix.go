@@ -91,7 +91,7 @@ func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
 			if from == to {
 				cell.State = linkToSelf
 			} else if l != nil {
-				cell.State = m.grade(l)
+				cell.State = m.grade(l, hosts[to].Links[from])
 			}
 			m.count[cell.State]++
 			row.Links = append(row.Links, cell)
@@ -123,10 +123,12 @@ func typical[T int | diag.Micros](hosts []diag.MeshHost, figureOf func(*diag.Mes
 	return figures[(len(figures)-1)/2]
 }
 
-func (m *matrix) grade(l *diag.MeshLink) linkState {
+// grade judges a link, given the opposite one if that was tested.
+func (m *matrix) grade(l, back *diag.MeshLink) linkState {
 	// A write also has a bound that owes nothing to other links. A slow link holds up
 	// the acks of the opposite one, and in a mesh of two hosts there is no third.
 	byOthers, byItself := max(slowFactor*m.write, m.write+slowWriteMargin), max(1000*millisecond, 100*l.Median)
+	heldUp := back != nil && (back.Unfinished || back.Write > slowFactor*l.Write)
 	switch {
 	case l.Error != "" || l.Received == 0:
 		return linkDown
@@ -134,7 +136,7 @@ func (m *matrix) grade(l *diag.MeshLink) linkState {
 		return linkLossy
 	case l.MaxPayload > 0 && l.MaxPayload < max(m.payload-smallMargin, wire.BaseMTU):
 		return linkSmallMTU
-	case m.slow(l.Median) || l.Unfinished || l.Write > min(byOthers, byItself):
+	case m.slow(l.Median) || l.Unfinished || l.Write > min(byOthers, byItself) && !heldUp:
 		return linkSlow
 	}
 	return linkGood
@@ -179,10 +181,22 @@ func (m *matrix) blame() {
 			}
 		}
 	}
-	slices.SortStableFunc(m.badLinks, func(a, b meshCell) int { return byState(b, a) })
+	slices.SortStableFunc(m.badLinks, func(a, b meshCell) int { return byHarm(b, a) })
 }
 
-func byState(a, b meshCell) int { return cmp.Compare(a.State, b.State) }
+// byHarm orders links by their state, and then by the figure that is at fault.
+func byHarm(a, b meshCell) int {
+	switch {
+	case a.State != b.State:
+	case a.State == linkSlow:
+		return cmp.Compare(a.Write+a.Median, b.Write+b.Median)
+	case a.State == linkSmallMTU:
+		return cmp.Compare(b.MaxPayload, a.MaxPayload)
+	case a.State == linkLossy:
+		return cmp.Compare(a.Loss, b.Loss)
+	}
+	return cmp.Compare(a.State, b.State)
+}
 
 const (
 	// Up to maxFigureHosts, a matrix has room for a figure in each cell.
@@ -255,7 +269,7 @@ func (p *printer) printGrid(m *matrix, width, numberEvery int, cell func(meshCel
 	for from, row := range m.rows {
 		line := fmt.Sprintf("%*d %s ", digits, from+1, labels[from])
 		for neighbours := range slices.Chunk(row.Links, perCell) {
-			text, state := cell(slices.MaxFunc(neighbours, byState))
+			text, state := cell(slices.MaxFunc(neighbours, byHarm))
 			line += p.paint(stateStyles[state], fmt.Sprintf("%-*s", width, text))
 		}
 		p.printf("%s\n", strings.TrimRight(line, " "))
@@ -309,7 +323,7 @@ func (m *matrix) describeHost(host int) string {
 	case failure != "":
 		return text + failure
 	}
-	worst := slices.MaxFunc(slices.Concat(badOut, badIn), byState)
+	worst := slices.MaxFunc(slices.Concat(badOut, badIn), byHarm)
 	return text + fmt.Sprintf("bad links: %d from it and %d to it, such as %s", len(badOut), len(badIn), m.describeLink(worst))
 }
 

@@ -108,6 +108,21 @@ func TestMeshFindings(t *testing.T) {
 	}
 }
 
+func TestASlowWayInIsBlamedAlone(t *testing.T) {
+	m := fakeMatrix(5, func(from, to int, l *diag.MeshLink) {
+		switch {
+		case to == 3:
+			l.Write = diag.Micros(90+from) * millisecond
+		case from == 3: // Its acks wait behind the writes to it.
+			l.Write = 20 * millisecond
+		}
+	})
+	want := "0 from it and 4 to it, such as " + m.describeName(4) + " to " + m.describeName(3)
+	if got := m.describeHost(3); !slices.Equal(m.badHosts, []int{3}) || !strings.Contains(got, want) {
+		t.Errorf("the bad hosts are %v: %s", m.badHosts, got)
+	}
+}
+
 func TestAOneWayBlockIsDescribed(t *testing.T) {
 	m := fakeMatrix(2, func(from, _ int, l *diag.MeshLink) {
 		*l = diag.MeshLink{Error: "no answer", Arrived: from == 0}
