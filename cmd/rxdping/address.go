@@ -42,6 +42,9 @@ func parseAddress(s string) (a address, err error) {
 	if !a.ip.IsValid() {
 		a.name = host
 	}
+	if addressRange.MatchString(a.name) && strings.Contains(a.name, "-") {
+		return address{}, errors.New("write a range of addresses as 192.0.2.[1-4], in a hosts file")
+	}
 	if err != nil || !isHostName(a.name) {
 		return address{}, errors.New(addressExample)
 	}
@@ -62,7 +65,10 @@ func parseHost(s string) (address, error) {
 	return a, err
 }
 
-var hostNameForm = regexp.MustCompile(`^\w[\w.-]*$`)
+var (
+	hostNameForm = regexp.MustCompile(`^\w[\w.-]*$`)
+	addressRange = regexp.MustCompile(`^[\d-]+(\.[\d-]+){3,}$`)
+)
 
 // isHostName rules out what cannot be a name, such as 10.0.0.256, so that nobody
 // waits for the resolver to say so.

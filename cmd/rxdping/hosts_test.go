@@ -76,6 +76,11 @@ func TestHostsFiles(t *testing.T) {
 		"10.0.0.1 99999\n":                     "port",
 		"10.0.0.1:1 2\n":                       "line 1",
 		"10.0.0.1 a 7001\nb\n":                 "not clear",
+		"10.0.0.1 a b\n10.0.0.3\n":             "not clear",
+		"a port=7001\n":                        "port= may say",
+		"a\nb Host = c\n":                      "Host= may say",
+		"10.0.0.1-4\n":                         "192.0.2.[1-4]",
+		"10.0.0.1-10.0.0.4:7001\n":             "192.0.2.[1-4]",
 		"10.0.0.1 a b\n":                       "not clear",
 		"10.0.0.1,a\n10.0.0.2,b\n":             "not clear",
 		"Host a\n HostName 10.0.0.1\n":         "ssh",
@@ -103,6 +108,7 @@ func TestHostsFiles(t *testing.T) {
 
 func TestHostRanges(t *testing.T) {
 	for file, want := range map[string]string{
+		"node\nnode1\n10-0-0-1":     "node node1 10-0-0-1",
 		"node[08-10]":               "node08 node09 node10",
 		"[gpu]\nnode[1:2].lab":      "node1.lab node2.lab",
 		"n[9-10,12],m 7001":         "n9 n10 n12 m:7001",

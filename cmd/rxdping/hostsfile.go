@@ -48,7 +48,13 @@ var (
 
 func parseHosts(file []string) (hosts []string, err error) {
 	lines := hostsLines(file)
-	read := func(text string) ([]string, error) { return hostsInLine(text, len(lines) == 1) }
+	named := 0 // lines as in /etc/hosts
+	for _, line := range lines {
+		if namedAddress(wordsOf(file[line])) {
+			named++
+		}
+	}
+	read := func(text string) ([]string, error) { return hostsInLine(text, len(lines) == 1, named > 1) }
 	if len(lines) > 0 {
 		if table, ok := parseHeadings(file[lines[0]]); ok {
 			lines = lines[1:]
@@ -94,13 +100,22 @@ func wordsOf(text string) []string {
 	return word.FindAllString(text, -1)
 }
 
-// hostsInLine reads a line that is no row of a table.
-func hostsInLine(text string, onlyLine bool) (hosts []string, err error) {
+// namedAddress reports whether the words are an address and then names, which have no port.
+func namedAddress(words []string) bool {
+	return len(words) > 1 && isAddress(words[0]) && !slices.ContainsFunc(words[1:], func(name string) bool { return !isHostName(name) })
+}
+
+// hostsInLine reads a line that is no row of a table. Several names after an
+// address could be further hosts, unless other lines show that the file is an /etc/hosts.
+func hostsInLine(text string, onlyLine, etcHosts bool) (hosts []string, err error) {
 	text, _, _ = strings.Cut(text, "#")
 	words := wordsOf(setting.ReplaceAllString(text, " "))
 	for _, s := range setting.FindAllStringSubmatch(text, -1) {
-		if len(words) == 1 && (s[1] == "ansible_host" || s[1] == "ansible_ssh_host") {
+		switch name := withoutSpacing.Replace(strings.ToLower(s[1])); {
+		case len(words) == 1 && (name == "ansiblehost" || name == "ansiblesshhost"):
 			words = wordsOf(s[2])
+		case name == "port" || slices.Contains(hostHeadings, name):
+			return nil, fmt.Errorf("%s= may say what to test, or be meant for another program: leave it out, and write HOST or HOST:PORT", s[1])
 		}
 	}
 	for i, w := range words {
@@ -118,13 +133,12 @@ func hostsInLine(text string, onlyLine bool) (hosts []string, err error) {
 	if len(hosts) < 2 || !slices.ContainsFunc(hosts, func(host string) bool { return !isAddress(host) }) {
 		return hosts, nil
 	}
-	// As in /etc/hosts, blanks alone divide an address from its names, and these have no port.
-	named := isAddress(hosts[0]) && !strings.ContainsAny(text, ",;|") &&
-		!slices.ContainsFunc(hosts[1:], func(name string) bool { return !isHostName(name) })
+	// As in /etc/hosts, blanks alone divide an address from its names.
+	named := namedAddress(hosts) && !strings.ContainsAny(text, ",;|")
 	switch {
 	case named && ownNames.MatchString(text):
 		return nil, nil
-	case named && (!onlyLine || len(hosts) == 2):
+	case named && (etcHosts || len(hosts) == 2):
 		return hosts[:1], nil
 	case !named && onlyLine:
 		return hosts, nil
@@ -193,6 +207,9 @@ var withoutSpacing = strings.NewReplacer(" ", "", "_", "", "-", "")
 
 // parseHeadings takes a line for headings if it has a known one, and neither an address nor a setting.
 func parseHeadings(text string) (t hostsTable, ok bool) {
+	if strings.Trim(text, ` "`+delimiters) == "node" { // Machines are called that, and a spreadsheet would have "Node".
+		return t, false
+	}
 	if strings.HasPrefix(text, "NAME  ") {
 		t.wide = true
 	} else if i := strings.IndexAny(text, delimiters); i >= 0 {
