@@ -115,7 +115,7 @@ func (a *Analyzer) Add(p *decode.Packet) {
 func (a *Analyzer) addFirstSighting(s *side, p *decode.Packet) {
 	s.flow.untimed = s.flow.untimed || p.Untimed
 	s.flow.end = max(s.flow.end, p.Elapsed)
-	s.place = p.Place
+	s.place, s.port = p.Place, p.Src.Port()
 	s.Packets++
 	s.WireBytes += uint64(p.Len)
 	switch {

@@ -284,6 +284,15 @@ func TestNativeFindings(t *testing.T) {
 		"reordered before the point": {func(s talk) {
 			lossy(s, func() bool { s.message(1); slices.Reverse(s.Datagrams[len(s.Datagrams)-2:]); return true })
 		}, Reordering, "10 of"},
+		"overtaken at another port": {func(s talk) {
+			lossy(s, func() bool {
+				s.message(1)
+				last := s.Datagrams[len(s.Datagrams)-2:]
+				slices.Reverse(last)
+				last[0].Src = netip.AddrPortFrom(s.A.Addr.Addr(), 999)
+				return true
+			})
+		}, "", ""},
 		"reordered past it": {func(s talk) {
 			lossy(s, func() bool { s.message(1); s.B.Send(dt.Ack(s.A.Next-1, s.A.Next)); return true })
 		}, Reordering, "10 of"},
@@ -296,6 +305,8 @@ func TestEncryptedFindingsWithoutKeys(t *testing.T) {
 		"restart":     {func(s talk) { s.message(1); s.reset(); s.A.Handshake(s.A.Session, 0, 0) }, Restarted, "10.0.0.2:2"},
 		"stale reset": {func(s talk) { s.reset(); s.A.Handshake(s.A.Session, s.A.Session, 0); s.exchange(1) }, "", ""},
 		"death":       {func(s talk) { s.retry(6, s.resend) }, StoppedAnswering, ""},
+		"pause":       {func(s talk) { s.message(100); s.retry(4, func() { s.A.Send(dt.Ping) }); s.B.AckAll() }, Silence, "answered nothing for 400 ms"},
+		"keep-alives": {func(s talk) { s.retry(6, s.pingAlone) }, "", ""},
 		"gaps":        {func(s talk) { s.A.Next += 5; s.exchange(1) }, Loss, "or the capture missed them"},
 	})
 }

@@ -22,7 +22,9 @@ type bounce struct {
 func (s *side) bounced(p *decode.Packet) {
 	e := p.ICMP
 	// A last ack or Goodbye often finds that its peer has exited, which is no fault.
-	if e.Problem == pcap.PortUnreachable && s.wait.count == 0 {
+	// Nor is it one if a late answer finds that the peer has left a spare port.
+	spare := p.Dst.Addr() == s.To.Addr.Addr() && p.Dst != s.To.Addr && p.Dst.Port() != s.peer.port
+	if e.Problem == pcap.PortUnreachable && (s.wait.count == 0 || spare) {
 		return
 	}
 	i := slices.IndexFunc(s.bounces, func(b bounce) bool { return b.Problem == e.Problem })

@@ -102,6 +102,27 @@ func TestClosedPortAfterTheLastWordIsNoFault(t *testing.T) {
 	}
 }
 
+func TestAClosedSparePortIsAFaultOnlyWhileInUse(t *testing.T) {
+	for _, left := range []bool{false, true} {
+		s := newTalk()
+		s.A.Open(false)
+		s.exchange(5)
+		own, spare := s.B.Addr, netip.AddrPortFrom(s.B.Addr.Addr(), 999)
+		s.B.Addr = spare
+		s.B.AckAll()
+		if left {
+			s.B.Addr = own
+			s.B.AckAll()
+		}
+		s.B.Addr = spare
+		s.message(1)
+		n := len(s.Datagrams)
+		if got := findingsText(analyzeFiles(t, bounceEach(s.Datagrams, n-1, n, s.closedPort))); strings.Contains(got, "port 999 is closed") == left {
+			t.Errorf("the peer has left the port: %v; got %q", left, got)
+		}
+	}
+}
+
 func TestLateListenerIsNotCalledPaused(t *testing.T) {
 	s := newTalk()
 	s.retry(5, func() { s.A.Hello(0) })

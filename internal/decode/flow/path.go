@@ -63,6 +63,7 @@ type path struct {
 	distinct    uint64  // numbers seen
 	missed      uint64  // numbers acknowledged but not seen
 	orders      []order // at the latest points
+	overall     order   // in the whole capture
 
 	// The acks have a running count of ECN marks. If the capture began after the
 	// path did, the first ack shows only how many came before.
@@ -75,7 +76,7 @@ func (h *path) arrive(p *decode.Packet, number, count uint64) (fresh, late bool)
 	s, lateHere := h.side, h.isLate(p, number)
 	late = lateHere
 	if !s.flow.copied { // Then the points are parallel links, and the order in the whole capture counts.
-		late = number < h.seen.end()
+		late = h.overall.pass(p, number)
 	}
 	fresh = h.seen.add(number, number+count, s.limit.ranges) > 0
 	if !fresh && !lateHere && p.Wire == decode.Native {

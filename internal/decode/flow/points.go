@@ -43,22 +43,32 @@ func (a *Analyzer) addCopy(s *side, p *decode.Packet) {
 type order struct {
 	point pcap.Point
 	next  uint64
+	ports [2]uint16 // of the packet before that one
 }
 
-// isLate notes the number of a packet, and reports whether one as high had passed at its point.
+// pass notes the number of a packet, and reports whether one as high had passed between the
+// same ports. Other ports mean another route and another socket, which keep no order with these.
+func (o *order) pass(p *decode.Packet, number uint64) (late bool) {
+	ports := [2]uint16{p.Src.Port(), p.Dst.Port()}
+	if number >= o.next {
+		o.next, o.ports = number+1, ports
+		return false
+	}
+	return ports == o.ports
+}
+
+// isLate is like pass, at the packet's own point.
 func (h *path) isLate(p *decode.Packet, number uint64) bool {
 	for i := range h.orders {
 		if at := &h.orders[i]; at.point == p.Place.Point {
-			late := number < at.next
-			at.next = max(at.next, number+1)
-			return late
+			return at.pass(p, number)
 		}
 	}
 	if len(h.orders) == 2*maxStations {
 		h.orders = slices.Delete(h.orders, 0, 1)
 	}
-	h.orders = append(h.orders, order{p.Place.Point, number + 1})
-	return false
+	h.orders = append(h.orders, order{point: p.Place.Point})
+	return h.orders[len(h.orders)-1].pass(p, number)
 }
 
 // A timing has round trips.

@@ -20,6 +20,8 @@ const (
 	freshSession = 2 * time.Second
 	// A packet with hidden contents that is this small is most likely an ack.
 	ackSize = wire.HeaderLen + wire.TagLen + 24
+	// An encrypted one with a single byte is a ping, with which a sender probes a silent peer.
+	pingSize = wire.HeaderLen + wire.TagLen + 1
 )
 
 // An origin is what a handshake tells of a stream, which exists only if Data follows.
@@ -212,7 +214,7 @@ func (a *Analyzer) data(st *stream, p *decode.Packet) {
 			st.partner.giveUp(now)
 		}
 	case n.Number < h.acked.end(): // a later packet has been answered already
-	case has.WantsAck() && !n.Probe(), n.Opaque && p.Len > ackSize:
+	case has.WantsAck() && !n.Probe(), n.Opaque && p.Len > ackSize, n.Opaque && n.Sealed && p.Len == pingSize:
 		s.ask(now)
 	}
 

@@ -27,6 +27,7 @@ type side struct {
 	acksRead, acksHidden uint64     // the peer's packets that have an ack, and those that may hide one
 	strays               uint64     // copies that came too long after the packet to be recognised as such
 	place                pcap.Place // of its latest packet
+	port                 uint16     // from which that came
 	stations             []*station
 	bounces              []bounce
 	sizes                sizes
