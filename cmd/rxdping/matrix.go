@@ -84,6 +84,14 @@ func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
 		write:     typical(hosts, func(l *diag.MeshLink) diag.Micros { return l.Write }),
 		payload:   -typical(hosts, func(l *diag.MeshLink) int { return -l.MaxPayload }),
 	}
+	in, out := make([]diag.Micros, len(hosts)), make([]diag.Micros, len(hosts)) // each host's fastest writes
+	for from, h := range hosts {
+		for to, l := range h.Links {
+			if l != nil && l.Write > 0 {
+				out[from], in[to] = min(cmp.Or(out[from], l.Write), l.Write), min(cmp.Or(in[to], l.Write), l.Write)
+			}
+		}
+	}
 	for from, h := range hosts {
 		row := meshRow{hostRow: hostRow{names[from], h.Addr, h.Version, diag.ErrorText(h.Err), h.Silent}}
 		for to, l := range h.Links {
@@ -91,7 +99,7 @@ func newMatrix(names []string, hosts []diag.MeshHost) *matrix {
 			if from == to {
 				cell.State = linkToSelf
 			} else if l != nil {
-				cell.State = m.grade(l, hosts[to].Links[from])
+				cell.State = m.grade(l, in[from] > slowWrite(max(out[from], in[to])))
 			}
 			m.count[cell.State]++
 			row.Links = append(row.Links, cell)
@@ -123,12 +131,14 @@ func typical[T int | diag.Micros](hosts []diag.MeshHost, figureOf func(*diag.Mes
 	return figures[(len(figures)-1)/2]
 }
 
-// grade judges a link, given the opposite one if that was tested.
-func (m *matrix) grade(l, back *diag.MeshLink) linkState {
-	// A write also has a bound that owes nothing to other links. A slow link holds up
-	// the acks of the opposite one, and in a mesh of two hosts there is no third.
-	byOthers, byItself := max(slowFactor*m.write, m.write+slowWriteMargin), max(1000*millisecond, 100*l.Median)
-	heldUp := back != nil && (back.Unfinished || back.Write > slowFactor*l.Write)
+// slowWrite returns the time beyond which a write is slow, compared with another.
+func slowWrite(other diag.Micros) diag.Micros { return max(slowFactor*other, other+slowWriteMargin) }
+
+// grade judges a link. HeldUp says that the way into its sender is much the slowest
+// part. The acks then queue behind others' writes, so the link's own write tells nothing.
+func (m *matrix) grade(l *diag.MeshLink, heldUp bool) linkState {
+	// A write also has a bound that owes nothing to other links, which may all be slow.
+	most := min(slowWrite(m.write), max(1000*millisecond, 100*l.Median))
 	switch {
 	case l.Error != "" || l.Received == 0:
 		return linkDown
@@ -136,7 +146,7 @@ func (m *matrix) grade(l, back *diag.MeshLink) linkState {
 		return linkLossy
 	case l.MaxPayload > 0 && l.MaxPayload < max(m.payload-smallMargin, wire.BaseMTU):
 		return linkSmallMTU
-	case m.slow(l.Median) || l.Unfinished || l.Write > min(byOthers, byItself) && !heldUp:
+	case m.slow(l.Median) || !heldUp && (l.Unfinished || l.Write > most):
 		return linkSlow
 	}
 	return linkGood

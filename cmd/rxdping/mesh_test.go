@@ -114,7 +114,7 @@ func TestASlowWayInIsBlamedAlone(t *testing.T) {
 		case to == 3:
 			l.Write = diag.Micros(90+from) * millisecond
 		case from == 3: // Its acks wait behind the writes to it.
-			l.Write = 20 * millisecond
+			l.Write, l.Unfinished = diag.Micros(200-45*to)*millisecond, to == 0
 		}
 	})
 	want := "0 from it and 4 to it, such as " + m.describeName(4) + " to " + m.describeName(3)
