@@ -94,7 +94,7 @@ func (t *Tap) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 	info := inner.Info()
 	l := &tapLink{
 		Link: inner, tap: t, source: &source{info.Name + " " + info.LocalAddr.String()},
-		bound: info.LocalAddr, rails: info.Rails, learned: container.Recent[netip.Addr, netip.Addr]{Limit: maxLearned},
+		info: info, learned: container.Recent[netip.Addr, netip.Addr]{Limit: maxLearned},
 	}
 	if m, ok := inner.(udpx.Multicaster); ok {
 		return struct {
@@ -181,8 +181,7 @@ type tapLink struct {
 	udpx.Link
 	tap    *Tap
 	source *source
-	bound  netip.AddrPort
-	rails  []netip.AddrPort
+	info   udpx.LinkInfo
 
 	// learned has the address at which each peer last reached a link that is
 	// bound to a wildcard.
@@ -207,7 +206,7 @@ func (l *tapLink) Recv(pkts []udpx.Packet) (int, error) {
 	now := time.Now()
 	for i := range pkts[:n] {
 		p := &pkts[i]
-		if r := &p.Route; !specified(l.bound.Addr()) && specified(r.Local) && !r.Local.IsMulticast() {
+		if r := &p.Route; !specified(l.info.LocalAddr.Addr()) && specified(r.Local) && !r.Local.IsMulticast() {
 			l.learned.Put(r.Peer.Addr(), r.Local)
 		}
 		l.tap.record(train{link: l.source, time: now, src: p.Route.Peer, dst: l.local(&p.Route), segment: p.Segment, ecn: p.ECN}, p.Data)
@@ -239,9 +238,9 @@ func specified(a netip.Addr) bool { return a.IsValid() && !a.IsUnspecified() }
 // local returns our end of r. Where the system chooses the address, that is
 // the unspecified one until the peer has answered.
 func (l *tapLink) local(r *udpx.Route) netip.AddrPort {
-	bound, peer := l.bound, r.Peer.Addr()
-	if int(r.Rail) < len(l.rails) {
-		bound = l.rails[r.Rail]
+	bound, peer := l.info.LocalAddr, r.Peer.Addr()
+	if int(r.Rail) < len(l.info.Rails) {
+		bound = l.info.Rails[r.Rail]
 	}
 	ip := r.Local
 	if !specified(ip) {

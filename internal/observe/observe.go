@@ -26,33 +26,38 @@ var (
 )
 
 // Add adds each number in some statistics to the same one in a sum, which shares no memory with them.
-func Add[T any](sum *T, more T) { add(reflect.ValueOf(sum).Elem(), reflect.ValueOf(more)) }
+func Add[T any](sum *T, more T) { AddTimes(sum, 1, more) }
 
-func add(sum, more reflect.Value) {
+// AddTimes is like Add, k times over. Unsigned arithmetic wraps, so a k of -1 subtracts.
+func AddTimes[T any](sum *T, k int, more T) {
+	add(reflect.ValueOf(sum).Elem(), k, reflect.ValueOf(more))
+}
+
+func add(sum reflect.Value, k int, more reflect.Value) {
 	switch sum.Kind() {
 	case reflect.Int, reflect.Int64:
-		sum.SetInt(sum.Int() + more.Int())
+		sum.SetInt(sum.Int() + int64(k)*more.Int())
 	case reflect.Uint64:
-		sum.SetUint(sum.Uint() + more.Uint())
+		sum.SetUint(sum.Uint() + uint64(k)*more.Uint())
 	case reflect.Float64:
-		sum.SetFloat(sum.Float() + more.Float())
+		sum.SetFloat(sum.Float() + float64(k)*more.Float())
 	case reflect.Struct:
 		for i := range sum.NumField() {
-			add(sum.Field(i), more.Field(i))
+			add(sum.Field(i), k, more.Field(i))
 		}
 	case reflect.Array, reflect.Slice:
 		for i := range more.Len() {
 			if i == sum.Len() {
 				sum.Set(reflect.Append(sum, reflect.Zero(sum.Type().Elem())))
 			}
-			add(sum.Index(i), more.Index(i))
+			add(sum.Index(i), k, more.Index(i))
 		}
 	case reflect.Map:
 		for key, n := range more.Interface().(map[string]uint64) {
 			if sum.IsNil() {
 				sum.Set(reflect.MakeMap(sum.Type()))
 			}
-			sum.Interface().(map[string]uint64)[key] += n
+			sum.Interface().(map[string]uint64)[key] += uint64(k) * n
 		}
 	}
 }

@@ -7,9 +7,6 @@ import (
 	"github.com/google/gopacket/layers"
 )
 
-// maxSteps allows for a mirror of a tunnel in a tunnel, and an ICMP error in that.
-const maxSteps = 48
-
 // A walk takes the headers off a frame one at a time, and fills in a Datagram.
 type walk struct {
 	r      *Reader
@@ -29,12 +26,8 @@ type step func(*walk) step
 // run reports whether a frame holds a datagram, and otherwise counts what it does hold.
 func (w *walk) run(fr *frame) bool {
 	cut := w.length > len(w.data)
-	next := w.link(fr)
-	for i := 0; next != nil && !w.short; i++ {
+	for next := w.link(fr); next != nil && !w.short; {
 		next = next(w)
-		if i == maxSteps {
-			next = w.skip("tunnels nested too deeply")
-		}
 	}
 	switch {
 	case w.short && cut:

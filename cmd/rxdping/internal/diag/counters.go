@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/decode"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -47,15 +48,10 @@ type Counts struct {
 	Corrupt  uint64 `json:"corrupt"`
 }
 
-// plus returns c + sign*d. Unsigned arithmetic wraps, so a sign of -1 subtracts.
-// The other methods of this name do the same.
-func (c Counts) plus(sign int, d Counts) Counts {
-	k := uint64(sign)
-	return Counts{c.Sent + k*d.Sent, c.Received + k*d.Received, c.Corrupt + k*d.Corrupt}
-}
-
 // Add adds d to c.
-func (c *Counts) Add(d Counts) { *c = c.plus(1, d) }
+func (c *Counts) Add(d Counts) {
+	*c = Counts{c.Sent + d.Sent, c.Received + d.Received, c.Corrupt + d.Corrupt}
+}
 
 // Trouble is what reliability hides.
 type Trouble struct {
@@ -88,28 +84,13 @@ func (l *loop) countersOf(s rxd.Stats) Counters {
 	}
 }
 
-// plus keeps c's link, and takes nil for zero.
+// plus returns c + sign*d, as the other methods of this name do. It keeps c's link, and takes nil for zero.
 func (c Counters) plus(sign int, d *Counters) Counters {
-	k, t := uint64(sign), time.Duration(sign)
-	d = cmp.Or(d, new(Counters))
-	c.Packets += k * d.Packets
-	c.Sent += k * d.Sent
-	c.ECNMarks += k * d.ECNMarks
-	c.Retransmits += k * d.Retransmits
-	c.Needless += k * d.Needless
-	c.SocketDrops += k * d.SocketDrops
-	c.Limited.Window += t * d.Limited.Window
-	c.Limited.Credit += t * d.Limited.Credit
-	c.Limited.Receiver += t * d.Limited.Receiver
-	c.Limited.Socket += t * d.Limited.Socket
-	drops := make(map[string]uint64)
-	maps.Copy(drops, c.Drops)
-	for reason, n := range d.Drops {
-		drops[reason] += k * n
-	}
-	maps.DeleteFunc(drops, func(_ string, n uint64) bool { return n == 0 })
-	c.Drops = drops
-	return c
+	sum := Counters{Link: c.Link, Trouble: Trouble{Drops: make(map[string]uint64)}}
+	observe.Add(&sum, c)
+	observe.AddTimes(&sum, sign, *cmp.Or(d, new(Counters)))
+	maps.DeleteFunc(sum.Drops, func(_ string, n uint64) bool { return n == 0 })
+	return sum
 }
 
 // A Report is what a client knows of both ends since it opened.

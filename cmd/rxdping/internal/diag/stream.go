@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/rxd"
 	"github.com/udpfab/udpfab/udpx"
 )
@@ -80,11 +81,12 @@ type progress struct {
 }
 
 func (p progress) plus(sign int, q progress) progress {
-	p.out, p.in = p.out.plus(sign, q.out), p.in.plus(sign, q.in)
+	observe.AddTimes(&p.out, sign, q.out)
+	observe.AddTimes(&p.in, sign, q.in)
+	observe.AddTimes(&p.datagrams, sign, q.datagrams)
 	p.outAt, p.inAt = later(p.outAt, q.outAt), later(p.inAt, q.inAt)
 	p.outage = max(0, p.outage+time.Duration(sign)*q.outage)
 	p.rtt = p.rtt.plus(sign, q.rtt)
-	p.datagrams = p.datagrams.plus(sign, q.datagrams)
 	p.client = p.client.plus(sign, &q.client)
 	return p
 }
@@ -178,7 +180,8 @@ func (s *stream) span(from, now time.Time, p progress, server *Counters) Span {
 	elapsed, flows := now.Sub(from), len(s.flows)
 	outTook, inTook := max(0, p.outAt.Sub(from)), max(0, p.inAt.Sub(from))
 	took, outage := cmp.Or(max(outTook, inTook), elapsed), min(p.outage/time.Duration(flows), elapsed)
-	counts := p.out.plus(1, p.in)
+	counts := p.out
+	counts.Add(p.in)
 	span := Span{
 		Size: s.Size, Mode: s.Mode, DataFrom: s.DataFrom(), Window: s.Window, Flows: flows, BitRate: s.BitRate,
 		From: InSeconds(from.Sub(s.start)), To: InSeconds(from.Sub(s.start) + took),
@@ -263,7 +266,7 @@ type evidence struct {
 // limit returns what set the rate. A wrong cause is worse than none, so it
 // returns nil if the evidence shows none.
 func (e evidence) limit() *Limit {
-	packets := cmp.Or(e.datagrams.passed, e.Sent) // Among datagrams, Sent counts the queries too.
+	packets := cmp.Or(e.datagrams.Passed, e.Sent) // Among datagrams, Sent counts the queries too.
 	switch outage := shareOf(e.outage, e.elapsed); {
 	case outage >= minLimitShare:
 		return limitOf(LimitOutage, outage)
@@ -284,7 +287,7 @@ func (e evidence) limit() *Limit {
 	}{
 		{rxd.LimitWindow, e.Limited.Window}, {rxd.LimitCredit, e.Limited.Credit},
 		{rxd.LimitReceiver, e.Limited.Receiver}, {rxd.LimitSocket, e.Limited.Socket},
-		{e.datagrams.waitedFor(), e.datagrams.windowFull},
+		{e.datagrams.waitedFor(), e.datagrams.WindowFull},
 	} {
 		if s := shareOf(held.time/senders-e.outage, e.elapsed); s >= minLimitShare && s > share {
 			by, share = held.limit, s
@@ -304,29 +307,21 @@ func shareOf(part, whole time.Duration) float64 { return min(1, float64(part)/fl
 
 // datagramTotals show where a stream of bare datagrams met its bottleneck.
 type datagramTotals struct {
-	passed, received uint64 // datagrams that have left the network, and those that arrived
-	socketDrops      uint64 // at the server
-	windowFull       time.Duration
+	Passed, Received uint64 // datagrams that have left the network, and those that arrived
+	SocketDrops      uint64 // at the server
+	WindowFull       time.Duration
 	// These are sums over the queries for which the server could tell its part.
-	roundTrips, inServer, inQueues time.Duration
-}
-
-func (t datagramTotals) plus(sign int, u datagramTotals) datagramTotals {
-	k, d := uint64(sign), time.Duration(sign)
-	return datagramTotals{
-		t.passed + k*u.passed, t.received + k*u.received, t.socketDrops + k*u.socketDrops,
-		t.windowFull + d*u.windowFull, t.roundTrips + d*u.roundTrips, t.inServer + d*u.inServer, t.inQueues + d*u.inQueues,
-	}
+	RoundTrips, InServer, InQueues time.Duration
 }
 
 func (t datagramTotals) lostShare() float64 {
-	return float64(t.passed-min(t.passed, t.received)) / float64(max(t.passed, 1))
+	return float64(t.Passed-min(t.Passed, t.Received)) / float64(max(t.Passed, 1))
 }
 
 // lostTo returns who dropped the datagrams. The kernel counts a whole train as
 // one drop, so the server's drops cannot be subtracted from the loss.
 func (t datagramTotals) lostTo() rxd.Limit {
-	if t.socketDrops > 0 {
+	if t.SocketDrops > 0 {
 		return rxd.LimitReceiver
 	}
 	return LimitNetwork
@@ -336,9 +331,9 @@ func (t datagramTotals) lostTo() rxd.Limit {
 // waited longest, if that explains a good part of their round trip.
 func (t datagramTotals) waitedFor() rxd.Limit {
 	switch {
-	case shareOf(max(t.inServer, t.inQueues), t.roundTrips) < minLimitShare:
+	case shareOf(max(t.InServer, t.InQueues), t.RoundTrips) < minLimitShare:
 		return LimitRoundTrip
-	case t.inServer > t.inQueues:
+	case t.InServer > t.InQueues:
 		return rxd.LimitReceiver
 	}
 	return LimitNetwork

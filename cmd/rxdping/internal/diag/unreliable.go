@@ -124,10 +124,10 @@ func (r *unreliable) stop() {
 }
 
 func (r *unreliable) ended() *Counters {
-	if !r.answered || r.passed < r.sent {
+	if !r.answered || r.Passed < r.sent {
 		return nil
 	}
-	return &Counters{Link: paddedText(r.status.Link[:]), Trouble: Trouble{SocketDrops: r.socketDrops}}
+	return &Counters{Link: paddedText(r.status.Link[:]), Trouble: Trouble{SocketDrops: r.SocketDrops}}
 }
 
 func (r *unreliable) query() {
@@ -172,7 +172,7 @@ func (r *unreliable) receive(ctx context.Context) error {
 		case !ok || e.Peer != r.peer || h.test != r.test || h.seq > r.sent:
 		case h.kind == kindPong && r.Mode == RoundTrip:
 			r.onReply(h.seq, e.Len == r.Size && (!r.Verify || datagramPattern().matches(h.seq, e.Buf[headerLen:])))
-		case h.kind == kindStatus && h.seq >= r.passed:
+		case h.kind == kindStatus && h.seq >= r.Passed:
 			r.heard(h.seq, e.Buf)
 		}
 	}
@@ -194,7 +194,7 @@ func (r *unreliable) heard(passed uint64, answer []byte) {
 	s.Received, s.Corrupt = max(s.Received, r.status.Received), max(s.Corrupt, r.status.Corrupt)
 	s.SocketDrops = max(s.SocketDrops, r.status.SocketDrops)
 	r.status, r.answered, r.silence = s, true, 0
-	r.passed, r.received, r.socketDrops = passed, s.Received, s.SocketDrops-r.first.SocketDrops
+	r.Passed, r.Received, r.SocketDrops = passed, s.Received, s.SocketDrops-r.first.SocketDrops
 
 	// The round trip splits into the waits in the server and in the network.
 	rtt := now.Sub(r.openedAt) - s.SentAt
@@ -205,11 +205,11 @@ func (r *unreliable) heard(passed uint64, answer []byte) {
 	}
 	oneWay := s.ArrivedAt - s.SentAt
 	r.leastOneWay = min(r.leastOneWay, oneWay)
-	r.roundTrips += rtt
-	r.inServer += s.Waited
+	r.RoundTrips += rtt
+	r.InServer += s.Waited
 	// A queue on the way out lengthens both times. A busy client lengthens only
 	// the round trip, and clocks that drift apart only the one-way time.
-	r.inQueues += min(oneWay-r.leastOneWay, r.rtt-r.leastRTT)
+	r.InQueues += min(oneWay-r.leastOneWay, r.rtt-r.leastRTT)
 }
 
 // turn sends a batch if the window has room, and a query if one is due. Then it
@@ -224,9 +224,9 @@ func (r *unreliable) turn(ctx context.Context) error {
 	now, pause := time.Now(), Forever
 	// The window starts small and doubles each round trip. Otherwise the first
 	// answer on a slow path would come so late as to look like an outage.
-	window := min(uint64(r.Window), firstWindow+r.passed)
+	window := min(uint64(r.Window), firstWindow+r.Passed)
 	perQuery := max(1, window/4)
-	room, due := window-(r.sent-r.passed), r.allowed(now.Sub(r.startedAt))-r.sent
+	room, due := window-(r.sent-r.Passed), r.allowed(now.Sub(r.startedAt))-r.sent
 	if !r.stopped {
 		r.batch = r.batch[:0]
 		for i := range int(min(datagramBatch, perQuery, room, due)) {
@@ -249,7 +249,7 @@ func (r *unreliable) turn(ctx context.Context) error {
 	}
 	err := waitAtMost(ctx, pause, r.receive)
 	if r.stopped || room == 0 && due > 0 { // The sender has waited for answers.
-		r.windowFull += time.Since(now)
+		r.WindowFull += time.Since(now)
 	}
 	return err
 }
@@ -275,5 +275,5 @@ func (r *unreliable) send(time.Time) (uint64, error) {
 func (r *unreliable) finished() bool { return r.Count > 0 && r.sent >= r.Count }
 
 func (r *unreliable) progress() progress {
-	return progress{out: Counts{r.sent, r.received, r.status.Corrupt}, outAt: r.grewAt, datagrams: r.datagramTotals}
+	return progress{out: Counts{r.sent, r.Received, r.status.Corrupt}, outAt: r.grewAt, datagrams: r.datagramTotals}
 }
