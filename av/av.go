@@ -16,7 +16,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 
 	"github.com/udpfab/udpfab/internal/addrtab"
@@ -75,34 +74,14 @@ func (v *Vector) insert(addr netip.AddrPort, name string) (Addr, error) {
 // reaches. A handle keeps its name for life, so once such an endpoint uses the
 // vector, each name of an address has a handle of its own, and so has the bare address.
 func (v *Vector) Resolve(ctx context.Context, hostport string) (Addr, error) {
-	addr, name, err := resolve(ctx, hostport)
-	if err != nil {
+	name, ips, port, err := addrtab.Resolve(ctx, "udp", hostport)
+	switch {
+	case err != nil:
 		return Any, fmt.Errorf("av: resolve %q: %w", hostport, err)
+	case len(ips) == 0:
+		return Any, fmt.Errorf("av: resolve %q: missing host", hostport)
 	}
-	return v.insert(addr, name)
-}
-
-// resolve also returns the host of "host:port", or "" if that is an address.
-func resolve(ctx context.Context, hostport string) (addr netip.AddrPort, name string, err error) {
-	host, service, err := net.SplitHostPort(hostport)
-	if err != nil {
-		return addr, "", err
-	}
-	if host == "" {
-		return addr, "", errors.New("missing host")
-	}
-	port, err := net.DefaultResolver.LookupPort(ctx, "udp", service)
-	if err != nil {
-		return addr, "", err
-	}
-	if ip, err := netip.ParseAddr(host); err == nil {
-		return netip.AddrPortFrom(ip, uint16(port)), "", nil
-	}
-	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if err != nil {
-		return addr, "", err
-	}
-	return netip.AddrPortFrom(addrtab.Choose(ips), uint16(port)), host, nil
+	return v.insert(netip.AddrPortFrom(addrtab.Choose(ips), port), name)
 }
 
 // Lookup returns the address that a stands for.

@@ -59,36 +59,24 @@ func (t *Transport) dial(ctx context.Context, family, addr string) (net.Conn, er
 
 // resolve returns the addresses of "host:port", and the host if that is a name.
 func (t *Transport) resolve(ctx context.Context, family, addr string) (name string, addrs []netip.AddrPort, err error) {
-	host, service, err := net.SplitHostPort(addr)
-	if err != nil {
-		return "", nil, err
-	}
-	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", service)
+	name, ips, port, err := addrtab.Resolve(ctx, "tcp", addr)
 	if err != nil {
 		return "", nil, err
 	}
 	if port == 0 {
 		return "", nil, &net.AddrError{Err: "port 0 names no listener", Addr: addr}
 	}
+	host, _, _ := net.SplitHostPort(addr)
 	own := t.endpoint.LocalAddr().Addr()
-	ip, notAddress := netip.ParseAddr(host)
-	ips := []netip.Addr{ip}
-	switch {
-	case host == "" || ip.IsUnspecified():
-		ips[0] = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	if host == "" || name == "" && ips[0].IsUnspecified() {
+		ips = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}
 		if family == "ip6" || own.Is6() && !own.IsUnspecified() {
 			ips[0] = netip.IPv6Loopback()
-		}
-	case notAddress != nil:
-		name = host
-		ips, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-		if err != nil {
-			return "", nil, err
 		}
 	}
 	anyFamily := own.Is6() && own.IsUnspecified() || len(ips) == 1
 	for _, ip := range ips {
-		to := addrtab.Canonical(netip.AddrPortFrom(ip, uint16(port)))
+		to := addrtab.Canonical(netip.AddrPortFrom(ip, port))
 		is4 := to.Addr().Is4()
 		if (family == "ip" || is4 == (family == "ip4")) && (anyFamily || is4 == own.Is4()) {
 			addrs = append(addrs, to)
