@@ -20,7 +20,6 @@ import (
 	layer "github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -61,7 +60,6 @@ func (l layerEngine) Offload(job, done func()) {
 // An attachment is a session as the layer sees it.
 type attachment struct {
 	*session
-	carrier  *native.Conn // nil for a session with the endpoint itself
 	streams  mux.Set
 	acceptor mux.Acceptor
 	local    netip.Addr // once it has opened
@@ -74,10 +72,9 @@ type attachment struct {
 	calls  int          // that it has carried as a parent
 
 	// These are for a session that we have dialled.
-	dialled      bool
-	key          dialKey
-	settled      chan struct{} // closed once it has opened or failed to; nil if no dial can wait for that
-	failedToOpen error         // for a cause that another try would meet too
+	dialled bool
+	key     dialKey
+	settled chan struct{} // closed once it has opened or failed to; nil if no dial can wait for that
 }
 
 // attach gives a new session its streams, if the endpoint has a layer. It is a member of f, unless that is nil.
@@ -88,8 +85,8 @@ func (s *session) attach(f *family) {
 	}
 	a := &attachment{session: s, family: f, local: s.from.Addr()}
 	s.attachment = a
-	if carrier, ok := s.conn.(*native.Conn); ok {
-		a.carrier, a.local = carrier, carrier.LocalAddr()
+	if s.native != nil { // Otherwise it is a session with the endpoint itself.
+		a.local = s.native.LocalAddr()
 	}
 	a.acceptor = e.set.layer.Attach(a)
 	a.streams.Init(&e.attached.streams, a, a.acceptor)
@@ -106,7 +103,7 @@ func (a *attachment) onDialled(key dialKey) {
 	}
 	a.dialled = true
 	a.key = key
-	if a.carrier != nil && a.e.set.network != nil {
+	if a.native != nil && a.e.set.network != nil {
 		a.settled = make(chan struct{})
 		if a.isMember() || a.hasMoved() {
 			a.abortUnlessOpenSoon()
@@ -119,11 +116,11 @@ func (a *attachment) onOpened() {
 	if a == nil {
 		return
 	}
-	a.local = a.carrier.LocalAddr()
+	a.local = a.native.LocalAddr()
 	switch ours := a.e.set.layer.Service; {
 	case a.isMember():
 		a.family.onOpened(a)
-	case a.carrier.Peer().Service == ours:
+	case a.native.Peer().Service == ours:
 		a.foundFamily()
 	default:
 		a.streams.Fail(&channel.PeerError{
@@ -148,11 +145,8 @@ func (a *attachment) onClosed(cause, err error) {
 	a.stale = errors.Is(cause, channel.ErrSuperseded) || errors.Is(cause, ErrPeerRestarted) || left
 	if !a.opened && a.settled != nil {
 		if a.hasMoved() && !a.isMember() {
-			e.set.moves.goHome(a.key.AddrPort)
+			e.set.moves.byAddr.Delete(a.key.AddrPort) // The next try leaves from our own port.
 			a.stale = true
-		}
-		if !a.stale {
-			a.failedToOpen = err
 		}
 		close(a.settled)
 	}
@@ -175,8 +169,8 @@ func (a *attachment) onClosed(cause, err error) {
 // Activate implements mux.Carrier.
 func (a *attachment) Activate() {
 	a.e.dirty = true
-	if a.carrier != nil { // The loop looks at every session anyway.
-		a.carrier.Activate()
+	if a.native != nil { // The loop looks at every session anyway.
+		a.native.Activate()
 	}
 }
 
@@ -189,13 +183,13 @@ func (a *attachment) Stale() bool               { return a.stale }
 func (a *attachment) Reverify() bool { return a.e.peers.policy.Reverify(a.cert.proof) }
 
 func (a *attachment) Unanswered() time.Duration {
-	if a.carrier == nil {
+	if a.native == nil {
 		return 0
 	}
-	return a.carrier.Unanswered(a.e.engine.Now())
+	return a.native.Unanswered(a.e.engine.Now())
 }
 
-func (a *attachment) IsQuiet() bool { return a.carrier != nil && a.carrier.IsQuiet(a.e.engine.Now()) }
+func (a *attachment) IsQuiet() bool { return a.native != nil && a.native.IsQuiet(a.e.engine.Now()) }
 
 func (a *attachment) Addrs() (local, remote netip.AddrPort) {
 	return netip.AddrPortFrom(cmp.Or(a.local, a.e.local.Addr()), a.e.local.Port()), a.from
@@ -255,8 +249,8 @@ func (set *engineSet) Dial(ctx context.Context, to netip.AddrPort, name string) 
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}
-			if a.failedToOpen != nil {
-				return nil, a.failedToOpen
+			if !a.opened && !a.stale { // Another try would meet the same cause.
+				return nil, a.err
 			}
 		} else if chosen := f.sessionForConnection(ctx); chosen != nil {
 			return chosen, nil

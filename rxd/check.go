@@ -6,10 +6,17 @@ import (
 	"math/bits"
 
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 // maxInject bounds what a full depth of injected operations can hold.
 const maxInject = 8 << 10
+
+// wireLimits are the sizes that each wire can carry, and so what an endpoint accepts, even for its own address.
+var wireLimits = [...]struct{ spans, atomic int }{
+	Native:    {wire.MaxSpans, wire.MaxSmall},
+	Libfabric: {fiwire.MaxTargets, fiwire.MaxAtomic},
+}
 
 var allowedFlags = [...]Flags{
 	OpSend:    More | Silent | Unordered | Inject | DeliveryComplete | HasData | Tagged,
@@ -130,6 +137,23 @@ func (e *Endpoint) check(op *Op) (int, error) {
 		}
 	}
 	return size, e.checkSpans(op, set, size)
+}
+
+// checkForLibfabric refuses, by name, an outbound operation that only the native wire can carry.
+func checkForLibfabric(op *Op, size int) error {
+	switch {
+	case op.Peer.Context() != 0:
+		return fmt.Errorf("the Libfabric wire cannot address a peer's Context: %w", errors.ErrUnsupported)
+	case op.Kind == OpSend && op.Flags&DeliveryComplete != 0:
+		return fmt.Errorf("the Libfabric wire cannot carry DeliveryComplete: %w", errors.ErrUnsupported)
+	case op.Datatype == Complex128:
+		// The usual builds of libfabric lack it, and call a null handler if they get one.
+		return fmt.Errorf("the Libfabric wire cannot carry atomics on Complex128: %w", errors.ErrUnsupported)
+	case op.Kind == OpCompare && size > fiwire.MaxAtomic/2:
+		return fmt.Errorf("%w: the Libfabric wire limits OpCompare to %d bytes, and this has %d",
+			ErrTooLarge, fiwire.MaxAtomic/2, size)
+	}
+	return nil
 }
 
 func checkRecv(op *Op, set fields) error {

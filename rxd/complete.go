@@ -174,7 +174,10 @@ func (o *operation) count(kind Kind, err error) {
 
 // finish lets go of all that o refers to, once its last entry is filled in.
 func (o *operation) finish() {
-	o.e.operations.end(o)
+	o.pending = false
+	if o.inByID.Listed() {
+		o.e.operations.byID.Remove(&o.inByID)
+	}
 	o.e.peers.releaseAddress(o.address)
 	w := o.waiter
 	o.destination, o.context, o.counter, o.waiter = destination{}, nil, nil, nil

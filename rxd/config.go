@@ -125,6 +125,8 @@ type PeerEvent struct {
 	Err  error // nil if it has opened; otherwise why it ended
 }
 
+const defaultDepth = 4096
+
 // complete checks c and fills in the defaults. It moves the secrets to the options that it returns.
 func (c *Config) complete() (opts native.Options, err error) {
 	for _, f := range []struct {
@@ -132,8 +134,8 @@ func (c *Config) complete() (opts native.Options, err error) {
 		value    *int
 		fallback int
 	}{
-		{"TxDepth", &c.TxDepth, 4096},
-		{"RxDepth", &c.RxDepth, 4096},
+		{"TxDepth", &c.TxDepth, defaultDepth},
+		{"RxDepth", &c.RxDepth, defaultDepth},
 		{"MaxPeers", &c.MaxPeers, 128 << 10},
 		{"MaxUnexpected", &c.MaxUnexpected, 64 << 20},
 		{"MaxMessage", &c.MaxMessage, 256 << 20},

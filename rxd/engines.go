@@ -39,7 +39,7 @@ type engineSet struct {
 	all      atomic.Pointer[[]*Endpoint] // The front is first.
 	byHandle sync.Map                    // the engines of private sessions, but for the front's
 	steering steering
-	moves    moveTable
+	moves    *moveTable // apart, so that its timers keep no closed endpoint alive
 
 	familyByParentID sync.Map // those whose parent a peer has opened
 	familyByHandle   sync.Map // those of ours whose members take the calls to a handle
@@ -73,7 +73,7 @@ func newEngineSet(cfg *Config, opts *native.Options) role {
 		return role{}
 	}
 	cfg.Driver = l.Driver
-	set := &engineSet{layer: l, limit: 1, shards: 1, moves: moveTable{byAddr: make(map[netip.AddrPort]move)}}
+	set := &engineSet{layer: l, limit: 1, shards: 1, moves: new(moveTable)}
 	sockets, onSockets := cfg.Driver.(udpx.Sockets)
 	if cfg.Driver != nil && !onSockets || cfg.ManualProgress {
 		return role{set: set}
@@ -225,13 +225,13 @@ func (e *Endpoint) endOthers(end func(*Endpoint) error) error {
 
 // engineOf returns the engine whose session carries the operations for a handle.
 func (e *Endpoint) engineOf(h av.Addr) *Endpoint {
-	if e.set == nil || len(*e.set.all.Load()) == 1 && !e.set.moves.any.Load() {
+	if e.set == nil || len(*e.set.all.Load()) == 1 && e.set.moves.recent.Load() == 0 {
 		return e
 	}
 	if other, ok := e.set.byHandle.Load(h); ok {
 		return other.(*Endpoint)
 	}
-	if e.set.moves.any.Load() {
+	if e.set.moves.recent.Load() > 0 {
 		if entry, ok := e.peers.vector.Lookup(uint64(h.WithContext(0))); ok && !entry.Stranger {
 			return e.set.restartDialer(e.set.moves.dialerFor(entry.Addr))
 		}

@@ -1,6 +1,8 @@
 package rxd
 
 import (
+	"slices"
+
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
@@ -19,6 +21,10 @@ type expressReceive struct {
 	handle  av.Addr
 	bound   bool // the handle was a stranger's
 }
+
+// maxExpressReceives bounds a ring, and so the work of promoting it, which one message may cause.
+// The next receive takes the general path, which empties the ring. That never happens by default.
+const maxExpressReceives = defaultDepth
 
 func (x *expressReceive) takes(from *peer, tag uint64) bool {
 	return x.tag == tag && (x.named == nil || x.named.peer == from)
@@ -53,29 +59,21 @@ func (e *Endpoint) postExpressReceives(ops []Op) (n int) {
 		source = &named.peer.source
 	}
 	ring := in.expressRing(tagged)
-	for limit := min(len(ops), e.rxRoom()); n < limit; {
-		end := n
-		for ; end < min(limit, n+expressStep); end++ {
-			op := &ops[end]
-			if op.Peer != handle || (op.Flags&Tagged != 0) != tagged || !isExpressReceive(op) ||
-				backlog && in.matcher.MessageFor(source, patternOf(op)) != nil {
-				limit = end
-				break
-			}
+	limit := min(len(ops), e.rxRoom(), maxExpressReceives-ring.Len())
+	ring.Grow(limit)
+	for ; n < limit; n++ {
+		op := &ops[n]
+		if op.Peer != handle || (op.Flags&Tagged != 0) != tagged || !isExpressReceive(op) ||
+			backlog && in.matcher.MessageFor(source, patternOf(op)) != nil {
+			break
 		}
-		for n < end {
-			recvs := ring.PushSome(end - n)
-			for i := range recvs {
-				x, op := &recvs[i], &ops[n+i]
-				x.buf, x.id, x.tag = op.Buf, op.ID, op.Tag
-				if op.Context != nil {
-					x.context = op.Context
-				}
-				if named != nil {
-					x.named, x.handle, x.bound = named, handle, named.stranger
-				}
-			}
-			n += len(recvs)
+		x := ring.PushGrown()
+		x.buf, x.id, x.tag = op.Buf, op.ID, op.Tag
+		if op.Context != nil {
+			x.context = op.Context
+		}
+		if named != nil {
+			x.named, x.handle, x.bound = named, handle, named.stranger
 		}
 	}
 	e.completions.receives += n
@@ -167,4 +165,12 @@ func (e *Endpoint) promoteReceives(tagged bool) {
 func (e *Endpoint) promoteAllReceives() {
 	e.promoteReceives(false)
 	e.promoteReceives(true)
+}
+
+// receivesNaming returns the posted receives that name p, oldest first. Each has a request by then.
+func (e *Endpoint) receivesNaming(p *peer) []*receive {
+	if p.namedExpress > 0 {
+		e.promoteAllReceives()
+	}
+	return slices.Collect(p.named.All)
 }

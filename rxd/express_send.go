@@ -5,7 +5,6 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/wire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // Most of what a small message costs is its request. So the commonest sends and
@@ -29,7 +28,6 @@ type expressSend struct {
 
 // An expressSender holds a session's pending express sends.
 type expressSender struct {
-	conn     *native.Conn // nil if the session takes none
 	sends    container.Ring[expressSend]
 	promoted channel.List            // These are older than all of sends, and each has its pos in Pos.
 	inActive container.Node[session] // in Endpoint.expressing while sends has any
@@ -76,12 +74,12 @@ func (e *Endpoint) postExpress(ops []Op) (n int) {
 // there is one, and how many its depth has room for.
 func (e *Endpoint) expressSession(to av.Addr) (s *session, room int) {
 	s = e.peers.carrierNamed(to)
-	if s == nil || s.express.conn == nil || e.fenceError(s.address, s.expected) != nil {
+	if s == nil || s.native == nil || !s.opened || e.fenceError(s.address, s.expected) != nil {
 		return nil, 0
 	}
 	room = e.txRoom(s.address)
 	idle := s.express.sends.Len()+s.express.promoted.Len() == 0
-	if room <= 0 || idle && !s.express.conn.LeaseFresh(e.callTime()) {
+	if room <= 0 || idle && !s.native.LeaseFresh(e.callTime()) {
 		return nil, 0
 	}
 	return s, room
@@ -97,7 +95,7 @@ func (s *session) postExpressSends(ops []Op) (n int) {
 		for n < end {
 			op := &ops[n]
 			header.Flags, header.Len, header.Tag, header.Data = wireFlags(op.Flags), uint64(len(op.Buf)), op.Tag, op.Data
-			run, pos := s.express.conn.Append(header, end-n)
+			run, pos := s.native.Append(header, end-n)
 			if run.N == 0 {
 				return n
 			}
@@ -110,22 +108,19 @@ func (s *session) postExpressSends(ops []Op) (n int) {
 
 // fill copies ops into the run that Append made for the first of them.
 func (x *expressSender) fill(run *channel.Run, pos uint64, ops []Op) {
-	for i := 0; i < len(ops); {
-		sends := x.sends.PushSome(len(ops) - i)
-		for k := range sends {
-			send, op := &sends[k], &ops[i]
-			send.pos, send.id, send.tag, send.handle = pos, op.ID, op.Tag, op.Peer
-			send.flags, send.size = op.Flags, uint16(run.Size)
-			if op.Context != nil {
-				send.context = op.Context
-			}
-			if op.Tag != ops[0].Tag {
-				run.Retag(i, op.Tag)
-			}
-			copy(run.At(i), op.Buf)
-			pos += uint64(run.Stride)
-			i++
+	x.sends.Grow(len(ops))
+	for i := range ops {
+		send, op := x.sends.PushGrown(), &ops[i]
+		send.pos, send.id, send.tag, send.handle = pos, op.ID, op.Tag, op.Peer
+		send.flags, send.size = op.Flags, uint16(run.Size)
+		if op.Context != nil {
+			send.context = op.Context
 		}
+		if op.Tag != ops[0].Tag {
+			run.Retag(i, op.Tag)
+		}
+		copy(run.At(i), op.Buf)
+		pos += uint64(run.Stride)
 	}
 }
 
@@ -157,7 +152,7 @@ func (e *Endpoint) injectExpress(to av.Addr, b []byte) bool {
 		return false
 	}
 	e.expressHeader.Flags, e.expressHeader.Len = 0, uint64(len(b))
-	run, pos := s.express.conn.Append(&e.expressHeader, 1)
+	run, pos := s.native.Append(&e.expressHeader, 1)
 	if run.N == 0 {
 		return false
 	}

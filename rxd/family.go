@@ -54,7 +54,7 @@ const (
 
 // foundFamily makes a session that has opened a parent, if either end has several engines.
 func (a *attachment) foundFamily() {
-	set, peer := a.e.set, a.carrier.Peer()
+	set, peer := a.e.set, a.native.Peer()
 	width := min(max(set.limit, peer.Engines), wire.MaxShards)
 	if a.dialled && set.layer.MaxSessions > 0 {
 		width = min(width, set.layer.MaxSessions)
@@ -118,7 +118,7 @@ func (f *family) changeMembers(change func([]*attachment) []*attachment) {
 	f.mu.Lock()
 	f.members.Store(new(change(slices.Clone(*f.members.Load()))))
 	f.mu.Unlock()
-	f.atParent(func() { f.parent.carrier.KeepOpen(len(*f.members.Load()) > 0) })
+	f.atParent(func() { f.parent.native.KeepOpen(len(*f.members.Load()) > 0) })
 }
 
 // atParent runs do under the parent's lock, soon, unless the parent has ended.
@@ -280,7 +280,7 @@ func (a *attachment) onCall() {
 	}
 	a.refreshFamily()
 	a.calls++
-	if a.streams.Len() >= streamsPerSession || a.calls%callsBeforeMember == 0 && a.carrier.Peer().Engines > 1 {
+	if a.streams.Len() >= streamsPerSession || a.calls%callsBeforeMember == 0 && a.native.Peer().Engines > 1 {
 		f.grow()
 	}
 }

@@ -226,10 +226,7 @@ func (e *Endpoint) separate(a *address) {
 // regroup moves addresses to another peer, with the receives that name them and
 // the messages of the sessions that moves selects.
 func (e *Endpoint) regroup(from, to *peer, addresses []*address, moves func(*session) bool) {
-	if from.namedExpress+to.namedExpress > 0 {
-		e.promoteAllReceives()
-	}
-	receives := slices.AppendSeq(slices.Collect(from.named.All), to.named.All)
+	receives := append(e.receivesNaming(from), e.receivesNaming(to)...)
 	slices.SortFunc(receives, func(a, b *receive) int { return cmp.Compare(a.seq, b.seq) })
 	for _, r := range receives {
 		r.unpost()

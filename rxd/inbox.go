@@ -19,16 +19,17 @@ type inbox struct {
 
 	mu       sync.Mutex
 	calls    []func(now clock.Instant)
-	arrivals [icmpError + 1]int // how many of the calls are for each
+	arrivals [ownWork + 1]int // how many of the calls are for each
 }
 
-// An arrival is a kind of call that the network causes. Each has a bound of its own, so that a
+// An arrival is a kind of call. Each that the network causes has a bound of its own, so that a
 // flood of one costs nothing of another. Those beyond it are dropped, as the network may drop any.
 type arrival uint8
 
 const (
 	forwardedPacket arrival = iota
 	icmpError
+	ownWork // It is never dropped.
 
 	maxArrivals = 1024
 )
@@ -49,13 +50,13 @@ func (e *Endpoint) takeForwarded(p udpx.Packet) {
 	})
 }
 
-// callIfRoom is callInPoll for what the network causes. e may be nil.
+// callIfRoom has the next poll call f, unless that kind is at its bound. e may be nil.
 func (e *Endpoint) callIfRoom(kind arrival, f func(now clock.Instant)) {
 	if e == nil {
 		return
 	}
 	e.inbox.mu.Lock()
-	if e.inbox.arrivals[kind] < maxArrivals {
+	if kind == ownWork || e.inbox.arrivals[kind] < maxArrivals {
 		e.inbox.arrivals[kind]++
 		e.inbox.calls = append(e.inbox.calls, f)
 	}
@@ -64,12 +65,7 @@ func (e *Endpoint) callIfRoom(kind arrival, f func(now clock.Instant)) {
 }
 
 // callInPoll has the next poll call f.
-func (e *Endpoint) callInPoll(f func(now clock.Instant)) {
-	e.inbox.mu.Lock()
-	e.inbox.calls = append(e.inbox.calls, f)
-	e.inbox.mu.Unlock()
-	e.poke()
-}
+func (e *Endpoint) callInPoll(f func(now clock.Instant)) { e.callIfRoom(ownWork, f) }
 
 // offload runs job on another goroutine, and afterwards done in the poll.
 func (e *Endpoint) offload(job func(), done func(now clock.Instant)) {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/udpfab/udpfab/cq"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/testnet/sim"
 )
@@ -93,6 +94,44 @@ func TestNoFloodOfTheInboxCrowdsOutOtherCalls(t *testing.T) {
 		e.drainInbox(e.engine.Now())
 		if want := [3]int{maxArrivals, maxArrivals, 2*maxArrivals + 1}; ran != want {
 			t.Fatalf("packets, ICMP errors and other calls that ran: got %v, want %v", ran, want)
+		}
+	}
+}
+
+// Giving a receive its request is the work, and the table's serial counts that.
+func TestAMessageThatMissesPromotesBoundedlyManyReceives(t *testing.T) {
+	for _, many := range []uint64{defaultDepth, 100_000} {
+		e := openSimulated(t, Config{RxDepth: int(many)})
+		self, err := e.AV().Insert(e.LocalAddr())
+		if err != nil {
+			t.Fatal(err)
+		}
+		post := func(op Op) {
+			t.Helper()
+			before := e.operations.serial
+			if _, err := e.Post(op); err != nil {
+				t.Fatal(err)
+			}
+			if got := e.operations.serial - before; got > defaultDepth+1 {
+				t.Fatalf("among %d receives, an %v made %d requests, want at most %d", many, op.Kind, got, defaultDepth+1)
+			}
+		}
+		for tag := range many {
+			post(Op{Kind: OpRecv, Flags: Tagged, Tag: tag, ID: tag})
+		}
+		if many == defaultDepth && e.operations.serial != 0 {
+			t.Errorf("%d receives within the default depth left the express path", e.operations.serial)
+		}
+		for i := range many {
+			tag := many - 1 - i
+			post(Op{Kind: OpSend, Flags: Tagged | Inject | Silent, Peer: self, Tag: tag})
+			var got [2]cq.Entry
+			if n := e.RxCQ().Read(got[:]); n != 1 || got[0].Tag != tag || got[0].ID != tag {
+				t.Fatalf("the message with tag %d made the entries %+v", tag, got[:n])
+			}
+		}
+		if got := e.operations.serial; got > 2*many {
+			t.Errorf("%d receives and their sends made %d requests, want at most one each", many, got)
 		}
 	}
 }

@@ -7,9 +7,6 @@ import (
 	"fmt"
 	"net"
 	"slices"
-
-	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/rxd/internal/match"
 )
 
 // A phase is how far an endpoint has got toward closing. It only ever grows.
@@ -124,28 +121,17 @@ func (e *Endpoint) stop(err error) {
 // whole. A sender that waits for a receive might wait for ever, so its message is
 // refused. A message whose sender has seen success stays until Close.
 
-// holdsMessageFor reports whether op is a receive whose message is here whole.
-func (e *Endpoint) holdsMessageFor(op *Op) bool {
-	if op.Kind != OpRecv {
-		return false
+// holdsMessageFor reports whether op, whose Peer is from, is a receive whose message is here whole.
+func (e *Endpoint) holdsMessageFor(op *Op, from destination) bool {
+	var m *message
+	switch {
+	case op.Kind != OpRecv:
+	case op.Flags&(Peek|Claim) == Claim:
+		m = e.inbound.claimed.Get(op.ID)
+	case e.phase == closed && from.address.unproved(from.name) != nil: // No poll is left to end the check of its name.
+	default:
+		m = e.inbound.matcher.MessageFor(from.source(), patternOf(op))
 	}
-	if op.Flags&(Peek|Claim) == Claim {
-		m := e.inbound.claimed.Get(op.ID)
-		return m != nil && m.state == buffered
-	}
-	var source *match.Source[receive, message]
-	if op.Peer != av.Any {
-		d, err := e.resolve(op.Peer)
-		if err != nil {
-			return false
-		}
-		defer e.peers.releaseAddress(d.address)
-		if e.phase == closed && d.address.unproved(d.name) != nil {
-			return false // No poll is left to end the check of its name.
-		}
-		source = &d.address.peer.source
-	}
-	m := e.inbound.matcher.MessageFor(source, patternOf(op))
 	return m != nil && m.state == buffered
 }
 

@@ -163,18 +163,9 @@ func (s *session) DeliverWhole(op *wire.Op, t channel.Ticket, payload []byte) {
 // BeginEager implements channel.Handler.
 func (s *session) BeginEager(op *wire.Op, t channel.Ticket) channel.Sink {
 	m := s.newMessage(envelopeOf(op), t, buffering)
-	r := m.findReceive()
-	// Only a message that fits can go straight to its receive: if that is
-	// cancelled, every byte must be there for the next one.
-	if r != nil && r.room(m) == m.size {
-		m.state = landing
-	} else {
+	m.matchOrQueue()
+	if m.state == buffering {
 		m.buf = s.e.bytes.Get(int(m.size))
-	}
-	if r != nil {
-		r.attach(m)
-	} else {
-		m.enqueue()
 	}
 	return m
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/tlsauth"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
-	"github.com/udpfab/udpfab/rxd/internal/native"
 )
 
 // With TLS, each inserted handle stands for a name, and the handles of an address
@@ -24,14 +23,15 @@ import (
 // A certification is what a session's peer has proved. It is empty for a session
 // without certificates, which passes under every name.
 type certification struct {
-	conn    *native.Conn
 	state   *tls.ConnectionState  // nil until the session has opened
 	proof   *tlsauth.Proof        // likewise; state is a part of it
-	first   string                // the name that passed first, which conn expects
-	checks  map[string]checkState // by name
+	first   string                // the name that passed first, which the channel expects
+	checks  map[string]checkState // by name; nil without certificates
 	waiting []waitingOp
 	ended   *departure // nil unless it has opened and ended
 }
+
+func (c *certification) isRequired() bool { return c.checks != nil }
 
 // A checkState is how far it is known whether a session's peer has a name.
 type checkState uint8
@@ -87,10 +87,10 @@ func (s *session) provedHandles(addr channel.Address) (proved []uint64) {
 // certifyOpened takes the result of the handshake, and checks the other names.
 func (s *session) certifyOpened() {
 	c := &s.cert
-	if c.conn == nil {
+	if !c.isRequired() {
 		return
 	}
-	proof, names := c.conn.TLS()
+	proof, names := s.native.TLS()
 	c.proof, c.state = proof, &proof.State
 	for _, name := range names {
 		s.pass(name)
@@ -110,7 +110,7 @@ func (s *session) pass(name string) {
 	c.checks[name] = checkPassed
 	if c.first == "" && s.err == nil {
 		c.first = name
-		c.conn.Expect(name)
+		s.native.Expect(name)
 	}
 }
 
@@ -141,7 +141,7 @@ func release(waiting []waitingOp, err error) {
 
 // hasProved reports whether s's peer is known to have a name, which may be empty.
 func (s *session) hasProved(name string) bool {
-	return name == "" || s.cert.conn == nil || name == s.cert.first || s.cert.checks[name] == checkPassed
+	return name == "" || !s.cert.isRequired() || name == s.cert.first || s.cert.checks[name] == checkPassed
 }
 
 // mayProve reports whether s's peer has a name, or is likely to pass its check.
@@ -266,13 +266,10 @@ func (a *address) unproved(name string) *session {
 // recheckReceives keeps the receives that are posted for s's address from its
 // messages until it has proved their names.
 func (s *session) recheckReceives() {
-	if s.cert.conn == nil {
+	if !s.cert.isRequired() {
 		return
 	}
-	if s.peer.namedExpress > 0 {
-		s.e.promoteAllReceives()
-	}
-	for _, r := range slices.Collect(s.peer.named.All) {
+	for _, r := range s.e.receivesNaming(s.peer) {
 		if r.state == posted && r.address == s.address && !s.hasProved(r.name) {
 			r.unpost()
 			r.matchOrPost()

@@ -91,13 +91,6 @@ func (t *operationTable) begin(o *operation, id uint64) {
 	}
 }
 
-func (t *operationTable) end(o *operation) {
-	o.pending = false
-	if o.inByID.Listed() {
-		t.byID.Remove(&o.inByID)
-	}
-}
-
 // oldestWithID returns the oldest pending operation that was posted with an ID, or nil.
 func (t *operationTable) oldestWithID(id uint64) *operation {
 	// In this order each goes to the end of its list, however many share an ID.

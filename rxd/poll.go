@@ -8,8 +8,6 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/progress"
-	"github.com/udpfab/udpfab/internal/wire"
-	"github.com/udpfab/udpfab/internal/wire/fiwire"
 	"github.com/udpfab/udpfab/rxd/internal/channel"
 	"github.com/udpfab/udpfab/rxd/internal/libfabric"
 	"github.com/udpfab/udpfab/rxd/internal/loop"
@@ -149,12 +147,6 @@ func (e *Endpoint) unlockBatched() {
 		}
 		e.unlockLater()
 	}
-}
-
-// wireLimits are the sizes that each wire can carry, and so what an endpoint accepts, even for its own address.
-var wireLimits = [...]struct{ spans, atomic int }{
-	Native:    {wire.MaxSpans, wire.MaxSmall},
-	Libfabric: {fiwire.MaxTargets, fiwire.MaxAtomic},
 }
 
 func (e *Endpoint) openChannels(cfg channel.Config, opts native.Options) (err error) {

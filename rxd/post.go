@@ -138,9 +138,6 @@ func (e *Endpoint) accept(op *Op, w *waiter) (*operation, error) {
 }
 
 func (e *Endpoint) newRequest(op *Op, w *waiter) (*operation, error) {
-	if e.phase != running && !e.holdsMessageFor(op) {
-		return nil, e.cause
-	}
 	size, err := e.check(op)
 	if err != nil {
 		return nil, err
@@ -148,15 +145,21 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (*operation, error) {
 	var to destination
 	if op.Peer != av.Any {
 		to, err = e.resolve(op.Peer)
-		if err != nil {
-			return nil, err
-		}
 	} else if op.Kind != OpRecv {
-		return nil, errors.New("it needs a Peer, and av.Any names none")
+		err = errors.New("it needs a Peer, and av.Any names none")
 	}
-	if w == nil && (op.Kind == OpRecv && e.rxRoom() <= 0 || op.Kind != OpRecv && e.txRoom(to.address) <= 0) {
+	switch {
+	case e.phase != running && (err != nil || !e.holdsMessageFor(op, to)):
+		err = e.cause
+	case err != nil:
+	case w == nil && (op.Kind == OpRecv && e.rxRoom() <= 0 || op.Kind != OpRecv && e.txRoom(to.address) <= 0):
+		err = ErrAgain
+	case e.cfg.Wire == Libfabric && op.Kind != OpRecv:
+		err = checkForLibfabric(op, size)
+	}
+	if err != nil {
 		e.peers.releaseAddress(to.address)
-		return nil, ErrAgain
+		return nil, err
 	}
 
 	if op.Kind == OpRecv {
@@ -168,12 +171,6 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (*operation, error) {
 	}
 	o := e.operations.newOutbound(e, op.ID)
 	o.describe(op, size)
-	if err := e.wire.Check(to.address.Address, &o.op.Op); err != nil {
-		e.peers.releaseAddress(to.address)
-		e.operations.end(&o.operation)
-		o.recycle()
-		return nil, err
-	}
 	o.bind(op, to, w)
 	o.address.pending += o.depth()
 	return &o.operation, nil

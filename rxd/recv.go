@@ -66,12 +66,12 @@ func (r *receive) cancel(err error) {
 	r.completeEmpty(err)
 }
 
-// source returns the sender that r names, or nil for any.
-func (r *receive) source() *match.Source[receive, message] {
-	if r.address == nil {
+// source returns the sender that d names, or nil for any.
+func (d *destination) source() *match.Source[receive, message] {
+	if d.address == nil {
 		return nil
 	}
-	return &r.address.peer.source
+	return &d.address.peer.source
 }
 
 // waitingMessage returns the oldest waiting message that r matches, or nil.
@@ -186,9 +186,17 @@ func (r *receive) assign(m *message) {
 		r.deliver(m, m.buf)
 		return
 	}
-	r.attach(m)
+	m.receive = r
+	r.parts.Insert(&m.inParts, m, m.seq)
+	if r.address == nil && r.flags&(Peek|Claim) == 0 {
+		m.session.hold(m)
+	} else {
+		r.noteTaken(m)
+	}
 	switch {
 	case m.eager && m.state == buffering && n == m.size:
+		// Only a message that fits can go straight to its receive: if that is
+		// cancelled, every byte must be there for the next one.
 		m.landRest()
 	case m.state != announced:
 	case r.allocatesFor(m):
@@ -210,16 +218,6 @@ func (r *receive) discard(m *message) {
 		return
 	}
 	r.deliver(m, nil)
-}
-
-func (r *receive) attach(m *message) {
-	m.receive = r
-	r.parts.Insert(&m.inParts, m, m.seq)
-	if r.address == nil && r.flags&(Peek|Claim) == 0 {
-		m.session.hold(m)
-	} else {
-		r.noteTaken(m)
-	}
 }
 
 // noteTaken notes that r has m for good. For a claimed message the Peek did the matching.

@@ -82,8 +82,8 @@ func (e *Endpoint) vacate() error {
 	}
 	kept := make(map[udpx.Route]int)
 	for s := range e.peers.sessions.All {
-		if s.attachment.carrier != nil {
-			s.attachment.flows = s.attachment.carrier.Flows()
+		if s.native != nil {
+			s.attachment.flows = s.native.Flows()
 		}
 		for _, flow := range s.attachment.flows {
 			kept[flow]++
@@ -135,14 +135,8 @@ func (a *attachment) releaseFlows() {
 
 // A moveTable has the addresses that we dial from another port than our own.
 type moveTable struct {
-	any    atomic.Bool
-	mu     sync.Mutex
-	byAddr map[netip.AddrPort]move
-}
-
-type move struct {
-	dialer int
-	until  time.Time
+	byAddr sync.Map     // the place of each one's dialer, as an *int
+	recent atomic.Int32 // the moves of the last moveMemory; with none, byAddr is empty
 }
 
 const (
@@ -157,35 +151,21 @@ const (
 
 // advance has the next session with addr leave from the next port.
 func (t *moveTable) advance(addr netip.AddrPort) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	now := time.Now()
-	maps.DeleteFunc(t.byAddr, func(_ netip.AddrPort, m move) bool { return now.After(m.until) })
-	t.byAddr[addr] = move{(t.byAddr[addr].dialer + 1) % restartPorts, now.Add(moveMemory)}
-	t.any.Store(true)
-}
-
-// goHome has the next session with addr leave from our own port.
-func (t *moveTable) goHome(addr netip.AddrPort) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.byAddr, addr)
-	t.any.Store(len(t.byAddr) > 0)
+	place := new((t.dialerFor(addr) + 1) % restartPorts)
+	t.recent.Add(1)
+	t.byAddr.Store(addr, place)
+	time.AfterFunc(moveMemory, func() {
+		t.byAddr.CompareAndDelete(addr, place)
+		t.recent.Add(-1)
+	})
 }
 
 // dialerFor returns the place of the dialer for an address, which is 0 unless that has moved.
 func (t *moveTable) dialerFor(addr netip.AddrPort) int {
-	if !t.any.Load() {
-		return 0
+	if place, moved := t.byAddr.Load(addr); moved {
+		return *place.(*int)
 	}
-	t.mu.Lock()
-	m, moved := t.byAddr[addr]
-	t.mu.Unlock()
-	if moved && time.Now().After(m.until) {
-		t.goHome(addr)
-		return 0
-	}
-	return m.dialer
+	return 0
 }
 
 // hasMoved reports whether the session leaves from another port than ours, which it could have used.

@@ -22,6 +22,7 @@ type session struct {
 	movedTo []*address     // those that it has proved since
 	from    netip.AddrPort // the latest that it has proved, which entries show
 	conn    channel.Conn
+	native  *native.Conn // conn, if that is of the native wire
 
 	handle   av.Addr
 	version  uint64 // of the address vector, when handle was last checked
@@ -61,8 +62,8 @@ func (e *Endpoint) newSession(a *address) *session {
 // setConn completes a new session, which is a member of f unless that is nil.
 func (s *session) setConn(c channel.Conn, f *family) {
 	s.conn = c
-	if s.e.peers.policy != nil {
-		s.cert.conn, _ = c.(*native.Conn)
+	s.native, _ = c.(*native.Conn)
+	if s.native != nil && s.e.peers.policy != nil {
 		s.cert.checks = make(map[string]checkState)
 	}
 	s.attach(f)
@@ -105,7 +106,7 @@ func (e *Endpoint) dial(to *address, name string, f *family) (*session, error) {
 		s.setConn(e.wire.Dial(to.Address, s), f)
 	}
 	s.attachment.onDialled(dialKey{to.Address, name})
-	if s.cert.conn != nil {
+	if s.cert.isRequired() {
 		s.pass(name) // The session opens only if its peer has that name.
 	}
 	e.peers.refreshHandle(s)
@@ -140,11 +141,8 @@ func (e host) Admit(from channel.Address) wire.Refusal {
 
 // Accept implements channel.Host.
 func (e host) Accept(from channel.Address, c channel.Conn) channel.Handler {
-	if e.full(from) {
-		return nil
-	}
 	flows, reachable := e.keepFlows(c)
-	if !reachable {
+	if !reachable || e.full(from) {
 		return nil
 	}
 	var s *session
@@ -179,7 +177,6 @@ func (s *session) Opened() {
 func (s *session) open() {
 	s.opened = true
 	s.attachment.onOpened()
-	s.express.conn, _ = s.conn.(*native.Conn)
 	s.e.cfg.Logger.Debug("rxd: session opened", "peer", s.address.Address)
 	s.emitPeerEvent(nil)
 }
@@ -208,7 +205,7 @@ func (s *session) Closed(err error) {
 	addresses := s.addresses()
 	var lost []*address // those whose peer has gone, as far as we can tell
 	for _, a := range addresses {
-		if a.peer.namedExpress > 0 {
+		if a.peer.namedExpress > 0 { // They refer to s.peer, which may change below.
 			e.promoteAllReceives()
 		}
 		if a.sessions[0] == s && !superseded {
@@ -248,7 +245,7 @@ func (s *session) logEnd(err error) {
 // releaseReceives deals with the receives that name an address of s, which has
 // ended. They fail if the peer is lost, and otherwise watch its next session.
 func (s *session) releaseReceives(a *address, peerLost bool) {
-	for _, r := range slices.Collect(a.peer.named.All) {
+	for _, r := range s.e.receivesNaming(a.peer) {
 		switch {
 		case r.state != posted: // an earlier one's cancellation passed it a message
 		case r.address != a:

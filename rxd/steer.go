@@ -1,7 +1,9 @@
 package rxd
 
 import (
+	"cmp"
 	"hash/maphash"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -14,7 +16,7 @@ import (
 // receiver's id. Those that have none yet come to the front, which passes them on by
 // the sender's id alone, so that an address which has proved nothing leaves no state.
 type steering struct {
-	byShard [wire.MaxShards]atomic.Pointer[Endpoint]
+	byShard [math.MaxUint8 + 1]atomic.Pointer[Endpoint]
 	byHint  [wire.MaxShards]atomic.Pointer[Endpoint]
 	// spreading says that private sessions no longer all go to the front. It stays set.
 	spreading atomic.Bool
@@ -68,12 +70,7 @@ func (e *Endpoint) eachOtherShard(f func(*Endpoint)) {
 
 // shardWithNumber returns a shard, or the front if there is none such.
 func (set *engineSet) shardWithNumber(n uint8) *Endpoint {
-	if n < wire.MaxShards {
-		if e := set.steering.byShard[n].Load(); e != nil {
-			return e
-		}
-	}
-	return set.front
+	return cmp.Or(set.steering.byShard[n].Load(), set.front)
 }
 
 // spreadsOpenings counts a packet of a private opening, and reports whether those are spread.

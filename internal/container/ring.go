@@ -21,6 +21,11 @@ func (r *Ring[T]) Push() *T {
 	if r.n == len(r.slots) {
 		r.Grow(1)
 	}
+	return r.PushGrown()
+}
+
+// PushGrown is Push after Grow has made room. Unlike Push, it is inlined.
+func (r *Ring[T]) PushGrown() *T {
 	r.n++
 	return r.At(r.n - 1)
 }

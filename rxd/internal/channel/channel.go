@@ -71,9 +71,6 @@ type Channel interface {
 	// Close ends every session at once with err. It may commit last packets.
 	Close(now clock.Instant, err error)
 
-	// Check refuses, by name, an operation within the wire's limits that the wire cannot carry.
-	Check(to Address, op *wire.Op) error
-
 	// Receive takes a datagram or a train. It keeps nothing that p lends.
 	Receive(now clock.Instant, p *udpx.Packet)
 	// Expire runs the timers that are due and reports whether there were any.

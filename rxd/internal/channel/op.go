@@ -69,6 +69,14 @@ func (l *List) Remove(op *Op) {
 	l.n--
 }
 
+// Fail takes out every operation, and ends it with err.
+func (l *List) Fail(h Handler, err error) {
+	for op := l.head; op != nil; op = l.head {
+		l.Remove(op)
+		h.OpDone(op, err)
+	}
+}
+
 // FailOrdered takes out the ordered operations behind a fence, and ends them with
 // ErrBehindFailure. That is all of them if the fence is nil or has started.
 func (l *List) FailOrdered(fence *Op, h Handler) {

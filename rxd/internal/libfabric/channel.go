@@ -14,7 +14,6 @@
 package libfabric
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 
@@ -54,9 +53,8 @@ type endpoint struct {
 	borrowed  int // bytes charged beyond their session's Share
 	earlyKept int // packets, over all sessions
 
-	packets container.Pool[packet]
 	replies container.Pool[reply]
-	results container.Bytes
+	bytes   container.Bytes
 	train   train
 
 	// Scratch space, so that nothing is allocated for a packet.
@@ -84,25 +82,6 @@ func New(cfg channel.Config) (channel.Channel, error) {
 		now:    1,
 		train:  train{link: cfg.Link, total: &cfg.Stats.Traffic},
 	}, nil
-}
-
-// complex128Datatype is libfabric's FI_DOUBLE_COMPLEX.
-const complex128Datatype = 11
-
-func (e *endpoint) Check(to channel.Address, op *wire.Op) error {
-	switch {
-	case to.Context != 0:
-		return fmt.Errorf("the Libfabric wire cannot address a peer's Context: %w", errors.ErrUnsupported)
-	case op.Flags&wire.Confirm != 0:
-		return fmt.Errorf("the Libfabric wire cannot carry DeliveryComplete: %w", errors.ErrUnsupported)
-	case op.Kind >= wire.Atomic && op.Datatype == complex128Datatype:
-		// The usual builds of libfabric lack it, and call a null handler if they get one.
-		return fmt.Errorf("the Libfabric wire cannot carry atomics on Complex128: %w", errors.ErrUnsupported)
-	case op.Kind == wire.Compare && op.Len > fiwire.MaxAtomic/2:
-		return fmt.Errorf("%w: the Libfabric wire limits OpCompare to %d bytes, and this has %d",
-			udpx.ErrTooLarge, fiwire.MaxAtomic/2, op.Len)
-	}
-	return nil
 }
 
 func (e *endpoint) Dial(to channel.Address, h channel.Handler) channel.Conn {

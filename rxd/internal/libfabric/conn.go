@@ -115,10 +115,8 @@ func (c *conn) Cancel(op *channel.Op) {
 }
 
 func (c *conn) Watch(on bool) {
-	if c.watched != on {
-		c.watched = on
-		c.activate()
-	}
+	c.watched = on
+	c.activate()
 }
 
 func (c *conn) Abort(now clock.Instant, err error) {
@@ -195,13 +193,8 @@ func (c *conn) close(err error) {
 		c.finishReply(false)
 	}
 	t.flights, t.current = container.Ring[flight]{}, flight{}
-	for t.started.Len() > 0 {
-		c.done(t.started.Front(), err)
-	}
-	for op := t.queue.Front(); op != nil; op = t.queue.Front() {
-		t.queue.Remove(op)
-		c.h.OpDone(op, err)
-	}
+	t.started.Fail(c.h, err)
+	t.queue.Fail(c.h, err)
 	c.h.Closed(err)
 }
 

@@ -16,21 +16,15 @@ const (
 	ackDelay = 25 * time.Microsecond
 	ackEvery = 32
 
-	// maxEarly bounds the early packets of all sessions together, at 12 MiB.
+	// maxEarly bounds the early packets of all sessions together, at 16 MiB.
 	// Beyond it, each may still keep the one packet that it cannot yet act on.
 	maxEarly = 8192
 )
 
-// A packet is a copy of a datagram that came before its turn.
-type packet struct {
-	n int
-	b [fiwire.MaxPacket]byte
-}
-
 // A receiver is the inbound half of a session.
 type receiver struct {
 	next      uint64
-	early     container.Ring[*packet] // element i is packet next+i, or nil; the last is never nil
+	early     container.Ring[[]byte] // element i is a copy of packet next+i, or nil; the last is never nil
 	transfer  transfer
 	amidReply bool
 
@@ -106,8 +100,8 @@ func (c *conn) keep(seq uint64, b []byte) {
 	for r.early.Len() <= i {
 		r.early.Push()
 	}
-	kept := e.packets.Get()
-	kept.n = copy(kept.b[:], b)
+	kept := e.bytes.Get(len(b))
+	copy(kept, b)
 	*r.early.At(i) = kept
 	e.earlyKept++
 }
@@ -120,9 +114,9 @@ func (c *conn) receiveWindow() int {
 }
 
 // release empties a slot of early.
-func (c *conn) release(slot **packet) {
+func (c *conn) release(slot *[]byte) {
 	if *slot != nil {
-		c.e.packets.Put(*slot)
+		c.e.bytes.Put(*slot)
 		c.e.earlyKept--
 		*slot = nil
 	}
@@ -138,8 +132,8 @@ func (c *conn) dropEarly() {
 func (c *conn) drain() {
 	r := &c.rx
 	for r.holding() {
-		kept, p := *r.early.At(0), &c.e.kept
-		_ = p.Parse(kept.b[:kept.n]) // it was checked on arrival
+		p := &c.e.kept
+		_ = p.Parse(*r.early.At(0)) // it was checked on arrival
 		v := c.applyNext(p)
 		if v == postponed {
 			return

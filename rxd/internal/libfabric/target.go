@@ -51,7 +51,7 @@ func (c *conn) finishReply(whole bool) {
 	if source != nil && r.size > 0 {
 		t.serving--
 	}
-	c.e.results.Put(r.result)
+	c.e.bytes.Put(r.result)
 	*r = reply{}
 	c.e.replies.Put(r)
 	if source != nil {
@@ -244,10 +244,10 @@ func (c *conn) applyAtomic(p *fiwire.Packet, size uint64) verdict {
 	op.Datatype, op.AtomicOp = uint8(p.Datatype), uint8(p.AtomicOp)
 	var result []byte
 	if op.Kind != wire.Atomic {
-		result = e.results.Get(int(size))
+		result = e.bytes.Get(int(size))
 	}
 	if status := c.h.Atomic(op, p.Payload, result); status != wire.OK {
-		e.results.Put(result)
+		e.bytes.Put(result)
 		return c.refuse(status)
 	}
 	if p.Type != fiwire.TypeAtomic {

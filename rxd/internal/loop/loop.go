@@ -82,7 +82,6 @@ type conn struct {
 	charged int                 // bytes of the tickets that are not yet settled
 	waiting map[uint64]*message // for their receive
 	ready   []uint64            // of those, the ones with a step to take
-	scratch []byte
 }
 
 type message struct {
@@ -227,13 +226,11 @@ func (c *conn) send(op *channel.Op) {
 		c.waiting[t.ID].sink = c.handler.Announce(&op.Op, t)
 		return
 	}
-	payload := op.Src.One
 	if len(op.Src.Many) > 0 {
-		c.scratch = slices.Grow(c.scratch, int(op.Len))
-		payload = c.scratch[:op.Len]
-		op.Src.Get(payload, 0)
+		pour(c.handler.BeginEager(&op.Op, t), &op.Src, op.Len)
+	} else {
+		c.handler.DeliverWhole(&op.Op, t, op.Src.One)
 	}
-	c.handler.DeliverWhole(&op.Op, t, payload)
 	if !t.Reply {
 		c.handler.OpDone(op, nil)
 	}
@@ -273,10 +270,7 @@ func (c *conn) close(err error) {
 	for _, id := range slices.Sorted(maps.Keys(c.waiting)) {
 		c.end(id, err)
 	}
-	for op := c.queue.Front(); op != nil; op = c.queue.Front() {
-		c.queue.Remove(op)
-		c.handler.OpDone(op, err)
-	}
+	c.queue.Fail(c.handler, err)
 	c.handler.Closed(err)
 }
 

@@ -121,9 +121,6 @@ func New(cfg channel.Config, opts Options) *Channel {
 
 func (ch *Channel) sealed() bool { return len(ch.opts.Secrets) > 0 || ch.opts.TLS != nil }
 
-// Check implements channel.Channel. This wire carries every operation.
-func (ch *Channel) Check(channel.Address, *wire.Op) error { return nil }
-
 // Dial implements channel.Channel.
 func (ch *Channel) Dial(to channel.Address, h channel.Handler) channel.Conn {
 	return ch.dial(sessionKey{Address: to}, h)
