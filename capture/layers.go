@@ -182,7 +182,7 @@ func (l *Libfabric) DecodeFromBytes(data []byte, df gopacket.DecodeFeedback) err
 	size := decode.LibfabricSize(data, len(data))
 	var p fiwire.Packet
 	if err := p.Parse(data[:size]); err != nil {
-		if errors.Is(err, fiwire.ErrShort) {
+		if errors.Is(err, wire.ErrShort) {
 			df.SetTruncated()
 		}
 		return fmt.Errorf("libfabric rxd packet: %w", err)

@@ -158,7 +158,7 @@ func (d *Decoder) libfabric(p *Packet, first bool) {
 	switch err := f.Parse(p.Data[:min(p.Len, len(p.Data))]); {
 	case err == nil:
 		p.Err = f.Check(p.Len)
-	case !p.Cut || !errors.Is(err, fiwire.ErrShort):
+	case !p.Cut || !errors.Is(err, wire.ErrShort):
 		p.Err = err
 	}
 }

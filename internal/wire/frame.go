@@ -60,10 +60,10 @@ type Frames struct {
 // Parse decodes the plaintext body of a Data packet.
 func (f *Frames) Parse(body []byte) error {
 	f.Has, f.Segments, f.Statuses = 0, f.Segments[:0], f.Statuses[:0]
-	r := reader{b: body}
+	r := Reader{Data: body}
 	for r.at < len(body) {
 		var has Has
-		switch t := r.u8(); {
+		switch t := r.U8(); {
 		case t&^(resendBit|3) == frameChunk:
 			c := &f.Body
 			has = HasBody
@@ -88,17 +88,17 @@ func (f *Frames) Parse(body []byte) error {
 		case t == framePing:
 			has = HasPing
 		case t == frameChallenge:
-			has, f.Challenge = HasChallenge, r.u64()
+			has, f.Challenge = HasChallenge, r.U64()
 		case t == frameResponse:
-			has, f.Response = HasResponse, r.u64()
+			has, f.Response = HasResponse, r.U64()
 		case t == frameGoodbye:
-			has, f.Goodbye = HasGoodbye, r.int()
+			has, f.Goodbye = HasGoodbye, r.Int()
 		case t == frameUnseen:
-			has, f.Unseen = HasUnseen, r.int()
+			has, f.Unseen = HasUnseen, r.Int()
 		case t == frameDefer:
-			has, f.Defer = HasDefer, Defer{int(r.u8()), min(time.Duration(r.u16())*time.Microsecond, MaxDeferWait)}
+			has, f.Defer = HasDefer, Defer{int(r.U8()), min(time.Duration(r.U16())*time.Microsecond, MaxDeferWait)}
 		case t == frameDetour:
-			bits := r.u8()
+			bits := r.U8()
 			has, f.Detour = HasDetour, Detour{DetourKind(bits >> detourKindShift), bits % MaxPaths}
 			if f.Detour.Kind > DetourClosed {
 				return ErrMalformed
@@ -111,7 +111,7 @@ func (f *Frames) Parse(body []byte) error {
 		}
 		f.Has |= has
 	}
-	return r.err
+	return r.Err
 }
 
 // AppendPing appends a frame that only asks for an ack.
@@ -163,7 +163,7 @@ const (
 
 var streamNames = [...]string{"requests", "control", "message-body", "read-body"}
 
-func (s Stream) String() string { return name(streamNames[:], s) }
+func (s Stream) String() string { return Name(streamNames[:], s) }
 
 // A Chunk is a frame with some bytes of a stream. A lane's chunk never splits
 // a record's header.
@@ -201,19 +201,19 @@ func putChunkLengths(b []byte, s Stream, skip, n int) {
 	}
 }
 
-func (c *Chunk) parse(r *reader, t byte) {
+func (c *Chunk) parse(r *Reader, t byte) {
 	c.Stream, c.Resend = Stream(t&3), t&resendBit != 0
-	c.Offset = r.int()
+	c.Offset = r.Int()
 	if c.Stream >= MessageBody {
-		c.ID, c.Skip = r.int(), 0
+		c.ID, c.Skip = r.Int(), 0
 	} else {
-		c.ID, c.Skip = 0, r.u16()
+		c.ID, c.Skip = 0, r.U16()
 	}
-	c.Len = r.u16()
+	c.Len = r.U16()
 	if c.Len == 0 || c.Skip > c.Len {
 		r.fail(ErrMalformed)
 	}
-	c.Data = r.bytes(c.Len)
+	c.Data = r.Bytes(c.Len)
 }
 
 // A Range is the half-open interval [Lo, Hi).
@@ -255,26 +255,26 @@ func (a *Ack) Append(b []byte, limit int) []byte {
 	return b
 }
 
-func (a *Ack) parse(r *reader) {
-	hi := r.int() + 1
-	a.Hold = time.Duration(min(r.int(), maxHoldMicros)) * time.Microsecond
-	a.Window = min(r.int(), MaxInt/WindowUnit) * WindowUnit
-	a.Marked = r.int()
+func (a *Ack) parse(r *Reader) {
+	hi := r.Int() + 1
+	a.Hold = time.Duration(min(r.Int(), maxHoldMicros)) * time.Microsecond
+	a.Window = min(r.Int(), MaxInt/WindowUnit) * WindowUnit
+	a.Marked = r.Int()
 	a.Ranges = a.Ranges[:0]
-	count := r.u8()
+	count := r.U8()
 	if count == 0 {
 		r.fail(ErrMalformed)
 	}
 	for i := range count {
 		var gap uint64
 		if i > 0 {
-			gap = r.int() + 1
+			gap = r.Int() + 1
 		}
-		n := r.int() + 1
+		n := r.Int() + 1
 		if gap+n > hi {
 			r.fail(ErrMalformed)
 		}
-		if r.err != nil {
+		if r.Err != nil {
 			return
 		}
 		hi -= gap
@@ -303,7 +303,7 @@ const (
 
 var detourNames = [...]string{"spare", "check", "move", "want", "closed"}
 
-func (k DetourKind) String() string { return name(detourNames[:], k) }
+func (k DetourKind) String() string { return Name(detourNames[:], k) }
 
 const detourKindShift = 3
 

@@ -63,9 +63,10 @@ const (
 
 var typeNames = [...]string{"data", "hello", "retry", "welcome", "refuse", "reset", "tls"}
 
-func (t Type) String() string { return name(typeNames[:], t) }
+func (t Type) String() string { return Name(typeNames[:], t) }
 
-func name[T ~uint8](names []string, v T) string {
+// Name looks v up in a table of names.
+func Name[T ~uint8](names []string, v T) string {
 	if int(v) < len(names) && names[v] != "" {
 		return names[v]
 	}
@@ -195,7 +196,7 @@ var refusalNames = [...]string{
 	RefusedUnexpectedPeer:   "it has inserted this endpoint's address, and the certificate does not pass for the name that it expects there",
 }
 
-func (r Refusal) String() string { return name(refusalNames[:], r) }
+func (r Refusal) String() string { return Name(refusalNames[:], r) }
 
 // An AckWait is how long the sender of a Data packet can wait for its ack. It
 // is a power of two of microseconds, up to about 33 ms. The zero value is AckNow.

@@ -54,17 +54,17 @@ func (h *Hello) Append(b []byte) []byte {
 
 // Parse reads the body of a Hello packet.
 func (h *Hello) Parse(body []byte) error {
-	r := reader{b: body}
-	copy(h.Cookie[:], r.bytes(CookieLen))
-	h.Message = r.bytes(r.u16())
+	r := Reader{Data: body}
+	copy(h.Cookie[:], r.Bytes(CookieLen))
+	h.Message = r.Bytes(r.U16())
 	h.Claim = Claim{}
-	if b := r.rest(); len(b) >= claimLen && le.Uint16(b) != 0 { // Padding reads as no claim.
+	if b := r.Rest(); len(b) >= claimLen && le.Uint16(b) != 0 { // Padding reads as no claim.
 		h.Claim = Claim{Port: le.Uint16(b), Draw: b[2], Cookie: [CookieLen]byte(b[3:])}
 	}
 	if len(body) < MinHelloLen-HeaderLen {
 		r.fail(ErrShort)
 	}
-	return r.err
+	return r.Err
 }
 
 // FeatureECN is the one bit of Params.Features. Its sender counts congestion marks in its acks.
@@ -124,30 +124,30 @@ func (p *Params) Parse(b []byte) error { return p.ParseVersion(Version, b) }
 
 // ParseVersion is Parse for a packet of any known version, as in a capture.
 func (p *Params) ParseVersion(version uint8, b []byte) error {
-	r := reader{b: b}
-	*p = Params{Features: r.int()}
-	p.Lease = time.Duration(min(r.int(), maxLeaseMillis)) * time.Millisecond
-	p.Credit, p.Window, p.MaxMTU = r.int(), r.int(), r.int()
-	p.Query = r.u64()
-	n := r.u8()
+	r := Reader{Data: b}
+	*p = Params{Features: r.Int()}
+	p.Lease = time.Duration(min(r.Int(), maxLeaseMillis)) * time.Millisecond
+	p.Credit, p.Window, p.MaxMTU = r.Int(), r.Int(), r.Int()
+	p.Query = r.U64()
+	n := r.U8()
 	if n > MaxPaths || p.MaxMTU < BaseMTU {
 		r.fail(ErrMalformed)
 	}
-	for ; n > 0 && r.err == nil; n-- {
-		ip, _ := netip.AddrFromSlice(r.bytes(16))
-		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.u16())))
+	for ; n > 0 && r.Err == nil; n-- {
+		ip, _ := netip.AddrFromSlice(r.Bytes(16))
+		p.Rails = append(p.Rails, netip.AddrPortFrom(ip.Unmap(), uint16(r.U16())))
 	}
 	if version > 1 || p.Features&version1HasEndpoint != 0 {
-		p.Endpoint = r.u64()
+		p.Endpoint = r.U64()
 	}
 	if version > 1 || p.Features&version1HasPorts != 0 {
-		p.Paths, p.Port = r.u8(), uint16(r.u16())
+		p.Paths, p.Port = r.U8(), uint16(r.U16())
 	}
 	if version > 1 {
-		p.Service, p.Private = Service(r.u8()), r.u8()&1 != 0
-		p.Engines, p.Parent = r.u8(), r.u64()
+		p.Service, p.Private = Service(r.U8()), r.U8()&1 != 0
+		p.Engines, p.Parent = r.U8(), r.U64()
 	}
-	return r.err
+	return r.Err
 }
 
 // A Fragment is the body of a TLS packet: some of the bytes that TLS has
@@ -185,11 +185,11 @@ func (f *Fragment) Parse(h *Header, body []byte) error {
 	if le.Uint32(body[end:]) != checksum(h, body[:end]) {
 		return ErrMalformed
 	}
-	r := reader{b: body[:end]}
-	f.Again = r.u8()&1 != 0
-	f.Ack, f.Offset = r.int(), r.int()
-	f.Data = r.rest()
-	return r.err
+	r := Reader{Data: body[:end]}
+	f.Again = r.U8()&1 != 0
+	f.Ack, f.Offset = r.Int(), r.Int()
+	f.Data = r.Rest()
+	return r.Err
 }
 
 func checksum(h *Header, body []byte) uint32 {

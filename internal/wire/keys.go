@@ -16,10 +16,7 @@ type Key struct {
 
 // NewKey returns the AES-256-GCM key with the given bytes.
 func NewKey(k [KeyLen]byte) *Key {
-	block, err := aes.NewCipher(k[:])
-	if err != nil {
-		panic(err) // the size is right
-	}
+	block, _ := aes.NewCipher(k[:]) // It fails only for a wrong size.
 	aead, err := cipher.NewGCM(block)
 	if err != nil {
 		panic(err) // AES has the right block size

@@ -12,27 +12,27 @@ const MaxInt = 1<<56 - 1
 // maxIntLen is the size of MaxInt's encoding.
 const maxIntLen = 8
 
-// A reader consumes fields and remembers its first error. After one, every
+// A Reader consumes fields and remembers its first error. After one, every
 // field reads as zero.
-type reader struct {
-	b   []byte
-	at  int // an index, since moving a slice costs a write barrier
-	err error
+type Reader struct {
+	Data []byte
+	at   int // an index, since moving a slice costs a write barrier
+	Err  error
 }
 
-func (r *reader) fail(err error) {
-	if r.err == nil {
-		r.err = err
+func (r *Reader) fail(err error) {
+	if r.Err == nil {
+		r.Err = err
 	}
-	r.at = len(r.b)
+	r.at = len(r.Data)
 }
 
-// rest returns the bytes that have not been read.
-func (r *reader) rest() []byte { return r.b[r.at:] }
+// Rest returns the bytes that have not been read.
+func (r *Reader) Rest() []byte { return r.Data[r.at:] }
 
-// bytes returns the next n bytes, or as many as there are.
-func (r *reader) bytes(n int) []byte {
-	b := r.rest()
+// Bytes returns the next n bytes, or as many as there are.
+func (r *Reader) Bytes(n int) []byte {
+	b := r.Rest()
 	if len(b) < n {
 		r.fail(ErrShort)
 		return b
@@ -41,18 +41,18 @@ func (r *reader) bytes(n int) []byte {
 	return b[:n:n]
 }
 
-func (r *reader) u8() uint8 {
+func (r *Reader) U8() uint8 {
 	at := r.at
-	if uint(at) >= uint(len(r.b)) {
+	if uint(at) >= uint(len(r.Data)) {
 		r.fail(ErrShort)
 		return 0
 	}
 	r.at++
-	return r.b[at]
+	return r.Data[at]
 }
 
-func (r *reader) u16() int {
-	b := r.rest()
+func (r *Reader) U16() int {
+	b := r.Rest()
 	if len(b) < 2 {
 		r.fail(ErrShort)
 		return 0
@@ -61,8 +61,8 @@ func (r *reader) u16() int {
 	return int(le.Uint16(b))
 }
 
-func (r *reader) u64() uint64 {
-	b := r.rest()
+func (r *Reader) U64() uint64 {
+	b := r.Rest()
 	if len(b) < 8 {
 		r.fail(ErrShort)
 		return 0
@@ -71,9 +71,9 @@ func (r *reader) u64() uint64 {
 	return le.Uint64(b)
 }
 
-// int reads an unsigned LEB128 integer of at most maxIntLen bytes.
-func (r *reader) int() (v uint64) {
-	b, at := r.b, r.at
+// Int reads an unsigned LEB128 integer of at most maxIntLen bytes.
+func (r *Reader) Int() (v uint64) {
+	b, at := r.Data, r.at
 	for shift := uint(0); uint(at) < uint(len(b)); shift += 7 {
 		if shift >= 7*maxIntLen {
 			r.fail(ErrMalformed)

@@ -34,7 +34,7 @@ var kindNames = [...]string{
 	"announce", "more", "abort", "reply", "grant", "credit", "blocked", "vouch",
 }
 
-func (k Kind) String() string { return name(kindNames[:], k) }
+func (k Kind) String() string { return Name(kindNames[:], k) }
 
 // Lane returns the lane that carries records of this kind.
 func (k Kind) Lane() Stream {
@@ -94,7 +94,7 @@ var statusNames = [...]string{
 	"the peer's receive was too short for the message", "skipped behind a write or atomic that failed",
 }
 
-func (s Status) String() string { return name(statusNames[:], s) }
+func (s Status) String() string { return Name(statusNames[:], s) }
 
 const (
 	MaxSpans = 8
@@ -182,49 +182,49 @@ func (op *Op) appendSpans(b []byte) []byte {
 
 // Parse reads the header at the start of b and returns its size.
 func (rec *Record) Parse(b []byte) (int, error) {
-	r := reader{b: b}
-	t := r.u8()
+	r := Reader{Data: b}
+	t := r.U8()
 	rec.Kind, rec.Flags = Kind(t&0x0f), Flags(t&0xf0)
 	rec.Len, rec.Tag, rec.Data, rec.Payload = 0, 0, 0, 0
 	rec.ID, rec.Status, rec.Datatype, rec.AtomicOp = 0, OK, 0, 0
 	rec.Spans = rec.Spans[:0]
 	if rec.Flags&Tagged != 0 {
-		rec.Tag = r.u64()
+		rec.Tag = r.U64()
 	}
 	if rec.Flags&HasData != 0 {
-		rec.Data = r.u64()
+		rec.Data = r.U64()
 	}
 	limit := uint64(MaxInt)
 	switch rec.Kind {
 	case Message:
-		rec.Len = r.int()
+		rec.Len = r.Int()
 		rec.Payload, limit = rec.Len, MaxEager
 		if rec.Flags&Confirm != 0 {
 			limit = MaxPushed
 		}
 	case Announce, Credit:
-		rec.Len = r.int()
+		rec.Len = r.Int()
 	case Write:
 		rec.parseSpans(&r)
-		rec.Payload, limit = r.int(), rec.Len
+		rec.Payload, limit = r.Int(), rec.Len
 	case Read:
 		rec.parseSpans(&r)
 	case Atomic, Fetch, Compare:
-		rec.Datatype, rec.AtomicOp = r.u8(), r.u8()
+		rec.Datatype, rec.AtomicOp = r.U8(), r.U8()
 		rec.parseSpans(&r)
 		if rec.Len > MaxSmall {
 			r.fail(ErrMalformed)
 		}
-		rec.Payload, limit = r.int(), 2*rec.Len
+		rec.Payload, limit = r.Int(), 2*rec.Len
 	case More:
-		rec.Payload = r.int()
+		rec.Payload = r.Int()
 	case Abort, Vouch:
-		rec.ID = r.int()
+		rec.ID = r.Int()
 	case Reply:
-		rec.ID, rec.Status = r.int(), Status(r.u8())
-		rec.Payload, limit = r.int(), MaxSmall
+		rec.ID, rec.Status = r.Int(), Status(r.U8())
+		rec.Payload, limit = r.Int(), MaxSmall
 	case Grant:
-		rec.ID, rec.Len = r.int(), r.int()
+		rec.ID, rec.Len = r.Int(), r.Int()
 	case Blocked:
 	default:
 		r.fail(ErrMalformed)
@@ -232,16 +232,16 @@ func (rec *Record) Parse(b []byte) (int, error) {
 	if rec.Payload > limit || rec.Flags&^allowedFlags[rec.Kind] != 0 {
 		r.fail(ErrMalformed)
 	}
-	return r.at, r.err
+	return r.at, r.Err
 }
 
-func (rec *Record) parseSpans(r *reader) {
-	n := r.u8()
+func (rec *Record) parseSpans(r *Reader) {
+	n := r.U8()
 	if n == 0 || n > MaxSpans {
 		r.fail(ErrMalformed)
 	}
-	for ; n > 0 && r.err == nil; n-- {
-		s := Span{r.u64(), r.u64(), r.int()}
+	for ; n > 0 && r.Err == nil; n-- {
+		s := Span{r.U64(), r.U64(), r.Int()}
 		rec.Spans = append(rec.Spans, s)
 		rec.Len += s.Len
 		if rec.Len > MaxInt {

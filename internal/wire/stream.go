@@ -25,7 +25,7 @@ const (
 
 var serviceNames = [...]string{"none", "stream", "rpc"}
 
-func (s Service) String() string { return name(serviceNames[:], s) }
+func (s Service) String() string { return Name(serviceNames[:], s) }
 
 // A StreamID names a stream in the frames of one sender: twice the stream's
 // number, plus one if the receiver of the frame opened it.
@@ -62,15 +62,15 @@ func (s *Segment) Finish(header []byte) {
 	header[0] |= bit(s.Fin, finBit)
 }
 
-func (s *Segment) parse(r *reader, t byte) {
+func (s *Segment) parse(r *Reader, t byte) {
 	s.Fin, s.Resend = t&finBit != 0, t&resendBit != 0
-	s.Offset = r.int()
-	s.ID = StreamID(r.int())
-	s.Len = r.u16()
+	s.Offset = r.Int()
+	s.ID = StreamID(r.Int())
+	s.Len = r.U16()
 	if s.Len == 0 && !s.Fin {
 		r.fail(ErrMalformed)
 	}
-	s.Data = r.bytes(s.Len)
+	s.Data = r.Bytes(s.Len)
 }
 
 // A CloseCode says why a stream was closed.
@@ -88,7 +88,7 @@ const (
 
 var closeNames = [...]string{"clean", "reset", "retired", "draining", "no-listener", "full"}
 
-func (c CloseCode) String() string { return name(closeNames[:], c) }
+func (c CloseCode) String() string { return Name(closeNames[:], c) }
 
 // A StreamStatus is a frame with all that one side has to say of a stream. Each
 // repeats what still holds of the earlier ones, so a lost one needs only the latest.
@@ -126,16 +126,16 @@ func (s *StreamStatus) Append(b []byte) []byte {
 	return b
 }
 
-func (s *StreamStatus) parse(r *reader, t byte) {
+func (s *StreamStatus) parse(r *Reader, t byte) {
 	s.Closed, s.Blocked = t&closedBit != 0, t&blockedBit != 0
-	s.ID = StreamID(r.int())
-	s.Limit = r.int()
+	s.ID = StreamID(r.Int())
+	s.Limit = r.Int()
 	if t&labelBit != 0 {
-		s.Label = r.int()
+		s.Label = r.Int()
 	}
 	if s.Closed {
-		s.Code = CloseCode(r.u8())
-		s.Size = r.int()
+		s.Code = CloseCode(r.U8())
+		s.Size = r.Int()
 	}
 }
 

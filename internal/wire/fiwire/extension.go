@@ -79,9 +79,9 @@ func (r *Report) Parse(b []byte) error {
 	case len(b) == 0:
 		return nil
 	case len(b) < ReportLen:
-		return ErrShort
+		return wire.ErrShort
 	case State(b[0]) > Unknown || State(b[0]) == Refused && wire.Status(b[1]) == wire.OK:
-		return ErrMalformed
+		return wire.ErrMalformed
 	}
 	*r = Report{State: State(b[0]), Status: wire.Status(b[1]), Echo: le.Uint64(b[8:]), Held: b[ReportLen:]}
 	return nil

@@ -100,7 +100,7 @@ func TestCutPackets(t *testing.T) {
 		b := s.bytes(t)
 		for n := range len(b) + 1 {
 			var p Packet
-			if err := p.Parse(b[:n]); errors.Is(err, ErrShort) != (n < len(b)-s.payload) {
+			if err := p.Parse(b[:n]); errors.Is(err, wire.ErrShort) != (n < len(b)-s.payload) {
 				t.Fatalf("%s cut to %d bytes: %v", s.name, n, err)
 			}
 			if n >= BaseLen && (p.Type != s.want.Type || p.Seq != s.want.Seq) {
@@ -155,7 +155,7 @@ func TestCheckRejectsContradictions(t *testing.T) {
 		if err == nil {
 			err = p.Check(len(b))
 		}
-		if !errors.Is(err, ErrMalformed) {
+		if !errors.Is(err, wire.ErrMalformed) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}

@@ -6,7 +6,7 @@
 // follows the headers in a datagram. Fields that libfabric leaves
 // uninitialised decode as zero and are sent as zero. Decoders never panic,
 // never allocate, and return slices of their input. Given a prefix of the
-// headers they fill in what they can and fail with ErrShort.
+// headers they fill in what they can and fail with wire.ErrShort.
 package fiwire
 
 import (
@@ -19,12 +19,8 @@ import (
 
 var le = binary.LittleEndian
 
-// Errors from decoding.
-var (
-	ErrShort     = errors.New("cut short")
-	ErrForeign   = errors.New("not a libfabric rxd packet")
-	ErrMalformed = errors.New("malformed")
-)
+// ErrForeign is the one error from decoding that is not package wire's.
+var ErrForeign = errors.New("not a libfabric rxd packet")
 
 const (
 	// Version is the first byte of every packet.
@@ -48,6 +44,7 @@ const (
 	RTSLen  = 88
 	DataLen = 32 // of a CTS and an ack too
 
+	sourceLen = RTSLen - BaseLen - 8
 	sarLen    = 24
 	targetLen = 24
 	atomicLen = 8
@@ -82,12 +79,7 @@ var typeNames = [...]string{
 
 func (t Type) known() bool { return int(t) < len(typeNames) && typeNames[t] != "" }
 
-func (t Type) String() string {
-	if !t.known() {
-		return "unknown"
-	}
-	return typeNames[t]
-}
+func (t Type) String() string { return wire.Name(typeNames[:], t) }
 
 // IsOp reports whether a packet of this type starts an operation.
 func (t Type) IsOp() bool { return t <= TypeCompare }
@@ -189,7 +181,7 @@ func (p *Packet) Append(b []byte) []byte {
 	b = le.AppendUint64(le.AppendUint32(le.AppendUint16(b, uint16(p.Flags)), p.Peer), p.Seq)
 	switch p.Type {
 	case TypeRTS:
-		var source [RTSLen - BaseLen - 8]byte
+		var source [sourceLen]byte
 		AppendName(source[:0], p.Source)
 		b = append(le.AppendUint64(b, p.RTSAddr), source[:]...)
 	case TypeCTS:
@@ -257,20 +249,20 @@ func AppendName(b []byte, a netip.AddrPort) []byte {
 // wildcard address and port 0.
 func ParseName(b []byte) (netip.AddrPort, error) {
 	if len(b) < nameLen4 {
-		return netip.AddrPort{}, ErrShort
+		return netip.AddrPort{}, wire.ErrShort
 	}
 	var ip netip.Addr
 	switch family := le.Uint16(b); {
 	case family == familyInet && le.Uint64(b[8:]) == 0:
 		ip = netip.AddrFrom4([4]byte(b[4:]))
 	case family == familyInet6 && len(b) < nameLen6:
-		return netip.AddrPort{}, ErrShort
+		return netip.AddrPort{}, wire.ErrShort
 	case family == familyInet6:
 		ip = netip.AddrFrom16([16]byte(b[8:])).Unmap()
 	}
 	port := binary.BigEndian.Uint16(b[2:])
 	if !ip.IsValid() || ip.IsUnspecified() || port == 0 {
-		return netip.AddrPort{}, ErrMalformed
+		return netip.AddrPort{}, wire.ErrMalformed
 	}
 	return netip.AddrPortFrom(ip, port), nil
 }

@@ -6,22 +6,6 @@ import (
 	"github.com/udpfab/udpfab/internal/wire"
 )
 
-// A reader takes fields off a packet. Past the end they read as zero.
-type reader struct {
-	b     []byte
-	short bool
-}
-
-func (r *reader) u64() uint64 {
-	if len(r.b) < 8 {
-		r.b, r.short = nil, true
-		return 0
-	}
-	v := le.Uint64(r.b)
-	r.b = r.b[8:]
-	return v
-}
-
 // Parse reads the datagram b, or as much of one as a capture kept. It checks
 // what the headers alone can show; Check compares them with the length.
 func (p *Packet) Parse(b []byte) error {
@@ -30,74 +14,69 @@ func (p *Packet) Parse(b []byte) error {
 		return ErrForeign
 	}
 	if len(b) < 2 {
-		return ErrShort
+		return wire.ErrShort
 	}
 	p.Type = Type(b[1])
 	if !p.Type.known() {
-		return ErrMalformed
+		return wire.ErrMalformed
 	}
-	r := reader{b: b}
-	first, seq := r.u64(), r.u64()
+	r := wire.Reader{Data: b}
+	first, seq := r.U64(), r.U64()
 	if p.Type != TypeRTS && p.Type != TypeCTS {
 		p.Peer, p.Seq = uint32(first>>32), seq
 	}
 	var err error
 	switch p.Type {
 	case TypeRTS:
-		p.RTSAddr = r.u64()
-		p.Source, err = ParseName(r.b)
-		if len(b) < RTSLen {
-			r.short = true
-		} else {
-			r.b = b[RTSLen:]
-		}
-		if _, ok := ParseOffer(r.b); ok {
+		p.RTSAddr = r.U64()
+		p.Source, err = ParseName(r.Bytes(sourceLen))
+		if _, ok := ParseOffer(r.Rest()); ok {
 			err = nil // only libfabric needs the name
 		}
 	case TypeCTS:
-		p.RTSAddr, p.CTSAddr = r.u64(), r.u64()
+		p.RTSAddr, p.CTSAddr = r.U64(), r.U64()
 	case TypeAck:
-		p.Window = uint16(r.u64() >> 32)
-		r.u64()
+		p.Window = uint16(r.U64() >> 32)
+		r.U64()
 	case TypeData, TypeDataRead:
-		ids := r.u64()
-		p.TxID, p.RxID, p.SegNo = uint32(ids), uint32(ids>>32), r.u64()
+		ids := r.U64()
+		p.TxID, p.RxID, p.SegNo = uint32(ids), uint32(ids>>32), r.U64()
 	default:
 		p.Flags = Flags(first>>16) & (HasData | HasTag | Inline)
 		err = p.parseOp(&r)
 	}
-	if r.short {
-		return ErrShort
+	if r.Err != nil {
+		return r.Err
 	}
-	p.Payload = r.b
+	p.Payload = r.Rest()
 	return err
 }
 
-func (p *Packet) parseOp(r *reader) error {
+func (p *Packet) parseOp(r *wire.Reader) error {
 	if p.Flags&HasTag != 0 {
-		p.Tag = r.u64()
+		p.Tag = r.U64()
 	}
 	if p.Flags&HasData != 0 {
-		p.Data = r.u64()
+		p.Data = r.U64()
 	}
 	targets := 1
 	if p.Flags&Inline == 0 {
-		p.Size, p.NumSegs = r.u64(), r.u64()
-		v := r.u64()
+		p.Size, p.NumSegs = r.U64(), r.U64()
+		v := r.U64()
 		p.TxID, targets = uint32(v), int(uint8(v>>32))
 	}
 	if !p.Type.HasTargets() {
 		return nil
 	}
 	if targets == 0 && p.Type != TypeWrite || targets > MaxTargets {
-		return ErrMalformed
+		return wire.ErrMalformed
 	}
 	p.NumTargets = targets
 	for i := range targets {
-		p.Targets[i] = wire.Span{Offset: r.u64(), Len: r.u64(), Key: r.u64()}
+		p.Targets[i] = wire.Span{Offset: r.U64(), Len: r.U64(), Key: r.U64()}
 	}
 	if p.Type.IsAtomic() {
-		v := r.u64()
+		v := r.U64()
 		p.Datatype, p.AtomicOp = uint32(v), uint32(v>>32)
 	}
 	return nil
@@ -115,7 +94,7 @@ func (p *Packet) Len(datagram int) uint64 {
 	return uint64(max(datagram-p.HeaderLen(), 0))
 }
 
-// Check returns ErrMalformed unless the headers, which Parse has accepted,
+// Check returns wire.ErrMalformed unless the headers, which Parse has accepted,
 // agree with each other and with the length of the datagram.
 func (p *Packet) Check(datagram int) error {
 	payload := datagram - p.HeaderLen()
@@ -132,7 +111,7 @@ func (p *Packet) Check(datagram int) error {
 		ok = p.Peer != 0
 	}
 	if !ok {
-		return ErrMalformed
+		return wire.ErrMalformed
 	}
 	return nil
 }
@@ -171,7 +150,7 @@ func Recognize(b []byte, datagram int) bool {
 	switch err := p.Parse(b); {
 	case err == nil:
 		return p.Check(datagram) == nil && plausible(&p, b)
-	case errors.Is(err, ErrShort):
+	case errors.Is(err, wire.ErrShort):
 		return len(b) >= BaseLen && len(b) < datagram && datagram >= p.HeaderLen() &&
 			datagram <= MaxPacket && plausible(&p, b)
 	}
@@ -189,7 +168,7 @@ func plausible(p *Packet, b []byte) bool {
 	case p.Type.Sequenced():
 		return flags < 0x80 && p.Seq < maxSeq && p.SegNo <= p.Seq
 	case p.Type == TypeAck:
-		return p.Seq < maxSeq && !errors.Is(new(Report).Parse(p.Payload), ErrMalformed)
+		return p.Seq < maxSeq && !errors.Is(new(Report).Parse(p.Payload), wire.ErrMalformed)
 	case p.Type == TypeCTS && (p.RTSAddr|p.CTSAddr)>>32 != 0:
 		return false // No packet could carry such ids. The other fields are uninitialised, so only these tell it from noise.
 	}
