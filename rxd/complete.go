@@ -308,8 +308,7 @@ func (r *receive) finishReceive() {
 	r.e.completions.receives -= r.depth()
 	r.finish()
 	r.buffers.Reset()
-	t := &r.e.operations
-	t.freeReceives = append(t.freeReceives, r)
+	r.e.operations.receives.Keep(r)
 }
 
 // completeReceives is the batch form of receive.completeMessage. It ends some of

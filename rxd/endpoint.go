@@ -64,9 +64,7 @@ type Endpoint struct {
 	memory      remoteMemory
 	bytes       container.Bytes
 	attached    attached
-
-	expressing    container.List[session] // those that have express sends
-	expressHeader wire.Op                 // kept here so that passing it allocates nothing
+	expressing  container.List[session] // those that have express sends
 
 	changes progress.Counter // moves whenever something that await looks at may have changed
 	awaited atomic.Int32
@@ -151,7 +149,6 @@ func open(cfg Config, opts native.Options, g *group, r role) (*Endpoint, error) 
 	}
 
 	e := &Endpoint{cfg: cfg, group: g, cause: net.ErrClosed, context: opts.Context, local: udp.LocalAddr(), hasSecret: opts.Secrets != nil, random: crand.Reader}
-	e.expressHeader.Kind = wire.Message
 	e.peers.vector, e.memory.regions, e.events.onPeer = (*addrtab.Table)(cfg.AV), &g.regions, cfg.OnPeer
 	service := e.join(r, &opts)
 	e.link.Endpoint, e.link.opened = udp, driver.opened

@@ -141,7 +141,7 @@ func (s *session) countUnwanted(run *channel.Run, limit int) int {
 func (e *Endpoint) promoteReceive(tagged bool) {
 	ring := e.inbound.expressRing(tagged)
 	x := ring.At(0)
-	r := e.operations.newReceive(e, x.id)
+	r := e.newReceive(x.id)
 	r.flags, r.handle, r.context = 0, x.handle, x.context
 	if tagged {
 		r.flags = Tagged

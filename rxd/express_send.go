@@ -86,7 +86,7 @@ func (e *Endpoint) expressSession(to av.Addr) (s *session, room int) {
 }
 
 func (s *session) postExpressSends(ops []Op) (n int) {
-	header := &s.e.expressHeader
+	header := &wire.Op{Kind: wire.Message}
 	for n < len(ops) {
 		end := n + s.countAlike(ops[n:])
 		if end == n {
@@ -151,8 +151,7 @@ func (e *Endpoint) injectExpress(to av.Addr, b []byte) bool {
 	if s == nil {
 		return false
 	}
-	e.expressHeader.Flags, e.expressHeader.Len = 0, uint64(len(b))
-	run, pos := s.native.Append(&e.expressHeader, 1)
+	run, pos := s.native.Append(&wire.Op{Kind: wire.Message, Len: uint64(len(b))}, 1)
 	if run.N == 0 {
 		return false
 	}
@@ -212,7 +211,7 @@ func (e *Endpoint) promoteSends() {
 		x := &s.express
 		for ; x.sends.Len() > 0; x.sends.Pop() {
 			send := x.sends.At(0)
-			o := e.operations.newOutbound(e, send.id)
+			o := e.newOutbound(send.id)
 			o.flags, o.handle, o.context, o.destination = send.flags, send.handle, send.context, s.holdDestination(false)
 			o.kind, o.state, o.session = OpSend, appended, s
 			o.op.Kind, o.op.Len, o.op.Tag, o.op.Started = wire.Message, uint64(send.size), send.tag, true

@@ -44,9 +44,9 @@ type operation struct {
 // Most programs never cancel, so accepting an operation does not index its ID.
 // Instead Cancel indexes those accepted since it last ran, each of them once.
 type operationTable struct {
-	all           []*operation
-	freeOutbounds []*outbound
-	freeReceives  []*receive
+	all       []*operation
+	outbounds container.Pool[outbound]
+	receives  container.Pool[receive]
 
 	serial uint64
 	recent []*operation // may hold some that have ended since
@@ -54,35 +54,26 @@ type operationTable struct {
 	steps  int // operations that Cancel has looked at, by which tests measure work
 }
 
-func (t *operationTable) newOutbound(e *Endpoint, id uint64) (o *outbound) {
-	if n := len(t.freeOutbounds) - 1; n >= 0 {
-		o, t.freeOutbounds = t.freeOutbounds[n], t.freeOutbounds[:n]
-	} else {
-		o = new(outbound)
-		o.op.Owner = o
-		t.adopt(e, &o.operation, o)
-	}
-	t.begin(&o.operation, id)
+func (e *Endpoint) newOutbound(id uint64) *outbound {
+	o := e.operations.outbounds.Get()
+	o.op.Owner = o
+	o.begin(e, o, id)
 	return o
 }
 
-func (t *operationTable) newReceive(e *Endpoint, id uint64) (r *receive) {
-	if n := len(t.freeReceives) - 1; n >= 0 {
-		r, t.freeReceives = t.freeReceives[n], t.freeReceives[:n]
-	} else {
-		r = new(receive)
-		t.adopt(e, &r.operation, r)
-	}
-	t.begin(&r.operation, id)
+func (e *Endpoint) newReceive(id uint64) *receive {
+	r := e.operations.receives.Get()
+	r.begin(e, r, id)
 	return r
 }
 
-func (t *operationTable) adopt(e *Endpoint, o *operation, r request) {
-	o.e, o.request = e, r
-	t.all = append(t.all, o)
-}
-
-func (t *operationTable) begin(o *operation, id uint64) {
+// begin makes o, which r embeds, a pending operation of e.
+func (o *operation) begin(e *Endpoint, r request, id uint64) {
+	t := &e.operations
+	if o.e == nil { // It has just been made.
+		o.e, o.request = e, r
+		t.all = append(t.all, o)
+	}
 	t.serial++
 	o.pending, o.id, o.serial = true, id, t.serial
 	if !o.listed {

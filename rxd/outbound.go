@@ -179,6 +179,5 @@ func (o *outbound) recycle() {
 	o.op.Src.Reset()
 	o.e.bytes.Put(o.copied)
 	o.copied = nil
-	t := &o.e.operations
-	t.freeOutbounds = append(t.freeOutbounds, o)
+	o.e.operations.outbounds.Keep(o)
 }

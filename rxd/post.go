@@ -163,13 +163,14 @@ func (e *Endpoint) newRequest(op *Op, w *waiter) (*operation, error) {
 	}
 
 	if op.Kind == OpRecv {
-		r := e.operations.newReceive(e, op.ID)
-		r.describe(op)
+		r := e.newReceive(op.ID)
+		r.match.Pattern, r.state, r.used = patternOf(op), matched, 0
+		setBuffers(&r.buffers, op)
 		r.bind(op, to, w)
 		e.completions.receives += r.depth()
 		return &r.operation, nil
 	}
-	o := e.operations.newOutbound(e, op.ID)
+	o := e.newOutbound(op.ID)
 	o.describe(op, size)
 	o.bind(op, to, w)
 	o.address.pending += o.depth()

@@ -33,11 +33,6 @@ func patternOf(op *Op) match.Pattern {
 	return match.Pattern{Label: match.Label{Tag: op.Tag, Tagged: op.Flags&Tagged != 0}, Ignore: op.Ignore}
 }
 
-func (r *receive) describe(op *Op) {
-	r.match.Pattern, r.state, r.used = patternOf(op), matched, 0
-	setBuffers(&r.buffers, op)
-}
-
 func (r *receive) start() {
 	switch {
 	case r.bound != nil && r.bound.err != nil:

@@ -21,10 +21,13 @@ func (p *Pool[T]) Get() *T {
 	return v
 }
 
-// Put keeps v for a later Get.
+// Keep keeps v for a later Get.
+func (p *Pool[T]) Keep(v *T) { p.free = append(p.free, v) }
+
+// Put is Keep, unless the pool has plenty.
 func (p *Pool[T]) Put(v *T) {
 	if len(p.free) < poolLimit {
-		p.free = append(p.free, v)
+		p.Keep(v)
 	}
 }
 
