@@ -65,7 +65,7 @@ func (n *Node) attach(inner session.Session) mux.Acceptor {
 	return (*sessionEvents)(s)
 }
 
-func sessionOf(inner session.Session) *Session { return (*Session)(inner.Acceptor().(*sessionEvents)) }
+func sessionOf(s session.Session) *Session { return (*Session)(s.Streams().Acceptor.(*sessionEvents)) }
 
 // sessionEvents is a Session as its streams see it.
 type sessionEvents Session

@@ -58,12 +58,11 @@ func (l layerEngine) Offload(job, done func()) {
 // An attachment is a session as the layer sees it.
 type attachment struct {
 	*session
-	streams  mux.Set
-	acceptor mux.Acceptor
-	local    netip.Addr // once it has opened
-	retired  bool
-	stale    bool
-	flows    []udpx.Route // that it had when the port was vacated
+	streams mux.Set
+	local   netip.Addr // once it has opened
+	retired bool
+	stale   bool
+	flows   []udpx.Route // that it had when the port was vacated
 
 	family *family      // nil unless it is a parent or a member
 	claims atomic.Int32 // goroutines that have chosen it, and wait for its lock
@@ -86,8 +85,7 @@ func (s *session) attach(f *family) {
 	if s.native != nil { // Otherwise it is a session with the endpoint itself.
 		a.local = s.native.LocalAddr()
 	}
-	a.acceptor = e.set.layer.Attach(a)
-	a.streams.Init(&e.attached.streams, a, a.acceptor)
+	a.streams.Init(&e.attached.streams, a.activate, e.set.layer.Attach(a))
 	s.conn.(channel.StreamCarrier).Carry(&a.streams)
 	if f != nil {
 		e.attached.members++
@@ -164,8 +162,7 @@ func (a *attachment) onClosed(cause, err error) {
 	a.releaseFlows()
 }
 
-// Activate implements mux.Carrier.
-func (a *attachment) Activate() {
+func (a *attachment) activate() {
 	a.e.dirty = true
 	if a.native != nil { // The loop looks at every session anyway.
 		a.native.Activate()
@@ -174,7 +171,6 @@ func (a *attachment) Activate() {
 
 func (a *attachment) Engine() layer.Engine      { return layerEngine{a.e} }
 func (a *attachment) Streams() *mux.Set         { return &a.streams }
-func (a *attachment) Acceptor() mux.Acceptor    { return a.acceptor }
 func (a *attachment) TLS() *tls.ConnectionState { return a.cert.state }
 func (a *attachment) Stale() bool               { return a.stale }
 

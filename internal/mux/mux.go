@@ -11,6 +11,7 @@ package mux
 
 import (
 	"math"
+	"slices"
 	"sync/atomic"
 
 	"github.com/udpfab/udpfab/internal/clock"
@@ -57,12 +58,6 @@ type Acceptor interface {
 // A Watcher is an Acceptor that is told when its session ends, before the streams' owners are.
 type Watcher interface{ Ended(error) }
 
-// A Carrier is the session that carries a Set.
-type Carrier interface {
-	// Activate says that the set has something to send.
-	Activate()
-}
-
 // A Budget is the memory by which windows have grown. Engines may share one.
 type Budget struct{ used atomic.Int64 }
 
@@ -104,6 +99,7 @@ func (e *Engine) Notify() {
 
 // A Set is the streams of one session.
 type Set struct {
+	Acceptor Acceptor
 	// Progress grows whenever the peer acks something new.
 	Progress uint64
 	// The session sets these: when the packet that Receive takes reached this host, or zero if
@@ -112,9 +108,8 @@ type Set struct {
 	PeerUnseen uint64
 
 	engine   *Engine
-	carrier  Carrier
-	acceptor Acceptor
-	err      error // why the session ended
+	activate func() // tells the session that the set has something to send
+	err      error  // why the session ended
 
 	all   container.List[Stream]
 	count atomic.Int32
@@ -129,8 +124,8 @@ type Set struct {
 }
 
 // Init prepares a set, which must not be copied afterwards.
-func (m *Set) Init(e *Engine, c Carrier, a Acceptor) {
-	*m = Set{engine: e, carrier: c, acceptor: a, PeerUnseen: math.MaxUint64}
+func (m *Set) Init(e *Engine, activate func(), a Acceptor) {
+	*m = Set{engine: e, activate: activate, Acceptor: a, PeerUnseen: math.MaxUint64}
 }
 
 // Open returns a new stream. The peer hears of it with its first bytes, or its
@@ -168,16 +163,8 @@ func (m *Set) Len() int {
 	return int(m.count.Load())
 }
 
-// All yields the streams that are not done, oldest first. The loop may close the one that it has got.
-func (m *Set) All(yield func(*Stream) bool) {
-	for n := m.all.Front(); n != nil; {
-		s := n.Owner
-		n = m.all.After(n)
-		if !yield(s) {
-			return
-		}
-	}
-}
+// All yields the streams that are not done, oldest first. The loop must not close any.
+func (m *Set) All(yield func(*Stream) bool) { m.all.All(yield) }
 
 // BusyStreams returns how many streams have something that the peer has yet to ack. m may be nil.
 func (m *Set) BusyStreams() int {
@@ -223,13 +210,13 @@ func (m *Set) Fail(err error) {
 		return
 	}
 	m.err = err
-	for s := range m.All {
+	for _, s := range slices.Collect(m.All) {
 		s.dropOutput()
 		s.status = statusState{}
 		s.Notify()
 		s.update()
 	}
-	if w, ok := m.acceptor.(Watcher); ok {
+	if w, ok := m.Acceptor.(Watcher); ok {
 		w.Ended(err)
 	}
 }

@@ -19,8 +19,6 @@ type end struct {
 	onAccept func(*Stream) Owner
 }
 
-func (e *end) Activate() {}
-
 func (e *end) Accept(s *Stream) Owner {
 	e.accepted = append(e.accepted, s)
 	if e.onAccept != nil {
@@ -34,7 +32,7 @@ func newPair(t testing.TB) (a, b *end) {
 	a.peer, b.peer = b, a
 	for _, e := range []*end{a, b} {
 		e.engine = Engine{Rules: Rules{OpenerWindow: testWindow, AcceptorWindow: testWindow}, Budget: new(Budget), Now: clock.Now}
-		e.Init(&e.engine, e, e)
+		e.Init(&e.engine, func() {}, e)
 	}
 	return a, b
 }

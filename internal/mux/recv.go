@@ -61,7 +61,7 @@ func (m *Set) find(theirID wire.StreamID) (*Stream, error) {
 	if m.theirs > MaxStreams {
 		s.Abort(wire.CloseFull)
 	} else {
-		s.Owner = m.acceptor.Accept(s)
+		s.Owner = m.Acceptor.Accept(s)
 	}
 	return s, nil
 }
@@ -135,14 +135,4 @@ func (m *Set) RunAfter(f *wire.Segment) (s *Stream, limit uint64) {
 		return nil, 0
 	}
 	return s, min(s.in.end, s.in.limit)
-}
-
-// Put takes bytes that have been checked.
-func (s *Stream) Put(data []byte, at uint64) {
-	if s.in.put(data, at) {
-		s.slideWindow()
-	}
-	if at <= s.in.got.Base {
-		s.Notify()
-	}
 }

@@ -35,17 +35,22 @@ type page [pageSize]byte
 // sparePages leaves it to the garbage collector to take back what a burst needed.
 var sparePages = sync.Pool{New: func() any { return new(page) }}
 
-func (b *recvBuffer) readable() int { return int(b.got.Base - b.read) }
+// Readable returns how many bytes Read has.
+func (s *Stream) Readable() int { return int(s.in.got.Base - s.in.read) }
 
 func (b *recvBuffer) hasUnread() bool { return b.got.Base > b.read || len(b.got.Above) > 0 }
 
 func (b *recvBuffer) isComplete() bool { return b.got.Base == b.end }
 
-// put takes bytes within the limit, and reports whether some went to the posted buffer.
-func (b *recvBuffer) put(data []byte, at uint64) (wasRead bool) {
+// Put takes bytes that have been checked.
+func (s *Stream) Put(data []byte, at uint64) {
+	b := &s.in
+	if at <= b.got.Base {
+		s.Notify()
+	}
 	hi, before := at+uint64(len(data)), b.read
 	if hi <= max(at, b.got.Base) {
-		return false
+		return
 	}
 	if at < b.got.Base {
 		data = data[b.got.Base-at:]
@@ -58,10 +63,12 @@ func (b *recvBuffer) put(data []byte, at uint64) (wasRead bool) {
 		data = data[n:]
 	}
 	b.store(data, hi-uint64(len(data)))
-	if len(b.room) > 0 && b.readable() > 0 { // A gap has been closed.
-		b.fill(b.peek(b.room))
+	if len(b.room) > 0 && s.Readable() > 0 { // A gap has been closed.
+		b.fill(s.Peek(b.room))
 	}
-	return b.read != before
+	if b.read != before {
+		s.slideWindow()
+	}
 }
 
 // fill notes that the next n bytes have been copied to the posted buffer.
@@ -90,8 +97,10 @@ func (b *recvBuffer) store(data []byte, at uint64) {
 	}
 }
 
-func (b *recvBuffer) peek(p []byte) (n int) {
-	p = p[:min(len(p), b.readable())]
+// Peek copies readable bytes to p and leaves them unread.
+func (s *Stream) Peek(p []byte) (n int) {
+	b := &s.in
+	p = p[:min(len(p), s.Readable())]
 	for n < len(p) {
 		at := b.read + uint64(n)
 		n += copy(p[n:], (*b.pages.At(int(at/pageSize - b.firstPage)))[at%pageSize:])

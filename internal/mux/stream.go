@@ -72,15 +72,9 @@ func (r Reset) Error() string {
 
 func (s *Stream) isTheirs() bool { return s.named && !s.id.OpenedBySender() }
 
-// Readable returns how many bytes Read has.
-func (s *Stream) Readable() int { return s.in.readable() }
-
-// Peek copies readable bytes to p and leaves them unread.
-func (s *Stream) Peek(p []byte) int { return s.in.peek(p) }
-
 // Read moves readable bytes to p. That makes room in the window.
 func (s *Stream) Read(p []byte) int {
-	n := s.in.peek(p)
+	n := s.Peek(p)
 	s.Discard(n)
 	return n
 }
@@ -148,7 +142,7 @@ func (s *Stream) Grant(n uint64) {
 // slideWindow follows a read.
 func (s *Stream) slideWindow() {
 	in := &s.in
-	if in.peerBlocked && in.readable() == 0 {
+	if in.peerBlocked && s.Readable() == 0 {
 		in.peerBlocked = false
 		s.doubleWindow(MaxWindow)
 	}
@@ -307,7 +301,7 @@ func (s *Stream) update() {
 	s.owing = owing
 	s.setStalled(s.out.Acked.Base == s.out.limit && s.out.isBlocked() && (owing || !s.closure.closed))
 	if m.schedule.place(s) {
-		m.carrier.Activate()
+		m.activate()
 	}
 	if !s.closure.closed || owing || s.done {
 		return

@@ -92,8 +92,6 @@ type Engine interface {
 type Session interface {
 	Engine() Engine
 	Streams() *mux.Set
-	// Acceptor returns what Layer.Attach returned.
-	Acceptor() mux.Acceptor
 
 	// Peer returns the handle under which the application knows the session.
 	Peer() av.Addr

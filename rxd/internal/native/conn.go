@@ -93,7 +93,7 @@ func (c *conn) joinParts() {
 	c.out.conn, c.in.conn, c.initiator.conn, c.target.conn = c, c, c, c
 }
 
-// Activate has the next Transmit look at c. It implements mux.Carrier.
+// Activate has the next Transmit look at c.
 func (c *conn) Activate() {
 	if !c.active && c.state != closed {
 		c.active = true
