@@ -63,10 +63,7 @@ func (t *labelTable) take(host netip.Addr) label {
 		h.freed.Pop()
 		return label{host, number}
 	}
-	index := h.issued
-	if index < portCount {
-		index = (h.start + index) % portCount
-	}
+	index := h.issued/portCount*portCount + (h.start+h.issued)%portCount
 	h.issued++
 	return label{host, index + 1}
 }

@@ -125,20 +125,14 @@ func (c *Conn) offerIfValid(l *listener) {
 // offer answers a dial if the backlog has room, and otherwise keeps it waiting, as TCP does.
 func (l *listener) offer(c *Conn) {
 	c.stopWaiting = nil
-	if c.closed.Load() || c.stream.Abandoned() {
-		c.drop(wire.CloseReset)
-	} else if refusal := l.enqueue(c); refusal != wire.CloseClean {
-		c.drop(refusal)
-	}
-}
-
-func (l *listener) enqueue(c *Conn) (refusal wire.CloseCode) {
 	mu := &l.transport.mu
 	mu.Lock()
 	defer mu.Unlock()
 	switch {
+	case c.closed.Load() || c.stream.Abandoned():
+		c.drop(wire.CloseReset)
 	case l.closed:
-		return wire.CloseDraining
+		c.drop(wire.CloseDraining)
 	case len(l.queue) < backlog:
 		c.answer()
 		l.queue <- c
@@ -150,9 +144,8 @@ func (l *listener) enqueue(c *Conn) (refusal wire.CloseCode) {
 			l.unanswered.Remove(place)
 		}
 	default:
-		return wire.CloseFull
+		c.drop(wire.CloseFull)
 	}
-	return wire.CloseClean
 }
 
 // answer tells the peer that its dial has succeeded.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -171,7 +172,7 @@ func shutdownError(errs ...error) error {
 func (t *Transport) shutdown(ctx context.Context) error {
 	t.refuseNew()
 	for s := range t.host.Sessions {
-		for stream := range s.Streams().All {
+		for _, stream := range slices.Collect(s.Streams().All) {
 			if c, ok := stream.Owner.(*connEvents); ok {
 				(*Conn)(c).close()
 			}
