@@ -20,17 +20,16 @@ import (
 // A Client makes gRPC's calls to the servers of one target. It is a
 // grpc.ClientConnInterface, and all its methods are safe for concurrent use.
 type Client struct {
+	side
+
 	// The options set these.
 	unary       []grpc.UnaryClientInterceptor
 	streaming   []grpc.StreamClientInterceptor
-	base        exchange // what each call starts from
 	defaults    []grpc.CallOption
 	credentials []credentials.PerRPCCredentials
 	own         rpc.Metadata // what every call has
 	lookUp      func(ctx context.Context, network, host string) ([]netip.Addr, error)
 
-	cfg        rxd.Config
-	node       *rpc.Node
 	standIn    *grpc.ClientConn
 	replicas   replicaSet
 	background sync.WaitGroup
@@ -42,7 +41,7 @@ type Client struct {
 //
 // With cfg.TLS, a replica's certificate must have the host's name as the target has it.
 func NewClient(target string, cfg rxd.Config, options ...ClientOption) (*Client, error) {
-	c, err := newClient(target, withDefaults(cfg), options)
+	c, err := newClient(target, cfg, options)
 	if err != nil {
 		return nil, fmt.Errorf("grpcfab: new client: %w", err)
 	}
@@ -54,11 +53,11 @@ func newClient(target string, cfg rxd.Config, options []ClientOption) (*Client, 
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{base: newExchange(true), own: rpc.Metadata{keyAuthority: {authority}}, lookUp: net.DefaultResolver.LookupNetIP, cfg: cfg}
+	c := &Client{side: side{base: newExchange(true), cfg: cfg}, own: rpc.Metadata{keyAuthority: {authority}}, lookUp: net.DefaultResolver.LookupNetIP}
 	for _, apply := range options {
 		apply(c)
 	}
-	if !isPrivate(&cfg) && slices.ContainsFunc(c.credentials, credentials.PerRPCCredentials.RequireTransportSecurity) {
+	if !c.isPrivate() && slices.ContainsFunc(c.credentials, credentials.PerRPCCredentials.RequireTransportSecurity) {
 		return nil, errInsecure
 	}
 	if err := new(clientCall).apply(c.defaults); err != nil {
@@ -67,7 +66,8 @@ func newClient(target string, cfg rxd.Config, options []ClientOption) (*Client, 
 	if c.standIn, err = c.newStandIn(target); err != nil {
 		return nil, err
 	}
-	if c.node, err = rpc.Open(cfg, rpc.MaxCallsPerPeer(mostCalls)); err != nil {
+	c.front.HasChoice = func() bool { return len(c.replicas.up()) > 1 }
+	if err := c.openNode(); err != nil {
 		_ = c.standIn.Close() // It is open.
 		return nil, err
 	}

@@ -18,6 +18,8 @@ import (
 	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 
+	"github.com/udpfab/udpfab/internal/observe"
+	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/rpc"
 )
 
@@ -50,10 +52,11 @@ func (c *Client) callUnary(ctx context.Context, method string, request, reply an
 	defer in.free()
 	var result rpc.Reply
 	err := call.place(ctx, options, func(options rpc.CallOptions) (err error) {
-		if err = call.encode(out, request); err == nil {
-			call.sent(out, request)
-			result, err = c.node.CallWith(call.ctx, call.to.handle, method, out.bytes, in.bytes[:0], options)
+		if err := call.encode(out, request); err != nil {
+			return call.endUnsent(err)
 		}
+		call.sent(out, request)
+		result, err = c.node.CallWith(call.ctx, call.to.handle, method, out.bytes, in.bytes[:0], options)
 		return err
 	})
 	var header metadata.MD
@@ -75,19 +78,36 @@ const maxAttempts = 16
 // status error, and leaves it to finish to report the end of the last attempt.
 func (c *clientCall) place(ctx context.Context, options []grpc.CallOption, try func(rpc.CallOptions) error) error {
 	if err := c.apply(options); err != nil {
-		return err
+		return c.endUnsent(err)
 	}
 	for attempt := 1; ; attempt++ {
 		md, err := c.begin(ctx, attempt > 1)
-		if err == nil {
-			err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.maxRecv, 1), Once: true, Impatient: len(c.client.replicas.up()) > 1})
+		if err != nil {
+			return c.endUnsent(err)
 		}
-		if !errors.Is(err, rpc.ErrNotSent) || !c.mayRepeat(err, attempt) {
+		err = try(rpc.CallOptions{Metadata: md, MaxReply: min(max(c.maxRecv, 1), longestMessage)})
+		if !errors.Is(err, rpc.ErrNotSent) {
 			return asStatusError(err)
+		}
+		if !c.mayRepeat(err, attempt) {
+			return c.endUnsent(err)
 		}
 		c.to = nil // It has sent no trailer.
 		c.end(nil, asStatusError(err))
 	}
+}
+
+// unsentOutcomes says how a call that has not run is counted, if not as refused.
+var unsentOutcomes = map[codes.Code]observe.Outcome{codes.DeadlineExceeded: observe.Expired, codes.Canceled: observe.Canceled, codes.Unavailable: observe.Lost}
+
+// endUnsent counts a call that has not run and will not be repeated, and returns its status.
+func (c *clientCall) endUnsent(err error) error {
+	err = asStatusError(err)
+	outcome, took := cmp.Or(unsentOutcomes[status.Code(err)], observe.Refused), time.Since(cmp.Or(c.began, time.Now()))
+	session.Count(c.client.front.Layer.Host, func(counts *observe.Counts) {
+		counts.AddCall(observe.Client, observe.MethodOf(observe.Client, c.method), outcome, took)
+	})
+	return err
 }
 
 // mayRepeat judges a call that has not run, and the replica that it was for.
@@ -121,7 +141,7 @@ func (c *clientCall) begin(ctx context.Context, isRepeat bool) (md rpc.Metadata,
 			IsClientStream: c.desc.ClientStreams, IsServerStream: c.desc.ServerStreams,
 		})
 	}
-	if c.to, err = c.client.pick(c.ctx, c.waitForReady); err != nil {
+	if c.to, err = c.pick(); err != nil {
 		return nil, err
 	}
 	if md, err = c.metadata(); err != nil || c.stats == nil {
@@ -175,7 +195,7 @@ func (c *clientCall) metadata() (rpc.Metadata, error) {
 
 // ask returns what credentials add to the call's metadata.
 func (c *clientCall) ask(cred credentials.PerRPCCredentials, authority string) (map[string]string, error) {
-	if cred.RequireTransportSecurity() && !isPrivate(&c.client.cfg) {
+	if cred.RequireTransportSecurity() && !c.client.isPrivate() {
 		return nil, status.Error(codes.Unauthenticated, "grpcfab: "+errInsecure.Error())
 	}
 	ctx := credentials.NewContextWithRequestInfo(c.ctx, credentials.RequestInfo{Method: c.method, AuthInfo: c.to.peer.AuthInfo})

@@ -22,9 +22,7 @@ import (
 // An exchange is what either side of a call needs for its messages: how they turn into
 // bytes and back, and who is told of that.
 type exchange struct {
-	// codec is nil for grpc-go's own. That one keeps none of the bytes that it is given, so
-	// we call package proto in its place, on buffers that are used again.
-	codec            encoding.CodecV2
+	codec            codec
 	compressor       encoding.Compressor // may be nil
 	maxSend, maxRecv int
 
@@ -32,6 +30,16 @@ type exchange struct {
 	isClient bool
 	ctx      context.Context // the call's, as the stats handlers have tagged it
 }
+
+type codec struct {
+	encoding.CodecV2
+	// isProto says that it is grpc-go's own. That one keeps none of the bytes that it is given, so
+	// we call package proto in its place, on buffers that are used again.
+	isProto bool
+}
+
+// longestMessage is the longest message that HTTP/2 can announce to grpc-go, whatever the program's limit.
+const longestMessage = min(math.MaxUint32, math.MaxInt)
 
 func newExchange(isClient bool) exchange {
 	x := exchange{maxSend: math.MaxInt32, maxRecv: 4 << 20, isClient: isClient}
@@ -41,18 +49,14 @@ func newExchange(isClient bool) exchange {
 
 // setCodec reports whether a codec has been registered under the name.
 func (x *exchange) setCodec(name string) bool {
-	codec := encoding.GetCodecV2(name)
+	found := encoding.GetCodecV2(name)
 	if first := encoding.GetCodec(name); first != nil {
-		codec = firstCodec{first}
+		found = firstCodec{first}
 	}
-	if codec == nil {
-		return false
+	if t := reflect.TypeOf(found); t != nil {
+		x.codec = codec{found, t.Kind() == reflect.Pointer && t.Elem().PkgPath() == "google.golang.org/grpc/encoding/proto"}
 	}
-	x.codec = codec
-	if t := reflect.TypeOf(codec); t.Kind() == reflect.Pointer && t.Elem().PkgPath() == "google.golang.org/grpc/encoding/proto" {
-		x.codec = nil
-	}
-	return true
+	return found != nil
 }
 
 // setCompressor reports whether a compressor has been registered under the name, or it stands for none.
@@ -124,12 +128,8 @@ func (x *exchange) marshal(b []byte, message any) ([]byte, error) {
 	if message == nil { // grpc-go asks no codec.
 		return b, nil
 	}
-	if x.codec == nil {
-		m, err := asProto(message)
-		if err != nil {
-			return nil, err
-		}
-		return proto.MarshalOptions{}.MarshalAppend(b, m)
+	if m, ok := message.(protoadapt.MessageV1); ok && x.codec.isProto {
+		return proto.MarshalOptions{}.MarshalAppend(b, protoadapt.MessageV2Of(m))
 	}
 	pieces, err := x.codec.Marshal(message)
 	for _, piece := range pieces {
@@ -140,24 +140,10 @@ func (x *exchange) marshal(b []byte, message any) ([]byte, error) {
 }
 
 func (x *exchange) unmarshal(b []byte, message any) error {
-	if x.codec != nil {
-		return x.codec.Unmarshal(mem.BufferSlice{mem.SliceBuffer(bytes.Clone(b))}, message)
+	if m, ok := message.(protoadapt.MessageV1); ok && x.codec.isProto {
+		return proto.Unmarshal(b, protoadapt.MessageV2Of(m))
 	}
-	m, err := asProto(message)
-	if err != nil {
-		return err
-	}
-	return proto.Unmarshal(b, m)
-}
-
-func asProto(message any) (proto.Message, error) {
-	switch m := message.(type) {
-	case proto.Message:
-		return m, nil
-	case protoadapt.MessageV1:
-		return protoadapt.MessageV2Of(m), nil
-	}
-	return nil, errors.New("the message is not a proto.Message")
+	return x.codec.Unmarshal(mem.BufferSlice{mem.SliceBuffer(bytes.Clone(b))}, message)
 }
 
 func (x *exchange) compress(plain []byte) ([]byte, error) {

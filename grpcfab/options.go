@@ -149,7 +149,7 @@ func (c *clientCall) apply(options []grpc.CallOption) error {
 	}
 	switch {
 	case forced != nil:
-		c.codec = forced
+		c.codec = codec{CodecV2: forced}
 		subtype = cmp.Or(subtype, strings.ToLower(forced.Name()))
 	case subtype != "" && !c.setCodec(subtype):
 		return status.Errorf(codes.Internal, "grpcfab: no codec is registered as %q", subtype)

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/rpc"
 )
@@ -115,7 +116,7 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 			r.probedAt = time.Now()
 		})
 		limited, cancel := context.WithTimeout(ctx, probeTimeout)
-		reply, err := c.node.CallWith(limited, r.handle, probeMethod, nil, nil, rpc.CallOptions{})
+		reply, err := c.node.CallWith(limited, r.handle, session.ProbeMethod, nil, nil, rpc.CallOptions{})
 		cancel()
 		if errors.Is(err, rpc.ErrBusy) {
 			err = nil // It is there, and each call finds out whether it has room.
@@ -128,6 +129,8 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 			c.use(ctx, r, reply.Session)
 			nudge(s.lookAgain)
 			wait = minProbePause
+		} else if ctx.Err() == nil {
+			session.Count(c.front.Layer.Host, func(counts *observe.Counts) { counts.FailedDials++ })
 		}
 		if !session.Pause(ctx, wait/2+rand.N(wait/2), r.probeNow) {
 			return
@@ -139,36 +142,35 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 func (c *Client) use(ctx context.Context, r *replica, over *rpc.Session) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer context.AfterFunc(over.Context(), cancel)()
-	to := &conn{handle: r.handle, peer: peerOf(over, &c.cfg), life: ctx}
-	to.doubt = func() { c.replicas.change(cancel) }
-	_, end := c.base.beginConn(to.peer)
-	defer end()
+	to := &conn{handle: r.handle, life: ctx, doubt: func() { c.replicas.change(cancel) }}
+	to.peer, _ = peer.FromContext(c.connOf(over))
 	c.replicas.change(func() { r.conn = to })
 	<-ctx.Done()
 	to.doubt()
 }
 
 // pick returns the next replica that is up. If there is none, it waits until all have
-// failed a new probe, or with waitForReady until ctx ends.
-func (c *Client) pick(ctx context.Context, waitForReady bool) (*conn, error) {
-	s := &c.replicas
-	for began := (time.Time{}); ctx.Err() == nil; {
+// failed a new probe, or with waitForReady until the call's context ends.
+func (c *clientCall) pick() (*conn, error) {
+	s, life := &c.client.replicas, c.client.node.Context()
+	for began := (time.Time{}); c.ctx.Err() == nil; {
 		v := s.view.Load()
 		switch {
 		case len(v.up) == 1:
 			return v.up[0], nil
 		case len(v.up) > 1:
 			return v.up[s.turn.Add(1)%uint32(len(v.up))], nil
-		case c.node.Context().Err() != nil:
-			return nil, context.Cause(c.node.Context())
+		case life.Err() != nil:
+			return nil, context.Cause(life)
 		}
 		began = cmp.Or(began, time.Now())
-		if err := s.review(began); err != nil && !waitForReady {
-			return nil, status.Errorf(codes.Unavailable, "grpcfab: no server of %s is up: %v", c.standIn.Target(), err)
+		c.began = cmp.Or(c.began, began)
+		if err := s.review(began); err != nil && !c.waitForReady {
+			return nil, status.Errorf(codes.Unavailable, "grpcfab: no server of %s is up: %v", c.client.standIn.Target(), err)
 		}
-		session.Pause(ctx, secondChance, v.changed)
+		session.Pause(c.ctx, secondChance, v.changed)
 	}
-	return nil, ctx.Err()
+	return nil, c.ctx.Err()
 }
 
 // review has those replicas probed that have not been since a call began. It returns an error if the call has nothing to hope for.

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rpc"
 	"github.com/udpfab/udpfab/rxd"
@@ -118,6 +119,9 @@ func TestRollingRestartFailsNoCall(t *testing.T) {
 	if ran := fleet[0].ran.Load() + fleet[1].ran.Load() + fleet[2].ran.Load(); ran != succeeded.Load() {
 		t.Errorf("%d calls ran, and %d succeeded", ran, succeeded.Load())
 	}
+	if counted := callsAt(c.Endpoint(), observe.Client); len(counted) != 2 || counted["UnaryCall ok"]+counted["StreamingOutputCall ok"] != uint64(succeeded.Load()) {
+		t.Errorf("%d calls succeeded, and the client has counted %v", succeeded.Load(), counted)
+	}
 }
 
 func TestCallThatMayHaveRunIsNotRepeated(t *testing.T) {
@@ -189,9 +193,12 @@ func TestSilentReplicaKeepsItsStreamsAndGetsNoCalls(t *testing.T) {
 	<-paused.Done()
 	time.Sleep(time.Second) // After this much silence, a request waits for an answer to a ping.
 	rxdtest.Must(t, s.Send(nil))
-	for range 4 {
-		rxdtest.Must(t, both.try(ctx))
+	results := make(chan error, 4)
+	for range 4 { // The last still waits when the first has cost the replica its turn.
+		go func() { results <- both.try(ctx) }()
+		time.Sleep(100 * time.Millisecond)
 	}
+	rxdtest.Must(t, errors.Join(<-results, <-results, <-results, <-results))
 	if ran := fleet[0].ran.Load(); ran != 4 {
 		t.Errorf("the other replica ran %d calls, want 4", ran)
 	}
@@ -201,14 +208,20 @@ func TestSilentReplicaKeepsItsStreamsAndGetsNoCalls(t *testing.T) {
 	both.awaitUp(t, 2)
 }
 
-func TestWaitForReady(t *testing.T) {
+// dialStopped returns a client of one replica, which is down.
+func dialStopped(t *testing.T) ([]*member, *Client) {
 	fleet, target := startFleet(t, 1)
 	fleet[0].Stop()
 	var cfg rxd.Config
 	if runtime.GOOS != "linux" { // Only there does a link hear that a port is closed.
 		cfg.PeerTimeout = time.Second
 	}
-	c, ctx := dial(t, target, cfg), rxdtest.Context(t)
+	return fleet, dial(t, target, cfg)
+}
+
+func TestWaitForReady(t *testing.T) {
+	fleet, c := dialStopped(t)
+	ctx := rxdtest.Context(t)
 	wantCode(t, c.try(ctx), codes.Unavailable)
 	wantCode(t, c.tryFeed(ctx), codes.Unavailable)
 	brief, cancel := context.WithTimeout(ctx, 20*time.Millisecond)

@@ -83,7 +83,7 @@ var panicked = status.New(codes.Internal, rpc.ErrPanic.Error())
 // chooseFormat follows the caller. As in grpc-go, a codec that is not registered stands for the default.
 func (c *serverCall) chooseFormat() error {
 	if forced := c.server.forced; forced != nil {
-		c.codec = forced
+		c.codec = codec{CodecV2: forced}
 	} else if subtype, ok := strings.CutPrefix(c.request.MetadataValue(keyContentType), contentType+"+"); ok {
 		c.setCodec(subtype)
 	}
@@ -147,13 +147,13 @@ func (s *Server) streamHandler(impl any, desc grpc.StreamDesc) rpc.StreamHandler
 	}
 }
 
-func (s *Server) othersHandler() rpc.StreamHandler {
+func (s *Server) othersHandler(known map[string]grpc.ServiceInfo) rpc.StreamHandler {
 	if s.unknown != nil {
 		return s.streamHandler(nil, grpc.StreamDesc{Handler: s.unknown, ClientStreams: true, ServerStreams: true})
 	}
 	return func(_ context.Context, stream *rpc.ServerStream) error {
 		service, method, _ := strings.Cut(strings.TrimPrefix(stream.Method, "/"), "/")
-		if _, ok := s.services[service]; ok { // They have not changed since Serve.
+		if _, ok := known[service]; ok {
 			return asHandlerError(status.Newf(codes.Unimplemented, "unknown method %s for service %s", method, service))
 		}
 		return asHandlerError(status.Newf(codes.Unimplemented, "unknown service %s", service))
@@ -168,7 +168,7 @@ func (c *serverCall) SetTrailer(md metadata.MD) error { return c.add(md, c.reque
 func (c *serverCall) SendHeader(md metadata.MD) error {
 	err := c.add(md, c.request.SendHeader, false)
 	if err == nil {
-		c.reportHeader()
+		c.reportHeader(true)
 	}
 	return err
 }
@@ -213,35 +213,29 @@ func (c *serverCall) reportBegin(desc *grpc.StreamDesc) {
 	c.tell(&stats.Begin{BeginTime: c.record.began, IsClientStream: desc.ClientStreams, IsServerStream: desc.ServerStreams})
 }
 
-func (c *serverCall) reportHeader() {
-	r := c.record
-	if r == nil {
-		return
-	}
-	r.mu.Lock()
-	header, wasSent := r.header, r.headerSent
-	r.headerSent = true
-	r.mu.Unlock()
-	if !wasSent {
-		c.tell(&stats.OutHeader{Header: header.Copy(), Compression: c.request.MetadataValue(keyEncoding)})
+// reportHeader reports the header, unless its time has passed.
+func (c *serverCall) reportHeader(evenIfEmpty bool) {
+	if r := c.record; r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if !r.headerSent && (evenIfEmpty || len(r.header) > 0) {
+			c.tell(&stats.OutHeader{Header: r.header.Copy(), Compression: c.request.MetadataValue(keyEncoding)})
+		}
+		r.headerSent = true
 	}
 }
 
 func (c *serverCall) reportSent(buf *buffer, message any) {
-	c.reportHeader()
+	c.reportHeader(true)
 	c.sent(buf, message)
 }
 
 func (c *serverCall) reportEnd(outcome *status.Status) {
-	r := c.record
-	r.mu.Lock()
-	hasHeader, trailer := len(r.header) > 0, r.trailer
-	r.mu.Unlock()
-	if hasHeader {
-		c.reportHeader()
-	}
-	c.tell(&stats.OutTrailer{Trailer: trailer.Copy()})
-	c.tell(&stats.End{BeginTime: r.began, EndTime: time.Now(), Error: outcome.Err()})
+	c.reportHeader(false)
+	c.record.mu.Lock()
+	defer c.record.mu.Unlock()
+	c.tell(&stats.OutTrailer{Trailer: c.record.trailer.Copy()})
+	c.tell(&stats.End{BeginTime: c.record.began, EndTime: time.Now(), Error: outcome.Err()})
 }
 
 // A serverStream is a grpc.ServerStream.

@@ -14,6 +14,7 @@ import (
 	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/progress"
+	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -28,12 +29,6 @@ type CallOptions struct {
 	Metadata Metadata
 	// MaxReply, if positive, takes the place of the node's.
 	MaxReply int
-	// Once keeps a call that has not run from starting again in a new session, after
-	// a restart or a shutdown. It is for callers that have other servers to try.
-	Once bool
-	// Impatient has a call fail with rxd.ErrUnreachable and ErrNotSent if its request
-	// has not left within about a second, as when the server is silent. It is for those too.
-	Impatient bool
 }
 
 // A Reply is all that a call has brought. Its metadata may also come with an error.
@@ -78,8 +73,9 @@ type order struct {
 	request, reply []byte
 	streaming      *ClientStream // nil for a call of one request and one reply
 	deadline       time.Time
+	took           time.Duration // by the attempts so far
 	maxReply       int
-	impatient      bool
+	impatient      bool // the frontend has other servers
 }
 
 // A call is one attempt at a call of the node's own.
@@ -109,8 +105,13 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 // maxAttempts lets a call leave a stale session, be refused by a server that drains, and reach its successor.
 const maxAttempts = 3
 
-// place makes attempts at a call, and returns what the last has brought.
-func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOptions) (Reply, error) {
+// place makes attempts at a call, and returns what the last has brought. It counts a call that has not run.
+func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOptions) (_ Reply, err error) {
+	defer func() {
+		if n.front == nil && errors.Is(err, ErrNotSent) {
+			session.Count(n.host, func(c *observe.Counts) { c.AddCall(observe.Client, o.counted, n.outcomeOf(err), o.took) })
+		}
+	}()
 	switch {
 	case len(o.method) > callwire.MaxMethod:
 		return Reply{}, notSent(fmt.Errorf("%w: %w", ErrTooLarge, longMethodError(o.method)))
@@ -119,8 +120,9 @@ func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOpt
 	}
 	o.counted = observe.MethodOf(observe.Client, o.method)
 	o.deadline, _ = ctx.Deadline()
-	o.impatient = options.Impatient
 	o.maxReply = cmp.Or(max(options.MaxReply, 0), n.limits.reply)
+	once := n.front != nil && o.method != session.ProbeMethod
+	o.impatient = once && n.front.HasChoice()
 	shutDown := false
 	for attempts := 1; ; attempts++ {
 		reply, mayRestart, err := n.try(ctx, to, o, options.Metadata)
@@ -128,7 +130,7 @@ func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOpt
 			return reply, fmt.Errorf("%w, and no other has its address: %w", ErrShutdown, err)
 		}
 		refusedAgain := shutDown && errors.Is(err, ErrShutdown)
-		if !mayRestart || refusedAgain || options.Once || attempts == maxAttempts {
+		if !mayRestart || refusedAgain || once || attempts == maxAttempts {
 			return reply, err
 		}
 		shutDown = shutDown || errors.Is(err, ErrShutdown)
@@ -152,6 +154,7 @@ func (n *Node) try(ctx context.Context, to av.Addr, o *order, md Metadata) (_ Re
 		return Reply{}, false, nil
 	}
 	defer c.release()
+	o.took = c.took
 	return Reply{Body: c.reply, Header: c.header, Trailer: c.trailer, Session: c.session}, c.mayRestart, c.err
 }
 

@@ -205,10 +205,13 @@ func (c *call) end(err error) {
 }
 
 func (c *call) finish(err error) {
-	if err == nil {
-		c.count(observe.Client, c.counted, observe.OK, c.session.arrived())
-	} else {
-		c.count(observe.Client, c.counted, outcomeOf(err), c.session.engine.Now())
+	switch s := c.session; {
+	case err == nil:
+		c.count(observe.Client, c.counted, observe.OK, s.arrived())
+	case c.accepted || !errors.Is(err, ErrNotSent):
+		c.count(observe.Client, c.counted, s.node.outcomeOf(err), s.engine.Now())
+	default:
+		c.took += s.engine.Now().Sub(c.began)
 	}
 	c.ended = true
 	c.err = err

@@ -6,6 +6,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/observe"
+	"github.com/udpfab/udpfab/internal/wire/callwire"
 )
 
 // This file counts and describes calls for packages metrics and inspect, under the engine's lock.
@@ -22,16 +23,24 @@ func (h *half) count(side observe.Side, m observe.Method, outcome observe.Outcom
 	h.session.engine.Counts().AddCall(side, m, outcome, now.Sub(h.began))
 }
 
+// countedAs returns how a status is counted, on either side.
+func (n *Node) countedAs(outcome callwire.Outcome, code uint32) observe.Outcome {
+	if n.front != nil && code == n.front.UnknownCode {
+		return observe.Refused
+	}
+	return outcomes[outcome].counted
+}
+
 // outcomeOf returns how a caller's error is counted.
-func outcomeOf(err error) observe.Outcome {
+func (n *Node) outcomeOf(err error) observe.Outcome {
 	for _, o := range outcomes {
 		if errors.Is(err, o.err) {
 			return o.counted
 		}
 	}
-	switch _, failed := errors.AsType[*HandlerError](err); {
+	switch e, failed := errors.AsType[*HandlerError](err); {
 	case failed:
-		return observe.Failed
+		return n.countedAs(callwire.Failed, e.Code)
 	case errors.Is(err, context.Canceled):
 		return observe.Canceled
 	case errors.Is(err, ErrShutdown):

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -51,13 +52,20 @@ func (c *crew) summon() {
 }
 
 func (c *crew) work() {
+	var s *served
+	defer func() {
+		if s != nil && s.phase == running {
+			s.onPanic(cmp.Or(recover(), any("runtime.Goexit")))
+		}
+	}()
 	for w := new(worker); !w.dismissed; w.waiter.Reset() {
 		c.engine.Lock()
 		c.summoned = false
-		s := c.next(w)
+		s = c.next(w)
 		c.engine.Unlock()
 		for s != nil {
-			s = s.serve(w)
+			status, reply := s.runHandler()
+			s = s.answer(w, &status, reply)
 		}
 		_ = c.engine.Wait(context.Background(), &w.waiter) // That context never ends.
 	}

@@ -19,6 +19,7 @@ import (
 type Node struct {
 	ep     *rxd.Endpoint
 	host   session.Host
+	front  *session.Frontend // nil unless package grpcfab has opened the node
 	limits limits
 	logger *slog.Logger // may be nil
 	life   context.Context
@@ -58,6 +59,11 @@ func Open(cfg rxd.Config, options ...Option) (*Node, error) {
 	layer := &session.Layer{Driver: cfg.Driver, Service: wire.Calls, Rules: rules, Attach: n.attach}
 	n.life, layer.Stopped = context.WithCancelCause(context.Background())
 	layer.MaxSessions = max(limits.callsPerPeer/leastCallsPerSession, 1)
+	if front, ok := cfg.Driver.(*session.Frontend); ok {
+		n.front = front
+		layer.Driver = front.Driver
+		front.Layer = layer
+	}
 	cfg.Driver = layer
 	n.ep, err = rxd.Open(cfg)
 	if err != nil {
@@ -71,8 +77,8 @@ func Open(cfg rxd.Config, options ...Option) (*Node, error) {
 // operation of package rxd.
 func (n *Node) Endpoint() *rxd.Endpoint { return n.ep }
 
-// Context returns a context that ends when the node has closed or its link has failed. Its cause
-// is net.ErrClosed or that failure.
+// Context returns a context that ends when the node has closed or its link has failed. Its cause is
+// net.ErrClosed or that failure. A server waits on it, where one on TCP would wait for Serve to return.
 func (n *Node) Context() context.Context { return n.life }
 
 // Shutdown refuses new calls, and lets another process bind the node's address. It waits

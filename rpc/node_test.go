@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/rxd"
 )
@@ -81,6 +82,7 @@ func TestCloseEndsCallsAtBothEnds(t *testing.T) {
 			waiting := c.begin(c.ctx, "gate", nil)
 			rxdtest.Must(t, closeNode(c.Node))
 			wantMayHaveRun(t, <-running, net.ErrClosed)
+			wantMayHaveRun(t, context.Cause(c.Context()), net.ErrClosed)
 			wantNotSent(t, <-waiting, net.ErrClosed)
 			wantNotSent(t, c.try(c.ctx, "echo", nil), net.ErrClosed)
 			wantNotSent(t, c.try(c.ctx, "echo", make([]byte, large)), net.ErrClosed)
@@ -161,6 +163,25 @@ func TestClosedPortFailsACallAtOnce(t *testing.T) {
 	c := clientOf(t, openNode(t, rxd.Config{PeerTimeout: time.Hour}), server.ep)
 	rxdtest.Must(t, server.Close())
 	wantNotSent(t, c.try(c.ctx, "echo", nil), rxd.ErrUnreachable)
+}
+
+func TestCallThatHasNotRunCountsOnce(t *testing.T) {
+	server := openServer(t)
+	g, c := addGate(t, server), openClient(t, server)
+	result := c.begin(c.ctx, "gate", nil)
+	g.next()
+	stopped := beginShutdown(t, server)
+	wantNotSent(t, c.try(c.ctx, "echo", nil), ErrShutdown) // That takes two attempts.
+	g.open()
+	rxdtest.Must(t, errors.Join(<-result, <-stopped))
+	ended, cancel := context.WithCancel(c.ctx)
+	cancel()
+	wantNotSent(t, c.try(ended, "echo", nil), context.Canceled) // That gets no session.
+
+	counts, want := observe.CountEndpoint(c.ep), [len(observe.Outcomes)]uint64{observe.Refused: 1, observe.Canceled: 1}
+	if got := counts.Of(observe.Client, observe.MethodOf(observe.Client, "echo")).Outcomes; got != want {
+		t.Errorf("the outcomes %v are counted as %v, want %v", observe.Outcomes, got, want)
+	}
 }
 
 func TestShutdownLeavesNoCallInDoubt(t *testing.T) {

@@ -3,7 +3,6 @@ package rpc
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"runtime/debug"
 
@@ -13,22 +12,11 @@ import (
 
 // This file takes a peer's call from the start of its handler until the peer has the answer.
 
-// serve runs the handler on a worker and answers, whichever way the handler ends. It returns the worker's next call, if any.
-func (s *served) serve(w *worker) *served {
-	returned := false
-	defer func() {
-		if !returned { // The handler has panicked or called runtime.Goexit, which is the end of its worker.
-			// The value goes only to the log, since it may hold secrets of the server.
-			value, log := cmp.Or(recover(), any("runtime.Goexit")), cmp.Or(s.session.node.logger, slog.Default())
-			log.Error("rpc: handler panicked", "method", s.request.Method, "panic", value, "stack", string(debug.Stack()))
-			s.answer(nil, &callwire.Status{Outcome: callwire.Panicked}, nil)
-			w.dismissed = true
-			w.waiter.Finish()
-		}
-	}()
-	status, reply := s.runHandler()
-	returned = true
-	return s.answer(w, &status, reply)
+// onPanic answers for a handler that has not returned. The value goes only to the log, since it may hold secrets of the server.
+func (s *served) onPanic(value any) {
+	log := cmp.Or(s.session.node.logger, slog.Default())
+	log.Error("rpc: handler panicked", "method", s.request.Method, "panic", value, "stack", string(debug.Stack()))
+	s.answer(nil, &callwire.Status{Outcome: callwire.Panicked}, nil)
 }
 
 func (s *served) runHandler() (status callwire.Status, reply []byte) {
@@ -44,8 +32,8 @@ func (s *served) runHandler() (status callwire.Status, reply []byte) {
 	switch {
 	case err == nil:
 		return callwire.Status{}, reply
-	case errors.Is(err, context.DeadlineExceeded) && s.ctx.Err() != nil:
-		// This answer races the caller's own timer, so it gives the same error.
+	case s.ctx.Err() != nil:
+		// However the handler words it, this answer races the caller's own timer, so it gives the same error.
 		return callwire.Status{Outcome: callwire.Expired}, nil
 	}
 	return failure(err), nil
@@ -66,7 +54,7 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 		peer.replying++
 		peer.joinBatch()
 		s.writeAnswer(status, reply)
-		s.count(observe.Server, s.method.counted, outcomes[status.Outcome].counted, peer.engine.CallTime())
+		s.count(observe.Server, s.method.counted, peer.node.countedAs(status.Outcome, status.Code), peer.engine.CallTime())
 	}
 	isFree := !s.lent
 	if isFree {

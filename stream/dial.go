@@ -49,10 +49,7 @@ func (t *Transport) dial(ctx context.Context, family, addr string) (net.Conn, er
 	}
 	c, err := race(ctx, nextAddressWait, attempts)
 	if err != nil && !errors.Is(err, context.Canceled) {
-		e := t.host.Engine()
-		e.Lock()
-		defer e.Unlock()
-		e.Counts().FailedDials++
+		session.Count(t.host, func(c *observe.Counts) { c.FailedDials++ })
 	}
 	return c, err
 }

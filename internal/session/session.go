@@ -41,6 +41,30 @@ type Layer struct {
 	Host Host
 }
 
+// A Frontend is how package grpcfab attaches to a node of package rpc. It is given to rpc.Open as
+// Config.Driver. The node leaves it to the frontend to repeat and to count the calls that have not run.
+type Frontend struct {
+	udpx.Driver // It may be nil.
+
+	// HasChoice reports whether several servers are up. A call that begins then fails unless it leaves within about a second.
+	HasChoice func() bool
+	// UnknownCode is the code by which a handler says that there is no such method.
+	UnknownCode uint32
+	// Layer is set by rpc.Open.
+	Layer *Layer
+}
+
+// ProbeMethod is what a frontend calls to find out whether a server is up.
+const ProbeMethod = "(grpcfab probe)"
+
+// Count changes the counts of an endpoint, for what belongs to no session.
+func Count(h Host, change func(*observe.Counts)) {
+	e := h.Engine()
+	e.Lock()
+	defer e.Unlock()
+	change(e.Counts())
+}
+
 // A Host is an endpoint as its layer sees it. The caller holds no lock.
 type Host interface {
 	// Dial returns a session that carries only what we dial to an address under one
