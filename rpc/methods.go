@@ -28,25 +28,16 @@ var others = strings.Repeat("*", callwire.MaxMethod+1)
 
 // Handle makes h serve a method from now on, in place of any earlier handler.
 // It panics if h is nil or the name is longer than 255 bytes.
-func (n *Node) Handle(name string, h Handler) { n.handle(&method{name: name, single: h}) }
+func (n *Node) Handle(name string, h Handler) { n.add(name, &method{name: name, single: h}) }
 
 // HandleStream is Handle for a method whose calls have any number of messages in each direction.
 func (n *Node) HandleStream(name string, h StreamHandler) {
-	n.handle(&method{name: name, streaming: h})
+	n.add(name, &method{name: name, streaming: h})
 }
 
 // HandleOthers makes h serve every method that has no handler of its own. It panics if h is nil.
 func (n *Node) HandleOthers(h StreamHandler) {
 	n.add(others, &method{streaming: h, counted: observe.OtherMethod})
-}
-
-// handle adds a method with a name. Only such a name becomes a label of the server's metrics.
-func (n *Node) handle(m *method) {
-	if len(m.name) > callwire.MaxMethod {
-		panic(fmt.Sprintf("rpc: %v", longMethodError(m.name)))
-	}
-	m.counted = observe.MethodOf(observe.Server, m.name)
-	n.add(m.name, m)
 }
 
 func longMethodError(name string) error {
@@ -63,8 +54,13 @@ const (
 )
 
 func (n *Node) add(key string, m *method) {
-	if m.single == nil && m.streaming == nil {
+	switch {
+	case m.single == nil && m.streaming == nil:
 		panic(fmt.Sprintf("rpc: the handler of method %q is nil", m.name))
+	case len(m.name) > callwire.MaxMethod:
+		panic(fmt.Sprintf("rpc: %v", longMethodError(m.name)))
+	case key != others: // Only a name that the server has chosen becomes a label of its metrics.
+		m.counted = observe.MethodOf(observe.Server, m.name)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
