@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/testnet/sim"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -112,4 +113,26 @@ func TestSimTriggerDuringGoodbyeStartsNothing(t *testing.T) {
 	if err := a.next().Err; !errors.Is(err, net.ErrClosed) || !errors.Is(err, rxd.ErrNotSent) {
 		t.Errorf("the send ended with %v", err)
 	}
+}
+
+// A Discard ends with the first bytes of its message, whichever of the two came first.
+func TestSimDiscardThatWasPostedFirstDropsOneMessage(t *testing.T) {
+	n := newSimNet(t)
+	a, b := n.pair()
+	a.delivers(b, 1)
+	b.post(rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Discard})
+	passed := 0
+	n.Hook = func(d *sim.Datagram) bool {
+		passed += len(d.Data)
+		return passed < 8000
+	}
+	a.post(rxd.Op{Kind: rxd.OpSend, Peer: a.handle(b), Buf: simBytes()[:60_000]})
+	n.Run(10 * time.Millisecond)
+	if got := b.poll(); len(got) != 1 || got[0].Err != nil || got[0].Len != 60_000 {
+		t.Fatalf("with a part of its message there, the Discard made the entries %+v", got)
+	}
+	a.crash()
+	n.Hook = nil
+	n.Run(2 * simTimeout)
+	n.open(rxd.Config{}).delivers(b, 100)
 }
