@@ -118,7 +118,7 @@ func TestOutputs(t *testing.T) {
 	var live, replayed bytes.Buffer
 	if err := errors.Join(
 		run(strings.Fields("-run ping -only rxd|tcp -rounds 1 -duration 400ms -json r.json -cpuprofile prof"), &live),
-		run(strings.Fields("-markdown r.md -svg r.svg r.json"), &replayed),
+		run(strings.Fields("-svg r.svg r.json"), &replayed),
 	); err != nil {
 		t.Fatal(err, "\n", &live)
 	}
@@ -128,7 +128,7 @@ func TestOutputs(t *testing.T) {
 	if profiles, _ := filepath.Glob("prof/ping.rxd.1.*.pprof"); len(profiles) != 2 {
 		t.Errorf("profiles: %q, want the client's and the server's", profiles)
 	}
-	if table, _ := os.ReadFile("r.md"); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd +\| [\d.]+ µs, p50 .*\n\| tcp +\| [\d.]+ µs, p50 +\| [\d.]+x +\|`).Match(table) {
+	if table := replayed.Bytes(); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd +\| [\d.]+ µs, p50 .*\n\| tcp +\| [\d.]+ µs, p50 +\| [\d.]+x +\|`).Match(table) {
 		t.Errorf("no rows for rxd and tcp in\n%s", table)
 	}
 	chart, _ := os.ReadFile("r.svg")
@@ -141,7 +141,6 @@ func TestBadArguments(t *testing.T) {
 	for args, want := range map[string]string{
 		"-run nothing": "match nothing",
 		"-rounds 0":    "must be positive",
-		"-retries -1":  "must not be negative",
 		"go.mod":       "go.mod: invalid character",
 	} {
 		if err := run(strings.Fields(args), io.Discard); err == nil || !strings.Contains(err.Error(), want) {

@@ -128,10 +128,6 @@ func rpcCases() []benchCase {
 	chunks := job{native: moveChunksByRPC, overConns: moveChunksByTCP, flows: 64}
 	hurried := chunks
 	hurried.deadline = 10 * time.Millisecond // With every caller busy, this is well under the mean time of a request.
-	inTurns := func(j job) contender {
-		j.window = 2
-		return contender{j, onRPC.named("rpc-turns")}
-	}
 	return group("package-rpc", benchCase{
 		name: "rpc-1", title: "Package rpc: 64 B calls, one caller", metric: p50, deployment: unpinned,
 		contenders: echoes(1),
@@ -142,11 +138,11 @@ func rpcCases() []benchCase {
 		targets:    []target{atLeast("rpc", 5).times("grpc"), atMost("rpc", 2).in(allocs), timesLean(1.2), timesLean(2).asGoal()},
 	}, benchCase{
 		name: "chunks", title: "A chunk server: 64 callers get and put 4 KiB to 4 MiB", metric: gbps, deployment: unpinned,
-		contenders: append(chunks.by(onRPC, onTCP), inTurns(chunks)),
+		contenders: chunks.by(onRPC, onTCP),
 		targets:    []target{atLeast("rpc", 0.8).times("tcp"), atMost("rpc", 1).times("tcp").in(p99)},
 	}, benchCase{
 		name: "chunks-deadline", title: "The same with deadlines of 10 ms, counting what is in time", metric: gbps, deployment: unpinned,
-		contenders: append(hurried.by(onRPC, onTCP), contender{chunks, onRPC.named("rpc-patient")}, inTurns(hurried)),
+		contenders: append(hurried.by(onRPC, onTCP), contender{chunks, onRPC.named("rpc-patient")}),
 		targets:    []target{atLeast("rpc", 0.5).times("rpc-patient"), atLeast("rpc", 0.8).times("tcp")},
 	})
 }

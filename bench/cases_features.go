@@ -51,11 +51,7 @@ func operationCases() []benchCase {
 		name: "rma-bw", title: "1 MiB messages, writes and reads", metric: gbps,
 		contenders: largeStream.by(onRXD, byWrites, byReads),
 		targets:    []target{atLeast("rxd-write", 0.95).times("rxd"), atLeast("rxd-read", 0.95).times("rxd")},
-	}, matching("match-posted", "posted receives", rxd.OpRecv), matching("match-waiting", "waiting messages", rxd.OpSend), benchCase{
-		name: "rpc", title: "64 B requests from 1,000 goroutines", metric: opsPerSecond,
-		contenders: job{native: callBatchingServer, overConns: callNetRPC, size: small, flows: 1000}.by(onRXD, onTCP.named("net/rpc")),
-		targets:    []target{atLeast("rxd", 1).times("net/rpc")},
-	})
+	}, matching("match-posted", "posted receives", rxd.OpRecv), matching("match-waiting", "waiting messages", rxd.OpSend))
 }
 
 func xdpCases() []benchCase {

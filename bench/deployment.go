@@ -13,7 +13,6 @@ import (
 )
 
 // A deployment runs a case as programs really run, on cores that they share.
-// Its runs are never repeated or dropped for stolen time.
 type deployment struct {
 	oneCore   bool // every process is pinned to the same core
 	busyLoops bool // a process that never sleeps runs on each core

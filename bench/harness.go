@@ -37,9 +37,6 @@ func runCase(c benchCase, opts options) caseResult {
 		}
 		res.Contenders = append(res.Contenders, r)
 	}
-	if c.maxRounds != 0 || c.deployment != nil {
-		opts.retries = 0
-	}
 	for round := range min(opts.rounds, cmp.Or(c.maxRounds, opts.rounds)) {
 		for i, k := range c.contenders {
 			r := &res.Contenders[i]
@@ -51,7 +48,7 @@ func runCase(c benchCase, opts options) caseResult {
 				t.profile = filepath.Join(opts.profiles, fmt.Sprintf("%s.%s.%d", c.name, k.name, round+1))
 			}
 			var skip testnet.Skipped
-			switch m, err := undisturbed(opts.retries, t.run); {
+			switch m, err := t.run(); {
 			case errors.As(err, &skip):
 				r.Skipped = string(skip)
 			case err != nil:
@@ -86,13 +83,10 @@ type side struct {
 	role role
 }
 
-// run works on a copy of the trial, so that a repeat starts afresh.
-func (t trial) run() (m metrics, err error) {
+func (t *trial) run() (m metrics, err error) {
 	err = testnet.Run(func(tb testnet.TB) {
 		t.TB = tb
-		start := readCoreTime()
 		m = t.measure()
-		m[stolen] = readCoreTime().stolenSince(start)
 	})
 	return m, err
 }

@@ -11,7 +11,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/udpfab/udpfab/internal/testnet"
@@ -27,9 +26,9 @@ func main() {
 
 // options say how long and how often a case runs.
 type options struct {
-	rounds, retries int
-	duration        time.Duration
-	profiles        string // a directory, or empty
+	rounds   int
+	duration time.Duration
+	profiles string // a directory, or empty
 }
 
 func run(args []string, stdout io.Writer) error {
@@ -43,21 +42,16 @@ func run(args []string, stdout io.Writer) error {
 	flags.Func("run", "run the cases whose whole name, or group, matches this `regexp`", wholeMatch(&cases))
 	flags.Func("only", "run the contenders whose whole name matches this `regexp`", wholeMatch(&contenders))
 	flags.IntVar(&opts.rounds, "rounds", 5, "runs of each contender, taken in turn")
-	flags.IntVar(&opts.retries, "retries", 3, "repeats of a run from which a hypervisor stole time")
 	flags.DurationVar(&opts.duration, "duration", time.Second, "measured time of one run; slow cases take a multiple")
 	flags.StringVar(&opts.profiles, "cpuprofile", "", "write CPU profiles of udpfab's processes to this `directory`")
 	list := flags.Bool("list", false, "list each case after its group, with its contenders")
 	jsonPath := flags.String("json", "", "write every measurement to this `file`")
-	markdownPath := flags.String("markdown", "", "write tables to this `file`")
 	svgPath := flags.String("svg", "", "draw a chart in this `file`")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
 	if opts.rounds < 1 || opts.duration <= 0 {
 		return errors.New("-rounds and -duration must be positive")
-	}
-	if opts.retries < 0 {
-		return errors.New("-retries must not be negative")
 	}
 	var chosen []benchCase
 	for _, c := range allCases() {
@@ -89,18 +83,14 @@ func run(args []string, stdout io.Writer) error {
 		printCase(stdout, c)
 	}
 	if flags.NArg() == 0 {
-		res.Machine, res.Commands = describeMachine(), []string{commandLine(args)}
+		res.Machine = describeMachine()
 		fmt.Fprintln(stdout, res.Machine)
 		for _, c := range chosen {
 			res.Cases = append(res.Cases, runCase(c, opts))
 			printCase(stdout, res.Cases[len(res.Cases)-1])
 		}
 	}
-	return errors.Join(
-		writeFile(*jsonPath, res, writeJSON),
-		writeFile(*markdownPath, res, writeMarkdown),
-		writeFile(*svgPath, res, writeChart),
-		res.failures())
+	return errors.Join(writeFile(*jsonPath, res, writeJSON), writeFile(*svgPath, res, writeChart), res.failures())
 }
 
 func wholeMatch(re **regexp.Regexp) func(string) error {
@@ -108,17 +98,6 @@ func wholeMatch(re **regexp.Regexp) func(string) error {
 		*re, err = regexp.Compile("^(?:" + s + ")$")
 		return err
 	}
-}
-
-func commandLine(args []string) string {
-	words := []string{"go run ."}
-	for _, a := range args {
-		if strings.ContainsAny(a, ` |*?()[]$\`) {
-			a = "'" + a + "'"
-		}
-		words = append(words, a)
-	}
-	return strings.Join(words, " ")
 }
 
 // loadResults merges the chosen cases of earlier runs. A later file's case
@@ -140,7 +119,7 @@ func loadResults(paths []string, chosen []benchCase) (*results, error) {
 		if merged.Machine != "" && merged.Machine != res.Machine {
 			return nil, fmt.Errorf("%s was measured on %q, not on %q", path, res.Machine, merged.Machine)
 		}
-		merged.Machine, merged.Commands = res.Machine, append(merged.Commands, res.Commands...)
+		merged.Machine = res.Machine
 		for _, c := range res.Cases {
 			byName[c.Name] = c
 		}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"fmt"
 	"io"
 	"os"
@@ -37,7 +36,7 @@ func number(v float64) string {
 var notes = []struct{ metric, format string }{
 	{p50, "p50 %s"}, {p99, "p99 %s"}, {trips, "%s trips"}, {gbps, "%s Gbit/s"}, {otherGbps, "other flow %s Gbit/s"},
 	{jain, "Jain %s"}, {peers, "%s peers"}, {cpuPerOp, "%s CPU µs each"}, {cpuPerGB, "%s CPU s/GB"},
-	{packetsPerOp, "%s packets each"}, {resent, "resent %s%%"}, {stolen, "stolen %s%%"},
+	{packetsPerOp, "%s packets each"}, {resent, "resent %s%%"},
 }
 
 // row returns a contender's name, its median, the first contender's as a multiple
@@ -95,16 +94,4 @@ func printCase(w io.Writer, c caseResult) {
 	for _, v := range c.Targets {
 		fmt.Fprintf(tw, "- %s\t %s\t %s\n", asText(v.Target), v.measured(), asText(v.Outcome))
 	}
-}
-
-func writeMarkdown(w io.Writer, res *results) error {
-	b := bufio.NewWriter(w)
-	fmt.Fprintf(b, "Measured on %s, in `bench/` with:\n\n", asText(res.Machine))
-	for _, command := range res.Commands {
-		fmt.Fprintf(b, "    %s\n", strings.ReplaceAll(command, "\n", " "))
-	}
-	for _, c := range res.Cases {
-		printCase(b, c)
-	}
-	return b.Flush()
 }

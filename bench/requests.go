@@ -4,8 +4,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/rpc"
-	"slices"
 	"syscall"
 	"time"
 
@@ -69,52 +67,5 @@ func requestOverConns(p *process) {
 			request, reply := payload(p.size), payload(p.replySize())
 			p.timeTrips(func() { exchange(conn, request, reply) })
 		}()
-	}
-}
-
-// callBatchingServer has a server that returns a batch of requests at a time, from one goroutine.
-func callBatchingServer(p *process) {
-	e := p.open()
-	if !p.Server {
-		e.startCallers()
-		return
-	}
-	recvs := receives(p.flows, p.size)
-	for i := range recvs {
-		recvs[i].Flags, recvs[i].Ignore = rxd.Tagged, ^uint64(0)
-	}
-	ops := slices.Clone(recvs)
-	repeat(func() {
-		e.post(ops...)
-		entries := e.completions()
-		ops = ops[:0]
-		for i := range entries {
-			c := &entries[i]
-			reply := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged | rxd.Inject | rxd.Silent, Tag: c.Tag | replyBit, Peer: c.Peer, Buf: c.Buf}
-			ops = append(ops, reply, recvs[c.ID])
-		}
-	})
-}
-
-// Echo is the service that net/rpc calls.
-type Echo struct{}
-
-// Echo returns the request.
-func (Echo) Echo(request []byte, reply *[]byte) error {
-	*reply = request
-	return nil
-}
-
-// callNetRPC has all callers share one connection.
-func callNetRPC(p *process) {
-	if p.Server {
-		check(rpc.Register(Echo{}))
-		p.serveEach(func(conn net.Conn) { rpc.ServeConn(conn) })
-		return
-	}
-	client := rpc.NewClient(p.dial())
-	for range p.flows {
-		request, reply := payload(p.size), payload(p.size)
-		p.timeTrips(func() { check(client.Call("Echo.Echo", request, &reply)) })
 	}
 }

@@ -103,9 +103,8 @@ func combine(reports map[role][]metrics) metrics {
 
 // results are what -json writes.
 type results struct {
-	Machine  string       `json:"machine"`
-	Commands []string     `json:"commands"`
-	Cases    []caseResult `json:"cases"`
+	Machine string       `json:"machine"`
+	Cases   []caseResult `json:"cases"`
 }
 
 type caseResult struct {

@@ -89,7 +89,7 @@ func (p *process) requestChunks(rng *rand.Rand, buf []byte, do chunkCaller) {
 func moveChunksByRPC(p *process) {
 	node, server := p.openNode()
 	if p.Server {
-		node.Handle("chunk", chunkHandler(node.Endpoint(), p.window))
+		node.Handle("chunk", chunkHandler(node.Endpoint()))
 		return
 	}
 	do := func(ctx context.Context, r chunkRequest, chunk []byte) error {
@@ -101,41 +101,16 @@ func moveChunksByRPC(p *process) {
 		defer region.Close()
 		r.Key = region.Key()
 		_, err := node.Call(ctx, server, "chunk", r.encode(), nil)
-		if failure, ok := errors.AsType[*rpc.HandlerError](err); ok && failure.Message == errNoTurn.Error() {
-			return context.DeadlineExceeded
-		}
 		return err
 	}
 	p.startChunkCallers(func() chunkCaller { return do })
 }
 
-// errNoTurn refuses a request that has spent half of its time waiting.
-var errNoTurn = errors.New("no turn came in time")
-
-// freeChunk is the largest chunk that needs no turn.
-const freeChunk = 64 << 10
-
-// chunkHandler moves at most atOnce large chunks at a time, unless that is zero.
-// Each then ends sooner, and the bytes of those that start are seldom wasted.
-func chunkHandler(ep *rxd.Endpoint, atOnce int) rpc.Handler {
-	store, turns := chunkStore(payload(largestChunk)), make(chan struct{}, atOnce)
+func chunkHandler(ep *rxd.Endpoint) rpc.Handler {
+	store := chunkStore(payload(largestChunk))
 	return func(ctx context.Context, call *rpc.Request) ([]byte, error) {
 		var r chunkRequest
 		must(binary.Decode(call.Body, binary.LittleEndian, &r))
-		if atOnce > 0 && r.Size > freeChunk {
-			var tooLate <-chan time.Time
-			if deadline, ok := ctx.Deadline(); ok {
-				tooLate = time.After(time.Until(deadline) / 2)
-			}
-			select {
-			case turns <- struct{}{}:
-				defer func() { <-turns }()
-			case <-tooLate:
-				return nil, errNoTurn
-			case <-ctx.Done():
-				return nil, ctx.Err()
-			}
-		}
 		return nil, store.serve(r, func(chunk []byte) error {
 			op := rxd.Op{Kind: rxd.OpWrite, Flags: rxd.Unordered, Peer: call.Peer, Key: r.Key, Buf: chunk}
 			if r.Put {
