@@ -5,17 +5,20 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"os"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/udpfab/udpfab/cmd/rxdping/internal/diag"
 	dt "github.com/udpfab/udpfab/internal/decode/decodetest"
 	"github.com/udpfab/udpfab/internal/decode/flow"
-	"github.com/udpfab/udpfab/internal/test/baseline"
+	"github.com/udpfab/udpfab/internal/test/rxdtest"
 )
 
 var rewrite = flag.Bool("w", false, "rewrite testdata/promises.txt instead of checking it")
@@ -48,13 +51,15 @@ func TestPromises(t *testing.T) {
 	}
 
 	const path = "testdata/promises.txt"
+	slices.Sort(p)
+	now := strings.Join(slices.Compact(p), "\n") + "\n"
 	if *rewrite {
-		if err := baseline.Write(path, p); err != nil {
-			t.Fatal(err)
-		}
+		rxdtest.Must(t, os.WriteFile(path, []byte(now), 0o666))
 	}
-	if err := baseline.Check(path, p, "go test ./cmd/rxdping -run Promises -w"); err != nil {
-		t.Error(err)
+	promised, err := os.ReadFile(path)
+	rxdtest.Must(t, err)
+	if diff := cmp.Diff(strings.ReplaceAll(string(promised), "\r", ""), now); diff != "" {
+		t.Errorf("lines marked - are broken promises; run with -w to promise those marked +:\n%s", diff)
 	}
 }
 

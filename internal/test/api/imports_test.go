@@ -1,4 +1,4 @@
-package main
+package api_test
 
 import (
 	"slices"
@@ -28,7 +28,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"afxdp":   link + "github.com/cilium/ebpf github.com/vishvananda",
 		"capture": link + "github.com/google/gopacket",
 	}
-	all := goList("-json=ImportPath,Name,Deps", module+"...")
+	all := goList(t, "-json=ImportPath,Name,Deps", module+"...")
 	for _, p := range slices.DeleteFunc(all, func(p listed) bool { return !p.public() }) {
 		name := strings.TrimPrefix(p.ImportPath, module)
 		list, ok := allowed[name]
@@ -58,7 +58,7 @@ func TestImportsRunOneWay(t *testing.T) {
 
 // TestProtocolsHaveNoSockets keeps the wires fit for the simulator.
 func TestProtocolsHaveNoSockets(t *testing.T) {
-	all := goList("-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/wire/fiwire")
+	all := goList(t, "-json=ImportPath,Imports", module+"rxd/internal/...", module+"internal/wire", module+"internal/wire/fiwire")
 	if len(all) < 3 {
 		t.Fatalf("listed %d packages", len(all))
 	}
