@@ -2,7 +2,7 @@ package main
 
 import (
 	"bytes"
-	"encoding/xml"
+	"encoding/json"
 	"errors"
 	"io"
 	"maps"
@@ -115,13 +115,17 @@ func TestContenders(t *testing.T) {
 func TestOutputs(t *testing.T) {
 	testnet.NeedNamespaces(t)
 	t.Chdir(t.TempDir())
-	var live, replayed bytes.Buffer
-	if err := errors.Join(
-		run(strings.Fields("-run ping -only rxd|tcp -rounds 1 -duration 400ms -json r.json -cpuprofile prof"), &live),
-		run(strings.Fields("-svg r.svg r.json"), &replayed),
-	); err != nil {
+	var live bytes.Buffer
+	if err := run(strings.Fields("-run ping -only rxd|tcp -rounds 1 -duration 400ms -json r.json -cpuprofile prof"), &live); err != nil {
 		t.Fatal(err, "\n", &live)
 	}
+	var saved results
+	text, err := os.ReadFile("r.json")
+	if err := errors.Join(err, json.Unmarshal(text, &saved)); err != nil {
+		t.Fatal(err)
+	}
+	var replayed bytes.Buffer
+	printCase(&replayed, saved.Cases[0])
 	if !strings.Contains(replayed.String(), "rxd at most 0.6x tcp") || !strings.HasSuffix(live.String(), replayed.String()) {
 		t.Errorf("the run printed\n%s\nand its saved results\n%s", &live, &replayed)
 	}
@@ -131,17 +135,13 @@ func TestOutputs(t *testing.T) {
 	if table := replayed.Bytes(); !regexp.MustCompile(`### ping: (.*\n){4}\| rxd +\| [\d.]+ µs, p50 .*\n\| tcp +\| [\d.]+ µs, p50 +\| [\d.]+x +\|`).Match(table) {
 		t.Errorf("no rows for rxd and tcp in\n%s", table)
 	}
-	chart, _ := os.ReadFile("r.svg")
-	if err := xml.Unmarshal(chart, new(struct{})); err != nil || !bytes.Contains(chart, []byte(">tcp<")) {
-		t.Errorf("the chart is malformed (%v) or has no bar for tcp", err)
-	}
 }
 
 func TestBadArguments(t *testing.T) {
 	for args, want := range map[string]string{
 		"-run nothing": "match nothing",
 		"-rounds 0":    "must be positive",
-		"go.mod":       "go.mod: invalid character",
+		"go.mod":       "unexpected argument",
 	} {
 		if err := run(strings.Fields(args), io.Discard); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", args, err, want)

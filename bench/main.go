@@ -35,10 +35,6 @@ func run(args []string, stdout io.Writer) error {
 	all := regexp.MustCompile("")
 	cases, contenders, opts := all, all, options{}
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
-	flags.Usage = func() {
-		fmt.Fprint(flags.Output(), "Usage: go run . [flags]\n       go run . [flags] RESULTS.json...  (report on earlier runs)\n")
-		flags.PrintDefaults()
-	}
 	flags.Func("run", "run the cases whose whole name, or group, matches this `regexp`", wholeMatch(&cases))
 	flags.Func("only", "run the contenders whose whole name matches this `regexp`", wholeMatch(&contenders))
 	flags.IntVar(&opts.rounds, "rounds", 5, "runs of each contender, taken in turn")
@@ -46,9 +42,11 @@ func run(args []string, stdout io.Writer) error {
 	flags.StringVar(&opts.profiles, "cpuprofile", "", "write CPU profiles of udpfab's processes to this `directory`")
 	list := flags.Bool("list", false, "list each case after its group, with its contenders")
 	jsonPath := flags.String("json", "", "write every measurement to this `file`")
-	svgPath := flags.String("svg", "", "draw a chart in this `file`")
 	if err := flags.Parse(args); err != nil {
 		return err
+	}
+	if flags.NArg() > 0 {
+		return fmt.Errorf("unexpected argument %q", flags.Arg(0))
 	}
 	if opts.rounds < 1 || opts.duration <= 0 {
 		return errors.New("-rounds and -duration must be positive")
@@ -75,22 +73,17 @@ func run(args []string, stdout io.Writer) error {
 		}
 	}
 
-	res, err := loadResults(flags.Args(), chosen)
-	if err != nil {
-		return err
+	res := results{Machine: describeMachine()}
+	fmt.Fprintln(stdout, res.Machine)
+	for _, c := range chosen {
+		res.Cases = append(res.Cases, runCase(c, opts))
+		printCase(stdout, res.Cases[len(res.Cases)-1])
 	}
-	for _, c := range res.Cases {
-		printCase(stdout, c)
+	if *jsonPath == "" {
+		return res.failures()
 	}
-	if flags.NArg() == 0 {
-		res.Machine = describeMachine()
-		fmt.Fprintln(stdout, res.Machine)
-		for _, c := range chosen {
-			res.Cases = append(res.Cases, runCase(c, opts))
-			printCase(stdout, res.Cases[len(res.Cases)-1])
-		}
-	}
-	return errors.Join(writeFile(*jsonPath, res, writeJSON), writeFile(*svgPath, res, writeChart), res.failures())
+	text, err := json.MarshalIndent(res, "", "  ")
+	return errors.Join(err, os.WriteFile(*jsonPath, text, 0o666), res.failures())
 }
 
 func wholeMatch(re **regexp.Regexp) func(string) error {
@@ -98,53 +91,4 @@ func wholeMatch(re **regexp.Regexp) func(string) error {
 		*re, err = regexp.Compile("^(?:" + s + ")$")
 		return err
 	}
-}
-
-// loadResults merges the chosen cases of earlier runs. A later file's case
-// replaces an earlier one's.
-func loadResults(paths []string, chosen []benchCase) (*results, error) {
-	merged, byName := new(results), make(map[string]caseResult)
-	for _, path := range paths {
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return nil, err
-		}
-		var res results
-		if err := json.Unmarshal(data, &res); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
-		if len(res.Cases) == 0 {
-			return nil, fmt.Errorf("%s holds no results", path)
-		}
-		if merged.Machine != "" && merged.Machine != res.Machine {
-			return nil, fmt.Errorf("%s was measured on %q, not on %q", path, res.Machine, merged.Machine)
-		}
-		merged.Machine = res.Machine
-		for _, c := range res.Cases {
-			byName[c.Name] = c
-		}
-	}
-	for _, c := range chosen {
-		if res, ok := byName[c.name]; ok {
-			merged.Cases = append(merged.Cases, res)
-		}
-	}
-	return merged, nil
-}
-
-func writeFile(path string, res *results, write func(io.Writer, *results) error) error {
-	if path == "" {
-		return nil
-	}
-	f, err := os.Create(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(write(f, res), f.Close())
-}
-
-func writeJSON(w io.Writer, res *results) error {
-	enc := json.NewEncoder(w)
-	enc.SetIndent("", "  ")
-	return enc.Encode(res)
 }
