@@ -85,7 +85,7 @@ func (c *clientCall) place(ctx context.Context, options []grpc.CallOption, try f
 		if err != nil {
 			return c.endUnsent(err)
 		}
-		err = try(rpc.CallOptions{Metadata: md, MaxReply: min(max(c.maxRecv, 1), longestMessage)})
+		err = try(rpc.CallOptions{Metadata: md, MaxReply: max(c.maxRecv, 1)})
 		if !errors.Is(err, rpc.ErrNotSent) {
 			return asStatusError(err)
 		}

@@ -38,9 +38,6 @@ type codec struct {
 	isProto bool
 }
 
-// longestMessage is the longest message that HTTP/2 can announce to grpc-go, whatever the program's limit.
-const longestMessage = min(math.MaxUint32, math.MaxInt)
-
 func newExchange(isClient bool) exchange {
 	x := exchange{maxSend: math.MaxInt32, maxRecv: 4 << 20, isClient: isClient}
 	x.setCodec("proto")

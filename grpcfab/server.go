@@ -103,7 +103,7 @@ func (s *Server) open(cfg rxd.Config) error {
 		return errors.New("grpcfab: serve: the server has an endpoint already")
 	}
 	s.cfg = cfg
-	defaults := []rpc.Option{rpc.MaxHandlers(math.MaxInt), rpc.MaxRequest(min(s.base.maxRecv, longestMessage))}
+	defaults := []rpc.Option{rpc.MaxHandlers(math.MaxInt), rpc.MaxRequest(s.base.maxRecv)}
 	if err := s.openNode(append(defaults, s.limits...)...); err != nil {
 		return fmt.Errorf("grpcfab: serve: %w", err)
 	}

@@ -120,7 +120,7 @@ func (n *Node) place(ctx context.Context, to av.Addr, o *order, options *CallOpt
 	}
 	o.counted = observe.MethodOf(observe.Client, o.method)
 	o.deadline, _ = ctx.Deadline()
-	o.maxReply = cmp.Or(max(options.MaxReply, 0), n.limits.reply)
+	o.maxReply = min(cmp.Or(max(options.MaxReply, 0), n.limits.reply), longestMessage)
 	once := n.front != nil && o.method != session.ProbeMethod
 	o.impatient = once && n.front.HasChoice()
 	shutDown := false
@@ -178,13 +178,12 @@ func (n *Node) submit(ctx context.Context, to av.Addr, c *call, md Metadata) (er
 		s.watch()
 	}
 	if s.started < n.limits.callsPerPeer/s.inner.Siblings() {
-		s.joinBatch()
 		c.start()
 	} else {
 		s.waiting.Add(&c.inWaiting, c)
 	}
 	c.began = s.engine.CallTime()
-	s.unlockBatch()
+	s.engine.Unlock()
 	return nil
 }
 

@@ -17,7 +17,6 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/av"
-	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/internal/test/rxdtest"
 	"github.com/udpfab/udpfab/internal/wire/callwire"
 	"github.com/udpfab/udpfab/rxd"
@@ -97,37 +96,6 @@ func TestCallsRunAtOnce(t *testing.T) {
 	done.Wait()
 	wantNothingLeft(t, c.Node, server)
 }
-
-func TestBatchIsSentBeforeItHasEveryCall(t *testing.T) {
-	c := openClient(t, openServer(t))
-	c.wantEcho(1)
-	inner, err := c.host.Reach(c.server)
-	rxdtest.Must(t, err)
-	s := sessionOf(inner)
-	held := &heldEngine{Engine: s.engine}
-	s.engine = held
-	// The lock stays ours, so no poll comes between the calls.
-	for range 2 * minBatch {
-		s.joinBatch()
-		stream := inner.Streams().Open(nil)
-		stream.Write([]byte{0})
-		inner.Streams().Admit()
-		s.unlockBatch()
-	}
-	s.engine = held.Engine
-	s.engine.Unlock()
-	if held.sends != 2 {
-		t.Errorf("%d calls were sent in %d batches, want 2", 2*minBatch, held.sends)
-	}
-}
-
-type heldEngine struct {
-	session.Engine
-	sends int
-}
-
-func (e *heldEngine) Unlock()    {}
-func (e *heldEngine) UnlockNow() { e.sends++ }
 
 func TestEachFailureIsToldApart(t *testing.T) {
 	var log bytes.Buffer

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 )
 
 // An Option changes one of a node's limits.
@@ -21,6 +22,9 @@ type limits struct {
 // streams for refusals, and for replies whose acks are on their way.
 const mostCallsPerPeer = 16384
 
+// longestMessage bounds every limit on a message, since a buffer is made of the length that a peer announces.
+const longestMessage = min(math.MaxUint32, math.MaxInt)
+
 // MaxHandlers bounds the handlers that run at once, for all peers together.
 // Further calls fail with ErrBusy. The default is 4096.
 func MaxHandlers(n int) Option { return func(l *limits) { l.handlers = n } }
@@ -32,7 +36,7 @@ func MaxCallsPerPeer(n int) Option { return func(l *limits) { l.callsPerPeer = n
 
 // MaxRequest bounds the bytes of a request that the node serves, and of each message of a
 // stream. A larger one fails with ErrTooLarge. The default is 16 MiB.
-func MaxRequest(n int) Option { return func(l *limits) { l.request = n } }
+func MaxRequest(n int) Option { return func(l *limits) { l.request = min(n, longestMessage) } }
 
 // MaxRunningBytes bounds the bytes of the requests of over 16 KiB whose handlers run at
 // once. A further one fails with ErrBusy, unless it is the only one. The default is 256 MiB.

@@ -52,7 +52,6 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 	}
 	if s.stream != nil {
 		peer.replying++
-		peer.joinBatch()
 		s.writeAnswer(status, reply)
 		s.count(observe.Server, s.method.counted, peer.node.countedAs(status.Outcome, status.Code), peer.engine.CallTime())
 	}
@@ -65,7 +64,7 @@ func (s *served) answer(w *worker, status *callwire.Status, reply []byte) (next 
 	if w != nil {
 		next = peer.crew.next(w)
 	}
-	peer.unlockBatch()
+	peer.engine.Unlock()
 	if isFree && s.afterReply != nil {
 		s.afterReply()
 	}

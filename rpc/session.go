@@ -27,7 +27,6 @@ type Session struct {
 	// The engine's lock guards the rest, and every call of the session.
 
 	watching bool // endOverdue is due
-	batch    int  // requests and replies that wait for the next send
 
 	unanswered int                  // our calls that have no outcome yet
 	started    int                  // our calls that the peer may still hold
@@ -110,28 +109,6 @@ func (s *Session) watch() {
 		s.watching = true
 		time.AfterFunc(patience, s.endOverdue)
 	}
-}
-
-// minBatch is about how many small requests or replies fill a packet.
-const minBatch = 16
-
-// joinBatch comes before a request or a reply is written.
-func (s *Session) joinBatch() {
-	if !s.inner.Streams().HasUrgent() {
-		s.batch = 0
-	}
-	s.batch++
-}
-
-// unlockBatch comes after that. The engine would gather all of a session's calls into one
-// send, and the two ends would then work in turns. With four batches under way both work at once.
-func (s *Session) unlockBatch() {
-	if s.batch < max(minBatch, s.calls()/4) {
-		s.engine.Unlock()
-		return
-	}
-	s.batch = 0
-	s.engine.UnlockNow()
 }
 
 // calls returns how many are in progress, in both directions.

@@ -41,7 +41,7 @@ var hostsFiles = map[string]string{
 	"/etc/hosts":             "10.0.0.1\tnode1 node1.example\nnode2:9000\n[fd00::3]:7471 node3\n",
 	"ports apart":            "10.0.0.1 7471\nnode2,9000\nfd00::3 7471 slots=4\n",
 	"Ansible's sections":     "[all:vars]\nx=1\n[web]\n10.0.0.1\n[web:children]\ndb\n[db]\nnode2:9000\n[fd00::3]\n[db:vars]\ny = 2\n",
-	"Ansible's aliases":      "[web]\n;old\na ansible_host=10.0.0.1 args='-o x'\nnode2:9000\nc ansible_host = fd00::3\n",
+	"Ansible's aliases":      "[web]\n;old\na ansible_host=10.0.0.1 args='-o x'\nnode2:9000\nc ansible_host = fd00::3 ip=10.9.9.9\n",
 	"a system's /etc/hosts":  "127.0.0.1 localhost\n127.0.1.1 me\n::1 localhost ip6-loopback\nff02::1 ip6-allnodes\n10.0.0.1 node\nnode2:9000\nfd00::3 c.lab c\n",
 	"appended by PowerShell": "10.0.0.1\r\nnode2:9000\r\n" + inUTF16(binary.LittleEndian, "fd00::3\r\n"),
 	"a heading and a list":   "Host name\n10.0.0.1,node2:9000,fd00::3\n",

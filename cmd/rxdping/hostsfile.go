@@ -114,6 +114,7 @@ func hostsInLine(text string, onlyLine, etcHosts bool) (hosts []string, err erro
 		switch name := withoutSpacing.Replace(strings.ToLower(s[1])); {
 		case len(words) == 1 && (name == "ansiblehost" || name == "ansiblesshhost"):
 			words = wordsOf(s[2])
+		case strings.Contains(text, "ansible_"): // Its other variables say nothing of where the host is.
 		case name == "port" || slices.Contains(hostHeadings, name):
 			return nil, fmt.Errorf("%s= may say what to test, or be meant for another program: leave it out, and write HOST or HOST:PORT", s[1])
 		}

@@ -5,17 +5,23 @@ import (
 	"slices"
 )
 
-// A Heap is a priority queue whose least key comes first. Unlike package
-// container/heap it calls through no interface, and allocates only to grow.
-// The zero value is empty.
+// A Heap is a priority queue whose least key comes first, and of equal keys the one that was
+// set first. Unlike package container/heap it calls through no interface, and allocates
+// only to grow. The zero value is empty.
 type Heap[K cmp.Ordered, V any] struct {
 	entries []heapEntry[K, V]
+	serial  uint64 // of the entry set last
 }
 
 type heapEntry[K cmp.Ordered, V any] struct {
-	key   K
-	value V
-	place *HeapPlace // nil for an entry that Push added
+	key    K
+	serial uint64
+	value  V
+	place  *HeapPlace // nil for an entry that Push added
+}
+
+func (e *heapEntry[K, V]) precedes(other *heapEntry[K, V]) bool {
+	return e.key < other.key || e.key == other.key && e.serial < other.serial
 }
 
 // A HeapPlace follows one entry through a Heap, so that the entry's owner can
@@ -43,7 +49,8 @@ func (h *Heap[K, V]) Push(key K, value V) { h.Set(nil, key, value) }
 
 // Set adds an entry that place follows, or replaces the one that it follows already.
 func (h *Heap[K, V]) Set(place *HeapPlace, key K, value V) {
-	e := heapEntry[K, V]{key, value, place}
+	h.serial++
+	e := heapEntry[K, V]{key, h.serial, value, place}
 	if place != nil && place.Queued() {
 		h.sift(place.position-1, e)
 		return
@@ -51,6 +58,9 @@ func (h *Heap[K, V]) Set(place *HeapPlace, key K, value V) {
 	h.entries = append(h.entries, e)
 	h.sift(len(h.entries)-1, e)
 }
+
+// Due reports whether there is an entry whose key is at most limit.
+func (h *Heap[K, V]) Due(limit K) bool { return len(h.entries) > 0 && h.entries[0].key <= limit }
 
 // Pop removes and returns the entry with the least key. The heap must not be empty.
 func (h *Heap[K, V]) Pop() (K, V) {
@@ -108,15 +118,15 @@ func (h *Heap[K, V]) removeAt(i int) {
 // sift treats index i as a hole, moves the hole to where e belongs, and puts e there.
 func (h *Heap[K, V]) sift(i int, e heapEntry[K, V]) {
 	s := h.entries
-	for i > 0 && s[(i-1)/2].key > e.key {
+	for i > 0 && e.precedes(&s[(i-1)/2]) {
 		h.put(i, s[(i-1)/2])
 		i = (i - 1) / 2
 	}
 	for child := 2*i + 1; child < len(s); child = 2*i + 1 {
-		if child+1 < len(s) && s[child+1].key < s[child].key {
+		if child+1 < len(s) && s[child+1].precedes(&s[child]) {
 			child++
 		}
-		if s[child].key >= e.key {
+		if e.precedes(&s[child]) {
 			break
 		}
 		h.put(i, s[child])

@@ -11,7 +11,8 @@ func TestHeapAgainstMap(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	var h Heap[int, int]
 	places, keys := make([]HeapPlace, 50), map[int]int{}
-	for range 10_000 {
+	var setAt [50]int
+	for now := range 10_000 {
 		id, key := random.IntN(len(places)), random.IntN(100)
 		switch step := random.IntN(8); {
 		case step == 0:
@@ -23,9 +24,14 @@ func TestHeapAgainstMap(t *testing.T) {
 				t.Fatalf("Pop gave entry %d with key %d, want key %d", popped, got, want)
 			}
 			delete(keys, popped)
+			for other, key := range keys {
+				if key == got && setAt[other] < setAt[popped] {
+					t.Fatalf("Pop gave entry %d before entry %d, which had the key first", popped, other)
+				}
+			}
 		default:
 			h.Set(&places[id], key, id)
-			keys[id] = key
+			keys[id], setAt[id] = key, now
 		}
 
 		var visited, due []int
@@ -40,8 +46,8 @@ func TestHeapAgainstMap(t *testing.T) {
 		}
 		h.Visit(key, func(id int) { visited = append(visited, id) })
 		slices.Sort(visited)
-		if !slices.Equal(visited, due) {
-			t.Fatalf("Visit(%d) gave %v, want %v", key, visited, due)
+		if !slices.Equal(visited, due) || h.Due(key) != (len(due) > 0) {
+			t.Fatalf("Visit(%d) gave %v and Due %v, want %v", key, visited, h.Due(key), due)
 		}
 	}
 }

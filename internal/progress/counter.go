@@ -1,9 +1,7 @@
 package progress
 
 import (
-	"cmp"
 	"context"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -16,8 +14,7 @@ type Trigger struct {
 	// Fire runs under the counter's lock, and perhaps an endpoint's.
 	Fire func()
 
-	serial uint64 // orders triggers with the same threshold
-	place  container.HeapPlace
+	place container.HeapPlace
 }
 
 // A Counter counts successes and failures. The zero value is ready.
@@ -32,8 +29,6 @@ type Counter struct {
 	last     error // the failure that Wait returned last
 	changed  wakeList
 	triggers container.Heap[uint64, *Trigger]
-	due      []*Trigger // scratch space for Add
-	serial   uint64     // of the trigger set last
 }
 
 // Bind makes waiters on c drive e.
@@ -71,19 +66,10 @@ func (c *Counter) Reported() uint64 { return c.shown.Load() }
 func (c *Counter) Add(n uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	v := c.ok.Add(n)
-	c.triggers.Visit(v, func(t *Trigger) { c.due = append(c.due, t) })
-	if len(c.due) == 0 {
-		return
-	}
-	slices.SortFunc(c.due, func(a, b *Trigger) int {
-		return cmp.Or(cmp.Compare(a.Threshold, b.Threshold), cmp.Compare(a.serial, b.serial))
-	})
-	for _, t := range c.due {
-		c.triggers.Remove(&t.place)
+	for v := c.ok.Add(n); c.triggers.Due(v); {
+		_, t := c.triggers.Pop()
 		t.Fire()
 	}
-	c.due = slices.Delete(c.due, 0, len(c.due))
 }
 
 // Fail counts one failure.
@@ -105,12 +91,6 @@ func (c *Counter) Set(t *Trigger) {
 		t.Fire()
 		return
 	}
-	c.enlist(t)
-}
-
-func (c *Counter) enlist(t *Trigger) {
-	c.serial++
-	t.serial = c.serial
 	c.triggers.Set(&t.place, t.Threshold, t)
 }
 
@@ -154,8 +134,7 @@ func (c *Counter) Wait(ctx context.Context, threshold uint64) error {
 func (c *Counter) sleep(ctx context.Context, threshold uint64) error {
 	w := sleepers.Get().(*sleeper)
 	defer sleepers.Put(w)
-	w.trigger.Threshold = threshold
-	c.enlist(&w.trigger)
+	c.triggers.Set(&w.trigger.place, threshold, &w.trigger)
 	defer c.triggers.Remove(&w.trigger.place)
 	return c.changed.await(ctx, c.group.engines(), &c.mu, w)
 }

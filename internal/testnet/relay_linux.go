@@ -32,7 +32,6 @@ type relay struct {
 	lanes   [2]lane
 	fds     []unix.PollFd                            // two for each lane, then the event that stops the relay
 	held    container.Heap[clock.Instant, heldFrame] // by when they are due
-	arrival clock.Instant                            // of the last frame; no two have the same, so that they keep their order
 	buffers container.Bytes
 	rand    *rand.Rand
 }
@@ -153,8 +152,7 @@ func (r *relay) admit(l *lane, frame []byte) {
 		}
 		data := r.buffers.Get(len(frame))
 		l.held += copy(data, frame)
-		r.arrival = max(r.arrival+1, clock.Now())
-		r.held.Push(r.arrival.Add(delay), heldFrame{l, data})
+		r.held.Push(clock.Now().Add(delay), heldFrame{l, data})
 	}
 }
 
@@ -173,14 +171,15 @@ func (l *lane) carries(frame []byte) bool {
 
 // release sends what is due, and returns the time until the next frame is, or nil.
 func (r *relay) release() *unix.Timespec {
-	for now := clock.Now(); r.held.Len() > 0; r.held.Pop() {
-		due, f := r.held.Min()
-		if due > now {
-			return new(unix.NsecToTimespec(max(0, int64(due.Sub(clock.Now())))))
-		}
+	for now := clock.Now(); r.held.Due(now); {
+		_, f := r.held.Pop()
 		_, _ = unix.Write(f.lane.socket, f.data) // a full bottleneck or a dead link loses the packet
 		f.lane.held -= len(f.data)
 		r.buffers.Put(f.data)
 	}
-	return nil
+	if r.held.Len() == 0 {
+		return nil
+	}
+	due, _ := r.held.Min()
+	return new(unix.NsecToTimespec(max(0, int64(due.Sub(clock.Now())))))
 }

@@ -42,7 +42,7 @@ var bugs = []bug{
 	{"discard-waits", "rxd/recv.go", "case r.flags&Discard != 0:\n\t\tr.discard(m)", "case false:"},
 	{"shutdown-drops", "rxd/lifecycle.go", "closeErr := e.closeKeepingMessages()", "closeErr := e.Close()"},
 	{"rights-ignored", "rxd/access.go", "rights&^r.access != 0", "false"},
-	{"trigger-early", "internal/progress/counter.go", "c.triggers.Visit(v,", "c.triggers.Visit(v+1,"},
+	{"trigger-early", "internal/progress/counter.go", "c.triggers.Due(v)", "c.triggers.Due(v + 1)"},
 }
 
 // layerBugs are for the models of stream and rpc, which are tests in internal/test/layers.

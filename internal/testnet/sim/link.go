@@ -53,7 +53,7 @@ func (l *link) hasRails() bool { return l.host.Rails && !l.bound.IsValid() }
 
 // wakeAt makes sure that the link's event comes no later than t.
 func (l *link) wakeAt(t clock.Instant) {
-	if !l.closed && t != clock.Never && (l.position == 0 || t < l.at) {
+	if !l.closed && t != clock.Never && (!l.place.Queued() || t < l.host.net.events.Key(&l.place)) {
 		l.host.net.schedule(&l.event, t)
 	}
 }
@@ -250,8 +250,8 @@ func (l *link) transmit(p *packet, count int) error {
 	}
 	var t train
 	if count > 1 {
-		h.net.sequence++
-		t.id = h.net.sequence
+		h.net.lastTrain++
+		t.id = h.net.lastTrain
 		copy(t.head[:], p.Data[:p.segment])
 	}
 	port := l.port
@@ -333,7 +333,7 @@ func (l *link) Close() error {
 	l.closed, l.step = true, nil
 	l.inbox.Reset()
 	l.lent, l.outbox = freeAll(l.lent), nil
-	h.net.cancel(&l.event)
+	h.net.events.Remove(&l.place)
 	h.links = slices.DeleteFunc(h.links, func(o *link) bool { return o == l })
 	maps.DeleteFunc(h.spares, func(_ uint16, o *link) bool { return o == l })
 	return nil

@@ -22,7 +22,6 @@
 package sim
 
 import (
-	"container/heap"
 	"context"
 	"iter"
 	"math/rand/v2"
@@ -54,11 +53,11 @@ type Network struct {
 	// Stats counts what has happened to datagrams.
 	Stats Stats
 
-	now      clock.Instant
-	events   eventHeap
-	sequence uint64
-	dice     *rand.Rand // for faults
-	seeds    *rand.Rand // for endpoints
+	now       clock.Instant
+	events    container.Heap[clock.Instant, *event]
+	lastTrain uint64     // the id of the latest
+	dice      *rand.Rand // for faults
+	seeds     *rand.Rand // for endpoints
 
 	hosts      container.Map[netip.Addr, *Host]
 	paths      map[direction]*path
@@ -123,29 +122,28 @@ func (n *Network) Step() bool {
 }
 
 // Idle reports whether nothing is in flight and no deadline or call is pending.
-func (n *Network) Idle() bool { return len(n.events) == 0 }
+func (n *Network) Idle() bool { return n.events.Len() == 0 }
 
 // Next returns the time of the next event, or clock.Never.
 func (n *Network) Next() clock.Instant {
 	if n.Idle() {
 		return clock.Never
 	}
-	return n.events[0].at
+	at, _ := n.events.Min()
+	return at
 }
 
 func (n *Network) fire() (visible bool) {
-	e := heap.Pop(&n.events).(*event)
-	n.now = e.at
+	at, e := n.events.Pop()
+	n.now = at
 	return e.action.fire(n)
 }
 
 // An event is a place in the network's agenda. Datagrams and links embed theirs,
 // so the steady state allocates none and a moved deadline leaves nothing behind.
 type event struct {
-	at       clock.Instant
-	sequence uint64 // breaks ties
-	position int    // in the heap, from 1; zero: not scheduled
-	action   interface {
+	place  container.HeapPlace
+	action interface {
 		// fire reports whether an application could notice what it did.
 		fire(*Network) (visible bool)
 	}
@@ -155,48 +153,7 @@ type call func()
 
 func (f call) fire(*Network) bool { f(); return true }
 
-func (n *Network) schedule(e *event, t clock.Instant) {
-	n.sequence++
-	e.at, e.sequence = max(t, n.now), n.sequence
-	if e.position == 0 {
-		heap.Push(&n.events, e)
-	} else {
-		heap.Fix(&n.events, e.position-1)
-	}
-}
-
-func (n *Network) cancel(e *event) {
-	if e.position != 0 {
-		heap.Remove(&n.events, e.position-1)
-	}
-}
-
-type eventHeap []*event
-
-func (h eventHeap) Len() int { return len(h) }
-
-func (h eventHeap) Less(i, j int) bool {
-	return h[i].at < h[j].at || h[i].at == h[j].at && h[i].sequence < h[j].sequence
-}
-
-func (h eventHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].position, h[j].position = i+1, j+1
-}
-
-func (h *eventHeap) Push(x any) {
-	e := x.(*event)
-	*h = append(*h, e)
-	e.position = len(*h)
-}
-
-func (h *eventHeap) Pop() any {
-	last := len(*h) - 1
-	e := (*h)[last]
-	(*h)[last], e.position = nil, 0
-	*h = (*h)[:last]
-	return e
-}
+func (n *Network) schedule(e *event, t clock.Instant) { n.events.Set(&e.place, max(t, n.now), e) }
 
 // Go runs f, which may block in an endpoint's Shutdown or WaitRoom, by turns
 // with the network. Its context ends after timeout, in virtual time.
