@@ -6,9 +6,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/frame"
+	"github.com/udpfab/udpfab/internal/netdev"
 	"github.com/udpfab/udpfab/udpx"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 // privileges is what a thread may do, as far as AF_XDP cares.

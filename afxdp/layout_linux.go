@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/frame"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 const (

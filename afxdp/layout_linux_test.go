@@ -7,8 +7,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 // These tests describe NICs that no test machine has.

@@ -14,6 +14,7 @@ import (
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/frame"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -165,10 +166,7 @@ func (l *link) Stats() udpx.LinkStats {
 	}
 	s.RxDropped += extra["xdp_rx_dropped"] + extra["xdp_rx_ring_full"]
 	s.Extra = extra
-	s.RxPackets += l.stats.RxPackets
-	s.RxBytes += l.stats.RxBytes
-	s.TxPackets += l.stats.TxPackets
-	s.TxBytes += l.stats.TxBytes
+	observe.Add(&s, l.stats)
 	return s
 }
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 // A nic is a device that has this process's XDP program and frame memory. The

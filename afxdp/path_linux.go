@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/frame"
+	"github.com/udpfab/udpfab/internal/netdev"
 	"github.com/udpfab/udpfab/udpx"
 )
 

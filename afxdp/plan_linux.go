@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 // A request is a link that Open or Probe was asked for. Both decide by its

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"os"
 
-	"github.com/udpfab/udpfab/afxdp/internal/netdev"
 	"github.com/udpfab/udpfab/afxdp/internal/xsk"
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 // quirks holds what a driver requires and does not advertise. A driver that

@@ -15,19 +15,6 @@ import (
 // replyBit is set in the tags of replies. The rest of a tag names the caller.
 const replyBit = 1 << 63
 
-// startCallers has each caller make requests under a tag of its own.
-func (e *endpoint) startCallers() {
-	for i, callee := range e.callees() {
-		peer, tag := must(e.AV().Insert(callee)), uint64(i)
-		send := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Peer: peer, Tag: tag, Buf: payload(e.size)}
-		recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Peer: peer, Tag: tag | replyBit, Buf: payload(e.replySize())}
-		e.timeTrips(func() {
-			must(e.Do(background, send))
-			must(e.Do(background, recv))
-		})
-	}
-}
-
 // requestOverRXD has a server that starts a goroutine for each request.
 func requestOverRXD(p *process) {
 	e := p.open()
@@ -42,7 +29,15 @@ func requestOverRXD(p *process) {
 			}()
 		})
 	}
-	e.startCallers()
+	for i, callee := range e.callees() {
+		peer, tag := must(e.AV().Insert(callee)), uint64(i)
+		send := rxd.Op{Kind: rxd.OpSend, Flags: rxd.Tagged, Peer: peer, Tag: tag, Buf: payload(e.size)}
+		recv := rxd.Op{Kind: rxd.OpRecv, Flags: rxd.Tagged, Peer: peer, Tag: tag | replyBit, Buf: payload(e.replySize())}
+		e.timeTrips(func() {
+			must(e.Do(background, send))
+			must(e.Do(background, recv))
+		})
+	}
 }
 
 // requestOverConns is the same with a connection for each caller.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/container"
+	"github.com/udpfab/udpfab/internal/frame"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -66,7 +67,7 @@ type train struct {
 	ecn          udpx.ECN
 }
 
-func (t *train) datagrams() uint64 { return uint64(max(t.len-1, 0)/t.segment + 1) }
+func (t *train) datagrams() uint64 { return frame.Datagrams(t.len, t.segment) }
 
 // A source is a link, as an interface in the file. Two links may have the same
 // name, so sources are compared by pointer.
@@ -92,17 +93,10 @@ func (t *Tap) Open(cfg udpx.LinkConfig) (udpx.Link, error) {
 		return nil, err
 	}
 	info := inner.Info()
-	l := &tapLink{
+	return &tapLink{
 		Link: inner, tap: t, source: &source{info.Name + " " + info.LocalAddr.String()},
 		info: info, learned: container.Recent[netip.Addr, netip.Addr]{Limit: maxLearned},
-	}
-	if m, ok := inner.(udpx.Multicaster); ok {
-		return struct {
-			*tapLink
-			udpx.Multicaster
-		}{l, m}, nil
-	}
-	return l, nil
+	}, nil
 }
 
 // Stats returns the counts so far.

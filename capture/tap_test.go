@@ -96,7 +96,7 @@ func TestTapRecordsBothDirections(t *testing.T) {
 		closeTap(t, tap)
 		linktest.Send(t, ours, linktest.To(theirs), data[:1]) // it works on, unrecorded
 		linktest.Recv(t, theirs, 4)
-		if _, ok := ours.(udpx.Multicaster); !ok {
+		if _, ok := udpx.As[udpx.Multicaster](ours); !ok {
 			t.Error("the tap hides multicast")
 		}
 

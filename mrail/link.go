@@ -13,6 +13,7 @@ import (
 	"github.com/udpfab/udpfab/internal/clock"
 	"github.com/udpfab/udpfab/internal/hostnet"
 	"github.com/udpfab/udpfab/internal/links"
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/udpx"
 )
 
@@ -114,17 +115,7 @@ func (l *link) Stats() udpx.LinkStats {
 	sum := udpx.LinkStats{TxErrors: l.refusals.Datagrams, Extra: make(map[string]uint64)}
 	for i, r := range l.rails {
 		s := r.Stats()
-		sum.RxPackets += s.RxPackets
-		sum.RxBytes += s.RxBytes
-		sum.TxPackets += s.TxPackets
-		sum.TxBytes += s.TxBytes
-		sum.RxCalls += s.RxCalls
-		sum.TxCalls += s.TxCalls
-		sum.RxDropped += s.RxDropped
-		sum.TxErrors += s.TxErrors
-		for name, n := range s.Extra {
-			sum.Extra[name] += n
-		}
+		observe.Add(&sum, s)
 		sum.Extra[fmt.Sprintf("rail%d_rx_bytes", i)] = s.RxBytes
 		sum.Extra[fmt.Sprintf("rail%d_tx_bytes", i)] = s.TxBytes
 	}

@@ -98,7 +98,7 @@ func (n *Node) Shutdown(ctx context.Context) error {
 // isIdle reports whether Shutdown has nothing to wait for.
 func (n *Node) isIdle() bool {
 	for inner := range n.host.Sessions {
-		if sessionOf(inner).calls() > 0 {
+		if s := sessionOf(inner); s.unanswered+s.serving+s.replying > 0 {
 			return false
 		}
 	}

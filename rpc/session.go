@@ -110,6 +110,3 @@ func (s *Session) watch() {
 		time.AfterFunc(patience, s.endOverdue)
 	}
 }
-
-// calls returns how many are in progress, in both directions.
-func (s *Session) calls() int { return s.unanswered + s.serving + s.replying }

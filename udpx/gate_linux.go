@@ -132,17 +132,7 @@ func (l *socketLink) lookup(peer netip.Addr) hostnet.Resolution {
 // solicit sends an empty datagram from a socket of its own, and closes that. If
 // it fails, the next train for the peer tries again.
 func (l *socketLink) solicit(peer netip.Addr) {
-	_ = l.cfg.host.Do(func() error {
-		fd, err := newSocket(l.v6, l.cfg.Interface)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(fd)
-		if err := l.callWith(unix.SYS_CONNECT, fd, netip.AddrPortFrom(peer, discardPort)); err != nil {
-			return err
-		}
-		return unix.Send(fd, nil, 0)
-	})
+	_ = l.withConnected(netip.AddrPortFrom(peer, discardPort), func(fd int) error { return unix.Send(fd, nil, 0) })
 }
 
 func (l *socketLink) tableSize() int { return l.neighbours.Limit() }

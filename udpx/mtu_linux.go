@@ -11,23 +11,6 @@ import (
 // payloadLife is how long an answer is kept, for when many peers of one host open together.
 const payloadLife = 20 * time.Millisecond
 
-// openProbe makes the socket that asks for a route's MTU, which the kernel tells only to a
-// connected one. It sends nothing. It is made with the link, so that it is in the same
-// network namespace whichever thread asks.
-func (l *socketLink) openProbe() (err error) {
-	l.probe, err = newSocket(l.v6, l.cfg.Interface)
-	if err != nil {
-		return err
-	}
-	if l.wildcard {
-		return nil
-	}
-	// Routes may depend on the source. Without one the answer is still close.
-	_ = unix.SetsockoptInt(l.probe, unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-	_ = l.callWith(unix.SYS_BIND, l.probe, netip.AddrPortFrom(l.info.LocalAddr.Addr(), 0))
-	return nil
-}
-
 func (l *socketLink) MaxPayload(r Route) int {
 	host := r.Peer.Addr()
 	payload, known := l.payloads.Get(host)
@@ -38,16 +21,33 @@ func (l *socketLink) MaxPayload(r Route) int {
 	return limitPayload(l.mayFragment, host, payload)
 }
 
+// withConnected runs f on a socket of its own that is connected to peer.
+func (l *socketLink) withConnected(peer netip.AddrPort, f func(fd int) error) error {
+	return l.cfg.host.Do(func() error {
+		fd, err := newSocket(l.v6, l.cfg.Interface)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		_ = l.callWith(unix.SYS_BIND, fd, netip.AddrPortFrom(l.info.LocalAddr.Addr(), 0)) // Routes may depend on the source.
+		if err := l.callWith(unix.SYS_CONNECT, fd, peer); err != nil {
+			return err
+		}
+		return f(fd)
+	})
+}
+
+// routePayload asks for a route's MTU, which the kernel tells only to a connected socket.
 func (l *socketLink) routePayload(peer netip.AddrPort) int {
-	defer disconnect(l.probe)
-	if l.callWith(unix.SYS_CONNECT, l.probe, peer) != nil {
-		return safePayload
-	}
 	level, option := unix.SOL_IP, unix.IP_MTU
 	if l.v6 {
 		level, option = unix.SOL_IPV6, unix.IPV6_MTU
 	}
-	mtu, err := unix.GetsockoptInt(l.probe, level, option)
+	var mtu int
+	err := l.withConnected(peer, func(fd int) (err error) {
+		mtu, err = unix.GetsockoptInt(fd, level, option)
+		return err
+	})
 	if err != nil {
 		return safePayload
 	}

@@ -23,7 +23,6 @@ type socketLink struct {
 	info       LinkInfo
 	memory     []byte // mapped, so that only the pages in use are resident
 	zones      zones
-	probe      int                            // see openProbe
 	payloads   hostnet.Cache[netip.Addr, int] // by host
 	drops      uint32                         // the kernel's count, as far as stats has it
 	rx         receiver
@@ -44,7 +43,7 @@ func (cfg socketConfig) open() (_ socket, err error) {
 		return openPortable(cfg)
 	}
 	l := &socketLink{cfg: cfg, info: LinkInfo{Name: "sockets", MaxDatagram: maxDatagram, RecvBufferAsked: cfg.RecvBuffer}}
-	l.stats, l.neighbours.Network, l.probe = cfg.stats, cfg.host, -1
+	l.stats, l.neighbours.Network = cfg.stats, cfg.host
 	ip := cfg.Addr.Addr()
 	l.v6, l.wildcard = !ip.Is4(), !ip.IsValid() || ip.IsUnspecified()
 	l.fd, err = newSocket(l.v6, cfg.Interface)
@@ -67,9 +66,6 @@ func (cfg socketConfig) open() (_ socket, err error) {
 	}
 	if err := l.bind(); err != nil {
 		return nil, fmt.Errorf("bind %s: %w", net.UDPAddrFromAddrPort(cfg.Addr), err)
-	}
-	if err := l.openProbe(); err != nil {
-		return nil, err
 	}
 	l.memory, err = unix.Mmap(-1, 0, sendArena+recvSlots*recvStride, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
@@ -127,10 +123,8 @@ func (l *socketLink) setMembership(group netip.Addr, iface string, join bool) er
 
 func (l *socketLink) Info() LinkInfo {
 	info := l.info
-	if hosts := l.tx.noGSO.Len(); hosts == 1 {
-		info.fallBack(l.tx.whyNoGSO)
-	} else if hosts > 1 {
-		info.fallBack(fmt.Sprintf("%s (%d hosts in all)", l.tx.whyNoGSO, hosts))
+	if hosts := l.tx.noGSO.Len(); hosts > 0 {
+		info.fallBack(fmt.Sprintf("%s (hosts in all: %d)", l.tx.whyNoGSO, hosts))
 	}
 	return info
 }
@@ -155,9 +149,8 @@ func (l *socketLink) Close() error {
 	}
 	l.neighbours.Close()
 	err := unix.Close(l.fd)
-	_ = unix.Close(l.probe)   // It refuses -1.
 	_ = unix.Munmap(l.memory) // It refuses nil.
 	l.release()
-	l.fd, l.probe, l.zones.fd, l.memory = -1, -1, -1, nil
+	l.fd, l.zones.fd, l.memory = -1, -1, nil
 	return os.NewSyscallError("close", err)
 }

@@ -74,12 +74,6 @@ func (l *socketLink) callWith(trap uintptr, fd int, addr netip.AddrPort) error {
 	return nil
 }
 
-// disconnect gives up the port and source address that connecting took.
-func disconnect(fd int) {
-	var unspecified sockaddr
-	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&unspecified)), uintptr(len(unspecified)))
-}
-
 // boundAddr is getsockname, which cannot fail on an open socket.
 func (l *socketLink) boundAddr(fd int) netip.AddrPort {
 	var sa sockaddr

@@ -10,6 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/udpfab/udpfab/internal/netdev"
 )
 
 func raiseLoopback() error { return netlink.LinkSetUp((&NIC{Name: "lo"}).link()) }
@@ -172,11 +174,8 @@ func (h *Host) Reject(addr netip.Addr, prohibited bool) {
 }
 
 // SetFeatures turns offloads on or off by the kernel's names for them, such as
-// "rx-gro" and "tx-udp-segmentation". It uses ethtool's netlink family (Linux 5.7).
+// "rx-gro" and "tx-udp-segmentation".
 func (n *NIC) SetFeatures(on bool, names ...string) {
-	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil)
-	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_NAME, nl.ZeroTerminated(n.Name))
-	header.AddRtAttr(unix.ETHTOOL_A_HEADER_FLAGS, nl.Uint32Attr(unix.ETHTOOL_FLAG_OMIT_REPLY))
 	wanted := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_WANTED, nil)
 	bits := wanted.AddRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_BITSET_BITS, nil)
 	for _, name := range names {
@@ -186,28 +185,10 @@ func (n *NIC) SetFeatures(on bool, names ...string) {
 			bit.AddRtAttr(unix.ETHTOOL_A_BITSET_BIT_VALUE, nil)
 		}
 	}
-	// netlink.GenlFamilyGet would do, but it reads four bytes of a two-byte struct,
-	// which the race detector's pointer checks refuse.
-	ethtool := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(unix.ETHTOOL_GENL_NAME))
-	reply := n.askFamily("find ethtool's netlink family for", unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, ethtool)
-	attrs, err := nl.ParseRouteAttrAsMap(reply[0][nl.SizeofGenlmsg:])
-	check(n.host.t, "read ethtool's netlink family", err)
-	family := nl.NativeEndian().Uint16(attrs[unix.CTRL_ATTR_FAMILY_ID].Value)
-	n.askFamily(fmt.Sprintf("set the features %q of", names), int(family), unix.ETHTOOL_MSG_FEATURES_SET, header, wanted)
-}
-
-// askFamily sends a command to version 1 of a generic netlink family.
-func (n *NIC) askFamily(doing string, family int, command byte, attrs ...*nl.RtAttr) (reply [][]byte) {
-	req := nl.NewNetlinkRequest(family, unix.NLM_F_ACK)
-	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr
-	for _, a := range attrs {
-		req.AddRawData(a.Serialize())
-	}
-	n.must(doing, func() (err error) {
-		reply, err = req.Execute(unix.NETLINK_GENERIC, 0)
+	n.must(fmt.Sprintf("set the features %q of", names), func() error {
+		_, err := netdev.Ethtool(n.Index, unix.ETHTOOL_MSG_FEATURES_SET, wanted)
 		return err
 	})
-	return reply
 }
 
 // limitRate puts a token bucket on what the NIC sends, or removes it if rate is

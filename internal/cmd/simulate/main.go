@@ -8,7 +8,7 @@
 package main
 
 import (
-	"bufio"
+	"context"
 	"flag"
 	"fmt"
 	"maps"
@@ -19,13 +19,15 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/test/model"
 )
 
 func main() {
 	first := flag.Uint64("first", 1, "the first seed")
 	seeds := flag.Uint64("seeds", 10_000, "how many seeds to run")
-	failures := flag.Int("failures", 10, "stop after this many failures")
 	counts := flag.Bool("counts", false, "print how often each fault, operation and outcome came up")
 	trace := flag.Uint64("trace", 0, "trace this `seed` alone")
 	bug := flag.String("plant", "", "run with the bug of this `name` planted, or with each of \"all\"")
@@ -38,11 +40,9 @@ func main() {
 	case *bug != "":
 		err = plant(*bug, *seeds)
 	case *trace != 0:
-		out := bufio.NewWriter(os.Stdout)
-		_, err = model.Run(*trace, out)
-		out.Flush()
+		_, err = model.Run(*trace, os.Stdout)
 	default:
-		err = runSeeds(*first, *seeds, *failures, *counts)
+		err = runSeeds(*first, *seeds, *counts)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "simulate:", err)
@@ -54,48 +54,35 @@ func main() {
 // never returns to the model's own checks.
 const hangTime = time.Minute
 
-func runSeeds(first, seeds uint64, maxFailures int, printCounts bool) error {
+// runSeeds stops at the first seed that fails.
+func runSeeds(first, seeds uint64, printCounts bool) error {
 	debug.SetGCPercent(800) // the live heap is a few megabytes
-	var (
-		mu      sync.Mutex
-		started uint64
-		failed  int
-		total   = model.Counts{}
-		workers sync.WaitGroup
-	)
-	start := time.Now()
-	for range runtime.GOMAXPROCS(0) {
-		workers.Go(func() {
+	var mu sync.Mutex
+	start, total := time.Now(), model.Counts{}
+	workers, ctx := errgroup.WithContext(context.Background())
+	workers.SetLimit(runtime.GOMAXPROCS(0))
+	for seed := first; seed-first < seeds && ctx.Err() == nil; seed++ {
+		workers.Go(func() error {
+			watchdog := time.AfterFunc(hangTime, func() {
+				debug.SetTraceback("all")
+				panic(fmt.Sprintf("seed %d hangs", seed))
+			})
+			defer watchdog.Stop()
+			counts, err := model.Run(seed, nil)
 			mu.Lock()
 			defer mu.Unlock()
-			for started < seeds && failed < maxFailures {
-				seed := first + started
-				started++
-				mu.Unlock()
-				watchdog := time.AfterFunc(hangTime, func() {
-					debug.SetTraceback("all")
-					panic(fmt.Sprintf("seed %d hangs", seed))
-				})
-				counts, err := model.Run(seed, nil)
-				watchdog.Stop()
-				mu.Lock()
-				total.Add(counts)
-				if err != nil {
-					failed++
-					fmt.Println(err)
-				}
-			}
+			observe.Add(&total, counts)
+			return err
 		})
 	}
-	workers.Wait()
+	if err := workers.Wait(); err != nil {
+		return err
+	}
 	if printCounts {
 		for _, name := range slices.Sorted(maps.Keys(total)) {
 			fmt.Printf("%12d  %s\n", total[name], name)
 		}
 	}
-	fmt.Printf("%d seeds, %d packets, %v\n", started, total["packets"], time.Since(start).Round(time.Millisecond))
-	if failed > 0 {
-		return fmt.Errorf("%d seeds failed; see one with -trace", failed)
-	}
+	fmt.Printf("%d seeds, %d packets, %v\n", seeds, total["packets"], time.Since(start).Round(time.Millisecond))
 	return nil
 }

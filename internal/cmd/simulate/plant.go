@@ -124,7 +124,7 @@ func (b bug) hunt(root string, seeds uint64) (finding string, err error) {
 	if err := errors.Join(os.WriteFile(source, []byte(text), 0o600), os.WriteFile(overlay, mapping, 0o600)); err != nil {
 		return "", err
 	}
-	args := []string{"run", "-overlay", overlay, "./internal/cmd/simulate", "-failures", "1"}
+	args := []string{"run", "-overlay", overlay, "./internal/cmd/simulate"}
 	if slices.Contains(layerBugs, b) {
 		args = []string{"test", "-overlay", overlay, "-vet=off", "-timeout=0", "./internal/test/layers", "-run", "Model", "-failfast"}
 	}

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -270,31 +271,38 @@ func TestNoStripesUnlessTheNetworkIsTheLimit(t *testing.T) {
 	})
 }
 
-// The others each have one connection, and so one flow.
+// The others each have one connection, and so one flow. On a short path even equal flows get
+// from half to twice their share, by who reached the queue first. So ours takes each place in turn.
 func TestShareOfOneBottleneck(t *testing.T) {
 	skipBulkUnderRace(t)
 	const others = 2
-	const spread = 1.2
+	const least, spread = 0.5, 1.2
 	for _, delay := range []time.Duration{0, 5 * time.Millisecond} {
 		for _, conns := range []int{2, 4, 16} {
-			withFabric(t, fmt.Sprint(delay, "/", conns), 1, 1, func(f fabric) {
-				f.setFaults(sim.Faults{Delay: delay})
-				var theirs [others]*crowd
-				for i := range theirs {
-					theirs[i] = f.newCrowd(1, true, rxd.Config{}, rxd.Config{})
-				}
-				ours := f.newCrowd(conns, true, rxd.Config{}, rxd.Config{})
-				defer ours.load(conns)()
-				for _, c := range theirs {
-					synctest.Wait() // The shares depend on who reaches the queue first, which Go's scheduler must not decide.
-					defer c.load(1)()
-				}
-				time.Sleep(time.Second + 400*delay)
-				flows := others * float64(ours.received.Load()) / float64(theirs[0].received.Load()+theirs[1].received.Load())
-				if flows > spread*float64(conns) || flows < 1/spread {
-					f.Errorf("%d connections take as much as %.2f flows", conns, flows)
-				}
-			})
+			var ours, all int64
+			for place := range others + 1 {
+				withFabric(t, fmt.Sprint(delay, "/", conns, "/", place), 1, 1, func(f fabric) {
+					f.setFaults(sim.Faults{Delay: delay})
+					var crowds []*crowd
+					for _, n := range slices.Insert(slices.Repeat([]int{1}, others), place, conns) {
+						crowds = append(crowds, f.newCrowd(n, true, rxd.Config{}, rxd.Config{}))
+					}
+					for _, c := range crowds {
+						synctest.Wait() // Go's scheduler must not decide the order.
+						defer c.load(len(c.writers))()
+					}
+					time.Sleep(time.Second + 1200*delay)
+					ours += crowds[place].received.Load()
+					for _, c := range crowds {
+						all += c.received.Load()
+					}
+				})
+			}
+			flows := others * float64(ours) / float64(all-ours)
+			t.Logf("at a delay of %v, %d connections take as much as %.2f flows", delay, conns, flows)
+			if flows > spread*float64(conns) || flows < least {
+				t.Errorf("that is outside %.2f to %.2f", least, spread*float64(conns))
+			}
 		}
 	}
 }

@@ -32,7 +32,7 @@ type Pair struct {
 }
 
 // patience bounds every wait. It is long because the machine may be loaded.
-const patience = 10 * time.Second
+const patience = 30 * time.Second
 
 // Open opens a link that is closed when the test ends.
 func Open(t testing.TB, d udpx.Driver, cfg udpx.LinkConfig) udpx.Link {
@@ -157,7 +157,7 @@ func Until(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	for start, i := time.Now(), 0; !done(); i++ {
 		if time.Since(start) > patience {
-			t.Fatalf("gave up waiting for %s", what)
+			t.Fatalf("gave up waiting: %s", what)
 		}
 		pause(i)
 	}

@@ -27,14 +27,7 @@ import (
 )
 
 // Counts says how often each fault, operation and outcome came up.
-type Counts map[string]int
-
-// Add adds other to c.
-func (c Counts) Add(other Counts) {
-	for name, n := range other {
-		c[name] += n
-	}
-}
+type Counts = map[string]uint64
 
 // Run plays the scenario of one seed, and returns the first broken guarantee or
 // panic. If trace is not nil it gets a line for each step, entry and packet.
@@ -50,7 +43,7 @@ func Run(seed uint64, trace io.Writer) (counts Counts, err error) {
 		default:
 			err = fmt.Errorf("seed %d at %v: panic: %v\n%s", seed, w.net.Elapsed(), r, debug.Stack())
 		}
-		w.counts["packets"] = w.net.Stats.Sent
+		w.counts["packets"] = uint64(w.net.Stats.Sent)
 		counts = w.counts
 	}()
 	w.build()

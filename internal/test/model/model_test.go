@@ -3,6 +3,8 @@ package model
 import (
 	"bytes"
 	"testing"
+
+	"github.com/udpfab/udpfab/internal/observe"
 )
 
 func TestGuaranteesHold(t *testing.T) {
@@ -12,7 +14,7 @@ func TestGuaranteesHold(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%v\nsee it with: go run ./internal/cmd/simulate -trace %d", err, seed+1)
 		}
-		total.Add(counts)
+		observe.Add(&total, counts)
 	}
 
 	// A scenario that no longer reaches something would pass all the same.

@@ -31,18 +31,8 @@ func Must(t testing.TB, err error) {
 	}
 }
 
-// Eventually waits until cond holds.
-func Eventually(t testing.TB, what string, cond func() bool) {
-	t.Helper()
-	for start := time.Now(); !cond(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > Patience {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
-// The tests of endpoints make and compare bytes as those of links do.
-var Pattern, Same = linktest.Pattern, linktest.Same
+// The tests of endpoints wait, and make and compare bytes, as those of links do.
+var Eventually, Pattern, Same = linktest.Until, linktest.Pattern, linktest.Same
 
 // Open returns an endpoint that closes when the test ends.
 func Open(t testing.TB, cfg rxd.Config) *rxd.Endpoint {

@@ -1,6 +1,8 @@
 package netdev
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -97,11 +99,11 @@ func lacksPlatformDMA(pciAddr string) bool {
 // askEthtool uses ethtool's netlink family. The queue counts of a link's own
 // attributes are no substitute: they include queues that are not in use.
 func (nic *NIC) askEthtool() {
-	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil) // Every request numbers it alike.
-	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_INDEX, nl.Uint32Attr(uint32(nic.Index)))
-	family := findFamily(unix.ETHTOOL_GENL_NAME)
-	nic.NoEthtool = family == 0
-	ask := func(command uint8) hostnet.Attrs { return askFamily(family, command, header) }
+	ask := func(command uint8) hostnet.Attrs {
+		reply, err := Ethtool(nic.Index, command)
+		nic.NoEthtool = errors.Is(err, errNoFamily)
+		return reply
+	}
 
 	channels := ask(unix.ETHTOOL_MSG_CHANNELS_GET)
 	combined := channels.Number(unix.ETHTOOL_A_CHANNELS_COMBINED_COUNT)
@@ -135,7 +137,7 @@ const (
 )
 
 func (nic *NIC) askXDPFeatures() {
-	reply := askFamily(findFamily("netdev"), cmdDevGet, nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(nic.Index))))
+	reply, _ := askFamily("netdev", cmdDevGet, nl.NewRtAttr(attrIfindex, nl.Uint32Attr(uint32(nic.Index)))) // An older kernel has none.
 	features := reply.Number(attrXDPFeatures)
 	nic.Advertised = reply[attrXDPFeatures] != nil
 	nic.Native = features&xdpNative == xdpNative
@@ -157,25 +159,34 @@ func (nic *NIC) askMaxMTU() {
 	}
 }
 
-// findFamily returns the number of a generic netlink family, or zero if the kernel lacks it.
-func findFamily(name string) int {
-	byName := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(name))
-	return askFamily(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, byName).Number(unix.CTRL_ATTR_FAMILY_ID)
+// Ethtool sends a command about an interface to ethtool's netlink family (Linux 5.7).
+func Ethtool(index int, command uint8, args ...*nl.RtAttr) (hostnet.Attrs, error) {
+	header := nl.NewRtAttr(unix.NLA_F_NESTED|unix.ETHTOOL_A_FEATURES_HEADER, nil) // Every request numbers it alike.
+	header.AddRtAttr(unix.ETHTOOL_A_HEADER_DEV_INDEX, nl.Uint32Attr(uint32(index)))
+	return askFamily(unix.ETHTOOL_GENL_NAME, command, append(args, header)...)
 }
 
-// askFamily returns the attributes of the reply, or none if the kernel lacks the family or
-// refuses. It writes the header itself, because netlink's Genlmsg.Serialize reads
+var errNoFamily = errors.New("no such family of generic netlink")
+
+func askFamily(name string, command uint8, args ...*nl.RtAttr) (hostnet.Attrs, error) {
+	family, err := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated(name)))
+	if err != nil {
+		return nil, fmt.Errorf("%w: %s: %w", errNoFamily, name, err)
+	}
+	return askGeneric(family.Number(unix.CTRL_ATTR_FAMILY_ID), command, args...)
+}
+
+// askGeneric writes the header itself, because netlink's Genlmsg.Serialize reads
 // four bytes of a two-byte struct, which the race detector's checks refuse.
-func askFamily(family int, command uint8, arg *nl.RtAttr) hostnet.Attrs {
-	if family == 0 {
-		return nil
-	}
-	req := nl.NewNetlinkRequest(family, 0)
+func askGeneric(family int, command uint8, args ...*nl.RtAttr) (hostnet.Attrs, error) {
+	req := nl.NewNetlinkRequest(family, unix.NLM_F_ACK)
 	req.AddRawData([]byte{command, 1, 0, 0}) // struct genlmsghdr, version 1
-	req.AddRawData(arg.Serialize())
-	msgs, err := req.Execute(unix.NETLINK_GENERIC, 0)
-	if err != nil || len(msgs) == 0 || len(msgs[0]) < nl.SizeofGenlmsg {
-		return nil
+	for _, arg := range args {
+		req.AddRawData(arg.Serialize())
 	}
-	return hostnet.ParseAttrs(msgs[0][nl.SizeofGenlmsg:])
+	msgs, err := req.Execute(unix.NETLINK_GENERIC, 0)
+	if len(msgs) == 0 || len(msgs[0]) < nl.SizeofGenlmsg {
+		return nil, err
+	}
+	return hostnet.ParseAttrs(msgs[0][nl.SizeofGenlmsg:]), err
 }
