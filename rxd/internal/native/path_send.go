@@ -28,7 +28,11 @@ func (p *path) send(best bool) channel.Limit {
 	for {
 		var allowed congestion.Allowance
 		limit := channel.NoLimit
-		if !plan.isEmpty() {
+		switch {
+		case plan.isEmpty():
+		case ch.budget <= 0:
+			c.Activate() // Pings and acks still leave, or a path that takes every budget would silence the others.
+		default:
 			allowed, limit = p.allowance(c.out.isBulk(&plan, p.mtu.size))
 		}
 		if allowed.Bytes <= 0 && !p.ping && !p.acks.IsDue(ch.now) {
@@ -36,10 +40,6 @@ func (p *path) send(best bool) channel.Limit {
 				p.resumeAt = p.cc.OnBlocked(ch.now)
 			}
 			return limit
-		}
-		if ch.budget <= 0 {
-			c.Activate()
-			return channel.NoLimit
 		}
 		sent := p.sendTrain(&plan, &allowed, best)
 		if !sent {

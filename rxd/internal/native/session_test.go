@@ -135,8 +135,11 @@ func TestNewAddressGetsDataOnlyOnceProved(t *testing.T) {
 	s.want("it answers a challenge too", "response to 192.0.2.9:9")
 }
 
-func TestSilentRailGivesItsDataToTheOther(t *testing.T) {
-	const there = " to 198.51.100.1:7000"
+// there ends the line of a packet on the second rail.
+const there = " to 198.51.100.1:7000"
+
+// openTwoRails returns a script whose peer has just answered on the second of two rails.
+func openTwoRails(t *testing.T) *script {
 	s := newScript(t, Options{}, netip.MustParseAddrPort("192.0.2.2:1"), netip.MustParseAddrPort("198.51.100.2:1"))
 	params := peerParams()
 	params.Rails = []netip.AddrPort{peerAddr, netip.MustParseAddrPort("198.51.100.1:7000")}
@@ -146,6 +149,29 @@ func TestSilentRailGivesItsDataToTheOther(t *testing.T) {
 	s.frames(wire.AppendResponse(nil, s.proof))
 	s.want("it measures it", "ping"+there)
 	s.ack()
+	return s
+}
+
+func TestRailThatTakesWholePollsDoesNotSilenceTheOther(t *testing.T) {
+	s := openTwoRails(t)
+	rails := []netip.AddrPort{peerAddr, s.from}
+	s.submit(wire.Op{Kind: wire.Write, Len: 16 << 20})
+	s.trip /= 2   // The first rail becomes the best.
+	for range 5 { // The windows grow past a poll's budget.
+		s.take()
+		for rail, from := range rails {
+			s.path, s.from = uint8(rail), from
+			s.ack()
+		}
+	}
+	s.frames(wire.AppendPing(nil))
+	if lines := s.take(); s.ch.budget > 0 || !slices.Contains(lines, "ack"+there) {
+		t.Errorf("a poll left %d bytes of its budget, and ended with %q", s.ch.budget, lines[len(lines)-1])
+	}
+}
+
+func TestSilentRailGivesItsDataToTheOther(t *testing.T) {
+	s := openTwoRails(t)
 	s.sendSingly(1)
 	s.wantNext("it asks whether the path or the peer is silent", "ping"+there, "ping")
 	s.ack()
