@@ -5,8 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-
-	"github.com/udpfab/udpfab/internal/hostnet"
 )
 
 // Resolve returns the addresses of "host:port", which are none only if the host is empty.
@@ -42,11 +40,15 @@ func Choose(ips []netip.Addr) netip.Addr {
 	return ranked[max(0, slices.IndexFunc(ranked, hasRoute))]
 }
 
-// hasRoute allows for IPv4, which with a route and no address to send from takes the loopback address or none.
+// hasRoute connects a datagram socket, which sends nothing. With a route and no
+// address to send from, IPv4 connects all the same, from the loopback address or none.
 func hasRoute(ip netip.Addr) bool {
 	const anyPort = 9
-	network := hostnet.Current()
-	defer network.Close()
-	source := network.Source(netip.AddrPortFrom(ip, anyPort))
-	return source.IsValid() && !source.IsUnspecified() && (!source.IsLoopback() || ip.IsLoopback() || ip.IsUnspecified())
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, anyPort)))
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	source := conn.LocalAddr().(*net.UDPAddr).IP
+	return !source.IsUnspecified() && (!source.IsLoopback() || ip.IsLoopback() || ip.IsUnspecified())
 }
