@@ -71,7 +71,7 @@ func (l *socketLink) shareIfFree() (netip.AddrPort, error) {
 func (l *socketLink) bindVacated() (bound bool) {
 	listening, connected := hostnet.CountUDPSockets(l.cfg.Addr)
 	if listening > 0 || connected == 0 {
-		return false
+		return l.callWith(unix.SYS_BIND, l.fd, l.cfg.Addr) == nil // Whoever had the port may have closed it since.
 	}
 	if sharePort(l.fd, true) != nil || l.callWith(unix.SYS_BIND, l.fd, l.cfg.Addr) != nil || sharePort(l.fd, false) != nil {
 		return false

@@ -144,6 +144,22 @@ func testGenerations(t *testing.T, bind string, contexts int) {
 	}
 }
 
+// The old link may close at any step of its successor's bind.
+func TestSuccessorBindsWhileTheVacatedLinkCloses(t *testing.T) {
+	h := testnet.NewHost(t)
+	cfg := udpx.LinkConfig{Addr: netip.MustParseAddrPort("127.0.0.1:7000")}
+	for i := range 200 {
+		old := openIn(t, h, udpx.Sockets{}, cfg)
+		vacate(t, old)
+		closed := make(chan error)
+		time.AfterFunc(time.Duration(i)*time.Microsecond, func() { closed <- old.Close() })
+		successor := openIn(t, h, udpx.Sockets{}, cfg)
+		if err := errors.Join(<-closed, successor.Close()); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
 func TestVacateLosesNothingAndKeepsOrder(t *testing.T) {
 	p := testnet.NewPair(t, testnet.Config{})
 	client, server := openIn(t, p.A, udpx.Sockets{}, udpx.LinkConfig{}), openIn(t, p.B, udpx.Sockets{}, udpx.LinkConfig{})
