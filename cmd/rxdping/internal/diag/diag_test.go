@@ -227,7 +227,8 @@ func TestManyClientsOfBothKinds(t *testing.T) {
 		}
 		wg.Go(func() {
 			o := brief(Forward, op, sizesOf(op, size)[0])
-			if s, err := c.Stream(t.Context(), o, 0, nil); err != nil || s.Received == 0 || s.Received > s.Sent {
+			o.Duration, o.Count = 0, 200 // Among so many, a client may not get to run within a brief time.
+			if s, err := c.Stream(t.Context(), o, 0, nil); err != nil || s.Sent != o.Count || s.Received == 0 || s.Received > s.Sent {
 				t.Errorf("client %d: %+v, %v", i, s, err)
 			}
 		})
