@@ -145,6 +145,9 @@ func spinUntil(ctx context.Context, engines []*Engine, done func() bool) bool {
 	}
 	cameSoon := now.Sub(s.e.ledAt.load()) < shortStint
 	s.e.resumePolling(now)
+	if !s.e.hasCrowd(now) && s.e.firstWay(spinning, now) == yielding {
+		s.way, s.since = yielding, now // A peer that shares the core cannot have answered yet.
+	}
 	rely(others, 1) // Their leaders may leave first.
 	var ok bool
 	if s.e.simulated() {
