@@ -9,6 +9,7 @@ import (
 
 	"github.com/udpfab/udpfab/av"
 	"github.com/udpfab/udpfab/cq"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/rxd"
 )
 
@@ -110,10 +111,7 @@ func (n *node) read(ctx context.Context) error {
 	}
 	n.reading = false
 	for _, wake := range n.followers {
-		select {
-		case wake <- struct{}{}:
-		default:
-		}
+		container.Signal(wake)
 	}
 	n.followers = n.followers[:0]
 	return err

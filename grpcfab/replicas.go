@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/udpfab/udpfab/av"
+	"github.com/udpfab/udpfab/internal/container"
 	"github.com/udpfab/udpfab/internal/observe"
 	"github.com/udpfab/udpfab/internal/session"
 	"github.com/udpfab/udpfab/rpc"
@@ -127,7 +128,7 @@ func (c *Client) keepUp(ctx context.Context, r *replica) {
 		})
 		if err == nil {
 			c.use(ctx, r, reply.Session)
-			nudge(s.lookAgain)
+			container.Signal(s.lookAgain)
 			wait = minProbePause
 		} else if ctx.Err() == nil {
 			session.Count(c.front.Layer.Host, func(counts *observe.Counts) { counts.FailedDials++ })
@@ -177,14 +178,14 @@ func (c *clientCall) pick() (*conn, error) {
 func (s *replicaSet) review(began time.Time) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	nudge(s.lookAgain)
+	container.Signal(s.lookAgain)
 	hasHope := false
 	for _, r := range s.all {
 		switch {
 		case r.probing:
 			hasHope = hasHope || r.err == nil || time.Since(r.probedAt) < secondChance
 		case r.err == nil || r.probedAt.Before(began):
-			nudge(r.probeNow)
+			container.Signal(r.probeNow)
 			hasHope = true
 		}
 		err = cmp.Or(err, r.err)

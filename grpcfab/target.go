@@ -99,10 +99,3 @@ func (c *Client) followNames(hosts []host) {
 		}
 	}
 }
-
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

@@ -309,11 +309,3 @@ func (e *Engine) step() clock.Instant {
 	}
 	return e.poller.Arm(now, nil)
 }
-
-// signal leaves a token in a channel of capacity one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

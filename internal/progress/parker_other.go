@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/udpfab/udpfab/internal/clock"
+	"github.com/udpfab/udpfab/internal/container"
 )
 
 // A seat is where one goroutine sleeps.
@@ -21,7 +22,7 @@ func (s *seat) wait() { <-s.wake }
 
 func (s *seat) ring() {
 	s.rung.Store(true)
-	signal(s.wake)
+	container.Signal(s.wake)
 }
 
 func (s *seat) silence() {

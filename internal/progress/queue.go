@@ -108,7 +108,7 @@ func (q *Queue[T]) resized() {
 	switch {
 	case q.ready == nil:
 	case q.entries.Len() > 0:
-		signal(q.ready)
+		container.Signal(q.ready)
 	default:
 		select {
 		case <-q.ready:
