@@ -27,7 +27,7 @@ import (
 
 func main() {
 	first := flag.Uint64("first", 1, "the first seed")
-	seeds := flag.Uint64("seeds", 10_000, "how many seeds to run")
+	seeds := flag.Uint64("seeds", 20_000, "how many seeds to run")
 	counts := flag.Bool("counts", false, "print how often each fault, operation and outcome came up")
 	trace := flag.Uint64("trace", 0, "trace this `seed` alone")
 	bug := flag.String("plant", "", "run with the bug of this `name` planted, or with each of \"all\"")
