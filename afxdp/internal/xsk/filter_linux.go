@@ -85,7 +85,14 @@ func (f *filter) load(cfg Config) (err error) {
 	if cfg.MultiBuffer {
 		spec.Flags = unix.BPF_F_XDP_HAS_FRAGS
 	}
-	f.prog, err = ebpf.NewProgram(spec)
+	if f.prog, err = ebpf.NewProgram(spec); errors.Is(err, unix.EACCES) {
+		// A variable offset in a frame may need CAP_PERFMON. The program for long frames reads a copy instead.
+		cfg.MultiBuffer = true
+		spec.Instructions = program(cfg, f.ruleMap, f.sockets)
+		if prog, copyErr := ebpf.NewProgram(spec); copyErr == nil {
+			f.prog, err = prog, nil
+		}
+	}
 	return err
 }
 
