@@ -7,6 +7,7 @@ import (
 
 	"github.com/udpfab/udpfab/internal/decode/pcap"
 	"github.com/udpfab/udpfab/internal/wire"
+	"github.com/udpfab/udpfab/internal/wire/fiwire"
 )
 
 const (
@@ -69,8 +70,13 @@ func (d *Decoder) isCopy(p *Packet) bool {
 	for i < maxPoints-1 && s.counts[i] > 0 && s.points[i] != p.Place.Point {
 		i++
 	}
-	if s.counts[i] == s.sent && s.sent > 0 && p.IPID != 0 && p.IPID == s.ipID && age <= mirrorWindow {
+	// Each train's IP ids start at zero, so a quick resend may have the same one. But it follows an ack.
+	unprompted := p.Wire == Native || d.fabricAckAt <= s.last
+	if s.counts[i] == s.sent && s.sent > 0 && p.IPID != 0 && p.IPID == s.ipID && age <= mirrorWindow && unprompted {
 		return true
+	}
+	if p.Wire == Libfabric && p.Libfabric.Type == fiwire.TypeAck {
+		d.fabricAckAt = p.Elapsed
 	}
 	s.points[i], s.last = p.Place.Point, p.Elapsed
 	s.counts[i]++

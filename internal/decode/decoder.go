@@ -48,7 +48,8 @@ type Decoder struct {
 	seen container.Recent[uint64, sightings] // by the hash of an identity
 	// known has the wire of each pair of addresses, so that a packet too
 	// damaged to be recognised is shown all the same.
-	known container.Recent[[2]netip.AddrPort, Wire]
+	known       container.Recent[[2]netip.AddrPort, Wire]
+	fabricAckAt time.Duration // of the latest ack on libfabric's wire
 
 	train  pcap.Datagram // what is left of it
 	size   int           // of the train's latest packet

@@ -247,6 +247,21 @@ func TestMirroredPacketIsNotAResend(t *testing.T) {
 	wantSame(t, readAll(dt.Format{}.Pcap(101, mirrored)), want)
 }
 
+func TestQuickResendWithTheSameIPIDIsNotACopy(t *testing.T) {
+	s := dt.NewScript("10.0.0.1:1", "10.0.0.2:2")
+	s.A.FabricSend(10)
+	s.B.FabricAck(0)
+	s.A.Raw(s.Datagrams[0].Data)
+	var frames []dt.Frame
+	for i, d := range s.Datagrams {
+		fr := dt.Frame{At: time.Duration(i) * 20 * time.Microsecond, Data: dt.Fragments(d.IP(), 3, 1024)[0]}
+		frames = append(frames, fr, fr)
+	}
+	if got := readAll(dt.Format{}.Pcap(101, frames)); len(got.Lines) != 3 {
+		t.Fatalf("got %q, want the packet, the ack and the resend, each once", got.Lines)
+	}
+}
+
 func TestSnapLength(t *testing.T) {
 	ds := dt.Sample()
 	whole := readAll(dt.File(ds))
