@@ -122,7 +122,7 @@ func (s *spin) polls(e *Engine) bool { return !e.Stopped() && e.leader.Load() ==
 // It gives up when ctx ends, when they have stopped or had no work for a while,
 // and at once if each has another poller or is better off without this one.
 func spinUntil(ctx context.Context, engines []*Engine, done func() bool) bool {
-	if !slices.ContainsFunc(engines, lacksLeader) {
+	if !slices.ContainsFunc(engines, func(e *Engine) bool { return !e.led() }) {
 		return done()
 	}
 	now := engines[0].Now()
@@ -189,5 +189,3 @@ func pollEach(engines []*Engine, now clock.Instant) (busy bool) {
 	}
 	return busy
 }
-
-func lacksLeader(e *Engine) bool { return !e.led() }

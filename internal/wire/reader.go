@@ -42,33 +42,24 @@ func (r *Reader) Bytes(n int) []byte {
 }
 
 func (r *Reader) U8() uint8 {
-	at := r.at
-	if uint(at) >= uint(len(r.Data)) {
-		r.fail(ErrShort)
-		return 0
+	if b := r.Bytes(1); len(b) == 1 {
+		return b[0]
 	}
-	r.at++
-	return r.Data[at]
+	return 0
 }
 
 func (r *Reader) U16() int {
-	b := r.Rest()
-	if len(b) < 2 {
-		r.fail(ErrShort)
-		return 0
+	if b := r.Bytes(2); len(b) == 2 {
+		return int(le.Uint16(b))
 	}
-	r.at += 2
-	return int(le.Uint16(b))
+	return 0
 }
 
 func (r *Reader) U64() uint64 {
-	b := r.Rest()
-	if len(b) < 8 {
-		r.fail(ErrShort)
-		return 0
+	if b := r.Bytes(8); len(b) == 8 {
+		return le.Uint64(b)
 	}
-	r.at += 8
-	return le.Uint64(b)
+	return 0
 }
 
 // Int reads an unsigned LEB128 integer of at most maxIntLen bytes.
