@@ -210,7 +210,7 @@ func TestCapabilities(t *testing.T) {
 		unix.CAP_IPC_LOCK:  "lacks CAP_IPC_LOCK or an RLIMIT_MEMLOCK of 3200 KiB (it is 2048 KiB)",
 		unix.CAP_CHOWN:     "xdp-copy", // not needed, so the others are enough
 	}
-	if releaseBefore(kernelRelease(), 6, 1) {
+	if releaseBefore(kernelRelease(), 5, 18) {
 		needed[unix.CAP_PERFMON] = "only with CAP_PERFMON"
 	}
 	for without, want := range needed {
